@@ -1,0 +1,23 @@
+"""One PyTorch training script for every backend: change one key, get the same run."""
+
+from accel.accelerator import Accelerator
+from accel.backends import get_accelerator
+from accel.backends.cpu import CPUAccelerator
+from accel.backends.ddp import NativeDDPAccelerator
+from accel.config import Config
+from accel.errors import AccelError, BackendUnavailableError, ConfigError
+from accel.launcher import launch
+from accel.step import Step
+
+__all__ = [
+    "AccelError",
+    "Accelerator",
+    "BackendUnavailableError",
+    "CPUAccelerator",
+    "Config",
+    "ConfigError",
+    "NativeDDPAccelerator",
+    "Step",
+    "get_accelerator",
+    "launch",
+]

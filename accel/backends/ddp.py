@@ -1,0 +1,218 @@
+"""The `ddp` backend: torch's DistributedDataParallel reduces the gradients while backward is still running.
+
+DDP wraps a holder of the parameters, not the model, and is armed just before backward, not by the forward. So it
+cannot matter how the loss was made: through another method, from several forwards, or after a forward on one rank.
+"""
+
+import functools
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from accel.accelerator import Accelerator
+from accel.backends.gpu import GPURuntime
+from accel.config import Config
+from accel.errors import AccelError
+from accel.peers import Peers, differ
+from accel.ranks import Ranks
+from accel.runtime import Runtime
+from accel.step.engine import CALL, DENSE, UNUSED, Engine
+from accel.step.fused import scale
+
+
+class _Holder(nn.Module):
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.held = nn.ParameterList(parameters)
+
+    def forward(self) -> None:
+        return None
+
+
+class _Remarks(NamedTuple):
+    closing_calls: int  # backward passes in the window's last micro-batch
+    late: bool  # one of them came after DDP's pass
+    repeats: bool  # a parameter got two gradients in one pass, as reentrant checkpointing can cause
+
+
+class OverlapEngine(Engine):
+    """Learns from each window which parameters to wrap, and which backward pass of the next will be its last.
+
+    While there is such a plan, every process makes exactly one DDP pass per window, whatever its script does. What
+    the plan did not foresee, and the whole first window, is summed afterwards in the plain way.
+    """
+
+    runtime: "DDPRuntime"
+    _has_passed: bool
+    _late: bool
+
+    def __init__(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        super().__init__(peers, models, optimizers)
+        self._wrapper: DistributedDataParallel | None = None
+        self._wrapped: dict[int, Tensor] = {}  # by id, as are the rest
+        self._to_wrap: dict[int, Tensor] = {}
+        self._planned_call = 0  # 0 for no plan
+        self._repeats = False
+        self._watchers: dict[int, tuple[Tensor, Any]] = {}
+        self._fired: list[tuple[int, bool]] = []
+        self._start_window()
+
+    def backward(self, loss: Tensor, *, closing: bool, weightless: bool) -> None:
+        self._watch_parameters()
+        self._late = self._has_passed
+        self._closing_calls += closing
+        self._fired.clear()
+        if closing and self._closing_calls == self._planned_call:
+            fired = self._pass("backward_step()", loss)
+        else:
+            loss.backward()
+            fired = self._fired
+        self._repeats = self._repeats or len(fired) != len(dict(fired))
+        if not weightless:
+            self._used.update(key for key, got_gradient in fired if got_gradient)
+
+    def has_gradients(self) -> bool:
+        return bool(self._used)
+
+    def usage(self) -> bytes:
+        kinds = zip(self.parameters, super().usage(), strict=True)
+        usage = bytes(kind if id(parameter) in self._used else UNUSED for parameter, kind in kinds)
+        if self._planned_call and not self._has_passed:
+            self._fired.clear()
+            self._pass(CALL, None)
+        return usage
+
+    def remarks(self) -> _Remarks:
+        return _Remarks(self._closing_calls, self._late, self._repeats)
+
+    def reduce(self, usages: Sequence[bytes], remarks: Sequence[_Remarks]) -> float:
+        merged = self.merge(usages)
+        for parameter, kind in merged:
+            if kind == UNUSED:
+                parameter.grad = None
+        averaged = self._has_passed and not any(each.late for each in remarks)
+        # After a late pass each process holds the mean plus its own extra, and those add up to the whole sum.
+        rest = [(parameter, kind) for parameter, kind in merged if not averaged or id(parameter) not in self._wrapped]
+        self.sum(rest)
+        if averaged:
+            scale([parameter.grad for parameter, _ in rest if parameter.grad is not None], 1 / self.peers.count)
+        self._plan(merged, remarks)
+        return self.peers.count if averaged else 1.0
+
+    def clear(self) -> None:
+        super().clear()
+        self._start_window()
+        if self._planned_call and self._to_wrap.keys() != self._wrapped.keys():
+            self._wrap()  # only now, when the memory of the gradients is free
+
+    def _start_window(self) -> None:
+        self._used: set[int] = set()
+        self._closing_calls = 0
+        self._has_passed = self._late = False
+
+    def _plan(self, merged: Sequence[tuple[Tensor, int]], remarks: Sequence[_Remarks]) -> None:
+        self._to_wrap = {
+            id(parameter): parameter
+            for parameter, kind in merged
+            if (kind == DENSE or id(parameter) in self._to_wrap) and isinstance(parameter, nn.Parameter)
+        }
+        calls = [each.closing_calls for each in remarks]
+        if differ(calls) or any(each.repeats for each in remarks) or not self._to_wrap:
+            self._planned_call = 0
+        elif calls[0]:  # a flush says nothing about the next window
+            self._planned_call = calls[0]
+
+    def _wrap(self) -> None:
+        self._wrapper, self._wrapped = None, self._to_wrap
+        with _Thawed(list(self._wrapped.values())), torch.enable_grad():
+            self._wrapper = DistributedDataParallel(
+                _Holder(list(self._wrapped.values())),
+                process_group=self.runtime.gradient_group,
+                init_sync=False,
+                gradient_as_bucket_view=True,
+            )
+
+    def _pass(self, call: str, loss: Tensor | None) -> list[tuple[int, bool]]:
+        """One whole DDP pass: the loss's gradients, then zeros for the parameters that it did not reach."""
+        assert self._wrapper is not None
+        self._has_passed = True
+        with self.runtime.link.watch(call), torch.enable_grad():
+            self._wrapper()
+            if loss is not None:
+                loss.backward()
+            fired = self._fired.copy()
+            missed = self._not_fired()
+            if missed:
+                with _Thawed(missed):
+                    torch.autograd.backward(missed, [each.new_zeros(()).expand_as(each) for each in missed])
+                if self._not_fired():
+                    raise AccelError("The model was moved or cast during training. Do that before set_up().")
+        return fired
+
+    def _not_fired(self) -> list[Tensor]:
+        fired = dict(self._fired)
+        return [parameter for key, parameter in self._wrapped.items() if key not in fired]
+
+    def _watch_parameters(self) -> None:
+        """Hooks the same autograd nodes as DDP does, to know which of them it has heard from."""
+        for parameter in self.parameters:
+            if id(parameter) not in self._watchers and parameter.requires_grad:
+                node = get_gradient_edge(parameter).node
+                node.register_hook(functools.partial(_note, self._fired, id(parameter)))
+                self._watchers[id(parameter)] = (parameter, node)
+
+
+def _note(fired: list[tuple[int, bool]], key: int, _: object, gradients: Sequence[Tensor | None]) -> None:
+    fired.append((key, gradients[0] is not None))
+
+
+class _Thawed:
+    """DDP must hear from each of its parameters, also from those that have been frozen since it was built."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+
+    def __enter__(self) -> None:
+        for parameter in self._frozen:
+            parameter.requires_grad_(True)
+
+    def __exit__(self, *exception: object) -> None:
+        for parameter in self._frozen:
+            parameter.requires_grad_(False)
+
+
+class DDPRuntime(GPURuntime):
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        super().__init__(config, ranks)
+        # On the CPU, a group of its own has accel's timeout and is sure to be gloo. NCCL is safest with only one.
+        self.gradient_group: Any = None
+        if ranks.world_size > 1 and not self.is_cuda:
+            self.gradient_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=config.timeout))
+            self._parent_group = dist.group.WORLD
+
+    def close(self) -> None:
+        if self.gradient_group is not None and self._parent_group is dist.group.WORLD:
+            dist.destroy_process_group(self.gradient_group)
+        self.gradient_group = None
+        super().close()
+
+    def engine(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+        return (OverlapEngine if peers.count > 1 else Engine)(peers, models, optimizers)
+
+
+class NativeDDPAccelerator(Accelerator):
+    backend = "ddp"
+
+    def _open(self, config: Config, ranks: Ranks) -> Runtime:
+        return DDPRuntime(config, ranks)
+
+    @classmethod
+    def _processes_per_host(cls, config: Config) -> int:
+        return max(1, torch.cuda.device_count()) if config.device in ("auto", "cuda") else 1

@@ -1,0 +1,119 @@
+"""Merges the settings: defaults, then `cfg`, then keywords, then the environment."""
+
+import argparse
+import dataclasses
+import difflib
+import os
+import types
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from accel.config.files import read_file
+from accel.config.model import BACKEND_SPELLINGS, Config, canonical, key_of, plain_key, suggest
+from accel.errors import ConfigError
+
+ENV_PREFIX = "ACCEL_"
+ENV_FILE = "ACCEL_CONFIG"
+
+
+class Settings(NamedTuple):
+    config: Config
+    picked: tuple[str, ...] | None  # the keys taken from a script's whole settings, for the start line
+
+
+class _Layer(NamedTuple):
+    origin: str
+    values: dict[str, Any]
+    picked: bool = False
+
+
+def read_settings(
+    cfg: object = None,
+    *,
+    strict: bool = True,
+    overrides: Mapping[str, Any] | None = None,
+    environ: Mapping[str, str] = os.environ,
+    backends: Collection[str] | None = None,
+) -> Settings:
+    """Reads every source. `backends` holds the names that `backend` may have."""
+    if isinstance(cfg, Settings):
+        return cfg
+    keywords = _Layer("the keywords", canonical((overrides or {}).items(), "the keywords"))
+    layers = [_read(cfg, strict), keywords, *_environment(environ, strict)]
+    config = Config(**{key: value for layer in layers for key, value in layer.values.items()})
+    if backends is not None and config.backend not in backends:
+        origin = next(layer.origin for layer in reversed(layers) if "backend" in layer.values)
+        advice = suggest(config.backend, [*backends, *BACKEND_SPELLINGS], listed=backends)
+        raise ConfigError(f"backend: '{config.backend}' in {origin} is not a known backend. {advice}")
+    picked = [layer for layer in layers if layer.picked]
+    return Settings(config, tuple({key: None for layer in picked for key in layer.values}) if picked else None)
+
+
+def _read(cfg: object, strict: bool) -> _Layer:
+    origin = "the config"
+    if isinstance(cfg, os.PathLike) or (isinstance(cfg, str) and (Path(cfg).suffix or os.sep in cfg)):
+        origin, cfg = str(cfg), read_file(Path(cfg))
+    elif isinstance(cfg, str):
+        cfg = {"backend": cfg}
+    mapping = _as_mapping({} if cfg is None else cfg)
+    if mapping is None:
+        raise ConfigError(
+            f"Cannot read a config from a {type(cfg).__name__}. Give a mapping, a dataclass, a Namespace, "
+            "an accel.Config, a YAML, TOML or JSON path, or a backend's name."
+        )
+
+    section = _section(mapping, origin)
+    if section is not None:
+        mapping, keys = section, [key for key in section if strict or key_of(key)]
+    elif not strict or isinstance(cfg, argparse.Namespace):
+        keys = [key for key in mapping if plain_key(key) in Config.model_fields]
+    else:
+        keys = list(mapping)
+    picked = not strict or (section is None and isinstance(cfg, argparse.Namespace))
+    return _Layer(origin, canonical(((key, _value(mapping, key, origin)) for key in keys), origin), picked)
+
+
+def _as_mapping(cfg: object) -> Mapping[Any, Any] | None:
+    if isinstance(cfg, Config):
+        return {key: getattr(cfg, key) for key in cfg.model_fields_set}
+    if isinstance(cfg, Mapping):
+        return cfg
+    if isinstance(cfg, argparse.Namespace | types.SimpleNamespace):
+        return vars(cfg)
+    if dataclasses.is_dataclass(cfg) and not isinstance(cfg, type):
+        return {field.name: getattr(cfg, field.name) for field in dataclasses.fields(cfg)}
+    return None
+
+
+def _section(mapping: Mapping[Any, Any], origin: str) -> Mapping[Any, Any] | None:
+    """The `accelerator` section. As text, that key names the backend instead."""
+    sections = [_value(mapping, key, origin) for key in mapping if plain_key(key) == "accelerator"]
+    found = [section for section in map(_as_mapping, sections) if section is not None]
+    if len(found) > 1:
+        raise ConfigError(f"There are two `accelerator` sections in {origin}. Keep one.")
+    return found[0] if found else None
+
+
+def _value(mapping: Mapping[Any, Any], key: object, origin: str) -> Any:
+    try:
+        return mapping[key]
+    except Exception as error:  # OmegaConf resolves a value only now
+        raise ConfigError(f"Cannot read '{key}' in {origin}: {str(error).splitlines()[0]}") from None
+
+
+def _environment(environ: Mapping[str, str], strict: bool) -> Iterator[_Layer]:
+    if environ.get(ENV_FILE):
+        yield _read(Path(environ[ENV_FILE]), strict)
+    variables = []
+    for name in sorted(environ):
+        if not name.upper().startswith(ENV_PREFIX) or name == ENV_FILE:
+            continue
+        key = name[len(ENV_PREFIX) :]
+        if key_of(key) or difflib.get_close_matches(key.lower(), Config.model_fields, cutoff=0.7):
+            variables.append((key, environ[name]))
+        else:  # not even a typo: it may belong to another program
+            warnings.warn(f"The variable {name} is no config key of accel's, so it is ignored.", stacklevel=2)
+    origin = f"the {ENV_PREFIX}* environment variables"
+    yield _Layer(origin, canonical(variables, origin))

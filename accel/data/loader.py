@@ -1,0 +1,200 @@
+"""The loader that `set_up_loader` returns."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from accel.data.feed import Batch, Feed
+from accel.data.indexed import IndexedSource, is_indexed, is_replaceable
+from accel.data.source import loader_samplers
+from accel.data.streams import StreamSource
+from accel.errors import AccelError
+from accel.peers import Peers, by_rank, differ
+from accel.randomness import Randomness, derive
+from accel.runtime import Runtime
+from accel.tensors import join, map_tensors
+
+_EVALUATION = "a loop over a train=False loader"
+UNEQUAL_LOADERS = (
+    "Every process must build the same loader and set the same epoch; a sampler or stream with a random generator "
+    "of its own needs a fixed seed. If the loader splits the data by itself, pass sharded=True to set_up_loader."
+)
+
+
+def to_device(batch: Any, runtime: Runtime) -> Any:
+    def move_object(leaf: Any) -> Any:
+        return leaf.to(runtime.device) if callable(getattr(leaf, "to", None)) else leaf
+
+    return map_tensors(runtime.to_device, batch, None if runtime.device.type == "cpu" else move_object)
+
+
+class Loader:
+    """This process's share of a loader, on the device. Attributes not listed here are the wrapped loader's."""
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        peers: Peers,
+        feed: Feed,
+        randomness: Randomness,
+        *,
+        train: bool,
+        drives: bool,
+        sharded: bool | None,
+        role: object,
+        before_evaluation: Callable[[str], None],
+    ) -> None:
+        if isinstance(loader, Loader):
+            raise AccelError("This loader is already set up. Pass the original one, or use this one as it is.")
+        if not isinstance(loader, Iterable):
+            raise AccelError(f"set_up_loader() got a {type(loader).__name__}. Wrap it in a DataLoader first.")
+        indexed = is_indexed(loader)
+        splitting = [sampler for sampler in loader_samplers(loader) if getattr(sampler, "num_replicas", 1) > 1]
+        if sharded is None and any(not (indexed and is_replaceable(sampler)) for sampler in splitting):
+            sharded = True
+        kind = IndexedSource if indexed and not sharded else StreamSource
+        self._source = kind(loader, peers, train=train, sharded=sharded)
+        self._peers, self._feed, self._randomness = peers, feed, randomness
+        self._train, self._drives = train, train and drives
+        self._before_evaluation = before_evaluation
+        self._seed = derive(randomness.seed("set_up_loader()"), role)
+        self._epoch = 0
+        self._current: Batch | None = None
+        self._pass: object = None
+        self._given = 0
+
+        totals = peers.meet("set_up_loader()", self._source.total())
+        if differ(totals) and not sharded:
+            raise AccelError(f"The loader's length differs between processes ({by_rank(totals)}). {UNEQUAL_LOADERS}")
+        if all(total == 0 for total in totals):
+            raise self._empty()
+        self._longest_shard = None if None in totals else max(total or 0 for total in totals)
+        if self._drives:
+            batch_size = getattr(loader, "batch_size", None)
+            feed.drive(self, batch_size or getattr(getattr(loader, "batch_sampler", None), "batch_size", None))
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is running, or that the next loop will run."""
+        return self._epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the next loop's epoch, and so its shuffle."""
+        self._epoch, self._current = int(epoch), None
+
+    @property
+    def is_filler(self) -> bool:
+        """Whether the current batch only keeps this process in step, with a weight of zero."""
+        return self._current is not None and self._current.is_filler
+
+    @property
+    def updates_per_epoch(self) -> int:
+        return math.ceil(len(self) / self._feed.accumulation_steps)
+
+    def __len__(self) -> int:
+        """How often the loop body runs on this process."""
+        total = self._longest_shard if self._source.sharded and self._train else self._source.total()
+        if total is None:
+            raise _NoLengthError("This loader is a stream of unknown length. Give its dataset a __len__.")
+        if self._source.sharded:
+            return total
+        return len(range(0 if self._train else self._peers.rank, total, self._peers.count))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._source.loader, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._current is not None and self._current.is_last and self._train:
+            self._finish_epoch()  # all of it was read, by a zip() or a counted loop that never asked for more
+        self._current, self._given = None, 0
+        self._pass = this_pass = object()
+        batches = self._on_device(self._source.batches(self._seed, self._epoch))
+        return self._training(batches, this_pass) if self._train else self._evaluation(batches)
+
+    def gather(self, results: Sequence[Any]) -> Any:
+        """Joins one result per batch of the last loop, from all processes, in the loader's order."""
+        if self._train:
+            raise AccelError("loader.gather() is for loaders set up with train=False. Use acc.gather() here.")
+        if not isinstance(results, list | tuple) or len(results) != self._given:
+            got = f"{len(results)}" if isinstance(results, list | tuple) else f"a {type(results).__name__}"
+            raise AccelError(f"loader.gather() needs a list of one result per batch: {self._given} here, not {got}.")
+        shares = self._peers.collect("loader.gather()", list(results))
+        gap = object()
+        in_order = [part for turn in itertools.zip_longest(*shares, fillvalue=gap) for part in turn if part is not gap]
+        return join(in_order) if in_order else []
+
+    def _training(self, batches: Iterator[Batch], this_pass: object) -> Iterator[Any]:
+        epoch, feed = self._epoch, self._feed
+        body_seed = derive(self._seed, epoch, "body")
+        if self._drives:
+            feed.rest()
+        for batch in batches:
+            if self._drives:
+                if self._given and feed.driver is not self:
+                    raise AccelError(
+                        "Two training loaders are being read side by side, but only one can drive the updates. "
+                        "Pass drives=False to set_up_loader for the other."
+                    )
+                feed.hand_over(self, batch)
+                feed.orders[self._seed] = (epoch, batch.number // self._peers.count, self._source.fingerprint)
+            else:  # processes may read a side loader at different paces
+                feed.orders.setdefault(self._seed + epoch, self._source.fingerprint)
+                feed.orders.pop(self._seed + epoch - 1, None)
+            if self._drives or feed.driver is None:
+                self._randomness.seed_torch(body_seed + batch.number)
+            self._current, self._given = batch, self._given + 1
+            yield batch.data
+            if self._pass is not this_pass:
+                raise AccelError("A new loop over this loader began inside another. Set up a second loader for it.")
+        if not self._given:
+            raise self._empty()
+        if self._current is not None:  # or else set_epoch has chosen the next epoch
+            self._finish_epoch()
+        if self._drives:
+            feed.rest()
+
+    def _finish_epoch(self) -> None:
+        if self._drives:  # or draws between epochs would depend on which batch this process had last
+            self._randomness.seed_torch(derive(self._seed, self._epoch, "end", self._peers.rank))
+        self._epoch, self._current = self._epoch + 1, None
+
+    def _evaluation(self, batches: Iterator[Batch]) -> Iterator[Any]:
+        first = list(itertools.islice(batches, 1))
+        if not self._peers.evaluations:
+            starts = self._peers.meet(_EVALUATION, (self._source.fingerprint, bool(first)))
+            if differ([fingerprint for fingerprint, _ in starts]):
+                raise AccelError(f"The processes' loaders give different batches. {UNEQUAL_LOADERS}")
+            if not any(has_batch for _, has_batch in starts):
+                raise self._empty()
+            self._before_evaluation(_EVALUATION)
+        self._peers.evaluations += 1
+        try:
+            for batch in itertools.chain(first, batches):
+                self._given += 1
+                yield batch.data
+                self._peers.runtime.sync()
+        finally:
+            self._peers.evaluations -= 1
+        self._epoch += 1
+
+    def _on_device(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            batch.data = to_device(batch.data, self._peers.runtime)
+            yield batch
+
+    def _empty(self) -> AccelError:
+        loader = self._source.loader
+        if isinstance(loader, Iterator):
+            advice = "An iterator can be read only once: pass a DataLoader or a list."
+        elif getattr(loader, "drop_last", False):
+            advice = "With drop_last=True it needs at least one full batch: lower batch_size, or turn drop_last off."
+        else:
+            advice = "Check that its dataset has samples."
+        return AccelError(f"The loader is empty: it has no batch for epoch {self._epoch}. {advice}")
+
+
+class _NoLengthError(AccelError, TypeError):
+    """A TypeError too, which is what list() and tqdm expect of something without a length."""

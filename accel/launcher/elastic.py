@@ -1,0 +1,129 @@
+"""Runs `worker.py` on each process through torch's elastic agent, and says how the job ended."""
+
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from accel.errors import AccelError
+
+_WORKER = Path(__file__).with_name("worker.py")
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+
+class JobFailedError(AccelError):
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class JobSignalledError(JobFailedError):
+    def __init__(self, number: int) -> None:
+        super().__init__(f"The job was stopped by {signal.Signals(number).name}.", 128 + number)
+        self.number = number
+
+
+def run_job(folder: Path, nproc: int, job: Mapping[str, Any], options: Sequence[str] = ()) -> None:
+    """Runs `job` on `nproc` processes. `options` are torchrun's; with none that name other hosts, it stays local."""
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import elastic_launch
+
+    if nproc < 1:
+        raise AccelError(f"nproc must be 1 or more, not {nproc}.")
+    arguments = torchrun.parse_args([f"--nproc-per-node={nproc}", f"--log-dir={folder / 'logs'}", *options, "worker"])
+    environment = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, available_cores() // nproc))}
+    store = None
+    if arguments.nnodes in ("1", "1:1") and not arguments.rdzv_endpoint and arguments.rdzv_backend == "static":
+        wants_port = any(option.startswith("--master-port") for option in options)
+        store = _loopback_store(arguments.master_port if wants_port else 0)
+        arguments.master_addr, arguments.master_port = "127.0.0.1", store.port
+        environment["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME") or _loopback_interface()
+    arguments.master_port = arguments.master_port or 29500
+    description = {**job, "launcher": os.getpid(), "environment": environment | job.get("environment", {})}
+    (folder / "job.json").write_text(json.dumps(description))
+
+    try:
+        with _process_left_as_found(environment["OMP_NUM_THREADS"]):
+            config, _, _ = torchrun.config_from_args(arguments)
+            elastic_launch(config, sys.executable)("-u", str(_WORKER), str(folder))
+    except ChildFailedError as error:
+        raise _explain(error.failures, folder, arguments.max_restarts, job["prints_failure"]) from None
+    except SignalException as error:
+        raise JobSignalledError(error.sigval) from None
+    finally:
+        del store
+
+
+def available_cores() -> int:
+    """Those that this process may run on, less what a container's quota withholds."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, max(1, int(quota) // int(period)))
+    except (OSError, ValueError):  # no cgroup, or a quota of "max"
+        return cores
+
+
+def _loopback_store(port: int) -> dist.TCPStore:
+    """The agent shares this server. Its own would listen on every interface, at a port that might be taken by then."""
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except (OSError, OverflowError) as error:
+        raise AccelError(f"Cannot listen on port {port}: {error}. Leave --master-port out to get a free one.") from None
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+
+
+def _loopback_interface() -> str:
+    return "lo0" if sys.platform == "darwin" else "lo"
+
+
+@contextmanager
+def _process_left_as_found(threads: str) -> Iterator[None]:
+    """The agent takes over signals, variables and the log, which a notebook must get back."""
+    variables = {name: os.environ.get(name) for name in ("OMP_NUM_THREADS", "TORCHELASTIC_SIGNALS_TO_HANDLE")}
+    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+    logs = [logging.getLogger(name) for name in logging.root.manager.loggerDict if "distributed.elastic" in name]
+    levels = [log.level for log in logs]
+    os.environ["OMP_NUM_THREADS"] = threads  # or torchrun sets 1, with a banner
+    for log in logs:
+        log.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        for log, level in zip(logs, levels, strict=True):
+            log.setLevel(level)
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in handlers.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        for name, value in variables.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
+def _explain(failures: Mapping[int, Any], folder: Path, attempt: int, printed: bool) -> JobFailedError:
+    # SIGTERM is how the agent stops the processes that were still running.
+    causes = {rank: failure.exitcode for rank, failure in failures.items() if failure.exitcode != -signal.SIGTERM}
+    rank, status = min((causes or dict.fromkeys(failures, -signal.SIGTERM)).items(), key=lambda item: item[1])
+    report = folder / f"failure-{attempt}"
+    if status >= 0 and report.exists() and report.stat().st_size:
+        first = json.loads(report.read_text())
+        detail = "; its traceback is above." if printed else f":\n{first['traceback'].rstrip()}"
+        return JobFailedError(f"Rank {first['rank']} failed first{detail}")
+    if status >= 0:
+        return JobFailedError(f"Rank {rank} exited with status {status}.", status)
+    hint = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
+    return JobFailedError(f"Rank {rank} was killed by {signal.Signals(-status).name}.{hint}", 128 - status)

@@ -1,0 +1,49 @@
+"""`accel.launch`: a function on several processes, from a program or a notebook."""
+
+import pickle
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from accel.errors import AccelError
+from accel.launcher.elastic import JobSignalledError, run_job
+
+T = TypeVar("T")
+
+
+def launch(fn: Callable[..., T], *args: Any, nproc: int = 1) -> list[T]:
+    """Runs `fn(*args)` on `nproc` new processes of this host, and returns their results in rank order.
+
+    If one fails, the others are stopped, and the error holds its traceback.
+    """
+    import cloudpickle  # it sends a function from a notebook cell by value
+
+    if not callable(fn):
+        raise AccelError(f"launch() takes a function, not a {type(fn).__name__}. For a script, use `accel run`.")
+    try:
+        payload = cloudpickle.dumps((fn, args))
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        raise AccelError(
+            f"launch() cannot send the function, its arguments or a global that it uses: {error}. "
+            "Make open files, accelerators and the like inside the function."
+        ) from None
+    job = {"kind": "function", "argv": sys.argv, "path": [*map(str, sys.path)], "prints_failure": False}
+    try:
+        with tempfile.TemporaryDirectory(prefix="accel-") as name:
+            folder = Path(name)
+            (folder / "function").write_bytes(payload)
+            run_job(folder, nproc, job)
+            return [_result(folder, rank) for rank in range(nproc)]
+    except JobSignalledError as error:
+        signal.raise_signal(error.number)  # the workers are gone: now it is the caller's, as Ctrl-C should be
+        raise
+
+
+def _result(folder: Path, rank: int) -> Any:
+    try:
+        return pickle.loads((folder / f"result-{rank}").read_bytes())
+    except FileNotFoundError:
+        raise AccelError(f"Rank {rank} exited before its function returned. Use return, not sys.exit().") from None

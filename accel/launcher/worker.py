@@ -1,0 +1,80 @@
+"""What each launched process starts with: `python worker.py JOB_FOLDER`.
+
+It is run by its path and imports only the standard library, so a script can still set variables before torch loads.
+"""
+
+import contextlib
+import json
+import os
+import pickle
+import runpy
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+_GRACE_SECONDS = 5
+
+
+def main(folder: Path) -> None:
+    job = json.loads((folder / "job.json").read_text())
+    os.environ.update(job["environment"])
+    threading.Thread(target=_end_with_launcher, args=(job["launcher"], folder), daemon=True).start()
+    try:
+        _run(job, folder)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except Exception as error:
+        _report(error, folder, job["prints_failure"])
+        sys.exit(1)
+
+
+def _run(job: dict[str, Any], folder: Path) -> None:
+    sys.argv[:] = job["argv"]
+    if job["kind"] == "function":
+        sys.path[:] = job["path"]
+        function, arguments = pickle.loads((folder / "function").read_bytes())
+        result = function(*arguments)
+        import cloudpickle
+
+        (folder / f"result-{os.environ['RANK']}").write_bytes(cloudpickle.dumps(result))
+    elif job["kind"] == "module":
+        sys.path[0] = os.getcwd()
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    else:
+        sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
+        runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
+
+
+def _report(error: Exception, folder: Path, prints: bool) -> None:
+    """Only the first process to fail reports: the others' errors are its echoes."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>", runpy.__file__):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    try:
+        with open(folder / f"failure-{os.environ['TORCHELASTIC_RESTART_COUNT']}", "x") as file:
+            json.dump({"rank": int(os.environ["RANK"]), "traceback": text}, file)
+    except FileExistsError:
+        return
+    if prints:
+        print(f"accel: rank {os.environ['RANK']} failed first:\n{text}", end="", file=sys.stderr, flush=True)
+
+
+def _end_with_launcher(launcher: int, folder: Path) -> None:
+    """The launcher cannot clean up after its own SIGKILL. Each worker leads a group, which its loader's are in."""
+    while os.getppid() == launcher:
+        time.sleep(0.25)
+    shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(os.getpid(), signal.SIGTERM)
+        time.sleep(_GRACE_SECONDS)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,79 @@
+"""Seeds that depend on where the run is, and never on how it is split."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy
+import torch
+
+from accel.peers import Peers
+
+
+def derive(*parts: object) -> int:
+    """A seed that depends on `parts` alone, with room to add a batch number."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+def seed_host(seed: int) -> None:
+    """Seeds Python, NumPy and torch's CPU generator."""
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def host_state() -> tuple[Any, Any, torch.Tensor]:
+    return random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+
+
+def set_host_state(state: tuple[Any, Any, torch.Tensor]) -> None:
+    random.setstate(state[0])
+    numpy.random.set_state(state[1])
+    torch.set_rng_state(state[2])
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draws made inside depend on `seed` alone, and leave the generators as they were."""
+    state = host_state()
+    seed_host(seed)
+    try:
+        yield
+    finally:
+        set_host_state(state)
+
+
+class Randomness:
+    """The run's seed. Generators are equal on all processes until `set_up`, and then torch's part ways."""
+
+    def __init__(self, peers: Peers, seed: int | None) -> None:
+        self._peers = peers
+        self._seed = seed
+        self._parted = False
+        if seed is not None:
+            seed_host(seed)
+            torch.manual_seed(seed)
+            peers.runtime.seed_device(seed)
+        elif peers.count > 1:
+            set_host_state(peers.broadcast(host_state(), 0, "get_accelerator()"))
+
+    def seed(self, call: str) -> int:
+        """Settled as late as can be, so that a script may call `torch.manual_seed` after `get_accelerator`."""
+        if self._seed is None:
+            self._seed = self._peers.meet(call, torch.initial_seed())[0]
+        return self._seed
+
+    def part_ways(self) -> None:
+        seed = self.seed("set_up()")
+        if self._parted or self._peers.count == 1:
+            return
+        self._parted = True
+        set_host_state(self._peers.broadcast(host_state(), 0, "set_up()"))
+        if self._peers.rank:  # rank 0 goes on as a lone process would
+            self.seed_torch(derive(seed, "rank", self._peers.rank))
+
+    def seed_torch(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed is far slower, for visiting every device type
+        self._peers.runtime.seed_device(seed)

@@ -1,0 +1,98 @@
+"""The seam between the core and a backend: the device primitives that the core is written against."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from accel.config import Config
+from accel.ranks import Ranks
+from accel.tensors import Scalar
+
+if TYPE_CHECKING:
+    from accel.peers import Peers
+    from accel.step.engine import Engine
+
+
+class Runtime(ABC):
+    """One process's device and its links to the others. The defaults suit a device that runs ops as they come."""
+
+    device: torch.device
+    fused_updates = True  # whether torch's fused optimizers run here
+    pins_batches = False  # whether loaders should put batches in pinned memory
+
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        self.config = config
+        self.ranks = ranks
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ends whatever the constructor started."""
+
+    def describe(self) -> list[str]:
+        """What is really in use, for the start line."""
+        return [f"device {self.device}"]
+
+    # Placing
+
+    def resolve_precision(self, precision: str) -> str:
+        """What `precision` means on this device: never `mixed`."""
+        return "bf16" if precision == "mixed" else precision
+
+    def place(self, model: nn.Module) -> None:
+        """Moves the model to the device. Its parameters must stay the objects that they are."""
+        model.to(self.device)
+
+    def place_parameter(self, parameter: Tensor) -> None:
+        """Likewise moves a parameter that may belong to no model."""
+        if parameter.device != self.device:
+            parameter.data = parameter.data.to(self.device)
+
+    def to_device(self, tensor: Tensor) -> Tensor:
+        """Moves one tensor of a batch."""
+        return tensor.to(self.device)
+
+    @abstractmethod
+    def engine(self, peers: "Peers", models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> "Engine":
+        """What runs backward, the reduction and the step for one group."""
+
+    # Scalars
+
+    def scalar(self, value: Scalar) -> Scalar:
+        """`value` in the form that is cheapest to compute with, without waiting for the device."""
+        return value.item() if isinstance(value, Tensor) and value.is_cpu else value
+
+    def read(self, values: Sequence[Scalar]) -> list[float]:
+        """The values as numbers, waiting for the device at most once."""
+        pending = [value.float() for value in values if isinstance(value, Tensor)]
+        numbers = iter(torch.stack(pending).tolist() if pending else ())
+        return [next(numbers) if isinstance(value, Tensor) else value for value in values]
+
+    def sync(self) -> None:  # noqa: B027
+        """Called as each micro-batch ends. A device that records ops runs them now."""
+
+    # Randomness
+
+    def seed_device(self, seed: int) -> None:  # noqa: B027
+        """Seeds the device's generator, if it has one apart from the CPU's."""
+
+    # Collectives, called only with several processes. None may wait longer than its timeout.
+
+    @abstractmethod
+    def exchange(self, call: str, message: bytes, timeout: float) -> list[bytes]:
+        """Every process's message, in rank order. `call` names the caller in errors."""
+
+    @abstractmethod
+    def all_sum(self, call: str, tensors: Sequence[Tensor]) -> None:
+        """Sums dense tensors over the processes, in place."""
+
+    @abstractmethod
+    def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
+        """Overwrites dense tensors with those of rank `source`."""
+
+    def synced_batch_norm(self, *arguments: Any) -> Tensor | None:
+        """The device's own kernel for `F.batch_norm` over all processes, if it has one."""
+        return None

@@ -1,0 +1,135 @@
+"""Runs backward, the reduction and the step for one group. Backends subclass it; the policy is in `group`."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from accel import torch_private
+from accel.peers import Peers, differ
+from accel.step import clipping
+from accel.step.fused import Stepper, scale
+from accel.step.wide import WideStepper, needs_fp32
+from accel.tensors import Scalar
+
+CALL = "optimizer_step()"
+# What a parameter's gradient is on one process. Over all processes, the largest wins.
+UNUSED, SPARSE, DENSE = range(3)
+
+
+class Engine:
+    """Gradients pile up in `.grad`, and are summed over the processes once, when the window closes."""
+
+    def __init__(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        self.peers = peers
+        self.runtime = peers.runtime
+        self.models = models
+        self.optimizers = optimizers
+        self.parameters: list[Tensor] = []  # those that backward gives gradients to, in the optimizers' order
+        self._listed: list[Tensor] = []
+        self.steppers = [self.stepper(optimizer) for optimizer in optimizers]
+
+    def stepper(self, optimizer: Optimizer) -> Stepper:
+        runtime = self.runtime
+        if needs_fp32(optimizer):
+            return WideStepper(optimizer, optimizer.step, runtime.device)
+        may_fuse = runtime.config.fused and runtime.fused_updates
+        return Stepper(optimizer, optimizer.step, runtime.device, may_fuse=may_fuse)
+
+    def refresh(self) -> bool:
+        """Follows the optimizers, which may gain parameters at any time. Returns whether they changed."""
+        listed = self.stepped_parameters()
+        if len(listed) == len(self._listed) and all(map(operator.is_, listed, self._listed)):
+            return False
+        self._listed, self.parameters = listed, list(dict.fromkeys(listed))
+        return True
+
+    def stepped_parameters(self) -> list[Tensor]:
+        return [parameter for each in self.optimizers for group in each.param_groups for parameter in group["params"]]
+
+    def backward(self, loss: Tensor, *, closing: bool, weightless: bool) -> None:
+        """`closing` in a window's last micro-batch; `weightless` when the gradients are zeros that count as unused."""
+        unused = [parameter for parameter in self.parameters if parameter.grad is None] if weightless else ()
+        loss.backward()
+        for parameter in unused:
+            parameter.grad = None
+
+    def has_gradients(self) -> bool:
+        """Whether a loss has reached any parameter in this window."""
+        return any(parameter.grad is not None for parameter in self.parameters)
+
+    def usage(self) -> bytes:
+        """The kind of each parameter's gradient, once the window's last backward has run."""
+        gradients = (parameter.grad for parameter in self.parameters)
+        return bytes(UNUSED if each is None else SPARSE if each.is_sparse else DENSE for each in gradients)
+
+    def remarks(self) -> Any:
+        """Anything else that `reduce` must know of every process."""
+        return None
+
+    def reduce(self, usages: Sequence[bytes], remarks: Sequence[Any]) -> float:
+        """Leaves the same gradients on all processes. Returns what to multiply them by to get their sum."""
+        self.sum(self.merge(usages))
+        return 1.0
+
+    def merge(self, usages: Sequence[bytes]) -> list[tuple[Tensor, int]]:
+        merged = bytes(map(max, *set(usages))) if differ(usages) else usages[0]
+        return list(zip(self.parameters, merged, strict=True))
+
+    def sum(self, parameters: Sequence[tuple[Tensor, int]]) -> None:
+        sparse = [parameter for parameter, kind in parameters if kind == SPARSE]
+        if self.peers.count > 1:
+            dense = [_dense_gradient(parameter) for parameter, kind in parameters if kind == DENSE]
+            self.sum_dense(dense)
+            if sparse:
+                shares = self.peers.collect(CALL, [parameter.grad for parameter in sparse])
+                for parameter, parts in zip(sparse, zip(*shares, strict=True), strict=True):
+                    first, *rest = (part for part in parts if part is not None)
+                    parameter.grad = sum(rest, first)
+        for parameter in sparse:
+            assert parameter.grad is not None
+            parameter.grad = parameter.grad.coalesce()
+
+    def sum_dense(self, gradients: list[Tensor]) -> None:
+        self.runtime.all_sum(CALL, gradients)
+
+    def gradients(self) -> list[Tensor]:
+        """The reduced gradients that the optimizers will read."""
+        return [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
+
+    def norm(self) -> Scalar:
+        return clipping.total_norm([clipping.elements(gradient) for gradient in self.gradients()])
+
+    def scale(self, factor: Scalar) -> None:
+        scale(self.gradients(), factor)
+
+    def clamp(self, limit: float) -> None:
+        for gradient in self.gradients():
+            clipping.elements(gradient).clamp_(-limit, limit)
+
+    def step(self, factor: Scalar) -> None:
+        """Steps every optimizer on the gradients times `factor`."""
+        folds = [stepper.can_fold() for stepper in self.steppers]
+        # A fused kernel writes the scaled gradient back, so a parameter in two optimizers would be scaled twice.
+        if not all(folds) or len(self._listed) != len(self.parameters):
+            self.scale(factor)
+            factor = 1.0
+        for stepper, can_fold in zip(self.steppers, folds, strict=True):
+            stepper.step_folded(factor) if can_fold else stepper.step_plainly()
+            torch_private.mark_as_stepped(stepper.optimizer)
+
+    def clear(self) -> None:
+        """Ends the window."""
+        for parameter in self.parameters:
+            parameter.grad = None
+
+
+def _dense_gradient(parameter: Tensor) -> Tensor:
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    elif parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.to_dense()
+    return parameter.grad

@@ -1,0 +1,283 @@
+"""The policy of a training step, for the models and optimizers of one call to `set_up`."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from accel.data import Feed
+from accel.errors import AccelError
+from accel.peers import Peers
+from accel.step import totals
+from accel.step.backward import Shield, checked_loss, checked_weight, zeroed_unless
+from accel.step.clipping import clip_factor
+from accel.step.engine import CALL, UNUSED
+from accel.step.guard import Guard
+from accel.step.intercept import Interceptor
+from accel.step.precision import LossScale, Precision
+from accel.step.replicas import CHECK_EVERY, Replicas, named_parameters
+from accel.step.window import Step, Window
+from accel.tensors import Scalar
+
+
+@dataclass
+class _Reduced:
+    """A window whose gradients are the same on every process, and final once multiplied by `factor`."""
+
+    factor: Scalar
+    weight: Scalar
+    loss: Scalar
+    micro_batches: int
+    norm_before_edits: Scalar | None = None  # set by finish_gradients
+
+
+class Group:
+    """One window, one norm and one decision to skip."""
+
+    def __init__(
+        self,
+        number: int,
+        peers: Peers,
+        feed: Feed,
+        precision: Precision,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        schedulers: Sequence[Any],
+    ) -> None:
+        self.models, self.optimizers = models, optimizers
+        self.index = 0
+        self.window = Window()
+        self.engine = peers.runtime.engine(peers, models, optimizers)
+        self.engine.refresh()
+        self.loss_scale = LossScale(peers.runtime.config, precision)
+        self.interceptor = Interceptor(self, optimizers, schedulers)
+        self.skipped_in_a_row = 0
+        # Weights are divided by this, the same on all processes, or token counts would overflow fp16.
+        self.unit_weight: float | None = None
+        self._peers, self._runtime, self._config, self._feed = peers, peers.runtime, peers.runtime.config, feed
+        self._call = CALL if number == 1 else f"{CALL} of group {number}"
+        self._guard = Guard()
+        self._replicas = Replicas(peers, models, optimizers)
+        self._reduced: _Reduced | None = None
+
+    def backward(self, loss: object, weight: object, others: Sequence[Tensor]) -> None:
+        """Adds one loss to the window. The parameters in `others` keep no gradient from it."""
+        if self._reduced is not None:
+            raise AccelError("backward_step() came after finish_gradients(). Call optimizer_step() between them.")
+        self.interceptor.find_new_schedulers()
+        self._guard.check(self.engine.parameters, "backward_step()")
+        batch = self._feed.batch
+        if batch is not None and (weight is None or batch.is_filler):
+            weight = batch.samples
+        weight = checked_weight(1 if weight is None else weight)
+        weightless = not isinstance(weight, Tensor) and weight == 0
+        loss = checked_loss(loss, weightless=weightless)
+        closing = self._is_closing()
+        if self.unit_weight is None:
+            self.unit_weight = max(self._peers.meet("the first backward_step()", float(weight))) or 1.0
+
+        multiplier = self._runtime.scalar(weight * (self.loss_scale.value / self.unit_weight))
+        with ExitStack() as stack:
+            shield = stack.enter_context(Shield(others))
+            if weightless or isinstance(weight, Tensor):
+                stack.enter_context(zeroed_unless(weight > 0, self.engine.parameters))
+            scaled = loss if not isinstance(multiplier, Tensor) and multiplier == 1 else loss * multiplier
+            self.engine.backward(scaled, closing=closing, weightless=weightless)
+        self._guard.remember(self.engine.parameters)
+
+        weighted_loss = 0.0 if weightless else self._runtime.scalar(loss.detach()) * self._runtime.scalar(weight)
+        if isinstance(weight, Tensor):
+            weighted_loss = torch.where(weight > 0, weighted_loss, 0)
+        self.window.add(weight, weighted_loss)
+        missed_own = shield.hit and not weightless and not self.engine.has_gradients()
+        if missed_own and not set(shield.hit) <= {p for model in self.models for p in model.parameters()}:
+            raise AccelError(
+                "backward_step() got a loss that reaches none of this optimizer's parameters, only another model's. "
+                "Pass that model's optimizer; if it has none, call set_up(model, optimizer) first."
+            )
+
+    def finish_gradients(self) -> bool:
+        if self._reduced is None:
+            self._check_micro_batch("finish_gradients()")
+            if not self._is_closing():
+                return False
+            self._reduced = self._reduce()
+        if self._reduced.norm_before_edits is None:
+            self.engine.scale(self._runtime.scalar(self._reduced.factor))
+            self._reduced.factor, self._reduced.norm_before_edits = 1.0, self.engine.norm()
+        return True
+
+    def end_micro_batch(self, max_norm: float | None = None) -> Step:
+        if self._reduced is None:
+            self._check_micro_batch(CALL)
+            if self.window.calls == self._feed.accumulation_steps > 1:
+                warnings.warn(
+                    f"backward_step() ran {self.window.calls} times in one micro-batch, which is accumulation_steps. "
+                    "Either call optimizer_step() after each, or leave accumulation_steps at 1.",
+                    stacklevel=3,
+                )
+            if not self._is_closing():
+                self.window.end_micro_batch()
+                self._runtime.sync()
+                return Step(updated=False, skipped=False, index=self.index)
+        return self._close_window(max_norm)
+
+    def flush(self) -> Step:
+        if self._reduced is None:
+            self._guard.check(self.engine.parameters, "flush()")
+            if not self.window.is_open:
+                return Step(updated=False, skipped=False, index=self.index)
+        return self._close_window(None)
+
+    def on_optimizer_step(self) -> None:
+        if self.window.calls or self._reduced is not None:
+            self.end_micro_batch()
+        else:
+            self._guard.check(self.engine.parameters, "optimizer.step()")
+
+    def on_zero_grad(self) -> None:
+        if not self.window.is_open:
+            self.engine.clear()
+
+    def _is_closing(self) -> bool:
+        batch = self._feed.batch
+        return self.window.micro_batches + 1 >= self._feed.accumulation_steps or (batch is not None and batch.is_last)
+
+    def _check_micro_batch(self, call: str) -> None:
+        self._peers.check(call)
+        self._guard.check(self.engine.parameters, call)
+        if not self.window.calls:
+            raise AccelError(
+                f"{call} has no gradients to work with: call backward_step(loss) first, once per micro-batch. "
+                "To leave a batch out, pass it weight=0."
+            )
+
+    def _close_window(self, max_norm: float | None) -> Step:
+        try:
+            step = self._update(self._reduced or self._reduce(), max_norm)
+        finally:
+            self.discard_window()
+        self._runtime.sync()
+        if step.updated and self._peers.count > 1 and self.index % CHECK_EVERY == 0:
+            self._replicas.check_weights()
+        return step
+
+    def discard_window(self) -> None:
+        self._guard.release()
+        self.window, self._reduced = Window(), None
+        self.engine.clear()
+
+    def _reduce(self) -> _Reduced:
+        window, engine, alone = self.window, self.engine, self._peers.count == 1
+        window.end_micro_batch()
+        self._guard.release()
+        report = totals.Report(
+            weight=totals.on_host(window.weight),
+            weighted_loss=totals.on_host(window.weighted_loss),
+            micro_batches=window.micro_batches,
+            usage=engine.usage(),
+            remarks=engine.remarks(),
+            learning_rates=() if alone else self._replicas.learning_rates(),
+            changed_buffers=[] if alone else self._replicas.changed_buffers(),
+            orders=self._feed.orders,
+        )
+        reports = self._peers.meet(self._call, report)
+        totals.check_alike(reports)
+        self._replicas.check_learning_rates([each.learning_rates for each in reports])
+        if not self._config.find_unused_parameters:
+            self._refuse_unused(reports)
+        self._replicas.share_buffers([each.changed_buffers for each in reports])
+
+        to_sum = engine.reduce([each.usage for each in reports], [each.remarks for each in reports])
+        weight, loss = totals.add_up(self._peers, (window.weight, window.weighted_loss), [each[:2] for each in reports])
+        assert self.unit_weight is not None
+        if isinstance(weight, Tensor):
+            share: Scalar = torch.where(weight > 0, weight.reciprocal(), 0)
+        else:
+            share = 1 / weight if weight else 0.0
+        factor = share * (to_sum * self.unit_weight / self.loss_scale.value)
+        loss = loss * self._runtime.scalar(share)
+        return _Reduced(factor, weight, loss, sum(each.micro_batches for each in reports))
+
+    def _update(self, reduced: _Reduced, max_norm: float | None) -> Step:
+        runtime, config = self._runtime, self._config
+        norm = self.engine.norm() * runtime.scalar(reduced.factor)
+        loss, grad_norm = (self._as_tensor(value) for value in (reduced.loss, norm))
+        # A dynamic loss scale finds its range by overflowing, so it has to look whatever the config says.
+        if config.on_nonfinite != "ignore" or self.loss_scale.is_dynamic:
+            norm = self._read(reduced, norm)
+        if not isinstance(reduced.weight, Tensor):
+            if not reduced.weight:
+                return Step(False, True, self.index, loss, grad_norm)
+            assert self.unit_weight is not None
+            if reduced.weight / reduced.micro_batches > 2 * self.unit_weight:
+                self.unit_weight = reduced.weight / reduced.micro_batches
+        if not isinstance(norm, Tensor) and self._skips(math.isfinite(norm)):
+            return Step(False, True, self.index, loss, grad_norm)
+
+        factor = reduced.factor
+        max_norm = config.clip_grad_norm if max_norm is None else max_norm
+        if max_norm is not None and max_norm > 0:
+            factor = factor * clip_factor(norm, max_norm)
+        if config.clip_grad_value is not None:
+            self.engine.scale(runtime.scalar(factor))
+            self.engine.clamp(config.clip_grad_value)
+            factor = 1.0
+        self.interceptor.passes_through = True
+        try:
+            self.engine.step(runtime.scalar(factor))
+        finally:
+            self.interceptor.passes_through = False
+        self.index += 1
+        return Step(True, False, self.index, loss, grad_norm)
+
+    def _read(self, reduced: _Reduced, norm: Scalar) -> float:
+        """The update's one wait for the device. The norm that it returns is finite on all processes or on none."""
+        earlier = reduced.norm_before_edits
+        norm, reduced.weight, reduced.factor, earlier_norm = self._runtime.read(
+            [norm, reduced.weight, reduced.factor, 0.0 if earlier is None else earlier]
+        )
+        if earlier is None:
+            return norm
+        # An edit may differ between processes, or hide an overflow from the loss scale.
+        finite = math.isfinite(norm) and (math.isfinite(earlier_norm) or not self.loss_scale.is_dynamic)
+        return norm if all(self._peers.meet(CALL, finite)) else math.nan
+
+    def _skips(self, finite: bool) -> bool:
+        config = self._config
+        policy = "skip" if self.loss_scale.can_shrink else config.on_nonfinite
+        self.loss_scale.update(finite)
+        if finite or policy == "ignore":
+            self.skipped_in_a_row = 0
+            return False
+        self.skipped_in_a_row += 1
+        advice = "Look for a NaN in the data or the loss, lower the learning rate, or use bf16 in place of fp16."
+        if policy == "raise":
+            raise AccelError(f"Update {self.index + 1} has an inf or NaN gradient (on_nonfinite: raise). {advice}")
+        if self.skipped_in_a_row >= config.max_skipped_steps:
+            raise AccelError(
+                f"{self.skipped_in_a_row} updates in a row had inf or NaN gradients (max_skipped_steps). {advice}"
+            )
+        return True
+
+    def _refuse_unused(self, reports: Sequence[totals.Report]) -> None:
+        for rank, report in enumerate(reports):
+            if report.weight == 0 or UNUSED not in report.usage:
+                continue
+            kinds = dict(zip(self.engine.parameters, report.usage, strict=True))
+            named = named_parameters(self.models, self.optimizers)
+            unused = [name for name, each in named.items() if each.requires_grad and kinds.get(each) == UNUSED]
+            if unused:
+                raise AccelError(
+                    f"No gradient reached {', '.join(unused[:5])}{' ...' * (len(unused) > 5)} on rank {rank}. "
+                    "Freeze what is not used, or set find_unused_parameters: true."
+                )
+
+    def _as_tensor(self, value: Scalar) -> Tensor:
+        return value if isinstance(value, Tensor) else torch.scalar_tensor(value, device=self._runtime.device)

@@ -1,0 +1,133 @@
+"""Everything that has been set up: checks and places what `set_up` is given, and keeps the groups apart."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from accel.data import Feed
+from accel.errors import AccelError
+from accel.peers import Peers
+from accel.step import intercept
+from accel.step.batchnorm import sync_batch_norms
+from accel.step.forward import take_over_forward
+from accel.step.group import Group
+from accel.step.precision import Precision
+from accel.step.replicas import named_buffers, named_parameters
+
+_NO_OPTIMIZER = "Call set_up(model, optimizer) before training it."
+
+
+class Groups:
+    def __init__(self, peers: Peers, feed: Feed, precision: Precision) -> None:
+        self.models: list[nn.Module] = []
+        self.groups: list[Group] = []
+        self._peers, self._feed, self._precision = peers, feed, precision
+        self._outsiders: dict[Group, list[Tensor]] = {}  # by group, the known parameters that are not its own
+        self._sharing: dict[Group, list[Group]] = {}  # by group, those that have a parameter in common with it
+        self._frozen: list[Tensor] = []  # of the models that have no optimizer
+
+    def add(self, models: Sequence[Any], optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
+        self._check(models, optimizers, schedulers)
+        runtime, config = self._peers.runtime, self._peers.runtime.config
+        new = [model for model in dict.fromkeys(models) if model not in self.models]
+        for model in new:
+            self._precision.cast(model)
+            runtime.place(model)
+            sync_batch_norms(model, self._peers, every=config.sync_batchnorm)
+            take_over_forward(model, self._precision, self._feed, config.compile)
+        parameters = named_parameters(models, optimizers)
+        in_training = {parameter for group in self.groups for parameter in group.engine.parameters}
+        for parameter in set(parameters.values()) - in_training:
+            parameter.grad = None
+            runtime.place_parameter(parameter)  # one that only the optimizer has
+        self._peers.overwrite("set_up()", parameters | named_buffers(new, saved_only=False))
+
+        saved_states = [optimizer.state_dict() if optimizer.state else None for optimizer in optimizers]
+        for optimizer in optimizers:
+            intercept.release(optimizer)
+        self.models += new
+        if optimizers:
+            number = len(self.groups) + 1
+            self.groups.append(Group(number, self._peers, self._feed, self._precision, models, optimizers, schedulers))
+        for optimizer, state in zip(optimizers, saved_states, strict=True):
+            if state is not None:  # loading moves and casts it to match the parameters
+                optimizer.load_state_dict(state)
+        self._sort_parameters()
+
+    def find(self, optimizer: object, call: str) -> Group:
+        if not self.groups:
+            raise AccelError(f"{call} was called, but no model has been set up with an optimizer. {_NO_OPTIMIZER}")
+        if optimizer is None:
+            if len(self.groups) > 1:
+                raise AccelError(f"{call} cannot tell which of {len(self.groups)} groups is meant. Pass its optimizer.")
+            return self.groups[0]
+        wanted = optimizer[0] if isinstance(optimizer, list | tuple) and optimizer else optimizer
+        for group in self.groups:
+            if any(wanted is each for each in group.optimizers):
+                return group
+        if not isinstance(wanted, Optimizer):
+            raise AccelError(f"{call} got a {type(wanted).__name__} where the optimizer goes. Name other arguments.")
+        raise AccelError(f"{call} got an optimizer that has not been set up. {_NO_OPTIMIZER}")
+
+    def backward(self, loss: object, optimizer: object, weight: object) -> None:
+        self._peers.check("backward_step()")
+        group = self.find(optimizer, "backward_step()")
+        self._feed.start_backward()
+        if group.engine.refresh():
+            self._sort_parameters()
+        if any(parameter.grad is not None for parameter in self._frozen):
+            raise AccelError(f"A model that was set up without an optimizer has gradients. {_NO_OPTIMIZER}")
+        for other in self.groups:
+            if other is not group and other.window.is_open and other in self._sharing[group]:
+                raise AccelError(
+                    "Two groups share a parameter, and both have a window open, so their gradients would mix. "
+                    "Pass both optimizers to one set_up() as a list, or finish each update before the next begins."
+                )
+        group.backward(loss, weight, self._outsiders[group])
+
+    def share_buffers(self, call: str) -> None:
+        self._peers.overwrite(call, named_buffers(self.models, saved_only=True) if self._peers.count > 1 else {})
+
+    def close(self) -> None:
+        for group in self.groups:
+            group.discard_window()
+            group.interceptor.undo()
+
+    def _sort_parameters(self) -> None:
+        owned = {group: set(group.engine.parameters) for group in self.groups}
+        known = dict.fromkeys(parameter for model in self.models for parameter in model.parameters())
+        trained = {p for group in self.groups for p in named_parameters(group.models, group.optimizers).values()}
+        self._frozen = [parameter for parameter in known if parameter not in trained]
+        everything = [*known, *(trained - known.keys())]
+        self._outsiders = {group: [p for p in everything if p not in own] for group, own in owned.items()}
+        self._sharing = {group: [other for other in owned if own & owned[other]] for group, own in owned.items()}
+
+    def _check(self, models: Sequence[Any], optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
+        if not models or not all(isinstance(model, nn.Module) for model in models):
+            raise AccelError("set_up() takes a torch.nn.Module, or a list of them, as its first argument.")
+        for module in (module for model in models for module in model.modules()):
+            if isinstance(module, DistributedDataParallel | nn.DataParallel):
+                raise AccelError(f"set_up() got a model inside {type(module).__name__}. Pass the plain model.")
+            if any(map(torch.nn.parameter.is_lazy, module.parameters(recurse=False))):
+                raise AccelError("set_up() got a model with lazy layers. Run one forward first, to give them shapes.")
+        for optimizer in optimizers:
+            if not isinstance(optimizer, Optimizer):
+                raise AccelError(f"set_up() got a {type(optimizer).__name__} where the optimizer goes.")
+            if any(optimizer in group.optimizers for group in self.groups):
+                raise AccelError("This optimizer is already set up. Call set_up() once for each optimizer.")
+            closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+            if closure is not None and closure.default is closure.empty:
+                raise AccelError(
+                    f"{type(optimizer).__name__} needs a closure, which cannot span micro-batches and processes. "
+                    "Use an optimizer that works from gradients alone."
+                )
+        for scheduler in schedulers:
+            if not callable(getattr(scheduler, "step", None)):
+                raise AccelError(f"set_up() got a {type(scheduler).__name__} where the scheduler goes.")
+            if not optimizers or getattr(scheduler, "optimizer", optimizers[0]) not in optimizers:
+                raise AccelError("set_up() got a scheduler without its optimizer. Pass both in the same call.")

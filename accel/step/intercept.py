@@ -1,0 +1,138 @@
+"""Gives `optimizer.step()`, `optimizer.zero_grad()` and `scheduler.step()` their meaning after `set_up`."""
+
+import gc
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from accel import torch_private
+from accel.errors import AccelError
+from accel.step.stand_in import StandIn, without_stand_in
+
+
+class Owner(Protocol):
+    index: int
+
+    def on_optimizer_step(self) -> None: ...
+    def on_zero_grad(self) -> None: ...
+
+
+class Interceptor:
+    """One group's hold on its optimizers and schedulers."""
+
+    def __init__(self, owner: Owner, optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> None:
+        self.owner = owner
+        self.may_have_new_schedulers = True
+        self.passes_through = False  # while the optimizers' own steps run, which may call these methods
+        self._optimizers = optimizers
+        self._schedulers: list[weakref.ref[Any]] = []
+        for optimizer in optimizers:
+            # Bound methods, since a scheduler that is built later takes `step` apart.
+            vars(optimizer)["step"] = types.MethodType(_OptimizerStep(self, optimizer.step), optimizer)
+            vars(optimizer)["zero_grad"] = _ZeroGrad(self, optimizer.zero_grad)
+        for scheduler in schedulers:
+            self._gate(scheduler)
+
+    def find_new_schedulers(self) -> None:
+        """A scheduler built after `set_up` registers nowhere, so it is found by its reference to the optimizer."""
+        if not self.may_have_new_schedulers:
+            return
+        holders = gc.get_referrers(*self._optimizers)
+        attributes = [holder for holder in holders if type(holder) is dict and "optimizer" in holder]
+        for holder in [*holders, *(gc.get_referrers(*attributes) if attributes else ())]:
+            if issubclass(type(holder), LRScheduler) and holder.optimizer in self._optimizers:
+                self._gate(holder)
+        self.may_have_new_schedulers = False
+
+    def schedulers(self) -> list[Any]:
+        return [scheduler for reference in self._schedulers if (scheduler := reference()) is not None]
+
+    def undo(self) -> None:
+        for optimizer in self._optimizers:
+            if self is getattr(getattr(optimizer.step, "__func__", None), "interceptor", None):
+                release(optimizer)
+
+    def _gate(self, scheduler: Any) -> None:
+        if getattr(scheduler.step, "interceptor", None) is self:
+            return
+        self._schedulers.append(weakref.ref(scheduler))
+        scheduler.step = _SchedulerStep(self, scheduler)
+        if hasattr(scheduler, "state_dict"):
+            scheduler.state_dict = _SchedulerState(scheduler.state_dict)
+
+
+def release(optimizer: Optimizer) -> None:
+    """Makes an optimizer and its schedulers ordinary again, if an accelerator holds them."""
+    step = getattr(optimizer.step, "__func__", None)
+    if not isinstance(step, _OptimizerStep):
+        return
+    vars(optimizer).update(step=step.original, zero_grad=without_stand_in(optimizer.zero_grad))
+    for scheduler in step.interceptor.schedulers():
+        for name in ("step", "state_dict"):
+            if isinstance(vars(scheduler).get(name), StandIn):
+                delattr(scheduler, name)
+
+
+class _OptimizerStep:
+    def __init__(self, interceptor: Interceptor, original: Callable[..., Any]) -> None:
+        self.interceptor, self.original = interceptor, original
+        self.__name__ = self.__qualname__ = "step"
+
+    def __call__(self, optimizer: Optimizer, closure: object = None) -> Any:
+        if self.interceptor.passes_through:
+            return self.original()
+        if closure is not None:
+            raise AccelError(
+                "optimizer.step(closure) cannot work after set_up(), as one update spans micro-batches and processes. "
+                "Run the closure's lines in the loop, with acc.backward_step(loss), and then call optimizer.step()."
+            )
+        return self.interceptor.owner.on_optimizer_step()
+
+    def __get__(self, optimizer: Optimizer, owner: object = None) -> types.MethodType:
+        return types.MethodType(self, optimizer)
+
+    def __getattr__(self, name: str) -> bool:
+        if name != torch_private.SCHEDULER_MARK:
+            raise AttributeError(name)
+        self.interceptor.may_have_new_schedulers = True  # only a scheduler asks this, as it starts
+        return True
+
+
+class _ZeroGrad(StandIn):
+    def __init__(self, interceptor: Interceptor, original: Callable[..., Any]) -> None:
+        super().__init__(original)
+        self._interceptor = interceptor
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        if self._interceptor.passes_through:
+            self.original(*args, **kwargs)
+        else:
+            self._interceptor.owner.on_zero_grad()
+
+
+class _SchedulerStep(StandIn):
+    def __init__(self, interceptor: Interceptor, scheduler: Any) -> None:
+        super().__init__(scheduler.step)
+        self.interceptor, self._scheduler = interceptor, scheduler
+        self.advanced_at = interceptor.owner.index
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        interceptor = self.interceptor
+        is_due, self.advanced_at = self.advanced_at != interceptor.owner.index, interceptor.owner.index
+        if not (is_due or torch_private.is_initialising(self._scheduler)):
+            return None
+        expected = interceptor.may_have_new_schedulers
+        result = self.original(*args, **kwargs)
+        interceptor.may_have_new_schedulers = expected  # this one is not new, even if it asked for the mark
+        return result
+
+
+class _SchedulerState(StandIn):
+    """A scheduler's state is its `__dict__`, which now holds the stand-ins too."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {key: value for key, value in self.original(*args, **kwargs).items() if not isinstance(value, StandIn)}

@@ -1,0 +1,29 @@
+"""Replaces a method on one of the user's objects, without changing the object's class."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+
+class StandIn:
+    """Stands in for the method `original`. A deep copy or pickle of its owner gets the original back."""
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self.original = without_stand_in(original, type(self))
+        functools.update_wrapper(self, self.original, updated=())
+        self.__signature__ = inspect.signature(self.original)  # transformers' `generate` goes by it
+        self.__code__ = getattr(self.original, "__code__", None)  # and torch.export by this
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.itemgetter(0), ((self.original,),)
+
+
+def without_stand_in(method: Any, kind: type[StandIn] = StandIn) -> Callable[..., Any]:
+    """The method from before an earlier accelerator replaced it."""
+    original: Callable[..., Any] = method.original if isinstance(method, kind) else method
+    return original

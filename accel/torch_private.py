@@ -1,0 +1,62 @@
+"""Every private name of torch's that accel relies on. tests/test_torch_private.py holds torch to each."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import _functions, batchnorm
+from torch.optim import Optimizer
+
+BatchNorm = batchnorm._BatchNorm
+RunningNorm = batchnorm._NormBase
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+# A scheduler looks for this on `optimizer.step` when it is built, and wraps the method if it is missing.
+SCHEDULER_MARK = "_wrapped_by_lr_sched"
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the in-place writes to `tensor`."""
+    return tensor._version
+
+
+def multiply_all(tensors: list[Tensor], factor: Any) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def norms(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors, 2, dtype=dtype)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """True after `torch.compile(module)` or `module.compile()`."""
+    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def backward_may_follow() -> bool:
+    """False under `no_grad`, but true in the first pass of reentrant checkpointing, which also has grad off."""
+    return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def cuda_sync_batch_norm(*arguments: Any) -> Tensor:
+    """The kernel behind `nn.SyncBatchNorm`."""
+    output: Tensor = _functions.SyncBatchNorm.apply(*arguments)
+    return output
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def mark_as_stepped(optimizer: Optimizer) -> None:
+    """Keeps a scheduler from warning that it was stepped before its optimizer."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def is_initialising(scheduler: object) -> bool:
+    """True during the call to `step` that a scheduler's `__init__` makes."""
+    return bool(getattr(scheduler, "_is_initial", False))

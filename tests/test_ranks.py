@@ -1,0 +1,47 @@
+"""Ranks from keywords and from each launcher's variables."""
+
+import pytest
+
+from accel import AccelError
+from accel.backends.rendezvous import first_host
+from accel.ranks import find_ranks
+
+TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1"}
+SBATCH = {"SLURM_PROCID": "2", "SLURM_NTASKS": "4", "SLURM_LOCALID": "0"}
+SRUN = {**SBATCH, "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "3"}
+MPIRUN = {"OMPI_COMM_WORLD_RANK": "6", "OMPI_COMM_WORLD_SIZE": "7", "OMPI_COMM_WORLD_LOCAL_RANK": "2"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "keywords", "expected"),
+    [
+        ({}, {}, (0, 1, 0)),
+        ({}, {"local_rank": -1}, (0, 1, 0)),
+        ({}, {"rank": 1, "world_size": 2}, (1, 2, 1)),
+        (TORCHRUN, {}, (5, 8, 1)),
+        (TORCHRUN, {"rank": 3, "world_size": 4, "local_rank": 0}, (3, 4, 0)),
+        (SBATCH, {}, (0, 1, 0)),
+        (SRUN, {}, (2, 3, 0)),
+        (SRUN | TORCHRUN, {}, (5, 8, 1)),
+        (SRUN | MPIRUN, {}, (6, 7, 2)),
+    ],
+)
+def test_where_ranks_come_from(monkeypatch, variables, keywords, expected):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    ranks = find_ranks(**keywords)
+    assert (ranks.rank, ranks.world_size, ranks.local_rank) == expected
+
+
+def test_ranks_that_cannot_be():
+    with pytest.raises(AccelError, match="does not fit"):
+        find_ranks(rank=2, world_size=2)
+    with pytest.raises(AccelError, match="no rank"):
+        find_ranks(world_size=2)
+
+
+@pytest.mark.parametrize(
+    ("node_list", "host"), [("gpu[07-09,12],big1", "gpu07"), ("a,b[1-2]", "a"), ("r[1-2]n[03,05]-ib", "r1n03-ib")]
+)
+def test_slurms_first_host(node_list, host):
+    assert first_host(node_list) == host

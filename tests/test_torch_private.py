@@ -1,0 +1,74 @@
+"""The private names of torch's that accel relies on still mean what they did."""
+
+import inspect
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from accel import torch_private
+
+
+def test_tensor_helpers():
+    tensors = [torch.ones(4), torch.ones(9, dtype=torch.float16)]
+    before = torch_private.version(tensors[0])
+    torch_private.multiply_all(tensors, 2)
+    assert torch_private.version(tensors[0]) > before
+    assert [norm.item() for norm in torch_private.norms(tensors, torch.float32)] == [4, 6]
+    torch_private.copy_all(tensors[:1], [torch.zeros(4)])
+    assert not tensors[0].any()
+
+
+def test_norm_classes():
+    assert issubclass(nn.BatchNorm2d, torch_private.BatchNorm)
+    assert issubclass(nn.InstanceNorm2d, torch_private.RunningNorm)
+    assert not issubclass(nn.InstanceNorm2d, torch_private.BatchNorm)
+    arguments = list(inspect.signature(nn.modules._functions.SyncBatchNorm.forward).parameters)[1:]
+    assert arguments == [
+        "input",
+        "weight",
+        "bias",
+        "running_mean",
+        "running_var",
+        "eps",
+        "momentum",
+        "process_group",
+        "world_size",
+    ]
+
+
+def test_is_compiled():
+    in_place = nn.ReLU()
+    in_place.compile()
+    assert [torch_private.is_compiled(each) for each in (nn.ReLU(), torch.compile(nn.ReLU()), in_place)] == [0, 1, 1]
+
+
+def test_backward_may_follow():
+    seen = []
+
+    def look(x):
+        seen.append(torch_private.backward_may_follow())
+        return x * 2
+
+    checkpoint(look, torch.ones(1, requires_grad=True), use_reentrant=True)
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            look(1)
+    assert seen == [True, True, False, False]
+
+
+def test_optimizer_and_scheduler_marks(recwarn):
+    class Watching(torch.optim.lr_scheduler.StepLR):
+        def step(self):
+            seen.append(torch_private.is_initialising(self))
+            super().step()
+
+    seen, optimizer = [], torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1)
+    scheduler = Watching(optimizer, 1)
+    assert hasattr(optimizer.step, torch_private.SCHEDULER_MARK)
+    torch_private.mark_as_stepped(optimizer)
+    scheduler.step()
+    assert (seen, len(recwarn)) == ([True, False], 0)
+    assert not torch_private.has_step_hooks(optimizer)
+    optimizer.register_step_post_hook(print)
+    assert torch_private.has_step_hooks(optimizer)

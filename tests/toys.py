@@ -1,0 +1,85 @@
+"""Small models, and plain PyTorch runs to compare with."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset
+
+
+class Toy(nn.Module):
+    """A scalar w = 0 whose per-sample loss is w * x: with SGD at rate 1, each update subtracts the mean of x."""
+
+    def __init__(self):
+        super().__init__()
+        self.w = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        return self.loss(x)
+
+    def loss(self, x):
+        return (self.w * torch.as_tensor(x, dtype=torch.float32).to(self.w.device)).mean()
+
+
+def toy(acc, **sgd):
+    model = Toy()
+    optimizer = torch.optim.SGD(model.parameters(), **{"lr": 1.0, **sgd})
+    acc.set_up(model, optimizer)
+    return model, optimizer
+
+
+def feed(acc, model, *batches):
+    """One micro-batch for each argument. Returns the steps."""
+    steps = []
+    for x in batches:
+        acc.backward_step(model(x))
+        steps.append(acc.optimizer_step())
+    return steps
+
+
+def near(value):
+    return pytest.approx(value, rel=1e-6, abs=1e-6)
+
+
+def mlp(dropout=0.0, seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Dropout(dropout), nn.Linear(16, 3))
+
+
+def samples(count):
+    generator = torch.Generator().manual_seed(1)
+    return TensorDataset(torch.randn(count, 6, generator=generator), torch.randint(3, (count,), generator=generator))
+
+
+def train(acc, model, loader, epochs=2, scheduler=None):
+    steps = []
+    for _ in range(loader.epoch, epochs):
+        for x, y in loader:
+            acc.backward_step(F.cross_entropy(model(x), y))
+            steps.append(acc.optimizer_step())
+            if scheduler:
+                scheduler.step()
+    return steps
+
+
+def train_plainly(model, optimizer, dataset, batch_size, epochs=2, scheduler=None, clip=None):
+    """The big-batch loop that every split must match. Returns each update's loss and gradient norm."""
+    history = []
+    for _ in range(epochs):
+        for x, y in zip(*(tensor.split(batch_size) for tensor in dataset.tensors), strict=True):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x), y)
+            loss.backward()
+            history.append((loss.item(), nn.utils.clip_grad_norm_(model.parameters(), clip or float("inf")).item()))
+            optimizer.step()
+            if scheduler:
+                scheduler.step()
+    return history
+
+
+def gap(first, second):
+    """The largest difference between two models' weights."""
+    first, second = (each.state_dict() if isinstance(each, nn.Module) else each for each in (first, second))
+    assert list(first) == list(second)
+    differences = [(first[key].cpu().double() - second[key].cpu().double()).abs().max() for key in first]
+    return torch.stack(differences).max().item()
