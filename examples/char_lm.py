@@ -80,7 +80,7 @@ def main() -> None:
     model = CharLM(len(alphabet))
     # Adam would blow rounding errors up to full steps where the true gradient is zero, as it is for attention's
     # key bias. An eps above those errors keeps two runs comparable weight by weight.
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-5)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=6e-3, eps=1e-5)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: min((done + 1) / 30, 1 - done / updates))
     model, optimizer, scheduler = acc.set_up(model, optimizer, scheduler)
 

@@ -119,7 +119,7 @@ def _serve(pipe, rank, count, port):
 
 def _answer(module, name, backend, arguments):
     made = []
-    faulthandler.dump_traceback_later(20, file=open("/tmp/stall.log", "a"))  # where it hangs, if it does
+    faulthandler.dump_traceback_later(TEST_SECONDS - 5, file=sys.__stderr__)  # where it hangs, if it does
 
     def make(cfg=None, **config):
         made.append(accel.get_accelerator(cfg, **{"backend": backend, "device": "cpu", "timeout": 60, **config}))

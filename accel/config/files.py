@@ -23,7 +23,8 @@ def read_file(path: Path) -> dict[Any, Any]:
     except OSError as error:
         raise ConfigError(f"Cannot read the config file {path}: {error.strerror}. Check the path.") from None
     except ValueError as error:
-        raise ConfigError(f"Cannot parse {path}: {error}") from None
+        hint = ". JSON allows no comments, single quotes or trailing commas." * isinstance(error, json.JSONDecodeError)
+        raise ConfigError(f"Cannot parse {path}: {error}{hint}") from None
     if content is not None and not isinstance(content, dict):
         raise ConfigError(f"{path} must hold keys with values, as `accel config` prints, not {content!r:.60}.")
     return content or {}
