@@ -3,13 +3,17 @@ TORCH := torch==2.13.0
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint
+.PHONY: demo test test-xla lint
 
 demo: .venv/has-accel
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: lint
 	$(BIN)/python -m pytest $(ARGS)
+
+# The whole suite again, on the lowest torch that accel supports, with the xla tests no longer skipped.
+test-xla: .venv-xla/has-tools
+	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python -m pytest $(ARGS)
 
 lint: .venv/has-tools
 	$(BIN)/ruff check .
@@ -23,4 +27,19 @@ lint: .venv/has-tools
 
 .venv/has-tools: .venv/has-accel
 	$(BIN)/python $(INSTALL) $(TORCH) --editable ".[test,lint]"
+	touch $@
+
+# conda-forge has a CPU build of torch 2.9, a quarter of the size of pip's. libtpu is left out on purpose.
+.venv-xla/has-torch:
+	rm -rf .venv-xla
+	if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-xla" --override-channels --channel conda-forge \
+			python=3.11 "pytorch-cpu=2.9.*" pip; \
+	else \
+		$(PYTHON) -m venv .venv-xla && .venv-xla/bin/python $(INSTALL) torch==2.9.0; \
+	fi
+	touch $@
+
+.venv-xla/has-tools: .venv-xla/has-torch pyproject.toml
+	.venv-xla/bin/python $(INSTALL) "torch==2.9.*" torch_xla==2.9.0 --editable ".[test]"
 	touch $@

@@ -2,8 +2,10 @@
 
 from accel.accelerator import Accelerator
 from accel.backends import get_accelerator
+from accel.backends.apex import ApexDDPAccelerator
 from accel.backends.cpu import CPUAccelerator
 from accel.backends.ddp import NativeDDPAccelerator
+from accel.backends.xla import XLAAccelerator
 from accel.config import Config
 from accel.errors import AccelError, BackendUnavailableError, ConfigError
 from accel.launcher import launch
@@ -12,12 +14,14 @@ from accel.step import Step
 __all__ = [
     "AccelError",
     "Accelerator",
+    "ApexDDPAccelerator",
     "BackendUnavailableError",
     "CPUAccelerator",
     "Config",
     "ConfigError",
     "NativeDDPAccelerator",
     "Step",
+    "XLAAccelerator",
     "get_accelerator",
     "launch",
 ]

@@ -1,4 +1,4 @@
-"""The interface. A backend subclasses it only to say which `Runtime` it runs on."""
+"""The interface. A backend subclasses it to say which `Runtime` it runs on."""
 
 import atexit
 import itertools
@@ -22,7 +22,8 @@ from accel.peers import Peers, by_rank, differ
 from accel.randomness import Randomness
 from accel.ranks import Ranks, check_clash, find_ranks
 from accel.runtime import Runtime
-from accel.step import Groups, Precision, Step
+from accel.step import Groups, Step
+from accel.step.precision import Precision, choose_precision
 from accel.tensors import copy_to_cpu
 
 T = TypeVar("T")
@@ -49,12 +50,21 @@ class Accelerator(ABC):
         self._logger = logger
         self._side_loaders = itertools.count()
         self._ranks_in_use = False
+        self._check_available()
         self._start(find_ranks(rank, local_rank, world_size))
         atexit.register(_close_if_alive, weakref.ref(self))
 
     @abstractmethod
     def _open(self, config: Config, ranks: Ranks) -> Runtime:
         """Claims this process's device and connects to the others."""
+
+    def _make_precision(self, runtime: Runtime) -> Precision:
+        return Precision(choose_precision(runtime), runtime.device)
+
+    @classmethod
+    def _check_available(cls) -> None:
+        """Raises BackendUnavailableError if it is plain, without importing anything, that the backend cannot run."""
+        return
 
     @classmethod
     def _processes_per_host(cls, config: Config) -> int:
@@ -105,9 +115,11 @@ class Accelerator(ABC):
         self._randomness.part_ways()
         return model, optimizer, lr_scheduler
 
-    def backward_step(self, loss: Tensor, optimizer: Any = None, *, weight: float | Tensor | None = None) -> None:
+    def backward_step(
+        self, loss: Tensor, optimizer: Any = None, *, weight: float | Tensor | None = None, retain_graph: bool = False
+    ) -> None:
         """Adds `loss`, a mean over `weight` things, to the window. The default weight is the batch's sample count."""
-        self._groups.backward(loss, optimizer, weight)
+        self._groups.backward(loss, optimizer, weight, retain_graph)
 
     def optimizer_step(self, optimizer: Any = None, model: Any = None, grad_norm: float | None = None) -> Step:
         """Ends the micro-batch, and updates the weights if that closes the window.
@@ -187,7 +199,7 @@ class Accelerator(ABC):
 
     def state_dict(self, model_or_optimizer: nn.Module | Optimizer) -> dict[str, Any]:
         """A copy of the whole state on the CPU, with rank 0's buffers. Every process must call it."""
-        self._groups.share_buffers("state_dict()")
+        self._groups.align("state_dict()")
         state: dict[str, Any] = copy_to_cpu(model_or_optimizer.state_dict())
         return state
 
@@ -209,7 +221,7 @@ class Accelerator(ABC):
     def _start(self, ranks: Ranks) -> None:
         self._runtime = self._open(self.config, ranks)
         try:
-            self._precision = Precision.choose(self._runtime)
+            self._precision = self._make_precision(self._runtime)
             self._peers = Peers(self._runtime)
             self._feed = Feed(self.config, self.world_size)
             self._groups = Groups(self._peers, self._feed, self._precision)

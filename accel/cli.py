@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from accel.backends import backend_names, processes_per_host
+from accel.check import check
 from accel.config import read_settings, template
 from accel.config.model import canonical, key_of
 from accel.config.sources import ENV_FILE, ENV_PREFIX
@@ -45,6 +46,12 @@ def _parser() -> argparse.ArgumentParser:
 
     config = commands.add_parser("config", help="print a config template that describes every key")
     config.set_defaults(command=lambda _: print(template(), end=""))
+
+    proof = commands.add_parser("check", help="compare each backend that can run here with plain PyTorch")
+    proof.set_defaults(command=lambda arguments: check(arguments.backend, arguments.nproc, arguments.json))
+    proof.add_argument("--backend", metavar="NAME", help="only this one, which must then be available")
+    proof.add_argument("--nproc", type=int, metavar="N", help="processes (default: one per device, or 2 on a CPU)")
+    proof.add_argument("--json", action="store_true", help="print JSON in place of tables")
 
     run = commands.add_parser("run", help="run a script on several processes", allow_abbrev=False)
     run.set_defaults(command=_run)

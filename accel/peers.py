@@ -2,7 +2,7 @@
 
 import pickle
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -36,6 +36,7 @@ class Peers:
         self.count = runtime.ranks.world_size
         self.evaluations = 0  # open loops over a loader with train=False
         self.closed = False
+        self.before_meetings: list[Callable[[], None]] = []
 
     def check(self, call: str) -> None:
         """Raises where `call` could not involve all processes, also when there is only one."""
@@ -44,7 +45,8 @@ class Peers:
         if self.evaluations:
             raise AccelError(
                 f"{call} was called inside a loop over a train=False loader, where processes have different numbers "
-                "of batches. Collect each batch's results and call loader.gather(results) after the loop."
+                "of batches. Collect each batch's results and call loader.gather(results) after the loop. "
+                "If that loop is an iterator that was left unfinished, delete it."
             )
 
     def meet(self, call: str, value: T, timeout: float | None = None) -> list[T]:
@@ -52,6 +54,8 @@ class Peers:
         self.check(call)
         if self.count == 1:
             return [value]
+        for finish in self.before_meetings:
+            finish()
         try:
             message = pickle.dumps((call, value))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -92,10 +96,14 @@ class Peers:
         if differ(self.meet(call, zlib.crc32(repr(layout).encode()))):
             layouts = self.meet(call, [*layout, "nothing more"])
             first = next(column for column in zip(*layouts, strict=False) if differ(column))
-            raise AccelError(f"{call} found different models ({by_rank(first)}). Build the same one on every process.")
+            raise AccelError(
+                f"{call} found different models ({by_rank(first)}). Build the same one on every process, "
+                "and register a cache whose shape varies with persistent=False."
+            )
         if self.count > 1:
             dense = [tensor for tensor in tensors.values() if tensor.layout == torch.strided]
             self.runtime.broadcast(call, dense, source)
+            torch.autograd.graph.increment_version([tensor for tensor in dense if tensor.requires_grad])
 
     def collect(self, call: str, value: T) -> list[T]:
         """Like `meet`, for values that hold tensors: those arrive detached, and on the device if they left from it."""

@@ -1,7 +1,7 @@
 """The seam between the core and a backend: the device primitives that the core is written against."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,7 +22,10 @@ class Runtime(ABC):
 
     device: torch.device
     fused_updates = True  # whether torch's fused optimizers run here
-    pins_batches = False  # whether loaders should put batches in pinned memory
+    matmul_rounding = 0.0  # how far `accel check` lets fp32 matmuls stray, if they are not really fp32
+    usual_half = "fp16"  # what an Apex opt_level comes nearest to
+    prefetches = False  # whether each batch should leave for the device one step early
+    has_exact_batch_norm = True  # whether its own BatchNorm keeps the running statistics that the CPU's does
 
     def __init__(self, config: Config, ranks: Ranks) -> None:
         self.config = config
@@ -54,6 +57,10 @@ class Runtime(ABC):
     def to_device(self, tensor: Tensor) -> Tensor:
         """Moves one tensor of a batch."""
         return tensor.to(self.device)
+
+    def compile(self, forward: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+        compiled: Callable[..., Any] = torch.compile(forward, **options)
+        return compiled
 
     @abstractmethod
     def engine(self, peers: "Peers", models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> "Engine":

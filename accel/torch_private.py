@@ -17,7 +17,7 @@ SCHEDULER_MARK = "_wrapped_by_lr_sched"
 
 def version(tensor: Tensor) -> int:
     """Counts the in-place writes to `tensor`."""
-    return tensor._version
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def multiply_all(tensors: list[Tensor], factor: Any) -> None:

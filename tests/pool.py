@@ -7,7 +7,7 @@ def test_something(make):   # runs in both workers, once per backend
 
 import faulthandler
 import functools
-import importlib
+import importlib.util
 import inspect
 import multiprocessing
 import multiprocessing.connection
@@ -24,7 +24,9 @@ import torch.distributed as dist
 
 import accel
 
-BACKENDS = ("cpu", "ddp")
+BACKENDS = ("cpu", "ddp", "apex")
+# XLA compiles each new graph, so it runs only the tests that name it. "xla-spmd" is one process with four devices.
+ALL_BACKENDS = (*BACKENDS, "xla", "xla-spmd") if importlib.util.find_spec("torch_xla") else BACKENDS
 TEST_SECONDS = 240
 
 
@@ -42,24 +44,32 @@ def on(*counts, backends=BACKENDS):
             for name in ("pools", "processes", "backend")
         ]
         run_in_pool.__signature__ = inspect.Signature([*added, *own])
-        layouts = [(count, backend) for count in counts for backend in backends]
+        layouts = [(count, backend) for count in counts for backend in backends if count == 1 or backend != "xla-spmd"]
         return pytest.mark.parametrize(("processes", "backend"), layouts)(run_in_pool)
 
     return decorate
+
+
+class _Skipped(str):
+    pass
 
 
 class Pools:
     def __init__(self):
         self._pools = {}
 
-    def run(self, count, *request):
-        if count not in self._pools:
-            self._pools[count] = _Pool(count)
+    def run(self, count, module, name, backend, arguments):
+        key = count, {"xla": 1, "xla-spmd": 4}.get(backend)
+        if key not in self._pools:
+            self._pools[key] = _Pool(*key)
         try:
-            return self._pools[count].run(request)
+            results = self._pools[key].run((module, name, backend.removesuffix("-spmd"), arguments))
         except BaseException:
-            self._pools.pop(count).close()  # its other workers may still be waiting
+            self._pools.pop(key).close()  # its other workers may still be waiting
             raise
+        if isinstance(results[0], _Skipped):
+            pytest.skip(results[0])
+        return results
 
     def close(self):
         for pool in self._pools.values():
@@ -67,7 +77,7 @@ class Pools:
 
 
 class _Pool:
-    def __init__(self, count):
+    def __init__(self, count, xla_devices):
         listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
         self._store = dist.TCPStore(
@@ -77,7 +87,7 @@ class _Pool:
         self._pipes, self._workers = [], []
         for rank in range(count):
             ours, theirs = context.Pipe()
-            self._workers.append(context.Process(target=_serve, args=(theirs, rank, count, port)))
+            self._workers.append(context.Process(target=_serve, args=(theirs, rank, count, port, xla_devices)))
             self._workers[-1].start()
             self._pipes.append(ours)
             theirs.close()
@@ -101,9 +111,10 @@ class _Pool:
             worker.join(10)
 
 
-def _serve(pipe, rank, count, port):
+def _serve(pipe, rank, count, port, xla_devices):
     multiprocessing.set_start_method("fork", force=True)  # for loader workers: spawning each takes seconds
     torch.set_num_threads(1)
+    os.environ["CPU_NUM_DEVICES"] = str(xla_devices or 1)
     if count > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
@@ -122,7 +133,11 @@ def _answer(module, name, backend, arguments):
     faulthandler.dump_traceback_later(TEST_SECONDS - 5, file=sys.__stderr__)  # where it hangs, if it does
 
     def make(cfg=None, **config):
-        made.append(accel.get_accelerator(cfg, **{"backend": backend, "device": "cpu", "timeout": 60, **config}))
+        config = {"backend": backend, "device": "cpu", "timeout": 60, **config}
+        if backend == "xla" and "RANK" in os.environ:
+            made.append(importlib.import_module("xla_over_gloo").XLAOverGloo(config))
+        else:
+            made.append(accel.get_accelerator(cfg, **config))
         return made[-1]
 
     try:
@@ -131,6 +146,8 @@ def _answer(module, name, backend, arguments):
             result = getattr(function, "__wrapped__", function)(make, **arguments)
         for accelerator in reversed(made):
             accelerator.close()
+    except pytest.skip.Exception as skipped:
+        return None, _Skipped(skipped.msg)
     except BaseException:
         return traceback.format_exc(), None
     finally:

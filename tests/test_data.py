@@ -1,6 +1,7 @@
 """Dealing batches out, fillers, streams and evaluation."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import random
@@ -306,3 +307,44 @@ def test_generators_agree_until_set_up_and_then_only_torchs_differ(make, seed):
 
     for _ in acc.set_up_loader(DataLoader(Drawing(), shuffle=True)):
         assert agree() == [False, True, True]
+
+
+@on(1)
+def test_each_driving_loader_has_its_own_window_length(make):
+    acc = make(global_batch_size=8)
+    model, _ = toy(acc)
+    loaders = [acc.set_up_loader(DataLoader(torch.ones(16), batch_size=size)) for size in (2, 8)]
+    assert [sum(feed(acc, model, x)[0].updated for x in loader) for loader in loaders] == [2, 2]
+
+
+@on(2)
+def test_batches_whose_weight_is_unknown_draw_a_warning(make):
+    acc = make()
+    model, _ = toy(acc)
+    with pytest.warns(UserWarning, match=r"In place of itertools\.cycle"):
+        feed(acc, model, *itertools.islice(itertools.cycle(acc.set_up_loader(DataLoader(torch.ones(2)))), 2))
+    side = acc.set_up_loader(DataLoader(torch.ones(1)), drives=False)
+    with contextlib.nullcontext() if acc.is_main else pytest.warns(UserWarning, match="gave a filler"):
+        list(side)
+
+
+@on(1)
+def test_the_scripts_own_set_epoch_is_followed(make):
+    class Phased(list):
+        def set_epoch(self, number):
+            self.phase = number
+
+    dataset = Phased(range(4))
+    loader, draws = make().set_up_loader(DataLoader(dataset)), set()
+    for number in (5, 6, 7):
+        dataset.set_epoch(number)
+        next(iter(loader))
+        draws.add(torch.rand(()).item())
+        assert dataset.phase == number
+    assert len(draws) == 3
+
+
+@on(1)
+def test_a_stream_that_refills_one_tensor(make):
+    buffer = torch.zeros(1)
+    assert [x.item() for x in make().set_up_loader(buffer.fill_(value) for value in range(4))] == [0, 1, 2, 3]

@@ -78,3 +78,14 @@ def test_a_step_hook_sees_final_gradients():
         optimizer.register_step_pre_hook(lambda *_: seen.append(model.w.grad.item()))
         feed(acc, model, 1, 3)
     assert seen == [2]
+
+
+def test_autograd_still_notices_weights_that_changed_before_backward():
+    with accel.get_accelerator("cpu") as acc:
+        model = mlp()
+        acc.set_up(model, AdamW(model.parameters()))
+        old, new = (model(torch.ones(6)).mean() for _ in range(2))
+        acc.backward_step(new)
+        acc.optimizer_step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            acc.backward_step(old)

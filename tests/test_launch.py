@@ -146,8 +146,11 @@ def test_launch_takes_a_function_from_a_notebook_cell():
     exec(
         "import accel, torch\n"
         "offset = 10\n"
+        "class Box:\n"
+        "    pass\n"
         "def work(gain):\n"
         "    acc = accel.get_accelerator('cpu', timeout=90)\n"
+        "    assert type(acc.broadcast(Box())) is Box\n"
         "    return acc.reduce(torch.tensor(gain * acc.rank), 'sum') + offset + acc.rank\n",
         cell,
     )

@@ -246,3 +246,64 @@ def test_state_dict_is_a_copy_on_the_cpu(make):
     feed(acc, model, 1)
     assert (weights["w"].item(), weights["w"].is_cpu, state["state"][0]["momentum_buffer"].item()) == (-1, True, 1)
     Toy().load_state_dict(weights)
+
+
+@on(2)
+def test_a_filler_stays_out_of_sync_batchnorm(make):
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 3))
+        return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+    plain, optimizer = build()
+    train_plainly(plain, optimizer, samples(24), 16)
+    acc = make(sync_batchnorm=True)
+    model, _, _ = acc.set_up(*build())
+    train(acc, model, acc.set_up_loader(DataLoader(samples(24), batch_size=8)))
+    assert gap(model, plain) < 1e-5
+
+
+@on(2)
+def test_late_parameters_and_optimizer_state_come_from_rank_0(make):
+    acc = make()
+    model, head = Toy(), Toy()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.5)
+    if acc.is_main:
+        optimizer.state[model.w]["momentum_buffer"] = torch.tensor(4.0)
+    acc.set_up(model, optimizer)
+    nn.init.constant_(head.w, 5 + acc.rank)
+    optimizer.add_param_group({"params": head.parameters()})
+    feed(acc, lambda x: model(x) + head(x), 1)
+    assert (model.w.item(), head.w.item()) == near((-3, 4))
+    model.w.data += acc.rank
+    with pytest.raises(AccelError, match="drifted apart"):
+        acc.state_dict(model)
+
+
+@on(1)
+def test_a_forward_can_fill_a_cache_when_weights_are_cast(make):
+    class Caching(nn.Linear):
+        def forward(self, x, cache):
+            cache.append(super().forward(x))
+
+    acc, cache = make(precision="bf16-true"), []
+    model, _, _ = acc.set_up(Caching(1, 1))
+    for _ in range(2):
+        model(torch.ones(1, device=acc.device), cache)
+    assert len(cache) == 2
+
+
+@on(2, backends=["ddp"])
+def test_a_cast_during_training_never_stops_it_in_silence(make):
+    for updates_before in (0, 2):
+        acc = make(accumulation_steps=2)
+        model, _ = toy(acc)
+        feed(acc, model, *[1] * (2 * updates_before + 1))
+        acc.flush()
+        model.double().float()
+        if updates_before:
+            with pytest.raises(AccelError, match="moved or cast during training"):
+                feed(acc, model, 1)
+        else:
+            feed(acc, model, 1, 1, 1, 1)
+            assert model.w.item() == near(-3)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 
 import pytest
 import torch
@@ -119,7 +120,7 @@ def test_on_nonfinite(make):
     feed(acc, model, 2)
     assert model.w.item() == near(-2)
 
-    acc = make(on_nonfinite="ignore")
+    acc = make(on_nonfinite="ignore", clip_grad_norm=1)
     model, _ = toy(acc)
     assert feed(acc, model, INF)[0].updated
     assert not math.isfinite(model.w.item())
@@ -245,6 +246,7 @@ def test_freezing_unfreezing_and_adding_parameters_later(make):
     model = nn.ModuleList([Toy(), Toy().requires_grad_(False), Toy()])
     optimizer = torch.optim.SGD(model[:2].parameters(), lr=1)
     acc.set_up(model, optimizer)
+    warnings.filterwarnings("ignore", "2.w got gradients")
 
     def two_updates():
         feed(acc, lambda x: sum(part(x) for part in model), *[(1, 3)[acc.rank]] * 2)
@@ -395,3 +397,31 @@ def test_gradients_cross_only_in_a_windows_last_micro_batch(make):
         early, late = (sum(e.name == "gloo:all_reduce" for e in p.events()) for p in (during_backward, during_step))
         overlaps = acc.backend == "ddp" and micro_batch > 2
         assert (early, late) == ((0, 0) if micro_batch % 3 < 2 else (1, 0) if overlaps else (0, 1))
+
+
+@on(2)
+def test_a_collective_between_unequal_numbers_of_backwards(make):
+    acc = make()
+    model, _ = toy(acc)
+    for calls in (2, 2, 1 + acc.rank, 2):
+        loss = model(1) / calls
+        for _ in range(calls):
+            acc.backward_step(loss, retain_graph=True)
+        assert acc.reduce(1, "sum") == 2
+        acc.optimizer_step()
+    assert model.w.item() == near(-4)
+
+
+@on(1)
+def test_parameters_that_would_never_train_are_reported(make):
+    acc = make()
+    (encoder, first), (decoder, second) = toy(acc), toy(acc)
+    acc.backward_step(decoder(encoder(1)), first)
+    with pytest.raises(AccelError, match=r"give them to one set_up\(\) as a list"):
+        second.step()
+
+    acc = make()
+    model = nn.ModuleDict({"body": Toy(), "head": Toy()})
+    acc.set_up(model, torch.optim.SGD(model["body"].parameters(), lr=1))
+    with pytest.warns(UserWarning, match=r"head\.w got gradients, but no optimizer"):
+        acc.backward_step(model["body"](1) + model["head"](1))

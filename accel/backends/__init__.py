@@ -6,11 +6,15 @@ from typing import Any
 import torch
 
 from accel.accelerator import Accelerator
+from accel.backends.apex import ApexDDPAccelerator
 from accel.backends.cpu import CPUAccelerator
 from accel.backends.ddp import NativeDDPAccelerator
+from accel.backends.gpu import gpus_for
+from accel.backends.xla import XLAAccelerator, is_tpu_host
 from accel.config import Config, read_settings
 
-BACKENDS: dict[str, type[Accelerator]] = {each.backend: each for each in (CPUAccelerator, NativeDDPAccelerator)}
+_CLASSES = (CPUAccelerator, NativeDDPAccelerator, ApexDDPAccelerator, XLAAccelerator)
+BACKENDS: dict[str, type[Accelerator]] = {each.backend: each for each in _CLASSES}
 
 
 def get_accelerator(
@@ -41,9 +45,21 @@ def processes_per_host(config: Config) -> int:
     return choose(config)._processes_per_host(config)
 
 
+def processes_to_check(config: Config) -> int:
+    """One per device; where processes can share the CPU, two, so that there is something to reduce."""
+    shares_cpu = choose(config) is CPUAccelerator or not (choose(config) is XLAAccelerator or gpus_for(config))
+    return 2 if shares_cpu else processes_per_host(config)
+
+
+def check_available(name: str) -> None:
+    BACKENDS[name]._check_available()
+
+
 def choose(config: Config) -> type[Accelerator]:
     if config.backend != "auto":
         return BACKENDS[config.backend]
+    if config.device == "auto" and is_tpu_host():
+        return XLAAccelerator
     # A device that was named goes to the backend that can use it, or say why not.
     wants_gpu = torch.cuda.is_available() if config.device == "auto" else config.device != "cpu"
     return NativeDDPAccelerator if wants_gpu else CPUAccelerator

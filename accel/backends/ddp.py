@@ -5,7 +5,7 @@ cannot matter how the loss was made: through another method, from several forwar
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -17,29 +17,22 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from accel.accelerator import Accelerator
-from accel.backends.gpu import GPURuntime
+from accel.backends.gpu import GPURuntime, gpus_for
+from accel.backends.holder import Holder, thawed
 from accel.config import Config
 from accel.errors import AccelError
 from accel.peers import Peers, differ
 from accel.ranks import Ranks
 from accel.runtime import Runtime
-from accel.step.engine import CALL, DENSE, UNUSED, Engine
+from accel.step.batchnorm import has_synced_norms
+from accel.step.engine import CALL, DENSE, UNUSED, Engine, Pass
 from accel.step.fused import scale
-
-
-class _Holder(nn.Module):
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.held = nn.ParameterList(parameters)
-
-    def forward(self) -> None:
-        return None
 
 
 class _Remarks(NamedTuple):
     closing_calls: int  # backward passes in the window's last micro-batch
     late: bool  # one of them came after DDP's pass
-    repeats: bool  # a parameter got two gradients in one pass, as reentrant checkpointing can cause
+    cannot_overlap: bool  # as when reentrant checkpoints give a parameter two gradients in one pass
 
 
 class OverlapEngine(Engine):
@@ -59,24 +52,33 @@ class OverlapEngine(Engine):
         self._wrapped: dict[int, Tensor] = {}  # by id, as are the rest
         self._to_wrap: dict[int, Tensor] = {}
         self._planned_call = 0  # 0 for no plan
-        self._repeats = False
-        self._watchers: dict[int, tuple[Tensor, Any]] = {}
+        # On one NCCL communicator, BatchNorm's collectives and DDP's could start in different orders.
+        self._cannot_overlap = self.runtime.is_cuda and any(map(has_synced_norms, models))
+        self._watchers: dict[int, tuple[Tensor, Any, int]] = {}
         self._fired: list[tuple[int, bool]] = []
         self._start_window()
+        peers.before_meetings.append(self._catch_up)
 
-    def backward(self, loss: Tensor, *, closing: bool, weightless: bool) -> None:
+    def backward(self, loss: Tensor, how: Pass) -> None:
         self._watch_parameters()
         self._late = self._has_passed
-        self._closing_calls += closing
+        self._closing_calls += how.closing
         self._fired.clear()
-        if closing and self._closing_calls == self._planned_call:
-            fired = self._pass("backward_step()", loss)
+        run = functools.partial(loss.backward, retain_graph=how.retain_graph)
+        if how.closing and self._closing_calls == self._planned_call and not self._has_passed:
+            fired = self._pass("backward_step()", run)
         else:
-            loss.backward()
+            run()
             fired = self._fired
-        self._repeats = self._repeats or len(fired) != len(dict(fired))
-        if not weightless:
+        self._cannot_overlap = self._cannot_overlap or len(fired) != len(dict(fired))
+        if not how.weightless:
             self._used.update(key for key, got_gradient in fired if got_gradient)
+
+    def _catch_up(self) -> None:
+        """Before any other collective: processes that have made their last pass are waiting in it for this one."""
+        if self._planned_call and self._closing_calls and not self._has_passed:
+            self._pass("backward_step()")
+            self.rewrote_gradients()
 
     def has_gradients(self) -> bool:
         return bool(self._used)
@@ -85,12 +87,11 @@ class OverlapEngine(Engine):
         kinds = zip(self.parameters, super().usage(), strict=True)
         usage = bytes(kind if id(parameter) in self._used else UNUSED for parameter, kind in kinds)
         if self._planned_call and not self._has_passed:
-            self._fired.clear()
-            self._pass(CALL, None)
+            self._pass(CALL)
         return usage
 
     def remarks(self) -> _Remarks:
-        return _Remarks(self._closing_calls, self._late, self._repeats)
+        return _Remarks(self._closing_calls, self._late, self._cannot_overlap)
 
     def reduce(self, usages: Sequence[bytes], remarks: Sequence[_Remarks]) -> float:
         merged = self.merge(usages)
@@ -103,6 +104,7 @@ class OverlapEngine(Engine):
         self.sum(rest)
         if averaged:
             scale([parameter.grad for parameter, _ in rest if parameter.grad is not None], 1 / self.peers.count)
+        self._closing_calls = 0  # nothing is owed under the new plan until the next window
         self._plan(merged, remarks)
         return self.peers.count if averaged else 1.0
 
@@ -124,68 +126,59 @@ class OverlapEngine(Engine):
             if (kind == DENSE or id(parameter) in self._to_wrap) and isinstance(parameter, nn.Parameter)
         }
         calls = [each.closing_calls for each in remarks]
-        if differ(calls) or any(each.repeats for each in remarks) or not self._to_wrap:
+        if differ(calls) or any(each.cannot_overlap for each in remarks) or not self._to_wrap:
             self._planned_call = 0
         elif calls[0]:  # a flush says nothing about the next window
             self._planned_call = calls[0]
 
     def _wrap(self) -> None:
         self._wrapper, self._wrapped = None, self._to_wrap
-        with _Thawed(list(self._wrapped.values())), torch.enable_grad():
+        # DDP must hear from each of its parameters, also from those that have been frozen since.
+        with thawed(list(self._wrapped.values())), torch.enable_grad():
             self._wrapper = DistributedDataParallel(
-                _Holder(list(self._wrapped.values())),
+                Holder(list(self._wrapped.values())),
                 process_group=self.runtime.gradient_group,
                 init_sync=False,
                 gradient_as_bucket_view=True,
             )
 
-    def _pass(self, call: str, loss: Tensor | None) -> list[tuple[int, bool]]:
+    def _pass(self, call: str, backward: Callable[[], object] = lambda: None) -> list[tuple[int, bool]]:
         """One whole DDP pass: the loss's gradients, then zeros for the parameters that it did not reach."""
         assert self._wrapper is not None
         self._has_passed = True
-        with self.runtime.link.watch(call), torch.enable_grad():
+        self._fired.clear()
+        with self.runtime.link.watch(call), torch.inference_mode(False), torch.enable_grad():
             self._wrapper()
-            if loss is not None:
-                loss.backward()
+            backward()
             fired = self._fired.copy()
-            missed = self._not_fired()
+            heard = dict(fired)
+            missed = [parameter for key, parameter in self._wrapped.items() if key not in heard]
             if missed:
-                with _Thawed(missed):
+                with thawed(missed):
                     torch.autograd.backward(missed, [each.new_zeros(()).expand_as(each) for each in missed])
-                if self._not_fired():
-                    raise AccelError("The model was moved or cast during training. Do that before set_up().")
         return fired
-
-    def _not_fired(self) -> list[Tensor]:
-        fired = dict(self._fired)
-        return [parameter for key, parameter in self._wrapped.items() if key not in fired]
 
     def _watch_parameters(self) -> None:
         """Hooks the same autograd nodes as DDP does, to know which of them it has heard from."""
         for parameter in self.parameters:
-            if id(parameter) not in self._watchers and parameter.requires_grad:
-                node = get_gradient_edge(parameter).node
+            _, known, address = self._watchers.get(id(parameter), (None, None, None))
+            if address == parameter.data_ptr() or not parameter.requires_grad:
+                continue
+            node = get_gradient_edge(parameter).node
+            if known is not None and node is not known:  # a move or cast makes a new one, which DDP is deaf to
+                if self._planned_call:
+                    raise AccelError(
+                        "The model was moved or cast during training. Do that before set_up(); "
+                        "for a copy on the CPU, use acc.state_dict(model)."
+                    )
+                self._cannot_overlap = True
+            if node is not known:
                 node.register_hook(functools.partial(_note, self._fired, id(parameter)))
-                self._watchers[id(parameter)] = (parameter, node)
+            self._watchers[id(parameter)] = (parameter, node, parameter.data_ptr())
 
 
 def _note(fired: list[tuple[int, bool]], key: int, _: object, gradients: Sequence[Tensor | None]) -> None:
     fired.append((key, gradients[0] is not None))
-
-
-class _Thawed:
-    """DDP must hear from each of its parameters, also from those that have been frozen since it was built."""
-
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._frozen = [parameter for parameter in parameters if not parameter.requires_grad]
-
-    def __enter__(self) -> None:
-        for parameter in self._frozen:
-            parameter.requires_grad_(True)
-
-    def __exit__(self, *exception: object) -> None:
-        for parameter in self._frozen:
-            parameter.requires_grad_(False)
 
 
 class DDPRuntime(GPURuntime):
@@ -215,4 +208,4 @@ class NativeDDPAccelerator(Accelerator):
 
     @classmethod
     def _processes_per_host(cls, config: Config) -> int:
-        return max(1, torch.cuda.device_count()) if config.device in ("auto", "cuda") else 1
+        return gpus_for(config) or 1

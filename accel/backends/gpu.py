@@ -15,6 +15,11 @@ from accel.errors import BackendUnavailableError
 from accel.ranks import Ranks
 
 
+def gpus_for(config: Config) -> int:
+    """How many of this host's GPUs a job with this config can spread over."""
+    return torch.cuda.device_count() if config.device in ("auto", "cuda") else 0
+
+
 def choose_device(name: str, ranks: Ranks) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
@@ -43,7 +48,7 @@ class GPURuntime(CPURuntime):
 
     def __init__(self, config: Config, ranks: Ranks) -> None:
         self.device = choose_device(config.device, ranks)
-        self.is_cuda = self.pins_batches = self.device.type == "cuda"
+        self.is_cuda = self.device.type == "cuda"
         if self.is_cuda:
             torch.cuda.set_device(self.device)
             self.transport = "nccl" if dist.is_nccl_available() else "gloo"

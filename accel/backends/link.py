@@ -1,5 +1,6 @@
 """The processes' connection on the host: small messages and CPU tensors over gloo, and who failed to answer."""
 
+import re
 import threading
 import time
 import zlib
@@ -72,8 +73,11 @@ class Link:
             waited = time.monotonic() - started
             if waited >= 0.95 * (self._timeout if timeout is None else timeout):
                 advice = "Every process must make the same calls; if one is only slow, raise the config key timeout."
-            else:
+            elif re.search("closed|reset|broken pipe|remote process exited", str(error), re.IGNORECASE):
                 advice = "The connection closed, so a process has died, raised or finished early: see its output."
+            else:
+                self._failure = str(error)
+                raise AccelError(f"{call} failed in the transport: {error}") from error
             self._failure = f"{call} on rank {self._ranks.rank} gave up after {waited:.1f} s: {self._roll_call(call)}."
             raise AccelError(f"{self._failure} {advice}") from None
 

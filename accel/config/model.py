@@ -141,11 +141,11 @@ class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     backend: Annotated[str, BeforeValidator(_backend)] = Field(
-        "auto", description="cpu, ddp or auto: ddp with a GPU, else cpu."
+        "auto", description="cpu, ddp, apex, xla, or auto: xla on a TPU host, ddp with a GPU, else cpu."
     )
     device: Annotated[str, BeforeValidator(_device)] = Field(
         "auto",
-        description="cpu, cuda, cuda:N or mps. auto takes this process's GPU if there is one. Not for backend cpu.",
+        description="cpu, cuda, cuda:N or mps. auto takes this process's GPU if there is one. For ddp and apex.",
     )
     precision: Annotated[Precision, _one_of(Precision), BeforeValidator(_precision)] = Field(
         "fp32",
@@ -189,6 +189,9 @@ class Config(BaseModel):
     )
     find_unused_parameters: _Switch = Field(
         True, description="false makes it an error for a trainable parameter to get no gradient."
+    )
+    xla_barrier: _Switch = Field(
+        True, description="For xla: sync after each micro-batch. false lets the script place its own syncs."
     )
     handle_signals: _Switch = Field(
         False, description="SIGTERM, SIGINT or SIGUSR1 to any process sets should_stop on all, at the same update."

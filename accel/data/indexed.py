@@ -34,12 +34,13 @@ class IndexedSource(Source):
         self._counted = self._sampler
         self._requests = _Requests()
         if self._is_batched:
-            self._fetcher = rebuild(self.loader, self.pin, batch_sampler=self._requests)
+            self._fetcher = rebuild(self.loader, batch_sampler=self._requests)
         else:
-            self._fetcher = rebuild(self.loader, self.pin, sampler=self._requests, batch_size=None)
+            self._fetcher = rebuild(self.loader, sampler=self._requests, batch_size=None)
 
     def batches(self, seed: int, epoch: int) -> Iterator[Batch]:
-        self.announce(epoch, stand_ins=samplers_of(self._sampler))
+        for sampler in filter(is_replaceable, samplers_of(self._sampler)):
+            sampler.epoch = epoch  # a copy, which the user's set_epoch does not reach
         load_seed = derive(seed, epoch, "load")
         in_workers = self._fetcher.num_workers > 0
         planned: deque[Batch] = deque()

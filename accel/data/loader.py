@@ -1,7 +1,9 @@
 """The loader that `set_up_loader` returns."""
 
+import dataclasses
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -63,6 +65,7 @@ class Loader:
         self._current: Batch | None = None
         self._pass: object = None
         self._given = 0
+        self._fillers_known = False
 
         totals = peers.meet("set_up_loader()", self._source.total())
         if differ(totals) and not sharded:
@@ -72,7 +75,11 @@ class Loader:
         self._longest_shard = None if None in totals else max(total or 0 for total in totals)
         if self._drives:
             batch_size = getattr(loader, "batch_size", None)
-            feed.drive(self, batch_size or getattr(getattr(loader, "batch_sampler", None), "batch_size", None))
+            self._steps = feed.steps_for(
+                batch_size or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+            )
+            if feed.batch is None:
+                feed.drive(self, self._steps)
 
     @property
     def epoch(self) -> int:
@@ -86,11 +93,12 @@ class Loader:
     @property
     def is_filler(self) -> bool:
         """Whether the current batch only keeps this process in step, with a weight of zero."""
+        self._fillers_known = True
         return self._current is not None and self._current.is_filler
 
     @property
     def updates_per_epoch(self) -> int:
-        return math.ceil(len(self) / self._feed.accumulation_steps)
+        return math.ceil(len(self) / (self._steps if self._drives else self._feed.accumulation_steps))
 
     def __len__(self) -> int:
         """How often the loop body runs on this process."""
@@ -111,8 +119,9 @@ class Loader:
             self._finish_epoch()  # all of it was read, by a zip() or a counted loop that never asked for more
         self._current, self._given = None, 0
         self._pass = this_pass = object()
-        batches = self._on_device(self._source.batches(self._seed, self._epoch))
-        return self._training(batches, this_pass) if self._train else self._evaluation(batches)
+        epoch = self._source.start_epoch(self._epoch)
+        batches = self._on_device(self._source.batches(self._seed, epoch))
+        return self._training(batches, epoch, this_pass) if self._train else self._evaluation(batches)
 
     def gather(self, results: Sequence[Any]) -> Any:
         """Joins one result per batch of the last loop, from all processes, in the loader's order."""
@@ -126,11 +135,11 @@ class Loader:
         in_order = [part for turn in itertools.zip_longest(*shares, fillvalue=gap) for part in turn if part is not gap]
         return join(in_order) if in_order else []
 
-    def _training(self, batches: Iterator[Batch], this_pass: object) -> Iterator[Any]:
-        epoch, feed = self._epoch, self._feed
+    def _training(self, batches: Iterator[Batch], epoch: int, this_pass: object) -> Iterator[Any]:
+        feed = self._feed
         body_seed = derive(self._seed, epoch, "body")
         if self._drives:
-            feed.rest()
+            feed.drive(self, self._steps)
         for batch in batches:
             if self._drives:
                 if self._given and feed.driver is not self:
@@ -138,7 +147,7 @@ class Loader:
                         "Two training loaders are being read side by side, but only one can drive the updates. "
                         "Pass drives=False to set_up_loader for the other."
                     )
-                feed.hand_over(self, batch)
+                feed.drive(self, self._steps, batch)
                 feed.orders[self._seed] = (epoch, batch.number // self._peers.count, self._source.fingerprint)
             else:  # processes may read a side loader at different paces
                 feed.orders.setdefault(self._seed + epoch, self._source.fingerprint)
@@ -147,6 +156,13 @@ class Loader:
                 self._randomness.seed_torch(body_seed + batch.number)
             self._current, self._given = batch, self._given + 1
             yield batch.data
+            if batch.is_filler and not self._drives and not self._fillers_known:
+                self._fillers_known = True
+                warnings.warn(
+                    "A loader with drives=False gave a filler, a repeated batch, and it counted as data. "
+                    "Give that batch's loss a weight of 0 when loader.is_filler.",
+                    stacklevel=2,
+                )
             if self._pass is not this_pass:
                 raise AccelError("A new loop over this loader began inside another. Set up a second loader for it.")
         if not self._given:
@@ -154,7 +170,7 @@ class Loader:
         if self._current is not None:  # or else set_epoch has chosen the next epoch
             self._finish_epoch()
         if self._drives:
-            feed.rest()
+            feed.run_out()
 
     def _finish_epoch(self) -> None:
         if self._drives:  # or draws between epochs would depend on which batch this process had last
@@ -181,9 +197,9 @@ class Loader:
         self._epoch += 1
 
     def _on_device(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        for batch in batches:
-            batch.data = to_device(batch.data, self._peers.runtime)
-            yield batch
+        runtime = self._peers.runtime
+        moved = (dataclasses.replace(batch, data=to_device(batch.data, runtime)) for batch in batches)
+        return _one_ahead(moved) if runtime.prefetches else moved
 
     def _empty(self) -> AccelError:
         loader = self._source.loader
@@ -194,6 +210,22 @@ class Loader:
         else:
             advice = "Check that its dataset has samples."
         return AccelError(f"The loader is empty: it has no batch for epoch {self._epoch}. {advice}")
+
+
+def _one_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Loads each batch before handing over the one before. A dataset's error still comes at its own batch."""
+    held: list[Batch] = []
+    while True:
+        try:
+            held.append(next(batches))
+        except StopIteration:
+            break
+        except Exception:
+            yield from held
+            raise
+        if len(held) == 2:
+            yield held.pop(0)
+    yield from held
 
 
 class _NoLengthError(AccelError, TypeError):

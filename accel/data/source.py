@@ -3,7 +3,7 @@
 import itertools
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy
@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from accel.data.feed import Batch
 from accel.peers import Peers
+from accel.stand_in import StandIn
 from accel.tensors import leaves
 
 
@@ -24,10 +25,10 @@ class Source(ABC):
         self.peers = peers
         self.train = train
         self.sharded = sharded
-        self.pin = peers.runtime.pins_batches
         self.fingerprint: int | None = None  # of the epoch's first batches, where all processes should see the same
-        self._epochs_set = [getattr(part, "epoch", None) for part in self._epoch_listeners()]
         self.prepare()
+        dataset = getattr(loader, "dataset", loader)
+        self._listeners = [_EpochListener.on(part) for part in [*loader_samplers(loader), *[dataset] * train]]
 
     @abstractmethod
     def prepare(self) -> None:
@@ -43,18 +44,17 @@ class Source(ABC):
     @abstractmethod
     def batches(self, seed: int, epoch: int) -> Iterator[Batch]: ...
 
-    def announce(self, epoch: int, stand_ins: Sequence[Any] = ()) -> None:
-        """Tells samplers and the dataset the epoch, unless the script has told them one itself."""
-        for place, part in enumerate(self._epoch_listeners()):
-            if hasattr(part, "set_epoch") and getattr(part, "epoch", None) == self._epochs_set[place]:
-                part.set_epoch(epoch)
-            self._epochs_set[place] = getattr(part, "epoch", None)
-            if place < len(stand_ins) and stand_ins[place] is not part and hasattr(part, "set_epoch"):
-                stand_ins[place].set_epoch(getattr(part, "epoch", epoch))
-
-    def _epoch_listeners(self) -> list[Any]:
-        dataset = getattr(self.loader, "dataset", self.loader)
-        return [*loader_samplers(self.loader), *[dataset] * self.train]
+    def start_epoch(self, epoch: int) -> int:
+        """Tells samplers and the dataset the epoch, unless the script has just told them one: that is then returned."""
+        listeners = [listener for listener in self._listeners if listener is not None]
+        told = [listener.told for listener in listeners]
+        epoch = next((number for number in told if number is not None), epoch)
+        for listener, number in zip(listeners, told, strict=True):
+            if number is None:
+                listener.original(epoch)
+        for listener in listeners:
+            listener.told = None
+        return epoch
 
     @staticmethod
     def count_samples(data: Any) -> int:
@@ -76,6 +76,25 @@ class Source(ABC):
         return checksum
 
 
+class _EpochListener(StandIn):
+    """Stands in for a `set_epoch`, to learn when the script calls it."""
+
+    told: int | None = None
+
+    @classmethod
+    def on(cls, part: Any) -> "_EpochListener | None":
+        if not hasattr(part, "set_epoch") or not hasattr(part, "__dict__"):
+            return None
+        if not isinstance(part.set_epoch, cls):
+            vars(part)["set_epoch"] = cls(part.set_epoch)
+        listener: _EpochListener = part.set_epoch
+        return listener
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.told = int(next(iter([*args, *kwargs.values()])))
+        return self.original(*args, **kwargs)
+
+
 def samplers_of(sampler: Any) -> list[Any]:
     """A sampler and those that it wraps, outermost first."""
     return [] if sampler is None else [sampler, *samplers_of(getattr(sampler, "sampler", None))]
@@ -86,11 +105,11 @@ def loader_samplers(loader: Any) -> list[Any]:
     return samplers_of(getattr(loader, "sampler", None) if batch_sampler is None else batch_sampler)
 
 
-def rebuild(loader: DataLoader[Any], pin: bool, **changes: Any) -> DataLoader[Any]:
+def rebuild(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     """A DataLoader with the user's dataset, collate_fn and workers. It gives its batches in order."""
     kept = ("num_workers", "collate_fn", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
-    options = {name: getattr(loader, name) for name in (*kept, "persistent_workers")}
-    return DataLoader(loader.dataset, pin_memory=loader.pin_memory or pin, **(options | changes))
+    options = {name: getattr(loader, name) for name in (*kept, "persistent_workers", "pin_memory")}
+    return DataLoader(loader.dataset, **(options | changes))
 
 
 def turns(items: Iterator[tuple[Any, int]], peers: Peers, *, fill: bool) -> Iterator[Batch]:

@@ -2,14 +2,16 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from accel.data.feed import Batch
 from accel.data.source import Source, rebuild, turns
 from accel.randomness import derive, seeded
+from accel.tensors import map_tensors
 
 _CALL = "the training loader's next batch"
 
@@ -21,10 +23,9 @@ class StreamSource(Source):
         self._stream = loader = self.loader
         if type(loader) is DataLoader and isinstance(loader.dataset, IterableDataset) and loader.batch_size:
             batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-            self._stream = rebuild(loader, self.pin, collate_fn=_CountingCollate(loader.collate_fn), **batching)
+            self._stream = rebuild(loader, collate_fn=_CountingCollate(loader.collate_fn), **batching)
 
     def batches(self, seed: int, epoch: int) -> Iterator[Batch]:
-        self.announce(epoch)
         items = self._read(derive(seed, epoch, "stream", self.peers.rank if self.sharded else 0))
         if not self.sharded:
             return turns(items, self.peers, fill=self.train)
@@ -43,6 +44,8 @@ class StreamSource(Source):
                     return
             if number == 1 and self.sharded is None:
                 self.fingerprint = self.digest(item)
+            if not isinstance(self._stream, DataLoader | Sequence):
+                item = map_tensors(Tensor.clone, item)  # it is read one ahead, and may refill the same tensors
             yield item if isinstance(item, _Counted) else (item, self.count_samples(item))
 
     def _in_step(self, items: Iterator[tuple[Any, int]]) -> Iterator[Batch]:

@@ -1,9 +1,11 @@
 """`accel.launch`: a function on several processes, from a program or a notebook."""
 
+import io
 import pickle
 import signal
 import sys
 import tempfile
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,12 +21,10 @@ def launch(fn: Callable[..., T], *args: Any, nproc: int = 1) -> list[T]:
 
     If one fails, the others are stopped, and the error holds its traceback.
     """
-    import cloudpickle  # it sends a function from a notebook cell by value
-
     if not callable(fn):
         raise AccelError(f"launch() takes a function, not a {type(fn).__name__}. For a script, use `accel run`.")
     try:
-        payload = cloudpickle.dumps((fn, args))
+        payload = _pickle_by_value(fn, args)
     except (pickle.PicklingError, TypeError, RuntimeError) as error:
         raise AccelError(
             f"launch() cannot send the function, its arguments or a global that it uses: {error}. "
@@ -40,6 +40,25 @@ def launch(fn: Callable[..., T], *args: Any, nproc: int = 1) -> list[T]:
     except JobSignalledError as error:
         signal.raise_signal(error.number)  # the workers are gone: now it is the caller's, as Ctrl-C should be
         raise
+
+
+def _pickle_by_value(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+    """The call, and then what it took along from a notebook or script, for the worker's own `__main__`."""
+    import cloudpickle
+
+    from_main: dict[str, Any] = {}
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, type | types.FunctionType) and value.__module__ == "__main__":
+                from_main[value.__qualname__] = value
+            return super().reducer_override(value)
+
+    file = io.BytesIO()
+    pickler = Pickler(file)
+    pickler.dump((fn, args))
+    pickler.dump(dict(from_main))
+    return file.getvalue()
 
 
 def _result(folder: Path, rank: int) -> Any:

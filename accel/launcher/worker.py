@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 import traceback
+import types
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,12 @@ def _run(job: dict[str, Any], folder: Path) -> None:
     sys.argv[:] = job["argv"]
     if job["kind"] == "function":
         sys.path[:] = job["path"]
-        function, arguments = pickle.loads((folder / "function").read_bytes())
+        with open(folder / "function", "rb") as file:
+            unpickler = pickle.Unpickler(file)
+            function, arguments = unpickler.load()
+            # Plain pickle, which loader workers and collectives use, looks a class up here by its name.
+            sys.modules["__worker__"], sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+            vars(sys.modules["__main__"]).update(unpickler.load())
         result = function(*arguments)
         import cloudpickle
 

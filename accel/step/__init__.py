@@ -1,7 +1,6 @@
 """The training step: windows, precision, clipping and the update."""
 
 from accel.step.groups import Groups
-from accel.step.precision import Precision
 from accel.step.window import Step
 
-__all__ = ["Groups", "Precision", "Step"]
+__all__ = ["Groups", "Step"]

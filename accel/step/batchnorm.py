@@ -9,42 +9,51 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from accel import torch_private
+from accel.data import Feed
 from accel.peers import Peers
-from accel.step.stand_in import StandIn
+from accel.stand_in import StandIn
 
 _CALL = "sync_batchnorm"
 
 
-def sync_batch_norms(model: nn.Module, peers: Peers, *, every: bool) -> None:
-    """Takes over `every` BatchNorm layer, or else only those that the script made SyncBatchNorm itself."""
+def take_over_batch_norms(model: nn.Module, peers: Peers, feed: Feed) -> None:
     for layer in model.modules():
-        if isinstance(layer, torch_private.BatchNorm if every else nn.SyncBatchNorm):
-            vars(layer)["forward"] = _SyncedForward(layer, peers)
+        if isinstance(layer, torch_private.BatchNorm):
+            synced = peers.runtime.config.sync_batchnorm or isinstance(layer, nn.SyncBatchNorm)
+            if synced or not peers.runtime.has_exact_batch_norm:
+                vars(layer)["forward"] = _Forward(layer, peers, feed, synced)
 
 
-class _SyncedForward(StandIn):
-    def __init__(self, layer: nn.Module, peers: Peers) -> None:
+def has_synced_norms(model: nn.Module) -> bool:
+    return any(isinstance(layer.forward, _Forward) and layer.forward.synced for layer in model.modules())
+
+
+class _Forward(StandIn):
+    def __init__(self, layer: nn.Module, peers: Peers, feed: Feed, synced: bool) -> None:
         super().__init__(layer.forward)
-        self._layer, self._peers = layer, peers
+        self._layer, self._peers, self._feed, self.synced = layer, peers, feed, synced
         self._run = self.original
         if type(layer).forward is nn.SyncBatchNorm.forward:  # it refuses the CPU, and waits for others under no_grad
             self._run = torch_private.BatchNorm.forward.__get__(layer)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        peers = self._peers
-        if peers.count == 1 or peers.closed or not (self._layer.training and torch_private.backward_may_follow()):
+        peers, batch = self._peers, self._feed.batch
+        together = self.synced and peers.count > 1 and not peers.closed and torch_private.backward_may_follow()
+        if not self._layer.training or (peers.runtime.has_exact_batch_norm and not together):
             return self._run(*args, **kwargs)
-        peers.check(_CALL)
-        with _Synced(peers):
+        if together:
+            peers.check(_CALL)
+        with _Redirect(peers if together else None, is_filler=together and batch is not None and batch.is_filler):
             return self._run(*args, **kwargs)
 
 
-class _Synced(TorchFunctionMode):
-    """Redirects `F.batch_norm`, so that a subclass's own forward stays in force."""
+class _Redirect(TorchFunctionMode):
+    """Replaces only `F.batch_norm`, so that a subclass's own forward stays in force."""
 
-    def __init__(self, peers: Peers) -> None:
+    def __init__(self, peers: Peers | None, *, is_filler: bool) -> None:
         super().__init__()
         self._peers = peers
+        self._is_filler = is_filler  # its gradients are dropped, so it must stay out of the others' statistics
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self._batch_norm if func is F.batch_norm else func)(*args, **kwargs or {})
@@ -60,9 +69,13 @@ class _Synced(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        output = self._peers.runtime.synced_batch_norm(input, weight, bias, running_mean, running_var, eps, momentum)
-        if output is not None:
-            return output
+        if self._peers is not None:
+            counted = input[:0] if self._is_filler else input
+            output = self._peers.runtime.synced_batch_norm(
+                counted, weight, bias, running_mean, running_var, eps, momentum
+            )
+            if output is not None:  # a filler's backward must still pass through the kernel's collective
+                return input * 0 + output.sum() if self._is_filler else output
         values = input.to(torch.promote_types(input.dtype, torch.float32))
         count, mean, variance = self._statistics(values)
         if running_mean is not None and running_var is not None:
@@ -79,9 +92,10 @@ class _Synced(TorchFunctionMode):
         axes = [0, *range(2, values.ndim)]
         size = values.numel() // values.shape[1]
         variance, mean = torch.var_mean(values, axes, correction=0) if size else (values.sum(axes),) * 2
-        mine = torch.stack([torch.full_like(mean, size), mean, variance])
-        rank, count = self._peers.rank, self._peers.count
-        table = _all_sum(F.pad(mine[None], (0, 0, 0, 0, rank, count - rank - 1)), self._peers)
+        table = torch.stack([torch.full_like(mean, 0 if self._is_filler else size), mean, variance])[None]
+        if self._peers is not None:
+            rank, count = self._peers.rank, self._peers.count
+            table = _all_sum(F.pad(table, (0, 0, 0, 0, rank, count - rank - 1)), self._peers)
         sizes, means, variances = table.unbind(1)
         shares = sizes / sizes.sum(0)
         pooled_mean = (shares * means).sum(0)

@@ -1,8 +1,8 @@
 """Runs backward, the reduction and the step for one group. Backends subclass it; the policy is in `group`."""
 
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,14 @@ CALL = "optimizer_step()"
 UNUSED, SPARSE, DENSE = range(3)
 
 
+class Pass(NamedTuple):
+    """One backward pass."""
+
+    closing: bool  # it is in a window's last micro-batch
+    weightless: bool  # its gradients are zeros, which do not count as using a parameter
+    retain_graph: bool
+
+
 class Engine:
     """Gradients pile up in `.grad`, and are summed over the processes once, when the window closes."""
 
@@ -29,6 +37,7 @@ class Engine:
         self.models = models
         self.optimizers = optimizers
         self.parameters: list[Tensor] = []  # those that backward gives gradients to, in the optimizers' order
+        self.rewrote_gradients: Callable[[], None] = lambda: None  # to call after doing so outside `backward`
         self._listed: list[Tensor] = []
         self.steppers = [self.stepper(optimizer) for optimizer in optimizers]
 
@@ -41,19 +50,18 @@ class Engine:
 
     def refresh(self) -> bool:
         """Follows the optimizers, which may gain parameters at any time. Returns whether they changed."""
-        listed = self.stepped_parameters()
+        listed = self.listed_parameters()
         if len(listed) == len(self._listed) and all(map(operator.is_, listed, self._listed)):
             return False
         self._listed, self.parameters = listed, list(dict.fromkeys(listed))
         return True
 
-    def stepped_parameters(self) -> list[Tensor]:
+    def listed_parameters(self) -> list[Tensor]:
         return [parameter for each in self.optimizers for group in each.param_groups for parameter in group["params"]]
 
-    def backward(self, loss: Tensor, *, closing: bool, weightless: bool) -> None:
-        """`closing` in a window's last micro-batch; `weightless` when the gradients are zeros that count as unused."""
-        unused = [parameter for parameter in self.parameters if parameter.grad is None] if weightless else ()
-        loss.backward()
+    def backward(self, loss: Tensor, how: Pass) -> None:
+        unused = [parameter for parameter in self.parameters if parameter.grad is None] if how.weightless else ()
+        loss.backward(retain_graph=how.retain_graph)
         for parameter in unused:
             parameter.grad = None
 
@@ -82,8 +90,7 @@ class Engine:
     def sum(self, parameters: Sequence[tuple[Tensor, int]]) -> None:
         sparse = [parameter for parameter, kind in parameters if kind == SPARSE]
         if self.peers.count > 1:
-            dense = [_dense_gradient(parameter) for parameter, kind in parameters if kind == DENSE]
-            self.sum_dense(dense)
+            self.sum_dense({parameter: _dense_gradient(parameter) for parameter, kind in parameters if kind == DENSE})
             if sparse:
                 shares = self.peers.collect(CALL, [parameter.grad for parameter in sparse])
                 for parameter, parts in zip(sparse, zip(*shares, strict=True), strict=True):
@@ -93,8 +100,9 @@ class Engine:
             assert parameter.grad is not None
             parameter.grad = parameter.grad.coalesce()
 
-    def sum_dense(self, gradients: list[Tensor]) -> None:
-        self.runtime.all_sum(CALL, gradients)
+    def sum_dense(self, gradients: dict[Tensor, Tensor]) -> None:
+        """`gradients` is keyed by parameter, and has the same keys on every process."""
+        self.runtime.all_sum(CALL, list(gradients.values()))
 
     def gradients(self) -> list[Tensor]:
         """The reduced gradients that the optimizers will read."""
@@ -105,6 +113,12 @@ class Engine:
 
     def scale(self, factor: Scalar) -> None:
         scale(self.gradients(), factor)
+
+    def show_gradients(self) -> None:
+        """The script is about to read or edit the final gradients, in its model's `.grad`."""
+
+    def take_edits(self) -> None:
+        """It has done so."""
 
     def clamp(self, limit: float) -> None:
         for gradient in self.gradients():

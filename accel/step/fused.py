@@ -1,5 +1,6 @@
 """Steps an optimizer through torch's fused kernel, which can scale the gradients in the same pass."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -46,11 +47,16 @@ class Stepper:
         if isinstance(factor, Tensor):
             optimizer.grad_scale = factor.float().reciprocal()
         elif factor != 1:
-            optimizer.grad_scale = torch.full((), 1 / factor, dtype=torch.float32, device=self._device)
+            optimizer.grad_scale = torch.full(
+                (), 1 / factor if factor else math.inf, dtype=torch.float32, device=self._device
+            )
         try:
             for group in optimizer.param_groups:
                 group["fused"] = True
             self.step_plainly()
+            # The kernels do not, and autograd would then miss a backward through weights that have changed.
+            stepped = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+            torch.autograd.graph.increment_version(stepped)
         finally:
             vars(optimizer).pop("grad_scale", None)
             for group, choice in zip(optimizer.param_groups, choices, strict=True):

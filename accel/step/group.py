@@ -17,7 +17,7 @@ from accel.peers import Peers
 from accel.step import totals
 from accel.step.backward import Shield, checked_loss, checked_weight, zeroed_unless
 from accel.step.clipping import clip_factor
-from accel.step.engine import CALL, UNUSED
+from accel.step.engine import CALL, UNUSED, Pass
 from accel.step.guard import Guard
 from accel.step.intercept import Interceptor
 from accel.step.precision import LossScale, Precision
@@ -63,11 +63,12 @@ class Group:
         self._peers, self._runtime, self._config, self._feed = peers, peers.runtime, peers.runtime.config, feed
         self._call = CALL if number == 1 else f"{CALL} of group {number}"
         self._guard = Guard()
-        self._replicas = Replicas(peers, models, optimizers)
+        self.engine.rewrote_gradients = lambda: self._guard.remember(self.engine.parameters)
+        self.replicas = Replicas(peers, models, optimizers)
         self._reduced: _Reduced | None = None
 
-    def backward(self, loss: object, weight: object, others: Sequence[Tensor]) -> None:
-        """Adds one loss to the window. The parameters in `others` keep no gradient from it."""
+    def backward(self, loss: object, weight: object, others: Sequence[Tensor], retain_graph: bool) -> list[Tensor]:
+        """Adds one loss to the window. Returns those of `others` that it reached: they keep no gradient from it."""
         if self._reduced is not None:
             raise AccelError("backward_step() came after finish_gradients(). Call optimizer_step() between them.")
         self.interceptor.find_new_schedulers()
@@ -88,19 +89,14 @@ class Group:
             if weightless or isinstance(weight, Tensor):
                 stack.enter_context(zeroed_unless(weight > 0, self.engine.parameters))
             scaled = loss if not isinstance(multiplier, Tensor) and multiplier == 1 else loss * multiplier
-            self.engine.backward(scaled, closing=closing, weightless=weightless)
+            self.engine.backward(scaled, Pass(closing, weightless, retain_graph))
         self._guard.remember(self.engine.parameters)
 
         weighted_loss = 0.0 if weightless else self._runtime.scalar(loss.detach()) * self._runtime.scalar(weight)
         if isinstance(weight, Tensor):
             weighted_loss = torch.where(weight > 0, weighted_loss, 0)
         self.window.add(weight, weighted_loss)
-        missed_own = shield.hit and not weightless and not self.engine.has_gradients()
-        if missed_own and not set(shield.hit) <= {p for model in self.models for p in model.parameters()}:
-            raise AccelError(
-                "backward_step() got a loss that reaches none of this optimizer's parameters, only another model's. "
-                "Pass that model's optimizer; if it has none, call set_up(model, optimizer) first."
-            )
+        return [] if weightless else shield.hit
 
     def finish_gradients(self) -> bool:
         if self._reduced is None:
@@ -111,6 +107,7 @@ class Group:
         if self._reduced.norm_before_edits is None:
             self.engine.scale(self._runtime.scalar(self._reduced.factor))
             self._reduced.factor, self._reduced.norm_before_edits = 1.0, self.engine.norm()
+            self.engine.show_gradients()
         return True
 
     def end_micro_batch(self, max_norm: float | None = None) -> Step:
@@ -136,10 +133,16 @@ class Group:
         return self._close_window(None)
 
     def on_optimizer_step(self) -> None:
-        if self.window.calls or self._reduced is not None:
+        if self.window.calls or self._reduced is not None or self.unit_weight is None:  # None before any backward
             self.end_micro_batch()
         else:
             self._guard.check(self.engine.parameters, "optimizer.step()")
+
+    def on_new_parameters(self, parameters: Sequence[Tensor]) -> None:
+        """A new layer was made from torch's generator, which differs between processes by now."""
+        for parameter in parameters:
+            self._runtime.place_parameter(parameter)
+        self._peers.overwrite("add_param_group()", {f"parameter {n}": each for n, each in enumerate(parameters)})
 
     def on_zero_grad(self) -> None:
         if not self.window.is_open:
@@ -155,7 +158,8 @@ class Group:
         if not self.window.calls:
             raise AccelError(
                 f"{call} has no gradients to work with: call backward_step(loss) first, once per micro-batch. "
-                "To leave a batch out, pass it weight=0."
+                "To leave a batch out, pass it weight=0. If one loss trains several optimizers, "
+                "give them to one set_up() as a list."
             )
 
     def _close_window(self, max_norm: float | None) -> Step:
@@ -165,7 +169,7 @@ class Group:
             self.discard_window()
         self._runtime.sync()
         if step.updated and self._peers.count > 1 and self.index % CHECK_EVERY == 0:
-            self._replicas.check_weights()
+            self.replicas.check_weights()
         return step
 
     def discard_window(self) -> None:
@@ -183,16 +187,16 @@ class Group:
             micro_batches=window.micro_batches,
             usage=engine.usage(),
             remarks=engine.remarks(),
-            learning_rates=() if alone else self._replicas.learning_rates(),
-            changed_buffers=[] if alone else self._replicas.changed_buffers(),
+            learning_rates=() if alone else self.replicas.learning_rates(),
+            changed_buffers=[] if alone else self.replicas.changed_buffers(),
             orders=self._feed.orders,
         )
         reports = self._peers.meet(self._call, report)
         totals.check_alike(reports)
-        self._replicas.check_learning_rates([each.learning_rates for each in reports])
+        self.replicas.check_learning_rates([each.learning_rates for each in reports])
         if not self._config.find_unused_parameters:
             self._refuse_unused(reports)
-        self._replicas.share_buffers([each.changed_buffers for each in reports])
+        self.replicas.share_buffers([each.changed_buffers for each in reports])
 
         to_sum = engine.reduce([each.usage for each in reports], [each.remarks for each in reports])
         weight, loss = totals.add_up(self._peers, (window.weight, window.weighted_loss), [each[:2] for each in reports])
@@ -207,6 +211,8 @@ class Group:
 
     def _update(self, reduced: _Reduced, max_norm: float | None) -> Step:
         runtime, config = self._runtime, self._config
+        if reduced.norm_before_edits is not None:
+            self.engine.take_edits()
         norm = self.engine.norm() * runtime.scalar(reduced.factor)
         loss, grad_norm = (self._as_tensor(value) for value in (reduced.loss, norm))
         # A dynamic loss scale finds its range by overflowing, so it has to look whatever the config says.
@@ -280,4 +286,5 @@ class Group:
                 )
 
     def _as_tensor(self, value: Scalar) -> Tensor:
+        value = self._runtime.scalar(value)
         return value if isinstance(value, Tensor) else torch.scalar_tensor(value, device=self._runtime.device)

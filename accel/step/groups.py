@@ -1,6 +1,7 @@
 """Everything that has been set up: checks and places what `set_up` is given, and keeps the groups apart."""
 
 import inspect
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,9 @@ from torch.optim import Optimizer
 
 from accel.data import Feed
 from accel.errors import AccelError
-from accel.peers import Peers
+from accel.peers import Peers, differ
 from accel.step import intercept
-from accel.step.batchnorm import sync_batch_norms
+from accel.step.batchnorm import take_over_batch_norms
 from accel.step.forward import take_over_forward
 from accel.step.group import Group
 from accel.step.precision import Precision
@@ -29,17 +30,18 @@ class Groups:
         self._peers, self._feed, self._precision = peers, feed, precision
         self._outsiders: dict[Group, list[Tensor]] = {}  # by group, the known parameters that are not its own
         self._sharing: dict[Group, list[Group]] = {}  # by group, those that have a parameter in common with it
+        self._in_no_optimizer: dict[Tensor, str] = {}  # of the models that have one, with their names
         self._frozen: list[Tensor] = []  # of the models that have no optimizer
 
     def add(self, models: Sequence[Any], optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
         self._check(models, optimizers, schedulers)
-        runtime, config = self._peers.runtime, self._peers.runtime.config
+        runtime = self._peers.runtime
         new = [model for model in dict.fromkeys(models) if model not in self.models]
         for model in new:
-            self._precision.cast(model)
+            self._precision.prepare(model)
             runtime.place(model)
-            sync_batch_norms(model, self._peers, every=config.sync_batchnorm)
-            take_over_forward(model, self._precision, self._feed, config.compile)
+            take_over_batch_norms(model, self._peers, self._feed)
+            take_over_forward(model, runtime, self._precision, self._feed)
         parameters = named_parameters(models, optimizers)
         in_training = {parameter for group in self.groups for parameter in group.engine.parameters}
         for parameter in set(parameters.values()) - in_training:
@@ -48,6 +50,8 @@ class Groups:
         self._peers.overwrite("set_up()", parameters | named_buffers(new, saved_only=False))
 
         saved_states = [optimizer.state_dict() if optimizer.state else None for optimizer in optimizers]
+        if differ(self._peers.meet("set_up()", [len(optimizer.state) for optimizer in optimizers])):
+            saved_states = self._peers.broadcast(saved_states, 0, "set_up()")  # loaded on rank 0 alone, say
         for optimizer in optimizers:
             intercept.release(optimizer)
         self.models += new
@@ -74,7 +78,7 @@ class Groups:
             raise AccelError(f"{call} got a {type(wanted).__name__} where the optimizer goes. Name other arguments.")
         raise AccelError(f"{call} got an optimizer that has not been set up. {_NO_OPTIMIZER}")
 
-    def backward(self, loss: object, optimizer: object, weight: object) -> None:
+    def backward(self, loss: object, optimizer: object, weight: object, retain_graph: bool) -> None:
         self._peers.check("backward_step()")
         group = self.find(optimizer, "backward_step()")
         self._feed.start_backward()
@@ -88,10 +92,34 @@ class Groups:
                     "Two groups share a parameter, and both have a window open, so their gradients would mix. "
                     "Pass both optimizers to one set_up() as a list, or finish each update before the next begins."
                 )
-        group.backward(loss, weight, self._outsiders[group])
+        if dropped := group.backward(loss, weight, self._outsiders[group], retain_graph):
+            self._review_dropped(group, dropped)
+
+    def _review_dropped(self, group: Group, dropped: list[Tensor]) -> None:
+        if self._in_no_optimizer and (
+            names := [self._in_no_optimizer[p] for p in dropped if p in self._in_no_optimizer]
+        ):
+            self._in_no_optimizer = {}
+            warnings.warn(
+                f"{', '.join(names[:3])}{' ...' * (len(names) > 3)} got gradients, but no optimizer that was set up "
+                "holds them, so they will not train. Pass their optimizer to set_up() too, or freeze them.",
+                stacklevel=4,
+            )
+        if not group.engine.has_gradients() and not set(dropped) <= set(named_parameters(group.models, ()).values()):
+            raise AccelError(
+                "backward_step() got a loss that reaches none of this optimizer's parameters, only another model's. "
+                f"Pass that model's optimizer. If it has none: {_NO_OPTIMIZER}"
+            )
 
     def share_buffers(self, call: str) -> None:
         self._peers.overwrite(call, named_buffers(self.models, saved_only=True) if self._peers.count > 1 else {})
+
+    def align(self, call: str) -> None:
+        """Makes sure that any one process's state stands for all."""
+        self.share_buffers(call)
+        if self._peers.count > 1:
+            for group in self.groups:
+                group.replicas.check_weights()
 
     def close(self) -> None:
         for group in self.groups:
@@ -103,6 +131,9 @@ class Groups:
         known = dict.fromkeys(parameter for model in self.models for parameter in model.parameters())
         trained = {p for group in self.groups for p in named_parameters(group.models, group.optimizers).values()}
         self._frozen = [parameter for parameter in known if parameter not in trained]
+        held = set().union(*owned.values())
+        named = (item for group in self.groups for item in named_parameters(group.models, ()).items())
+        self._in_no_optimizer = {parameter: name for name, parameter in named if parameter not in held}
         everything = [*known, *(trained - known.keys())]
         self._outsiders = {group: [p for p in everything if p not in own] for group, own in owned.items()}
         self._sharing = {group: [other for other in owned if own & owned[other]] for group, own in owned.items()}

@@ -3,15 +3,17 @@
 import gc
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from accel import torch_private
 from accel.errors import AccelError
-from accel.step.stand_in import StandIn, without_stand_in
+from accel.stand_in import StandIn
 
 
 class Owner(Protocol):
@@ -19,6 +21,7 @@ class Owner(Protocol):
 
     def on_optimizer_step(self) -> None: ...
     def on_zero_grad(self) -> None: ...
+    def on_new_parameters(self, parameters: Sequence[Tensor]) -> None: ...
 
 
 class Interceptor:
@@ -34,6 +37,7 @@ class Interceptor:
             # Bound methods, since a scheduler that is built later takes `step` apart.
             vars(optimizer)["step"] = types.MethodType(_OptimizerStep(self, optimizer.step), optimizer)
             vars(optimizer)["zero_grad"] = _ZeroGrad(self, optimizer.zero_grad)
+            vars(optimizer)["add_param_group"] = _AddParamGroup(self, optimizer.add_param_group)
         for scheduler in schedulers:
             self._gate(scheduler)
 
@@ -70,11 +74,35 @@ def release(optimizer: Optimizer) -> None:
     step = getattr(optimizer.step, "__func__", None)
     if not isinstance(step, _OptimizerStep):
         return
-    vars(optimizer).update(step=step.original, zero_grad=without_stand_in(optimizer.zero_grad))
+    vars(optimizer).update({name: holder.original for name, holder in _holders(optimizer).items()})
     for scheduler in step.interceptor.schedulers():
         for name in ("step", "state_dict"):
             if isinstance(vars(scheduler).get(name), StandIn):
                 delattr(scheduler, name)
+
+
+@contextmanager
+def lifted(optimizer: Optimizer) -> Iterator[None]:
+    """Lets another library wrap the optimizer's own methods, underneath accel's."""
+    holders = _holders(optimizer)
+    ours = {name: getattr(optimizer, name) for name in holders}
+    vars(optimizer).update({name: holder.original for name, holder in holders.items()})
+    try:
+        yield
+    finally:
+        for name, holder in holders.items():
+            holder.original = getattr(optimizer, name)
+        vars(optimizer).update(ours)
+
+
+def _holders(optimizer: Any) -> dict[str, Any]:
+    """By method, what holds the original."""
+    found = {
+        "step": optimizer.step.__func__,
+        "zero_grad": optimizer.zero_grad,
+        "add_param_group": optimizer.add_param_group,
+    }
+    return {name: holder for name, holder in found.items() if isinstance(holder, StandIn | _OptimizerStep)}
 
 
 class _OptimizerStep:
@@ -112,6 +140,19 @@ class _ZeroGrad(StandIn):
             self.original(*args, **kwargs)
         else:
             self._interceptor.owner.on_zero_grad()
+
+
+class _AddParamGroup(StandIn):
+    def __init__(self, interceptor: Interceptor, original: Callable[..., Any]) -> None:
+        super().__init__(original)
+        self._interceptor = interceptor
+
+    def __call__(self, param_group: dict[str, Any]) -> None:
+        listed = param_group["params"]
+        if not isinstance(listed, set):  # which torch refuses
+            listed = param_group["params"] = [listed] if isinstance(listed, Tensor) else list(listed)
+            self._interceptor.owner.on_new_parameters([each[1] if isinstance(each, tuple) else each for each in listed])
+        self.original(param_group)
 
 
 class _SchedulerStep(StandIn):

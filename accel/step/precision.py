@@ -1,41 +1,62 @@
 """What each precision means, and fp16's loss scale."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from accel.config import Config
 from accel.runtime import Runtime
+from accel.tensors import leaves, map_tensors
 
-_NEAREST_TO_OPT_LEVEL = {"O0": "fp32", "O1": "fp16", "O2": "fp16", "O3": "fp16-true"}
+NEAREST_TO_OPT_LEVEL = {"O0": "fp32", "O1": "fp16", "O2": "fp16", "O3": "fp16-true"}
 
 
-@dataclass(frozen=True)
+def choose_precision(runtime: Runtime) -> str:
+    config = runtime.config
+    if config.opt_level and "precision" not in config.model_fields_set:
+        return runtime.resolve_precision(NEAREST_TO_OPT_LEVEL[config.opt_level].replace("fp16", runtime.usual_half))
+    return runtime.resolve_precision(config.precision)
+
+
 class Precision:
-    name: str
-    device_type: str
-    dtype: torch.dtype | None  # None for fp32, which leaves the model's own types alone
-    casts_weights: bool
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.name = name
+        self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(name[:4])  # fp32 leaves types alone
+        self.casts_weights = name.endswith("-true")
+        self._device_type = device.type
 
-    @classmethod
-    def choose(cls, runtime: Runtime) -> "Precision":
-        config = runtime.config
-        wanted: str = config.precision
-        if config.opt_level and "precision" not in config.model_fields_set:
-            wanted = _NEAREST_TO_OPT_LEVEL[config.opt_level]
-        name = runtime.resolve_precision(wanted)
-        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(name[:4])
-        return cls(name, runtime.device.type, dtype, name.endswith("-true"))
-
-    def autocast(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.dtype is None else torch.autocast(self.device_type, self.dtype)
-
-    def cast(self, model: nn.Module) -> None:
+    def prepare(self, model: nn.Module) -> None:
         if self.casts_weights:  # model.to(dtype) would make complex buffers real
             model.half() if self.dtype == torch.float16 else model.bfloat16()
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.dtype is None else torch.autocast(self._device_type, self.dtype)
+
+    def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.dtype is None:
+            return forward(*args, **kwargs)
+        if self.casts_weights:
+            lowered = {name: self._lower(value) for name, value in kwargs.items()}
+            return map_tensors(_to_fp32, forward(*map(self._lower, args), **lowered))
+        with self.autocast():
+            output = forward(*args, **kwargs)
+        return map_tensors(_to_fp32, output)
+
+    def _lower(self, argument: Any) -> Any:
+        """A container with nothing to cast is not copied, as the forward may fill it: a cache, say."""
+        if not any(isinstance(leaf, Tensor) and self._is_wide(leaf) for leaf in leaves(argument)):
+            return argument
+        return map_tensors(lambda tensor: tensor.to(self.dtype) if self._is_wide(tensor) else tensor, argument)
+
+    def _is_wide(self, tensor: Tensor) -> bool:
+        return tensor.is_floating_point() and tensor.dtype != self.dtype
+
+
+def _to_fp32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
 class LossScale:

@@ -50,7 +50,7 @@ class Replicas:
     def changed_buffers(self) -> list[str]:
         """Buffers that training reads and writes, such as a codebook, follow rank 0's at each update."""
         marks = self._mark_buffers()
-        return [path for path, mark in marks.items() if mark != self._marks[path]]
+        return [path for path, mark in marks.items() if mark != self._marks.get(path)]
 
     def share_buffers(self, changed: Sequence[list[str]]) -> None:
         paths = sorted({path for paths in changed for path in paths})
@@ -100,7 +100,7 @@ class Replicas:
 
     def _mark_buffers(self) -> dict[str, tuple[int, int]]:
         buffers = {path: getattr(*place) for path, place in self._watched.items()}
-        return {path: (id(buffer), torch_private.version(buffer)) for path, buffer in buffers.items()}
+        return {path: (id(each), torch_private.version(each)) for path, each in buffers.items() if each is not None}
 
 
 def _prefixed(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:

@@ -11,7 +11,9 @@ class StandIn:
     """Stands in for the method `original`. A deep copy or pickle of its owner gets the original back."""
 
     def __init__(self, original: Callable[..., Any]) -> None:
-        self.original = without_stand_in(original, type(self))
+        if isinstance(original, type(self)):  # an earlier accelerator's
+            original = original.original
+        self.original: Callable[..., Any] = original
         functools.update_wrapper(self, self.original, updated=())
         self.__signature__ = inspect.signature(self.original)  # transformers' `generate` goes by it
         self.__code__ = getattr(self.original, "__code__", None)  # and torch.export by this
@@ -21,9 +23,3 @@ class StandIn:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.itemgetter(0), ((self.original,),)
-
-
-def without_stand_in(method: Any, kind: type[StandIn] = StandIn) -> Callable[..., Any]:
-    """The method from before an earlier accelerator replaced it."""
-    original: Callable[..., Any] = method.original if isinstance(method, kind) else method
-    return original

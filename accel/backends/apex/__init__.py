@@ -1,0 +1,63 @@
+"""The `apex` backend. It has run against Apex's Python code on a CPU, and never on a GPU."""
+
+import importlib.util
+from pathlib import Path
+
+from accel.accelerator import Accelerator
+from accel.backends.ddp import DDPRuntime
+from accel.backends.gpu import gpus_for
+from accel.config import Config
+from accel.errors import BackendUnavailableError
+from accel.ranks import Ranks
+from accel.runtime import Runtime
+from accel.step.precision import Precision
+
+_HOW_TO_GET_IT = (
+    "Use backend: ddp, which needs only torch. Or build Apex from github.com/NVIDIA/apex "
+    "(tag 25.04 has amp), or install conda-forge's nvidia-apex."
+)
+
+
+def installed_parts() -> set[str] | None:
+    """The folders of the package named `apex`. Its version is always 0.1, and importing it is slow and noisy."""
+    spec = importlib.util.find_spec("apex")
+    if spec is None:
+        return None
+    roots = spec.submodule_search_locations or ()
+    return {marker.parent.name for root in roots for marker in Path(root).glob("*/__init__.py")}
+
+
+class _WithoutAmp(DDPRuntime):
+    def describe(self) -> list[str]:
+        return [*super().describe(), "torch's DDP and AMP (this Apex has only its fused optimizers)"]
+
+
+class ApexDDPAccelerator(Accelerator):
+    backend = "apex"
+
+    @classmethod
+    def _check_available(cls) -> None:
+        parts = installed_parts()
+        if parts is None:
+            raise BackendUnavailableError(f"backend: apex needs NVIDIA Apex, which is not installed. {_HOW_TO_GET_IT}")
+        if "optimizers" not in parts:
+            raise BackendUnavailableError(
+                "backend: apex needs NVIDIA Apex, and the `apex` found here is something else (PyPI's is a web "
+                f"toolkit): remove it. {_HOW_TO_GET_IT}"
+            )
+
+    @classmethod
+    def _processes_per_host(cls, config: Config) -> int:
+        return gpus_for(config) or 1
+
+    def _open(self, config: Config, ranks: Ranks) -> Runtime:
+        if not {"amp", "parallel"} <= (installed_parts() or set()):
+            return _WithoutAmp(config, ranks)
+        try:
+            from accel.backends.apex.runtime import ApexRuntime
+        except (ImportError, AttributeError, OSError) as error:
+            raise BackendUnavailableError(f"Apex is installed but does not load: {error}. {_HOW_TO_GET_IT}") from error
+        return ApexRuntime(config, ranks)
+
+    def _make_precision(self, runtime: Runtime) -> Precision:
+        return getattr(runtime, "amp", None) or super()._make_precision(runtime)

@@ -1,0 +1,36 @@
+"""The xla backend on several processes of a CPU host, where XLA cannot join them itself.
+
+Everything runs on real torch_xla, except that the sum between processes goes through the host. The real sum is
+tested in test_xla.py.
+"""
+
+from unittest import mock
+
+import torch
+import torch_xla
+
+from accel import XLAAccelerator
+from accel.backends.xla import replicas
+from accel.backends.xla.runtime import XLARuntime
+
+
+class _Runtime(XLARuntime):
+    def join(self, ranks):
+        return ranks
+
+    def all_sum(self, call, tensors):
+        copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+        self.link.all_sum(call, copies)
+        with torch.no_grad():
+            for tensor, total in zip(tensors, copies, strict=True):
+                tensor.copy_(total)
+
+    def broadcast(self, call, tensors, source):
+        with mock.patch.object(replicas, "all_sum", lambda shares: self.all_sum(call, shares)):
+            super().broadcast(call, tensors, source)
+        torch_xla.sync()
+
+
+class XLAOverGloo(XLAAccelerator):
+    def _open(self, config, ranks):
+        return _Runtime(config, ranks)
