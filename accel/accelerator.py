@@ -3,17 +3,22 @@
 import atexit
 import itertools
 import logging
+import os
 import sys
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from accel.checkpoint import Checkpointer
+from accel.checkpoint.state import Run
+from accel.checkpoint.weights import LoadedKeys
 from accel.config import Config, read_settings
 from accel.data import Feed, Loader
 from accel.data.loader import to_device
@@ -203,14 +208,52 @@ class Accelerator(ABC):
         state: dict[str, Any] = copy_to_cpu(model_or_optimizer.state_dict())
         return state
 
+    # Checkpoints
+
+    def save(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        keep: int | None = None,
+        extra: Mapping[str, Any] | None = None,
+        blocking: bool = True,
+        name: str | None = None,
+    ) -> Path:
+        """Writes a new checkpoint of the whole run under `directory`, and returns its path.
+
+        `keep` removes all but that many of the newest. One with a `name` replaces its namesake, and is otherwise kept.
+        """
+        return self._checkpointer.save(Path(directory).expanduser().absolute(), keep, extra, blocking, name)
+
+    def load(self, directory_or_checkpoint: str | os.PathLike[str]) -> dict[str, Any] | None:
+        """Restores the newest whole checkpoint and returns its `extra`, or None if there is no checkpoint yet."""
+        return self._checkpointer.load(Path(directory_or_checkpoint).expanduser())
+
+    def load_weights(self, model: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> LoadedKeys:
+        """Loads only weights: from a checkpoint, safetensors or a `torch.save` file. Returns the keys left over."""
+        return self._checkpointer.load_weights(model, Path(path).expanduser(), strict)
+
+    def register(self, name: str, obj: Any) -> None:
+        """Adds an object with `state_dict` and `load_state_dict` to what is saved and loaded."""
+        self._checkpointer.register(name, obj)
+
+    @property
+    def should_stop(self) -> bool:
+        """With `handle_signals`: true on all processes from the same update on, once any has had a signal."""
+        return self._peers.stop.agreed
+
     # Start and end
 
     def close(self) -> None:
-        """Lets go of the optimizers, and ends the process group if this accelerator started it."""
+        """Waits for a background save, lets go of the optimizers, and ends a process group that it started."""
         if not self._peers.closed:
             self._peers.closed = True
-            self._groups.close()
-            self._runtime.close()
+            try:
+                self._checkpointer.wait()
+            finally:
+                self._groups.close()
+                self._peers.stop.close()
+                self._runtime.close()
 
     def __enter__(self) -> Self:
         return self
@@ -226,6 +269,7 @@ class Accelerator(ABC):
             self._feed = Feed(self.config, self.world_size)
             self._groups = Groups(self._peers, self._feed, self._precision)
             self._randomness = Randomness(self._peers, self._agree_on_config())
+            self._checkpointer = Checkpointer(Run(self._peers, self._feed, self._groups, self._randomness))
         except BaseException:
             self._runtime.close()
             raise
@@ -251,8 +295,10 @@ class Accelerator(ABC):
         if self._runtime.ranks.source is None and not self._ranks_in_use:
             ranks = find_ranks(**given)
             if ranks != self._runtime.ranks:
-                self._runtime.close()
+                registered = self._checkpointer.run.registered
+                self.close()
                 self._start(ranks)
+                self._checkpointer.run.registered = registered
         check_clash(self._runtime.ranks, **given)
         self._ranks_in_use = True
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from accel.backends import backend_names, processes_per_host
 from accel.check import check
+from accel.checkpoint.inspection import inspect
 from accel.config import read_settings, template
 from accel.config.model import canonical, key_of
 from accel.config.sources import ENV_FILE, ENV_PREFIX
@@ -52,6 +53,10 @@ def _parser() -> argparse.ArgumentParser:
     proof.add_argument("--backend", metavar="NAME", help="only this one, which must then be available")
     proof.add_argument("--nproc", type=int, metavar="N", help="processes (default: one per device, or 2 on a CPU)")
     proof.add_argument("--json", action="store_true", help="print JSON in place of tables")
+
+    listing = commands.add_parser("inspect", help="list checkpoints, and whether each is whole")
+    listing.set_defaults(command=lambda arguments: inspect(arguments.path.expanduser()))
+    listing.add_argument("path", type=Path, metavar="PATH", help="a checkpoint, or a directory of them")
 
     run = commands.add_parser("run", help="run a script on several processes", allow_abbrev=False)
     run.set_defaults(command=_run)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from accel.errors import AccelError
 from accel.runtime import Runtime
+from accel.signals import StopRequest
 from accel.tensors import copy_to_cpu, join, leaves, map_tensors
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class Peers:
         self.count = runtime.ranks.world_size
         self.evaluations = 0  # open loops over a loader with train=False
         self.closed = False
+        self.stop = StopRequest(runtime.config.handle_signals)
         self.before_meetings: list[Callable[[], None]] = []
 
     def check(self, call: str) -> None:
@@ -65,6 +67,18 @@ class Peers:
         if differ(calls):
             raise AccelError(f"The processes made different calls ({by_rank(calls)}). All must make the same ones.")
         return list(values)
+
+    def together(self, call: str, action: Callable[[], T]) -> T:
+        """Runs `action` on every process. If it fails on any, all raise, so that none is left waiting."""
+        try:
+            result = action()
+        except Exception as error:
+            self.meet(call, str(error) if isinstance(error, AccelError) else f"{type(error).__name__}: {error}")
+            raise
+        for rank, failure in enumerate(self.meet(call, None)):
+            if failure is not None:
+                raise AccelError(f"{call} failed on rank {rank}: {failure}")
+        return result
 
     def broadcast(self, value: T, source: int, call: str = "broadcast()") -> T:
         if not 0 <= source < self.count:

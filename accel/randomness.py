@@ -74,6 +74,26 @@ class Randomness:
         if self._peers.rank:  # rank 0 goes on as a lone process would
             self.seed_torch(derive(seed, "rank", self._peers.rank))
 
+    def state(self) -> dict[str, Any]:
+        runtime = self._peers.runtime
+        return {"host": host_state(), "device_type": runtime.device.type, "device": runtime.rng_state()}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        set_host_state(state["host"])
+        self._peers.runtime.set_rng_state(state["device"])
+
+    def restore(self, seed: int, state: dict[str, Any], same_layout: bool) -> None:
+        """On another layout, `state` is rank 0's, and the other processes take new seeds from it."""
+        self._seed, self._parted, runtime = seed, True, self._peers.runtime
+        set_host_state(state["host"])
+        fresh = derive(state["host"][2].numpy().tobytes(), self._peers.rank)
+        if self._peers.rank and not same_layout:
+            self.seed_torch(fresh)
+        elif state["device_type"] == runtime.device.type:
+            runtime.set_rng_state(state["device"])
+        else:
+            runtime.seed_device(fresh)
+
     def seed_torch(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)  # torch.manual_seed is far slower, for visiting every device type
         self._peers.runtime.seed_device(seed)

@@ -86,6 +86,13 @@ class Runtime(ABC):
     def seed_device(self, seed: int) -> None:  # noqa: B027
         """Seeds the device's generator, if it has one apart from the CPU's."""
 
+    def rng_state(self) -> Any:
+        """That generator's state, as a tensor or a number."""
+        return None
+
+    def set_rng_state(self, state: Any) -> None:  # noqa: B027
+        """Takes what `rng_state` gave on a device of this type."""
+
     # Collectives, called only with several processes. None may wait longer than its timeout.
 
     @abstractmethod

@@ -396,7 +396,8 @@ def test_gradients_cross_only_in_a_windows_last_micro_batch(make):
             acc.optimizer_step()
         early, late = (sum(e.name == "gloo:all_reduce" for e in p.events()) for p in (during_backward, during_step))
         overlaps = acc.backend == "ddp" and micro_batch > 2
-        assert (early, late) == ((0, 0) if micro_batch % 3 < 2 else (1, 0) if overlaps else (0, 1))
+        passes = 2 if micro_batch == 5 else 1  # DDP's first is an empty one, which lays out its buckets
+        assert (early, late) == ((0, 0) if micro_batch % 3 < 2 else (passes, 0) if overlaps else (0, 1))
 
 
 @on(2)

@@ -24,6 +24,7 @@ from accel.errors import AccelError
 from accel.peers import Peers, differ
 from accel.ranks import Ranks
 from accel.runtime import Runtime
+from accel.step.backward import Shield
 from accel.step.batchnorm import has_synced_norms
 from accel.step.engine import CALL, DENSE, UNUSED, Engine, Pass
 from accel.step.fused import scale
@@ -49,6 +50,7 @@ class OverlapEngine(Engine):
     def __init__(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
         super().__init__(peers, models, optimizers)
         self._wrapper: DistributedDataParallel | None = None
+        self._has_buckets = False
         self._wrapped: dict[int, Tensor] = {}  # by id, as are the rest
         self._to_wrap: dict[int, Tensor] = {}
         self._planned_call = 0  # 0 for no plan
@@ -114,6 +116,17 @@ class OverlapEngine(Engine):
         if self._planned_call and self._to_wrap.keys() != self._wrapped.keys():
             self._wrap()  # only now, when the memory of the gradients is free
 
+    def state(self) -> dict[str, Any]:
+        wrapped = [place for place, parameter in enumerate(self.parameters) if id(parameter) in self._to_wrap]
+        return {"ddp": [wrapped, self._planned_call, self._cannot_overlap]}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        wrapped, self._planned_call, cannot_overlap = state.get("ddp", ([], 0, False))
+        self._cannot_overlap = self._cannot_overlap or cannot_overlap
+        self._planned_call *= not self._cannot_overlap
+        self._to_wrap = {id(self.parameters[place]): self.parameters[place] for place in wrapped}
+        self.clear()
+
     def _start_window(self) -> None:
         self._used: set[int] = set()
         self._closing_calls = 0
@@ -132,7 +145,7 @@ class OverlapEngine(Engine):
             self._planned_call = calls[0]
 
     def _wrap(self) -> None:
-        self._wrapper, self._wrapped = None, self._to_wrap
+        self._wrapper, self._wrapped, self._has_buckets = None, self._to_wrap, False
         # DDP must hear from each of its parameters, also from those that have been frozen since.
         with thawed(list(self._wrapped.values())), torch.enable_grad():
             self._wrapper = DistributedDataParallel(
@@ -142,20 +155,32 @@ class OverlapEngine(Engine):
                 gradient_as_bucket_view=True,
             )
 
+    def _arm(self, wrapper: DistributedDataParallel) -> None:
+        if self._has_buckets:
+            wrapper()
+            return
+        # DDP lays out its buckets anew after its first pass, which changes how sums round. An empty pass, last layer
+        # first, lets all real ones round alike, and so keeps a resume bit-exact.
+        in_models = [each for model in self.models for each in model.parameters() if id(each) in self._wrapped]
+        parameters = list(dict.fromkeys([*in_models, *self._wrapped.values()]))
+        with Shield(parameters):
+            wrapper()
+            for parameter in reversed(parameters):
+                _give_zeros([parameter])
+            wrapper()
+        self._has_buckets = True
+
     def _pass(self, call: str, backward: Callable[[], object] = lambda: None) -> list[tuple[int, bool]]:
         """One whole DDP pass: the loss's gradients, then zeros for the parameters that it did not reach."""
         assert self._wrapper is not None
         self._has_passed = True
-        self._fired.clear()
         with self.runtime.link.watch(call), torch.inference_mode(False), torch.enable_grad():
-            self._wrapper()
+            self._arm(self._wrapper)
+            self._fired.clear()
             backward()
             fired = self._fired.copy()
             heard = dict(fired)
-            missed = [parameter for key, parameter in self._wrapped.items() if key not in heard]
-            if missed:
-                with thawed(missed):
-                    torch.autograd.backward(missed, [each.new_zeros(()).expand_as(each) for each in missed])
+            _give_zeros([parameter for key, parameter in self._wrapped.items() if key not in heard])
         return fired
 
     def _watch_parameters(self) -> None:
@@ -175,6 +200,12 @@ class OverlapEngine(Engine):
             if node is not known:
                 node.register_hook(functools.partial(_note, self._fired, id(parameter)))
             self._watchers[id(parameter)] = (parameter, node, parameter.data_ptr())
+
+
+def _give_zeros(parameters: list[Tensor]) -> None:
+    if parameters:
+        with thawed(parameters):
+            torch.autograd.backward(parameters, [each.new_zeros(()).expand_as(each) for each in parameters])
 
 
 def _note(fired: list[tuple[int, bool]], key: int, _: object, gradients: Sequence[Tensor | None]) -> None:

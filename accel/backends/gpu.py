@@ -76,6 +76,13 @@ class GPURuntime(CPURuntime):
         elif self.device.type == "mps":
             torch.mps.manual_seed(seed)
 
+    def rng_state(self) -> Any:
+        return None if self.device.type == "cpu" else torch.get_device_module(self.device).get_rng_state(self.device)
+
+    def set_rng_state(self, state: Any) -> None:
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).set_rng_state(state, self.device)
+
     def all_sum(self, call: str, tensors: Sequence[Tensor]) -> None:
         super().all_sum(call, [tensor for tensor in tensors if tensor.is_cpu])
         with self.link.watch(call):

@@ -6,9 +6,13 @@ import multiprocessing
 import os
 import re
 import secrets
+import socket
+import struct
+import sys
 import tempfile
 import time
 import zlib
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -16,6 +20,8 @@ import torch.distributed as dist
 
 from accel.errors import AccelError
 from accel.ranks import Ranks
+
+_GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 
 
 def find_store(ranks: Ranks, timeout: float) -> dist.Store:
@@ -42,6 +48,7 @@ def find_store(ranks: Ranks, timeout: float) -> dist.Store:
             f"Rank {ranks.rank} of {ranks.world_size} does not know where to find rank 0. "
             "Set MASTER_ADDR and MASTER_PORT, or start the script with `accel run`."
         )
+    _choose_interface(host)
     serves = ranks.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
         return _tcp_store(host, int(port), serves, timeout)
@@ -85,6 +92,21 @@ def new_session(store: dist.Store, ranks: Ranks, timeout: float) -> dist.Store:
 def first_host(node_list: str) -> str:
     """'gpu[07-09,12],big1' begins with gpu07."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def _choose_interface(master: str) -> None:
+    """gloo offers the address of this host's name, which is often a loopback one that no other host can reach."""
+    if sys.platform != "linux" or "GLOO_SOCKET_IFNAME" in os.environ:
+        return
+    import fcntl
+
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((master, 9))  # this only looks up the route, and sends nothing
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                address = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode()))[20:24]
+                if socket.inet_ntoa(address) == probe.getsockname()[0] and address[0] != 127:
+                    os.environ["GLOO_SOCKET_IFNAME"] = name
 
 
 def _never_came(who: str, timeout: float) -> AccelError:

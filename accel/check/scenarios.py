@@ -3,7 +3,9 @@
 import copy
 import math
 import random
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -181,6 +183,29 @@ def _sync_batchnorm(make: Make) -> float:
     acc.backward_step((model(mine) * flipped).square().mean())
     acc.optimizer_step()
     return _gap(acc, model, plain)
+
+
+@_scenario("a stop and resume in the middle of an epoch", "scalar")
+def _resume(make: Make) -> float:
+    def run(directory: Path, stop_at: int | None) -> Tensor:
+        with make(seed=2, accumulation_steps=2) as acc:
+            model = _Toy()
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+            _, _, scheduler = acc.set_up(model, optimizer, ExponentialLR(optimizer, 0.9))
+            loader = acc.set_up_loader(DataLoader(_Noisy(5 * acc.world_size), shuffle=True))
+            acc.load(directory)
+            for x in (x for _ in range(loader.epoch, 2) for x in loader):
+                acc.backward_step(model(x * torch.rand(1, device=acc.device)))
+                step = acc.optimizer_step()
+                scheduler.step()
+                if step.index == stop_at:
+                    acc.save(directory)
+                    break
+            return model.w.detach().cpu()
+
+    with tempfile.TemporaryDirectory() as folder:  # each process has its own, as if on hosts that share no disk
+        unbroken, _, resumed = (run(Path(folder), stop_at) for stop_at in (None, 4, None))
+    return _distance([resumed], [unbroken])
 
 
 class _Toy(nn.Module):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from accel.config import Config
+from accel.data.position import Cursors
 from accel.errors import AccelError, ConfigError
 
 
@@ -12,6 +13,7 @@ from accel.errors import AccelError, ConfigError
 class Batch:
     data: Any
     samples: int
+    stream_state: Any  # the stream's own state_dict after this turn, if it has one
     number: int  # in the epoch, counted over all processes
     is_last: bool = False  # no process has a batch after this turn
     is_filler: bool = False
@@ -26,6 +28,8 @@ class Feed:
         self._derived_steps: int | None = None
         self.driver: object = None
         self.batch: Batch | None = None
+        self.is_trained_on = False  # whether that batch has had a backward
+        self.cursors = Cursors()
         self.orders: dict[object, object] = {}  # by training loader; equal where processes deal the same batches
         self.forward_pending = False  # set by the model: a forward is waiting for its backward
         self._fetched_since_forward = False
@@ -69,6 +73,7 @@ class Feed:
     def drive(self, driver: object, steps: int, batch: Batch | None = None) -> None:
         """With `batch`, the driver is handing that over. Without, it is new or starting a pass."""
         self.driver, self._derived_steps, self.batch, self._has_run_out = driver, steps, batch, False
+        self.is_trained_on = False
         self._fetched_since_forward, self.forward_pending = self.forward_pending and batch is not None, False
 
     def run_out(self) -> None:
@@ -76,6 +81,7 @@ class Feed:
         self.forward_pending = self._fetched_since_forward = False
 
     def start_backward(self) -> None:
+        self.is_trained_on = True
         stale = self._fetched_since_forward and not self.forward_pending
         self.forward_pending = self._fetched_since_forward = False
         if stale:

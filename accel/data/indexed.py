@@ -10,7 +10,8 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from accel.data.feed import Batch
-from accel.data.source import Source, rebuild, samplers_of, turns
+from accel.data.position import Position
+from accel.data.source import Item, Source, rebuild, samplers_of, turns
 from accel.randomness import derive, seed_host, seeded
 
 _SAMPLER_CHUNK = 32  # batches drawn under one seeding, which costs more than drawing one
@@ -38,7 +39,8 @@ class IndexedSource(Source):
         else:
             self._fetcher = rebuild(self.loader, sampler=self._requests, batch_size=None)
 
-    def batches(self, seed: int, epoch: int) -> Iterator[Batch]:
+    def batches(self, seed: int, start: Position) -> Iterator[Batch]:
+        epoch = start.epoch
         for sampler in filter(is_replaceable, samplers_of(self._sampler)):
             sampler.epoch = epoch  # a copy, which the user's set_epoch does not reach
         load_seed = derive(seed, epoch, "load")
@@ -46,7 +48,8 @@ class IndexedSource(Source):
         planned: deque[Batch] = deque()
 
         def requests() -> Iterator[Any]:
-            for batch in turns(self._draw(derive(seed, epoch, "order")), self.peers, fill=self.train):
+            left = itertools.islice(self._draw(derive(seed, epoch, "order")), start.batches, None)
+            for batch in turns(left, self.peers, start.batches, fill=self.train):
                 planned.append(batch)
                 if in_workers:
                     yield _SeedsOnArrival(load_seed + batch.number, batch.data)
@@ -55,8 +58,7 @@ class IndexedSource(Source):
                     yield batch.data
 
         self._requests.iterator = requests()
-        with seeded(load_seed):
-            fetched = iter(self._fetcher)
+        fetched = self.open(self._fetcher, load_seed)
         while True:
             with seeded(load_seed):
                 data = next(fetched, _END)
@@ -67,7 +69,7 @@ class IndexedSource(Source):
             batch.data = data
             yield batch
 
-    def _draw(self, seed: int) -> Iterator[tuple[Any, int]]:
+    def _draw(self, seed: int) -> Iterator[Item]:
         """The sampler's batches, with their sizes."""
         for sampler in samplers_of(self._sampler):
             if isinstance(getattr(sampler, "generator", None), torch.Generator):
@@ -80,7 +82,7 @@ class IndexedSource(Source):
                 chunk = [list(keys) if self._is_batched else keys for keys in itertools.islice(drawn, _SAMPLER_CHUNK)]
             if number == 1:
                 self.fingerprint = self.digest(chunk)
-            yield from ((keys, len(keys) if self._is_batched else 1) for keys in chunk)
+            yield from (Item(keys, len(keys) if self._is_batched else 1) for keys in chunk)
             if len(chunk) < _SAMPLER_CHUNK:
                 return
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from accel.data.feed import Batch, Feed
 from accel.data.indexed import IndexedSource, is_indexed, is_replaceable
+from accel.data.position import Position
 from accel.data.source import loader_samplers
 from accel.data.streams import StreamSource
 from accel.errors import AccelError
@@ -60,8 +61,8 @@ class Loader:
         self._peers, self._feed, self._randomness = peers, feed, randomness
         self._train, self._drives = train, train and drives
         self._before_evaluation = before_evaluation
-        self._seed = derive(randomness.seed("set_up_loader()"), role)
-        self._epoch = 0
+        self._role = role
+        randomness.seed("set_up_loader()")
         self._current: Batch | None = None
         self._pass: object = None
         self._given = 0
@@ -73,22 +74,23 @@ class Loader:
         if all(total == 0 for total in totals):
             raise self._empty()
         self._longest_shard = None if None in totals else max(total or 0 for total in totals)
+        shape = self._source.shape()
+        self._cursor = feed.cursors.add("training" if self._drives else "side" if train else "evaluation", shape)
         if self._drives:
-            batch_size = getattr(loader, "batch_size", None)
-            self._steps = feed.steps_for(
-                batch_size or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
-            )
+            self._steps = feed.steps_for(shape.batch_size)
             if feed.batch is None:
                 feed.drive(self, self._steps)
 
     @property
     def epoch(self) -> int:
         """The epoch that is running, or that the next loop will run."""
-        return self._epoch
+        return self._cursor.after.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next loop's epoch, and so its shuffle."""
-        self._epoch, self._current = int(epoch), None
+        if not (self._cursor.resumes and epoch == self.epoch):
+            self._cursor.move_to(Position(int(epoch)))
+        self._current = None
 
     @property
     def is_filler(self) -> bool:
@@ -115,13 +117,17 @@ class Loader:
         return getattr(self._source.loader, name)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._current is not None and self._current.is_last and self._train:
+        cursor = self._cursor
+        self._seed = derive(self._randomness.seed("set_up_loader()"), self._role)  # which a load may have changed
+        if cursor.after.done and not cursor.resumes:
             self._finish_epoch()  # all of it was read, by a zip() or a counted loop that never asked for more
+        cursor.move_to(cursor.after if cursor.resumes else Position(self.epoch))
         self._current, self._given = None, 0
         self._pass = this_pass = object()
-        epoch = self._source.start_epoch(self._epoch)
-        batches = self._on_device(self._source.batches(self._seed, epoch))
-        return self._training(batches, epoch, this_pass) if self._train else self._evaluation(batches)
+        # An evaluation's draws are the same each time, so that they cannot depend on a resume.
+        start = dataclasses.replace(cursor.after, epoch=self._source.start_epoch(self.epoch if self._train else 0))
+        batches = iter(()) if start.done else self._on_device(self._source.batches(self._seed, start))
+        return self._training(batches, start, this_pass) if self._train else self._evaluation(batches)
 
     def gather(self, results: Sequence[Any]) -> Any:
         """Joins one result per batch of the last loop, from all processes, in the loader's order."""
@@ -135,8 +141,8 @@ class Loader:
         in_order = [part for turn in itertools.zip_longest(*shares, fillvalue=gap) for part in turn if part is not gap]
         return join(in_order) if in_order else []
 
-    def _training(self, batches: Iterator[Batch], epoch: int, this_pass: object) -> Iterator[Any]:
-        feed = self._feed
+    def _training(self, batches: Iterator[Batch], start: Position, this_pass: object) -> Iterator[Any]:
+        feed, cursor, epoch, own_epoch = self._feed, self._cursor, start.epoch, self.epoch
         body_seed = derive(self._seed, epoch, "body")
         if self._drives:
             feed.drive(self, self._steps)
@@ -148,13 +154,15 @@ class Loader:
                         "Pass drives=False to set_up_loader for the other."
                     )
                 feed.drive(self, self._steps, batch)
-                feed.orders[self._seed] = (epoch, batch.number // self._peers.count, self._source.fingerprint)
+                feed.orders[self._seed] = (epoch, batch.number - self._peers.rank, self._source.fingerprint)
             else:  # processes may read a side loader at different paces
                 feed.orders.setdefault(self._seed + epoch, self._source.fingerprint)
                 feed.orders.pop(self._seed + epoch - 1, None)
             if self._drives or feed.driver is None:
                 self._randomness.seed_torch(body_seed + batch.number)
             self._current, self._given = batch, self._given + 1
+            dealt = batch.number - self._peers.rank + self._peers.count
+            cursor.before, cursor.after = cursor.after, Position(own_epoch, dealt, batch.is_last, batch.stream_state)
             yield batch.data
             if batch.is_filler and not self._drives and not self._fillers_known:
                 self._fillers_known = True
@@ -165,17 +173,18 @@ class Loader:
                 )
             if self._pass is not this_pass:
                 raise AccelError("A new loop over this loader began inside another. Set up a second loader for it.")
-        if not self._given:
+        if not self._given and not start.batches:
             raise self._empty()
-        if self._current is not None:  # or else set_epoch has chosen the next epoch
+        if cursor.after.batches and not cursor.resumes:  # or else set_epoch or load has chosen what comes next
             self._finish_epoch()
         if self._drives:
             feed.run_out()
 
     def _finish_epoch(self) -> None:
         if self._drives:  # or draws between epochs would depend on which batch this process had last
-            self._randomness.seed_torch(derive(self._seed, self._epoch, "end", self._peers.rank))
-        self._epoch, self._current = self._epoch + 1, None
+            self._randomness.seed_torch(derive(self._seed, self.epoch, "end", self._peers.rank))
+        self._cursor.move_to(Position(self.epoch + 1))
+        self._current = None
 
     def _evaluation(self, batches: Iterator[Batch]) -> Iterator[Any]:
         first = list(itertools.islice(batches, 1))
@@ -194,7 +203,7 @@ class Loader:
                 self._peers.runtime.sync()
         finally:
             self._peers.evaluations -= 1
-        self._epoch += 1
+        self._cursor.move_to(Position(self.epoch + 1))
 
     def _on_device(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         runtime = self._peers.runtime
@@ -209,7 +218,7 @@ class Loader:
             advice = "With drop_last=True it needs at least one full batch: lower batch_size, or turn drop_last off."
         else:
             advice = "Check that its dataset has samples."
-        return AccelError(f"The loader is empty: it has no batch for epoch {self._epoch}. {advice}")
+        return AccelError(f"The loader is empty: it has no batch for epoch {self.epoch}. {advice}")
 
 
 def _one_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:

@@ -4,17 +4,28 @@ import itertools
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from accel import signals
 from accel.data.feed import Batch
+from accel.data.position import Position, Shape
 from accel.peers import Peers
+from accel.randomness import seeded
 from accel.stand_in import StandIn
 from accel.tensors import leaves
+
+
+class Item(NamedTuple):
+    """A batch, or the keys for one, before it is dealt."""
+
+    data: Any
+    samples: int
+    stream_state: Any = None
 
 
 class Source(ABC):
@@ -26,6 +37,10 @@ class Source(ABC):
         self.train = train
         self.sharded = sharded
         self.fingerprint: int | None = None  # of the epoch's first batches, where all processes should see the same
+        has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
+        self._shelters = has_workers and peers.runtime.config.handle_signals and signals.CAN_SHELTER
+        if self._shelters:
+            loader.worker_init_fn = signals.Sheltered(loader.worker_init_fn)
         self.prepare()
         dataset = getattr(loader, "dataset", loader)
         self._listeners = [_EpochListener.on(part) for part in [*loader_samplers(loader), *[dataset] * train]]
@@ -36,13 +51,22 @@ class Source(ABC):
 
     def total(self) -> int | None:
         """The loader's batches in an epoch, if that is known."""
-        try:
-            return len(self._counted)
-        except (TypeError, NotImplementedError):
-            return None
+        return _length(self._counted)
+
+    def shape(self) -> Shape:
+        batching = getattr(self.loader, "batch_sampler", None)
+        batch_size = getattr(self.loader, "batch_size", None) or getattr(batching, "batch_size", None)
+        shards = self.peers.count if self.sharded else None
+        return Shape(_length(getattr(self.loader, "dataset", self.loader)), batch_size, shards)
+
+    def open(self, loader: Any, seed: int) -> Iterator[Any]:
+        """Starts a pass over `loader`, and so its workers."""
+        with seeded(seed), signals.held_back(self._shelters):
+            batches: Iterator[Any] = iter(loader)
+        return batches
 
     @abstractmethod
-    def batches(self, seed: int, epoch: int) -> Iterator[Batch]: ...
+    def batches(self, seed: int, start: Position) -> Iterator[Batch]: ...
 
     def start_epoch(self, epoch: int) -> int:
         """Tells samplers and the dataset the epoch, unless the script has just told them one: that is then returned."""
@@ -95,6 +119,13 @@ class _EpochListener(StandIn):
         return self.original(*args, **kwargs)
 
 
+def _length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
 def samplers_of(sampler: Any) -> list[Any]:
     """A sampler and those that it wraps, outermost first."""
     return [] if sampler is None else [sampler, *samplers_of(getattr(sampler, "sampler", None))]
@@ -112,17 +143,17 @@ def rebuild(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     return DataLoader(loader.dataset, **(options | changes))
 
 
-def turns(items: Iterator[tuple[Any, int]], peers: Peers, *, fill: bool) -> Iterator[Batch]:
-    """Deals (data, sample count) pairs in turn, looking one ahead to know the last turn. Yields this process's."""
+def turns(items: Iterator[Item], peers: Peers, first_number: int, *, fill: bool) -> Iterator[Batch]:
+    """Deals the items in turn, looking one ahead to know the last turn. Yields this process's."""
     ahead = next(items, None)
-    number = peers.rank
+    number = first_number + peers.rank
     while ahead is not None:
         first, mine = ahead, None
         for place, item in enumerate(itertools.chain([ahead], itertools.islice(items, peers.count - 1))):
             mine = item if place == peers.rank else mine
         ahead = next(items, None)
         if mine is not None:
-            yield Batch(*mine, number, is_last=ahead is None)
+            yield Batch(mine.data, mine.samples, item.stream_state, number, is_last=ahead is None)
         elif fill:
-            yield Batch(first[0], 0, number, is_last=True, is_filler=True)
+            yield Batch(first.data, 0, None, number, is_last=True, is_filler=True)
         number += peers.count

@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from accel.data.feed import Batch
-from accel.data.source import Source, rebuild, turns
+from accel.data.position import Position
+from accel.data.source import Item, Source, rebuild, turns
 from accel.randomness import derive, seeded
 from accel.tensors import map_tensors
 
 _CALL = "the training loader's next batch"
+_ENDED = "ended"  # in place of a stream's own state, which by then describes its next epoch
 
 
 class StreamSource(Source):
@@ -21,54 +23,77 @@ class StreamSource(Source):
 
     def prepare(self) -> None:
         self._stream = loader = self.loader
-        if type(loader) is DataLoader and isinstance(loader.dataset, IterableDataset) and loader.batch_size:
+        if type(loader) is DataLoader and _is_stream(loader) and loader.batch_size:
             batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
             self._stream = rebuild(loader, collate_fn=_CountingCollate(loader.collate_fn), **batching)
 
-    def batches(self, seed: int, epoch: int) -> Iterator[Batch]:
-        items = self._read(derive(seed, epoch, "stream", self.peers.rank if self.sharded else 0))
+    def batches(self, seed: int, start: Position) -> Iterator[Batch]:
+        seed = derive(seed, start.epoch, "stream", self.peers.rank if self.sharded else 0)
         if not self.sharded:
-            return turns(items, self.peers, fill=self.train)
+            items = self._read(seed, start.batches, start.stream, self.peers.count)
+            return turns(items, self.peers, start.batches, fill=self.train)
+        has_ended = isinstance(start.stream, str) and start.stream == _ENDED
+        items = iter(()) if has_ended else self._read(seed, start.batches // self.peers.count, start.stream, 1)
+        numbers = itertools.count(start.batches + self.peers.rank, self.peers.count)
         if self.train:
-            return self._in_step(items)
-        return (Batch(*item, self._number(turn)) for turn, item in enumerate(items))
+            return self._in_step(items, numbers)
+        return (Batch(*item, number) for item, number in zip(items, numbers, strict=False))
 
-    def _read(self, seed: int) -> Iterator[tuple[Any, int]]:
-        with seeded(seed):
-            stream = iter(self._stream)
-        for number in itertools.count(1):
+    def _read(self, seed: int, seen: int, state: Any, per_turn: int) -> Iterator[Item]:
+        """Goes on after `seen` items: through the stream's own state if there is one, else by reading past them."""
+        keeper = self._state_keeper()
+        if keeper is None or state is None:
+            read = 0
+        else:
+            keeper.load_state_dict(state)
+            read = seen
+        stream = self.open(self._stream, seed)
+        for number in itertools.count(read + 1):
             with seeded(seed + number):
                 try:
                     item = next(stream)
                 except StopIteration:
                     return
-            if number == 1 and self.sharded is None:
+            if number == read + 1 and self.sharded is None:
                 self.fingerprint = self.digest(item)
+            if number <= seen:
+                continue
             if not isinstance(self._stream, DataLoader | Sequence):
                 item = map_tensors(Tensor.clone, item)  # it is read one ahead, and may refill the same tensors
-            yield item if isinstance(item, _Counted) else (item, self.count_samples(item))
+            data, samples = item if isinstance(item, _Counted) else (item, self.count_samples(item))
+            # Taken now: by the time of a save, the stream has been read further.
+            keeps = keeper is not None and self.train and (number - seen) % per_turn == 0
+            yield Item(data, samples, copy.deepcopy(keeper.state_dict()) if keeps else None)
 
-    def _in_step(self, items: Iterator[tuple[Any, int]]) -> Iterator[Batch]:
+    def _state_keeper(self) -> Any:
+        """A dataset's own state says nothing once workers read copies of it."""
+        in_process = not getattr(self.loader, "num_workers", 0) and isinstance(self.loader, DataLoader)
+        candidates = [self.loader, *([self.loader.dataset] if in_process and _is_stream(self.loader) else ())]
+        return next(
+            (each for each in candidates if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")), None
+        )
+
+    def _in_step(self, items: Iterator[Item], numbers: Iterator[int]) -> Iterator[Batch]:
         """Streams of unequal length: a process whose own has ended gets fillers until all have."""
         item = next(items, None)
         have = self.peers.meet(_CALL, item is not None)
         filler = None
         if any(have) and not all(have):  # one with no batch at all borrows its filler
-            filler = self.peers.broadcast(item and item[0], have.index(True), _CALL)
-        turn = 0
+            filler = self.peers.broadcast(item and item.data, have.index(True), _CALL)
         while any(have):
             ahead = None if item is None else next(items, None)
             have = self.peers.meet(_CALL, ahead is not None)
             if item is None:
-                yield Batch(copy.deepcopy(filler), 0, self._number(turn), is_last=not any(have), is_filler=True)
+                yield Batch(copy.deepcopy(filler), 0, _ENDED, next(numbers), is_last=not any(have), is_filler=True)
             else:
-                if ahead is None and any(have):
-                    filler = copy.deepcopy(item[0])  # before the loop body can change it
-                yield Batch(*item, self._number(turn), is_last=not any(have))
-            item, turn = ahead, turn + 1
+                if ahead is None and any(have):  # copied before the loop body can change it
+                    filler, item = copy.deepcopy(item.data), item._replace(stream_state=_ENDED)
+                yield Batch(*item, next(numbers), is_last=not any(have))
+            item = ahead
 
-    def _number(self, turn: int) -> int:
-        return turn * self.peers.count + self.peers.rank
+
+def _is_stream(loader: DataLoader[Any]) -> bool:
+    return isinstance(loader.dataset, IterableDataset)
 
 
 class _Counted(NamedTuple):

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from accel.errors import AccelError
 
 _WORKER = Path(__file__).with_name("worker.py")
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 
 
 class JobFailedError(AccelError):
@@ -37,6 +37,7 @@ def run_job(folder: Path, nproc: int, job: Mapping[str, Any], options: Sequence[
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.elastic.rendezvous import RendezvousError
     from torch.distributed.launcher.api import elastic_launch
 
     if nproc < 1:
@@ -53,14 +54,22 @@ def run_job(folder: Path, nproc: int, job: Mapping[str, Any], options: Sequence[
     description = {**job, "launcher": os.getpid(), "environment": environment | job.get("environment", {})}
     (folder / "job.json").write_text(json.dumps(description))
 
+    def pass_on(number: int, _: object) -> None:
+        raise SignalException("to be passed to the workers", signal.Signals(number))
+
     try:
         with _process_left_as_found(environment["OMP_NUM_THREADS"]):
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGUSR1, pass_on)  # SLURM's warning; the agent handles the others itself
             config, _, _ = torchrun.config_from_args(arguments)
             elastic_launch(config, sys.executable)("-u", str(_WORKER), str(folder))
     except ChildFailedError as error:
         raise _explain(error.failures, folder, arguments.max_restarts, job["prints_failure"]) from None
     except SignalException as error:
         raise JobSignalledError(error.sigval) from None
+    except (dist.DistError, RendezvousError) as error:
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise JobFailedError(f"The job's hosts could not meet, or lost each other: {cause}") from None
     finally:
         del store
 

@@ -135,6 +135,20 @@ class Engine:
             stepper.step_folded(factor) if can_fold else stepper.step_plainly()
             torch_private.mark_as_stepped(stepper.optimizer)
 
+    def masters(self) -> dict[Tensor, Tensor]:
+        """The more exact copies, if any, that the optimizers step in place of parameters."""
+        return {}
+
+    def state(self) -> dict[str, Any]:
+        """Whatever a resume on this layout needs, to round exactly as the unbroken run does."""
+        return {}
+
+    def before_loading(self) -> None:
+        """A checkpoint's weights are about to be assigned."""
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """They have been. `state` may be empty, or another backend's."""
+
     def clear(self) -> None:
         """Ends the window."""
         for parameter in self.parameters:

@@ -95,6 +95,8 @@ class Group:
         weighted_loss = 0.0 if weightless else self._runtime.scalar(loss.detach()) * self._runtime.scalar(weight)
         if isinstance(weight, Tensor):
             weighted_loss = torch.where(weight > 0, weighted_loss, 0)
+        if not self.window.is_open:
+            self.window.start = self._feed.cursors.positions(after=False)
         self.window.add(weight, weighted_loss)
         return [] if weightless else shield.hit
 
@@ -190,9 +192,11 @@ class Group:
             learning_rates=() if alone else self.replicas.learning_rates(),
             changed_buffers=[] if alone else self.replicas.changed_buffers(),
             orders=self._feed.orders,
+            wants_to_stop=self._peers.stop.heard_at is not None,
         )
         reports = self._peers.meet(self._call, report)
         totals.check_alike(reports)
+        self._peers.stop.agreed = any(each.wants_to_stop for each in reports)
         self.replicas.check_learning_rates([each.learning_rates for each in reports])
         if not self._config.find_unused_parameters:
             self._refuse_unused(reports)

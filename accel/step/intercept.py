@@ -32,6 +32,7 @@ class Interceptor:
         self.may_have_new_schedulers = True
         self.passes_through = False  # while the optimizers' own steps run, which may call these methods
         self._optimizers = optimizers
+        self._given = schedulers  # these are kept alive; those found later are not
         self._schedulers: list[weakref.ref[Any]] = []
         for optimizer in optimizers:
             # Bound methods, since a scheduler that is built later takes `step` apart.
@@ -54,6 +55,17 @@ class Interceptor:
 
     def schedulers(self) -> list[Any]:
         return [scheduler for reference in self._schedulers if (scheduler := reference()) is not None]
+
+    def outermost_schedulers(self) -> list[Any]:
+        """Those with a state of their own to save: not the parts of a SequentialLR, say."""
+        self.find_new_schedulers()
+        if len(self.schedulers()) > max(1, len(self._given)):
+            gc.collect()  # one that the script has replaced lingers until then
+        schedulers = self.schedulers()
+        held = (value for each in schedulers for value in vars(each).values())
+        parts = {id(part) for value in held for part in (value if isinstance(value, list | tuple) else [value])}
+        outermost = [each for each in schedulers if id(each) not in parts and hasattr(each, "state_dict")]
+        return sorted(outermost, key=lambda each: type(each).__name__)  # as late ones are found in no set order
 
     def undo(self) -> None:
         for optimizer in self._optimizers:
@@ -159,12 +171,25 @@ class _SchedulerStep(StandIn):
     def __init__(self, interceptor: Interceptor, scheduler: Any) -> None:
         super().__init__(scheduler.step)
         self.interceptor, self._scheduler = interceptor, scheduler
-        self.advanced_at = interceptor.owner.index
+        self._advanced_at = interceptor.owner.index
+        self._streak = 0  # advances, without arguments, that each came one update after the last
+
+    def pace(self) -> dict[str, int]:
+        return {"advanced_at": self._advanced_at, "streak": self._streak}
+
+    def resume(self, advanced_at: int, streak: int) -> None:
+        """A save between optimizer_step() and a per-update scheduler.step() has cut that step off: it is made now."""
+        self._advanced_at, self._streak, index = advanced_at, streak, self.interceptor.owner.index
+        if advanced_at == index - 1 and streak >= max(1, min(2, advanced_at)):
+            self()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         interceptor = self.interceptor
-        is_due, self.advanced_at = self.advanced_at != interceptor.owner.index, interceptor.owner.index
-        if not (is_due or torch_private.is_initialising(self._scheduler)):
+        updates = interceptor.owner.index - self._advanced_at
+        if updates:
+            self._streak = self._streak + 1 if updates == 1 and not (args or kwargs) else 0
+        self._advanced_at = interceptor.owner.index
+        if not (updates or torch_private.is_initialising(self._scheduler)):
             return None
         expected = interceptor.may_have_new_schedulers
         result = self.original(*args, **kwargs)

@@ -84,5 +84,12 @@ class LossScale:
         elif self.good_updates >= self._config.loss_scale_growth_interval:
             self.value, self.good_updates = self._bounded(self.value * 2), 0
 
+    def state(self) -> dict[str, Any]:
+        return {"value": self.value if self.is_dynamic else None, "good_updates": self.good_updates}
+
+    def restore(self, value: float | None, good_updates: int) -> None:
+        if self.is_dynamic and value is not None:
+            self.value, self.good_updates = self._bounded(value), good_updates
+
     def _bounded(self, value: float) -> float:
         return min(max(value, self._config.min_loss_scale), self._config.max_loss_scale)

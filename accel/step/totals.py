@@ -22,6 +22,7 @@ class Report(NamedTuple):
     learning_rates: tuple[float, ...]
     changed_buffers: list[str]
     orders: dict[object, object]
+    wants_to_stop: bool
 
 
 def on_host(value: Scalar) -> float | None:

@@ -1,9 +1,10 @@
 """The micro-batches that make one update, and what `optimizer_step` says about them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from accel.data.position import Cursor, Position
 from accel.tensors import Scalar
 
 
@@ -28,6 +29,7 @@ class Step:
 class Window:
     """This process's sums since the last update."""
 
+    start: dict[Cursor, Position] = field(default_factory=dict)  # where the loaders were as it opened
     micro_batches: int = 0  # those that have ended
     weight: Scalar = 0.0
     weighted_loss: Scalar = 0.0

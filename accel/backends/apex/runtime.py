@@ -129,12 +129,22 @@ class _AmpEngine(_ApexDDPEngine):
             else:  # what the script left alone keeps its fp32 digits
                 master.grad = torch.where(edited == shown, master.grad, edited.float())
 
-    @torch.no_grad()
     def step(self, factor: float | Tensor) -> None:
+        self.masters()
+        super().step(factor)
+        self.restore({})
+
+    @torch.no_grad()
+    def masters(self) -> dict[Tensor, Tensor]:
         for parameter, master in self._masters.items():
             if torch_private.version(parameter) != self._versions[parameter]:  # loaded weights, which amp would undo
                 master.copy_(parameter)
-        super().step(factor)
+        return self._masters
+
+    def before_loading(self) -> None:
+        self._amp.start()  # or the masters would be made later, from rounded weights
+
+    def restore(self, state: dict[str, Any]) -> None:
         self._versions = {parameter: torch_private.version(parameter) for parameter in self._masters}
 
     def clear(self) -> None:

@@ -110,6 +110,12 @@ class XLARuntime(Runtime):
     def seed_device(self, seed: int) -> None:
         torch_xla.manual_seed(seed % 2**63)
 
+    def rng_state(self) -> Any:
+        return xm.get_rng_state()
+
+    def set_rng_state(self, state: Any) -> None:
+        xm.set_rng_state(state)
+
     def exchange(self, call: str, message: bytes, timeout: float) -> list[bytes]:
         return self.link.exchange(call, message, timeout)
 

@@ -1,0 +1,210 @@
+"""Saving and loading, with all processes. One process touches the files, so hosts need not share a file system."""
+
+import atexit
+import functools
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from accel.checkpoint import codec, format, store, weights
+from accel.checkpoint.format import STATE_TENSORS, Content, DamagedError
+from accel.checkpoint.state import Run
+from accel.errors import AccelError
+from accel.tensors import copy_to_cpu, leaves, map_tensors
+
+T = TypeVar("T")
+
+
+class Checkpointer:
+    def __init__(self, run: Run) -> None:
+        self.run, self._peers = run, run.peers
+        self._next_sequence = 1
+        self._writer: threading.Thread | None = None
+        self._write_failure: BaseException | None = None
+
+    def register(self, name: str, obj: Any) -> None:
+        if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
+            raise AccelError(
+                f"register() needs state_dict and load_state_dict on '{name}'. Put plain values in extra=."
+            )
+        if self.run.registered.setdefault(name, obj) is not obj:
+            raise AccelError(f"Something else is already registered as '{name}'. Choose another name.")
+
+    def save(
+        self, directory: Path, keep: int | None, extra: Mapping[str, Any] | None, blocking: bool, name: str | None
+    ) -> Path:
+        if keep is not None and not (isinstance(keep, int) and keep >= 1):
+            raise AccelError(f"save() got keep={keep!r}. Give 1 or more, or None to keep all.")
+        if extra is not None and not isinstance(extra, Mapping):
+            raise AccelError(f"save() needs a mapping as extra, not a {type(extra).__name__}.")
+        if name is not None:
+            store.check_name(name)
+        self._peers.together("save()", self.wait)
+        random_state = self.run.randomness.state()
+        self.run.randomness.seed("save()")
+        processes = self._peers.collect("save()", self._peers.together("save()", self.run.own_state))
+        self.run.groups.align("save()")
+        self._peers.runtime.sync()
+
+        def write() -> Path:
+            content = self.run.capture(processes, dict(extra or {}))
+            target, sequence = _on_disk(
+                directory, lambda: store.plan(directory, content.step, name, self._next_sequence)
+            )
+
+            def commit() -> None:
+                _on_disk(target, lambda: store.commit(target, content, sequence, keep))
+
+            if blocking:
+                commit()
+            else:
+                content.tensors = copy_to_cpu(content.tensors)
+                self._write_in_background(commit)
+            return target
+
+        path = self._peers.together("save()", write if self._peers.rank == 0 else lambda: None)
+        self.run.randomness.set_state(random_state)  # a run that saves must draw as one that does not
+        written: Path = self._peers.meet("save()", path)[0]  # type: ignore[assignment]
+        return written
+
+    def load(self, path: Path) -> dict[str, Any] | None:
+        found = self._find("load()", path)
+        if found is None:
+            return None
+        entry, content = found
+        self._next_sequence = entry.sequence + 1
+        return self.run.restore(content, entry.path)
+
+    def load_weights(self, model: nn.Module, path: Path, strict: bool) -> weights.LoadedKeys:
+        call, is_main = "load_weights()", self._peers.rank == 0
+        if self._peers.meet(call, path.is_file())[0]:
+            read = functools.partial(_on_disk, path, lambda: weights.read_weights_file(path), "read")
+            options = [self._share(call, self._peers.together(call, read if is_main else dict), 0)]
+        elif found := self._find(call, path):
+            content = found[1]
+            rests = codec.decode(content.state["models"], content.tensors[STATE_TENSORS].__getitem__)
+            options = [content.tensors[format.model_file(number)] | rest for number, rest in enumerate(rests)]
+        else:
+            raise AccelError(f"There are no weights at {path}. Give a checkpoint, a directory of them, or a file.")
+        chosen = weights.without_wrappers(self._best_fit(model, options or [{}]), model)
+        advice = "Check the file, or pass strict=False if only keys are missing or unexpected."
+        keys = weights.compare(model, chosen, strict=strict, source=path, advice=advice)
+        weights.assign(model, chosen)
+        return keys
+
+    def wait(self) -> None:
+        """Waits for a background save, and raises its failure."""
+        if self._writer is not None:
+            self._writer.join()
+            self._writer = None
+            atexit.unregister(self._wait_at_exit)
+        failure, self._write_failure = self._write_failure, None
+        if failure is not None:
+            raise AccelError(f"An earlier save with blocking=False failed. {failure}") from failure
+
+    def _write_in_background(self, commit: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                commit()
+            except BaseException as failure:
+                self._write_failure = failure
+
+        self._writer = threading.Thread(target=run, name="accel-save")
+        self._writer.start()
+        atexit.register(self._wait_at_exit)
+
+    def _wait_at_exit(self) -> None:
+        try:
+            self.wait()
+        except AccelError as error:  # raised here, it would leave the exit status at 0
+            print(f"accel: {error}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(1)
+
+    def _find(self, call: str, path: Path) -> tuple[store.Entry, Content] | None:
+        """The newest whole checkpoint that any host has: after a restart, rank 0 may be on another."""
+        peers = self._peers
+        peers.together(call, self.wait)
+        looks = peers.rank == 0 or peers.runtime.ranks.local_rank == 0
+        listed = peers.together(call, lambda: _on_disk(path, lambda: store.entries(path), "read") if looks else [])
+        readers: dict[store.Entry, int] = {}
+        for rank, entries in enumerate(peers.meet(call, listed)):
+            readers |= {entry: rank for entry in entries if entry not in readers}
+        # Snapshots are for when there is nothing else: to fall back on "initial" would be a fresh start in silence.
+        candidates = sorted([entry for entry in readers if entry.is_numbered] or readers, reverse=True)
+        faults: list[str] = []
+        for entry in candidates:
+            outcome = peers.together(call, functools.partial(_read, entry.path, peers.rank == readers[entry]))
+            fault = peers.meet(call, outcome if isinstance(outcome, str) else None)[readers[entry]]
+            if fault is None:
+                for each in faults if peers.rank == 0 else ():
+                    warnings.warn(f"Passing over a damaged checkpoint, {each}.", stacklevel=4)
+                return entry, self._share(call, outcome, readers[entry])
+            faults.append(f"{entry.path}: {fault}")
+        if faults:
+            raise AccelError(
+                f"Every checkpoint at {path} is damaged ({'; '.join(faults[:5])}). "
+                "Restore one from a backup, or move them away to start afresh."
+            )
+        return None
+
+    def _share(self, call: str, value: Any, source: int) -> Any:
+        """Like `broadcast`, but sends the tensors one by one, so that nothing is copied to be pickled."""
+        if self._peers.count == 1:
+            return value
+        is_source = self._peers.rank == source
+
+        def outline(tensor: Tensor) -> Any:
+            return _Blank((tensor.shape, tensor.dtype)) if tensor.layout == torch.strided else tensor
+
+        sent = self._peers.meet(call, map_tensors(outline, value) if is_source else None)[source]
+        if not is_source:
+            value = map_tensors(
+                lambda tensor: tensor, sent, lambda leaf: leaf.make() if isinstance(leaf, _Blank) else leaf
+            )
+        for tensor in leaves(value):
+            if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
+                self._peers.runtime.broadcast(call, [tensor], source)
+        return value
+
+    def _best_fit(self, model: nn.Module, options: list[dict[str, Any]]) -> dict[str, Any]:
+        """Of a checkpoint's models, the one that this model was set up as, or else the one most like it."""
+        models = self.run.groups.models
+        if model in models and len(models) == len(options):
+            return options[models.index(model)]
+        own = {(weights.plain_key(key), getattr(value, "shape", None)) for key, value in model.state_dict().items()}
+        return max(options, key=lambda each: sum((key, getattr(v, "shape", None)) in own for key, v in each.items()))
+
+
+class _Blank:
+    def __init__(self, layout: tuple[torch.Size, torch.dtype]) -> None:
+        self._layout = layout
+
+    def make(self) -> Tensor:
+        return torch.empty(self._layout[0], dtype=self._layout[1], device="cpu")
+
+
+def _read(path: Path, is_reader: bool) -> Content | str | None:
+    """The content, or what is wrong with it."""
+    try:
+        return _on_disk(path, lambda: format.read(path), "read") if is_reader else None
+    except DamagedError as damage:
+        return str(damage)
+
+
+def _on_disk(path: Path, action: Callable[[], T], verb: str = "write") -> T:
+    try:
+        return action()
+    except OSError as error:
+        kept = " Earlier checkpoints are untouched." * (verb == "write")
+        raise AccelError(
+            f"Cannot {verb} {path}: {error.strerror or error}.{kept} "
+            "Check the disk's space, the path and its permissions."
+        ) from error

@@ -1,0 +1,88 @@
+"""A model's weights under its plain keys, and reading them from files that others wrote."""
+
+import argparse
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from accel.checkpoint import tensor_file
+from accel.errors import AccelError
+
+
+class LoadedKeys(NamedTuple):
+    missing_keys: list[str]  # the model's, which keep their values
+    unexpected_keys: list[str]  # the file's, which were not used
+
+
+def plain_key(key: str) -> str:
+    """Without the level that `torch.compile` adds, at any depth."""
+    return ".".join(part for part in key.split(".") if part != "_orig_mod")
+
+
+def read_weights_file(path: Path) -> dict[str, Any]:
+    with open(path, "rb") as file:
+        is_safetensors = file.read(9)[8:] == b"{"
+    try:
+        if is_safetensors:
+            return dict(tensor_file.read(path))
+        with torch.serialization.safe_globals([argparse.Namespace]):  # scripts often save their arguments
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise AccelError(
+                f"{path} holds objects that only running its code could rebuild. "
+                "If you trust it, load it yourself and save its state_dict alone."
+            ) from None
+        raise AccelError(f"{path} is damaged, or is neither safetensors nor a torch.save file.") from error
+    for key in ("model", "state_dict", "model_state_dict"):
+        if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
+            content = content[key]
+    if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
+        raise AccelError(f"{path} holds no state_dict, either bare or under the key 'model'.")
+    return {str(key): value for key, value in content.items()}
+
+
+def without_wrappers(weights: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+    """Takes off DDP's `module.` only where that fits better, since a model may have a child of that name."""
+    own = {plain_key(key) for key in model.state_dict()}
+    best = {plain_key(key): value for key, value in weights.items()}
+    while all(key.startswith("module.") for key in best):
+        stripped = {key.removeprefix("module."): value for key, value in best.items()}
+        if len(own & best.keys()) >= max(1, len(own & stripped.keys())):
+            break
+        best = stripped
+    return best
+
+
+def compare(model: nn.Module, weights: Mapping[str, Any], *, strict: bool, source: object, advice: str) -> LoadedKeys:
+    """Raises, before anything is changed, if the weights do not fit."""
+    own = {plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
+    loaded = {id(value) for key, value in own.items() if key in weights}  # files often hold a tied weight once
+    keys = LoadedKeys(
+        [key for key, value in own.items() if id(value) not in loaded], [key for key in weights if key not in own]
+    )
+    shapes = [
+        f"{key} is {tuple(weights[key].shape)} there and {tuple(value.shape)} here"
+        for key, value in own.items()
+        if isinstance(value, Tensor) and isinstance(weights.get(key), Tensor) and weights[key].shape != value.shape
+    ]
+    faults = {"shapes differ": shapes} | ({"missing": keys[0], "unexpected": keys[1]} if strict else {})
+    if any(faults.values()):
+        listed = (f"{kind}: {', '.join(each[:4])}{' ...' * (len(each) > 4)}" for kind, each in faults.items() if each)
+        raise AccelError(f"The weights in {source} do not fit the model ({'; '.join(listed)}). {advice}")
+    return keys
+
+
+def assign(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    state = model.state_dict()  # it carries the metadata that tells layers their version
+    for key in list(state):
+        if plain_key(key) in weights:
+            state[key] = weights[plain_key(key)]
+        else:
+            del state[key]
+    model.load_state_dict(state, strict=False)

@@ -1,0 +1,109 @@
+"""Where each loader is, in terms that hold for any number of processes."""
+
+import dataclasses
+import itertools
+import warnings
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from accel.errors import AccelError
+
+
+@dataclass(frozen=True)
+class Position:
+    epoch: int
+    batches: int = 0  # dealt so far in this epoch, over all processes
+    done: bool = False  # every batch is dealt, but the loop has not ended
+    stream: Any = None  # the stream's own state_dict at this point, if it has one
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a position depends on."""
+
+    length: int | None  # of the dataset, or else of the loader
+    batch_size: int | None
+    shards: int | None  # the process count, for a loader that splits the data itself
+
+
+class Cursor:
+    """One loader's positions before and after its current batch. Between batches they are the same."""
+
+    def __init__(self, role: str, shape: Shape) -> None:
+        self.role, self.shape = role, shape
+        self.move_to(Position(0))
+
+    def move_to(self, position: Position, *, resumes: bool = False) -> None:
+        self.before = self.after = position
+        self.resumes = resumes  # the next loop goes on from here, where it would restart the epoch
+
+    def fitted(self, saved: dict[str, Any]) -> Position:
+        """A saved position, for this loader as it is now."""
+        position, then, now = Position(**saved["position"]), Shape(**saved["shape"]), self.shape
+        if then.length != now.length and then.shards == now.shards:
+            raise AccelError(
+                f"The checkpoint's {self.role} loader had a dataset of length {then.length}, and this one has "
+                f"{now.length}. Resume with the same data, or start from the weights alone with load_weights()."
+            )
+        if position.done or not position.batches:
+            return dataclasses.replace(position, stream=None)
+        if then.shards != now.shards:
+            warnings.warn(
+                f"The data was split by its own loader over {then.shards} processes, and now over {now.shards}, "
+                f"so epoch {position.epoch} starts again from its beginning.",
+                stacklevel=2,
+            )
+            return Position(position.epoch)
+        if then.batch_size == now.batch_size:
+            return position
+        samples = position.batches * (then.batch_size or 0)
+        if not samples or not now.batch_size or samples % (now.batch_size * (now.shards or 1)):
+            raise AccelError(
+                f"The checkpoint stopped after {position.batches} batches of size {then.batch_size}, which is no whole "
+                f"number of batches of size {now.batch_size}. Resume with the old batch size, or one that divides."
+            )
+        return dataclasses.replace(position, batches=samples // now.batch_size)
+
+
+class Cursors:
+    """Those of all loaders that are alive. A checkpoint's go to them by role, in the order of set-up."""
+
+    def __init__(self) -> None:
+        self._alive: weakref.WeakValueDictionary[int, Cursor] = weakref.WeakValueDictionary()
+        self._numbers = itertools.count()
+        self._waiting: list[dict[str, Any]] = []  # loaded before their loaders were set up
+
+    def add(self, role: str, shape: Shape) -> Cursor:
+        cursor = self._alive[next(self._numbers)] = Cursor(role, shape)
+        for saved in self._waiting:
+            if saved["role"] == role:
+                self._waiting.remove(saved)
+                cursor.move_to(cursor.fitted(saved), resumes=True)
+                break
+        return cursor
+
+    def positions(self, *, after: bool) -> dict[Cursor, Position]:
+        return {cursor: cursor.after if after else cursor.before for cursor in self._alive.values()}
+
+    def state(self, positions: dict[Cursor, Position]) -> list[dict[str, Any]]:
+        live = [
+            {"role": cursor.role, "shape": vars(cursor.shape), "position": vars(positions.get(cursor, cursor.before))}
+            for cursor in self._alive.values()
+            if cursor.role != "evaluation"
+        ]
+        return [*live, *self._waiting]
+
+    def plan_restore(self, state: list[dict[str, Any]]) -> tuple[dict[Cursor, Position], list[dict[str, Any]]]:
+        """Changes nothing yet, since it may raise."""
+        waiting, moves = list(state), {}
+        for cursor in self._alive.values():
+            if saved := next((each for each in waiting if each["role"] == cursor.role), None):
+                waiting = [each for each in waiting if each is not saved]
+                moves[cursor] = cursor.fitted(saved)
+        return moves, waiting
+
+    def restore(self, moves: dict[Cursor, Position], waiting: list[dict[str, Any]]) -> None:
+        self._waiting = waiting
+        for cursor, position in moves.items():
+            cursor.move_to(position, resumes=True)

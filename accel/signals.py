@@ -1,0 +1,66 @@
+"""Turns SIGTERM, SIGINT and SIGUSR1 into a wish to stop, and keeps them from killing a loader's workers first."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from accel.errors import ConfigError
+
+_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+CAN_SHELTER = hasattr(signal, "sigwaitinfo")
+
+
+class StopRequest:
+    def __init__(self, listen: bool) -> None:
+        self.heard_at: float | None = None  # by this process
+        self.agreed = False  # by all, as a window closed
+        if listen and threading.current_thread() is not threading.main_thread():
+            raise ConfigError("handle_signals works only in the main thread. Make the accelerator there.")
+        self._earlier = {number: signal.signal(number, self._hear) for number in _SIGNALS} if listen else {}
+
+    def close(self) -> None:
+        for number, handler in self._earlier.items():
+            if signal.getsignal(number) == self._hear and threading.current_thread() is threading.main_thread():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _hear(self, number: int, _: object) -> None:
+        if self.heard_at is None:
+            self.heard_at = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self.heard_at > 1:  # not just the launcher's echo
+            raise KeyboardInterrupt
+
+
+@contextmanager
+def held_back(active: bool) -> Iterator[None]:
+    """Workers started inside are born with the signals blocked, until `Sheltered` takes over."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS) if active else None
+    try:
+        yield
+    finally:
+        if earlier is not None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+class Sheltered:
+    """A `worker_init_fn` for a worker that outlives a signal to the whole job, but still obeys its parent's."""
+
+    def __init__(self, own: Callable[[int], Any] | None) -> None:
+        self._own: Callable[[int], Any] | None = own._own if isinstance(own, Sheltered) else own
+
+    def __call__(self, worker: int) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        threading.Thread(target=_exit_when_parent_says, daemon=True).start()
+        if self._own is not None:
+            self._own(worker)
+
+
+def _exit_when_parent_says() -> None:
+    parent = multiprocessing.parent_process()
+    while parent is not None:
+        if signal.sigwaitinfo(_SIGNALS).si_pid == parent.pid:
+            os._exit(0)
