@@ -1,5 +1,6 @@
 """One PyTorch training script for every backend: change one key, get the same run."""
 
+from accel import optim, runner
 from accel.accelerator import Accelerator
 from accel.backends import get_accelerator
 from accel.backends.apex import ApexDDPAccelerator
@@ -9,6 +10,7 @@ from accel.backends.xla import XLAAccelerator
 from accel.config import Config
 from accel.errors import AccelError, BackendUnavailableError, ConfigError
 from accel.launcher import launch
+from accel.runner import Runner
 from accel.step import Step
 
 __all__ = [
@@ -20,8 +22,11 @@ __all__ = [
     "Config",
     "ConfigError",
     "NativeDDPAccelerator",
+    "Runner",
     "Step",
     "XLAAccelerator",
     "get_accelerator",
     "launch",
+    "optim",
+    "runner",
 ]

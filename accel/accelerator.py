@@ -179,6 +179,10 @@ class Accelerator(ABC):
         moved: T = to_device(batch, self._runtime)
         return moved
 
+    def peak_memory(self) -> int | None:
+        """The most bytes that this process has had in use on its device, if the device says."""
+        return self._runtime.peak_memory()
+
     # Between processes
 
     def reduce(self, value: Any, op: str = "mean", *, weight: float | Tensor | None = None) -> Any:

@@ -117,7 +117,6 @@ class Peers:
         if self.count > 1:
             dense = [tensor for tensor in tensors.values() if tensor.layout == torch.strided]
             self.runtime.broadcast(call, dense, source)
-            torch.autograd.graph.increment_version([tensor for tensor in dense if tensor.requires_grad])
 
     def collect(self, call: str, value: T) -> list[T]:
         """Like `meet`, for values that hold tensors: those arrive detached, and on the device if they left from it."""

@@ -39,6 +39,10 @@ class Runtime(ABC):
         """What is really in use, for the start line."""
         return [f"device {self.device}"]
 
+    @abstractmethod
+    def peak_memory(self) -> int | None:
+        """The most bytes that this process has had in use on its device, if the device says."""
+
     # Placing
 
     def resolve_precision(self, precision: str) -> str:

@@ -22,6 +22,8 @@ class StopRequest:
         if listen and threading.current_thread() is not threading.main_thread():
             raise ConfigError("handle_signals works only in the main thread. Make the accelerator there.")
         self._earlier = {number: signal.signal(number, self._hear) for number in _SIGNALS} if listen else {}
+        if listen and hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.close)  # or the script's own children would ignore terminate()
 
     def close(self) -> None:
         for number, handler in self._earlier.items():

@@ -63,6 +63,11 @@ def copy_to_cpu(value: Any) -> Any:
     return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Flat, and a view wherever `tensor` is contiguous. A lone element counts as that, whatever its stride."""
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 def join(parts: Sequence[Any]) -> Any:
     """Joins like parts end to end: tensors along their first axis, lists, and dicts or tuples of those."""
     first = parts[0]

@@ -59,6 +59,8 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="a text file (default: Python's own help text)")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--out", type=Path, help="a file for the weights, the validation loss and the sample")
+    parser.add_argument("--resume", type=Path, metavar="FOLDER", help="keep checkpoints here, and go on from the last")
+    parser.add_argument("--stop-at", type=float, metavar="SHARE", help="with --resume, stop this far in: 0.5, say")
     args = parser.parse_args()
     if args.data and not args.data.is_file():
         parser.error(f"there is no file at {args.data}")
@@ -72,7 +74,8 @@ def main() -> None:
     passages = torch.tensor([codes[character] for character in text]).unfold(0, CONTEXT + 1, CONTEXT)
     held_out = torch.arange(len(passages)) % 20 == 0
 
-    acc = accel.get_accelerator({"backend": "cpu", "seed": 0, "global_batch_size": 32, "clip_grad_norm": 1.0})
+    config = {"backend": "cpu", "seed": 0, "global_batch_size": 32, "clip_grad_norm": 1.0}
+    acc = accel.get_accelerator(config, handle_signals=bool(args.resume))
     train_loader = acc.set_up_loader(DataLoader(passages[~held_out], batch_size=16, shuffle=True))
     val_loader = acc.set_up_loader(DataLoader(passages[held_out], batch_size=64), train=False)
     updates = args.epochs * train_loader.updates_per_epoch
@@ -83,6 +86,8 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=6e-3, eps=1e-5)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: min((done + 1) / 30, 1 - done / updates))
     model, optimizer, scheduler = acc.set_up(model, optimizer, scheduler)
+    if args.resume:
+        acc.load(args.resume)
 
     for _ in range(train_loader.epoch, args.epochs):
         for batch in train_loader:
@@ -91,6 +96,11 @@ def main() -> None:
             scheduler.step()
             if step and acc.is_main and (step.index % 100 == 0 or step.index == updates):
                 print(f"update {step.index:4}/{updates}  loss {step.loss:.4f}", flush=True)
+            stops = acc.should_stop or step.index == round((args.stop_at or 2) * updates)
+            if step and args.resume and (stops or step.index % 100 == 0):
+                path = acc.save(args.resume, keep=2)
+                if stops:
+                    return print(f"stopped, with {path.name} saved") if acc.is_main else None
 
     model.eval()
     with torch.no_grad():

@@ -1,4 +1,7 @@
-"""`make demo`: runs char_lm.py on two backends and compares the results. Arguments are passed on to it."""
+"""`make demo`: runs char_lm.py on two backends and compares the results. Other arguments are passed on to it.
+
+With --resume, the second run starts on one process, stops half-way, and resumes on two.
+"""
 
 import subprocess
 import sys
@@ -11,18 +14,23 @@ import torch
 SCRIPT = Path(__file__).with_name("char_lm.py")
 
 
-def train(backend: str, processes: int, out: Path) -> dict:
+def train(backend: str, processes: int, *options: object) -> None:
     launcher = ["run", "--nproc", str(processes), "--set", f"backend={backend}"]
     print(f"\n$ accel {' '.join(launcher)} examples/{SCRIPT.name}", flush=True)
-    status = subprocess.call([sys.executable, "-m", "accel", *launcher, SCRIPT, "--out", out, *sys.argv[1:]])
-    if status:
+    passed_on = [argument for argument in sys.argv[1:] if argument != "--resume"]
+    if status := subprocess.call([sys.executable, "-m", "accel", *launcher, SCRIPT, *map(str, options), *passed_on]):
         sys.exit(status)
-    return torch.load(out, weights_only=True)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        one, two = train("cpu", 1, Path(folder, "cpu.pt")), train("ddp", 2, Path(folder, "ddp.pt"))
+        results = Path(folder, "cpu.pt"), Path(folder, "ddp.pt")
+        resume = ["--resume", Path(folder, "checkpoints")] if "--resume" in sys.argv else []
+        train("cpu", 1, "--out", results[0])
+        if resume:
+            train("cpu", 1, *resume, "--stop-at", 0.5)
+        train("ddp", 2, *resume, "--out", results[1])
+        one, two = (torch.load(result, weights_only=True) for result in results)
     difference = max((one["model"][name] - weight).abs().max() for name, weight in two["model"].items())
     print(f"\nvalidation loss, cpu on 1 process:    {one['val_loss']:.6f}")
     print(f"validation loss, ddp on 2 processes:  {two['val_loss']:.6f}")

@@ -91,6 +91,8 @@ def test_o2_steps_and_clips_master_weights(make):
     for _ in range(8):  # each step alone is too small for an fp16 weight of 1
         optimizer.zero_grad(set_to_none=True)
         (step,) = feed(acc, loss_of, 4)
+        with torch.no_grad():
+            model.weight.clamp_(-2, 2)
     assert (model.weight.item(), float(step)) == (1 - 2**-10, 4)
 
 
@@ -106,6 +108,9 @@ def test_o2_keeps_weights_that_are_loaded_or_edited_later(make):
     model.weight.grad.mul_(2)
     acc.optimizer_step()
     assert model.weight.item() == 4
+    model.weight.data.clamp_(-1, 1)
+    feed(acc, loss_of, 1)
+    assert model.weight.item() == 0
 
 
 @on_apex

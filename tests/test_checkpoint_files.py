@@ -48,14 +48,14 @@ def test_rotation_spares_snapshots_and_other_peoples_files(acc, tmp_path):
     acc.save(directory, name="initial", keep=1)
     assert acc.load(directory) == {}
     (first,) = save_steps(acc, directory, 1)
-    for foreign in ("notes.txt", "ckpt-old/model.safetensors", "logs/manifest.json", first / "plot.png"):
+    for foreign in ("notes.txt", "ckpt-old/model.safetensors", "logs/manifest.json", first / "model-16.safetensors"):
         (directory / foreign).parent.mkdir(exist_ok=True)
         (directory / foreign).write_text("mine")
     save_steps(acc, directory, 3, keep=2)
     save_steps(acc, directory, 2, name="best")
 
     (left,) = directory.glob("left-from-ckpt-000002-step-1-*")
-    assert names(left) == ["plot.png"]
+    assert names(left) == ["model-16.safetensors"]
     kept = ["ckpt-000004-step-3", "ckpt-000005-step-4"]
     assert names(directory) == ["best", *kept, "ckpt-old", "initial", left.name, "logs", "notes.txt"]
     assert [acc.load(directory / name) for name in ("", "best", kept[0], "initial")] == [
@@ -97,6 +97,15 @@ def test_a_damaged_checkpoint_is_passed_over(acc, tmp_path, capsys, file, damage
     for path in (tmp_path, older):
         with pytest.raises(AccelError, match=r"Every checkpoint .* is damaged"):
             acc.load(path)
+
+
+def test_a_checkpoint_seen_to_be_damaged_does_not_push_out_a_whole_one(acc, tmp_path):
+    older, newer = save_steps(acc, tmp_path, 2)
+    flip_a_bit(newer / "model.safetensors")
+    with pytest.warns(UserWarning, match="damaged"):
+        acc.load(tmp_path)
+    acc.save(tmp_path, keep=2)
+    assert older.exists()
 
 
 def test_a_newer_version_is_refused_by_name_and_never_rotated(acc, tmp_path):

@@ -1,6 +1,7 @@
 """Exact resume, on the same layout and on any other."""
 
 import collections
+import itertools
 import random
 
 import numpy
@@ -11,7 +12,7 @@ from pool import ALL_BACKENDS, BACKENDS, on
 from test_same_run import Augmented
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 from toys import Toy, feed, gap, mlp, near, toy
 
 from accel import AccelError
@@ -229,11 +230,12 @@ def test_everything_that_was_set_up_is_restored(make, tmp_path):
         "path": tmp_path,
         "c": collections.Counter("aab"),
     }
-    acc.save(tmp_path, extra=extra | {"t": torch.ones(2, dtype=torch.complex64)})
+    odd = {"t": torch.ones(2, dtype=torch.complex64), "s": torch.ones(1, 5)[:, 0], "d": collections.defaultdict(list)}
+    acc.save(tmp_path, extra=extra | odd)
     expected = go(batches)
     acc, side, go = build(2)
     loaded = acc.load(tmp_path)
-    assert loaded.pop("t").tolist() == [1, 1]
+    assert (loaded.pop("t").tolist(), loaded.pop("s").tolist(), loaded.pop("d")["new"]) == ([1, 1], [1], [])
     assert (loaded, type(loaded["c"]), type(loaded["a"])) == (extra, collections.Counter, numpy.float64)
     assert go(iter(side)) == expected
 
@@ -277,6 +279,7 @@ def test_hosts_need_not_share_a_file_system(make, tmp_path):
         feed(acc, model, 1)
         assert acc.load(tmp_path / f"host-{host}") == {}
         assert model.w.item() == -3
+    assert acc.load(tmp_path / f"host-{acc.rank}" / "ckpt-000001-step-1") == {}
 
 
 @on(1, backends=ALL_BACKENDS)
@@ -290,3 +293,88 @@ def test_the_devices_generator_resumes_in_a_loop_with_no_loader(make, tmp_path):
             getattr(acc, action)(tmp_path)
         draws.append(torch.rand(3, device=acc.device).tolist())
     assert draws[0] == draws[1] == draws[2]
+
+
+class Chapters(ResumableNumbers):
+    """Each pass gives the next ten's numbers."""
+
+    chapter = 0
+
+    def __iter__(self):
+        yield from (10 * self.chapter + value for value in super().__iter__())
+        self.chapter += 1
+
+    def state_dict(self):
+        return {"place": self.place, "chapter": self.chapter}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@on(1, 2, backends=["cpu"])
+def test_a_streams_state_carries_over_an_epochs_end(make, tmp_path):
+    acc = make()
+    loader = acc.set_up_loader(DataLoader(Chapters([1, 2])))
+    for _ in loader:
+        acc.save(tmp_path / "on the last batch")
+    acc.save(tmp_path / "after the loop")
+    for name in ("on the last batch", "after the loop"):
+        acc = make()
+        loader = acc.set_up_loader(DataLoader(Chapters([1, 2])))
+        acc.load(tmp_path / name)
+        assert acc.gather([x.item() for _ in range(loader.epoch, 2) for x in loader]) == [11, 12]
+
+
+@on(1, backends=["cpu"])
+def test_a_peek_keeps_the_position_and_a_load_inside_the_loop_rolls_back(make, tmp_path):
+    acc, seen = make(), []
+    model, _ = toy(acc)
+    loader = acc.set_up_loader(DataLoader(Counting(5)))
+    for x in loader:
+        feed(acc, model, x)
+        seen.append(x.item())
+        if seen == [1, 2]:
+            acc.save(tmp_path)
+        if seen == [1, 2, 3, 4]:
+            acc.load(tmp_path)
+    assert (seen, model.w.item(), loader.epoch) == ([1, 2, 3, 4, 3, 4, 5], -15, 1)
+    acc.load(tmp_path)
+    assert next(iter(loader)).item() == 3
+    assert [x.item() for x in loader] == [3, 4, 5]
+
+
+@on(1, backends=["cpu"])
+def test_an_epoch_that_the_script_cuts_short_is_not_continued_in_the_next(make, tmp_path):
+    def epoch(number, action):
+        acc, sampler = make(), DistributedSampler(range(8), 1, 0)
+        loader = acc.set_up_loader(DataLoader(range(8), sampler=sampler))
+        if action == "load":
+            acc.load(tmp_path)
+        sampler.set_epoch(number)
+        seen = [x.item() for x in itertools.islice(loader, 3)]
+        if action == "save":
+            acc.save(tmp_path)
+        return seen
+
+    epoch(0, "save")
+    assert epoch(1, "load") == epoch(1, None)
+
+
+@on(1, backends=["cpu"])
+def test_state_follows_names_and_optimizers_not_order(make, tmp_path):
+    def build(order):
+        acc, model = make(), nn.ModuleList([Toy(), Toy(), Toy()])
+        optimizers = [
+            torch.optim.SGD([model[0].w, model[1].w][::order], 1, momentum=0.5),
+            torch.optim.SGD([model[2].w], 8),
+        ]
+        acc.set_up(model, optimizers)
+        return acc, model, [lr_scheduler.ExponentialLR(each, 0.5) for each in optimizers[::order]][::order]
+
+    acc, model, _ = build(1)
+    feed(acc, lambda x: model[0](2) + model[1](4), 0)
+    acc.save(tmp_path)
+    acc, model, schedulers = build(-1)
+    acc.load(tmp_path)
+    feed(acc, lambda x: model[0](0) + model[1](0), 0)
+    assert ([part.w.item() for part in model[:2]], [each.base_lrs for each in schedulers]) == ([-3, -6], [[1], [8]])

@@ -1,6 +1,7 @@
 """Kills, signals, missing processes and vanished hosts. Each ends in a clear error or a correct run."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from jobs import ACCEL, finish, run, script, started, wait_until
 from pool import on
 from toys import feed, gap, toy
 
+import accel
 from accel import AccelError
 
 TRAIN = """
@@ -228,3 +230,11 @@ def test_a_host_that_vanishes(hosts, tmp_path):
     assert "backward_step() on rank 0 gave up after 12." in with_store
     assert "rank 1 did not make this call" in with_store
     assert "which rank 0 or its launcher serves, does not answer" in without_store
+
+
+def test_the_scripts_own_children_still_obey_sigterm():
+    with accel.get_accelerator("cpu", handle_signals=True):
+        child = multiprocessing.get_context("fork").Process(target=lambda: signal.raise_signal(signal.SIGTERM))
+        child.start()
+        child.join(60)
+    assert child.exitcode == -signal.SIGTERM

@@ -35,9 +35,12 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, source):
 
 def test_the_demo_gives_the_same_run_twice(tmp_path):
     (tmp_path / "text.txt").write_text("Change one key, and get the same run. " * 600)
-    out, _ = run(sys.executable, ROOT / "examples" / "demo.py", "--data", tmp_path / "text.txt", "--epochs", 2)
+    out, _ = run(
+        sys.executable, ROOT / "examples" / "demo.py", "--data", tmp_path / "text.txt", "--epochs", 2, "--resume"
+    )
     one, two, difference = map(float, re.findall(r"^(?:validation loss,|largest).*: +(\S+)$", out, re.MULTILINE))
     assert one == pytest.approx(two, abs=1e-5)
     assert two < 0.5
+    assert "stopped, with ckpt-000001-step-" in out
     assert difference < 1e-4
     assert "the same run" in " ".join(out.split("The model writes")[1].split())

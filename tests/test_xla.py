@@ -1,6 +1,7 @@
 """The xla backend, on real torch_xla with CPU devices: one, and four under SPMD. Run by `make test-xla`."""
 
 import importlib.util
+import itertools
 import sys
 import warnings
 
@@ -9,11 +10,13 @@ import torch
 import torch.nn.functional as F
 from jobs import ACCEL, run, script
 from pool import on
+from test_runner import classify
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from toys import feed, gap, mlp, near, samples, toy, train, train_plainly
 
-from accel import AccelError, ConfigError
+from accel import AccelError, ConfigError, Runner
+from accel.runner import Hook, Metrics, Progress
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs torch_xla: make test-xla")
 on_xla = on(1, backends=["xla", "xla-spmd"])
@@ -215,3 +218,18 @@ def test_collectives_between_two_real_replicas(tmp_path):
     """
     out, _ = run(sys.executable, script(tmp_path, replicas), env={"CPU_NUM_DEVICES": "2"})
     assert out.count("These replicas are threads of one process") == 2
+
+
+@on(1, backends=["xla"])
+def test_metrics_read_nothing_from_the_device_between_reports(make):
+    class Reads(Hook):
+        def on_update(self, runner):
+            reads.append(count("TransferFromDeviceTime"))
+
+    reads, model = [], mlp()
+    hooks = [Metrics(4, callback=id), Progress(enabled=False), Reads()]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    runner = Runner(make(on_nonfinite="ignore"), model, optimizer, step=classify, hooks=hooks)
+    next(model.parameters()).cpu()  # so that the counter exists
+    runner.fit(DataLoader(samples(32), batch_size=4), epochs=1)
+    assert [later > earlier for earlier, later in itertools.pairwise(reads)] == [0, 0, 1, 0, 0, 0, 1]

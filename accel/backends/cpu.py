@@ -1,6 +1,7 @@
 """The `cpu` backend: one process or many, with gradients summed once per update."""
 
 import atexit
+import sys
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -53,6 +54,13 @@ class CPURuntime(Runtime):
 
     def describe(self) -> list[str]:
         return [*super().describe(), *[f"over {self.transport}"] * (self.ranks.world_size > 1)]
+
+    def peak_memory(self) -> int | None:
+        if sys.platform == "win32":
+            return None
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def engine(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
         return Engine(peers, models, optimizers)

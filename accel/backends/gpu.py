@@ -13,6 +13,7 @@ from accel.backends.link import in_chunks
 from accel.config import Config
 from accel.errors import BackendUnavailableError
 from accel.ranks import Ranks
+from accel.tensors import as_bytes
 
 
 def gpus_for(config: Config) -> int:
@@ -63,6 +64,9 @@ class GPURuntime(CPURuntime):
             raise BackendUnavailableError(f"This GPU has no {precision}. Use precision: fp16 or mixed.")
         return super().resolve_precision(precision)
 
+    def peak_memory(self) -> int | None:
+        return torch.cuda.max_memory_allocated(self.device) if self.is_cuda else super().peak_memory()
+
     def to_device(self, tensor: Tensor) -> Tensor:
         if not (self.is_cuda and tensor.is_cpu and tensor.layout == torch.strided):
             return tensor.to(self.device)
@@ -92,7 +96,7 @@ class GPURuntime(CPURuntime):
         super().broadcast(call, [tensor for tensor in tensors if tensor.is_cpu], source)
         with self.link.watch(call):
             on_device = [tensor for tensor in tensors if not tensor.is_cpu]
-            in_chunks(on_device, lambda flat: dist.broadcast(flat.view(torch.uint8), source))
+            in_chunks(on_device, lambda flat: dist.broadcast(as_bytes(flat), source))
 
     def synced_batch_norm(self, *arguments: Any) -> Tensor | None:
         if not self.is_cuda:

@@ -17,6 +17,7 @@ from torch.distributed.distributed_c10d import AllgatherOptions
 from accel import torch_private
 from accel.errors import AccelError
 from accel.ranks import Ranks
+from accel.tensors import as_bytes
 
 _SLOT = 512  # every exchange starts with this many bytes, so that gloo never sees sizes that differ
 _LENGTH = 8
@@ -57,7 +58,7 @@ class Link:
 
     def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
         with self.watch(call):
-            in_chunks(tensors, lambda flat: self._tensors.broadcast(flat.view(torch.uint8), source).wait())
+            in_chunks(tensors, lambda flat: self._tensors.broadcast(as_bytes(flat), source).wait())
 
     @contextmanager
     def watch(self, call: str, timeout: float | None = None) -> Iterator[None]:

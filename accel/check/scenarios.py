@@ -187,25 +187,28 @@ def _sync_batchnorm(make: Make) -> float:
 
 @_scenario("a stop and resume in the middle of an epoch", "scalar")
 def _resume(make: Make) -> float:
-    def run(directory: Path, stop_at: int | None) -> Tensor:
+    def run(directory: Path, stop_at: int | None) -> tuple[Tensor, int]:
+        """The weight, and how many updates this call made."""
         with make(seed=2, accumulation_steps=2) as acc:
             model = _Toy()
             optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
             _, _, scheduler = acc.set_up(model, optimizer, ExponentialLR(optimizer, 0.9))
             loader = acc.set_up_loader(DataLoader(_Noisy(5 * acc.world_size), shuffle=True))
             acc.load(directory)
+            updates = 0
             for x in (x for _ in range(loader.epoch, 2) for x in loader):
                 acc.backward_step(model(x * torch.rand(1, device=acc.device)))
                 step = acc.optimizer_step()
                 scheduler.step()
+                updates += step.updated
                 if step.index == stop_at:
                     acc.save(directory)
                     break
-            return model.w.detach().cpu()
+            return model.w.detach().cpu(), updates
 
     with tempfile.TemporaryDirectory() as folder:  # each process has its own, as if on hosts that share no disk
-        unbroken, _, resumed = (run(Path(folder), stop_at) for stop_at in (None, 4, None))
-    return _distance([resumed], [unbroken])
+        (unbroken, _), _, resumed = (run(Path(folder), stop_at) for stop_at in (None, 4, None))
+    return _distance(resumed, [unbroken, 2])
 
 
 class _Toy(nn.Module):

@@ -26,6 +26,7 @@ class Checkpointer:
     def __init__(self, run: Run) -> None:
         self.run, self._peers = run, run.peers
         self._next_sequence = 1
+        self._damaged: set[Path] = set()
         self._writer: threading.Thread | None = None
         self._write_failure: BaseException | None = None
 
@@ -60,7 +61,7 @@ class Checkpointer:
             )
 
             def commit() -> None:
-                _on_disk(target, lambda: store.commit(target, content, sequence, keep))
+                _on_disk(target, lambda: store.commit(target, content, sequence, keep, self._damaged))
 
             if blocking:
                 commit()
@@ -134,23 +135,24 @@ class Checkpointer:
         peers.together(call, self.wait)
         looks = peers.rank == 0 or peers.runtime.ranks.local_rank == 0
         listed = peers.together(call, lambda: _on_disk(path, lambda: store.entries(path), "read") if looks else [])
-        readers: dict[store.Entry, int] = {}
-        for rank, entries in enumerate(peers.meet(call, listed)):
-            readers |= {entry: rank for entry in entries if entry not in readers}
+        copies = [(entry, rank) for rank, entries in enumerate(peers.meet(call, listed)) for entry in entries]
+        if not copies and store.names_one_checkpoint(path):
+            raise AccelError(f"There is no checkpoint at {path}. Pass its directory to get the newest.")
         # Snapshots are for when there is nothing else: to fall back on "initial" would be a fresh start in silence.
-        candidates = sorted([entry for entry in readers if entry.is_numbered] or readers, reverse=True)
-        faults: list[str] = []
-        for entry in candidates:
-            outcome = peers.together(call, functools.partial(_read, entry.path, peers.rank == readers[entry]))
-            fault = peers.meet(call, outcome if isinstance(outcome, str) else None)[readers[entry]]
+        candidates = [(entry, rank) for entry, rank in copies if entry.is_numbered] or copies
+        faults: dict[str, None] = {}
+        for entry, reader in sorted(candidates, key=lambda copy: (-copy[0].sequence, copy[1])):
+            outcome = peers.together(call, functools.partial(_read, entry.path, peers.rank == reader))
+            fault = peers.meet(call, outcome if isinstance(outcome, str) else None)[reader]
             if fault is None:
                 for each in faults if peers.rank == 0 else ():
                     warnings.warn(f"Passing over a damaged checkpoint, {each}.", stacklevel=4)
-                return entry, self._share(call, outcome, readers[entry])
-            faults.append(f"{entry.path}: {fault}")
+                return entry, self._share(call, outcome, reader)
+            faults[f"{entry.path}: {fault}"] = None
+            self._damaged.add(entry.path.absolute())
         if faults:
             raise AccelError(
-                f"Every checkpoint at {path} is damaged ({'; '.join(faults[:5])}). "
+                f"Every checkpoint at {path} is damaged ({'; '.join([*faults][:5])}). "
                 "Restore one from a backup, or move them away to start afresh."
             )
         return None

@@ -3,7 +3,7 @@
 import base64
 import math
 import pathlib
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +15,7 @@ from accel.checkpoint.tensor_file import is_storable
 from accel.errors import AccelError
 
 _MAPPINGS: dict[str, Callable[..., Any]] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
+_FACTORIES = {each.__name__: each for each in (int, float, list, dict, set)}
 _SEQUENCES: dict[str, Callable[..., Any]] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -42,10 +43,12 @@ def encode(value: Any, where: str, tensors: dict[str, Tensor]) -> Any:
             name = where if where not in tensors else f"{where}#{len(tensors)}"
             tensors[name] = value.detach()
             return {"tensor": name}
-    if isinstance(value, Mapping):
+    if isinstance(value, defaultdict) and value.default_factory in _FACTORIES.values():
+        return {"default_dict": [value.default_factory.__name__, inner(dict(value))]}  # type: ignore[union-attr]
+    if isinstance(value, Mapping) and not isinstance(value, defaultdict):
         kind = "counter" if isinstance(value, Counter) else "ordered_dict" if type(value) is OrderedDict else "dict"
         return {kind: [[inner(key), inner(item, key)] for key, item in value.items()]}
-    if isinstance(value, list | tuple | set | frozenset | deque):
+    if isinstance(value, list | tuple | set | frozenset | deque) and not hasattr(value, "_fields"):
         items = [inner(item, place) for place, item in enumerate(value)]
         if isinstance(value, deque):
             return {"deque": [items, value.maxlen]}
@@ -81,6 +84,7 @@ def decode(node: Any, tensor: Callable[[str], Tensor]) -> Any:
         "numpy": lambda: _array(*inner(content)),
         "sparse": lambda: torch.sparse_coo_tensor(*inner(content), check_invariants=True),
         "complex": lambda: torch.view_as_complex(inner(content)),
+        "default_dict": lambda: defaultdict(_FACTORIES[content[0]], inner(content[1])),
         "deque": lambda: deque(*inner(content)),
         "bytes": lambda: base64.b64decode(content),
         "path": lambda: pathlib.Path(content),

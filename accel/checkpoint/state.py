@@ -1,6 +1,7 @@
 """Everything that a run is, taken out of its objects and put back."""
 
 import dataclasses
+import itertools
 import warnings
 from typing import Any
 
@@ -17,6 +18,7 @@ from accel.peers import Peers
 from accel.randomness import Randomness
 from accel.step import Groups
 from accel.step.group import Group
+from accel.step.replicas import named_parameters
 
 # These say how an optimizer runs on one device, so a checkpoint's must not replace the script's.
 _DEVICE_CHOICES = ("fused", "foreach", "capturable")
@@ -140,7 +142,10 @@ def _group_state(group: Group) -> dict[str, Any]:
         "loss_scale": group.loss_scale.state(),
         "engine": group.engine.state(),
         "loose_parameters": [masters.get(each, each) for each in _loose_parameters(group)],
-        "optimizers": [{"class": type(each).__name__, "state": each.state_dict()} for each in group.optimizers],
+        "optimizers": [
+            {"class": type(each).__name__, "names": names, "state": each.state_dict()}
+            for each, names in zip(group.optimizers, _parameter_names(group), strict=True)
+        ],
         "schedulers": [
             {"class": type(each).__name__, "state": each.state_dict(), "pace": each.step.pace()}
             for each in group.interceptor.outermost_schedulers()
@@ -155,15 +160,12 @@ def _check_group(group: Group, saved: dict[str, Any], source: object) -> None:
             raise AccelError(
                 f"{source} has the {kind} {then}, and this run has {now}. Make all before load(). {_ADVICE}"
             )
-    for optimizer, theirs in zip(group.optimizers, saved["optimizers"], strict=True):
-        sizes = [
-            [len(each["params"]) for each in groups]
-            for groups in (theirs["state"]["param_groups"], optimizer.param_groups)
-        ]
-        if sizes[0] != sizes[1]:
-            raise AccelError(
-                f"{source} has parameter groups of {sizes[0]} tensors, and this run of {sizes[1]}. {_ADVICE}"
-            )
+    for names, theirs in zip(_parameter_names(group), saved["optimizers"], strict=True):
+        for number, pair in enumerate(itertools.zip_longest(theirs["names"], names, fillvalue=())):
+            if odd := sorted(set(pair[0]) ^ set(pair[1])):
+                raise AccelError(
+                    f"Parameter group {number} differs from that in {source} by {', '.join(odd[:4])}. {_ADVICE}"
+                )
     shapes = [
         [tuple(each.shape) for each in listed] for listed in (saved["loose_parameters"], _loose_parameters(group))
     ]
@@ -178,18 +180,30 @@ def _restore_group(group: Group, saved: dict[str, Any], same_layout: bool) -> No
         saved[key] for key in ("index", "skipped_in_a_row", "unit_weight")
     )
     group.loss_scale.restore(**saved["loss_scale"])
-    for optimizer, theirs in zip(group.optimizers, saved["optimizers"], strict=True):
-        _load_optimizer(optimizer, theirs["state"])
+    for optimizer, names, theirs in zip(group.optimizers, _parameter_names(group), saved["optimizers"], strict=True):
+        _load_optimizer(optimizer, names, theirs)
     group.engine.restore(saved["engine"] if same_layout else {})
     for scheduler, theirs in zip(group.interceptor.outermost_schedulers(), saved["schedulers"], strict=True):
         scheduler.load_state_dict(theirs["state"])
         scheduler.step.resume(**theirs["pace"])
 
 
-def _load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    for theirs, ours in zip(state["param_groups"], optimizer.param_groups, strict=True):
-        theirs.update({key: ours[key] for key in _DEVICE_CHOICES if key in ours})
-    optimizer.load_state_dict(state)
+def _load_optimizer(optimizer: Optimizer, names: list[list[str]], saved: dict[str, Any]) -> None:
+    for number, (theirs, ours) in enumerate(zip(saved["state"]["param_groups"], optimizer.param_groups, strict=True)):
+        theirs.update({key: ours[key] for key in (*_DEVICE_CHOICES, "param_names") if key in ours})
+        # torch pairs state with parameters by order, which a group built from a set does not keep.
+        by_name = dict(zip(saved["names"][number], theirs["params"], strict=True))
+        theirs["params"] = [by_name[name] for name in names[number]]
+    optimizer.load_state_dict(saved["state"])
+
+
+def _parameter_names(group: Group) -> list[list[list[str]]]:
+    """By optimizer and parameter group."""
+    group.engine.refresh()
+    names = {each: weights.plain_key(name) for name, each in named_parameters(group.models, ()).items()}
+    names |= {each: f"loose parameter {number}" for number, each in enumerate(_loose_parameters(group))}
+    names |= {master: names[each] for each, master in group.engine.masters().items()}
+    return [[[names[p] for p in each["params"]] for each in optimizer.param_groups] for optimizer in group.optimizers]
 
 
 def _loose_parameters(group: Group) -> list[Tensor]:

@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -31,8 +32,6 @@ def entries(path: Path) -> list[Entry]:
     if path.is_file():
         raise AccelError(f"{path} is a file, not a checkpoint or a directory of them. For weights, use load_weights().")
     if not path.is_dir():
-        if _NUMBERED.fullmatch(path.name):
-            raise AccelError(f"There is no checkpoint at {path}. Pass its directory to get the newest.")
         return []
     found = [entry for child in path.iterdir() if (entry := _entry(child))]
     return sorted(found, reverse=True) or [entry for entry in [_entry(path)] if entry]
@@ -54,12 +53,17 @@ def plan(directory: Path, step: int, name: str | None, at_least: int) -> tuple[P
     return target, sequence
 
 
+def names_one_checkpoint(path: Path) -> bool:
+    return bool(_NUMBERED.fullmatch(path.name))
+
+
 def check_name(name: str) -> None:
     if not isinstance(name, str) or not re.fullmatch(r"[^./\\\0][^/\\\0]*", name) or _NUMBERED.fullmatch(name):
         raise AccelError(f"save() got name={name!r}. Use a plain folder name, such as 'best'.")
 
 
-def commit(target: Path, content: Content, sequence: int, keep: int | None) -> None:
+def commit(target: Path, content: Content, sequence: int, keep: int | None, damaged: Collection[Path]) -> None:
+    """`damaged` holds those whose sizes are right and whose checksums are known not to be."""
     scratch, replaced = _scratch_beside(target), target.with_name(_REPLACED + target.name)
     scratch.mkdir()
     try:
@@ -76,12 +80,12 @@ def commit(target: Path, content: Content, sequence: int, keep: int | None) -> N
         _remove(replaced)
     if keep is not None:
         whole = [each.path for each in entries(target.parent) if each.is_numbered and _looks_whole(each.path)]
-        for old in whole[keep:]:
+        for old in [each for each in whole if each not in damaged][keep:]:
             _remove(old)
 
 
 def _entry(folder: Path) -> Entry | None:
-    if _SCRATCH.fullmatch(folder.name) or not os.path.isdir(folder):
+    if _SCRATCH.fullmatch(folder.name) or folder.name.startswith("left-from-") or not os.path.isdir(folder):
         return None
     if numbered := _NUMBERED.fullmatch(folder.name):
         return Entry(True, int(numbered[1]), folder)
@@ -103,10 +107,13 @@ def _looks_whole(folder: Path) -> bool:
 def _remove(folder: Path) -> None:
     """It vanishes in one rename. Files that others have put in it stay, in a folder named for that."""
     with suppress(OSError):  # the new checkpoint is safe, and the next save tries again
-        doomed = folder.rename(_scratch_beside(folder))
-        for file in list(doomed.iterdir()):
-            if OWN_FILE.fullmatch(file.name):
-                file.unlink()
+        is_scratch, doomed = _SCRATCH.fullmatch(folder.name), folder.rename(_scratch_beside(folder))
+        try:
+            own = [*format.read_manifest(doomed)["files"], format.MANIFEST]
+        except AccelError:  # with no manifest, only what a save was still writing is known to be accel's
+            own = [file.name for file in doomed.iterdir() if is_scratch and OWN_FILE.fullmatch(file.name)]
+        for name in own:
+            (doomed / name).unlink(missing_ok=True)
         if any(doomed.iterdir()):
             label = folder.name.removeprefix(_REPLACED).lstrip(".")
             doomed.rename(folder.with_name(f"left-from-{label}-{secrets.token_hex(2)}"))

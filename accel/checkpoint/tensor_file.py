@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from accel.tensors import as_bytes
+
 _DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -41,7 +43,7 @@ def serialise(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
     yield len(text).to_bytes(8, "little") + text
     for name in names:
         if tensors[name].numel():
-            yield tensors[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+            yield as_bytes(tensors[name].detach().cpu()).numpy().data
 
 
 def read(path: Path) -> dict[str, Tensor]:

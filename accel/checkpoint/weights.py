@@ -69,7 +69,9 @@ def compare(model: nn.Module, weights: Mapping[str, Any], *, strict: bool, sourc
     shapes = [
         f"{key} is {tuple(weights[key].shape)} there and {tuple(value.shape)} here"
         for key, value in own.items()
-        if isinstance(value, Tensor) and isinstance(weights.get(key), Tensor) and weights[key].shape != value.shape
+        if isinstance(value, nn.Parameter)
+        and isinstance(weights.get(key), Tensor)
+        and weights[key].shape != value.shape
     ]
     faults = {"shapes differ": shapes} | ({"missing": keys[0], "unexpected": keys[1]} if strict else {})
     if any(faults.values()):
@@ -85,4 +87,7 @@ def assign(model: nn.Module, weights: Mapping[str, Any]) -> None:
             state[key] = weights[plain_key(key)]
         else:
             del state[key]
-    model.load_state_dict(state, strict=False)
+    try:
+        model.load_state_dict(state, strict=False)
+    except RuntimeError as error:  # a buffer's shape, which is not compared beforehand as some layers resize theirs
+        raise AccelError(f"The weights do not fit the model, which is now partly loaded. {error}") from error

@@ -58,7 +58,7 @@ def _word(value: object) -> str:
     return str(value).strip().lower()
 
 
-def _number(value: object) -> int | float:
+def as_number(value: object) -> int | float:
     if isinstance(value, numbers.Real | str) and not isinstance(value, bool):
         for parse in (int, float):
             try:
@@ -104,15 +104,15 @@ def _loss_scale(value: object) -> object:
     if _word(value) == "dynamic":
         return "dynamic"
     try:
-        if 0 < _number(value) < float("inf"):
-            return _number(value)
+        if 0 < as_number(value) < float("inf"):
+            return as_number(value)
     except ValueError:
         pass
     raise ValueError("it must be 'dynamic' or a number above 0.")
 
 
 def _limit(value: object) -> object:
-    return None if _word(value) in _NO or _number(value) <= 0 else _number(value)
+    return None if _word(value) in _NO or as_number(value) <= 0 else as_number(value)
 
 
 def _compile(value: object) -> object:
@@ -129,8 +129,8 @@ def _compile(value: object) -> object:
     return options or True
 
 
-_Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
-_Positive = Annotated[float, BeforeValidator(_number), Field(gt=0, allow_inf_nan=False)]
+_Count = Annotated[int, BeforeValidator(as_number), Field(ge=1)]
+_Positive = Annotated[float, BeforeValidator(as_number), Field(gt=0, allow_inf_nan=False)]
 _Switch = Annotated[bool, BeforeValidator(_switch)]
 _Limit = Annotated[Annotated[float, Field(gt=0)] | None, BeforeValidator(_limit)]
 
@@ -177,7 +177,7 @@ class Config(BaseModel):
         "skip", description="What an update with an inf or NaN gradient does: skip, raise, or ignore (apply it)."
     )
     max_skipped_steps: _Count = Field(100, description="This many skipped updates in a row raise an error.")
-    seed: Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**64)] | None = Field(
+    seed: Annotated[int, BeforeValidator(as_number), Field(ge=0, lt=2**64)] | None = Field(
         None, description="Seeds Python, NumPy and torch, and the shuffle. Unset, it is rank 0's torch.initial_seed()."
     )
     sync_batchnorm: _Switch = Field(False, description="BatchNorm takes its statistics over all processes.")

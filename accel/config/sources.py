@@ -57,7 +57,7 @@ def _read(cfg: object, strict: bool) -> _Layer:
         origin, cfg = str(cfg), read_file(Path(cfg))
     elif isinstance(cfg, str):
         cfg = {"backend": cfg}
-    mapping = _as_mapping({} if cfg is None else cfg)
+    mapping = as_mapping({} if cfg is None else cfg)
     if mapping is None:
         raise ConfigError(
             f"Cannot read a config from a {type(cfg).__name__}. Give a mapping, a dataclass, a Namespace, "
@@ -75,7 +75,7 @@ def _read(cfg: object, strict: bool) -> _Layer:
     return _Layer(origin, canonical(((key, _value(mapping, key, origin)) for key in keys), origin), picked)
 
 
-def _as_mapping(cfg: object) -> Mapping[Any, Any] | None:
+def as_mapping(cfg: object) -> Mapping[Any, Any] | None:
     if isinstance(cfg, Config):
         return {key: getattr(cfg, key) for key in cfg.model_fields_set}
     if isinstance(cfg, Mapping):
@@ -90,7 +90,7 @@ def _as_mapping(cfg: object) -> Mapping[Any, Any] | None:
 def _section(mapping: Mapping[Any, Any], origin: str) -> Mapping[Any, Any] | None:
     """The `accelerator` section. As text, that key names the backend instead."""
     sections = [_value(mapping, key, origin) for key in mapping if plain_key(key) == "accelerator"]
-    found = [section for section in map(_as_mapping, sections) if section is not None]
+    found = [section for section in map(as_mapping, sections) if section is not None]
     if len(found) > 1:
         raise ConfigError(f"There are two `accelerator` sections in {origin}. Keep one.")
     return found[0] if found else None

@@ -10,7 +10,7 @@ from typing import Any
 from accel.data.feed import Batch, Feed
 from accel.data.indexed import IndexedSource, is_indexed, is_replaceable
 from accel.data.position import Position
-from accel.data.source import loader_samplers
+from accel.data.source import ENDED, loader_samplers
 from accel.data.streams import StreamSource
 from accel.errors import AccelError
 from accel.peers import Peers, by_rank, differ
@@ -65,17 +65,18 @@ class Loader:
         randomness.seed("set_up_loader()")
         self._current: Batch | None = None
         self._pass: object = None
+        self._resumed: Position | None = None  # where the latest pass began, if a load had chosen that
         self._given = 0
         self._fillers_known = False
 
         totals = peers.meet("set_up_loader()", self._source.total())
         if differ(totals) and not sharded:
             raise AccelError(f"The loader's length differs between processes ({by_rank(totals)}). {UNEQUAL_LOADERS}")
-        if all(total == 0 for total in totals):
-            raise self._empty()
         self._longest_shard = None if None in totals else max(total or 0 for total in totals)
         shape = self._source.shape()
         self._cursor = feed.cursors.add("training" if self._drives else "side" if train else "evaluation", shape)
+        if all(total == 0 for total in totals):
+            raise self._empty()
         if self._drives:
             self._steps = feed.steps_for(shape.batch_size)
             if feed.batch is None:
@@ -88,7 +89,8 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next loop's epoch, and so its shuffle."""
-        if not (self._cursor.resumes and epoch == self.epoch):
+        is_there = epoch == self.epoch and (self._cursor.resumes or not self._cursor.after.batches)
+        if not is_there:
             self._cursor.move_to(Position(int(epoch)))
         self._current = None
 
@@ -97,6 +99,11 @@ class Loader:
         """Whether the current batch only keeps this process in step, with a weight of zero."""
         self._fillers_known = True
         return self._current is not None and self._current.is_filler
+
+    @property
+    def samples_in_batch(self) -> int:
+        """The current batch's default weight: 0 for a filler."""
+        return 0 if self._current is None else self._current.samples
 
     @property
     def updates_per_epoch(self) -> int:
@@ -117,15 +124,9 @@ class Loader:
         return getattr(self._source.loader, name)
 
     def __iter__(self) -> Iterator[Any]:
-        cursor = self._cursor
         self._seed = derive(self._randomness.seed("set_up_loader()"), self._role)  # which a load may have changed
-        if cursor.after.done and not cursor.resumes:
-            self._finish_epoch()  # all of it was read, by a zip() or a counted loop that never asked for more
-        cursor.move_to(cursor.after if cursor.resumes else Position(self.epoch))
-        self._current, self._given = None, 0
+        start = self._start_pass()
         self._pass = this_pass = object()
-        # An evaluation's draws are the same each time, so that they cannot depend on a resume.
-        start = dataclasses.replace(cursor.after, epoch=self._source.start_epoch(self.epoch if self._train else 0))
         batches = iter(()) if start.done else self._on_device(self._source.batches(self._seed, start))
         return self._training(batches, start, this_pass) if self._train else self._evaluation(batches)
 
@@ -140,6 +141,24 @@ class Loader:
         gap = object()
         in_order = [part for turn in itertools.zip_longest(*shares, fillvalue=gap) for part in turn if part is not gap]
         return join(in_order) if in_order else []
+
+    def _start_pass(self) -> Position:
+        """Moves the cursor to where the pass begins. In the result, `epoch` is the one that orders the data."""
+        cursor = self._cursor
+        was_peek = self._drives and self._given == 1 and not self._feed.is_trained_on and cursor.before is self._resumed
+        resumed = cursor.before if was_peek else cursor.after if cursor.resumes else None
+        if resumed is None and cursor.after.done:
+            self._finish_epoch()  # all of it was read, by a zip() or a counted loop that never asked for more
+        # An evaluation's draws are the same each time, so that they cannot depend on a resume.
+        shuffle = self._source.start_epoch(self.epoch if self._train else 0)
+        if resumed is not None:
+            self._source.restore(resumed)
+        start = resumed or cursor.after
+        if start.batches and (resumed is None or start.shuffle != shuffle):
+            start = Position(self.epoch)
+        cursor.move_to(start)
+        self._resumed, self._current, self._given = resumed, None, 0
+        return dataclasses.replace(start, epoch=shuffle)
 
     def _training(self, batches: Iterator[Batch], start: Position, this_pass: object) -> Iterator[Any]:
         feed, cursor, epoch, own_epoch = self._feed, self._cursor, start.epoch, self.epoch
@@ -162,7 +181,9 @@ class Loader:
                 self._randomness.seed_torch(body_seed + batch.number)
             self._current, self._given = batch, self._given + 1
             dealt = batch.number - self._peers.rank + self._peers.count
-            cursor.before, cursor.after = cursor.after, Position(own_epoch, dealt, batch.is_last, batch.stream_state)
+            ended = batch.is_last or batch.stream_state is ENDED
+            stream = self._source.end_state if ended else batch.stream_state
+            cursor.before, cursor.after = cursor.after, Position(own_epoch, dealt, batch.is_last, stream, ended, epoch)
             yield batch.data
             if batch.is_filler and not self._drives and not self._fillers_known:
                 self._fillers_known = True
@@ -171,6 +192,9 @@ class Loader:
                     "Give that batch's loss a weight of 0 when loader.is_filler.",
                     stacklevel=2,
                 )
+            if cursor.resumes:  # a load inside the loop, to roll back
+                yield from self
+                return
             if self._pass is not this_pass:
                 raise AccelError("A new loop over this loader began inside another. Set up a second loader for it.")
         if not self._given and not start.batches:
@@ -183,7 +207,7 @@ class Loader:
     def _finish_epoch(self) -> None:
         if self._drives:  # or draws between epochs would depend on which batch this process had last
             self._randomness.seed_torch(derive(self._seed, self.epoch, "end", self._peers.rank))
-        self._cursor.move_to(Position(self.epoch + 1))
+        self._cursor.move_to(Position(self.epoch + 1, stream=self._source.end_state, stream_ended=True))
         self._current = None
 
     def _evaluation(self, batches: Iterator[Batch]) -> Iterator[Any]:
@@ -198,7 +222,7 @@ class Loader:
         self._peers.evaluations += 1
         try:
             for batch in itertools.chain(first, batches):
-                self._given += 1
+                self._current, self._given = batch, self._given + 1
                 yield batch.data
                 self._peers.runtime.sync()
         finally:

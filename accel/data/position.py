@@ -16,6 +16,8 @@ class Position:
     batches: int = 0  # dealt so far in this epoch, over all processes
     done: bool = False  # every batch is dealt, but the loop has not ended
     stream: Any = None  # the stream's own state_dict at this point, if it has one
+    stream_ended: bool = False  # that state is from after its last item, and so belongs to its next pass
+    shuffle: int | None = None  # the epoch that ordered the data, which the script's own set_epoch may have chosen
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Cursor:
                 f"{now.length}. Resume with the same data, or start from the weights alone with load_weights()."
             )
         if position.done or not position.batches:
-            return dataclasses.replace(position, stream=None)
+            return position if then.shards == now.shards else dataclasses.replace(position, stream=None)
         if then.shards != now.shards:
             warnings.warn(
                 f"The data was split by its own loader over {then.shards} processes, and now over {now.shards}, "

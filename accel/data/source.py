@@ -17,7 +17,9 @@ from accel.data.position import Position, Shape
 from accel.peers import Peers
 from accel.randomness import seeded
 from accel.stand_in import StandIn
-from accel.tensors import leaves
+from accel.tensors import as_bytes, leaves
+
+ENDED = object()  # in place of a stream's state, once it has given its last item
 
 
 class Item(NamedTuple):
@@ -37,6 +39,7 @@ class Source(ABC):
         self.train = train
         self.sharded = sharded
         self.fingerprint: int | None = None  # of the epoch's first batches, where all processes should see the same
+        self.end_state: Any = None  # a stream's own state_dict, after its last item
         has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
         self._shelters = has_workers and peers.runtime.config.handle_signals and signals.CAN_SHELTER
         if self._shelters:
@@ -58,6 +61,10 @@ class Source(ABC):
         batch_size = getattr(self.loader, "batch_size", None) or getattr(batching, "batch_size", None)
         shards = self.peers.count if self.sharded else None
         return Shape(_length(getattr(self.loader, "dataset", self.loader)), batch_size, shards)
+
+    def restore(self, position: Position) -> None:
+        """Before the first pass after a load."""
+        return
 
     def open(self, loader: Any, seed: int) -> Iterator[Any]:
         """Starts a pass over `loader`, and so its workers."""
@@ -92,7 +99,7 @@ class Source(ABC):
         checksum = 0
         for leaf in leaves(data):
             if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-                leaf = leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+                leaf = as_bytes(leaf.detach().cpu()).numpy()
             if isinstance(leaf, numpy.ndarray | numpy.generic) and leaf.dtype != object:
                 checksum = zlib.crc32(leaf.tobytes(), checksum)
             elif isinstance(leaf, str | bytes | int | float):

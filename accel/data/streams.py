@@ -10,12 +10,11 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from accel.data.feed import Batch
 from accel.data.position import Position
-from accel.data.source import Item, Source, rebuild, turns
+from accel.data.source import ENDED, Item, Source, rebuild, turns
 from accel.randomness import derive, seeded
 from accel.tensors import map_tensors
 
 _CALL = "the training loader's next batch"
-_ENDED = "ended"  # in place of a stream's own state, which by then describes its next epoch
 
 
 class StreamSource(Source):
@@ -23,6 +22,7 @@ class StreamSource(Source):
 
     def prepare(self) -> None:
         self._stream = loader = self.loader
+        self._is_in_place = False  # its own state has been loaded
         if type(loader) is DataLoader and _is_stream(loader) and loader.batch_size:
             batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
             self._stream = rebuild(loader, collate_fn=_CountingCollate(loader.collate_fn), **batching)
@@ -30,29 +30,32 @@ class StreamSource(Source):
     def batches(self, seed: int, start: Position) -> Iterator[Batch]:
         seed = derive(seed, start.epoch, "stream", self.peers.rank if self.sharded else 0)
         if not self.sharded:
-            items = self._read(seed, start.batches, start.stream, self.peers.count)
-            return turns(items, self.peers, start.batches, fill=self.train)
-        has_ended = isinstance(start.stream, str) and start.stream == _ENDED
-        items = iter(()) if has_ended else self._read(seed, start.batches // self.peers.count, start.stream, 1)
+            return turns(self._read(seed, start.batches, self.peers.count), self.peers, start.batches, fill=self.train)
+        has_ended = start.batches and start.stream_ended
+        items = iter(()) if has_ended else self._read(seed, start.batches // self.peers.count, 1)
         numbers = itertools.count(start.batches + self.peers.rank, self.peers.count)
         if self.train:
             return self._in_step(items, numbers)
         return (Batch(*item, number) for item, number in zip(items, numbers, strict=False))
 
-    def _read(self, seed: int, seen: int, state: Any, per_turn: int) -> Iterator[Item]:
-        """Goes on after `seen` items: through the stream's own state if there is one, else by reading past them."""
+    def restore(self, position: Position) -> None:
         keeper = self._state_keeper()
-        if keeper is None or state is None:
-            read = 0
-        else:
-            keeper.load_state_dict(state)
-            read = seen
+        if keeper is not None and position.stream is not None:
+            keeper.load_state_dict(copy.deepcopy(position.stream))
+            self._is_in_place = True
+        self.end_state = position.stream if position.stream_ended else None
+
+    def _read(self, seed: int, seen: int, per_turn: int) -> Iterator[Item]:
+        """Goes on after `seen` items: through the stream's own state if it has one, else by reading past them."""
+        keeper = self._state_keeper() if self.train else None
+        read, self._is_in_place = seen if self._is_in_place else 0, False
         stream = self.open(self._stream, seed)
         for number in itertools.count(read + 1):
             with seeded(seed + number):
                 try:
                     item = next(stream)
                 except StopIteration:
+                    self.end_state = _state_of(keeper)
                     return
             if number == read + 1 and self.sharded is None:
                 self.fingerprint = self.digest(item)
@@ -62,8 +65,7 @@ class StreamSource(Source):
                 item = map_tensors(Tensor.clone, item)  # it is read one ahead, and may refill the same tensors
             data, samples = item if isinstance(item, _Counted) else (item, self.count_samples(item))
             # Taken now: by the time of a save, the stream has been read further.
-            keeps = keeper is not None and self.train and (number - seen) % per_turn == 0
-            yield Item(data, samples, copy.deepcopy(keeper.state_dict()) if keeps else None)
+            yield Item(data, samples, _state_of(keeper) if (number - seen) % per_turn == 0 else None)
 
     def _state_keeper(self) -> Any:
         """A dataset's own state says nothing once workers read copies of it."""
@@ -84,12 +86,16 @@ class StreamSource(Source):
             ahead = None if item is None else next(items, None)
             have = self.peers.meet(_CALL, ahead is not None)
             if item is None:
-                yield Batch(copy.deepcopy(filler), 0, _ENDED, next(numbers), is_last=not any(have), is_filler=True)
+                yield Batch(copy.deepcopy(filler), 0, ENDED, next(numbers), is_last=not any(have), is_filler=True)
             else:
                 if ahead is None and any(have):  # copied before the loop body can change it
-                    filler, item = copy.deepcopy(item.data), item._replace(stream_state=_ENDED)
+                    filler, item = copy.deepcopy(item.data), item._replace(stream_state=ENDED)
                 yield Batch(*item, next(numbers), is_last=not any(have))
             item = ahead
+
+
+def _state_of(keeper: Any) -> Any:
+    return None if keeper is None else copy.deepcopy(keeper.state_dict())
 
 
 def _is_stream(loader: DataLoader[Any]) -> bool:

@@ -124,14 +124,14 @@ class Group:
             if not self._is_closing():
                 self.window.end_micro_batch()
                 self._runtime.sync()
-                return Step(updated=False, skipped=False, index=self.index)
+                return self._step()
         return self._close_window(max_norm)
 
     def flush(self) -> Step:
         if self._reduced is None:
             self._guard.check(self.engine.parameters, "flush()")
             if not self.window.is_open:
-                return Step(updated=False, skipped=False, index=self.index)
+                return self._step()
         return self._close_window(None)
 
     def on_optimizer_step(self) -> None:
@@ -224,12 +224,12 @@ class Group:
             norm = self._read(reduced, norm)
         if not isinstance(reduced.weight, Tensor):
             if not reduced.weight:
-                return Step(False, True, self.index, loss, grad_norm)
+                return self._step(loss, grad_norm, skipped=True)
             assert self.unit_weight is not None
             if reduced.weight / reduced.micro_batches > 2 * self.unit_weight:
                 self.unit_weight = reduced.weight / reduced.micro_batches
         if not isinstance(norm, Tensor) and self._skips(math.isfinite(norm)):
-            return Step(False, True, self.index, loss, grad_norm)
+            return self._step(loss, grad_norm, skipped=True)
 
         factor = reduced.factor
         max_norm = config.clip_grad_norm if max_norm is None else max_norm
@@ -245,7 +245,7 @@ class Group:
         finally:
             self.interceptor.passes_through = False
         self.index += 1
-        return Step(True, False, self.index, loss, grad_norm)
+        return self._step(loss, grad_norm)
 
     def _read(self, reduced: _Reduced, norm: Scalar) -> float:
         """The update's one wait for the device. The norm that it returns is finite on all processes or on none."""
@@ -288,6 +288,9 @@ class Group:
                     f"No gradient reached {', '.join(unused[:5])}{' ...' * (len(unused) > 5)} on rank {rank}. "
                     "Freeze what is not used, or set find_unused_parameters: true."
                 )
+
+    def _step(self, loss: Tensor | None = None, grad_norm: Tensor | None = None, skipped: bool = False) -> Step:
+        return Step(loss is not None and not skipped, skipped, self.index, loss, grad_norm, self.loss_scale.value)
 
     def _as_tensor(self, value: Scalar) -> Tensor:
         value = self._runtime.scalar(value)

@@ -2,6 +2,7 @@
 
 import gc
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -65,7 +66,11 @@ class Interceptor:
         held = (value for each in schedulers for value in vars(each).values())
         parts = {id(part) for value in held for part in (value if isinstance(value, list | tuple) else [value])}
         outermost = [each for each in schedulers if id(each) not in parts and hasattr(each, "state_dict")]
-        return sorted(outermost, key=lambda each: type(each).__name__)  # as late ones are found in no set order
+        places = {id(optimizer): place for place, optimizer in enumerate(self._optimizers)}
+        # Late ones are found in no set order.
+        return sorted(
+            outermost, key=lambda each: (places.get(id(getattr(each, "optimizer", None)), 0), type(each).__name__)
+        )
 
     def undo(self) -> None:
         for optimizer in self._optimizers:
@@ -181,6 +186,11 @@ class _SchedulerStep(StandIn):
         """A save between optimizer_step() and a per-update scheduler.step() has cut that step off: it is made now."""
         self._advanced_at, self._streak, index = advanced_at, streak, self.interceptor.owner.index
         if advanced_at == index - 1 and streak >= max(1, min(2, advanced_at)):
+            warnings.warn(
+                "This checkpoint was saved between optimizer_step() and scheduler.step(), so load() makes that step. "
+                "Save after scheduler.step() to leave no doubt.",
+                stacklevel=6,
+            )
             self()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,7 @@ class Step:
     index: int  # updates applied so far
     loss: Tensor | None = None  # the weighted mean over the window and all processes
     grad_norm: Tensor | None = None  # before clipping
+    loss_scale: float = 1.0  # for the next window
 
     def __bool__(self) -> bool:
         return self.updated

@@ -9,7 +9,6 @@ from apex.parallel import DistributedDataParallel
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accel import torch_private
 from accel.backends.apex.amp import Amp, choose_level, masters_of
 from accel.backends.gpu import GPURuntime
 from accel.backends.holder import Holder
@@ -78,7 +77,6 @@ class _AmpEngine(_ApexDDPEngine):
         super().__init__(peers, models, optimizers)
         self._amp = amp
         self._masters: dict[Tensor, Tensor] = {}
-        self._versions: dict[Tensor, int] = {}  # of each parameter, when it last agreed with its master
         self._shown: dict[Tensor, Tensor] = {}
         amp.enlist(list(optimizers), self._on_start)
 
@@ -91,8 +89,6 @@ class _AmpEngine(_ApexDDPEngine):
             each: master for optimizer in self.optimizers for each, master in masters_of(optimizer).items()
         }
         originals = {master: parameter for parameter, master in self._masters.items()}
-        for parameter in self._masters:
-            self._versions.setdefault(parameter, torch_private.version(parameter))
         return [originals.get(parameter, parameter) for parameter in super().listed_parameters()]
 
     def backward(self, loss: Tensor, how: Pass) -> None:
@@ -132,20 +128,16 @@ class _AmpEngine(_ApexDDPEngine):
     def step(self, factor: float | Tensor) -> None:
         self.masters()
         super().step(factor)
-        self.restore({})
 
     @torch.no_grad()
     def masters(self) -> dict[Tensor, Tensor]:
+        """They take over any weight that the script has loaded or edited, which amp's next step would undo."""
         for parameter, master in self._masters.items():
-            if torch_private.version(parameter) != self._versions[parameter]:  # loaded weights, which amp would undo
-                master.copy_(parameter)
+            torch.where(parameter == master.to(parameter.dtype), master, parameter.to(master.dtype), out=master)
         return self._masters
 
     def before_loading(self) -> None:
         self._amp.start()  # or the masters would be made later, from rounded weights
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self._versions = {parameter: torch_private.version(parameter) for parameter in self._masters}
 
     def clear(self) -> None:
         super().clear()

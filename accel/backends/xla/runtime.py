@@ -58,6 +58,12 @@ class XLARuntime(Runtime):
         layout = "one per process" if self._mesh is None else f"SPMD over {self._mesh.size()}"
         return [f"XLA devices of type {xr.device_type()} ({layout})"]
 
+    def peak_memory(self) -> int | None:
+        try:
+            return int(xm.get_memory_info(self.device)["peak_bytes_used"])
+        except (RuntimeError, KeyError):  # CPU devices do not say, nor does SPMD's virtual one
+            return None
+
     def resolve_precision(self, precision: str) -> str:
         if precision.startswith("fp16"):
             raise ConfigError(f"precision: {precision} does not run on xla, as TPUs have no fp16. Use bf16 or mixed.")

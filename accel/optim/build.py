@@ -1,0 +1,116 @@
+"""Optimizers and schedules from a section of a config."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from accel.config.model import as_number, plain_key, suggest
+from accel.config.sources import as_mapping
+from accel.errors import ConfigError
+from accel.optim.decay import decouple_weight_decay
+from accel.optim.groups import freeze, param_groups
+from accel.optim.schedules import warmup_schedule
+
+T = TypeVar("T")
+
+_OPTIMIZERS = {
+    "AdamW": "torch.optim.AdamW",
+    "SGD": "torch.optim.SGD",
+    "LAMB": "accel.optim.LAMB",
+    "FusedAdam": "apex.optimizers.FusedAdam",
+    "FusedLAMB": "apex.optimizers.FusedLAMB",
+    "FusedSGD": "apex.optimizers.FusedSGD",
+}
+_OWN_KEYS = ("name", "weight_decay", "exempt", "freeze", "decouple")
+
+
+def build_optimizer(model: nn.Module, cfg: object = None, **overrides: Any) -> Optimizer:
+    """`name` is AdamW, SGD, LAMB, one of Apex's fused optimizers, or an import path; see docs/optim.md for the rest."""
+    options = _read(cfg, overrides, "optimizer")
+    optimizer_class = _find(str(options.get("name", "AdamW")))
+    _check_keys(options, optimizer_class, _OWN_KEYS, "optimizer")
+    own = {key: options.pop(key) for key in _OWN_KEYS if key in options}
+    accepted = inspect.signature(optimizer_class).parameters
+    if "weight_decay" not in accepted and own.get("weight_decay") and not own.get("decouple"):
+        raise ConfigError(f"{optimizer_class.__name__} has no weight_decay of its own. Set decouple: true to add it.")
+    default = getattr(accepted.get("weight_decay"), "default", 0.0)
+    weight_decay = own.get("weight_decay", default if isinstance(default, int | float) else 0.0)
+    if not isinstance(weight_decay, int | float) or not weight_decay >= 0:
+        raise ConfigError(f"weight_decay: {weight_decay!r} is not valid: it must be a number, 0 or more.")
+    groups = param_groups(model, weight_decay, own.get("exempt", ("bias", "norm")))
+    optimizer = _construct(lambda: optimizer_class(groups, **options), "optimizer")
+    freeze(model, own.get("freeze", ()))
+    return decouple_weight_decay(optimizer) if own.get("decouple") else optimizer
+
+
+def build_scheduler(optimizer: Optimizer, cfg: object = None, **overrides: Any) -> LambdaLR:
+    """The keys are `warmup_schedule`'s arguments, with `name` for its `decay`."""
+    options = _read(cfg, overrides, "scheduler")
+    _check_keys(options, warmup_schedule, ["name"], "scheduler")
+    if "total_steps" not in options:
+        raise ConfigError("The scheduler needs total_steps: pass total_steps=epochs * loader.updates_per_epoch.")
+    options.setdefault("decay", str(options.pop("name", "cosine")).lower())
+    return _construct(lambda: warmup_schedule(optimizer, **options), "scheduler")
+
+
+def _read(cfg: object, overrides: dict[str, Any], section: str) -> dict[str, Any]:
+    """`cfg` is the section, a config that has it, or just a name."""
+    mapping = as_mapping({"name": cfg} if cfg is None or isinstance(cfg, str) else cfg)
+    if mapping is None:
+        raise ConfigError(
+            f"Cannot read the {section}'s settings from a {type(cfg).__name__}. Give a mapping or a name."
+        )
+    for key in mapping:
+        if plain_key(key) == section:
+            return _read(mapping[key], overrides, section)
+    given = {plain_key(key): value for key, value in [*mapping.items(), *overrides.items()] if value is not None}
+    return {key: value if key in ("exempt", "freeze") else _plain(value) for key, value in given.items()}
+
+
+def _plain(value: Any) -> Any:
+    """YAML reads 1e-4 as text, and has lists where torch wants tuples."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return as_number(value)
+        return {"true": True, "false": False}.get(value.strip().lower(), value.strip())
+    return tuple(map(_plain, value)) if isinstance(value, Sequence) else value
+
+
+def _find(name: str) -> type[Optimizer]:
+    known = {each.lower(): path for each, path in _OPTIMIZERS.items()}
+    path = name if "." in name else known.get(name.lower().replace("_", ""))
+    if path is None:
+        raise ConfigError(
+            f"There is no optimizer '{name}'. {suggest(name, list(_OPTIMIZERS))} "
+            "Any other is named by its import path, such as torch.optim.Adam."
+        )
+    try:
+        found = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(
+            f"Cannot import the optimizer {path}: {error}. Install it, or use AdamW, SGD or LAMB."
+        ) from None
+    if not (isinstance(found, type) and issubclass(found, Optimizer)):
+        raise ConfigError(f"{path} is not an optimizer: it must be a subclass of torch.optim.Optimizer.")
+    return found
+
+
+def _check_keys(options: dict[str, Any], target: Callable[..., Any], own: Sequence[str], section: str) -> None:
+    _, *parameters = inspect.signature(target).parameters.values()
+    known = [*own, *(parameter.name for parameter in parameters)]
+    for key in options:
+        if key not in known and all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
+            raise ConfigError(f"Unknown key '{key}' in the {section}'s settings. {suggest(key, known)}")
+
+
+def _construct(make: Callable[[], T], section: str) -> T:
+    try:
+        return make()
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"The {section}'s settings are not valid: {error}") from error

@@ -1,0 +1,72 @@
+"""Choosing parameters by kind and by name."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from accel.checkpoint.weights import plain_key
+from accel.config.model import suggest
+from accel.errors import ConfigError
+
+# By class name, as many libraries have norm layers of their own: LlamaRMSNorm, LayerNorm2d.
+_KINDS: dict[str, Callable[[nn.Module, str], bool]] = {
+    "bias": lambda module, name: "bias" in name.split("_"),
+    "norm": lambda module, name: any(re.search(r"Norm(\dd)?$", each.__name__) for each in type(module).__mro__),
+    "embedding": lambda module, name: isinstance(module, nn.Embedding | nn.EmbeddingBag),
+}
+
+
+def param_groups(
+    model: nn.Module, weight_decay: float, exempt: str | Iterable[str] = ("bias", "norm")
+) -> list[dict[str, Any]]:
+    """The model's parameters in two groups, with and without weight decay. An empty one is left out.
+
+    `exempt` holds the kinds "bias", "norm" and "embedding", and name patterns such as "*.pos_embed".
+    A tied parameter is exempt if any of its uses is.
+    """
+    spared: set[Tensor] = set()
+    for rule in _listed(exempt):
+        if rule in _KINDS:
+            spared |= {parameter for _, module, name, parameter in _uses(model) if _KINDS[rule](module, name)}
+        else:
+            spared |= set(_matching(model, rule, list(_KINDS)).values())
+    decayed = [parameter for parameter in model.parameters() if parameter not in spared]
+    rest = [parameter for parameter in model.parameters() if parameter in spared]
+    return [{"params": each, "weight_decay": decay} for each, decay in ((decayed, weight_decay), (rest, 0.0)) if each]
+
+
+def freeze(model: nn.Module, patterns: str | Iterable[str]) -> list[str]:
+    """Stops training the parameters that match, and returns their names."""
+    matched = {name: each for pattern in _listed(patterns) for name, each in _matching(model, pattern).items()}
+    for parameter in matched.values():
+        parameter.requires_grad_(False)
+    return list(matched)
+
+
+def _matching(model: nn.Module, pattern: str, other_choices: Iterable[str] = ()) -> dict[str, Tensor]:
+    """A shell-style pattern matches a parameter's whole name, or that of a module that holds it."""
+    named = {path: parameter for path, _, _, parameter in _uses(model)}
+    matched = {
+        path: parameter
+        for path, parameter in named.items()
+        if fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}.*")
+    }
+    if not matched:
+        choices = [*other_choices, *dict.fromkeys(path.partition(".")[0] for path in named), *named]
+        raise ConfigError(f"The pattern '{pattern}' matches no parameter. {suggest(pattern, choices, choices[:12])}")
+    return matched
+
+
+def _uses(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
+    """Each place where a parameter is held: its whole name, its module, and its name there."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            yield plain_key(f"{path}.{name}".lstrip(".")), module, name, parameter
+
+
+def _listed(patterns: str | Iterable[str]) -> list[str]:
+    """YAML reads the name of a Sequential's layer as a number."""
+    return [str(patterns)] if isinstance(patterns, str | int) else [str(pattern) for pattern in patterns]

@@ -1,0 +1,47 @@
+"""Learning-rate schedules."""
+
+import math
+from collections.abc import Callable
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from accel.config.model import suggest
+from accel.errors import ConfigError
+
+
+def warmup_schedule(
+    optimizer: Optimizer,
+    total_steps: int,
+    decay: str = "cosine",
+    *,
+    warmup: float = 0,
+    floor: float = 0.0,
+    power: float = 2.0,
+) -> LambdaLR:
+    """Linear warm-up to each group's own rate, then "cosine", "linear" or "polynomial" decay to `floor` times it.
+
+    `warmup` is a number of updates, or if below 1 a share of `total_steps`. After those the rate stays at the floor.
+    """
+    shapes: dict[str, Callable[[float], float]] = {
+        "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+        "linear": lambda done: 1 - done,
+        "polynomial": lambda done: math.pow(1 - done, power),
+    }
+    if decay not in shapes:
+        raise ConfigError(f"There is no schedule '{decay}'. {suggest(decay, list(shapes))}")
+    warmup_steps = round(warmup * total_steps) if warmup < 1 else warmup
+    if total_steps < 1 or warmup < 0 or warmup_steps > total_steps or warmup_steps % 1:
+        raise ConfigError(
+            f"warmup={warmup} does not fit {total_steps} updates. Give a whole number of them, or a share below 1."
+        )
+    if not 0 <= floor <= 1 or power <= 0:
+        raise ConfigError(f"floor={floor} must be a share of the peak rate, from 0 to 1, and power={power} above 0.")
+
+    def factor(step: int) -> float:
+        if step < warmup_steps:
+            return (step + 1) / warmup_steps  # so that the first update is not wasted on a rate of zero
+        done = min(1.0, (step - warmup_steps) / max(1, total_steps - warmup_steps))
+        return floor + (1 - floor) * shapes[decay](done)
+
+    return LambdaLR(optimizer, factor)

@@ -1,0 +1,88 @@
+"""Saves as training goes, and resumes by itself."""
+
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+from accel.runner.hook import Hook, positive
+from accel.runner.measures import Best
+
+if TYPE_CHECKING:
+    from accel.runner.loop import Runner
+
+
+class Checkpoint(Hook):
+    """Saves every `every` updates or `minutes` (with neither, each epoch), and at the end, keeping the last `keep`.
+
+    `best` names a metric of the history, such as "val_loss", whose best run is kept as the snapshot "best".
+    """
+
+    priority = 90
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        every: int | None = None,
+        minutes: float | None = None,
+        keep: int | None = 3,
+        best: str | None = None,
+        mode: str = "min",
+        initial: bool = False,
+        blocking: bool = True,
+    ) -> None:
+        positive("Checkpoint", every=every, minutes=minutes, keep=keep)
+        self._directory, self._every, self._minutes, self._initial = directory, every, minutes, initial
+        self._keep, self._blocking = keep, blocking
+        self._best = None if best is None else Best(best, mode)
+        self._saved_place: object = None
+
+    def on_restore(self, runner: "Runner") -> None:
+        if not runner.updates and runner.acc.load(self._directory) is not None:  # not in a second fit()
+            self._saved_place = _place(runner)
+        elif self._initial and not runner.updates:
+            runner.save(self._directory, name="initial")
+        self._saved_at = self._looked_at = time.monotonic()
+        self._last_look, self._next_look = runner.updates, runner.updates + 1
+
+    def on_update_end(self, runner: "Runner") -> None:
+        if (self._every and runner.updates % self._every == 0) or self._is_time(runner):
+            self._save(runner)
+
+    def on_record(self, runner: "Runner", record: dict[str, float]) -> None:
+        if self._best is not None and self._best.is_beaten_by(record):
+            runner.save(self._directory, name="best", blocking=self._blocking)
+
+    def on_epoch_end(self, runner: "Runner") -> None:
+        if self._every is None and self._minutes is None:
+            self._save(runner)
+
+    def on_fit_end(self, runner: "Runner") -> None:
+        if _place(runner) != self._saved_place or not self._blocking:  # a blocking one also waits for the last
+            runner.save(self._directory, keep=self._keep)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._best is None else {self._best.metric: self._best.value}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._best is not None:
+            self._best.value = state.get(self._best.metric, self._best.value)
+
+    def _save(self, runner: "Runner") -> None:
+        runner.save(self._directory, keep=self._keep, blocking=self._blocking)
+        self._saved_place, self._saved_at = _place(runner), time.monotonic()
+
+    def _is_time(self, runner: "Runner") -> bool:
+        """Rank 0's clock decides. To save a collective at every update, it also says when to ask again."""
+        if self._minutes is None or runner.updates < self._next_look:
+            return False
+        now = time.monotonic()
+        left = self._saved_at + 60 * self._minutes - now
+        per_update = max(now - self._looked_at, 1e-9) / (runner.updates - self._last_look)
+        is_time, wait = runner.acc.broadcast((left <= 0, int(min(100, max(1, left / per_update / 2)))))
+        self._looked_at, self._last_look, self._next_look = now, runner.updates, runner.updates + wait
+        return bool(is_time)
+
+
+def _place(runner: "Runner") -> object:
+    return runner.updates, runner.loader.epoch, len(runner.history)

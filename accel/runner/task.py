@@ -1,0 +1,117 @@
+"""One key's optimizer, scheduler and `step`, and what the runner's arguments become."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from accel.accelerator import Accelerator
+from accel.errors import AccelError
+from accel.runner.measures import Outputs
+from accel.step import Step
+from accel.tensors import Scalar
+
+
+@dataclass
+class Task:
+    prefix: str  # of its metrics' names: "critic/", or nothing where it is the only one
+    step: Callable[[Any, Any], Any]
+    models: list[nn.Module]
+    optimizers: list[Any]
+    schedulers: list[Any]
+    batches_without_loss: int = 0
+
+    def train(self, acc: Accelerator, model: Any, batch: Any, samples: int) -> tuple[Outputs, Step]:
+        loss, outputs = self.run(model, batch, samples)
+        self.batches_without_loss = 0 if loss is not None else self.batches_without_loss + 1
+        if loss is None:  # the other processes may have one, so this one still takes its turn
+            self._complain(acc)
+            acc.backward_step(torch.zeros((), device=acc.device), self.optimizers, weight=0)
+        else:
+            acc.backward_step(loss, self.optimizers, weight=outputs.weight)
+        return outputs, acc.optimizer_step(self.optimizers)
+
+    def run(self, model: Any, batch: Any, samples: int) -> tuple[Any, Outputs]:
+        """The loss, and the metrics with their weight. A filler has no samples, and so no weight."""
+        result = self.step(model, batch)
+        named = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        weight = named.pop("weight", None)
+        values = {self.prefix + name: _number(name, value) for name, value in named.items() if _is_metric(name, value)}
+        return named.get("loss"), Outputs(
+            values, _number("weight", weight) if samples and weight is not None else samples
+        )
+
+    def advance_schedulers(self) -> None:
+        for scheduler in self.schedulers:
+            if not isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step()
+
+    def advance_plateau_schedulers(self, record: Mapping[str, float]) -> None:
+        for scheduler in self.schedulers:
+            loss = record.get(f"val_{self.prefix}loss", record.get(f"{self.prefix}loss"))
+            if isinstance(scheduler, ReduceLROnPlateau) and loss is not None:
+                scheduler.step(loss)
+
+    def _complain(self, acc: Accelerator) -> None:
+        who = f"step['{self.prefix[:-1]}']" if self.prefix else "step"
+        advice = "Return the loss, or a mapping with it under 'loss'."
+        if self.batches_without_loss >= acc.config.max_skipped_steps:
+            raise AccelError(f"{who} returned no loss {self.batches_without_loss} times in a row. {advice}")
+        warnings.warn(f"{who} returned no loss, so this batch trains nothing. {advice}", stacklevel=2)
+
+
+def set_up_tasks(acc: Accelerator, model: Any, optimizer: Any, scheduler: Any, step: Any) -> list[Task]:
+    if not isinstance(optimizer, Mapping):
+        if not callable(step) or optimizer is None:
+            raise AccelError(
+                "Runner needs an optimizer and a function as step, or mappings of both with the same keys."
+            )
+        acc.set_up(modules_of(model), optimizer, scheduler)
+        return [Task("", step, modules_of(model), _listed(optimizer), _listed(scheduler))]
+
+    schedulers = {} if scheduler is None else scheduler
+    is_keyed = all(hasattr(each, "keys") for each in (model, step, schedulers))
+    if not (is_keyed and set(step) == set(optimizer) >= set(schedulers) and set(optimizer) <= set(model.keys())):
+        raise AccelError(
+            f"Runner got optimizers for {list(optimizer)}, so step must be a mapping with just those keys, "
+            "model one with at least those, and scheduler one with at most those."
+        )
+    for key in model.keys():  # noqa: SIM118 (it may be a ModuleDict)
+        acc.set_up(model[key], optimizer.get(key), schedulers.get(key))
+    return [
+        Task(f"{key}/", step[key], modules_of(model[key]), _listed(optimizer[key]), _listed(schedulers.get(key)))
+        for key in step
+    ]
+
+
+def modules_of(model: Any) -> list[nn.Module]:
+    """`model` is a module, or a list or mapping of them."""
+    return [each for part in model.values() for each in _listed(part)] if isinstance(model, Mapping) else _listed(model)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _is_metric(name: str, value: Any) -> bool:
+    """A model's own output may be returned as it is: its logits and caches are passed over."""
+    if name == "loss":
+        return value is not None
+    return (
+        value.numel() == 1
+        if isinstance(value, Tensor)
+        else hasattr(value, "__float__") and not getattr(value, "ndim", 0)
+    )
+
+
+def _number(name: str, value: Any) -> Scalar:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.item() if value.is_cpu else value.detach().reshape(()).float()
+    if isinstance(value, Tensor) or not hasattr(value, "__float__"):
+        got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise AccelError(f"step's {name} must be one number, not {got}. Return the mean loss, or a mapping with it.")
+    return float(value)
