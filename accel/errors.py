@@ -1,5 +1,7 @@
 """The errors that accel raises."""
 
+from collections.abc import Sequence
+
 
 class AccelError(Exception):
     """The base of every error from accel. Its message names the cause and the fix."""
@@ -11,3 +13,8 @@ class ConfigError(AccelError):
 
 class BackendUnavailableError(AccelError):
     """The backend or device that was named cannot run here."""
+
+
+def first_few(names: Sequence[str]) -> str:
+    """For a message."""
+    return ", ".join(names[:4]) + " ..." * (len(names) > 4)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from accel.errors import AccelError
+from accel.errors import AccelError, first_few
 from accel.runtime import Runtime
 from accel.signals import StopRequest
 from accel.tensors import copy_to_cpu, join, leaves, map_tensors
@@ -21,7 +21,7 @@ def by_rank(values: Iterable[object]) -> str:
     ranks: dict[str, list[str]] = {}
     for rank, value in enumerate(values):
         ranks.setdefault(str(value), []).append(str(rank))
-    return "; ".join(f"rank {', '.join(who[:8])}{' ...' * (len(who) > 8)}: {what}" for what, who in ranks.items())
+    return "; ".join(f"rank {first_few(who)}: {what}" for what, who in ranks.items())
 
 
 def differ(values: Sequence[object]) -> bool:

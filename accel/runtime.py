@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from accel.config import Config
 from accel.ranks import Ranks
-from accel.tensors import Scalar
+from accel.tensors import Scalar, read_scalars
 
 if TYPE_CHECKING:
     from accel.peers import Peers
@@ -78,9 +78,7 @@ class Runtime(ABC):
 
     def read(self, values: Sequence[Scalar]) -> list[float]:
         """The values as numbers, waiting for the device at most once."""
-        pending = [value.float() for value in values if isinstance(value, Tensor)]
-        numbers = iter(torch.stack(pending).tolist() if pending else ())
-        return [next(numbers) if isinstance(value, Tensor) else value for value in values]
+        return read_scalars(values)
 
     def sync(self) -> None:  # noqa: B027
         """Called as each micro-batch ends. A device that records ops runs them now."""

@@ -37,6 +37,11 @@ def is_compiled(module: nn.Module) -> bool:
     return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
 
 
+def plain_name(name: str) -> str:
+    """A parameter's name without the level that `torch.compile` adds, at any depth."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
 def backward_may_follow() -> bool:
     """False under `no_grad`, but true in the first pass of reentrant checkpointing, which also has grad off."""
     return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -18,6 +18,7 @@ from accel.checkpoint.format import STATE_TENSORS, Content, DamagedError
 from accel.checkpoint.state import Run
 from accel.errors import AccelError
 from accel.tensors import copy_to_cpu, leaves, map_tensors
+from accel.torch_private import plain_name
 
 T = TypeVar("T")
 
@@ -181,7 +182,7 @@ class Checkpointer:
         models = self.run.groups.models
         if model in models and len(models) == len(options):
             return options[models.index(model)]
-        own = {(weights.plain_key(key), getattr(value, "shape", None)) for key, value in model.state_dict().items()}
+        own = {(plain_name(key), getattr(value, "shape", None)) for key, value in model.state_dict().items()}
         return max(options, key=lambda each: sum((key, getattr(v, "shape", None)) in own for key, v in each.items()))
 
 

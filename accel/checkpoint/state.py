@@ -1,28 +1,22 @@
 """Everything that a run is, taken out of its objects and put back."""
 
 import dataclasses
-import itertools
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from accel.checkpoint import codec, weights
 from accel.checkpoint.format import STATE_TENSORS, Content, model_file
+from accel.checkpoint.group_state import ADVICE, check_group, group_state, loose_parameters, restore_group
 from accel.checkpoint.tensor_file import is_storable
 from accel.data import Feed
 from accel.errors import AccelError
 from accel.peers import Peers
 from accel.randomness import Randomness
 from accel.step import Groups
-from accel.step.group import Group
-from accel.step.replicas import named_parameters
-
-# These say how an optimizer runs on one device, so a checkpoint's must not replace the script's.
-_DEVICE_CHOICES = ("fused", "foreach", "capturable")
-_ADVICE = "Resume with the same script, or start from the weights alone with load_weights()."
+from accel.torch_private import plain_name
 
 
 @dataclasses.dataclass
@@ -54,7 +48,7 @@ class Run:
         for number, model in enumerate(self.groups.models):
             exact = {name: masters.get(each) for name, each in model.named_parameters(remove_duplicate=False)}
             entries = {
-                weights.plain_key(key): value if exact.get(key) is None else exact[key]
+                plain_name(key): value if exact.get(key) is None else exact[key]
                 for key, value in model.state_dict().items()
             }
             files[model_file(number)] = {key: value for key, value in entries.items() if is_storable(value)}
@@ -62,7 +56,7 @@ class Run:
         state = {
             "seed": self.randomness.seed("save()"),
             "models": leftovers,
-            "groups": [_group_state(group) for group in self.groups.groups],
+            "groups": [group_state(group) for group in self.groups.groups],
             "processes": processes,
             "registered": {name: each.state_dict() for name, each in self.registered.items()},
             "extra": extra,
@@ -79,9 +73,9 @@ class Run:
         _check_count("group", len(mapped["groups"]), len(self.groups.groups), source)
         all_weights = [content.tensors[model_file(number)] | rest for number, rest in enumerate(mapped["models"])]
         for model, saved in zip(self.groups.models, all_weights, strict=True):
-            weights.compare(model, saved, strict=True, source=source, advice=_ADVICE)
+            weights.compare(model, saved, strict=True, source=source, advice=ADVICE)
         for group, saved in zip(self.groups.groups, mapped["groups"], strict=True):
-            _check_group(group, saved, source)
+            check_group(group, saved, source)
 
         def copied(key: str) -> Any:
             return codec.decode(content.state[key], lambda name: tensors[name].clone())
@@ -98,7 +92,7 @@ class Run:
                 optimizer.state.clear()  # first, so that the old and the new state are never held together
         self._assign_weights(all_weights, [saved["loose_parameters"] for saved in mapped["groups"]])
         for group, saved in zip(self.groups.groups, copied("groups"), strict=True):
-            _restore_group(group, saved, same_layout)
+            restore_group(group, saved, same_layout)
         self._restore_registered(copied("registered"))
         self.feed.cursors.restore(*moves)
         self.peers.runtime.sync()
@@ -115,11 +109,9 @@ class Run:
         exact: dict[Tensor, Tensor] = {}
         for model, saved in zip(self.groups.models, all_weights, strict=True):
             weights.assign(model, saved)
-            exact |= {
-                each: saved[weights.plain_key(name)] for name, each in model.named_parameters() if each in masters
-            }
+            exact |= {each: saved[plain_name(name)] for name, each in model.named_parameters() if each in masters}
         for group, loose in zip(self.groups.groups, all_loose, strict=True):
-            for parameter, value in zip(_loose_parameters(group), loose, strict=True):
+            for parameter, value in zip(loose_parameters(group), loose, strict=True):
                 exact[parameter] = value
                 parameter.copy_(value)
         for parameter in exact.keys() & masters.keys():
@@ -133,88 +125,8 @@ class Run:
             self.registered[name].load_state_dict(saved[name])
 
 
-def _group_state(group: Group) -> dict[str, Any]:
-    masters = group.engine.masters()
-    return {
-        "index": group.index,
-        "skipped_in_a_row": group.skipped_in_a_row,
-        "unit_weight": group.unit_weight,
-        "loss_scale": group.loss_scale.state(),
-        "engine": group.engine.state(),
-        "loose_parameters": [masters.get(each, each) for each in _loose_parameters(group)],
-        "optimizers": [
-            {"class": type(each).__name__, "names": names, "state": each.state_dict()}
-            for each, names in zip(group.optimizers, _parameter_names(group), strict=True)
-        ],
-        "schedulers": [
-            {"class": type(each).__name__, "state": each.state_dict(), "pace": each.step.pace()}
-            for each in group.interceptor.outermost_schedulers()
-        ],
-    }
-
-
-def _check_group(group: Group, saved: dict[str, Any], source: object) -> None:
-    for kind, ours in (("optimizers", group.optimizers), ("schedulers", group.interceptor.outermost_schedulers())):
-        then, now = [each["class"] for each in saved[kind]], [type(each).__name__ for each in ours]
-        if then != now:
-            raise AccelError(
-                f"{source} has the {kind} {then}, and this run has {now}. Make all before load(). {_ADVICE}"
-            )
-    for names, theirs in zip(_parameter_names(group), saved["optimizers"], strict=True):
-        for number, pair in enumerate(itertools.zip_longest(theirs["names"], names, fillvalue=())):
-            if odd := sorted(set(pair[0]) ^ set(pair[1])):
-                raise AccelError(
-                    f"Parameter group {number} differs from that in {source} by {', '.join(odd[:4])}. {_ADVICE}"
-                )
-    shapes = [
-        [tuple(each.shape) for each in listed] for listed in (saved["loose_parameters"], _loose_parameters(group))
-    ]
-    if shapes[0] != shapes[1]:
-        raise AccelError(
-            f"{source} has parameters of shapes {shapes[0]} outside its models, not {shapes[1]}. {_ADVICE}"
-        )
-
-
-def _restore_group(group: Group, saved: dict[str, Any], same_layout: bool) -> None:
-    group.index, group.skipped_in_a_row, group.unit_weight = (
-        saved[key] for key in ("index", "skipped_in_a_row", "unit_weight")
-    )
-    group.loss_scale.restore(**saved["loss_scale"])
-    for optimizer, names, theirs in zip(group.optimizers, _parameter_names(group), saved["optimizers"], strict=True):
-        _load_optimizer(optimizer, names, theirs)
-    group.engine.restore(saved["engine"] if same_layout else {})
-    for scheduler, theirs in zip(group.interceptor.outermost_schedulers(), saved["schedulers"], strict=True):
-        scheduler.load_state_dict(theirs["state"])
-        scheduler.step.resume(**theirs["pace"])
-
-
-def _load_optimizer(optimizer: Optimizer, names: list[list[str]], saved: dict[str, Any]) -> None:
-    for number, (theirs, ours) in enumerate(zip(saved["state"]["param_groups"], optimizer.param_groups, strict=True)):
-        theirs.update({key: ours[key] for key in (*_DEVICE_CHOICES, "param_names") if key in ours})
-        # torch pairs state with parameters by order, which a group built from a set does not keep.
-        by_name = dict(zip(saved["names"][number], theirs["params"], strict=True))
-        theirs["params"] = [by_name[name] for name in names[number]]
-    optimizer.load_state_dict(saved["state"])
-
-
-def _parameter_names(group: Group) -> list[list[list[str]]]:
-    """By optimizer and parameter group."""
-    group.engine.refresh()
-    names = {each: weights.plain_key(name) for name, each in named_parameters(group.models, ()).items()}
-    names |= {each: f"loose parameter {number}" for number, each in enumerate(_loose_parameters(group))}
-    names |= {master: names[each] for each, master in group.engine.masters().items()}
-    return [[[names[p] for p in each["params"]] for each in optimizer.param_groups] for optimizer in group.optimizers]
-
-
-def _loose_parameters(group: Group) -> list[Tensor]:
-    """Those that an optimizer trains outside any model: a learnt temperature, say."""
-    group.engine.refresh()
-    in_models = {parameter for model in group.models for parameter in model.parameters()}
-    return [parameter for parameter in group.engine.parameters if parameter not in in_models]
-
-
 def _check_count(kind: str, saved: int, ours: int, source: object) -> None:
     if saved != ours:
         raise AccelError(
-            f"{source} holds {saved} {kind}(s), and {ours} are set up. Call set_up() before load(). {_ADVICE}"
+            f"{source} holds {saved} {kind}(s), and {ours} are set up. Call set_up() before load(). {ADVICE}"
         )

@@ -11,17 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from accel.checkpoint import tensor_file
-from accel.errors import AccelError
+from accel.errors import AccelError, first_few
+from accel.torch_private import plain_name
 
 
 class LoadedKeys(NamedTuple):
     missing_keys: list[str]  # the model's, which keep their values
     unexpected_keys: list[str]  # the file's, which were not used
-
-
-def plain_key(key: str) -> str:
-    """Without the level that `torch.compile` adds, at any depth."""
-    return ".".join(part for part in key.split(".") if part != "_orig_mod")
 
 
 def read_weights_file(path: Path) -> dict[str, Any]:
@@ -49,8 +45,8 @@ def read_weights_file(path: Path) -> dict[str, Any]:
 
 def without_wrappers(weights: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
     """Takes off DDP's `module.` only where that fits better, since a model may have a child of that name."""
-    own = {plain_key(key) for key in model.state_dict()}
-    best = {plain_key(key): value for key, value in weights.items()}
+    own = {plain_name(key) for key in model.state_dict()}
+    best = {plain_name(key): value for key, value in weights.items()}
     while all(key.startswith("module.") for key in best):
         stripped = {key.removeprefix("module."): value for key, value in best.items()}
         if len(own & best.keys()) >= max(1, len(own & stripped.keys())):
@@ -61,7 +57,7 @@ def without_wrappers(weights: Mapping[str, Any], model: nn.Module) -> dict[str, 
 
 def compare(model: nn.Module, weights: Mapping[str, Any], *, strict: bool, source: object, advice: str) -> LoadedKeys:
     """Raises, before anything is changed, if the weights do not fit."""
-    own = {plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
+    own = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
     loaded = {id(value) for key, value in own.items() if key in weights}  # files often hold a tied weight once
     keys = LoadedKeys(
         [key for key, value in own.items() if id(value) not in loaded], [key for key in weights if key not in own]
@@ -75,7 +71,7 @@ def compare(model: nn.Module, weights: Mapping[str, Any], *, strict: bool, sourc
     ]
     faults = {"shapes differ": shapes} | ({"missing": keys[0], "unexpected": keys[1]} if strict else {})
     if any(faults.values()):
-        listed = (f"{kind}: {', '.join(each[:4])}{' ...' * (len(each) > 4)}" for kind, each in faults.items() if each)
+        listed = (f"{kind}: {first_few(each)}" for kind, each in faults.items() if each)
         raise AccelError(f"The weights in {source} do not fit the model ({'; '.join(listed)}). {advice}")
     return keys
 
@@ -83,8 +79,8 @@ def compare(model: nn.Module, weights: Mapping[str, Any], *, strict: bool, sourc
 def assign(model: nn.Module, weights: Mapping[str, Any]) -> None:
     state = model.state_dict()  # it carries the metadata that tells layers their version
     for key in list(state):
-        if plain_key(key) in weights:
-            state[key] = weights[plain_key(key)]
+        if plain_name(key) in weights:
+            state[key] = weights[plain_name(key)]
         else:
             del state[key]
     try:

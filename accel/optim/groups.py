@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from accel.checkpoint.weights import plain_key
 from accel.config.model import suggest
 from accel.errors import ConfigError
+from accel.torch_private import plain_name
 
 # By class name, as many libraries have norm layers of their own: LlamaRMSNorm, LayerNorm2d.
 _KINDS: dict[str, Callable[[nn.Module, str], bool]] = {
@@ -64,7 +64,7 @@ def _uses(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
     """Each place where a parameter is held: its whole name, its module, and its name there."""
     for path, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            yield plain_key(f"{path}.{name}".lstrip(".")), module, name, parameter
+            yield plain_name(f"{path}.{name}".lstrip(".")), module, name, parameter
 
 
 def _listed(patterns: str | Iterable[str]) -> list[str]:

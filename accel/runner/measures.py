@@ -11,7 +11,7 @@ from torch import Tensor
 
 from accel.accelerator import Accelerator
 from accel.errors import AccelError
-from accel.tensors import Scalar
+from accel.tensors import Scalar, read_scalars
 
 _WARM_UP_UPDATES = 3
 
@@ -42,10 +42,7 @@ class Means:
 
     def share(self, acc: Accelerator) -> None:
         """Moves every process's own sums into `shared`."""
-        flat = [each for pair in self._own.values() for each in pair]
-        tensors = [each.to(acc.device, torch.float32) for each in flat if isinstance(each, Tensor)]
-        read = iter(torch.stack(tensors).tolist() if tensors else ())
-        numbers = [next(read) if isinstance(each, Tensor) else each for each in flat]
+        numbers = read_scalars([each for pair in self._own.values() for each in pair])
         for name, total, weight in acc.gather(list(zip(self._own, numbers[::2], numbers[1::2], strict=True))):
             sums = self.shared.setdefault(name, [0.0, 0.0])
             sums[:] = sums[0] + total, sums[1] + weight

@@ -17,11 +17,12 @@ from accel.peers import Peers
 from accel.step import totals
 from accel.step.backward import Shield, checked_loss, checked_weight, zeroed_unless
 from accel.step.clipping import clip_factor
-from accel.step.engine import CALL, UNUSED, Pass
+from accel.step.engine import CALL, Pass
 from accel.step.guard import Guard
 from accel.step.intercept import Interceptor
 from accel.step.precision import LossScale, Precision
-from accel.step.replicas import CHECK_EVERY, Replicas, named_parameters
+from accel.step.replicas import CHECK_EVERY, Replicas
+from accel.step.skipping import Skipping
 from accel.step.window import Step, Window
 from accel.tensors import Scalar
 
@@ -57,7 +58,7 @@ class Group:
         self.engine.refresh()
         self.loss_scale = LossScale(peers.runtime.config, precision)
         self.interceptor = Interceptor(self, optimizers, schedulers)
-        self.skipped_in_a_row = 0
+        self.skipping = Skipping(peers.runtime.config, self.loss_scale)
         # Weights are divided by this, the same on all processes, or token counts would overflow fp16.
         self.unit_weight: float | None = None
         self._peers, self._runtime, self._config, self._feed = peers, peers.runtime, peers.runtime.config, feed
@@ -199,7 +200,7 @@ class Group:
         self._peers.stop.agreed = any(each.wants_to_stop for each in reports)
         self.replicas.check_learning_rates([each.learning_rates for each in reports])
         if not self._config.find_unused_parameters:
-            self._refuse_unused(reports)
+            totals.refuse_unused(reports, engine)
         self.replicas.share_buffers([each.changed_buffers for each in reports])
 
         to_sum = engine.reduce([each.usage for each in reports], [each.remarks for each in reports])
@@ -219,8 +220,7 @@ class Group:
             self.engine.take_edits()
         norm = self.engine.norm() * runtime.scalar(reduced.factor)
         loss, grad_norm = (self._as_tensor(value) for value in (reduced.loss, norm))
-        # A dynamic loss scale finds its range by overflowing, so it has to look whatever the config says.
-        if config.on_nonfinite != "ignore" or self.loss_scale.is_dynamic:
+        if self.skipping.must_look:
             norm = self._read(reduced, norm)
         if not isinstance(reduced.weight, Tensor):
             if not reduced.weight:
@@ -228,7 +228,7 @@ class Group:
             assert self.unit_weight is not None
             if reduced.weight / reduced.micro_batches > 2 * self.unit_weight:
                 self.unit_weight = reduced.weight / reduced.micro_batches
-        if not isinstance(norm, Tensor) and self._skips(math.isfinite(norm)):
+        if not isinstance(norm, Tensor) and self.skipping.skips(self.index + 1, finite=math.isfinite(norm)):
             return self._step(loss, grad_norm, skipped=True)
 
         factor = reduced.factor
@@ -258,36 +258,6 @@ class Group:
         # An edit may differ between processes, or hide an overflow from the loss scale.
         finite = math.isfinite(norm) and (math.isfinite(earlier_norm) or not self.loss_scale.is_dynamic)
         return norm if all(self._peers.meet(CALL, finite)) else math.nan
-
-    def _skips(self, finite: bool) -> bool:
-        config = self._config
-        policy = "skip" if self.loss_scale.can_shrink else config.on_nonfinite
-        self.loss_scale.update(finite)
-        if finite or policy == "ignore":
-            self.skipped_in_a_row = 0
-            return False
-        self.skipped_in_a_row += 1
-        advice = "Look for a NaN in the data or the loss, lower the learning rate, or use bf16 in place of fp16."
-        if policy == "raise":
-            raise AccelError(f"Update {self.index + 1} has an inf or NaN gradient (on_nonfinite: raise). {advice}")
-        if self.skipped_in_a_row >= config.max_skipped_steps:
-            raise AccelError(
-                f"{self.skipped_in_a_row} updates in a row had inf or NaN gradients (max_skipped_steps). {advice}"
-            )
-        return True
-
-    def _refuse_unused(self, reports: Sequence[totals.Report]) -> None:
-        for rank, report in enumerate(reports):
-            if report.weight == 0 or UNUSED not in report.usage:
-                continue
-            kinds = dict(zip(self.engine.parameters, report.usage, strict=True))
-            named = named_parameters(self.models, self.optimizers)
-            unused = [name for name, each in named.items() if each.requires_grad and kinds.get(each) == UNUSED]
-            if unused:
-                raise AccelError(
-                    f"No gradient reached {', '.join(unused[:5])}{' ...' * (len(unused) > 5)} on rank {rank}. "
-                    "Freeze what is not used, or set find_unused_parameters: true."
-                )
 
     def _step(self, loss: Tensor | None = None, grad_norm: Tensor | None = None, skipped: bool = False) -> Step:
         return Step(loss is not None and not skipped, skipped, self.index, loss, grad_norm, self.loss_scale.value)

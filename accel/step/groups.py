@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from accel.data import Feed
-from accel.errors import AccelError
+from accel.errors import AccelError, first_few
 from accel.peers import Peers, differ
 from accel.step import intercept
 from accel.step.batchnorm import take_over_batch_norms
@@ -101,7 +101,7 @@ class Groups:
         ):
             self._in_no_optimizer = {}
             warnings.warn(
-                f"{', '.join(names[:3])}{' ...' * (len(names) > 3)} got gradients, but no optimizer that was set up "
+                f"{first_few(names)} got gradients, but no optimizer that was set up "
                 "holds them, so they will not train. Pass their optimizer to set_up() too, or freeze them.",
                 stacklevel=4,
             )

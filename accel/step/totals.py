@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from accel.data.loader import UNEQUAL_LOADERS
-from accel.errors import AccelError
+from accel.errors import AccelError, first_few
 from accel.peers import Peers, by_rank, differ
-from accel.step.engine import CALL
+from accel.step.engine import CALL, UNUSED, Engine
+from accel.step.replicas import named_parameters
 from accel.tensors import Scalar
 
 
@@ -40,6 +41,19 @@ def check_alike(reports: Sequence[Report]) -> None:
     for report in reports:
         if any(orders.setdefault(loader, order) != order for loader, order in report.orders.items()):
             raise AccelError(f"The processes' training loaders are not dealing the same batches. {UNEQUAL_LOADERS}")
+
+
+def refuse_unused(reports: Sequence[Report], engine: Engine) -> None:
+    for rank, report in enumerate(reports):
+        if report.weight == 0 or UNUSED not in report.usage:
+            continue
+        kinds = dict(zip(engine.parameters, report.usage, strict=True))
+        named = named_parameters(engine.models, engine.optimizers)
+        if unused := [name for name, each in named.items() if each.requires_grad and kinds.get(each) == UNUSED]:
+            raise AccelError(
+                f"No gradient reached {first_few(unused)} on rank {rank}. "
+                "Freeze what is not used, or set find_unused_parameters: true."
+            )
 
 
 def add_up(peers: Peers, mine: Sequence[Scalar], reported: Sequence[Sequence[float | None]]) -> list[Scalar]:

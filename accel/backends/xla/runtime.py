@@ -26,7 +26,7 @@ from accel.ranks import Ranks
 from accel.runtime import Runtime
 from accel.step.engine import Engine
 from accel.step.fused import Stepper
-from accel.tensors import Scalar
+from accel.tensors import Scalar, read_scalars
 
 _WATCHED_SYNCS = 24
 
@@ -101,12 +101,7 @@ class XLARuntime(Runtime):
         return torch.tensor([float(value)]).to(self.device)[0]
 
     def read(self, values: Sequence[Scalar]) -> list[float]:
-        if not any(isinstance(value, Tensor) for value in values):
-            return super().read(values)
-        packed = torch.stack([value.float() for value in values if isinstance(value, Tensor)])
-        torch_xla.sync()  # first, or the graph would run once for this read and again for the sync
-        numbers = iter(packed.cpu().tolist())
-        return [next(numbers) if isinstance(value, Tensor) else value for value in values]
+        return read_scalars(values, torch_xla.sync)  # or the graph would run for this read, and again for the sync
 
     def sync(self) -> None:
         if self.config.xla_barrier:

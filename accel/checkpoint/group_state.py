@@ -1,0 +1,92 @@
+"""One group's counters, optimizers and schedulers, taken out and put back."""
+
+import itertools
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from accel.errors import AccelError, first_few
+from accel.step.group import Group
+from accel.step.replicas import named_parameters
+from accel.torch_private import plain_name
+
+# These say how an optimizer runs on one device, so a checkpoint's must not replace the script's.
+_DEVICE_CHOICES = ("fused", "foreach", "capturable")
+ADVICE = "Resume with the same script, or start from the weights alone with load_weights()."
+
+
+def group_state(group: Group) -> dict[str, Any]:
+    masters = group.engine.masters()
+    return {
+        "index": group.index,
+        "skipped_in_a_row": group.skipping.in_a_row,
+        "unit_weight": group.unit_weight,
+        "loss_scale": group.loss_scale.state(),
+        "engine": group.engine.state(),
+        "loose_parameters": [masters.get(each, each) for each in loose_parameters(group)],
+        "optimizers": [
+            {"class": type(each).__name__, "names": names, "state": each.state_dict()}
+            for each, names in zip(group.optimizers, _parameter_names(group), strict=True)
+        ],
+        "schedulers": [
+            {"class": type(each).__name__, "state": each.state_dict(), "pace": each.step.pace()}
+            for each in group.interceptor.outermost_schedulers()
+        ],
+    }
+
+
+def check_group(group: Group, saved: dict[str, Any], source: object) -> None:
+    for kind, ours in (("optimizers", group.optimizers), ("schedulers", group.interceptor.outermost_schedulers())):
+        then, now = [each["class"] for each in saved[kind]], [type(each).__name__ for each in ours]
+        if then != now:
+            raise AccelError(
+                f"{source} has the {kind} {then}, and this run has {now}. Make all before load(). {ADVICE}"
+            )
+    for names, theirs in zip(_parameter_names(group), saved["optimizers"], strict=True):
+        for number, pair in enumerate(itertools.zip_longest(theirs["names"], names, fillvalue=())):
+            if odd := sorted(set(pair[0]) ^ set(pair[1])):
+                raise AccelError(
+                    f"Parameter group {number} differs from that in {source} by {first_few(odd)}. {ADVICE}"
+                )
+    shapes = [[tuple(each.shape) for each in listed] for listed in (saved["loose_parameters"], loose_parameters(group))]
+    if shapes[0] != shapes[1]:
+        raise AccelError(f"{source} has parameters of shapes {shapes[0]} outside its models, not {shapes[1]}. {ADVICE}")
+
+
+def restore_group(group: Group, saved: dict[str, Any], same_layout: bool) -> None:
+    group.index, group.skipping.in_a_row, group.unit_weight = (
+        saved[key] for key in ("index", "skipped_in_a_row", "unit_weight")
+    )
+    group.loss_scale.restore(**saved["loss_scale"])
+    for optimizer, names, theirs in zip(group.optimizers, _parameter_names(group), saved["optimizers"], strict=True):
+        _load_optimizer(optimizer, names, theirs)
+    group.engine.restore(saved["engine"] if same_layout else {})
+    for scheduler, theirs in zip(group.interceptor.outermost_schedulers(), saved["schedulers"], strict=True):
+        scheduler.load_state_dict(theirs["state"])
+        scheduler.step.resume(**theirs["pace"])
+
+
+def _load_optimizer(optimizer: Optimizer, names: list[list[str]], saved: dict[str, Any]) -> None:
+    for number, (theirs, ours) in enumerate(zip(saved["state"]["param_groups"], optimizer.param_groups, strict=True)):
+        theirs.update({key: ours[key] for key in (*_DEVICE_CHOICES, "param_names") if key in ours})
+        # torch pairs state with parameters by order, which a group built from a set does not keep.
+        by_name = dict(zip(saved["names"][number], theirs["params"], strict=True))
+        theirs["params"] = [by_name[name] for name in names[number]]
+    optimizer.load_state_dict(saved["state"])
+
+
+def _parameter_names(group: Group) -> list[list[list[str]]]:
+    """By optimizer and parameter group."""
+    group.engine.refresh()
+    names = {each: plain_name(name) for name, each in named_parameters(group.models, ()).items()}
+    names |= {each: f"loose parameter {number}" for number, each in enumerate(loose_parameters(group))}
+    names |= {master: names[each] for each, master in group.engine.masters().items()}
+    return [[[names[p] for p in each["params"]] for each in optimizer.param_groups] for optimizer in group.optimizers]
+
+
+def loose_parameters(group: Group) -> list[Tensor]:
+    """Those that an optimizer trains outside any model: a learnt temperature, say."""
+    group.engine.refresh()
+    in_models = {parameter for model in group.models for parameter in model.parameters()}
+    return [parameter for parameter in group.engine.parameters if parameter not in in_models]
