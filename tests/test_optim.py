@@ -1,5 +1,6 @@
 """The optimizer recipes."""
 
+import argparse
 import copy
 import math
 
@@ -141,6 +142,8 @@ def test_building_from_a_config():
     assert (type(optimizer), first["betas"], first["eps"], first["weight_decay"]) == (LAMB, (0.8, 0.9), 1e-3, 0.1)
     assert (len(second["params"]), model["rnn"].bias_hh_l0.requires_grad) == (1, False)
     assert scheduler.get_last_lr() == near([1.5e-4] * 2)
+    flat = build_optimizer(model, argparse.Namespace(name="run 7", optimizer="SGD", lr=0.3, momentum=0.9, epochs=2))
+    assert (type(flat), flat.defaults["lr"], flat.defaults["momentum"]) == (torch.optim.SGD, 0.3, 0.9)
     assert build_optimizer(model).param_groups[0]["weight_decay"] == 0.01
     assert type(build_optimizer(model, "fused_adam")).__module__.startswith("apex.optimizers")
 
@@ -163,3 +166,21 @@ def test_building_from_a_config():
 def test_bad_settings(cfg, message):
     with pytest.raises(ConfigError, match=message):
         build_scheduler(build_optimizer(network(), {} if "scheduler" in cfg else cfg), cfg, total_steps=10)
+
+
+@pytest.mark.parametrize(("use", "expected"), [("subclass", 0.9), ("closure", 0.9), ("skipped by a scaler", 1)])
+def test_decoupled_decay_in_plain_pytorch(use, expected):
+    class Subclass(torch.optim.Adam):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    w = nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.Adam([w], lr=0.1, weight_decay=1, fused=True)
+    optimizer = decouple_weight_decay(Subclass([w], lr=0.1, weight_decay=1) if use == "subclass" else optimizer)
+    if use == "closure":
+        optimizer.step(lambda: (w * 0).backward())
+    else:
+        scaler = torch.amp.GradScaler("cpu", enabled=use != "subclass")
+        scaler.scale(w * (0 if use == "subclass" else math.inf)).backward()
+        scaler.step(optimizer)
+    assert (w.item(), optimizer.param_groups[0]["weight_decay"]) == near((expected, 1))

@@ -307,3 +307,61 @@ def test_bad_arguments():
         ]:
             with pytest.raises(AccelError, match=message):
                 call()
+
+
+@on_cpu
+def test_later_calls_to_fit_go_on(make):
+    acc, model = make(), Toy()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    halving = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    runner = Runner(acc, model, optimizer, halving, step=lambda model, x: model(x), scheduler_interval="epoch")
+    values = torch.tensor([1.0, 2.0, 3.0]).repeat_interleave(acc.world_size)
+    loader = acc.set_up_loader(DataLoader(values))
+    for max_steps in (2, 3, 4):
+        runner.fit(loader, max_steps=max_steps)
+    runner.fit(loader, epochs=2)
+    runner.fit(DataLoader(values), epochs=3)
+    assert (runner.updates, model.w.item()) == (9, -6 - 3 - 1.5)
+    with pytest.raises(AccelError, match="Pass the plain loader"):
+        runner.evaluate(loader)
+
+
+@on(1, backends=["cpu"])
+def test_modes_that_the_script_chose_stay(make):
+    models = {"student": mlp(), "teacher": mlp().eval().requires_grad_(False), "pretrained": mlp().eval()}
+    models["student"][2].eval()
+    optimizer = torch.optim.SGD([*models["student"].parameters(), *models["pretrained"].parameters()])
+    Runner(make(), models, optimizer, step=lambda all, batch: classify(all["student"], batch)).fit(
+        DataLoader(samples(2)), epochs=1
+    )
+    assert [model[2].training for model in models.values()] == [False, False, True]
+
+
+@on(1, backends=["cpu"])
+def test_a_resume_keeps_what_a_hook_unfroze_and_a_skipped_nan_spoils_no_mean(make, tmp_path):
+    class Unfreeze(Hook):
+        def on_attach(self, runner):
+            runner.model.other = nn.Parameter(torch.zeros(()), requires_grad=False)
+
+        def on_update(self, runner):
+            if runner.updates == 1:
+                runner.model.other.requires_grad_(True)
+
+    data = DataLoader(torch.tensor([torch.nan, 1.0, 1.0]))
+    assert toy_runner(make(), Unfreeze(), Checkpoint(tmp_path)).fit(data, epochs=1)[0]["loss"] == -0.5
+    runner = toy_runner(make(), Unfreeze(), Checkpoint(tmp_path))
+    with pytest.warns(UserWarning, match="frozen or unfrozen other"):
+        runner.fit(data, epochs=2)
+    assert runner.model.other.requires_grad
+
+
+@on(1, backends=["cpu"])
+def test_the_average_is_evaluated_in_the_configs_precision(make):
+    model = mlp()
+    runner = Runner(
+        make(precision="bf16-true"), model, torch.optim.SGD(model.parameters()), step=classify, hooks=[EMA()]
+    )
+    x, y = samples(8).tensors
+    assert runner.evaluate([(x.bfloat16(), y)])["loss"] == pytest.approx(
+        classify(mlp(), (x, y))["loss"].item(), abs=0.02
+    )

@@ -1,6 +1,7 @@
 """One group's counters, optimizers and schedulers, taken out and put back."""
 
 import itertools
+import warnings
 from typing import Any
 
 from torch import Tensor
@@ -23,6 +24,7 @@ def group_state(group: Group) -> dict[str, Any]:
         "skipped_in_a_row": group.skipping.in_a_row,
         "unit_weight": group.unit_weight,
         "loss_scale": group.loss_scale.state(),
+        "frozen": [name for name, each in _named(group).items() if not each.requires_grad],
         "engine": group.engine.state(),
         "loose_parameters": [masters.get(each, each) for each in loose_parameters(group)],
         "optimizers": [
@@ -58,6 +60,16 @@ def restore_group(group: Group, saved: dict[str, Any], same_layout: bool) -> Non
     group.index, group.skipping.in_a_row, group.unit_weight = (
         saved[key] for key in ("index", "skipped_in_a_row", "unit_weight")
     )
+    frozen = set(saved["frozen"])
+    changed = {name: each for name, each in _named(group).items() if each.requires_grad == (name in frozen)}
+    for name, parameter in changed.items():
+        parameter.requires_grad_(name not in frozen)
+    if changed:
+        warnings.warn(
+            f"load() has frozen or unfrozen {first_few(list(changed))}, as in the checkpoint. "
+            "To train other parameters from here on, change them after load().",
+            stacklevel=5,
+        )
     group.loss_scale.restore(**saved["loss_scale"])
     for optimizer, names, theirs in zip(group.optimizers, _parameter_names(group), saved["optimizers"], strict=True):
         _load_optimizer(optimizer, names, theirs)
@@ -76,10 +88,14 @@ def _load_optimizer(optimizer: Optimizer, names: list[list[str]], saved: dict[st
     optimizer.load_state_dict(saved["state"])
 
 
+def _named(group: Group) -> dict[str, Tensor]:
+    return {plain_name(name): each for name, each in named_parameters(group.models, ()).items()}
+
+
 def _parameter_names(group: Group) -> list[list[list[str]]]:
     """By optimizer and parameter group."""
     group.engine.refresh()
-    names = {each: plain_name(name) for name, each in named_parameters(group.models, ()).items()}
+    names = {each: name for name, each in _named(group).items()}
     names |= {each: f"loose parameter {number}" for number, each in enumerate(loose_parameters(group))}
     names |= {master: names[each] for each, master in group.engine.masters().items()}
     return [[[names[p] for p in each["params"]] for each in optimizer.param_groups] for optimizer in group.optimizers]

@@ -95,6 +95,10 @@ class Loader:
         self._current = None
 
     @property
+    def for_training(self) -> bool:
+        return self._train
+
+    @property
     def is_filler(self) -> bool:
         """Whether the current batch only keeps this process in step, with a weight of zero."""
         self._fillers_known = True

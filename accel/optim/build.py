@@ -2,7 +2,7 @@
 
 import inspect
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -32,9 +32,9 @@ _OWN_KEYS = ("name", "weight_decay", "exempt", "freeze", "decouple")
 
 def build_optimizer(model: nn.Module, cfg: object = None, **overrides: Any) -> Optimizer:
     """`name` is AdamW, SGD, LAMB, one of Apex's fused optimizers, or an import path; see docs/optim.md for the rest."""
-    options = _read(cfg, overrides, "optimizer")
+    options, siblings = _read(cfg, overrides, "optimizer")
     optimizer_class = _find(str(options.get("name", "AdamW")))
-    _check_keys(options, optimizer_class, _OWN_KEYS, "optimizer")
+    options = _checked(options, siblings, optimizer_class, _OWN_KEYS, "optimizer")
     own = {key: options.pop(key) for key in _OWN_KEYS if key in options}
     accepted = inspect.signature(optimizer_class).parameters
     if "weight_decay" not in accepted and own.get("weight_decay") and not own.get("decouple"):
@@ -51,16 +51,18 @@ def build_optimizer(model: nn.Module, cfg: object = None, **overrides: Any) -> O
 
 def build_scheduler(optimizer: Optimizer, cfg: object = None, **overrides: Any) -> LambdaLR:
     """The keys are `warmup_schedule`'s arguments, with `name` for its `decay`."""
-    options = _read(cfg, overrides, "scheduler")
-    _check_keys(options, warmup_schedule, ["name"], "scheduler")
+    options = _checked(*_read(cfg, overrides, "scheduler"), warmup_schedule, ["name"], "scheduler")
     if "total_steps" not in options:
         raise ConfigError("The scheduler needs total_steps: pass total_steps=epochs * loader.updates_per_epoch.")
     options.setdefault("decay", str(options.pop("name", "cosine")).lower())
     return _construct(lambda: warmup_schedule(optimizer, **options), "scheduler")
 
 
-def _read(cfg: object, overrides: dict[str, Any], section: str) -> dict[str, Any]:
-    """`cfg` is the section, a config that has it, or just a name."""
+def _read(cfg: object, overrides: dict[str, Any], section: str) -> tuple[dict[str, Any], Mapping[Any, Any]]:
+    """`cfg` is the section, a config that has it, or just a name.
+
+    Where the section is only a name, as among a script's arguments, the settings beside it are returned too.
+    """
     mapping = as_mapping({"name": cfg} if cfg is None or isinstance(cfg, str) else cfg)
     if mapping is None:
         raise ConfigError(
@@ -68,9 +70,10 @@ def _read(cfg: object, overrides: dict[str, Any], section: str) -> dict[str, Any
         )
     for key in mapping:
         if plain_key(key) == section:
-            return _read(mapping[key], overrides, section)
+            options, _ = _read(mapping[key], overrides, section)
+            return options, mapping if isinstance(mapping[key], str) else {}
     given = {plain_key(key): value for key, value in [*mapping.items(), *overrides.items()] if value is not None}
-    return {key: value if key in ("exempt", "freeze") else _plain(value) for key, value in given.items()}
+    return given, {}
 
 
 def _plain(value: Any) -> Any:
@@ -101,12 +104,18 @@ def _find(name: str) -> type[Optimizer]:
     return found
 
 
-def _check_keys(options: dict[str, Any], target: Callable[..., Any], own: Sequence[str], section: str) -> None:
+def _checked(
+    options: dict[str, Any], siblings: Mapping[Any, Any], target: Callable[..., Any], own: Sequence[str], section: str
+) -> dict[str, Any]:
+    """`options`, with those of `siblings` that `target` knows. A `name` among them is the run's own."""
     _, *parameters = inspect.signature(target).parameters.values()
     known = [*own, *(parameter.name for parameter in parameters)]
     for key in options:
         if key not in known and all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
             raise ConfigError(f"Unknown key '{key}' in the {section}'s settings. {suggest(key, known)}")
+    beside = {plain_key(key): siblings[key] for key in siblings if plain_key(key) in known and plain_key(key) != "name"}
+    merged = {key: value for key, value in (beside | options).items() if value is not None}
+    return {key: value if key in ("exempt", "freeze") else _plain(value) for key, value in merged.items()}
 
 
 def _construct(make: Callable[[], T], section: str) -> T:

@@ -36,6 +36,7 @@ class Checkpoint(Hook):
         self._keep, self._blocking = keep, blocking
         self._best = None if best is None else Best(best, mode)
         self._saved_place: object = None
+        self._has_new_best = False  # a resume from an earlier checkpoint could replace it with a worse one
 
     def on_restore(self, runner: "Runner") -> None:
         if not runner.updates and runner.acc.load(self._directory) is not None:  # not in a second fit()
@@ -46,15 +47,16 @@ class Checkpoint(Hook):
         self._last_look, self._next_look = runner.updates, runner.updates + 1
 
     def on_update_end(self, runner: "Runner") -> None:
-        if (self._every and runner.updates % self._every == 0) or self._is_time(runner):
+        if self._has_new_best or (self._every and runner.updates % self._every == 0) or self._is_time(runner):
             self._save(runner)
 
     def on_record(self, runner: "Runner", record: dict[str, float]) -> None:
         if self._best is not None and self._best.is_beaten_by(record):
             runner.save(self._directory, name="best", blocking=self._blocking)
+            self._has_new_best = True
 
     def on_epoch_end(self, runner: "Runner") -> None:
-        if self._every is None and self._minutes is None:
+        if self._has_new_best or (self._every is None and self._minutes is None):
             self._save(runner)
 
     def on_fit_end(self, runner: "Runner") -> None:
@@ -70,7 +72,7 @@ class Checkpoint(Hook):
 
     def _save(self, runner: "Runner") -> None:
         runner.save(self._directory, keep=self._keep, blocking=self._blocking)
-        self._saved_place, self._saved_at = _place(runner), time.monotonic()
+        self._saved_place, self._saved_at, self._has_new_best = _place(runner), time.monotonic(), False
 
     def _is_time(self, runner: "Runner") -> bool:
         """Rank 0's clock decides. To save a collective at every update, it also says when to ask again."""

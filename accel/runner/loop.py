@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from accel.errors import AccelError
 from accel.runner.hook import Hook, positive
 from accel.runner.measures import Means, Outputs
 from accel.runner.progress import Progress
-from accel.runner.task import modules_of, set_up_tasks
+from accel.runner.task import modules_of, set_up_tasks, with_total_loss
 from accel.step import Step
 
 
@@ -50,6 +50,7 @@ class Runner:
         self._scheduler_interval = scheduler_interval
         self._training_means = Means()
         self._loaders: dict[tuple[int, bool], tuple[object, Any]] = {}
+        self._batches: Iterator[Any] | None = None
         self._is_stopped = False
         has_progress = any(isinstance(hook, Progress) for hook in hooks)
         self._hooks = [*hooks, *([] if has_progress else [Progress()])]
@@ -72,7 +73,8 @@ class Runner:
         positive("fit()", epochs=epochs, max_steps=max_steps, evaluate_every=evaluate_every)
         if epochs is None and max_steps is None:
             raise AccelError("fit() needs to know when to end. Pass epochs= or max_steps=.")
-        self.loader, self._val_loader = self._set_up(train_loader, train=True), val_loader
+        self._use_loader(self._set_up(train_loader, train=True))
+        self._val_loader = None if val_loader is None else self._set_up(val_loader, train=False)
         self._max_steps, self._evaluate_every, self._is_stopped = max_steps, evaluate_every, False
         self.total_updates = max_steps
         with suppress(TypeError):  # a stream of unknown length
@@ -81,10 +83,13 @@ class Runner:
         with ExitStack() as stack:
             for hook in self._hooks:
                 stack.callback(hook.close)
+            stack.push(self._forget_pass_after_error)
             self._call("on_restore")
             self._call("on_fit_start")
             for module in (module for task in self.tasks for module in task.models):
-                module.train()
+                # As from_pretrained leaves it. A teacher, or a layer that the script put in eval mode, stays so.
+                if not module.training and any(parameter.requires_grad for parameter in module.parameters()):
+                    module.train()
             while not self._is_over() and (epochs is None or self.loader.epoch < epochs):
                 self._train_epoch()
             if not self.acc.should_stop:  # a preempted run has no time, and its resume will get here
@@ -94,12 +99,13 @@ class Runner:
 
     def _train_epoch(self) -> None:
         self.epoch = self.loader.epoch
-        for batch in self.loader:
+        self._batches = self._batches or iter(self.loader)  # a later fit() goes on where this one stops
+        for batch in self._batches:
             results = [task.train(self.acc, self.model, batch, self.loader.samples_in_batch) for task in self.tasks]
             self.outputs, self.steps = [outputs for outputs, _ in results], [step for _, step in results]
             self.updates += any(self.steps)
             for outputs in self.outputs:
-                self._training_means.add(outputs)
+                self._training_means.add(outputs, finite_only=True)
             self._call("on_batch_end")
             if any(self.steps):
                 self._advance_schedulers("update")
@@ -109,6 +115,7 @@ class Runner:
                 self._call("on_update_end")
             if self._is_over():
                 return
+        self._batches = None
         self._advance_schedulers("epoch")
         if not self._evaluate_every:
             self._record()
@@ -122,14 +129,15 @@ class Runner:
         try:
             for root in modules_of(self.evaluated_model):
                 root.eval()
-            with torch.no_grad():
+            # A stand-in, such as an average, has not been set up, so it has no precision of its own.
+            with torch.no_grad(), nullcontext() if self.evaluated_model is self.model else self.acc.autocast():
                 for batch in batches:
                     for task in self.tasks:
                         means.add(task.run(self.evaluated_model, batch, batches.samples_in_batch)[1])
         finally:
             for module, mode in modes.items():
                 module.training = mode
-        metrics = self._with_total_loss(means.take(self.acc))
+        metrics = with_total_loss(self.tasks, means.take(self.acc))
         self._call("on_evaluation_end")
         return metrics
 
@@ -156,6 +164,10 @@ class Runner:
         self._training_means = Means()
         self._training_means.shared = state["means"]
 
+    def _forget_pass_after_error(self, error: object, *_: object) -> None:
+        if error is not None:  # a loader that raised would look as if its epoch had ended
+            self._batches = None
+
     def _is_over(self) -> bool:
         return self._is_stopped or self.acc.should_stop or self.updates >= (self._max_steps or self.updates + 1)
 
@@ -165,7 +177,7 @@ class Runner:
         record = {
             "step": self.updates,
             "epoch": self.epoch,
-            **self._with_total_loss(self._training_means.take(self.acc)),
+            **with_total_loss(self.tasks, self._training_means.take(self.acc)),
         }
         if self._val_loader is not None:
             record |= {f"val_{name}": value for name, value in self.evaluate(self._val_loader).items()}
@@ -173,10 +185,6 @@ class Runner:
         for task in self.tasks:
             task.advance_plateau_schedulers(record)
         self._call("on_record", record)
-
-    def _with_total_loss(self, metrics: dict[str, float]) -> dict[str, float]:
-        losses = [metrics[name] for task in self.tasks if (name := f"{task.prefix}loss") in metrics]
-        return {"loss": sum(losses), **metrics} if losses else metrics
 
     def _advance_schedulers(self, interval: str) -> None:
         for task in self.tasks if interval == self._scheduler_interval else ():
@@ -186,8 +194,19 @@ class Runner:
         for hook in sorted(self._hooks, key=lambda hook: hook.priority):
             getattr(hook, event)(self, *arguments)
 
+    def _use_loader(self, loader: Any) -> None:
+        if loader is not self.loader:
+            if self.loader is not None and loader.epoch < self.loader.epoch:
+                loader.set_epoch(self.loader.epoch)
+            self.loader, self._batches = loader, None
+
     def _set_up(self, loader: Any, *, train: bool) -> Any:
-        if hasattr(type(loader), "is_filler"):  # the script has done so, to learn its length
+        if hasattr(type(loader), "for_training"):  # the script has done so, to learn its length
+            if loader.for_training != train:
+                raise AccelError(
+                    f"This loader was set up with train={not train}, and cannot serve for "
+                    f"{'training' if train else 'evaluation'} too. Pass the plain loader."
+                )
             return loader
         if (id(loader), train) not in self._loaders:
             self._loaders[id(loader), train] = loader, self.acc.set_up_loader(loader, train=train)

@@ -31,12 +31,16 @@ class Means:
         self.shared: dict[str, list[float]] = {}  # (weighted sum, weight), the same on every process
         self._own: dict[str, tuple[Scalar, Scalar]] = {}
 
-    def add(self, outputs: Outputs) -> None:
-        weight = outputs.weight
-        if not isinstance(weight, Tensor) and not weight:
-            return
+    def add(self, outputs: Outputs, *, finite_only: bool = False) -> None:
+        """`finite_only` is for training, where one NaN batch is skipped and must not spoil the others' mean."""
         for name, value in outputs.values.items():
-            share = torch.where(weight > 0, value * weight, 0) if isinstance(weight, Tensor) else value * weight
+            weight = outputs.weight
+            if finite_only:
+                weight = weight * (value.isfinite() if isinstance(value, Tensor) else math.isfinite(value))
+            if isinstance(weight, Tensor):
+                share: Scalar = torch.where(weight > 0, value * weight, 0)
+            else:
+                share = value * weight if weight else 0.0
             total, total_weight = self._own.get(name, (0.0, 0.0))
             self._own[name] = total + share, total_weight + weight
 

@@ -9,6 +9,7 @@ from accel.errors import AccelError
 from accel.runner.hook import Hook, positive
 from accel.runner.measures import Means, Outputs, Throughput
 from accel.runner.sinks import JsonLines, TensorBoard
+from accel.runner.task import with_total_loss
 
 if TYPE_CHECKING:
     from accel.runner.loop import Runner
@@ -53,7 +54,7 @@ class Metrics(Hook):
     def on_batch_end(self, runner: "Runner") -> None:
         self._throughput.count(runner.loader.samples_in_batch, updated=any(runner.steps))
         for task, outputs, step in zip(runner.tasks, runner.outputs, runner.steps, strict=True):
-            self._means.add(outputs)
+            self._means.add(outputs, finite_only=True)
             name = f"{task.prefix}skipped"
             self._skipped[name] = self._skipped.get(name, 0) + step.skipped
             if step.updated and step.grad_norm is not None:
@@ -88,14 +89,19 @@ class Metrics(Hook):
             self._files.pop().close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"means": self._means.shared, "skipped": self._skipped, "latest_rows": self._latest_rows}
+        return {
+            "means": self._means.shared,
+            "skipped": self._skipped,
+            "settings": self._settings,
+            "latest_rows": self._latest_rows,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._means, self._skipped, self._latest_rows = Means(), state["skipped"], state["latest_rows"]
-        self._means.shared = state["means"]
+        self._means.shared, self._settings = state["means"], state["settings"]
 
     def _report(self, runner: "Runner") -> None:
-        means = self._means.take(runner.acc)
+        means = with_total_loss(runner.tasks, self._means.take(runner.acc))
         if not means:
             return
         row: dict[str, float] = {"step": runner.updates, "epoch": runner.epoch, **means, **self._skipped}

@@ -88,6 +88,11 @@ def set_up_tasks(acc: Accelerator, model: Any, optimizer: Any, scheduler: Any, s
     ]
 
 
+def with_total_loss(tasks: list[Task], metrics: dict[str, float]) -> dict[str, float]:
+    losses = [metrics[name] for task in tasks if (name := f"{task.prefix}loss") in metrics]
+    return {"loss": sum(losses), **metrics} if losses else metrics
+
+
 def modules_of(model: Any) -> list[nn.Module]:
     """`model` is a module, or a list or mapping of them."""
     return [each for part in model.values() for each in _listed(part)] if isinstance(model, Mapping) else _listed(model)
@@ -101,11 +106,7 @@ def _is_metric(name: str, value: Any) -> bool:
     """A model's own output may be returned as it is: its logits and caches are passed over."""
     if name == "loss":
         return value is not None
-    return (
-        value.numel() == 1
-        if isinstance(value, Tensor)
-        else hasattr(value, "__float__") and not getattr(value, "ndim", 0)
-    )
+    return hasattr(value, "__float__") and not getattr(value, "ndim", 0)
 
 
 def _number(name: str, value: Any) -> Scalar:
