@@ -39,7 +39,7 @@ class ClipsFirst(Engine):
 
 
 @pytest.mark.parametrize(
-    ("fault", "caught_by"), [("DropsItsReduction", {"big batch", "unequal token"}), ("ClipsFirst", {"clipping after"})]
+    ("fault", "caught_by"), [("DropsItsReduction", ["big batch", "unequal token"]), ("ClipsFirst", ["clipping after"])]
 )
 @on(2, backends=["cpu"])
 def test_a_faulty_backend_is_caught(make, fault, caught_by):
