@@ -3,7 +3,7 @@ TORCH := torch==2.13.0
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-xla lint
+.PHONY: demo test test-xla lint bench
 
 demo: .venv/has-accel
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -14,6 +14,9 @@ test: lint
 # The whole suite again, on the lowest torch that accel supports, with the xla tests no longer skipped.
 test-xla: .venv-xla/has-tools
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python -m pytest $(ARGS)
+
+bench: .venv/has-rivals
+	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 lint: .venv/has-tools
 	$(BIN)/ruff check .
@@ -27,6 +30,10 @@ lint: .venv/has-tools
 
 .venv/has-tools: .venv/has-accel
 	$(BIN)/python $(INSTALL) $(TORCH) --editable ".[test,lint]"
+	touch $@
+
+.venv/has-rivals: .venv/has-accel
+	$(BIN)/python $(INSTALL) $(TORCH) --editable ".[bench]"
 	touch $@
 
 # conda-forge has a CPU build of torch 2.9, a quarter of the size of pip's. libtpu is left out on purpose.

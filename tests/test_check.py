@@ -73,7 +73,7 @@ def test_the_command_fails_when_a_scenario_does(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
     assert main(["check", "--backend", "CPU"]) == 1
     lines = capsys.readouterr().out.splitlines()
-    assert lines[0] == "cpu: available. 2 processes, device cpu, over gloo"
+    assert lines[0] == "cpu: available. 2 processes, device cpu, over shared memory"
     assert lines[1].split() == ["scenario", "difference", "tolerance", "verdict"]
     assert lines[2].endswith("1e-05  FAIL")
 

@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -389,12 +390,17 @@ def test_gradients_cross_only_in_a_windows_last_micro_batch(make):
     acc = make(accumulation_steps=3)
     model = mlp()
     acc.set_up(model, torch.optim.SGD(model.parameters(), lr=0.1))
+
+    def sums_during(action):
+        link = acc._runtime.link
+        with torch.profiler.profile() as profile, mock.patch.object(link, "all_sum", wraps=link.all_sum) as shared:
+            action()
+        over_gloo = sum(event.name == "gloo:all_reduce" for event in profile.events())
+        return over_gloo + link.is_shared * sum(bool(call.args[1]) for call in shared.call_args_list)
+
     for micro_batch in range(9):
-        with torch.profiler.profile() as during_backward:
-            acc.backward_step(model(torch.ones(2, 6)).mean())
-        with torch.profiler.profile() as during_step:
-            acc.optimizer_step()
-        early, late = (sum(e.name == "gloo:all_reduce" for e in p.events()) for p in (during_backward, during_step))
+        early = sums_during(lambda: acc.backward_step(model(torch.ones(2, 6)).mean()))
+        late = sums_during(acc.optimizer_step)
         overlaps = acc.backend == "ddp" and micro_batch > 2
         passes = 2 if micro_batch == 5 else 1  # DDP's first is an empty one, which lays out its buckets
         assert (early, late) == ((0, 0) if micro_batch % 3 < 2 else (passes, 0) if overlaps else (0, 1))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel.accelerator import Accelerator
-from accel.backends.link import Link
+from accel.backends.one_host import OneHostLink
 from accel.backends.rendezvous import find_store, new_session
 from accel.config import Config
 from accel.peers import Peers
@@ -43,7 +43,7 @@ class CPURuntime(Runtime):
             self._started_group = dist.group.WORLD
             atexit.register(self.close)
         if ranks.world_size > 1:
-            self.link = Link(session, ranks, config.timeout)
+            self.link = OneHostLink(session, ranks, config.timeout)
 
     def close(self) -> None:
         if self.ranks.world_size > 1:
@@ -53,7 +53,10 @@ class CPURuntime(Runtime):
         self._started_group = None
 
     def describe(self) -> list[str]:
-        return [*super().describe(), *[f"over {self.transport}"] * (self.ranks.world_size > 1)]
+        return [*super().describe(), *([f"over {self.gradient_transport()}"] if self.ranks.world_size > 1 else [])]
+
+    def gradient_transport(self) -> str:
+        return "shared memory" if self.link.is_shared else self.transport
 
     def peak_memory(self) -> int | None:
         if sys.platform == "win32":

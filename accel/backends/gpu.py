@@ -57,6 +57,9 @@ class GPURuntime(CPURuntime):
             self.transport = dist.get_backend()
         super().__init__(config, ranks)
 
+    def gradient_transport(self) -> str:
+        return self.transport
+
     def resolve_precision(self, precision: str) -> str:
         if self.is_cuda and precision == "mixed":
             return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"

@@ -1,0 +1,162 @@
+"""One update of AdamW at its defaults, clipped at 1, as each library's users would write it."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import AdamW
+from workloads import loss_of
+
+import accel
+
+Update = Callable[[list[tuple[Tensor, Tensor]]], None]  # takes a window's micro-batches
+
+
+@dataclass(frozen=True)
+class Job:
+    backend: str
+    device: torch.device
+    processes: int
+    accumulation_steps: int = 1
+    precision: str = "fp32"
+    compile: bool = False
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
+
+    def compiled(self, model: nn.Module) -> nn.Module:
+        return torch.compile(model) if self.compile else model
+
+
+def with_accel(model: nn.Module, job: Job, **config: object) -> Update:
+    settings = {"accumulation_steps": job.accumulation_steps, "precision": job.precision, "compile": job.compile}
+    acc = accel.get_accelerator(job.backend, clip_grad_norm=1, **settings, **config)
+    acc.set_up(model, AdamW(model.parameters()))
+
+    def update(window):
+        for x, y in window:
+            acc.backward_step(loss_of(model(x), y))
+            acc.optimizer_step()
+
+    return update
+
+
+def with_accelerate(model: nn.Module, job: Job) -> Update:
+    from accelerate import Accelerator
+
+    precision = "no" if job.precision == "fp32" else job.precision
+    library = Accelerator(
+        cpu=job.device.type == "cpu",
+        mixed_precision=precision,
+        gradient_accumulation_steps=job.accumulation_steps,
+        dynamo_backend="inductor" if job.compile else "no",
+    )
+    model, optimizer = library.prepare(model, AdamW(model.parameters()))
+
+    def update(window):
+        for x, y in window:
+            with library.accumulate(model):
+                library.backward(loss_of(model(x), y))
+                if library.sync_gradients:
+                    library.clip_grad_norm_(model.parameters(), 1)
+                optimizer.step()
+                optimizer.zero_grad()
+
+    return update
+
+
+def with_fabric(model: nn.Module, job: Job) -> Update:
+    from lightning_fabric import Fabric
+
+    precision = {"fp32": "32-true", "bf16": "bf16-mixed"}[job.precision]
+    strategy = "ddp" if job.processes > 1 else "auto"
+    fabric = Fabric(accelerator=job.device.type, devices=job.processes, strategy=strategy, precision=precision)
+    fabric.launch()
+    model, optimizer = fabric.setup(job.compiled(model), AdamW(model.parameters()))
+
+    def update(window):
+        for number, (x, y) in enumerate(window, 1):
+            with fabric.no_backward_sync(model, enabled=number < len(window)):
+                fabric.backward(loss_of(model(x), y) / len(window))
+        fabric.clip_gradients(model, optimizer, max_norm=1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return update
+
+
+def by_hand(model: nn.Module, job: Job, tuned: bool) -> Update:
+    parameters = list(model.to(job.device).parameters())
+    optimizer = AdamW(parameters, fused=tuned or None)
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=tuned) if job.processes > 1 else model
+    run = job.compiled(wrapped)
+
+    def update(window):
+        for number, (x, y) in enumerate(window, 1):
+            with wrapped.no_sync() if job.processes > 1 and number < len(window) else nullcontext():
+                with job.autocast():
+                    logits = run(x)
+                (loss_of(logits, y) / len(window)).backward()
+        nn.utils.clip_grad_norm_(parameters, 1, foreach=tuned or None)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return update
+
+
+def by_hand_on_xla(model: nn.Module, job: Job) -> Update:
+    import torch_xla
+    import torch_xla.core.xla_model as xm
+
+    parameters = list(model.to(job.device).parameters())
+    optimizer = AdamW(parameters)
+
+    def update(window):
+        for number, (x, y) in enumerate(window, 1):
+            with job.autocast():
+                logits = model(x)
+            (loss_of(logits, y) / len(window)).backward()
+            if number == len(window):
+                xm.all_reduce(xm.REDUCE_SUM, [each.grad for each in parameters], scale=1 / job.processes)
+                nn.utils.clip_grad_norm_(parameters, 1)
+                optimizer.step()
+                optimizer.zero_grad()
+            torch_xla.sync()
+
+    return update
+
+
+def floor(model: nn.Module, job: Job) -> Update:
+    """Forward and backward alone: no reduction, and no step."""
+    run = job.compiled(model.to(job.device))
+
+    def update(window):
+        for x, y in window:
+            with job.autocast():
+                logits = run(x)
+            loss_of(logits, y).backward()
+            if job.backend == "xla":
+                importlib.import_module("torch_xla").sync()
+        model.zero_grad()
+
+    return update
+
+
+def contenders_for(backend: str) -> dict[str, Callable[[nn.Module, Job], Update]]:
+    if backend == "xla":
+        return {"accel": with_accel, "hand-tuned": by_hand_on_xla, "floor": floor}
+    strict = {"accel, no unused": functools.partial(with_accel, find_unused_parameters=False)}
+    return {
+        "accel": with_accel,
+        **(strict if backend == "ddp" else {}),
+        "Accelerate": with_accelerate,
+        "Fabric": with_fabric,
+        "plain": functools.partial(by_hand, tuned=False),
+        "hand-tuned": functools.partial(by_hand, tuned=True),
+        "floor": floor,
+    }

@@ -1,0 +1,120 @@
+"""Times the contenders in turn within one job, so that the machine's noise falls on all alike."""
+
+import copy
+import itertools
+import logging
+import os
+import random
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from contenders import Job, contenders_for
+from torch import nn
+from workloads import WORKLOADS
+
+import accel
+
+WARM_UP_UPDATES = 3
+TURN_SECONDS = 0.08
+
+
+def measure(backend: str, variant: dict, workloads: list[str], size: int, rounds: int) -> list[dict]:
+    """Runs in every process of the job."""
+    if os.environ["WORLD_SIZE"] == "1":  # as `python train.py`, or the others would wrap the model in DDP for nothing
+        for name in [
+            name for name in os.environ if name.startswith(("TORCHELASTIC", "MASTER", "LOCAL_", "RANK", "WORLD"))
+        ]:
+            del os.environ[name]
+    logging.disable(logging.INFO)
+    logging.getLogger("accel").setLevel(logging.WARNING)
+    acc = accel.get_accelerator(backend)
+    job = Job(backend, acc.device, acc.world_size, **variant)
+    return [_one_workload(acc, job, name, size, rounds) for name in workloads]
+
+
+def _one_workload(acc: accel.Accelerator, job: Job, name: str, size: int, rounds: int) -> dict:
+    torch.manual_seed(0)
+    start, draw = WORKLOADS[name](size)
+    torch.manual_seed(1 + acc.rank)
+    windows = [[acc.to_device(draw()) for _ in range(job.accumulation_steps)] for _ in range(4)]
+
+    models, runs, results = {}, {}, {}
+    for label, build in contenders_for(job.backend).items():
+        models[label], compiles = copy.deepcopy(start), _xla_compiles(job)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            runs[label] = _repeater(build(models[label], job), itertools.cycle(windows), job)
+            runs[label](WARM_UP_UPDATES)
+        results[label] = {"peak_mb": _peak_bytes(profile, job) / 1e6, "collectives": _collectives(runs[label])}
+        results[label]["xla_compiles"] = _xla_compiles(job) - compiles
+
+    pace = {label: run(2) for label, run in runs.items()}  # on all, so that they make equally many updates
+    updates = acc.broadcast(max(1, round(TURN_SECONDS / pace["hand-tuned"])))
+    seconds, order = {label: [] for label in runs}, random.Random(0)
+    for _ in range(rounds):
+        for label in order.sample(list(runs), len(runs)):
+            acc.barrier()
+            seconds[label].append(acc.reduce(runs[label](updates), "max"))
+
+    rivals = [label for label in ("Accelerate", "Fabric") if label in runs] or ["hand-tuned"]
+    baseline = min(rivals, key=lambda label: statistics.median(seconds[label]))
+    for label, result in results.items():
+        result["ms"] = 1e3 * statistics.median(seconds[label])
+        result["speed_up"] = _paired(seconds[baseline], seconds[label])
+        result["against_hand_tuned"] = _paired(seconds["hand-tuned"], seconds[label])
+        result["weight_gap"] = None if label == "floor" else _gap(models[label], models["hand-tuned"], start)
+    return {"workload": name, "baseline": baseline, "contenders": results}
+
+
+def _repeater(update: Callable, windows: itertools.cycle, job: Job) -> Callable[[int], float]:
+    def repeat(count: int) -> float:
+        """Seconds per update."""
+        started = time.perf_counter()
+        for window in itertools.islice(windows, count):
+            update(window)
+        if job.device.type == "cuda":
+            torch.cuda.synchronize()
+        elif job.device.type == "xla":
+            import torch_xla.core.xla_model as xm
+
+            xm.wait_device_ops()
+        return (time.perf_counter() - started) / count
+
+    return repeat
+
+
+def _paired(baseline: list[float], other: list[float]) -> list[float]:
+    """The quartiles of the ratios within each round."""
+    return statistics.quantiles([first / second for first, second in zip(baseline, other, strict=True)], n=4)
+
+
+def _gap(model: nn.Module, reference: nn.Module, start: nn.Module) -> float:
+    """The distance between two runs' weights, as a share of the distance that they have trained."""
+    ours, theirs, first = (
+        torch.cat([p.detach().cpu().flatten() for p in each.parameters()]) for each in (model, reference, start)
+    )
+    return ((ours - theirs).norm() / (theirs - first).norm()).item()
+
+
+def _peak_bytes(profile: torch.profiler.profile, job: Job) -> int:
+    """Of the tensors that were made since the weights were: gradients, buckets, state and activations."""
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    on_device = (
+        each for each in events if each.name() == "[memory]" and each.device_type().name.lower() == job.device.type
+    )
+    return max(itertools.accumulate(each.nbytes() for each in on_device), default=0)
+
+
+def _collectives(run: Callable[[int], float]) -> int:
+    with torch.profiler.profile() as profile:
+        run(1)
+    return sum(event.name.startswith(("gloo:", "nccl:")) for event in profile.events())
+
+
+def _xla_compiles(job: Job) -> int:
+    if job.device.type != "xla":
+        return 0
+    import torch_xla.debug.metrics as metrics
+
+    return metrics.counter_value("UncachedCompile") or 0

@@ -1,0 +1,75 @@
+"""Time per update: accel beside Accelerate, Fabric and hand-written loops. See docs/performance.md."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import torch
+from measure import measure
+from workloads import WORKLOADS
+
+import accel
+
+VARIANTS = {
+    "fp32": {},
+    "accumulate": {"accumulation_steps": 4},
+    "bf16": {"precision": "bf16"},
+    "compile": {"compile": True},
+}
+LARGEST_FP32_GAP = 0.02
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", nargs="+", default=["cpu", "ddp", "xla"], choices=["cpu", "ddp", "xla"])
+    parser.add_argument("--nproc", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--workload", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
+    parser.add_argument("--variant", nargs="+", default=["fp32"], choices=VARIANTS)
+    parser.add_argument("--size", type=int, default=1, help="widens models and batches: 4 suits a GPU or TPU")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--out", type=Path, default=Path("runs/speed.json"))
+    args = parser.parse_args()
+
+    rows = []
+    for backend, nproc, variant in ((b, n, v) for b in args.backend for n in args.nproc for v in args.variant):
+        job = {"backend": backend, "processes": nproc, "variant": variant}
+        try:
+            results = accel.launch(
+                measure, backend, VARIANTS[variant], args.workload, args.size, args.rounds, nproc=nproc
+            )
+        except accel.AccelError as error:
+            if "BackendUnavailableError" not in str(error):
+                raise
+            rows.append(job | {"not_run": str(error).rpartition("BackendUnavailableError: ")[2]})
+            print(f"\n{backend} on {nproc}: not run. {rows[-1]['not_run']}")
+            continue
+        for result in results[0]:
+            rows.append(job | result)
+            _print(rows[-1])
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    args.out.write_text(json.dumps({"torch": torch.__version__, "rows": rows}, indent=1))
+
+    exact = (row for row in rows if "contenders" in row and row["variant"] != "bf16")
+    gaps = [each["weight_gap"] or 0 for row in exact for each in row["contenders"].values()]
+    if not all(gap <= LARGEST_FP32_GAP for gap in gaps):
+        print("\nSome contenders did not end on the same weights, so their times cannot be compared.")
+        return 1
+    return 0
+
+
+def _print(row: dict) -> None:
+    print(f"\n{row['workload']}, {row['variant']}, {row['backend']} on {row['processes']}")
+    print(f"{'':17}ms/update  {'speed-up over ' + row['baseline']:25} peak MB  collectives  compiles  weight gap")
+    for label, each in row["contenders"].items():
+        low, median, high = each["speed_up"]
+        gap = "" if each["weight_gap"] is None else f"{each['weight_gap']:.0e}"
+        counts = f"{each['peak_mb']:7.1f}  {each['collectives']:11}  {each['xla_compiles']:8}"
+        print(
+            f"{label:17}{each['ms']:9.2f}  {f'{median:.2f} ({low:.2f} to {high:.2f})':25} {counts}  {gap:>10}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
