@@ -1,6 +1,7 @@
 """Kills, signals, missing processes and vanished hosts. Each ends in a clear error or a correct run."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -238,3 +239,24 @@ def test_the_scripts_own_children_still_obey_sigterm():
         child.start()
         child.join(60)
     assert child.exitcode == -signal.SIGTERM
+
+
+@pytest.mark.parametrize("closes", [True, False])
+@on(2)
+def test_a_forked_worker_can_collect_an_earlier_accelerators_garbage(make, closes):
+    """A gloo group's destructor waits for its threads, which a forked child does not have."""
+    backend = make().backend
+    gc.disable()
+    try:
+        acc = accel.get_accelerator(backend, device="cpu", timeout=60)
+        feed(acc, toy(acc)[0], 1, 1, 1)
+        if closes:
+            acc.close()
+        del acc
+        child = multiprocessing.Process(target=gc.collect)
+        child.start()
+        child.join(15)
+        child.kill()
+    finally:
+        gc.enable()
+    assert child.exitcode == 0

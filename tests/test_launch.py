@@ -50,7 +50,7 @@ def test_two_jobs_at_once_with_overrides_and_awkward_arguments(tmp_path, monkeyp
         "path": str(tmp_path),
     }
     assert err == "accel: backend ddp, 2 processes, device cpu, over gloo, precision fp32\n"
-    assert json.loads(lone)["group"]
+    assert json.loads(lone.splitlines()[-1])["group"]
 
 
 def test_torchrun(tmp_path):

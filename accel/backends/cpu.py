@@ -41,12 +41,13 @@ class CPURuntime(Runtime):
                 timeout=timedelta(seconds=config.timeout),
             )
             self._started_group = dist.group.WORLD
-            atexit.register(self.close)
+        atexit.register(self.close)
         if ranks.world_size > 1:
             self.link = OneHostLink(session, ranks, config.timeout)
 
     def close(self) -> None:
-        if self.ranks.world_size > 1:
+        atexit.unregister(self.close)
+        if hasattr(self, "link"):
             self.link.close()
         if self._started_group is not None and self._started_group is dist.group.WORLD:
             dist.destroy_process_group()

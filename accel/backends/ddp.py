@@ -116,6 +116,12 @@ class OverlapEngine(Engine):
         if self._planned_call and self._to_wrap.keys() != self._wrapped.keys():
             self._wrap()  # only now, when the memory of the gradients is free
 
+    def close(self) -> None:
+        """DDP is taken apart: as garbage it would keep its gloo group, and hang a forked worker that collected it."""
+        if self._wrapper is not None:
+            vars(self._wrapper).clear()
+        self._wrapper = None
+
     def state(self) -> dict[str, Any]:
         wrapped = [place for place, parameter in enumerate(self.parameters) if id(parameter) in self._to_wrap]
         return {"ddp": [wrapped, self._planned_call, self._cannot_overlap]}
@@ -145,7 +151,8 @@ class OverlapEngine(Engine):
             self._planned_call = calls[0]
 
     def _wrap(self) -> None:
-        self._wrapper, self._wrapped, self._has_buckets = None, self._to_wrap, False
+        self.close()
+        self._wrapped, self._has_buckets = self._to_wrap, False
         # DDP must hear from each of its parameters, also from those that have been frozen since.
         with thawed(list(self._wrapped.values())), torch.enable_grad():
             self._wrapper = DistributedDataParallel(
@@ -224,7 +231,7 @@ class DDPRuntime(GPURuntime):
     def close(self) -> None:
         if self.gradient_group is not None and self._parent_group is dist.group.WORLD:
             dist.destroy_process_group(self.gradient_group)
-        self.gradient_group = None
+        self.gradient_group = self._parent_group = None
         super().close()
 
     def engine(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:

@@ -1,5 +1,6 @@
 """The processes' connection on the host: small messages and CPU tensors over gloo, and who failed to answer."""
 
+import atexit
 import re
 import threading
 import time
@@ -32,8 +33,11 @@ class Link:
         # Apart, so that a message can never be taken for part of a tensor.
         self._messages: Any = self._new_group("messages")
         self._tensors: Any = self._new_group("tensors")
+        # This also keeps the groups from becoming garbage: a forked loader worker that collects one hangs.
+        atexit.register(self.close)
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         self._messages = self._tensors = None
 
     def exchange(self, call: str, message: bytes, timeout: float) -> list[bytes]:

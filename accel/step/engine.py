@@ -149,6 +149,9 @@ class Engine:
     def restore(self, state: dict[str, Any]) -> None:
         """They have been. `state` may be empty, or another backend's."""
 
+    def close(self) -> None:
+        """The accelerator is closing."""
+
     def clear(self) -> None:
         """Ends the window."""
         for parameter in self.parameters:

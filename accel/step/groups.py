@@ -125,6 +125,7 @@ class Groups:
         for group in self.groups:
             group.discard_window()
             group.interceptor.undo()
+            group.engine.close()
 
     def _sort_parameters(self) -> None:
         owned = {group: set(group.engine.parameters) for group in self.groups}
