@@ -1,7 +1,7 @@
 """The link between processes on one host, and its fall back on gloo."""
 
+import mmap
 import os
-import socket
 import stat
 import sys
 from contextlib import nullcontext
@@ -50,11 +50,14 @@ def test_sums_and_messages_on_either_path(make, obstacle):
 
 @on(2, backends=["cpu"])
 def test_the_memory_has_no_name_and_is_its_owners_alone(make):
-    with mock.patch.object(socket, "send_fds", wraps=socket.send_fds) as send, mock.patch("os.close"):
-        acc = make()
-    if acc.is_main:
-        (descriptor,) = send.call_args.args[2]
-        assert (stat.S_IMODE(os.fstat(descriptor).st_mode), os.fstat(descriptor).st_nlink) == (0o600, 0)
+    def look_and_map(descriptor, size, own=mmap.mmap):
+        found.append((stat.S_IMODE(os.fstat(descriptor).st_mode), os.fstat(descriptor).st_nlink))
+        return own(descriptor, size)
+
+    found = []
+    with mock.patch("mmap.mmap", look_and_map):
+        make()
+    assert found == [(0o600, 0)]
 
 
 @pytest.mark.parametrize("obstacle", ["none", "short of memory"])

@@ -10,6 +10,7 @@ import os
 import secrets
 import socket
 import struct
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -109,9 +110,7 @@ class OneHostLink(Link):
             offer, descriptor = b"", -1
             with suppress(OSError, AttributeError):  # short of memory, or not Linux
                 if rank == 0:
-                    descriptor = os.memfd_create("accel")
-                    stack.callback(os.close, descriptor)
-                    os.fchmod(descriptor, 0o600)
+                    descriptor = stack.enter_context(tempfile.TemporaryFile(dir="/dev/shm")).fileno()
                     os.posix_fallocate(descriptor, 0, size)  # now, or a shortage would be a SIGBUS later
                     listener = stack.enter_context(socket.socket(socket.AF_UNIX))
                     listener.bind(address := b"\0accel-" + secrets.token_hex(16).encode())

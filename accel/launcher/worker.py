@@ -24,13 +24,17 @@ _GRACE_SECONDS = 5
 def main(folder: Path) -> None:
     job = json.loads((folder / "job.json").read_text())
     os.environ.update(job["environment"])
+    job |= {
+        "rank": int(os.environ["RANK"]),
+        "attempt": os.environ["TORCHELASTIC_RESTART_COUNT"],
+    }  # before the script runs
     threading.Thread(target=_end_with_launcher, args=(job["launcher"], folder), daemon=True).start()
     try:
         _run(job, folder)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
-        _report(error, folder, job["prints_failure"])
+        _report(error, folder, job)
         sys.exit(1)
 
 
@@ -47,7 +51,7 @@ def _run(job: dict[str, Any], folder: Path) -> None:
         result = function(*arguments)
         import cloudpickle
 
-        (folder / f"result-{os.environ['RANK']}").write_bytes(cloudpickle.dumps(result))
+        (folder / f"result-{job['rank']}").write_bytes(cloudpickle.dumps(result))
     elif job["kind"] == "module":
         sys.path[0] = os.getcwd()
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
@@ -56,19 +60,19 @@ def _run(job: dict[str, Any], folder: Path) -> None:
         runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
 
 
-def _report(error: Exception, folder: Path, prints: bool) -> None:
+def _report(error: Exception, folder: Path, job: dict[str, Any]) -> None:
     """Only the first process to fail reports: the others' errors are its echoes."""
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>", runpy.__file__):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
     try:
-        with open(folder / f"failure-{os.environ['TORCHELASTIC_RESTART_COUNT']}", "x") as file:
-            json.dump({"rank": int(os.environ["RANK"]), "traceback": text}, file)
+        with open(folder / f"failure-{job['attempt']}", "x") as file:
+            json.dump({"rank": job["rank"], "traceback": text}, file)
     except FileExistsError:
         return
-    if prints:
-        print(f"accel: rank {os.environ['RANK']} failed first:\n{text}", end="", file=sys.stderr, flush=True)
+    if job["prints_failure"]:
+        print(f"accel: rank {job['rank']} failed first:\n{text}", end="", file=sys.stderr, flush=True)
 
 
 def _end_with_launcher(launcher: int, folder: Path) -> None:
