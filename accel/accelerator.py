@@ -282,9 +282,8 @@ class Accelerator(ABC):
 
     def _agree_on_config(self) -> int | None:
         """Returns rank 0's seed."""
-        mine: dict[str, Any] = self.config.model_dump(exclude={"device", "timeout", "compile"}) | {
-            "backend": self.backend
-        }
+        mine: dict[str, Any] = self.config.model_dump(exclude={"device", "timeout", "compile"})
+        mine |= {"backend": self.backend, "compile": bool(self.config.compile)}  # its options may not pickle
         configs = self._peers.meet("get_accelerator()", mine)
         for key in mine:
             values = [config.get(key) for config in configs]

@@ -35,6 +35,7 @@ class Peers:
         self.runtime = runtime
         self.rank = runtime.ranks.rank
         self.count = runtime.ranks.world_size
+        self.key = id(self)  # for compiled code, which can hold only numbers
         self.evaluations = 0  # open loops over a loader with train=False
         self.closed = False
         self.stop = StopRequest(runtime.config.handle_signals)

@@ -25,6 +25,7 @@ class Runtime(ABC):
     matmul_rounding = 0.0  # how far `accel check` lets fp32 matmuls stray, if they are not really fp32
     usual_half = "fp16"  # what an Apex opt_level comes nearest to
     prefetches = False  # whether each batch should leave for the device one step early
+    replays_graphs = False  # whether a compiled backward writes its gradients to memory that the next forward reuses
     has_exact_batch_norm = True  # whether its own BatchNorm keeps the running statistics that the CPU's does
 
     def __init__(self, config: Config, ranks: Ranks) -> None:

@@ -71,3 +71,17 @@ def test_optimizer_state_moves_between_the_fused_update_and_plain_pytorch(make):
     assert gap(model, plain) < 1e-5
     optimizer.load_state_dict(acc.state_dict(ours))
     train_plainly(plain, optimizer, samples(48), 24, epochs=1)
+
+
+@pytest.mark.parametrize(
+    ("config", "tolerance"),
+    [({"compile": {"mode": "reduce-overhead"}}, 1e-5), ({"gradient_compression": "bf16"}, 0.01)],
+)
+@on_gpus
+def test_cuda_graphs_and_compression_under_accumulation(make, config, tolerance):
+    plain, model = mlp(), mlp()
+    train_plainly(plain, torch.optim.SGD(plain.parameters(), lr=0.1), samples(96), 24)
+    acc = make(device="cuda", global_batch_size=24, **config)
+    acc.set_up(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    train(acc, model, acc.set_up_loader(DataLoader(samples(96), batch_size=4)))
+    assert gap(model, plain) < tolerance

@@ -1,4 +1,4 @@
-"""The model that comes back is the one that went in; precision, compilation and BatchNorm."""
+"""The model that comes back is the one that went in; precision and BatchNorm."""
 
 import copy
 import inspect
@@ -142,34 +142,6 @@ def test_fp16_keeps_tiny_gradients_and_large_weights(make):
     acc.backward_step(loss_of(1.0) * 2**-30, weight=10**6 * (1 + acc.rank))
     assert acc.optimizer_step().updated
     assert model.weight.item() == pytest.approx(-(2**-30))
-
-
-@on(1, 2)
-def test_compile(make):
-    graphs = []
-
-    def count_graphs(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    torch.compiler.reset()
-    plain, model, compiled = mlp(), mlp(), torch.compile(mlp(), backend="eager", fullgraph=True)
-    train_plainly(plain, torch.optim.SGD(plain.parameters(), lr=0.1), samples(48), 16)
-    for each in (model, compiled):
-        acc = make(compile={"backend": count_graphs, "fullgraph": True}, global_batch_size=16)
-        acc.set_up(each, torch.optim.SGD(each.parameters(), lr=0.1))
-        train(acc, each, acc.set_up_loader(DataLoader(samples(48), batch_size=4)))
-        assert len(graphs) == 1
-    assert max(gap(model, plain), gap(compiled._orig_mod, plain)) < 1e-5
-
-
-@on(1)
-def test_the_user_may_compile_or_export_after_set_up(make):
-    acc = make(precision="bf16")
-    model, _, _ = acc.set_up(mlp())
-    x = torch.ones(2, 6, device=acc.device)
-    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
-    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))
 
 
 @pytest.mark.parametrize("layer_class", [nn.BatchNorm1d, nn.SyncBatchNorm])

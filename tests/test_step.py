@@ -432,3 +432,12 @@ def test_parameters_that_would_never_train_are_reported(make):
     acc.set_up(model, torch.optim.SGD(model["body"].parameters(), lr=1))
     with pytest.warns(UserWarning, match=r"head\.w got gradients, but no optimizer"):
         acc.backward_step(model["body"](1) + model["head"](1))
+
+
+@pytest.mark.parametrize(("compression", "sent"), [("off", 1.001), ("bf16", 1.0), ("fp16", 1 + 2**-10)])
+@on(2, backends=["ddp"])
+def test_gradient_compression_rounds_what_ddp_sends(make, compression, sent):
+    acc = make(gradient_compression=compression)
+    model, _ = toy(acc)
+    feed(acc, model, 1.001, 1.001, 1.001)  # DDP takes over from the second update
+    assert model.w.item() == near(-1.001 - 2 * sent)

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook, fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -161,6 +162,8 @@ class OverlapEngine(Engine):
                 init_sync=False,
                 gradient_as_bucket_view=True,
             )
+        if compression := self.runtime.config.gradient_compression:
+            self._wrapper.register_comm_hook((compression, self.runtime.gradient_group), _compress)
 
     def _arm(self, wrapper: DistributedDataParallel) -> None:
         if self._has_buckets:
@@ -215,6 +218,12 @@ def _give_zeros(parameters: list[Tensor]) -> None:
             torch.autograd.backward(parameters, [each.new_zeros(()).expand_as(each) for each in parameters])
 
 
+def _compress(state: tuple[str, Any], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Under a name of its own, since DDP would refuse its bf16 hook on gloo, which can sum that type."""
+    compression, group = state
+    return (bf16_compress_hook if compression == "bf16" else fp16_compress_hook)(group, bucket)
+
+
 def _note(fired: list[tuple[int, bool]], key: int, _: object, gradients: Sequence[Tensor | None]) -> None:
     fired.append((key, gradients[0] is not None))
 
@@ -233,6 +242,10 @@ class DDPRuntime(GPURuntime):
             dist.destroy_process_group(self.gradient_group)
         self.gradient_group = self._parent_group = None
         super().close()
+
+    def gradient_transport(self) -> str:
+        compression = self.config.gradient_compression
+        return self.transport + f" as {compression}" * bool(compression)
 
     def engine(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
         return (OverlapEngine if peers.count > 1 else Engine)(peers, models, optimizers)

@@ -44,12 +44,22 @@ def choose_device(name: str, ranks: Ranks) -> torch.device:
     return torch.device("cuda", index)
 
 
+def asks_for_cuda_graphs(config: Config) -> bool:
+    options = config.compile if isinstance(config.compile, dict) else {}
+    return bool(
+        options.get("mode") in ("reduce-overhead", "max-autotune")
+        or options.get("backend") == "cudagraphs"
+        or (options.get("options") or {}).get("triton.cudagraphs")
+    )
+
+
 class GPURuntime(CPURuntime):
     """A GPU if there is one. Its tensors travel over NCCL, and messages stay on the host, so they never stall it."""
 
     def __init__(self, config: Config, ranks: Ranks) -> None:
         self.device = choose_device(config.device, ranks)
         self.is_cuda = self.device.type == "cuda"
+        self.replays_graphs = self.is_cuda and asks_for_cuda_graphs(config)
         if self.is_cuda:
             torch.cuda.set_device(self.device)
             self.transport = "nccl" if dist.is_nccl_available() else "gloo"
@@ -102,6 +112,6 @@ class GPURuntime(CPURuntime):
             in_chunks(on_device, lambda flat: dist.broadcast(as_bytes(flat), source))
 
     def synced_batch_norm(self, *arguments: Any) -> Tensor | None:
-        if not self.is_cuda:
+        if not self.is_cuda or self.config.compile:  # the kernel reads counts on the host, which breaks a graph
             return None
         return torch_private.cuda_sync_batch_norm(*arguments, dist.group.WORLD, self.ranks.world_size)

@@ -16,6 +16,7 @@ from accel.errors import ConfigError
 Precision = Literal["fp32", "bf16", "fp16", "mixed", "bf16-true", "fp16-true"]
 OptLevel = Literal["O0", "O1", "O2", "O3"]
 OnNonfinite = Literal["skip", "raise", "ignore"]
+Compression = Literal["bf16", "fp16"]
 
 SPELLINGS = {
     "accelerator": "backend",
@@ -115,6 +116,10 @@ def _limit(value: object) -> object:
     return None if _word(value) in _NO or as_number(value) <= 0 else as_number(value)
 
 
+def _none_if_off(value: object) -> object:
+    return None if _word(value) in _NO else value
+
+
 def _compile(value: object) -> object:
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = parse_yaml(value)
@@ -190,6 +195,9 @@ class Config(BaseModel):
     find_unused_parameters: _Switch = Field(
         True, description="false makes it an error for a trainable parameter to get no gradient."
     )
+    gradient_compression: Annotated[
+        Annotated[Compression, _one_of(Compression)] | None, BeforeValidator(_none_if_off)
+    ] = Field(None, description="For ddp: gradients cross the network as bf16 or fp16, which rounds them.")
     xla_barrier: _Switch = Field(
         True, description="For xla: sync after each micro-batch. false lets the script place its own syncs."
     )

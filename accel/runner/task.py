@@ -111,7 +111,8 @@ def _is_metric(name: str, value: Any) -> bool:
 
 def _number(name: str, value: Any) -> Scalar:
     if isinstance(value, Tensor) and value.numel() == 1:
-        return value.item() if value.is_cpu else value.detach().reshape(()).float()
+        # A copy, since a CUDA graph's next replay would overwrite it.
+        return value.item() if value.is_cpu else value.detach().reshape(()).to(torch.float32, copy=True)
     if isinstance(value, Tensor) or not hasattr(value, "__float__"):
         got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
         raise AccelError(f"step's {name} must be one number, not {got}. Return the mean loss, or a mapping with it.")

@@ -68,6 +68,16 @@ def _keep_if(counts: bool | Tensor, gradient: Tensor | None) -> Tensor | None:
     return torch.where(counts, gradient, 0)
 
 
+@contextmanager
+def copied_out(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Autograd makes a first gradient `.grad` without copying it, and a CUDA graph's next replay would overwrite it."""
+    fresh = [parameter for parameter in parameters if parameter.grad is None]
+    yield
+    for parameter in fresh:
+        if parameter.grad is not None:
+            parameter.grad = parameter.grad.clone()
+
+
 class Shield:
     """Hides the gradients of other groups' parameters, and throws away any that they get meanwhile.
 

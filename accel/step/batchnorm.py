@@ -1,5 +1,7 @@
 """BatchNorm over all processes, on any device. The layers keep their class, parameters and bookkeeping."""
 
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +34,9 @@ class _Forward(StandIn):
     def __init__(self, layer: nn.Module, peers: Peers, feed: Feed, synced: bool) -> None:
         super().__init__(layer.forward)
         self._layer, self._peers, self._feed, self.synced = layer, peers, feed, synced
+        if synced and peers.count > 1:
+            _define_all_sum()
+            _PEERS[peers.key] = peers
         self._run = self.original
         if type(layer).forward is nn.SyncBatchNorm.forward:  # it refuses the CPU, and waits for others under no_grad
             self._run = torch_private.BatchNorm.forward.__get__(layer)
@@ -95,24 +100,28 @@ class _Redirect(TorchFunctionMode):
         table = torch.stack([torch.full_like(mean, 0 if self._is_filler else size), mean, variance])[None]
         if self._peers is not None:
             rank, count = self._peers.rank, self._peers.count
-            table = _all_sum(F.pad(table, (0, 0, 0, 0, rank, count - rank - 1)), self._peers)
+            table = torch.ops.accel.all_sum(F.pad(table, (0, 0, 0, 0, rank, count - rank - 1)), self._peers.key)
         sizes, means, variances = table.unbind(1)
         shares = sizes / sizes.sum(0)
         pooled_mean = (shares * means).sum(0)
         return sizes.sum(0), pooled_mean, (shares * (variances + (means - pooled_mean) ** 2)).sum(0)
 
 
-class _AllSum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, peers: Peers) -> Tensor:
-        ctx.peers = peers
-        total = tensor.clone()
-        peers.runtime.all_sum(_CALL, [total])
+_PEERS: "weakref.WeakValueDictionary[int, Peers]" = weakref.WeakValueDictionary()  # an operator takes only a number
+
+
+@functools.cache
+def _define_all_sum() -> None:
+    """As an operator, so that `torch.compile` keeps it inside the graph."""
+
+    @torch.library.custom_op("accel::all_sum", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+    def all_sum(tensor: Tensor, peers: int) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        _PEERS[peers].runtime.all_sum(_CALL, [total])
         return total
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _all_sum(gradient, ctx.peers), None
-
-
-_all_sum: Callable[[Tensor, Peers], Tensor] = _AllSum.apply
+    all_sum.register_fake(lambda tensor, peers: tensor.new_empty(tensor.shape))
+    all_sum.register_autograd(
+        lambda ctx, gradient: (all_sum(gradient, ctx.peers), None),
+        setup_context=lambda ctx, inputs, output: setattr(ctx, "peers", inputs[1]),
+    )

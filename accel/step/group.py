@@ -15,7 +15,7 @@ from accel.data import Feed
 from accel.errors import AccelError
 from accel.peers import Peers
 from accel.step import totals
-from accel.step.backward import Shield, checked_loss, checked_weight, zeroed_unless
+from accel.step.backward import Shield, checked_loss, checked_weight, copied_out, zeroed_unless
 from accel.step.clipping import clip_factor
 from accel.step.engine import CALL, Pass
 from accel.step.guard import Guard
@@ -89,6 +89,8 @@ class Group:
             shield = stack.enter_context(Shield(others))
             if weightless or isinstance(weight, Tensor):
                 stack.enter_context(zeroed_unless(weight > 0, self.engine.parameters))
+            if self._runtime.replays_graphs:
+                stack.enter_context(copied_out(self.engine.parameters))
             scaled = loss if not isinstance(multiplier, Tensor) and multiplier == 1 else loss * multiplier
             self.engine.backward(scaled, Pass(closing, weightless, retain_graph))
         self._guard.remember(self.engine.parameters)
