@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import _functions, batchnorm
-from torch.optim import Optimizer
+from torch.optim import Optimizer, lr_scheduler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 BatchNorm = batchnorm._BatchNorm
 RunningNorm = batchnorm._NormBase
@@ -54,7 +55,40 @@ def cuda_sync_batch_norm(*arguments: Any) -> Tensor:
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def fused_adam(
+    group: dict[str, Any], parameters: list[Tensor], states: list[dict[str, Any]], grad_scale: Tensor | None
+) -> None:
+    """The kernel behind `Adam(fused=True)`, for fp32 parameters on one device whose state exists."""
+    steps = [state["step"] for state in states]
+    # On the CPU, a plain 1 would be made a tensor anew for each.
+    torch._foreach_add_(steps, [torch.ones_like(steps[0])] * len(steps) if steps[0].is_cpu else 1)
+    (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
+        parameters,
+        [parameter.grad for parameter in parameters],  # type: ignore[misc]
+        [state["exp_avg"] for state in states],
+        [state["exp_avg_sq"] for state in states],
+        [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
+        steps,
+        lr=group["lr"],
+        beta1=float(group["betas"][0]),
+        beta2=float(group["betas"][1]),
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=group["amsgrad"],
+        maximize=group["maximize"],
+        grad_scale=grad_scale,
+    )
+
+
+def is_own_step(optimizer: Optimizer, step: Any) -> bool:
+    """Whether `step` is torch's own method, bare or in the wrapper with which a scheduler notes that it ran."""
+    is_schedulers = getattr(getattr(step, "__code__", None), "co_filename", None) == lr_scheduler.__file__
+    function = getattr(step, "__wrapped__" if is_schedulers else "__func__", None)
+    return function is type(optimizer).step and function.__module__.startswith("torch.")
 
 
 def mark_as_stepped(optimizer: Optimizer) -> None:

@@ -1,10 +1,11 @@
 """One update of AdamW at its defaults, clipped at 1, as each library's users would write it."""
 
 import functools
-import importlib
+import importlib.util
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ class Job:
     accumulation_steps: int = 1
     precision: str = "fp32"
     compile: bool = False
+    opt_level: str | None = None
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
@@ -33,9 +35,14 @@ class Job:
         return torch.compile(model) if self.compile else model
 
 
+Builder = Callable[[nn.Module, Job], Update]
+
+
 def with_accel(model: nn.Module, job: Job, **config: object) -> Update:
     settings = {"accumulation_steps": job.accumulation_steps, "precision": job.precision, "compile": job.compile}
-    acc = accel.get_accelerator(job.backend, clip_grad_norm=1, **settings, **config)
+    if job.opt_level:
+        settings = {"opt_level": job.opt_level}
+    acc = accel.get_accelerator({"backend": job.backend, "clip_grad_norm": 1, **settings, **config})
     acc.set_up(model, AdamW(model.parameters()))
 
     def update(window):
@@ -44,6 +51,12 @@ def with_accel(model: nn.Module, job: Job, **config: object) -> Update:
             acc.optimizer_step()
 
     return update
+
+
+def with_accel_over_gloo(model: nn.Module, job: Job) -> Update:
+    """As between hosts: here, because shared memory is said to be short."""
+    with mock.patch("os.posix_fallocate", side_effect=OSError):
+        return with_accel(model, job)
 
 
 def with_accelerate(model: nn.Module, job: Job) -> Update:
@@ -131,6 +144,50 @@ def by_hand_on_xla(model: nn.Module, job: Job) -> Update:
     return update
 
 
+def by_hand_on_apex(model: nn.Module, job: Job) -> Update:
+    from apex import amp, parallel
+
+    optimizer = AdamW(model.to(job.device).parameters(), fused=True)
+    model, optimizer = amp.initialize(model, optimizer, opt_level=job.opt_level or "O0", verbosity=0)
+    wrapped = parallel.DistributedDataParallel(model, delay_allreduce=True) if job.processes > 1 else model
+    run = job.compiled(wrapped)
+
+    def update(window):
+        for number, (x, y) in enumerate(window, 1):
+            if job.processes > 1:
+                wrapped.enable_allreduce() if number == len(window) else wrapped.disable_allreduce()
+            with job.autocast():
+                logits = run(x)
+            loss = loss_of(logits, y) / len(window)
+            with amp.scale_loss(loss, optimizer, delay_unscale=number < len(window)) as scaled:
+                scaled.backward()
+        nn.utils.clip_grad_norm_(amp.master_params(optimizer), 1, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return update
+
+
+def with_own_amp(build: Builder) -> Builder:
+    """amp keeps one state for the whole process, so each contender's is put in for its turn."""
+    from apex import amp
+
+    shared, own = vars(amp._amp_state), dict(_untouched_amp_state())
+
+    def in_turn(action: Callable, *arguments: object) -> Update:
+        shared.update(own)
+        result = action(*arguments)
+        own.update(shared)
+        return result
+
+    return lambda model, job: functools.partial(in_turn, in_turn(build, model, job))
+
+
+@functools.cache
+def _untouched_amp_state() -> dict:
+    return dict(vars(importlib.import_module("apex.amp")._amp_state))
+
+
 def floor(model: nn.Module, job: Job) -> Update:
     """Forward and backward alone: no reduction, and no step."""
     run = job.compiled(model.to(job.device))
@@ -147,15 +204,19 @@ def floor(model: nn.Module, job: Job) -> Update:
     return update
 
 
-def contenders_for(backend: str) -> dict[str, Callable[[nn.Module, Job], Update]]:
-    if backend == "xla":
+def contenders_for(job: Job) -> dict[str, Builder]:
+    if job.backend == "xla":
         return {"accel": with_accel, "hand-tuned": by_hand_on_xla, "floor": floor}
-    strict = {"accel, no unused": functools.partial(with_accel, find_unused_parameters=False)}
-    return {
-        "accel": with_accel,
-        **(strict if backend == "ddp" else {}),
-        "Accelerate": with_accelerate,
-        "Fabric": with_fabric,
+    if job.backend == "apex" and importlib.util.find_spec("apex.amp"):
+        return {"accel": with_own_amp(with_accel), "hand-tuned": with_own_amp(by_hand_on_apex), "floor": floor}
+    found: dict[str, Builder] = {"accel": with_accel}
+    if job.processes > 1 and job.backend == "cpu":
+        found["accel over gloo"] = with_accel_over_gloo
+    elif job.processes > 1:
+        found["accel, no unused"] = functools.partial(with_accel, find_unused_parameters=False)
+    if all(map(importlib.util.find_spec, ("accelerate", "lightning_fabric"))):
+        found |= {"Accelerate": with_accelerate, "Fabric": with_fabric}
+    return found | {
         "plain": functools.partial(by_hand, tuned=False),
         "hand-tuned": functools.partial(by_hand, tuned=True),
         "floor": floor,

@@ -6,7 +6,9 @@ import logging
 import os
 import random
 import statistics
+import sys
 import time
+import types
 from collections.abc import Callable
 
 import torch
@@ -15,6 +17,7 @@ from torch import nn
 from workloads import WORKLOADS
 
 import accel
+from accel.backends.one_host import OneHostLink
 
 WARM_UP_UPDATES = 3
 TURN_SECONDS = 0.08
@@ -41,12 +44,12 @@ def _one_workload(acc: accel.Accelerator, job: Job, name: str, size: int, rounds
     windows = [[acc.to_device(draw()) for _ in range(job.accumulation_steps)] for _ in range(4)]
 
     models, runs, results = {}, {}, {}
-    for label, build in contenders_for(job.backend).items():
+    for label, build in contenders_for(job).items():
         models[label], compiles = copy.deepcopy(start), _xla_compiles(job)
         with torch.profiler.profile(profile_memory=True) as profile:
             runs[label] = _repeater(build(models[label], job), itertools.cycle(windows), job)
             runs[label](WARM_UP_UPDATES)
-        results[label] = {"peak_mb": _peak_bytes(profile, job) / 1e6, "collectives": _collectives(runs[label])}
+        results[label] = {"peak_mb": _peak_mb(profile, job), "collectives": _collectives(runs[label])}
         results[label]["xla_compiles"] = _xla_compiles(job) - compiles
 
     pace = {label: run(2) for label, run in runs.items()}  # on all, so that they make equally many updates
@@ -97,19 +100,29 @@ def _gap(model: nn.Module, reference: nn.Module, start: nn.Module) -> float:
     return ((ours - theirs).norm() / (theirs - first).norm()).item()
 
 
-def _peak_bytes(profile: torch.profiler.profile, job: Job) -> int:
+def _peak_mb(profile: torch.profiler.profile, job: Job) -> float | None:
     """Of the tensors that were made since the weights were: gradients, buckets, state and activations."""
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     on_device = (
         each for each in events if each.name() == "[memory]" and each.device_type().name.lower() == job.device.type
     )
-    return max(itertools.accumulate(each.nbytes() for each in on_device), default=0)
+    peak = max(itertools.accumulate(each.nbytes() for each in on_device), default=None)
+    return None if peak is None else peak / 1e6  # XLA's allocations do not pass through the profiler
 
 
 def _collectives(run: Callable[[int], float]) -> int:
+    """torch's, and accel's own messages and sums on one host."""
+
+    def count(frame: types.FrameType, event: str, _: object) -> None:
+        if event == "call" and frame.f_code in (OneHostLink.exchange.__code__, OneHostLink.all_sum.__code__):
+            on_one_host.append(frame.f_locals["self"].is_shared and frame.f_locals.get("tensors") != [])
+
+    on_one_host: list[bool] = []
     with torch.profiler.profile() as profile:
+        sys.setprofile(count)
         run(1)
-    return sum(event.name.startswith(("gloo:", "nccl:")) for event in profile.events())
+        sys.setprofile(None)
+    return sum(on_one_host) + sum(event.name.startswith(("gloo:", "nccl:")) for event in profile.events())
 
 
 def _xla_compiles(job: Job) -> int:

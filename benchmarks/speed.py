@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -16,13 +17,15 @@ VARIANTS = {
     "accumulate": {"accumulation_steps": 4},
     "bf16": {"precision": "bf16"},
     "compile": {"compile": True},
+    "O2": {"opt_level": "O2"},  # only for apex
 }
+BACKENDS = ["cpu", "ddp", "apex", "xla"]
 LARGEST_FP32_GAP = 0.02
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", nargs="+", default=["cpu", "ddp", "xla"], choices=["cpu", "ddp", "xla"])
+    parser.add_argument("--backend", nargs="+", default=BACKENDS, choices=BACKENDS)
     parser.add_argument("--nproc", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--workload", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--variant", nargs="+", default=["fp32"], choices=VARIANTS)
@@ -31,8 +34,11 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("runs/speed.json"))
     args = parser.parse_args()
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints each start and stop
     rows = []
     for backend, nproc, variant in ((b, n, v) for b in args.backend for n in args.nproc for v in args.variant):
+        if variant == "O2" and backend != "apex":
+            continue
         job = {"backend": backend, "processes": nproc, "variant": variant}
         try:
             results = accel.launch(
@@ -50,7 +56,7 @@ def main() -> int:
     args.out.parent.mkdir(parents=True, exist_ok=True)
     args.out.write_text(json.dumps({"torch": torch.__version__, "rows": rows}, indent=1))
 
-    exact = (row for row in rows if "contenders" in row and row["variant"] != "bf16")
+    exact = (row for row in rows if "contenders" in row and row["variant"] not in ("bf16", "O2"))
     gaps = [each["weight_gap"] or 0 for row in exact for each in row["contenders"].values()]
     if not all(gap <= LARGEST_FP32_GAP for gap in gaps):
         print("\nSome contenders did not end on the same weights, so their times cannot be compared.")
@@ -64,7 +70,8 @@ def _print(row: dict) -> None:
     for label, each in row["contenders"].items():
         low, median, high = each["speed_up"]
         gap = "" if each["weight_gap"] is None else f"{each['weight_gap']:.0e}"
-        counts = f"{each['peak_mb']:7.1f}  {each['collectives']:11}  {each['xla_compiles']:8}"
+        peak = "" if each["peak_mb"] is None else f"{each['peak_mb']:.1f}"
+        counts = f"{peak:>7}  {each['collectives']:11}  {each['xla_compiles']:8}"
         print(
             f"{label:17}{each['ms']:9.2f}  {f'{median:.2f} ({low:.2f} to {high:.2f})':25} {counts}  {gap:>10}",
             flush=True,

@@ -1,11 +1,14 @@
 """The fused update gives the plain one's result, and steps aside where it would not."""
 
 import copy
+import types
 
 import pytest
 import torch
 from torch import nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
+from torch.optim.lr_scheduler import StepLR
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 from toys import Toy, feed, gap, mlp, near, samples, train, train_plainly
 
@@ -89,3 +92,22 @@ def test_autograd_still_notices_weights_that_changed_before_backward():
         acc.optimizer_step()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             acc.backward_step(old)
+
+
+@pytest.mark.parametrize("how", ["on the instance", "under a scheduler", "global hook"])
+def test_a_step_that_the_script_has_wrapped_always_runs(how, request):
+    model, calls = Toy(), []
+    optimizer = AdamW(model.parameters())
+
+    def step(self):
+        calls.append(1)
+        AdamW.step(self)
+
+    if how == "global hook":
+        request.addfinalizer(register_optimizer_step_post_hook(lambda *_: calls.append(1)).remove)
+    else:
+        optimizer.step = types.MethodType(step, optimizer)
+    with accel.get_accelerator("cpu") as acc:
+        acc.set_up(model, optimizer, StepLR(optimizer, 1) if how == "under a scheduler" else None)
+        feed(acc, model, 1, 1, 1)
+    assert len(calls) == 3

@@ -82,3 +82,13 @@ def test_sums_that_do_not_match_are_an_error(make):
     acc = make()
     with pytest.raises(AccelError, match="different sizes"):
         acc._runtime.all_sum("a test", [torch.ones(1 + acc.rank)])
+
+
+@on(2, backends=["cpu"])
+def test_no_process_goes_on_alone_after_an_interrupted_call(make):
+    acc = make()
+    if acc.is_main:
+        with mock.patch("select.poll", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+            acc.barrier()
+    with pytest.raises(AccelError, match="The connection closed"):
+        acc.reduce(1, "sum")

@@ -65,7 +65,9 @@ def test_optimizer_and_scheduler_marks(recwarn):
             super().step()
 
     seen, optimizer = [], torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1)
+    assert torch_private.is_own_step(optimizer, optimizer.step)
     scheduler = Watching(optimizer, 1)
+    assert torch_private.is_own_step(optimizer, optimizer.step)
     assert hasattr(optimizer.step, torch_private.SCHEDULER_MARK)
     torch_private.mark_as_stepped(optimizer)
     scheduler.step()

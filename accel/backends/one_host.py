@@ -8,6 +8,7 @@ system, so a kill leaves nothing behind, and only the job's own processes are ha
 import mmap
 import os
 import secrets
+import select
 import socket
 import struct
 import tempfile
@@ -24,6 +25,7 @@ from accel.backends.link import Link
 from accel.ranks import Ranks
 
 SLOT_BYTES = 2 * 2**20  # for each process; small enough to stay in cache between the copy and the sum
+_SPIN_SECONDS = 0.0005
 _CALL = "get_accelerator()"
 _LENGTH = struct.Struct("!Q")
 
@@ -86,6 +88,8 @@ class OneHostLink(Link):
     def _exchange(self, kind: bytes, message: bytes, timeout: float) -> list[bytes]:
         deadline = time.monotonic() + timeout
         try:
+            if not self._sockets:  # an earlier exchange was interrupted
+                raise ConnectionResetError
             if self._ranks.rank:
                 _send(self._sockets[0], kind + message, deadline)
                 messages = _unpack(_receive(self._sockets[0], deadline))
@@ -96,7 +100,7 @@ class OneHostLink(Link):
                     _send(each, packed, deadline)
         except BaseException as error:
             self._disconnect()  # so that the others stop waiting too
-            if isinstance(error, OSError | IndexError):
+            if isinstance(error, OSError):
                 raise dist.DistError("Timed out" if isinstance(error, TimeoutError) else "Connection closed") from error
             raise
         if any(each[:1] != kind for each in messages):
@@ -185,6 +189,11 @@ def _send(connection: socket.socket, message: bytes, deadline: float) -> None:
 
 
 def _receive(connection: socket.socket, deadline: float) -> bytes:
+    # Waking an idle core can take longer than the wait. Yielding lets any process that needs this core have it.
+    arrival, sleep_at = select.poll(), time.monotonic() + _SPIN_SECONDS
+    arrival.register(connection, select.POLLIN)
+    while not arrival.poll(0) and time.monotonic() < sleep_at:
+        os.sched_yield()
     connection.settimeout(max(deadline - time.monotonic(), 0.001))
     # A peer sends nothing more until it has had an answer, so this cannot read into the next message.
     data = bytearray()

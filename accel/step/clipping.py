@@ -32,7 +32,7 @@ def clip_factor(norm: Scalar, max_norm: float) -> Scalar:
 
 
 def _sum_of_squares(gradient: Tensor) -> float:
-    flat = gradient.reshape(-1)
+    flat = gradient.flatten()
     if flat.element_size() < 4:
         flat = flat.float()
     square = torch.dot(flat, flat).item()  # several times faster than the CPU's norm kernel

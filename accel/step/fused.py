@@ -28,6 +28,7 @@ class Stepper:
         self.step_plainly = step
         self._device = device
         self._may_fuse = may_fuse and device.type in _KERNELS.get(type(optimizer), ())
+        self._is_bare_adam = isinstance(optimizer, Adam) and torch_private.is_own_step(optimizer, step)
         self._state_seen: object = None
         self._state_fits = False
 
@@ -42,21 +43,39 @@ class Stepper:
 
     def step_folded(self, factor: Scalar) -> None:
         """Steps as if the gradients had been multiplied by `factor`."""
-        optimizer: Any = self.optimizer
-        choices = [group["fused"] for group in optimizer.param_groups]
+        grad_scale = None
         if isinstance(factor, Tensor):
-            optimizer.grad_scale = factor.float().reciprocal()
+            grad_scale = factor.float().reciprocal()
         elif factor != 1:
-            optimizer.grad_scale = torch.full(
-                (), 1 / factor if factor else math.inf, dtype=torch.float32, device=self._device
-            )
+            divisor = 1 / factor if factor else math.inf
+            grad_scale = torch.scalar_tensor(divisor, dtype=torch.float32, device=self._device)
+        groups = self.optimizer.param_groups
+        stepped = [[each for each in group["params"] if each.grad is not None] for group in groups]
+        if not (self._is_bare_adam and self._call_adam_kernel(stepped, grad_scale)):
+            self._step_as_fused(grad_scale)
+        for parameters in stepped:
+            # The kernels do not, and autograd would then miss a backward through weights that have changed.
+            torch.autograd.graph.increment_version(parameters)
+
+    def _call_adam_kernel(self, stepped: list[list[Tensor]], grad_scale: Tensor | None) -> bool:
+        """On a small model, the Python in `step` takes longer than its kernel. Only `step` can start a state."""
+        states: list[list[Any]] = [[*map(self.optimizer.state.get, parameters)] for parameters in stepped]
+        if not all(map(all, states)):
+            return False
+        with torch.no_grad():
+            for group, parameters, own_states in zip(self.optimizer.param_groups, stepped, states, strict=True):
+                if parameters:
+                    torch_private.fused_adam(group, parameters, own_states, grad_scale)
+        return True
+
+    def _step_as_fused(self, grad_scale: Tensor | None) -> None:
+        optimizer = self.optimizer
+        choices = [group["fused"] for group in optimizer.param_groups]
         try:
+            vars(optimizer)["grad_scale"] = grad_scale
             for group in optimizer.param_groups:
                 group["fused"] = True
             self.step_plainly()
-            # The kernels do not, and autograd would then miss a backward through weights that have changed.
-            stepped = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
-            torch.autograd.graph.increment_version(stepped)
         finally:
             vars(optimizer).pop("grad_scale", None)
             for group, choice in zip(optimizer.param_groups, choices, strict=True):
