@@ -6,6 +6,9 @@ from accel.backends import get_accelerator
 from accel.backends.apex import ApexDDPAccelerator
 from accel.backends.cpu import CPUAccelerator
 from accel.backends.ddp import NativeDDPAccelerator
+from accel.backends.distributed import DistributedRuntime
+from accel.backends.fsdp import FSDPAccelerator
+from accel.backends.registry import register_backend
 from accel.backends.xla import XLAAccelerator
 from accel.config import Config
 from accel.errors import AccelError, BackendUnavailableError, ConfigError
@@ -21,6 +24,8 @@ __all__ = [
     "CPUAccelerator",
     "Config",
     "ConfigError",
+    "DistributedRuntime",
+    "FSDPAccelerator",
     "NativeDDPAccelerator",
     "Runner",
     "Step",
@@ -28,5 +33,6 @@ __all__ = [
     "get_accelerator",
     "launch",
     "optim",
+    "register_backend",
     "runner",
 ]

@@ -29,7 +29,7 @@ from accel.ranks import Ranks, check_clash, find_ranks
 from accel.runtime import Runtime
 from accel.step import Groups, Step
 from accel.step.precision import Precision, choose_precision
-from accel.tensors import copy_to_cpu
+from accel.tensors import copy_to_cpu, map_tensors
 
 T = TypeVar("T")
 Models = TypeVar("Models")
@@ -55,26 +55,30 @@ class Accelerator(ABC):
         self._logger = logger
         self._side_loaders = itertools.count()
         self._ranks_in_use = False
-        self._check_available()
+        self.check_available()
         self._start(find_ranks(rank, local_rank, world_size))
         atexit.register(_close_if_alive, weakref.ref(self))
 
+    # What a backend supplies
+
     @abstractmethod
-    def _open(self, config: Config, ranks: Ranks) -> Runtime:
+    def open_runtime(self, config: Config, ranks: Ranks) -> Runtime:
         """Claims this process's device and connects to the others."""
+
+    @classmethod
+    def check_available(cls) -> None:
+        """Raises BackendUnavailableError if it is plain, without claiming a device, that the backend cannot run."""
+        return
+
+    @classmethod
+    def device_count(cls, config: Config) -> int | None:
+        """This host's devices, each of which gets a process by default. None where processes share the CPU."""
+        return None
 
     def _make_precision(self, runtime: Runtime) -> Precision:
         return Precision(choose_precision(runtime), runtime.device)
 
-    @classmethod
-    def _check_available(cls) -> None:
-        """Raises BackendUnavailableError if it is plain, without importing anything, that the backend cannot run."""
-        return
-
-    @classmethod
-    def _processes_per_host(cls, config: Config) -> int:
-        """How many processes `accel run` starts by default."""
-        return 1
+    # Where this process is
 
     @property
     def config(self) -> Config:
@@ -99,6 +103,11 @@ class Accelerator(ABC):
     @property
     def device(self) -> torch.device:
         return self._runtime.device
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether each process holds only a part of the weights, so that `state_dict` is the way to them."""
+        return self._runtime.is_sharded
 
     # The four methods
 
@@ -209,7 +218,12 @@ class Accelerator(ABC):
     def state_dict(self, model_or_optimizer: nn.Module | Optimizer) -> dict[str, Any]:
         """A copy of the whole state on the CPU, with rank 0's buffers. Every process must call it."""
         self._groups.align("state_dict()")
-        state: dict[str, Any] = copy_to_cpu(model_or_optimizer.state_dict())
+        runtime = self._runtime
+        if isinstance(model_or_optimizer, nn.Module):
+            own = model_or_optimizer.state_dict(keep_vars=True)
+        else:
+            own = runtime.optimizer_state(model_or_optimizer)
+        state: dict[str, Any] = map_tensors(lambda each: copy_to_cpu(runtime.whole("state_dict()", each)), own)
         return state
 
     # Checkpoints
@@ -266,7 +280,7 @@ class Accelerator(ABC):
         self.close()
 
     def _start(self, ranks: Ranks) -> None:
-        self._runtime = self._open(self.config, ranks)
+        self._runtime = self.open_runtime(self.config, ranks)
         try:
             self._precision = self._make_precision(self._runtime)
             self._peers = Peers(self._runtime)

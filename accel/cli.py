@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from accel.backends import backend_names, processes_per_host
+from accel.backends import registry, resolve
 from accel.check import check
 from accel.checkpoint.inspection import inspect
 from accel.config import read_settings, template
@@ -77,8 +77,11 @@ def _run(arguments: argparse.Namespace) -> None:
         raise AccelError(f"There is no script at {argv[0]}. Check the path, or pass -m to run a module.")
     environment = _config_variables(arguments.config, arguments.set)
     # Read here too, so that a mistake is reported once, and before any process starts.
-    config = read_settings(environ={**os.environ, **environment}, backends=backend_names()).config
-    nproc = processes_per_host(config) if arguments.nproc is None else arguments.nproc
+    # With --nproc, the backend may be one that the script registers itself.
+    nproc = arguments.nproc
+    config = read_settings(environ={**os.environ, **environment}, backends=None if nproc else registry.Names()).config
+    if nproc is None:
+        nproc = registry.find(resolve(config)).device_count(config) or 1
     options = [f"{name}={value}" for name in _TORCHRUN_OPTIONS if (value := getattr(arguments, name)) is not None]
     kind = "module" if arguments.is_module else "script"
     with tempfile.TemporaryDirectory(prefix="accel-") as folder:

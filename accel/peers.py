@@ -117,7 +117,7 @@ class Peers:
             )
         if self.count > 1:
             dense = [tensor for tensor in tensors.values() if tensor.layout == torch.strided]
-            self.runtime.broadcast(call, dense, source)
+            self.runtime.broadcast(call, [each for each in dense if not self.runtime.is_shard(each)], source)
 
     def collect(self, call: str, value: T) -> list[T]:
         """Like `meet`, for values that hold tensors: those arrive detached, and on the device if they left from it."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.checkpoint import checkpoint
 
 from accel.config import Config
 from accel.ranks import Ranks
@@ -21,6 +22,7 @@ class Runtime(ABC):
     """One process's device and its links to the others. The defaults suit a device that runs ops as they come."""
 
     device: torch.device
+    is_sharded = False  # whether each process holds only a part of the weights
     fused_updates = True  # whether torch's fused optimizers run here
     matmul_rounding = 0.0  # how far `accel check` lets fp32 matmuls stray, if they are not really fp32
     usual_half = "fp16"  # what an Apex opt_level comes nearest to
@@ -67,9 +69,34 @@ class Runtime(ABC):
         compiled: Callable[..., Any] = torch.compile(forward, **options)
         return compiled
 
+    def recompute(self, forward: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """Runs `forward` now without keeping its activations, and again, with the same draws, during backward."""
+        return checkpoint(forward, *args, use_reentrant=False)
+
     @abstractmethod
     def engine(self, peers: "Peers", models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> "Engine":
         """What runs backward, the reduction and the step for one group."""
+
+    # Sharding
+
+    def shard(self, peers: "Peers", models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:  # noqa: B027
+        """Once the processes have the same weights: leaves each with its part, in the models and the optimizers."""
+
+    def is_shard(self, value: object) -> bool:
+        """Whether `value` is a tensor that has the whole's shape, and only this process's part of its numbers."""
+        return False
+
+    def whole(self, call: str, tensor: Tensor) -> Tensor:
+        """A shard's whole, for which every process must ask. Any other tensor is whole as it is."""
+        return tensor
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """This process's shard, in memory of its own."""
+        return whole
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Its `state_dict`, shards and all."""
+        return optimizer.state_dict()
 
     # Scalars
 

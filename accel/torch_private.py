@@ -99,3 +99,19 @@ def mark_as_stepped(optimizer: Optimizer) -> None:
 def is_initialising(scheduler: object) -> bool:
     """True during the call to `step` that a scheduler's `__init__` makes."""
     return bool(getattr(scheduler, "_is_initial", False))
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that `tensor` is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def put_parameter(module: nn.Module, name: str, value: Tensor) -> None:
+    """Unlike `setattr`, this also takes a tensor that was computed."""
+    module._parameters[name] = value  # type: ignore[assignment]
+
+
+def local_part(shard: Any) -> Tensor:
+    """A DTensor's `to_local()` without autograd, and so much faster."""
+    part: Tensor = shard._local_tensor
+    return part

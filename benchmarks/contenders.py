@@ -206,7 +206,8 @@ def floor(model: nn.Module, job: Job) -> Update:
 
 def contenders_for(job: Job) -> dict[str, Builder]:
     if job.backend == "xla":
-        return {"accel": with_accel, "hand-tuned": by_hand_on_xla, "floor": floor}
+        unchecked = functools.partial(with_accel, on_nonfinite="ignore")  # as the hand-written loop is
+        return {"accel": with_accel, "accel, no skipping": unchecked, "hand-tuned": by_hand_on_xla, "floor": floor}
     if job.backend == "apex" and importlib.util.find_spec("apex.amp"):
         return {"accel": with_own_amp(with_accel), "hand-tuned": with_own_amp(by_hand_on_apex), "floor": floor}
     found: dict[str, Builder] = {"accel": with_accel}

@@ -24,7 +24,8 @@ import torch.distributed as dist
 
 import accel
 
-BACKENDS = ("cpu", "ddp", "apex")
+REPLICATED = ("cpu", "ddp", "apex")
+BACKENDS = (*REPLICATED, "fsdp")
 # XLA compiles each new graph, so it runs only the tests that name it. "xla-spmd" is one process with four devices.
 ALL_BACKENDS = (*BACKENDS, "xla", "xla-spmd") if importlib.util.find_spec("torch_xla") else BACKENDS
 TEST_SECONDS = 240
@@ -44,7 +45,8 @@ def on(*counts, backends=BACKENDS):
             for name in ("pools", "processes", "backend")
         ]
         run_in_pool.__signature__ = inspect.Signature([*added, *own])
-        layouts = [(count, backend) for count in counts for backend in backends if count == 1 or backend != "xla-spmd"]
+        # SPMD is one process, and on one process fsdp is ddp.
+        layouts = [(n, backend) for n in counts for backend in backends if backend != ("xla-spmd" if n > 1 else "fsdp")]
         return pytest.mark.parametrize(("processes", "backend"), layouts)(run_in_pool)
 
     return decorate

@@ -10,8 +10,7 @@ from jobs import ACCEL, run
 from pool import ALL_BACKENDS, on
 
 import accel
-from accel.backends import BACKENDS, choose
-from accel.backends.cpu import CPURuntime
+from accel.backends import resolve
 from accel.backends.xla import tpu_chips
 from accel.check.scenarios import SCENARIOS
 from accel.check.verdicts import run_scenario
@@ -43,12 +42,12 @@ class ClipsFirst(Engine):
 )
 @on(2, backends=["cpu"])
 def test_a_faulty_backend_is_caught(make, fault, caught_by):
-    class FaultyRuntime(CPURuntime):
+    class FaultyRuntime(accel.DistributedRuntime):
         def engine(self, *arguments):
             return globals()[fault](*arguments)
 
     class Faulty(accel.CPUAccelerator):
-        def _open(self, config, ranks):
+        def open_runtime(self, config, ranks):
             return FaultyRuntime(config, ranks)
 
     for start in (*caught_by, "evaluation"):
@@ -60,7 +59,7 @@ def test_a_faulty_backend_is_caught(make, fault, caught_by):
 def test_the_command_lists_every_backend():
     report = json.loads(run(*ACCEL, "check", "--json", "--nproc", 1, env={"ACCEL_ACCUMULATION_STEPS": "7"})[0])
     assert report["passed"]
-    assert [each["backend"] for each in report["backends"]] == list(BACKENDS)
+    assert [each["backend"] for each in report["backends"]] == ["cpu", "ddp", "apex", "xla", "fsdp"]
     for each in report["backends"]:
         assert len(each["results"]) == len(SCENARIOS) * each["available"]
         assert each["available"] or "se backend: " in each["detail"]
@@ -92,5 +91,5 @@ def test_auto_finds_a_tpu_without_the_network(tmp_path, monkeypatch):
     assert tpu_chips(tmp_path) == 1
     monkeypatch.setattr("accel.backends.xla.tpu_chips", lambda: 4)
     monkeypatch.delenv("PJRT_DEVICE")
-    assert choose(accel.Config()) is accel.XLAAccelerator
-    assert choose(accel.Config(device="cpu")) is accel.CPUAccelerator
+    assert resolve(accel.Config()) == "xla"
+    assert resolve(accel.Config(device="cpu")) == "cpu"

@@ -67,10 +67,9 @@ def random_run(make, seed, distributed_sampler, **loading):
     )
     loader = acc.set_up_loader(DataLoader(dataset, batch_size=4, **order, **loading))
     train(acc, model, loader, epochs=2)
-    nn.init.normal_(model[2].bias)  # a draw between epochs
-    acc.broadcast(model)
+    model[2].load_state_dict({"bias": acc.broadcast(torch.randn(3))}, strict=False)  # a draw between epochs
     train(acc, model, loader, epochs=3)
-    return {key: value.tolist() for key, value in model.state_dict().items()}
+    return {key: value.tolist() for key, value in acc.state_dict(model).items()}
 
 
 @pytest.mark.parametrize("distributed_sampler", [False, True])
@@ -114,7 +113,6 @@ def weighted_run(make, counts, batch_size, accumulation_steps, as_tensor):
             weight = batch[2].sum()
             acc.backward_step(loss_of(model, *batch), weight=weight if as_tensor else int(weight))
             acc.optimizer_step()
-    acc.close()
     return gap(model, plain)
 
 
@@ -131,7 +129,7 @@ def test_any_size_batch_accumulation_and_weights(pools, processes, backend, **ca
     assert all(distance < 1e-5 for distance in pools.run(processes, __name__, "weighted_run", backend, case))
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True, "by the config key"])
 @on(1, 2)
 def test_transformers_model_with_tied_weights_and_gradient_checkpointing(make, reentrant):
     import transformers
@@ -143,7 +141,8 @@ def test_transformers_model_with_tied_weights_and_gradient_checkpointing(make, r
         model = transformers.GPT2LMHeadModel(
             transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes, **no_dropout)
         )
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        if reentrant in (False, True):
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         return model.train(), torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.9)
 
     tokens = torch.randint(1, 40, (22, 10), generator=torch.Generator().manual_seed(0))
@@ -154,8 +153,9 @@ def test_transformers_model_with_tied_weights_and_gradient_checkpointing(make, r
         plain(input_ids=some_tokens, labels=some_labels).loss.backward()
         optimizer.step()
 
-    acc = make(global_batch_size=8)
+    acc = make(global_batch_size=8, activation_checkpointing=reentrant not in (False, True))
     model, _, _ = acc.set_up(*build())
+    assert model.is_gradient_checkpointing
     rows = [{"input_ids": row, "labels": wanted} for row, wanted in zip(tokens, labels, strict=True)]
     for batch in acc.set_up_loader(DataLoader(rows, batch_size=2)):
         acc.backward_step(model(**batch).loss, weight=(batch["labels"][:, 1:] != -100).sum())

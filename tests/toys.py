@@ -77,9 +77,15 @@ def train_plainly(model, optimizer, dataset, batch_size, epochs=2, scheduler=Non
     return history
 
 
+def weights_of(model):
+    """Without accel. If the model is sharded, every process must ask."""
+    own = {key: value.detach() for key, value in model.state_dict(keep_vars=True).items()}
+    return {key: value.full_tensor() if hasattr(value, "full_tensor") else value for key, value in own.items()}
+
+
 def gap(first, second):
     """The largest difference between two models' weights."""
-    first, second = (each.state_dict() if isinstance(each, nn.Module) else each for each in (first, second))
+    first, second = (weights_of(each) if isinstance(each, nn.Module) else each for each in (first, second))
     assert list(first) == list(second)
     differences = [(first[key].cpu().double() - second[key].cpu().double()).abs().max() for key in first]
     return torch.stack(differences).max().item()

@@ -32,5 +32,5 @@ class _Runtime(XLARuntime):
 
 
 class XLAOverGloo(XLAAccelerator):
-    def _open(self, config, ranks):
+    def open_runtime(self, config, ranks):
         return _Runtime(config, ranks)

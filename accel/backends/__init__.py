@@ -6,15 +6,9 @@ from typing import Any
 import torch
 
 from accel.accelerator import Accelerator
-from accel.backends.apex import ApexDDPAccelerator
-from accel.backends.cpu import CPUAccelerator
-from accel.backends.ddp import NativeDDPAccelerator
-from accel.backends.gpu import gpus_for
-from accel.backends.xla import XLAAccelerator, is_tpu_host
+from accel.backends import registry
+from accel.backends.xla import is_tpu_host
 from accel.config import Config, read_settings
-
-_CLASSES = (CPUAccelerator, NativeDDPAccelerator, ApexDDPAccelerator, XLAAccelerator)
-BACKENDS: dict[str, type[Accelerator]] = {each.backend: each for each in _CLASSES}
 
 
 def get_accelerator(
@@ -33,33 +27,17 @@ def get_accelerator(
     backend's name. Keywords override it, and `ACCEL_<KEY>` variables override those. With `strict=False`, `cfg` is
     a script's whole settings, and keys that are not accel's are passed over.
     """
-    settings = read_settings(cfg, strict=strict, overrides=overrides, backends=backend_names())
-    return choose(settings.config)(settings, logger, rank=rank, local_rank=local_rank, world_size=world_size)
+    settings = read_settings(cfg, strict=strict, overrides=overrides, backends=registry.Names())
+    cls = registry.find(resolve(settings.config))
+    return cls(settings, logger, rank=rank, local_rank=local_rank, world_size=world_size)
 
 
-def backend_names() -> list[str]:
-    return ["auto", *BACKENDS]
-
-
-def processes_per_host(config: Config) -> int:
-    return choose(config)._processes_per_host(config)
-
-
-def processes_to_check(config: Config) -> int:
-    """One per device; where processes can share the CPU, two, so that there is something to reduce."""
-    shares_cpu = choose(config) is CPUAccelerator or not (choose(config) is XLAAccelerator or gpus_for(config))
-    return 2 if shares_cpu else processes_per_host(config)
-
-
-def check_available(name: str) -> None:
-    BACKENDS[name]._check_available()
-
-
-def choose(config: Config) -> type[Accelerator]:
+def resolve(config: Config) -> str:
+    """The backend's name: never `auto`."""
     if config.backend != "auto":
-        return BACKENDS[config.backend]
+        return config.backend
     if config.device == "auto" and is_tpu_host():
-        return XLAAccelerator
+        return "xla"
     # A device that was named goes to the backend that can use it, or say why not.
     wants_gpu = torch.cuda.is_available() if config.device == "auto" else config.device != "cpu"
-    return NativeDDPAccelerator if wants_gpu else CPUAccelerator
+    return "ddp" if wants_gpu else "cpu"

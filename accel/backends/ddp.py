@@ -17,8 +17,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compr
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from accel.accelerator import Accelerator
-from accel.backends.gpu import GPURuntime, gpus_for
+from accel.backends.gpu import GPUAccelerator, GPURuntime
 from accel.backends.holder import Holder, thawed
 from accel.config import Config
 from accel.errors import AccelError
@@ -251,12 +250,8 @@ class DDPRuntime(GPURuntime):
         return (OverlapEngine if peers.count > 1 else Engine)(peers, models, optimizers)
 
 
-class NativeDDPAccelerator(Accelerator):
+class NativeDDPAccelerator(GPUAccelerator):
     backend = "ddp"
 
-    def _open(self, config: Config, ranks: Ranks) -> Runtime:
+    def open_runtime(self, config: Config, ranks: Ranks) -> Runtime:
         return DDPRuntime(config, ranks)
-
-    @classmethod
-    def _processes_per_host(cls, config: Config) -> int:
-        return gpus_for(config) or 1

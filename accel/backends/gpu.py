@@ -1,6 +1,5 @@
 """The device primitives for the backends that honour the `device` key. The CUDA lines have not run on a GPU."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,17 +7,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accel import torch_private
-from accel.backends.cpu import CPURuntime
-from accel.backends.link import in_chunks
+from accel.accelerator import Accelerator
+from accel.backends.distributed import DistributedRuntime
 from accel.config import Config
 from accel.errors import BackendUnavailableError
 from accel.ranks import Ranks
-from accel.tensors import as_bytes
-
-
-def gpus_for(config: Config) -> int:
-    """How many of this host's GPUs a job with this config can spread over."""
-    return torch.cuda.device_count() if config.device in ("auto", "cuda") else 0
 
 
 def choose_device(name: str, ranks: Ranks) -> torch.device:
@@ -53,8 +46,8 @@ def asks_for_cuda_graphs(config: Config) -> bool:
     )
 
 
-class GPURuntime(CPURuntime):
-    """A GPU if there is one. Its tensors travel over NCCL, and messages stay on the host, so they never stall it."""
+class GPURuntime(DistributedRuntime):
+    """A GPU over NCCL if there is one, and else the CPU over gloo."""
 
     def __init__(self, config: Config, ranks: Ranks) -> None:
         self.device = choose_device(config.device, ranks)
@@ -100,18 +93,13 @@ class GPURuntime(CPURuntime):
         if self.device.type != "cpu":
             torch.get_device_module(self.device).set_rng_state(state, self.device)
 
-    def all_sum(self, call: str, tensors: Sequence[Tensor]) -> None:
-        super().all_sum(call, [tensor for tensor in tensors if tensor.is_cpu])
-        with self.link.watch(call):
-            in_chunks([tensor for tensor in tensors if not tensor.is_cpu], dist.all_reduce)
-
-    def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
-        super().broadcast(call, [tensor for tensor in tensors if tensor.is_cpu], source)
-        with self.link.watch(call):
-            on_device = [tensor for tensor in tensors if not tensor.is_cpu]
-            in_chunks(on_device, lambda flat: dist.broadcast(as_bytes(flat), source))
-
     def synced_batch_norm(self, *arguments: Any) -> Tensor | None:
         if not self.is_cuda or self.config.compile:  # the kernel reads counts on the host, which breaks a graph
             return None
         return torch_private.cuda_sync_batch_norm(*arguments, dist.group.WORLD, self.ranks.world_size)
+
+
+class GPUAccelerator(Accelerator):
+    @classmethod
+    def device_count(cls, config: Config) -> int | None:
+        return (torch.cuda.device_count() or None) if config.device in ("auto", "cuda") else None

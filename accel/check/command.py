@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from accel import backends
+from accel.backends import registry, resolve
 from accel.check.verdicts import Result, run_all, worst
 from accel.config import Config, read_settings
 from accel.config.sources import ENV_PREFIX
@@ -26,9 +26,9 @@ class Report:
 
 def check(backend: str | None, nproc: int | None, as_json: bool) -> int:
     """Returns the exit status: 1 if a scenario fails, or if the backend that was named cannot run."""
-    names = list(backends.BACKENDS)
+    names = registry.backends()
     if backend is not None:
-        names = [backends.choose(read_settings(backend, environ={}, backends=backends.backend_names()).config).backend]
+        names = [resolve(read_settings(backend, environ={}, backends=registry.Names()).config)]
     if nproc is not None and nproc < 1:
         raise AccelError(f"--nproc must be 1 or more, not {nproc}.")
     reports = []
@@ -45,8 +45,10 @@ def check(backend: str | None, nproc: int | None, as_json: bool) -> int:
 
 def _check(name: str, nproc: int | None) -> Report:
     try:
-        backends.check_available(name)
-        answers = launch(_run_in_worker, name, nproc=nproc or backends.processes_to_check(Config(backend=name)))
+        cls = registry.find(name)
+        cls.check_available()
+        # Where processes can share the CPU, two, so that there is something to reduce.
+        answers = launch(_run_in_worker, name, nproc=nproc or cls.device_count(Config(backend=name)) or 2)
     except BackendUnavailableError as error:
         return Report(name, False, str(error))
     except AccelError as error:

@@ -63,7 +63,7 @@ def _weights(make: Make) -> float:
         count = torch.tensor(len(tokens)).to(acc.device)
         acc.backward_step(model(float(sum(tokens))) / count, weight=count)
         acc.optimizer_step()
-    return _distance([model.w], [-sum(map(sum, batches)) / sum(map(len, batches))])
+    return _distance([_w(acc, model)], [-sum(map(sum, batches)) / sum(map(len, batches))])
 
 
 @_scenario("clipping after the reduction", "scalar")
@@ -76,7 +76,7 @@ def _clipping(make: Make) -> float:
         for x in values[2 * acc.rank : 2 * acc.rank + 2]:
             acc.backward_step(model(x))
             step = acc.optimizer_step()
-    return _distance([model.w, step.grad_norm], [-3, 4])
+    return _distance([_w(acc, model), step.grad_norm], [-3, 4])
 
 
 @_scenario("an inf on one process: all skip, and the schedule waits", "scalar")
@@ -89,7 +89,7 @@ def _skipping(make: Make) -> float:
         acc.backward_step(model(x))
         step = acc.optimizer_step()
         scheduler.step()
-    return _distance([model.w, scheduler.get_last_lr()[0], step.index], [-1.5, 0.25, 2])
+    return _distance([_w(acc, model), scheduler.get_last_lr()[0], step.index], [-1.5, 0.25, 2])
 
 
 @_scenario("unused, late-unfrozen and directly used parameters", "scalar")
@@ -97,14 +97,16 @@ def _odd_parameters(make: Make) -> float:
     acc = make()
     first, late, unused = parts = [_Toy(), _Toy().requires_grad_(False), _Toy(start=1)]
     model = nn.ModuleList(parts)
-    groups: list[dict[str, Any]] = [{"params": [first.w, late.w]}, {"params": [unused.w], "weight_decay": 1}]
+    model.direct = nn.Parameter(torch.zeros(()))
+    used = [*first.parameters(), *late.parameters(), model.direct]
+    groups: list[dict[str, Any]] = [{"params": used}, {"params": unused.parameters(), "weight_decay": 1}]
     acc.set_up(model, torch.optim.SGD(groups, lr=1))
     for turn in range(4):
         late.requires_grad_(turn >= 2)
         only_on_main = first(float(acc.world_size)) if acc.is_main else 0
-        acc.backward_step(only_on_main + late(2.0 * acc.rank + 1) + 0 * first.w)
+        acc.backward_step(only_on_main + late(2.0 * acc.rank + 1) + model.direct)
         acc.optimizer_step()
-    return _distance([part.w for part in parts], [-4, -2 * acc.world_size, 1])
+    return _distance([*(_w(acc, part) for part in parts), model.direct], [-4, -2 * acc.world_size, 1, -4])
 
 
 @_scenario("two groups, as in a GAN", "scalar")
@@ -120,7 +122,7 @@ def _two_groups(make: Make) -> float:
         acc.backward_step(critic(generator(x).detach()), optimizers[1])
         for optimizer in optimizers:
             acc.optimizer_step(optimizer)
-    return _distance([generator.w, critic.w], [1 - 2 * mean, 2 - 2 * mean])
+    return _distance([_w(acc, generator), _w(acc, critic)], [1 - 2 * mean, 2 - 2 * mean])
 
 
 @_scenario("streams of unequal length", "scalar")
@@ -130,7 +132,7 @@ def _streams(make: Make) -> float:
     for x in acc.set_up_loader(DataLoader(_Stream([1, 2, 3] if acc.is_main else [5])), sharded=True):
         acc.backward_step(model(x))
         acc.optimizer_step()
-    return _distance([model.w], [-(1 + 5 * (acc.world_size - 1)) / acc.world_size - 2 - 3])
+    return _distance([_w(acc, model)], [-(1 + 5 * (acc.world_size - 1)) / acc.world_size - 2 - 3])
 
 
 @_scenario("shuffle, augmentation and dropout do not depend on the split", "scalar")
@@ -155,8 +157,10 @@ def _randomness(make: Make) -> float:
 @_scenario("evaluation sees each sample once", "scalar")
 def _evaluation(make: Make) -> float:
     acc = make()
+    model, _, _ = acc.set_up(_Toy(start=2))
     loader = acc.set_up_loader(DataLoader(TensorDataset(torch.arange(5.0)), batch_size=2), train=False)
-    results = [x * 2 for (x,) in loader]
+    with torch.no_grad():
+        results = [x * model(1.0) for (x,) in loader]
     return _distance([loader.gather(results), acc.reduce(sum(map(len, results)), "sum")], [torch.arange(5.0) * 2, 5])
 
 
@@ -185,6 +189,21 @@ def _sync_batchnorm(make: Make) -> float:
     return _gap(acc, model, plain)
 
 
+@_scenario("activation checkpointing changes nothing, with dropout and BatchNorm", "matmul")
+def _recomputing(make: Make) -> float:
+    def run(recomputes: bool) -> list[Tensor]:
+        with make(seed=3, activation_checkpointing=recomputes) as acc:
+            layers = ((nn.Linear(6, 6, bias=False), nn.BatchNorm1d(6), nn.Dropout(0.2), nn.Tanh()) for _ in range(2))
+            model = nn.Sequential(*(nn.Sequential(*each) for each in layers))
+            acc.set_up(model, _sgd(model.parameters()))
+            for x, y in acc.set_up_loader(DataLoader(_samples(4 * BATCH * acc.world_size), batch_size=2 * BATCH)):
+                acc.backward_step(F.cross_entropy(model(x), y))
+                acc.optimizer_step()
+            return list(acc.state_dict(model).values())
+
+    return _distance(run(True), run(False))
+
+
 @_scenario("a stop and resume in the middle of an epoch", "scalar")
 def _resume(make: Make) -> float:
     def run(directory: Path, stop_at: int | None) -> tuple[Tensor, int]:
@@ -204,7 +223,7 @@ def _resume(make: Make) -> float:
                 if step.index == stop_at:
                     acc.save(directory)
                     break
-            return model.w.detach().cpu(), updates
+            return _w(acc, model), updates
 
     with tempfile.TemporaryDirectory() as folder:  # each process has its own, as if on hosts that share no disk
         (unbroken, _), _, resumed = (run(Path(folder), stop_at) for stop_at in (None, 4, None))
@@ -216,10 +235,11 @@ class _Toy(nn.Module):
 
     def __init__(self, start: float = 0) -> None:
         super().__init__()
-        self.w = nn.Parameter(torch.tensor(float(start)))
+        self.table = nn.Embedding.from_pretrained(torch.full((1, 1), float(start)), freeze=False)  # fsdp shards a layer
 
     def forward(self, x: float | Tensor) -> Tensor:
-        return (self.w * (x if isinstance(x, Tensor) else torch.tensor([x]).to(self.w.device))).mean()
+        w: Tensor = self.table.weight
+        return (w * (x if isinstance(x, Tensor) else torch.tensor([x]).to(w.device))).mean()
 
 
 class _Stream(IterableDataset[Tensor]):
@@ -239,6 +259,11 @@ class _Noisy(Dataset[Tensor]):
 
     def __getitem__(self, index: int) -> Tensor:
         return index + random.random() + torch.rand(())
+
+
+def _w(acc: Accelerator, toy: _Toy) -> Tensor:
+    weight: Tensor = acc.state_dict(toy)["table.weight"]
+    return weight.squeeze()
 
 
 def _set_up_toy(acc: Accelerator) -> _Toy:
@@ -271,7 +296,7 @@ def _against_big_batch(make: Make, optimizer_for: Callable[[Any], Any], tied: bo
             acc.backward_step(F.cross_entropy(model(x), y))
             acc.optimizer_step()
             scheduler.step()
-        weights = [parameter.detach().cpu() for parameter in model.parameters()]
+        weights = acc.state_dict(model)
 
     optimizer = optimizer_for(plain.parameters())
     scheduler = ExponentialLR(optimizer, 0.9)
@@ -281,7 +306,7 @@ def _against_big_batch(make: Make, optimizer_for: Callable[[Any], Any], tied: bo
         nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
         optimizer.step()
         scheduler.step()
-    return _distance(weights, list(plain.parameters()))
+    return _distance(list(weights.values()), list(plain.state_dict().values()))
 
 
 def _gap(acc: Accelerator, model: nn.Module, plain: nn.Module) -> float:

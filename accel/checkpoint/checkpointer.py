@@ -10,15 +10,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from accel.checkpoint import codec, format, store, weights
+from accel.checkpoint import codec, format, store, transfer, weights
 from accel.checkpoint.format import STATE_TENSORS, Content, DamagedError
 from accel.checkpoint.state import Run
 from accel.errors import AccelError
-from accel.tensors import copy_to_cpu, leaves, map_tensors
-from accel.torch_private import plain_name
+from accel.tensors import copy_to_cpu
 
 T = TypeVar("T")
 
@@ -55,8 +53,14 @@ class Checkpointer:
         self.run.groups.align("save()")
         self._peers.runtime.sync()
 
-        def write() -> Path:
-            content = self.run.capture(processes, dict(extra or {}))
+        is_main, is_sharded = self._peers.rank == 0, self._peers.runtime.is_sharded
+        content = self._peers.together(
+            "save()", lambda: self.run.capture(processes, dict(extra or {})) if is_main or is_sharded else None
+        )
+
+        def write(fetch: transfer.Fetch) -> Path:
+            assert content is not None
+            content.fetch = fetch
             target, sequence = _on_disk(
                 directory, lambda: store.plan(directory, content.step, name, self._next_sequence)
             )
@@ -64,14 +68,15 @@ class Checkpointer:
             def commit() -> None:
                 _on_disk(target, lambda: store.commit(target, content, sequence, keep, self._damaged))
 
-            if blocking:
+            if blocking or is_sharded:  # the copy would be the whole state
                 commit()
             else:
                 content.tensors = copy_to_cpu(content.tensors)
                 self._write_in_background(commit)
             return target
 
-        path = self._peers.together("save()", write if self._peers.rank == 0 else lambda: None)
+        tensors = content.tensors if content else None
+        path = self._peers.together("save()", lambda: transfer.with_wholes(self._peers, "save()", tensors, write))
         self.run.randomness.set_state(random_state)  # a run that saves must draw as one that does not
         written: Path = self._peers.meet("save()", path)[0]  # type: ignore[assignment]
         return written
@@ -80,25 +85,29 @@ class Checkpointer:
         found = self._find("load()", path)
         if found is None:
             return None
-        entry, content = found
+        entry, content, reader = found
         self._next_sequence = entry.sequence + 1
+        targets = self.run.targets(content) if self._peers.runtime.is_sharded else {}
+        content.tensors = transfer.deliver(self._peers, "load()", content.tensors, reader, targets)
         return self.run.restore(content, entry.path)
 
     def load_weights(self, model: nn.Module, path: Path, strict: bool) -> weights.LoadedKeys:
-        call, is_main = "load_weights()", self._peers.rank == 0
-        if self._peers.meet(call, path.is_file())[0]:
+        peers, call, reader = self._peers, "load_weights()", 0
+        if peers.meet(call, path.is_file())[0]:
             read = functools.partial(_on_disk, path, lambda: weights.read_weights_file(path), "read")
-            options = [self._share(call, self._peers.together(call, read if is_main else dict), 0)]
+            own: Any = peers.together(call, dict if peers.rank else read)
+            options = [transfer.outline(peers, call, own, reader)]
         elif found := self._find(call, path):
-            content = found[1]
-            rests = codec.decode(content.state["models"], content.tensors[STATE_TENSORS].__getitem__)
+            _, content, reader = found
+            wanted = {name: each for name, each in content.tensors[STATE_TENSORS].items() if name.startswith("models")}
+            rests = codec.decode(content.state["models"], transfer.deliver(peers, call, wanted, reader, {}).__getitem__)
             options = [content.tensors[format.model_file(number)] | rest for number, rest in enumerate(rests)]
         else:
             raise AccelError(f"There are no weights at {path}. Give a checkpoint, a directory of them, or a file.")
         chosen = weights.without_wrappers(self._best_fit(model, options or [{}]), model)
         advice = "Check the file, or pass strict=False if only keys are missing or unexpected."
         keys = weights.compare(model, chosen, strict=strict, source=path, advice=advice)
-        weights.assign(model, chosen)
+        weights.assign(model, transfer.deliver(peers, call, chosen, reader, weights.targets(model, chosen)))
         return keys
 
     def wait(self) -> None:
@@ -130,8 +139,8 @@ class Checkpointer:
             sys.stdout.flush()
             os._exit(1)
 
-    def _find(self, call: str, path: Path) -> tuple[store.Entry, Content] | None:
-        """The newest whole checkpoint that any host has: after a restart, rank 0 may be on another."""
+    def _find(self, call: str, path: Path) -> tuple[store.Entry, Content, int] | None:
+        """The outline of the newest whole checkpoint, and who has it: after a restart, rank 0 may be elsewhere."""
         peers = self._peers
         peers.together(call, self.wait)
         looks = peers.rank == 0 or peers.runtime.ranks.local_rank == 0
@@ -148,7 +157,8 @@ class Checkpointer:
             if fault is None:
                 for each in faults if peers.rank == 0 else ():
                     warnings.warn(f"Passing over a damaged checkpoint, {each}.", stacklevel=4)
-                return entry, self._share(call, outcome, reader)
+                content: Any = transfer.outline(peers, call, outcome, reader)
+                return entry, content, reader
             faults[f"{entry.path}: {fault}"] = None
             self._damaged.add(entry.path.absolute())
         if faults:
@@ -158,40 +168,13 @@ class Checkpointer:
             )
         return None
 
-    def _share(self, call: str, value: Any, source: int) -> Any:
-        """Like `broadcast`, but sends the tensors one by one, so that nothing is copied to be pickled."""
-        if self._peers.count == 1:
-            return value
-        is_source = self._peers.rank == source
-
-        def outline(tensor: Tensor) -> Any:
-            return _Blank((tensor.shape, tensor.dtype)) if tensor.layout == torch.strided else tensor
-
-        sent = self._peers.meet(call, map_tensors(outline, value) if is_source else None)[source]
-        if not is_source:
-            value = map_tensors(
-                lambda tensor: tensor, sent, lambda leaf: leaf.make() if isinstance(leaf, _Blank) else leaf
-            )
-        for tensor in leaves(value):
-            if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
-                self._peers.runtime.broadcast(call, [tensor], source)
-        return value
-
     def _best_fit(self, model: nn.Module, options: list[dict[str, Any]]) -> dict[str, Any]:
         """Of a checkpoint's models, the one that this model was set up as, or else the one most like it."""
         models = self.run.groups.models
         if model in models and len(models) == len(options):
             return options[models.index(model)]
-        own = {(plain_name(key), getattr(value, "shape", None)) for key, value in model.state_dict().items()}
+        own = {(key, getattr(value, "shape", None)) for key, value in weights.own_entries(model).items()}
         return max(options, key=lambda each: sum((key, getattr(v, "shape", None)) in own for key, v in each.items()))
-
-
-class _Blank:
-    def __init__(self, layout: tuple[torch.Size, torch.dtype]) -> None:
-        self._layout = layout
-
-    def make(self) -> Tensor:
-        return torch.empty(self._layout[0], dtype=self._layout[1], device="cpu")
 
 
 def _read(path: Path, is_reader: bool) -> Content | str | None:

@@ -4,7 +4,7 @@ import base64
 import math
 import pathlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy
@@ -67,9 +67,14 @@ def encode(value: Any, where: str, tensors: dict[str, Tensor]) -> Any:
     )
 
 
-def decode(node: Any, tensor: Callable[[str], Tensor]) -> Any:
+def outline(node: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """`decode` for tensors that have no numbers yet. What would be computed from those is None."""
+    return decode(node, tensors.__getitem__, leave_out=("numpy", "sparse", "complex"))
+
+
+def decode(node: Any, tensor: Callable[[str], Tensor], leave_out: Collection[str] = ()) -> Any:
     def inner(item: Any) -> Any:
-        return decode(item, tensor)
+        return decode(item, tensor, leave_out)
 
     if not isinstance(node, dict):
         return [inner(item) for item in node] if isinstance(node, list) else node
@@ -91,7 +96,7 @@ def decode(node: Any, tensor: Callable[[str], Tensor]) -> Any:
         "dtype": lambda: vars(torch)[content],
         "device": lambda: torch.device(content),
     }
-    return readers[kind]()
+    return None if kind in leave_out else readers[kind]()
 
 
 def _array(dtype: str, shape: list[int] | None, raw: Tensor) -> Any:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ class Content:
     step: int
     state: Any  # JSON, from the codec
     tensors: dict[str, dict[str, Tensor]]  # by file
+    fetch: Callable[[Tensor], Tensor] = Tensor.detach  # gives each one's numbers, as it is about to be written
 
 
 def model_file(number: int) -> str:
@@ -36,7 +37,10 @@ def model_file(number: int) -> str:
 
 
 def write(folder: Path, content: Content, sequence: int) -> None:
-    files = {name: _write_file(folder / name, tensor_file.serialise(each)) for name, each in content.tensors.items()}
+    files = {
+        name: _write_file(folder / name, tensor_file.serialise(tensors, content.fetch))
+        for name, tensors in content.tensors.items()
+    }
     files[STATE] = _write_file(folder / STATE, [json.dumps(content.state, separators=(",", ":")).encode()])
     manifest = {"format": FORMAT, "version": VERSION, "sequence": sequence, "step": content.step}
     manifest |= {"torch": str(torch.__version__), "files": files}

@@ -28,7 +28,7 @@ def group_state(group: Group) -> dict[str, Any]:
         "engine": group.engine.state(),
         "loose_parameters": [masters.get(each, each) for each in loose_parameters(group)],
         "optimizers": [
-            {"class": type(each).__name__, "names": names, "state": each.state_dict()}
+            {"class": type(each).__name__, "names": names, "state": group.engine.runtime.optimizer_state(each)}
             for each, names in zip(group.optimizers, _parameter_names(group), strict=True)
         ],
         "schedulers": [
@@ -36,6 +36,18 @@ def group_state(group: Group) -> dict[str, Any]:
             for each in group.interceptor.outermost_schedulers()
         ],
     }
+
+
+def state_targets(group: Group, saved: dict[str, Any]) -> dict[Tensor, Tensor]:
+    """For each tensor of the saved optimizers' state, its parameter."""
+    parameters = _named(group)
+    found: dict[Tensor, Tensor] = {}
+    for optimizer in saved["optimizers"]:
+        numbers = (number for each in optimizer["state"]["param_groups"] for number in each["params"])
+        for number, name in zip(numbers, itertools.chain(*optimizer["names"]), strict=True):
+            entries = optimizer["state"]["state"].get(number, {}).values() if name in parameters else ()
+            found |= {value: parameters[name] for value in entries if isinstance(value, Tensor)}
+    return found
 
 
 def check_group(group: Group, saved: dict[str, Any], source: object) -> None:

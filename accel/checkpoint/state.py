@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +10,14 @@ from torch import Tensor
 
 from accel.checkpoint import codec, weights
 from accel.checkpoint.format import STATE_TENSORS, Content, model_file
-from accel.checkpoint.group_state import ADVICE, check_group, group_state, loose_parameters, restore_group
+from accel.checkpoint.group_state import (
+    ADVICE,
+    check_group,
+    group_state,
+    loose_parameters,
+    restore_group,
+    state_targets,
+)
 from accel.checkpoint.tensor_file import is_storable
 from accel.data import Feed
 from accel.errors import AccelError
@@ -46,10 +54,9 @@ class Run:
         files: dict[str, dict[str, Any]] = {}
         leftovers, masters = [], self._masters()
         for number, model in enumerate(self.groups.models):
-            exact = {name: masters.get(each) for name, each in model.named_parameters(remove_duplicate=False)}
             entries = {
-                plain_name(key): value if exact.get(key) is None else exact[key]
-                for key, value in model.state_dict().items()
+                key: masters.get(value, value).detach() if isinstance(value, Tensor) else value
+                for key, value in weights.own_entries(model).items()
             }
             files[model_file(number)] = {key: value for key, value in entries.items() if is_storable(value)}
             leftovers.append({key: value for key, value in entries.items() if not is_storable(value)})
@@ -64,6 +71,19 @@ class Run:
         files[STATE_TENSORS] = {}
         tree = {key: codec.encode(value, key, files[STATE_TENSORS]) for key, value in state.items()}
         return Content(self.groups.groups[0].index if self.groups.groups else 0, tree, files)
+
+    def targets(self, outline: Content) -> dict[Tensor, Tensor]:
+        """For a checkpoint's tensors, those of the run that they should be laid out like. `restore` checks the fit."""
+        tensors = outline.tensors[STATE_TENSORS]
+        found: dict[Tensor, Tensor] = {}
+        for number, model in enumerate(self.groups.models):
+            found |= weights.targets(model, outline.tensors.get(model_file(number), {}))
+        groups, registered = (codec.outline(outline.state[key], tensors) for key in ("groups", "registered"))
+        for group, saved in zip(self.groups.groups, groups, strict=False):
+            found |= state_targets(group, saved)
+        for name in self.registered.keys() & registered.keys():
+            found |= dict(_pairs(registered[name], self.registered[name].state_dict()))
+        return found
 
     def restore(self, content: Content, source: object) -> dict[str, Any]:
         """Checks everything first, so that a checkpoint which does not fit changes nothing. Returns its `extra`."""
@@ -123,6 +143,16 @@ class Run:
             warnings.warn(f"'{name}' {fault}, so it is not restored. Call register() before load().", stacklevel=5)
         for name in [name for name in self.registered if name in saved]:
             self.registered[name].load_state_dict(saved[name])
+
+
+def _pairs(saved: Any, own: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """The tensors that are at the same place in both."""
+    if isinstance(saved, Tensor) and isinstance(own, Tensor):
+        yield saved, own
+    elif isinstance(saved, Mapping) and isinstance(own, Mapping):
+        yield from (pair for key in saved.keys() & own.keys() for pair in _pairs(saved[key], own[key]))
+    elif isinstance(saved, list | tuple) and isinstance(own, list | tuple):
+        yield from (pair for parts in zip(saved, own, strict=False) for pair in _pairs(*parts))
 
 
 def _check_count(kind: str, saved: int, ours: int, source: object) -> None:

@@ -1,7 +1,7 @@
 """Files of tensors, in the safetensors format."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -29,21 +29,21 @@ def is_storable(value: object) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in _DTYPES
 
 
-def serialise(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
+def serialise(tensors: Mapping[str, Tensor], fetch: Callable[[Tensor], Tensor]) -> Iterator[bytes | memoryview]:
     """The file's bytes, a tensor at a time. The library's writer needs all on the CPU at once, and none tied."""
     names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # so that each is aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name in names:
         tensor = tensors[name]
-        span = [offset, offset := offset + tensor.nbytes]
+        span = [offset, offset := offset + tensor.numel() * tensor.element_size()]
         header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for name in names:
         if tensors[name].numel():
-            yield as_bytes(tensors[name].detach().cpu()).numpy().data
+            yield as_bytes(fetch(tensors[name]).detach().cpu()).numpy().data
 
 
 def read(path: Path) -> dict[str, Tensor]:

@@ -20,6 +20,16 @@ class LoadedKeys(NamedTuple):
     unexpected_keys: list[str]  # the file's, which were not used
 
 
+def own_entries(model: nn.Module) -> dict[str, Any]:
+    """The model's very parameters and buffers."""
+    return {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
+
+
+def targets(model: nn.Module, weights: Mapping[str, Any]) -> dict[Tensor, Tensor]:
+    """For each tensor of `weights`, the model's own that it is to be loaded into."""
+    return {weights[key]: own for key, own in own_entries(model).items() if isinstance(weights.get(key), Tensor)}
+
+
 def read_weights_file(path: Path) -> dict[str, Any]:
     with open(path, "rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
@@ -45,7 +55,7 @@ def read_weights_file(path: Path) -> dict[str, Any]:
 
 def without_wrappers(weights: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
     """Takes off DDP's `module.` only where that fits better, since a model may have a child of that name."""
-    own = {plain_name(key) for key in model.state_dict()}
+    own = own_entries(model).keys()
     best = {plain_name(key): value for key, value in weights.items()}
     while all(key.startswith("module.") for key in best):
         stripped = {key.removeprefix("module."): value for key, value in best.items()}
@@ -57,7 +67,7 @@ def without_wrappers(weights: Mapping[str, Any], model: nn.Module) -> dict[str, 
 
 def compare(model: nn.Module, weights: Mapping[str, Any], *, strict: bool, source: object, advice: str) -> LoadedKeys:
     """Raises, before anything is changed, if the weights do not fit."""
-    own = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
+    own = own_entries(model)
     loaded = {id(value) for key, value in own.items() if key in weights}  # files often hold a tied weight once
     keys = LoadedKeys(
         [key for key, value in own.items() if id(value) not in loaded], [key for key in weights if key not in own]
@@ -77,7 +87,7 @@ def compare(model: nn.Module, weights: Mapping[str, Any], *, strict: bool, sourc
 
 
 def assign(model: nn.Module, weights: Mapping[str, Any]) -> None:
-    state = model.state_dict()  # it carries the metadata that tells layers their version
+    state = model.state_dict(keep_vars=True)  # it carries the metadata that tells layers their version
     for key in list(state):
         if plain_name(key) in weights:
             state[key] = weights[plain_name(key)]

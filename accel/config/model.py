@@ -4,6 +4,7 @@ import difflib
 import functools
 import json
 import numbers
+import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, get_args, get_type_hints
@@ -116,6 +117,16 @@ def _limit(value: object) -> object:
     return None if _word(value) in _NO or as_number(value) <= 0 else as_number(value)
 
 
+def _class_names(value: object) -> tuple[str, ...]:
+    listed = value if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+    texts: list[Any] = [each.__name__ if isinstance(each, type) else each for each in listed]
+    if all(isinstance(text, str) for text in texts):
+        names = [name.rpartition(".")[2] for text in texts for name in re.findall(r"[^\s,\[\]'\"]+", text)]
+        if all(name.isidentifier() for name in names):
+            return tuple(sorted(set(names)))
+    raise ValueError("it must be a list of class names, such as [EncoderLayer, DecoderLayer].")
+
+
 def _none_if_off(value: object) -> object:
     return None if _word(value) in _NO else value
 
@@ -146,11 +157,11 @@ class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     backend: Annotated[str, BeforeValidator(_backend)] = Field(
-        "auto", description="cpu, ddp, apex, xla, or auto: xla on a TPU host, ddp with a GPU, else cpu."
+        "auto", description="cpu, ddp, apex, xla, fsdp, or auto: xla on a TPU host, ddp with a GPU, else cpu."
     )
     device: Annotated[str, BeforeValidator(_device)] = Field(
         "auto",
-        description="cpu, cuda, cuda:N or mps. auto takes this process's GPU if there is one. For ddp and apex.",
+        description="cpu, cuda, cuda:N or mps. auto takes this process's GPU if there is one. For ddp, apex and fsdp.",
     )
     precision: Annotated[Precision, _one_of(Precision), BeforeValidator(_precision)] = Field(
         "fp32",
@@ -191,6 +202,14 @@ class Config(BaseModel):
     )
     compile: Annotated[bool | dict[str, Any], BeforeValidator(_compile)] = Field(
         False, description="Run the model through torch.compile: true, or a mapping of its options."
+    )
+    activation_checkpointing: _Switch = Field(
+        False, description="The model's repeated blocks keep only their inputs, and run again during backward."
+    )
+    fsdp_blocks: Annotated[tuple[str, ...], BeforeValidator(_class_names)] = Field(
+        (),
+        description="The class names of the blocks that fsdp shards, and activation_checkpointing recomputes, one at "
+        "a time. Unset, they are the modules that repeat in a Sequential or ModuleList.",
     )
     find_unused_parameters: _Switch = Field(
         True, description="false makes it an error for a trainable parameter to get no gradient."

@@ -1,14 +1,10 @@
 """The small hooks."""
 
-import functools
 import os
 import warnings
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim import swa_utils
 
 from accel.errors import AccelError
 from accel.runner.hook import Hook, positive
@@ -16,52 +12,6 @@ from accel.runner.measures import Best
 
 if TYPE_CHECKING:
     from accel.runner.loop import Runner
-
-
-class EMA(Hook):
-    """Keeps an exponential moving average of the weights in fp32, as `model`. With `evaluate`, evaluation uses it."""
-
-    priority = 10
-
-    def __init__(self, decay: float = 0.999, *, evaluate: bool = True) -> None:
-        if not 0 <= decay <= 1:
-            raise AccelError(f"EMA got decay={decay}. It must be from 0 to 1, such as 0.999.")
-        self._decay, self._evaluates = decay, evaluate
-
-    def on_attach(self, runner: "Runner") -> None:
-        keyed = isinstance(runner.model, Mapping)
-        self._source = nn.ModuleDict(runner.model) if keyed else runner.model
-        if not isinstance(self._source, nn.Module):
-            self._source = nn.ModuleList(self._source)
-        # The fast form needs both sides in one type, and an average in 16 bits would stop moving.
-        if runner.acc.config.precision.endswith("-true") or runner.acc.config.opt_level in ("O2", "O3"):
-            self._average = swa_utils.AveragedModel(
-                self._source, avg_fn=functools.partial(_average_in_fp32, self._decay)
-            ).float()
-        else:
-            multi_avg_fn = swa_utils.get_ema_multi_avg_fn(self._decay)
-            self._average = swa_utils.AveragedModel(self._source, multi_avg_fn=multi_avg_fn)
-        self._average.requires_grad_(False)
-        self.model: Any = dict(self._average.module.named_children()) if keyed else self._average.module
-        if self._evaluates:
-            runner.evaluated_model = self.model
-
-    def on_update(self, runner: "Runner") -> None:
-        self._average.update_parameters(self._source)
-
-    def on_evaluation_start(self, runner: "Runner") -> None:
-        if self._evaluates and next(self._average.module.buffers(), None) is not None:
-            runner.acc.broadcast(self._average.module)  # for rank 0's BatchNorm statistics
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(self._average.state_dict())
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._average.load_state_dict(state)
-
-
-def _average_in_fp32(decay: float, average: Tensor, weight: Tensor, _: object) -> Tensor:
-    return average.lerp(weight.to(average.dtype), 1 - decay)
 
 
 class EarlyStopping(Hook):

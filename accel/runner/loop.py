@@ -134,12 +134,11 @@ class Runner:
                 for batch in batches:
                     for task in self.tasks:
                         means.add(task.run(self.evaluated_model, batch, batches.samples_in_batch)[1])
+            return with_total_loss(self.tasks, means.take(self.acc))
         finally:
             for module, mode in modes.items():
                 module.training = mode
-        metrics = with_total_loss(self.tasks, means.take(self.acc))
-        self._call("on_evaluation_end")
-        return metrics
+            self._call("on_evaluation_end")  # also after an error, as a hook may have changed the weights for it
 
     def stop(self) -> None:
         """Ends `fit` after this batch. Every process must call it at the same one."""

@@ -24,8 +24,13 @@ class Pass(NamedTuple):
     """One backward pass."""
 
     closing: bool  # it is in a window's last micro-batch
-    weightless: bool  # its gradients are zeros, which do not count as using a parameter
+    counts: bool | Tensor  # if not, its gradients are zeros; a tensor where the weight is on the device
     retain_graph: bool
+
+    @property
+    def weightless(self) -> bool:
+        """Known not to count, so it does not count as using a parameter either."""
+        return self.counts is False
 
 
 class Engine:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from accel import torch_private
+from accel.blocks import has_forward
 from accel.data import Feed
 from accel.runtime import Runtime
 from accel.stand_in import StandIn
@@ -13,7 +14,7 @@ from accel.step.precision import Precision
 
 
 def take_over_forward(model: nn.Module, runtime: Runtime, precision: Precision, feed: Feed) -> None:
-    if getattr(model.forward, "__func__", None) is nn.Module.forward:  # a ModuleDict, say: its children are called
+    if not has_forward(model):
         for child in model.children():
             take_over_forward(child, runtime, precision, feed)
     else:

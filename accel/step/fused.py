@@ -102,6 +102,11 @@ class Stepper:
         return True
 
 
+def is_elementwise(optimizer: Optimizer) -> bool:
+    """Whether it is known to step each number by itself, with no hook looking on."""
+    return type(optimizer) in _KERNELS and not torch_private.has_step_hooks(optimizer)
+
+
 def scale(gradients: list[Tensor], factor: Scalar) -> None:
     """The plain path's extra pass."""
     if gradients and (isinstance(factor, Tensor) or factor != 1):

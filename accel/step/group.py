@@ -85,14 +85,15 @@ class Group:
             self.unit_weight = max(self._peers.meet("the first backward_step()", float(weight))) or 1.0
 
         multiplier = self._runtime.scalar(weight * (self.loss_scale.value / self.unit_weight))
+        counts = weight > 0
         with ExitStack() as stack:
             shield = stack.enter_context(Shield(others))
             if weightless or isinstance(weight, Tensor):
-                stack.enter_context(zeroed_unless(weight > 0, self.engine.parameters))
+                stack.enter_context(zeroed_unless(counts, self.engine.parameters))
             if self._runtime.replays_graphs:
                 stack.enter_context(copied_out(self.engine.parameters))
             scaled = loss if not isinstance(multiplier, Tensor) and multiplier == 1 else loss * multiplier
-            self.engine.backward(scaled, Pass(closing, weightless, retain_graph))
+            self.engine.backward(scaled, Pass(closing, counts, retain_graph))
         self._guard.remember(self.engine.parameters)
 
         weighted_loss = 0.0 if weightless else self._runtime.scalar(loss.detach()) * self._runtime.scalar(weight)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from accel.config.model import suggest
 from accel.data import Feed
 from accel.errors import AccelError, first_few
 from accel.peers import Peers, differ
@@ -18,6 +19,7 @@ from accel.step.batchnorm import take_over_batch_norms
 from accel.step.forward import take_over_forward
 from accel.step.group import Group
 from accel.step.precision import Precision
+from accel.step.recompute import recompute_blocks
 from accel.step.replicas import named_buffers, named_parameters
 
 _NO_OPTIMIZER = "Call set_up(model, optimizer) before training it."
@@ -37,21 +39,28 @@ class Groups:
         self._check(models, optimizers, schedulers)
         runtime = self._peers.runtime
         new = [model for model in dict.fromkeys(models) if model not in self.models]
+        self._check_block_names(new)
         for model in new:
             self._precision.prepare(model)
             runtime.place(model)
             take_over_batch_norms(model, self._peers, self._feed)
-            take_over_forward(model, runtime, self._precision, self._feed)
         parameters = named_parameters(models, optimizers)
+        in_models = set(named_parameters([*self.models, *new], ()).values())
         in_training = {parameter for group in self.groups for parameter in group.engine.parameters}
         for parameter in set(parameters.values()) - in_training:
             parameter.grad = None
-            runtime.place_parameter(parameter)  # one that only the optimizer has
+            if parameter not in in_models:
+                runtime.place_parameter(parameter)
         self._peers.overwrite("set_up()", parameters | named_buffers(new, saved_only=False))
 
         saved_states = [optimizer.state_dict() if optimizer.state else None for optimizer in optimizers]
         if differ(self._peers.meet("set_up()", [len(optimizer.state) for optimizer in optimizers])):
             saved_states = self._peers.broadcast(saved_states, 0, "set_up()")  # loaded on rank 0 alone, say
+        runtime.shard(self._peers, new, optimizers)
+        if runtime.config.activation_checkpointing:
+            recompute_blocks(new, runtime)
+        for model in new:
+            take_over_forward(model, runtime, self._precision, self._feed)
         for optimizer in optimizers:
             intercept.release(optimizer)
         self.models += new
@@ -138,6 +147,16 @@ class Groups:
         everything = [*known, *(trained - known.keys())]
         self._outsiders = {group: [p for p in everything if p not in own] for group, own in owned.items()}
         self._sharing = {group: [other for other in owned if own & owned[other]] for group, own in owned.items()}
+
+    def _check_block_names(self, models: Sequence[nn.Module]) -> None:
+        names = self._peers.runtime.config.fsdp_blocks
+        classes = sorted({type(module).__name__ for model in models for module in model.modules()}) if names else []
+        if classes and set(names).isdisjoint(classes):  # no error, since the names may be meant for another model
+            warnings.warn(
+                f"fsdp_blocks names no class in {type(models[0]).__name__}, so accel picks that model's blocks itself. "
+                + suggest(names[0], classes),
+                stacklevel=4,
+            )
 
     def _check(self, models: Sequence[Any], optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
         if not models or not all(isinstance(model, nn.Module) for model in models):

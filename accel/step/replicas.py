@@ -73,7 +73,8 @@ class Replicas:
 
     @torch.no_grad()
     def check_weights(self) -> None:
-        parameters = named_parameters(self._models, self._optimizers)
+        named = named_parameters(self._models, self._optimizers)
+        parameters = {name: each for name, each in named.items() if not self._peers.runtime.is_shard(each)}
         # A sum alone would miss changes that cancel.
         sums = [t.float().sum() for p in parameters.values() for t in (p.real if p.is_complex() else p, p.abs())]
         numbers = [*map(repr, self._peers.runtime.read(sums))]  # as text, since NaN is not equal to itself

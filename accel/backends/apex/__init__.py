@@ -3,9 +3,8 @@
 import importlib.util
 from pathlib import Path
 
-from accel.accelerator import Accelerator
 from accel.backends.ddp import DDPRuntime
-from accel.backends.gpu import gpus_for
+from accel.backends.gpu import GPUAccelerator
 from accel.config import Config
 from accel.errors import BackendUnavailableError
 from accel.ranks import Ranks
@@ -32,11 +31,11 @@ class _WithoutAmp(DDPRuntime):
         return [*super().describe(), "torch's DDP and AMP (this Apex has only its fused optimizers)"]
 
 
-class ApexDDPAccelerator(Accelerator):
+class ApexDDPAccelerator(GPUAccelerator):
     backend = "apex"
 
     @classmethod
-    def _check_available(cls) -> None:
+    def check_available(cls) -> None:
         parts = installed_parts()
         if parts is None:
             raise BackendUnavailableError(f"backend: apex needs NVIDIA Apex, which is not installed. {_HOW_TO_GET_IT}")
@@ -46,11 +45,7 @@ class ApexDDPAccelerator(Accelerator):
                 f"toolkit): remove it. {_HOW_TO_GET_IT}"
             )
 
-    @classmethod
-    def _processes_per_host(cls, config: Config) -> int:
-        return gpus_for(config) or 1
-
-    def _open(self, config: Config, ranks: Ranks) -> Runtime:
+    def open_runtime(self, config: Config, ranks: Ranks) -> Runtime:
         if not {"amp", "parallel"} <= (installed_parts() or set()):
             return _WithoutAmp(config, ranks)
         try:

@@ -32,7 +32,7 @@ class XLAAccelerator(Accelerator):
     backend = "xla"
 
     @classmethod
-    def _check_available(cls) -> None:
+    def check_available(cls) -> None:
         series = ".".join(torch.__version__.split(".")[:2])
         try:
             installed = importlib.metadata.version("torch_xla")
@@ -50,10 +50,10 @@ class XLAAccelerator(Accelerator):
             )
 
     @classmethod
-    def _processes_per_host(cls, config: Config) -> int:
+    def device_count(cls, config: Config) -> int | None:
         return max(1, tpu_chips()) if is_tpu_host() else 1
 
-    def _open(self, config: Config, ranks: Ranks) -> Runtime:
+    def open_runtime(self, config: Config, ranks: Ranks) -> Runtime:
         # Importing torch_xla replaces these for the whole process, and its GRU refuses packed sequences.
         own_gru, own_clip = nn.GRU, nn.utils.clip_grad_norm_
         try:

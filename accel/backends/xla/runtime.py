@@ -15,6 +15,7 @@ import torch_xla.distributed.spmd as spmd
 import torch_xla.runtime as xr
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.checkpoint import checkpoint
 
 from accel.backends.link import Link
 from accel.backends.rendezvous import find_store, new_session
@@ -26,7 +27,7 @@ from accel.ranks import Ranks
 from accel.runtime import Runtime
 from accel.step.engine import Engine
 from accel.step.fused import Stepper
-from accel.tensors import Scalar, read_scalars
+from accel.tensors import Scalar, leaves, map_tensors, read_scalars
 
 _WATCHED_SYNCS = 24
 
@@ -90,6 +91,23 @@ class XLARuntime(Runtime):
 
     def compile(self, forward: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
         return forward  # every step is compiled here as it is
+
+    def recompute(self, forward: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """torch cannot wind back XLA's generator, and without a barrier XLA would merge the two runs into one."""
+        seeds: list[int] = []
+
+        def run(*args: Any) -> Any:
+            if not seeds:
+                seeds.append(xm.get_rng_state())
+                xm.set_rng_state(seeds[0])  # the draws that follow a set differ from those that follow a get
+                return forward(*args)
+            args = map_tensors(lambda each: each.clone(), args)
+            xm.optimization_barrier_([each for each in leaves(args) if getattr(each, "is_xla", False)])
+            with xm.fork_rng():
+                xm.set_rng_state(seeds[0])
+                return forward(*args)
+
+        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
 
     def engine(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
         return _XLAEngine(peers, models, optimizers)

@@ -1,0 +1,126 @@
+"""Backward leaves each process with its shard of the summed gradients. Whole parameters are summed as on `ddp`."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import Optimizer
+
+from accel.backends.fsdp import by_hand
+from accel.backends.fsdp.sharder import Sharder
+from accel.backends.fsdp.shards import as_shard, local
+from accel.backends.fsdp.traffic import BACKWARD, Training
+from accel.errors import AccelError
+from accel.step import clipping
+from accel.step.engine import CALL, Engine, Pass
+from accel.step.fused import is_elementwise
+from accel.tensors import Scalar
+
+
+class ShardedEngine(Engine):
+    def __init__(self, sharder: Sharder, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        super().__init__(sharder.peers, models, optimizers)
+        self._sharder, self._traffic = sharder, sharder.traffic
+        self._is_closing = False
+
+    def listed_parameters(self) -> list[Tensor]:
+        for optimizer in self.optimizers:
+            self._sharder.adopt(optimizer)
+        return super().listed_parameters()
+
+    def backward(self, loss: Tensor, how: Pass) -> None:
+        if isinstance(loss, DTensor):
+            by_hand.refuse_direct_use()
+        self._traffic.training = Training(set(self.parameters), how.counts)
+        try:
+            with self._traffic.in_step(self.peers, BACKWARD):
+                super().backward(loss, how)
+        finally:
+            self._traffic.training = None
+
+    def usage(self) -> bytes:
+        self._is_closing = True
+        return super().usage()
+
+    def reduce(self, usages: Sequence[bytes], remarks: Sequence[Any]) -> float:
+        for shard in (each for each in self.parameters if isinstance(each, DTensor)):
+            if shard not in self._traffic.used:
+                shard.grad = None
+            elif (owed := self._traffic.owed.get(shard)) is not None:
+                part = owed[: local(shard).numel()].view_as(local(shard))
+                part = part if shard.grad is None else part + local(shard.grad)
+                shard.grad = as_shard(part, shard.shape, shard.device_mesh)
+        self.sum([(parameter, kind) for parameter, kind in self.merge(usages) if not isinstance(parameter, DTensor)])
+        return 1.0
+
+    def gradients(self) -> list[Tensor]:
+        return [part for gradient in super().gradients() if (part := local(gradient)).numel()]
+
+    def norm(self) -> Scalar:
+        # Each process adds its shards, and rank 0 what all have.
+        mine = [each for each in super().gradients() if isinstance(each, DTensor) or self.peers.rank == 0]
+        norm = clipping.total_norm([clipping.elements(part) for each in mine if (part := local(each)).numel()])
+        if self.runtime.device.type == "cpu":
+            return math.hypot(*self.peers.meet(CALL, float(norm)))
+        square = (norm if isinstance(norm, Tensor) else torch.zeros((), device=self.runtime.device)).double().square()
+        self.runtime.all_sum(CALL, [square])
+        return square.sqrt().float()
+
+    def step(self, factor: Scalar) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(implicit_replication())  # an optimizer's own small tensors are the same on all
+            for optimizer in filter(is_elementwise, self.optimizers):
+                stack.enter_context(_on_local_parts(optimizer))
+            try:
+                super().step(factor)
+            except RuntimeError as error:
+                if not re.search("sharding|DTensor", str(error), re.IGNORECASE):
+                    raise
+                names = " or ".join(type(each).__name__ for each in self.optimizers if not is_elementwise(each))
+                raise AccelError(
+                    f"{names} cannot step sharded parameters (DTensors). Use AdamW, SGD or LAMB, or backend: ddp."
+                ) from error
+
+    def before_loading(self) -> None:
+        self._is_closing = True
+        self.clear()
+
+    def clear(self) -> None:
+        """A `zero_grad` here may come after another process's backward, whose gradients must stay."""
+        super().clear()
+        for parameter in self.parameters if self._is_closing else ():
+            self._traffic.used.discard(parameter)
+            self._traffic.owed.pop(parameter, None)
+        self._is_closing = False
+
+
+@contextmanager
+def _on_local_parts(optimizer: Optimizer) -> Iterator[None]:
+    """For this step it holds plain tensors, which the fused kernels take, and which skip DTensor's dispatch."""
+    groups, state = optimizer.param_groups, optimizer.state
+    originals = [group["params"] for group in groups]
+    parts = {each: local(each).detach() for listed in originals for each in listed if isinstance(each, DTensor)}
+    entries = {shard: state.pop(shard, {}) for shard in parts}
+    for shard, part in parts.items():
+        part.grad = None if shard.grad is None else local(shard.grad)
+        state[part] = {key: local(value) for key, value in entries[shard].items()}
+    try:
+        for group, listed in zip(groups, originals, strict=True):
+            group["params"] = [parts.get(parameter, parameter) for parameter in listed]
+        yield
+    finally:
+        for group, listed in zip(groups, originals, strict=True):
+            group["params"] = listed
+        for shard, part in parts.items():
+            for key, value in state.pop(part).items():
+                if value is not local(entries[shard].get(key)):
+                    is_part = isinstance(value, Tensor) and value.shape == part.shape
+                    entries[shard][key] = as_shard(value, shard.shape, shard.device_mesh) if is_part else value
+            if entries[shard]:
+                state[shard] = entries[shard]

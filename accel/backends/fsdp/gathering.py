@@ -1,0 +1,73 @@
+"""A forward that has the whole of its weights while it runs."""
+
+import functools
+import types
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from accel import torch_private
+from accel.backends.fsdp.traffic import FORWARD, Traffic
+from accel.backends.fsdp.unit import Unit
+from accel.errors import AccelError
+from accel.peers import Peers
+from accel.stand_in import StandIn
+
+
+def gather_for(module: nn.Module, units: list[Unit], peers: Peers, traffic: Traffic, *, compiles: bool) -> None:
+    gathering = _Gathering(module, units, peers, traffic, compiles)
+    module.forward = gathering
+    is_outermost = any(not unit.shards for unit in units)
+    if peers.runtime.config.compile and not (compiles or is_outermost):
+        # torch.compile tells callable objects apart by identity, and so would compile each block anew.
+        vars(module).update(_gathering=gathering, forward=types.MethodType(_gather, module))
+
+
+def _gather(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return module._gathering.run(args, kwargs, is_gathered=torch.compiler.is_compiling())
+
+
+class _Gathering(StandIn):
+    def __init__(self, module: nn.Module, units: list[Unit], peers: Peers, traffic: Traffic, compiles: bool) -> None:
+        super().__init__(module.forward)
+        self._module, self._units, self._peers, self._traffic = module, units, peers, traffic
+        self._device_type, options = self._peers.runtime.device.type, self._peers.runtime.config.compile
+        self._run: Callable[..., Any] = self.original
+        if compiles and options and not torch_private.is_compiled(module):
+            self._run = torch.compile(self.original, **({} if options is True else options))
+        self._lowered = [
+            name
+            for name, parameter in module.named_parameters(recurse=False)
+            if any(unit.gathered_as != parameter.dtype and any(parameter is p for p in unit.shards) for unit in units)
+        ]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.run(args, kwargs)
+
+    def run(self, args: Any, kwargs: Any, *, is_gathered: bool = False) -> Any:
+        run = self._run if not self._lowered or torch.is_autocast_enabled(self._device_type) else self._run_in_fp32
+        closed = [] if is_gathered else [unit for unit in self._units if not unit.is_open]
+        return self._gather_and_run(closed, run, args, kwargs) if closed else run(*args, **kwargs)
+
+    def _gather_and_run(self, units: list[Unit], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._peers.closed:
+            raise AccelError("A sharded model cannot run after close(). Take acc.state_dict(model) before closing.")
+        for unit in reversed(units):
+            run = functools.partial(unit.run, run)
+        trains = self._module.training and torch.is_grad_enabled()
+        with self._traffic.in_step(self._peers, FORWARD) if trains else nullcontext():
+            return run(*args, **kwargs)
+
+    def _run_in_fp32(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Its weight was gathered in autocast's type, and autocast is off."""
+        weights = {name: getattr(self._module, name) for name in self._lowered}
+        try:
+            for name, weight in weights.items():
+                torch_private.put_parameter(self._module, name, weight.float())
+            return self._run(*args, **kwargs)
+        finally:
+            for name, weight in weights.items():
+                torch_private.put_parameter(self._module, name, weight)

@@ -1,0 +1,67 @@
+"""Which parameters are gathered together, and which stay whole on every process."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+Place = tuple[nn.Module, str]
+
+_LARGE = 2**20
+_AUTOCAST_LOWERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
+
+
+class Bundle(NamedTuple):
+    """What the parameters of one unit have in common."""
+
+    block: nn.Module | None  # None for the rest of the model
+    dtype: torch.dtype
+    gathered_as: torch.dtype
+
+
+def places_of(models: Sequence[nn.Module]) -> dict[Tensor, list[Place]]:
+    places: dict[Tensor, list[Place]] = {}
+    for module in dict.fromkeys(module for model in models for module in model.modules()):
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            places.setdefault(parameter, []).append((module, name))
+    return places
+
+
+def plan(
+    places: dict[Tensor, list[Place]], blocks: Collection[nn.Module], autocast: torch.dtype | None
+) -> dict[Bundle, list[Tensor]]:
+    block_of: dict[nn.Module, nn.Module | None] = {}
+    for block in blocks:
+        for module in block.modules():
+            block_of[module] = None if module in block_of else block
+    bundles: dict[Bundle, list[Tensor]] = {}
+    for parameter, owners in places.items():
+        homes = {block_of.get(module) for module, _ in owners}
+        home = homes.pop() if len(homes) == 1 else None  # a weight that blocks share belongs to none of them
+        if all(_can_shard(parameter, module, in_block=module in block_of) for module, _ in owners):
+            # Gathered in fp32, autocast's own copy of each weight would be kept, whole, until backward.
+            is_lowered = parameter.dtype == torch.float32 and all(_is_lowered(*place) for place in owners)
+            gathered_as = autocast if autocast is not None and is_lowered else parameter.dtype
+            bundles.setdefault(Bundle(home, parameter.dtype, gathered_as), []).append(parameter)
+    return bundles
+
+
+def _can_shard(parameter: Tensor, owner: nn.Module, *, in_block: bool) -> bool:
+    if type(parameter) is not nn.Parameter or not (parameter.is_floating_point() and parameter.ndim):
+        return False
+    # cuDNN moves an RNN's weights into a buffer of its own, and max_norm writes to the weight that it is given.
+    if isinstance(owner, nn.RNNBase) or getattr(owner, "sparse", False) or getattr(owner, "max_norm", None):
+        return False
+    if isinstance(vars(owner).get("weight"), Tensor):  # computed by a hook before the forward: spectral_norm, pruning
+        return False
+    # What a model declares itself, such as a class token, its other methods and its script often use directly.
+    is_layer = type(owner).__module__.startswith("torch.nn.") and not isinstance(
+        owner, nn.ParameterList | nn.ParameterDict
+    )
+    return parameter.numel() > 0 and (in_block or is_layer or parameter.numel() >= _LARGE)
+
+
+def _is_lowered(owner: nn.Module, name: str) -> bool:
+    is_matmul = type(owner) in _AUTOCAST_LOWERS or type(owner).__name__ == "Conv1D"  # transformers' own Linear
+    return (is_matmul and name == "weight") or (type(owner) is nn.MultiheadAttention and name == "in_proj_weight")

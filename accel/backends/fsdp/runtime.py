@@ -1,0 +1,93 @@
+"""The backend's primitives on several processes."""
+
+import atexit
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from accel.backends.ddp import DDPRuntime
+from accel.backends.fsdp import by_hand, shards
+from accel.backends.fsdp.engine import ShardedEngine
+from accel.backends.fsdp.sharder import Sharder
+from accel.backends.fsdp.traffic import Traffic
+from accel.config import Config
+from accel.errors import AccelError
+from accel.peers import Peers
+from accel.ranks import Ranks
+from accel.step.engine import Engine
+
+# Sharded models keep their group after it has ended. As garbage, it would hang a forked worker that collected it.
+_GROUPS: list[Any] = []
+
+
+class FSDPRuntime(DDPRuntime):
+    is_sharded = True
+
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        super().__init__(config, ranks)
+        group: Any = self.gradient_group or dist.group.WORLD
+        _GROUPS.append(group)
+        # torch takes meshes of one name for the same, and would go on using an ended group.
+        self._mesh = DeviceMesh.from_group(group, self.device.type, mesh_dim_names=(f"accel{len(_GROUPS)}",))
+        self._traffic = Traffic(self.link, group, config.timeout)
+        self._sharder: Sharder | None = None
+        atexit.unregister(self.close)
+        atexit.register(self.close)  # now it runs before the link's
+
+    def close(self) -> None:
+        has_failed = sys.exc_info()[0] is not None or hasattr(sys, "last_value")
+        if self._sharder is not None and not has_failed:
+            with suppress(AccelError):
+                self._traffic.say_farewell()
+        self._sharder = None
+        super().close()
+
+    def gradient_transport(self) -> str:
+        return self.transport
+
+    def place(self, model: nn.Module) -> None:
+        """The weights may not fit, and so go to the device as they are sharded."""
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self.device))
+
+    def compile(self, forward: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+        return forward  # the sharder has compiled its blocks
+
+    def engine(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+        assert self._sharder is not None
+        return ShardedEngine(self._sharder, models, optimizers)
+
+    def shard(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        self._sharder = self._sharder or Sharder(peers, self._mesh, self._traffic)
+        self._sharder.shard(models)
+        for optimizer in optimizers:
+            self._sharder.adopt(optimizer)
+            if any(self.is_shard(each) for group in optimizer.param_groups for each in group["params"]):
+                by_hand.guard_optimizer(optimizer, self.cut)
+
+    def is_shard(self, value: object) -> bool:
+        return isinstance(value, DTensor)
+
+    def whole(self, call: str, tensor: Tensor) -> Tensor:
+        with self.link.watch(call), torch.no_grad():
+            return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def cut(self, whole: Tensor) -> Tensor:
+        return shards.cut(whole, self._mesh, self.device)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        own = optimizer.state_dict
+        state: dict[str, Any] = (own.original if isinstance(own, by_hand.RefusedState) else own)()
+        return state
+
+    def exchange(self, call: str, message: bytes, timeout: float) -> list[bytes]:
+        return self._traffic.exchange(call, message, timeout)

@@ -1,0 +1,30 @@
+"""Finds a model's repeated blocks, which are sharded, and recomputed, one at a time."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+from torch import nn
+
+
+def has_forward(module: nn.Module) -> bool:
+    """False for a ModuleDict, say: its children are called."""
+    return getattr(module.forward, "__func__", None) is not nn.Module.forward
+
+
+def find_blocks(model: nn.Module, class_names: Collection[str] = ()) -> list[nn.Module]:
+    """The outermost modules of those classes, or if there is none, the outermost that repeat in a container."""
+    return list(dict.fromkeys(_named(model, class_names))) or list(dict.fromkeys(_repeated(model)))
+
+
+def _named(module: nn.Module, class_names: Collection[str]) -> Iterator[nn.Module]:
+    for child in module.children() if class_names else ():
+        yield from [child] if type(child).__name__ in class_names and has_forward(child) else _named(child, class_names)
+
+
+def _repeated(module: nn.Module) -> Iterator[nn.Module]:
+    is_container = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+    counts = Counter(type(child) for child in module.children())
+    for child in module.children():
+        repeats = is_container and counts[type(child)] > 1 and has_forward(child)
+        # A norm alone is too small to be worth it.
+        yield from [child] if repeats and any(each.ndim > 1 for each in child.parameters()) else _repeated(child)

@@ -1,0 +1,122 @@
+"""A moving average of the weights."""
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import swa_utils
+
+from accel.errors import AccelError
+from accel.runner.hook import Hook
+
+if TYPE_CHECKING:
+    from accel.runner.loop import Runner
+
+
+class EMA(Hook):
+    """Keeps an exponential moving average of the weights in fp32, as `model`. With `evaluate`, evaluation uses it."""
+
+    priority = 10
+
+    def __init__(self, decay: float = 0.999, *, evaluate: bool = True) -> None:
+        if not 0 <= decay <= 1:
+            raise AccelError(f"EMA got decay={decay}. It must be from 0 to 1, such as 0.999.")
+        self._decay, self._evaluates = decay, evaluate
+        self._model: Any = None
+
+    @property
+    def model(self) -> Any:
+        if self._model is None:
+            raise AccelError(
+                "EMA has no model before its runner is made, nor on a sharded backend. There, the average is used by "
+                "runner.evaluate(), and kept in checkpoints, which any other backend can load."
+            )
+        return self._model
+
+    def on_attach(self, runner: "Runner") -> None:
+        keyed = isinstance(runner.model, Mapping)
+        self._source = nn.ModuleDict(runner.model) if keyed else runner.model
+        if not isinstance(self._source, nn.Module):
+            self._source = nn.ModuleList(self._source)
+        if runner.acc.is_sharded:
+            self._average: Any = _ShardedAverage(self._source, self._decay)
+            return
+        # The fast form needs both sides in one type, and an average in 16 bits would stop moving.
+        if runner.acc.config.precision.endswith("-true") or runner.acc.config.opt_level in ("O2", "O3"):
+            self._average = swa_utils.AveragedModel(
+                self._source, avg_fn=functools.partial(_average_in_fp32, self._decay)
+            ).float()
+        else:
+            multi_avg_fn = swa_utils.get_ema_multi_avg_fn(self._decay)
+            self._average = swa_utils.AveragedModel(self._source, multi_avg_fn=multi_avg_fn)
+        self._average.requires_grad_(False)
+        self._model = dict(self._average.module.named_children()) if keyed else self._average.module
+        if self._evaluates:
+            runner.evaluated_model = self.model
+
+    def on_update(self, runner: "Runner") -> None:
+        self._average.update_parameters(self._source)
+
+    def on_evaluation_start(self, runner: "Runner") -> None:
+        if self._evaluates and runner.acc.is_sharded:
+            self._average.lend()
+        elif self._evaluates and next(self._average.module.buffers(), None) is not None:
+            runner.acc.broadcast(self._average.module)  # for rank 0's BatchNorm statistics
+
+    def on_evaluation_end(self, runner: "Runner") -> None:
+        if runner.acc.is_sharded:
+            self._average.take_back()
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._average.state_dict())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._average.load_state_dict(state)
+
+
+def _average_in_fp32(decay: float, average: Tensor, weight: Tensor, _: object) -> Tensor:
+    return average.lerp(weight.to(average.dtype), 1 - decay)
+
+
+class _ShardedAverage:
+    """A sharded model has no copy, so each process averages its shards, and lends them to the model to evaluate.
+
+    Its state has `AveragedModel`'s keys, so that checkpoints pass between the two.
+    """
+
+    def __init__(self, source: nn.Module, decay: float) -> None:
+        self._source, self._decay, self._count = source, decay, 0
+        self._averages = {each: each.detach().to(torch.float32, copy=True) for each in source.parameters()}
+        self._raw: dict[Tensor, Tensor] = {}
+
+    @torch.no_grad()
+    def update_parameters(self, _: nn.Module) -> None:
+        for parameter, average in self._averages.items():
+            average.lerp_(parameter.to(average.dtype), 1 - self._decay if self._count else 1)
+        self._count += 1
+
+    @torch.no_grad()
+    def lend(self) -> None:
+        self._raw = self._raw or {parameter: parameter.clone() for parameter in self._averages}
+        for parameter, average in self._averages.items():
+            parameter.copy_(average)
+
+    @torch.no_grad()
+    def take_back(self) -> None:
+        while self._raw:
+            Tensor.copy_(*self._raw.popitem())
+
+    def state_dict(self) -> dict[str, Any]:
+        own = self._source.state_dict(prefix="module.", keep_vars=True)
+        averaged = {
+            key: self._averages.get(each, each) if isinstance(each, nn.Parameter) else each for key, each in own.items()
+        }
+        return {"n_averaged": torch.tensor(self._count), **averaged}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._count = int(state["n_averaged"])
+        for name, parameter in self._source.named_parameters("module"):
+            self._averages[parameter].copy_(state[name])

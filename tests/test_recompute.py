@@ -1,0 +1,44 @@
+"""`activation_checkpointing`. A conformance scenario holds every backend to the same result with it."""
+
+import copy
+
+import pytest
+import torch
+from pool import ALL_BACKENDS, on
+from test_fsdp import Net
+from torch import nn
+from toys import gap, mlp
+
+
+@on(1, 2, backends=ALL_BACKENDS)
+def test_blocks_run_again_in_backward(make):
+    acc, model, runs = make(activation_checkpointing=True), Net(), []
+    model.blocks[2].norm.register_forward_pre_hook(lambda *_: runs.append(1))
+    acc.set_up(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    loss = model(torch.ones(6, device=acc.device)).sum()
+    assert len(runs) == 1
+    acc.backward_step(loss)
+    assert len(runs) == 2
+
+
+@on(1, backends=["cpu"])
+def test_a_buffer_that_the_forward_reads_and_writes(make):
+    layers = (nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6)) for _ in range(2))
+    model = nn.Sequential(*(nn.Sequential(layer, nn.Tanh()) for layer in layers))
+    for name, buffer in model.named_buffers():
+        assert name.endswith(("_u", "_v"))
+        buffer.normal_()  # far from where its iteration ends, so that each run changes it
+    plain = copy.deepcopy(model)
+    plain(torch.ones(6)).sum().backward()
+    torch.optim.SGD(plain.parameters(), lr=1).step()
+    acc = make(activation_checkpointing=True)
+    acc.set_up(model, torch.optim.SGD(model.parameters(), lr=1))
+    acc.backward_step(model(torch.ones(6)).sum())
+    acc.optimizer_step()
+    assert gap(model, plain) < 1e-6
+
+
+@on(1, backends=["cpu"])
+def test_a_model_with_no_blocks_draws_a_warning(make):
+    with pytest.warns(UserWarning, match="no repeated blocks in Sequential"):
+        make(activation_checkpointing=True).set_up(mlp())
