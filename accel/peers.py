@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from accel import torch_private
 from accel.errors import AccelError, first_few
 from accel.runtime import Runtime
 from accel.signals import StopRequest
@@ -87,7 +88,9 @@ class Peers:
         call = f"{call} from rank {source}" if source else call
         if isinstance(value, nn.Module):
             self.overwrite(call, dict([*value.named_parameters(), *value.named_buffers()]), source)
+            self.check_shards(call, dict(value.named_parameters()))
             return value
+        self._refuse_shards(call, value)
         mine = self.rank == source
         is_dense = isinstance(value, Tensor) and value.layout == torch.strided
         shapes = self.meet(call, (value.shape, value.dtype) if isinstance(value, Tensor) and is_dense else None)
@@ -119,8 +122,19 @@ class Peers:
             dense = [tensor for tensor in tensors.values() if tensor.layout == torch.strided]
             self.runtime.broadcast(call, [each for each in dense if not self.runtime.is_shard(each)], source)
 
+    def check_shards(self, call: str, tensors: Mapping[str, Tensor]) -> None:
+        """Shards have no copy to be compared with or mended from, but all must have been written equally often."""
+        writes = {name: torch_private.version(each) for name, each in tensors.items() if self.runtime.is_shard(each)}
+        counts = self.meet(call, writes) if writes else []
+        if changed := [name for name in writes if differ([each.get(name) for each in counts])]:
+            raise AccelError(
+                f"{call} found that only some processes have changed {first_few(changed)}, and each holds only a "
+                "shard. Make the same change on every process, or use acc.load_weights()."
+            )
+
     def collect(self, call: str, value: T) -> list[T]:
         """Like `meet`, for values that hold tensors: those arrive detached, and on the device if they left from it."""
+        self._refuse_shards(call, value)
         return [self._arrive(parcel) for parcel in self.meet(call, self._depart(value))]
 
     def gather(self, value: Any) -> Any:
@@ -133,6 +147,10 @@ class Peers:
             raise AccelError(f"reduce() got weight={weight} for {op}. A weight is 0 or more, and for sum or mean.")
         sent = self.collect(f"reduce({op})", (value, None if weight is None else float(weight)))
         return _combine([value for value, _ in sent], op, [1 if weight is None else weight for _, weight in sent])
+
+    def _refuse_shards(self, call: str, value: Any) -> None:
+        if self.runtime.is_sharded and any(map(self.runtime.is_shard, leaves(value))):
+            raise AccelError(f"{call} got a shard, or a result computed from one. Take weights from acc.state_dict().")
 
     def _depart(self, value: Any) -> tuple[Any, list[bool]]:
         return copy_to_cpu(value), [leaf.is_cpu for leaf in leaves(value) if isinstance(leaf, Tensor)]

@@ -19,7 +19,7 @@ from jobs import run, script
 from pool import on
 from torch import nn
 from torch.utils.data import DataLoader
-from toys import feed, gap, mlp, near, toy
+from toys import feed, gap, mlp, near, toy, weights_of
 
 import accel
 from accel import AccelError
@@ -225,7 +225,7 @@ def test_the_weights_have_the_plain_models_keys_and_load_without_accel(make, tmp
     model, _, _ = acc.set_up(torch.compile(Parent(compiled=True)))
     plain = Parent()
     plain.load_state_dict(safetensors.torch.load_file(acc.save(tmp_path) / "model.safetensors"))
-    assert torch.equal(plain.tied.bias, model.tied.bias)
+    assert all(map(torch.equal, weights_of(plain).values(), weights_of(model).values()))
     acc = make()
     other, _, _ = acc.set_up(Parent())
     acc.load(tmp_path)

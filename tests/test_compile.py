@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from pool import on
+from pool import REPLICATED, on
 from torch import nn
 from torch.utils.data import DataLoader
 from toys import gap, mlp, near, samples, train, train_plainly
@@ -11,7 +11,7 @@ import accel
 from accel.backends.gpu import asks_for_cuda_graphs
 
 
-@on(1, 2)
+@on(1, 2, backends=REPLICATED)
 def test_compile(make):
     graphs = []
 

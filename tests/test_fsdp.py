@@ -269,6 +269,33 @@ def test_copying_or_saving_by_hand_is_refused_and_loading_works(make):
         make().set_up(model)
 
 
+@on_two
+def test_a_change_on_one_process_alone_is_reported(make):
+    acc, model = make(), Net()
+    acc.set_up(model, adamw(model))
+    acc.broadcast(model)
+    with pytest.raises(AccelError, match=r"reduce\(sum\) got a shard"):
+        acc.reduce({"norm": model.head.weight.norm()}, "sum")
+    if acc.is_main:
+        model.head.load_state_dict(nn.Linear(7, 3).state_dict())
+    for call in (acc.broadcast, acc.state_dict):
+        with pytest.raises(AccelError, match=r"only some processes have changed head\.weight, head\.bias"):
+            call(model)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@on_two
+def test_a_model_that_the_script_compiles(make, when):
+    torch.compiler.reset()
+    acc, plain, model = make(), Net(), Net()
+    train_plainly(plain, adamw(plain), samples(16), 8)
+    compiled = torch.compile(model, backend="aot_eager") if when == "before" else model
+    acc.set_up(compiled, adamw(model))
+    compiled = compiled if when == "before" else torch.compile(model, backend="aot_eager")
+    train(acc, compiled, acc.set_up_loader(DataLoader(samples(16), batch_size=4)))
+    assert gap(model, plain) < 1e-5
+
+
 @on_three
 def test_no_process_makes_the_whole_state_to_save_or_load(make, tmp_path):
     def watched(own, pick):

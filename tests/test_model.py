@@ -7,11 +7,11 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from pool import on
+from pool import REPLICATED, on
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
-from toys import Toy, feed, gap, mlp, near, samples, toy, train, train_plainly
+from toys import Toy, feed, gap, mlp, near, samples, toy, train, train_plainly, weights_of
 
 from accel import AccelError
 
@@ -28,7 +28,7 @@ class Net(nn.Module):
         return {"out": (hidden * gain,), "inner type": hidden.dtype}
 
 
-@on(1, 2)
+@on(1, 2, backends=REPLICATED)
 def test_the_model_is_the_one_that_went_in(make):
     acc = make(precision="bf16", sync_batchnorm=True)
     model, plain = Net(), Net()
@@ -83,7 +83,8 @@ def test_rank_0_may_run_the_model_alone(make):
             with torch.no_grad():
                 model(torch.randn(4, 2))
         acc.optimizer_step()
-    assert acc.reduce(model[0].weight, "max").equal(model[0].weight)
+    weight = weights_of(model)["0.weight"]
+    assert acc.reduce(weight, "max").equal(weight)
 
 
 @pytest.mark.parametrize("optimizer_class", [torch.optim.SGD, torch.optim.AdamW])
@@ -127,7 +128,7 @@ def test_the_loss_scale_backs_off_and_grows(make):
     model, loss_of = half_precision_toy(acc)
     # fp16 ends at 65504, so x = 4 fits from a scale of 2**13 down.
     assert [step.updated for step in feed(acc, loss_of, *[4.0] * 7)] == [False, False, False, True, True, False, True]
-    assert model.weight.item() == near(-12)
+    assert weights_of(model)["weight"].item() == near(-12)
 
     acc = make(precision="fp16", min_loss_scale=2**15, on_nonfinite="raise")
     _, loss_of = half_precision_toy(acc)
@@ -141,7 +142,7 @@ def test_fp16_keeps_tiny_gradients_and_large_weights(make):
     model, loss_of = half_precision_toy(acc)
     acc.backward_step(loss_of(1.0) * 2**-30, weight=10**6 * (1 + acc.rank))
     assert acc.optimizer_step().updated
-    assert model.weight.item() == pytest.approx(-(2**-30))
+    assert weights_of(model)["weight"].item() == pytest.approx(-(2**-30))
 
 
 @pytest.mark.parametrize("layer_class", [nn.BatchNorm1d, nn.SyncBatchNorm])

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from pool import on
+from pool import REPLICATED, on
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -385,7 +385,7 @@ def test_finished_gradients_can_be_edited(make):
     assert model.w.item() == near(-9)
 
 
-@on(2)
+@on(2, backends=REPLICATED)
 def test_gradients_cross_only_in_a_windows_last_micro_batch(make):
     acc = make(accumulation_steps=3)
     model = mlp()

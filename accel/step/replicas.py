@@ -74,6 +74,7 @@ class Replicas:
     @torch.no_grad()
     def check_weights(self) -> None:
         named = named_parameters(self._models, self._optimizers)
+        self._peers.check_shards(CALL, named)
         parameters = {name: each for name, each in named.items() if not self._peers.runtime.is_shard(each)}
         # A sum alone would miss changes that cancel.
         sums = [t.float().sum() for p in parameters.values() for t in (p.real if p.is_complex() else p, p.abs())]
