@@ -14,6 +14,7 @@ from torch.optim import AdamW
 from workloads import loss_of
 
 import accel
+from accel.blocks import find_blocks
 
 Update = Callable[[list[tuple[Tensor, Tensor]]], None]  # takes a window's micro-batches
 
@@ -122,6 +123,31 @@ def by_hand(model: nn.Module, job: Job, tuned: bool) -> Update:
     return update
 
 
+def by_hand_sharded(model: nn.Module, job: Job) -> Update:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if job.precision == "bf16" else MixedPrecisionPolicy()
+    mesh = init_device_mesh(job.device.type, (job.processes,))
+    for block in find_blocks(model.to(job.device)):
+        if job.compile:
+            block.compile()
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    parameters = list(fully_shard(model, mesh=mesh, mp_policy=policy).parameters())
+    optimizer = AdamW(parameters, fused=True)
+
+    def update(window):
+        for x, y in window:
+            with job.autocast():
+                logits = model(x)
+            (loss_of(logits, y) / len(window)).backward()
+        nn.utils.clip_grad_norm_(parameters, 1, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return update
+
+
 def by_hand_on_xla(model: nn.Module, job: Job) -> Update:
     import torch_xla
     import torch_xla.core.xla_model as xm
@@ -210,11 +236,15 @@ def contenders_for(job: Job) -> dict[str, Builder]:
         return {"accel": with_accel, "accel, no skipping": unchecked, "hand-tuned": by_hand_on_xla, "floor": floor}
     if job.backend == "apex" and importlib.util.find_spec("apex.amp"):
         return {"accel": with_own_amp(with_accel), "hand-tuned": with_own_amp(by_hand_on_apex), "floor": floor}
+    strict = functools.partial(with_accel, find_unused_parameters=False)
+    if job.backend == "fsdp" and job.processes > 1:
+        on_ddp = functools.partial(with_accel, backend="ddp")
+        return {"accel": with_accel, "accel, no unused": strict, "accel on ddp": on_ddp, "hand-tuned": by_hand_sharded}
     found: dict[str, Builder] = {"accel": with_accel}
     if job.processes > 1 and job.backend == "cpu":
         found["accel over gloo"] = with_accel_over_gloo
     elif job.processes > 1:
-        found["accel, no unused"] = functools.partial(with_accel, find_unused_parameters=False)
+        found["accel, no unused"] = strict
     if all(map(importlib.util.find_spec, ("accelerate", "lightning_fabric"))):
         found |= {"Accelerate": with_accelerate, "Fabric": with_fabric}
     return found | {

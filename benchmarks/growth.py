@@ -12,6 +12,7 @@ import tracemalloc
 from collections.abc import Callable
 
 import torch
+from contenders import Builder, Job, by_hand, with_accel
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -37,24 +38,22 @@ def python_mb(action: Callable[[], object]) -> float:
 
 
 def with_tensors(backend: str, count: int) -> dict[str, float]:
-    def set_up() -> Callable[[], None]:
-        acc = accel.get_accelerator(backend, clip_grad_norm=1, device="cpu")
+    def set_up(build: Builder) -> Callable[[], None]:
         model = nn.Sequential(*(nn.LayerNorm(16) for _ in range(count // 2)))
-        acc.set_up(model, torch.optim.AdamW(model.parameters()))
-
-        def update() -> None:
-            acc.backward_step(model(torch.randn(4, 16))[0, 0])
-            acc.optimizer_step()
-
+        update = functools.partial(build(model, job), [(torch.randn(4, 16), torch.zeros(4, dtype=torch.long))])
         for _ in range(3):
             update()
         return update
 
-    update = set_up()
+    acc = accel.get_accelerator(backend)
+    job = Job(backend, acc.device, acc.world_size)
+    updates = [set_up(with_accel), set_up(functools.partial(by_hand, tuned=True))]
+    ours, theirs = zip(*([seconds(update) for update in updates] for _ in range(5 * ROUNDS)), strict=True)
     return {
-        "seconds for set_up and 3 updates": seconds(set_up),
-        "seconds per update": statistics.median(seconds(update) for _ in range(ROUNDS)),
-        "MB": python_mb(set_up),
+        "ms per update": 1e3 * statistics.median(ours),
+        "ms per update, hand-tuned": 1e3 * statistics.median(theirs),
+        "seconds for set_up and 3 updates": seconds(lambda: set_up(with_accel)),
+        "MB": python_mb(lambda: set_up(with_accel)),
     }
 
 

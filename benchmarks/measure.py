@@ -94,9 +94,8 @@ def _paired(baseline: list[float], other: list[float]) -> list[float]:
 
 def _gap(model: nn.Module, reference: nn.Module, start: nn.Module) -> float:
     """The distance between two runs' weights, as a share of the distance that they have trained."""
-    ours, theirs, first = (
-        torch.cat([p.detach().cpu().flatten() for p in each.parameters()]) for each in (model, reference, start)
-    )
+    wholes = ([getattr(p, "full_tensor", p.detach)() for p in each.parameters()] for each in (model, reference, start))
+    ours, theirs, first = (torch.cat([whole.detach().cpu().flatten() for whole in each]) for each in wholes)
     return ((ours - theirs).norm() / (theirs - first).norm()).item()
 
 

@@ -19,7 +19,7 @@ VARIANTS = {
     "compile": {"compile": True},
     "O2": {"opt_level": "O2"},  # only for apex
 }
-BACKENDS = ["cpu", "ddp", "apex", "xla"]
+BACKENDS = ["cpu", "ddp", "apex", "xla", "fsdp"]
 LARGEST_FP32_GAP = 0.02
 
 
@@ -37,7 +37,7 @@ def main() -> int:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints each start and stop
     rows = []
     for backend, nproc, variant in ((b, n, v) for b in args.backend for n in args.nproc for v in args.variant):
-        if variant == "O2" and backend != "apex":
+        if (variant == "O2" and backend != "apex") or (backend == "fsdp" and nproc == 1):
             continue
         job = {"backend": backend, "processes": nproc, "variant": variant}
         try:
@@ -66,14 +66,14 @@ def main() -> int:
 
 def _print(row: dict) -> None:
     print(f"\n{row['workload']}, {row['variant']}, {row['backend']} on {row['processes']}")
-    print(f"{'':17}ms/update  {'speed-up over ' + row['baseline']:25} peak MB  collectives  compiles  weight gap")
+    print(f"{'':19}ms/update  {'speed-up over ' + row['baseline']:25} peak MB  collectives  compiles  weight gap")
     for label, each in row["contenders"].items():
         low, median, high = each["speed_up"]
         gap = "" if each["weight_gap"] is None else f"{each['weight_gap']:.0e}"
         peak = "" if each["peak_mb"] is None else f"{each['peak_mb']:.1f}"
         counts = f"{peak:>7}  {each['collectives']:11}  {each['xla_compiles']:8}"
         print(
-            f"{label:17}{each['ms']:9.2f}  {f'{median:.2f} ({low:.2f} to {high:.2f})':25} {counts}  {gap:>10}",
+            f"{label:19}{each['ms']:9.2f}  {f'{median:.2f} ({low:.2f} to {high:.2f})':25} {counts}  {gap:>10}",
             flush=True,
         )
 

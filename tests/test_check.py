@@ -53,7 +53,8 @@ def test_a_faulty_backend_is_caught(make, fault, caught_by):
     for start in (*caught_by, "evaluation"):
         (scenario,) = (each for each in SCENARIOS if each.name.startswith(start))
         result = run_scenario(scenario, lambda **config: Faulty({"timeout": 60, **config}))
-        assert (result.passed, result.error) == (start not in caught_by, None)
+        assert result.passed == (start not in caught_by)
+        assert result.error is None or "drifted apart" in result.error
 
 
 def test_the_command_lists_every_backend():

@@ -4,9 +4,11 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from pool import ALL_BACKENDS, on
 from test_fsdp import Net
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from toys import gap, mlp
 
 
@@ -19,6 +21,20 @@ def test_blocks_run_again_in_backward(make):
     assert len(runs) == 1
     acc.backward_step(loss)
     assert len(runs) == 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@on(1, backends=ALL_BACKENDS)
+def test_the_scripts_own_checkpoints_repeat_their_draws(make, reentrant):
+    acc, model = make(), nn.Linear(1, 64, bias=False)
+    nn.init.ones_(model.weight)
+    acc.set_up(model, torch.optim.SGD(model.parameters(), lr=1))
+    x = torch.ones(1, device=acc.device, requires_grad=True)
+    dropped = checkpoint(lambda x: F.dropout(model(x)), x, use_reentrant=reentrant)
+    acc.backward_step(dropped.sum())
+    acc.optimizer_step()
+    assert dropped.unique().tolist() == [0, 2]
+    assert model.weight.flatten().tolist() == (1 - dropped).tolist()
 
 
 @on(1, backends=["cpu"])

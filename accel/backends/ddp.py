@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook, fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -219,6 +218,8 @@ def _give_zeros(parameters: list[Tensor]) -> None:
 
 def _compress(state: tuple[str, Any], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """Under a name of its own, since DDP would refuse its bf16 hook on gloo, which can sum that type."""
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook, fp16_compress_hook
+
     compression, group = state
     return (bf16_compress_hook if compression == "bf16" else fp16_compress_hook)(group, bucket)
 

@@ -3,12 +3,11 @@
 import codecs
 import json
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from accel.config.clashes import without_clashes
 from accel.errors import ConfigError
 
 
@@ -31,15 +30,10 @@ def read_file(path: Path) -> dict[Any, Any]:
 
 
 def parse_yaml(text: str) -> Any:
-    """Safe YAML, in which a key may not have two values. Raises ValueError."""
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        place = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
-        raise ValueError(f"{error.problem}{place}.{hint}") from None
-    except yaml.YAMLError as error:
-        raise ValueError(str(error).splitlines()[0]) from None
+    """Raises ValueError."""
+    from accel.config.strict_yaml import parse  # PyYAML is slow to import, and most runs do not need it
+
+    return parse(text)
 
 
 def _decode(data: bytes) -> str:
@@ -52,33 +46,9 @@ def _decode(data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
 
 
-def _without_clashes(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    mapping: dict[Any, Any] = {}
-    for key, value in pairs:
-        if mapping.setdefault(key, value) is not value and mapping[key] != value:
-            raise ValueError(f"'{key}' is given twice, as {mapping[key]!r} and {value!r}. Keep one.")
-    return mapping
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        _without_clashes(
-            (key.value, self.construct_object(value, deep=True))
-            for key, value in node.value
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<"
-        )
-        return super().construct_mapping(node, deep)
-
-    def construct_integer(self, node: yaml.ScalarNode) -> int:
-        """YAML 1.1 would read `seed: 042` as octal, and so as 34."""
-        return int(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
-
 _PARSERS: dict[str, Callable[[str], Any]] = {
     ".yaml": parse_yaml,
     ".yml": parse_yaml,
     ".toml": tomllib.loads,
-    ".json": lambda text: json.loads(text, object_pairs_hook=_without_clashes),
+    ".json": lambda text: json.loads(text, object_pairs_hook=without_clashes),
 }

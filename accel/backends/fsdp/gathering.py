@@ -20,14 +20,17 @@ from accel.stand_in import StandIn
 def gather_for(module: nn.Module, units: list[Unit], peers: Peers, traffic: Traffic, *, compiles: bool) -> None:
     gathering = _Gathering(module, units, peers, traffic, compiles)
     module.forward = gathering
+    is_plain = getattr(gathering.original, "__func__", None) is type(module).forward
     is_outermost = any(not unit.shards for unit in units)
-    if peers.runtime.config.compile and not (compiles or is_outermost):
+    if peers.runtime.config.compile and is_plain and not (compiles or is_outermost):
         # torch.compile tells callable objects apart by identity, and so would compile each block anew.
-        vars(module).update(_gathering=gathering, forward=types.MethodType(_gather, module))
+        vars(module).update(_gathering=gathering, forward=types.MethodType(_inside_compiled_block, module))
 
 
-def _gather(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return module._gathering.run(args, kwargs, is_gathered=torch.compiler.is_compiling())
+def _inside_compiled_block(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() and not module._gathering.must_widen():
+        return type(module).forward(module, *args, **kwargs)
+    return module._gathering(*args, **kwargs)
 
 
 class _Gathering(StandIn):
@@ -45,12 +48,13 @@ class _Gathering(StandIn):
         ]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.run(args, kwargs)
-
-    def run(self, args: Any, kwargs: Any, *, is_gathered: bool = False) -> Any:
-        run = self._run if not self._lowered or torch.is_autocast_enabled(self._device_type) else self._run_in_fp32
-        closed = [] if is_gathered else [unit for unit in self._units if not unit.is_open]
+        run = self._run_in_fp32 if self.must_widen() else self._run
+        closed = [unit for unit in self._units if not unit.is_open]
         return self._gather_and_run(closed, run, args, kwargs) if closed else run(*args, **kwargs)
+
+    def must_widen(self) -> bool:
+        """Whether its weight is gathered in autocast's type, and autocast is off."""
+        return bool(self._lowered) and not torch.is_autocast_enabled(self._device_type)
 
     def _gather_and_run(self, units: list[Unit], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._peers.closed:
@@ -62,7 +66,6 @@ class _Gathering(StandIn):
             return run(*args, **kwargs)
 
     def _run_in_fp32(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Its weight was gathered in autocast's type, and autocast is off."""
         weights = {name: getattr(self._module, name) for name in self._lowered}
         try:
             for name, weight in weights.items():

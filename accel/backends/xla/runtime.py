@@ -1,9 +1,11 @@
 """XLA's device primitives. Ops are recorded, and run at each sync; a graph of a new form is compiled first."""
 
+import itertools
+import types
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy
@@ -15,7 +17,6 @@ import torch_xla.distributed.spmd as spmd
 import torch_xla.runtime as xr
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.checkpoint import checkpoint
 
 from accel.backends.link import Link
 from accel.backends.rendezvous import find_store, new_session
@@ -30,6 +31,13 @@ from accel.step.fused import Stepper
 from accel.tensors import Scalar, leaves, map_tensors, read_scalars
 
 _WATCHED_SYNCS = 24
+# torch.utils.checkpoint, accel's or the script's, winds a device's generator back through `torch.<device>`.
+_GENERATOR = types.SimpleNamespace(
+    _initialized=True,
+    device=lambda index: nullcontext(),
+    get_rng_state=lambda index=None: xm.get_rng_state(),
+    set_rng_state=lambda state, index=None: xm.set_rng_state(state),
+)
 
 
 class XLARuntime(Runtime):
@@ -42,6 +50,7 @@ class XLARuntime(Runtime):
         super().__init__(config, self.join(ranks))
         self._mesh = _mesh() if self.ranks.world_size == 1 else None
         self.device = torch_xla.device()
+        vars(torch).setdefault("xla", _GENERATOR)
         self.matmul_rounding = 1e-2 if xr.device_type() == "TPU" else 0.0  # they run in bf16 by default
         self._compile_counts: deque[int] | None = deque(maxlen=_WATCHED_SYNCS + 1)
         if self.ranks.world_size > 1:  # messages go over gloo: XLA's own collectives have no timeout
@@ -93,21 +102,15 @@ class XLARuntime(Runtime):
         return forward  # every step is compiled here as it is
 
     def recompute(self, forward: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        """torch cannot wind back XLA's generator, and without a barrier XLA would merge the two runs into one."""
-        seeds: list[int] = []
+        runs = itertools.count()
 
         def run(*args: Any) -> Any:
-            if not seeds:
-                seeds.append(xm.get_rng_state())
-                xm.set_rng_state(seeds[0])  # the draws that follow a set differ from those that follow a get
-                return forward(*args)
-            args = map_tensors(lambda each: each.clone(), args)
-            xm.optimization_barrier_([each for each in leaves(args) if getattr(each, "is_xla", False)])
-            with xm.fork_rng():
-                xm.set_rng_state(seeds[0])
-                return forward(*args)
+            if next(runs):  # without a barrier, XLA would merge the two runs into one
+                args = map_tensors(Tensor.clone, args)
+                xm.optimization_barrier_([each for each in leaves(args) if getattr(each, "is_xla", False)])
+            return forward(*args)
 
-        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+        return super().recompute(run, args)
 
     def engine(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
         return _XLAEngine(peers, models, optimizers)
