@@ -49,9 +49,10 @@ def _parser() -> argparse.ArgumentParser:
     config.set_defaults(command=lambda _: print(template(), end=""))
 
     proof = commands.add_parser("check", help="compare each backend that can run here with plain PyTorch")
-    proof.set_defaults(command=lambda arguments: check(arguments.backend, arguments.nproc, arguments.json))
+    proof.set_defaults(command=_check)
     proof.add_argument("--backend", metavar="NAME", help="only this one, which must then be available")
     proof.add_argument("--nproc", type=int, metavar="N", help="processes (default: one per device, or 2 on a CPU)")
+    proof.add_argument("--import", dest="module", metavar="MODULE", help="a module that calls register_backend")
     proof.add_argument("--json", action="store_true", help="print JSON in place of tables")
 
     listing = commands.add_parser("inspect", help="list checkpoints, and whether each is whole")
@@ -69,6 +70,16 @@ def _parser() -> argparse.ArgumentParser:
         torchrun.add_argument(option, dest=option, metavar="VALUE", help=meaning)
     run.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT", help="the script, and its own arguments")
     return parser
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    if arguments.module is not None:
+        sys.path.append(os.getcwd())
+        try:
+            importlib.import_module(arguments.module.removesuffix(".py"))
+        except (ImportError, ValueError, TypeError) as error:
+            raise AccelError(f"Cannot import '{arguments.module}': {error}. Give a module's name.") from None
+    return check(arguments.backend, arguments.nproc, arguments.json)
 
 
 def _run(arguments: argparse.Namespace) -> None:

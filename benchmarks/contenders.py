@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -127,6 +128,7 @@ def by_hand_sharded(model: nn.Module, job: Job) -> Update:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # no output is changed in place here
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if job.precision == "bf16" else MixedPrecisionPolicy()
     mesh = init_device_mesh(job.device.type, (job.processes,))
     for block in find_blocks(model.to(job.device)):

@@ -313,8 +313,7 @@ def test_no_process_makes_the_whole_state_to_save_or_load(make, tmp_path):
     acc.optimizer_step()
     runtime = acc._runtime
     runtime.whole = watched(runtime.whole, lambda arguments, whole: [whole] * runtime.is_shard(arguments[1]))
-    if not acc.is_main:  # whose tensors are mapped from the files
-        runtime.broadcast = watched(runtime.broadcast, lambda arguments, _: arguments[1])
+    runtime.broadcast = watched(runtime.broadcast, lambda arguments, _: arguments[1])
     acc.save(tmp_path, blocking=False)
     acc.load(tmp_path)
     acc.load_weights(model, tmp_path)

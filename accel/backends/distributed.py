@@ -64,7 +64,7 @@ class DistributedRuntime(Runtime):
         return "shared memory" if self.link.is_shared and self.device.type == "cpu" else self.transport
 
     def peak_memory(self) -> int | None:
-        if sys.platform == "win32":
+        if sys.platform == "win32" or self.device.type != "cpu":
             return None
         import resource
 

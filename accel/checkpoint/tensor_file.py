@@ -7,8 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from accel.errors import AccelError
 from accel.tensors import as_bytes
 
+_ORIGIN = "_file_and_offset"
 _DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -50,4 +52,21 @@ def read(path: Path) -> dict[str, Tensor]:
     """The tensors are mapped, not read: copy any that must outlive the file."""
     from safetensors.torch import load_file
 
-    return load_file(path)
+    tensors = load_file(path)
+    with open(path, "rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        for name, tensor in tensors.items():
+            vars(tensor)[_ORIGIN] = (path, file.tell() + header[name]["data_offsets"][0])
+    return tensors
+
+
+def read_alone(tensor: Tensor) -> Tensor:
+    """A copy of one that `read` gave. Pages read through the mapping would stay, and add up to the whole file."""
+    if _ORIGIN not in vars(tensor) or not tensor.numel():
+        return tensor
+    (path, offset), copy = vars(tensor)[_ORIGIN], torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    with open(path, "rb") as file:
+        file.seek(offset)
+        if file.readinto(as_bytes(copy).numpy().data) != copy.nbytes:
+            raise AccelError(f"{path} was cut short while it was being loaded. Give each job a directory of its own.")
+    return copy

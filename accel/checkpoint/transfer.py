@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from accel.checkpoint.tensor_file import read_alone
 from accel.peers import Peers
 from accel.tensors import leaves, map_tensors
 
@@ -30,7 +31,10 @@ def deliver(peers: Peers, call: str, value: T, source: int, targets: Mapping[Ten
     def fill(tensor: Tensor) -> Tensor:
         if not _is_dense(tensor):
             return tensor
-        whole = tensor if peers.rank == source else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        if peers.rank == source:
+            whole = read_alone(tensor) if runtime.is_sharded else tensor
+        else:
+            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         runtime.broadcast(call, [whole], source)
         target = targets.get(tensor, tensor)
         return runtime.cut(whole) if runtime.is_shard(target) and target.shape == whole.shape else whole

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from accel.backends.registry import registered
 from accel.errors import AccelError
 from accel.launcher.elastic import JobSignalledError, run_job
 
@@ -24,7 +25,7 @@ def launch(fn: Callable[..., T], *args: Any, nproc: int = 1) -> list[T]:
     if not callable(fn):
         raise AccelError(f"launch() takes a function, not a {type(fn).__name__}. For a script, use `accel run`.")
     try:
-        payload = _pickle_by_value(fn, args)
+        payload = _pickle_by_value(*((_with_backends, (registered, fn, args)) if registered else (fn, args)))
     except (pickle.PicklingError, TypeError, RuntimeError) as error:
         raise AccelError(
             f"launch() cannot send the function, its arguments or a global that it uses: {error}. "
@@ -40,6 +41,11 @@ def launch(fn: Callable[..., T], *args: Any, nproc: int = 1) -> list[T]:
     except JobSignalledError as error:
         signal.raise_signal(error.number)  # the workers are gone: now it is the caller's, as Ctrl-C should be
         raise
+
+
+def _with_backends(backends: dict[str, Any], fn: Callable[..., T], args: tuple[Any, ...]) -> T:
+    registered.update(backends)
+    return fn(*args)
 
 
 def _pickle_by_value(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:

@@ -45,8 +45,8 @@ class Runner:
         self.total_updates: int | None = None
         self.loader: Any = None
         self.steps: list[Step] = []  # of the latest batch, one for each key
-        self.outputs: list[Outputs] = []
-        self.tasks = set_up_tasks(acc, model, optimizer, scheduler, step)
+        self._outputs: list[Outputs] = []
+        self._tasks = set_up_tasks(acc, model, optimizer, scheduler, step)
         self._scheduler_interval = scheduler_interval
         self._training_means = Means()
         self._loaders: dict[tuple[int, bool], tuple[object, Any]] = {}
@@ -86,7 +86,7 @@ class Runner:
             stack.push(self._forget_pass_after_error)
             self._call("on_restore")
             self._call("on_fit_start")
-            for module in (module for task in self.tasks for module in task.models):
+            for module in (module for task in self._tasks for module in task.models):
                 # As from_pretrained leaves it. A teacher, or a layer that the script put in eval mode, stays so.
                 if not module.training and any(parameter.requires_grad for parameter in module.parameters()):
                     module.train()
@@ -101,10 +101,10 @@ class Runner:
         self.epoch = self.loader.epoch
         self._batches = self._batches or iter(self.loader)  # a later fit() goes on where this one stops
         for batch in self._batches:
-            results = [task.train(self.acc, self.model, batch, self.loader.samples_in_batch) for task in self.tasks]
-            self.outputs, self.steps = [outputs for outputs, _ in results], [step for _, step in results]
+            results = [task.train(self.acc, self.model, batch, self.loader.samples_in_batch) for task in self._tasks]
+            self._outputs, self.steps = [outputs for outputs, _ in results], [step for _, step in results]
             self.updates += any(self.steps)
-            for outputs in self.outputs:
+            for outputs in self._outputs:
                 self._training_means.add(outputs, finite_only=True)
             self._call("on_batch_end")
             if any(self.steps):
@@ -132,9 +132,9 @@ class Runner:
             # A stand-in, such as an average, has not been set up, so it has no precision of its own.
             with torch.no_grad(), nullcontext() if self.evaluated_model is self.model else self.acc.autocast():
                 for batch in batches:
-                    for task in self.tasks:
+                    for task in self._tasks:
                         means.add(task.run(self.evaluated_model, batch, batches.samples_in_batch)[1])
-            return with_total_loss(self.tasks, means.take(self.acc))
+            return with_total_loss(self._tasks, means.take(self.acc))
         finally:
             for module, mode in modes.items():
                 module.training = mode
@@ -176,17 +176,17 @@ class Runner:
         record = {
             "step": self.updates,
             "epoch": self.epoch,
-            **with_total_loss(self.tasks, self._training_means.take(self.acc)),
+            **with_total_loss(self._tasks, self._training_means.take(self.acc)),
         }
         if self._val_loader is not None:
             record |= {f"val_{name}": value for name, value in self.evaluate(self._val_loader).items()}
         self.history.append(record)
-        for task in self.tasks:
+        for task in self._tasks:
             task.advance_plateau_schedulers(record)
         self._call("on_record", record)
 
     def _advance_schedulers(self, interval: str) -> None:
-        for task in self.tasks if interval == self._scheduler_interval else ():
+        for task in self._tasks if interval == self._scheduler_interval else ():
             task.advance_schedulers()
 
     def _call(self, event: str, *arguments: Any) -> None:

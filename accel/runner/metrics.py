@@ -53,7 +53,7 @@ class Metrics(Hook):
 
     def on_batch_end(self, runner: "Runner") -> None:
         self._throughput.count(runner.loader.samples_in_batch, updated=any(runner.steps))
-        for task, outputs, step in zip(runner.tasks, runner.outputs, runner.steps, strict=True):
+        for task, outputs, step in zip(runner._tasks, runner._outputs, runner.steps, strict=True):
             self._means.add(outputs, finite_only=True)
             name = f"{task.prefix}skipped"
             self._skipped[name] = self._skipped.get(name, 0) + step.skipped
@@ -101,7 +101,7 @@ class Metrics(Hook):
         self._means.shared, self._settings = state["means"], state["settings"]
 
     def _report(self, runner: "Runner") -> None:
-        means = with_total_loss(runner.tasks, self._means.take(runner.acc))
+        means = with_total_loss(runner._tasks, self._means.take(runner.acc))
         if not means:
             return
         row: dict[str, float] = {"step": runner.updates, "epoch": runner.epoch, **means, **self._skipped}

@@ -43,9 +43,9 @@ class Progress(Hook):
         self._due = time.monotonic() + (self._seconds if self._bar is None else _BAR_SECONDS)
         if rate := self._throughput.take():
             self._speed = f", {rate:,.0f} samples/s" if rate >= 10 else f", {rate:.2g} samples/s"
-        steps = zip(runner.tasks, runner.steps, strict=True)
+        steps = zip(runner._tasks, runner.steps, strict=True)
         losses = ", ".join(f"{task.prefix}loss {float(step.loss):.4g}" for task, step in steps if step.loss is not None)
-        figures = f"{losses}, lr {float(runner.tasks[0].optimizers[0].param_groups[0]['lr']):.3g}{self._speed}"
+        figures = f"{losses}, lr {float(runner._tasks[0].optimizers[0].param_groups[0]['lr']):.3g}{self._speed}"
         if self._bar is None:
             total = f"/{runner.total_updates}" if runner.total_updates else ""
             self._write(f"epoch {runner.epoch}, update {runner.updates}{total}: {figures}")
