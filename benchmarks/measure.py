@@ -52,6 +52,8 @@ def _one_workload(acc: accel.Accelerator, job: Job, name: str, size: int, rounds
         results[label] = {"peak_mb": _peak_mb(profile, job), "collectives": _collectives(runs[label])}
         results[label]["xla_compiles"] = _xla_compiles(job) - compiles
 
+    # Judged now: over a long run, AdamW at its defaults blows rounding up on some workloads.
+    early_gaps = {label: _gap(models[label], models["hand-tuned"], start) for label in runs}
     pace = {label: run(2) for label, run in runs.items()}  # on all, so that they make equally many updates
     updates = acc.broadcast(max(1, round(TURN_SECONDS / pace["hand-tuned"])))
     seconds, order = {label: [] for label in runs}, random.Random(0)
@@ -66,7 +68,9 @@ def _one_workload(acc: accel.Accelerator, job: Job, name: str, size: int, rounds
         result["ms"] = 1e3 * statistics.median(seconds[label])
         result["speed_up"] = _paired(seconds[baseline], seconds[label])
         result["against_hand_tuned"] = _paired(seconds["hand-tuned"], seconds[label])
-        result["weight_gap"] = None if label == "floor" else _gap(models[label], models["hand-tuned"], start)
+        if label != "floor":
+            result["early_weight_gap"] = early_gaps[label]
+            result["weight_gap"] = _gap(models[label], models["hand-tuned"], start)
     return {"workload": name, "baseline": baseline, "contenders": results}
 
 

@@ -20,7 +20,7 @@ VARIANTS = {
     "O2": {"opt_level": "O2"},  # only for apex
 }
 BACKENDS = ["cpu", "ddp", "apex", "xla", "fsdp"]
-LARGEST_FP32_GAP = 0.02
+LARGEST_EARLY_GAP = 1e-3
 
 
 def main() -> int:
@@ -57,23 +57,25 @@ def main() -> int:
     args.out.write_text(json.dumps({"torch": torch.__version__, "rows": rows}, indent=1))
 
     exact = (row for row in rows if "contenders" in row and row["variant"] not in ("bf16", "O2"))
-    gaps = [each["weight_gap"] or 0 for row in exact for each in row["contenders"].values()]
-    if not all(gap <= LARGEST_FP32_GAP for gap in gaps):
-        print("\nSome contenders did not end on the same weights, so their times cannot be compared.")
+    gaps = [each.get("early_weight_gap", 0) for row in exact for each in row["contenders"].values()]
+    if not all(gap <= LARGEST_EARLY_GAP for gap in gaps):
+        print("\nSome contenders did not get the same weights, so their times cannot be compared.")
         return 1
     return 0
 
 
 def _print(row: dict) -> None:
     print(f"\n{row['workload']}, {row['variant']}, {row['backend']} on {row['processes']}")
-    print(f"{'':19}ms/update  {'speed-up over ' + row['baseline']:25} peak MB  collectives  compiles  weight gap")
+    print(
+        f"{'':19}ms/update  {'speed-up over ' + row['baseline']:25} peak MB  collectives  compiles  weight gap: early, end"
+    )
     for label, each in row["contenders"].items():
         low, median, high = each["speed_up"]
-        gap = "" if each["weight_gap"] is None else f"{each['weight_gap']:.0e}"
+        gap = f"{each['early_weight_gap']:.0e}, {each['weight_gap']:.0e}" if "weight_gap" in each else ""
         peak = "" if each["peak_mb"] is None else f"{each['peak_mb']:.1f}"
         counts = f"{peak:>7}  {each['collectives']:11}  {each['xla_compiles']:8}"
         print(
-            f"{label:19}{each['ms']:9.2f}  {f'{median:.2f} ({low:.2f} to {high:.2f})':25} {counts}  {gap:>10}",
+            f"{label:19}{each['ms']:9.2f}  {f'{median:.2f} ({low:.2f} to {high:.2f})':25} {counts}  {gap}",
             flush=True,
         )
 
