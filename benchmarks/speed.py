@@ -66,9 +66,8 @@ def main() -> int:
 
 def _print(row: dict) -> None:
     print(f"\n{row['workload']}, {row['variant']}, {row['backend']} on {row['processes']}")
-    print(
-        f"{'':19}ms/update  {'speed-up over ' + row['baseline']:25} peak MB  collectives  compiles  weight gap: early, end"
-    )
+    speed_up = f"speed-up over {row['baseline']}"
+    print(f"{'':19}ms/update  {speed_up:25} peak MB  collectives  compiles  weight gap: early, end")
     for label, each in row["contenders"].items():
         low, median, high = each["speed_up"]
         gap = f"{each['early_weight_gap']:.0e}, {each['weight_gap']:.0e}" if "weight_gap" in each else ""
