@@ -269,6 +269,22 @@ def test_copying_or_saving_by_hand_is_refused_and_loading_works(make):
         make().set_up(model)
 
 
+@pytest.mark.parametrize("edit", ["clip_grad_norm_", "through .data", "zero_grad"])
+@on_two
+def test_editing_unfinished_shards(make, edit):
+    acc, model = make(), nn.Linear(6, 4)
+    acc.set_up(model, adamw(model))
+    acc.backward_step(model(torch.ones(6)).sum())
+    assert model.weight.grad.data.norm().full_tensor().item() == near(2 * 24**0.5)  # reading is no edit
+    {
+        "clip_grad_norm_": lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
+        "through .data": lambda: model.weight.grad.data.clamp_(-0.1, 0.1),
+        "zero_grad": model.zero_grad,
+    }[edit]()
+    with pytest.raises(AccelError, match=r"finish_gradients|Remove model\.zero_grad"):
+        acc.optimizer_step()
+
+
 @on_two
 def test_a_change_on_one_process_alone_is_reported(make):
     acc, model = make(), Net()

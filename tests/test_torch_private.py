@@ -17,6 +17,10 @@ def test_tensor_helpers():
     assert [norm.item() for norm in torch_private.norms(tensors, torch.float32)] == [4, 6]
     torch_private.copy_all(tensors[:1], [torch.zeros(4)])
     assert not tensors[0].any()
+    assert torch_private.base_of(tensors[0][1:]) is torch_private.base_of(tensors[0]) is tensors[0]
+    layer = nn.Linear(4, 1)
+    torch_private.put_parameter(layer, "weight", tensors[0])
+    assert layer.weight is tensors[0]
 
 
 def test_norm_classes():

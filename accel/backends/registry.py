@@ -11,7 +11,7 @@ from accel.backends.cpu import CPUAccelerator
 from accel.backends.ddp import NativeDDPAccelerator
 from accel.backends.fsdp import FSDPAccelerator
 from accel.backends.xla import XLAAccelerator
-from accel.config.model import BACKEND_SPELLINGS
+from accel.config.values import BACKEND_SPELLINGS
 from accel.errors import AccelError, BackendUnavailableError
 
 _CLASSES = (CPUAccelerator, NativeDDPAccelerator, ApexDDPAccelerator, XLAAccelerator, FSDPAccelerator)

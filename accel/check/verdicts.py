@@ -9,7 +9,8 @@ from typing import Any
 
 from accel.accelerator import Accelerator
 from accel.backends import get_accelerator
-from accel.check.scenarios import SCENARIOS, Make, Scenario
+from accel.check.parts import Make
+from accel.check.scenarios import SCENARIOS, Scenario
 from accel.errors import BackendUnavailableError
 
 _TIMEOUT = 120  # a first compile on a TPU is slow

@@ -3,15 +3,13 @@
 import difflib
 import functools
 import json
-import numbers
-import re
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self, get_args, get_type_hints
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self, get_type_hints
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from accel.config.files import parse_yaml
+from accel.config import values
 from accel.errors import ConfigError
 
 Precision = Literal["fp32", "bf16", "fp16", "mixed", "bf16-true", "fp16-true"]
@@ -36,119 +34,11 @@ SPELLINGS = {
     "rng_seed": "seed",
     "syncbn": "sync_batchnorm",
 }
-BACKEND_SPELLINGS = {
-    "nativeddp": "ddp",
-    "torchampddp": "ddp",
-    "nccl": "ddp",
-    "gloo": "ddp",
-    "apexddp": "apex",
-    "xladdp": "xla",
-    "tpu": "xla",
-}
-_YES, _NO = ("true", "yes", "on"), ("false", "no", "off")
-_COMPILE_OPTIONS = ("backend", "disable", "dynamic", "fullgraph", "mode", "options")
 
-
-def suggest(word: str, choices: Sequence[str], listed: Iterable[str] | None = None) -> str:
-    """A sentence naming the choice nearest to `word`, or if none is near, all those `listed`."""
-    by_lower_case = {choice.lower(): choice for choice in choices}
-    near = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.5)
-    return f"Did you mean '{by_lower_case[near[0]]}'?" if near else f"Choose from {', '.join(listed or choices)}."
-
-
-def _word(value: object) -> str:
-    return str(value).strip().lower()
-
-
-def as_number(value: object) -> int | float:
-    if isinstance(value, numbers.Real | str) and not isinstance(value, bool):
-        for parse in (int, float):
-            try:
-                return parse(str(value))
-            except ValueError:
-                continue
-    raise ValueError("it must be a number, such as 4, 0.5 or 1e-4.")
-
-
-def _switch(value: object) -> bool:
-    if _word(value) not in (*_YES, *_NO, "0", "1"):
-        raise ValueError("it must be true or false.")
-    return _word(value) in (*_YES, "1")
-
-
-def _one_of(choices: Any) -> BeforeValidator:
-    def choose(value: object) -> str:
-        for choice in get_args(choices):
-            if _word(value) == choice.lower():
-                return str(choice)
-        raise ValueError(f"it is not a known choice. {suggest(_word(value), get_args(choices))}")
-
-    return BeforeValidator(choose)
-
-
-def _backend(value: object) -> str:
-    return BACKEND_SPELLINGS.get(_word(value), _word(value))
-
-
-def _device(value: object) -> str:
-    kind, colon, index = _word(value).partition(":")
-    if kind in ("auto", "cpu", "cuda", "mps") and (not colon or (kind == "cuda" and index.isdecimal())):
-        return _word(value)
-    raise ValueError("it must be auto, cpu, cuda, cuda:N or mps.")
-
-
-def _precision(value: object) -> object:
-    # AUTO_CAST is a switch, and YAML reads `mixed_precision: no` as one.
-    return "mixed" if _word(value) in (*_YES, "1") else "fp32" if _word(value) in (*_NO, "0") else value
-
-
-def _loss_scale(value: object) -> object:
-    if _word(value) == "dynamic":
-        return "dynamic"
-    try:
-        if 0 < as_number(value) < float("inf"):
-            return as_number(value)
-    except ValueError:
-        pass
-    raise ValueError("it must be 'dynamic' or a number above 0.")
-
-
-def _limit(value: object) -> object:
-    return None if _word(value) in _NO or as_number(value) <= 0 else as_number(value)
-
-
-def _class_names(value: object) -> tuple[str, ...]:
-    listed = value if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
-    texts: list[Any] = [each.__name__ if isinstance(each, type) else each for each in listed]
-    if all(isinstance(text, str) for text in texts):
-        names = [name.rpartition(".")[2] for text in texts for name in re.findall(r"[^\s,\[\]'\"]+", text)]
-        if all(name.isidentifier() for name in names):
-            return tuple(sorted(set(names)))
-    raise ValueError("it must be a list of class names, such as [EncoderLayer, DecoderLayer].")
-
-
-def _none_if_off(value: object) -> object:
-    return None if _word(value) in _NO else value
-
-
-def _compile(value: object) -> object:
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        value = parse_yaml(value)
-    if not isinstance(value, Mapping):
-        try:
-            return _switch(value)
-        except ValueError:
-            raise ValueError("it must be true, false or a mapping such as {mode: max-autotune}.") from None
-    options = {_word(key): dict(item) if isinstance(item, Mapping) else item for key, item in value.items()}
-    for key in options.keys() - set(_COMPILE_OPTIONS):
-        raise ValueError(f"torch.compile has no option '{key}'. {suggest(key, _COMPILE_OPTIONS)}")
-    return options or True
-
-
-_Count = Annotated[int, BeforeValidator(as_number), Field(ge=1)]
-_Positive = Annotated[float, BeforeValidator(as_number), Field(gt=0, allow_inf_nan=False)]
-_Switch = Annotated[bool, BeforeValidator(_switch)]
-_Limit = Annotated[Annotated[float, Field(gt=0)] | None, BeforeValidator(_limit)]
+_Count = Annotated[int, BeforeValidator(values.as_number), Field(ge=1)]
+_Positive = Annotated[float, BeforeValidator(values.as_number), Field(gt=0, allow_inf_nan=False)]
+_Switch = Annotated[bool, BeforeValidator(values.switch)]
+_Limit = Annotated[Annotated[float, Field(gt=0)] | None, BeforeValidator(values.limit)]
 
 
 class Config(BaseModel):
@@ -156,22 +46,22 @@ class Config(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    backend: Annotated[str, BeforeValidator(_backend)] = Field(
+    backend: Annotated[str, BeforeValidator(values.backend)] = Field(
         "auto", description="cpu, ddp, apex, xla, fsdp, or auto: xla on a TPU host, ddp with a GPU, else cpu."
     )
-    device: Annotated[str, BeforeValidator(_device)] = Field(
+    device: Annotated[str, BeforeValidator(values.device)] = Field(
         "auto",
         description="cpu, cuda, cuda:N or mps. auto takes this process's GPU if there is one. For ddp, apex and fsdp.",
     )
-    precision: Annotated[Precision, _one_of(Precision), BeforeValidator(_precision)] = Field(
+    precision: Annotated[Precision, values.one_of(Precision), BeforeValidator(values.precision)] = Field(
         "fp32",
         description="fp32; bf16 or fp16 (autocast over fp32 weights); mixed (the better of those two on the device); "
         "bf16-true or fp16-true (the weights are cast too).",
     )
-    opt_level: Annotated[OptLevel, _one_of(OptLevel)] | None = Field(
+    opt_level: Annotated[OptLevel, values.one_of(OptLevel)] | None = Field(
         None, description="Apex's O0 to O3. Without Apex, the nearest precision is taken unless precision is set."
     )
-    loss_scale: Annotated[Literal["dynamic"] | float, BeforeValidator(_loss_scale)] = Field(
+    loss_scale: Annotated[Literal["dynamic"] | float, BeforeValidator(values.loss_scale)] = Field(
         "dynamic", description="For fp16: dynamic, or a fixed number."
     )
     min_loss_scale: _Positive = Field(1.0, description="A dynamic loss scale never falls below this.")
@@ -189,24 +79,24 @@ class Config(BaseModel):
         None, description="The largest gradient norm, taken over all parameter groups. Zero or less is off."
     )
     clip_grad_value: _Limit = Field(None, description="The largest size of any gradient element. Zero or less is off.")
-    on_nonfinite: Annotated[OnNonfinite, _one_of(OnNonfinite)] = Field(
+    on_nonfinite: Annotated[OnNonfinite, values.one_of(OnNonfinite)] = Field(
         "skip", description="What an update with an inf or NaN gradient does: skip, raise, or ignore (apply it)."
     )
     max_skipped_steps: _Count = Field(100, description="This many skipped updates in a row raise an error.")
-    seed: Annotated[int, BeforeValidator(as_number), Field(ge=0, lt=2**64)] | None = Field(
+    seed: Annotated[int, BeforeValidator(values.as_number), Field(ge=0, lt=2**64)] | None = Field(
         None, description="Seeds Python, NumPy and torch, and the shuffle. Unset, it is rank 0's torch.initial_seed()."
     )
     sync_batchnorm: _Switch = Field(False, description="BatchNorm takes its statistics over all processes.")
     fused: _Switch = Field(
         True, description="Use torch's fused update where the optimizer has one and its owner chose nothing else."
     )
-    compile: Annotated[bool | dict[str, Any], BeforeValidator(_compile)] = Field(
+    compile: Annotated[bool | dict[str, Any], BeforeValidator(values.compile_options)] = Field(
         False, description="Run the model through torch.compile: true, or a mapping of its options."
     )
     activation_checkpointing: _Switch = Field(
         False, description="The model's repeated blocks keep only their inputs, and run again during backward."
     )
-    fsdp_blocks: Annotated[tuple[str, ...], BeforeValidator(_class_names)] = Field(
+    fsdp_blocks: Annotated[tuple[str, ...], BeforeValidator(values.class_names)] = Field(
         (),
         description="The class names of the blocks that fsdp shards, and activation_checkpointing recomputes, one at "
         "a time. Unset, they are the modules that repeat in a Sequential or ModuleList.",
@@ -215,7 +105,7 @@ class Config(BaseModel):
         True, description="false makes it an error for a trainable parameter to get no gradient."
     )
     gradient_compression: Annotated[
-        Annotated[Compression, _one_of(Compression)] | None, BeforeValidator(_none_if_off)
+        Annotated[Compression, values.one_of(Compression)] | None, BeforeValidator(values.none_if_off)
     ] = Field(None, description="For ddp: gradients cross the network as bf16 or fp16, which rounds them.")
     xla_barrier: _Switch = Field(
         True, description="For xla: sync after each micro-batch. false lets the script place its own syncs."
@@ -243,7 +133,7 @@ class Config(BaseModel):
 
 def plain_key(spelling: object) -> str:
     """A key as typed, without differences of case, spacing and hyphens."""
-    return _word(spelling).replace("-", "_")
+    return values.word(spelling).replace("-", "_")
 
 
 def key_of(spelling: object) -> str | None:
@@ -263,7 +153,7 @@ def canonical(items: Iterable[tuple[Any, Any]], origin: str) -> dict[str, Any]:
         key = key_of(spelling)
         if key is None:
             raise ConfigError(f"Unknown key '{spelling}' in {origin}. {_advice_on_unknown(plain_key(spelling))}")
-        if value is None or (isinstance(value, str) and _word(value) in ("", "none", "null")):
+        if value is None or (isinstance(value, str) and values.word(value) in ("", "none", "null")):
             continue
         meaning = _validated(key, value, f"{spelling}: {value!r} in {origin}")
         earlier, earlier_meaning = seen.setdefault(key, (spelling, meaning))

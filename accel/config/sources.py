@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from accel.config.files import read_file
-from accel.config.model import BACKEND_SPELLINGS, Config, canonical, key_of, plain_key, suggest
+from accel.config.model import Config, canonical, key_of, plain_key
+from accel.config.values import BACKEND_SPELLINGS, suggest
 from accel.errors import ConfigError
 
 ENV_PREFIX = "ACCEL_"

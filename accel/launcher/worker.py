@@ -35,6 +35,7 @@ def main(folder: Path) -> None:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
         _report(error, folder, job)
+        sys.last_value = error  # as Python sets it, so that nothing waits for the other processes at exit
         sys.exit(1)
 
 

@@ -10,8 +10,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from accel.config.model import as_number, plain_key, suggest
+from accel.config.model import plain_key
 from accel.config.sources import as_mapping
+from accel.config.values import as_number, suggest
 from accel.errors import ConfigError
 from accel.optim.decay import decouple_weight_decay
 from accel.optim.groups import freeze, param_groups

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from accel.config.model import suggest
+from accel.config.values import suggest
 from accel.errors import ConfigError
 from accel.torch_private import plain_name
 

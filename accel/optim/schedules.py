@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from accel.config.model import suggest
+from accel.config.values import suggest
 from accel.errors import ConfigError
 
 

@@ -1,7 +1,7 @@
 """Runs backward, the reduction and the step for one group. Backends subclass it; the policy is in `group`."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from accel import torch_private
 from accel.peers import Peers, differ
 from accel.step import clipping
 from accel.step.fused import Stepper, scale
+from accel.step.guard import Unfinished
 from accel.step.wide import WideStepper, needs_fp32
 from accel.tensors import Scalar
 
@@ -35,6 +36,8 @@ class Pass(NamedTuple):
 
 class Engine:
     """Gradients pile up in `.grad`, and are summed over the processes once, when the window closes."""
+
+    unfinished_types: Mapping[type, type] = {Tensor: Unfinished}  # by a gradient's own class
 
     def __init__(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
         self.peers = peers

@@ -63,7 +63,7 @@ class Group:
         self.unit_weight: float | None = None
         self._peers, self._runtime, self._config, self._feed = peers, peers.runtime, peers.runtime.config, feed
         self._call = CALL if number == 1 else f"{CALL} of group {number}"
-        self._guard = Guard()
+        self._guard = Guard(self.engine.unfinished_types)
         self.engine.rewrote_gradients = lambda: self._guard.remember(self.engine.parameters)
         self.replicas = Replicas(peers, models, optimizers)
         self._reduced: _Reduced | None = None

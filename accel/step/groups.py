@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from accel.config.model import suggest
+from accel.config.values import suggest
 from accel.data import Feed
 from accel.errors import AccelError, first_few
 from accel.peers import Peers, differ

@@ -1,6 +1,6 @@
 """Notices when something other than `backward_step` has made or changed a window's gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,23 +10,31 @@ from accel import torch_private
 from accel.errors import AccelError
 
 
-class _Unfinished(Tensor):
-    """A gradient's class while its window is open. It is there only because edits through `.data` leave no trace."""
+class SharesVersion:
+    """Edits through `.data` leave no trace, unless it is this."""
 
-    __torch_function__ = torch_private.NO_TORCH_FUNCTION  # type: ignore[assignment]
+    __slots__ = ()
 
     @property
-    def data(self) -> Tensor:
+    def data(self: Any) -> Any:
         return self.detach()
 
     @data.setter
-    def data(self, value: Tensor) -> None:
+    def data(self: Any, value: Tensor) -> None:
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         torch.autograd.graph.increment_version(self)
 
 
+class Unfinished(SharesVersion, Tensor):
+    """A gradient's class while its window is open."""
+
+    __torch_function__ = torch_private.NO_TORCH_FUNCTION  # type: ignore[assignment]
+
+
 class Guard:
-    def __init__(self) -> None:
+    def __init__(self, unfinished_types: Mapping[type, type]) -> None:
+        self._unfinished = unfinished_types
+        self._finished = {unfinished: own for own, unfinished in unfinished_types.items()}
         self._seen: dict[int, tuple[Tensor, int]] = {}  # by the parameter's id
 
     def remember(self, parameters: Sequence[Tensor]) -> None:
@@ -35,13 +43,13 @@ class Guard:
             gradient: Any = parameter.grad
             if gradient is not None:
                 self._seen[id(parameter)] = (gradient, torch_private.version(gradient))
-                if type(gradient) is Tensor:
-                    gradient.__class__ = _Unfinished
+                if unfinished := self._unfinished.get(type(gradient)):
+                    gradient.__class__ = unfinished
 
     def release(self) -> None:
         for gradient, _ in self._seen.values():
-            if type(gradient) is _Unfinished:
-                gradient.__class__ = Tensor  # type: ignore[assignment]
+            if finished := self._finished.get(type(gradient)):
+                gradient.__class__ = finished
         self._seen = {}
 
     def check(self, parameters: Sequence[Tensor], call: str) -> None:

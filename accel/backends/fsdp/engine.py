@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -24,6 +24,8 @@ from accel.tensors import Scalar
 
 
 class ShardedEngine(Engine):
+    unfinished_types: Mapping[type, type] = {**Engine.unfinished_types, DTensor: by_hand.UnfinishedShard}
+
     def __init__(self, sharder: Sharder, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
         super().__init__(sharder.peers, models, optimizers)
         self._sharder, self._traffic = sharder, sharder.traffic

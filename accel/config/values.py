@@ -1,0 +1,119 @@
+"""Reads one value as people write it. Each reader raises a ValueError that says what the value must be."""
+
+import difflib
+import numbers
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, get_args
+
+from pydantic import BeforeValidator
+
+from accel.config.files import parse_yaml
+
+BACKEND_SPELLINGS = {
+    "nativeddp": "ddp",
+    "torchampddp": "ddp",
+    "nccl": "ddp",
+    "gloo": "ddp",
+    "apexddp": "apex",
+    "xladdp": "xla",
+    "tpu": "xla",
+}
+_YES, _NO = ("true", "yes", "on"), ("false", "no", "off")
+_COMPILE_OPTIONS = ("backend", "disable", "dynamic", "fullgraph", "mode", "options")
+
+
+def suggest(typed: str, choices: Sequence[str], listed: Iterable[str] | None = None) -> str:
+    """A sentence naming the choice nearest to `typed`, or if none is near, all those `listed`."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    near = difflib.get_close_matches(typed.lower(), by_lower_case, n=1, cutoff=0.5)
+    return f"Did you mean '{by_lower_case[near[0]]}'?" if near else f"Choose from {', '.join(listed or choices)}."
+
+
+def word(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def as_number(value: object) -> int | float:
+    if isinstance(value, numbers.Real | str) and not isinstance(value, bool):
+        for parse in (int, float):
+            try:
+                return parse(str(value))
+            except ValueError:
+                continue
+    raise ValueError("it must be a number, such as 4, 0.5 or 1e-4.")
+
+
+def switch(value: object) -> bool:
+    if word(value) not in (*_YES, *_NO, "0", "1"):
+        raise ValueError("it must be true or false.")
+    return word(value) in (*_YES, "1")
+
+
+def one_of(choices: Any) -> BeforeValidator:
+    def choose(value: object) -> str:
+        for choice in get_args(choices):
+            if word(value) == choice.lower():
+                return str(choice)
+        raise ValueError(f"it is not a known choice. {suggest(word(value), get_args(choices))}")
+
+    return BeforeValidator(choose)
+
+
+def backend(value: object) -> str:
+    return BACKEND_SPELLINGS.get(word(value), word(value))
+
+
+def device(value: object) -> str:
+    kind, colon, index = word(value).partition(":")
+    if kind in ("auto", "cpu", "cuda", "mps") and (not colon or (kind == "cuda" and index.isdecimal())):
+        return word(value)
+    raise ValueError("it must be auto, cpu, cuda, cuda:N or mps.")
+
+
+def precision(value: object) -> object:
+    # AUTO_CAST is a switch, and YAML reads `mixed_precision: no` as one.
+    return "mixed" if word(value) in (*_YES, "1") else "fp32" if word(value) in (*_NO, "0") else value
+
+
+def loss_scale(value: object) -> object:
+    if word(value) == "dynamic":
+        return "dynamic"
+    try:
+        if 0 < as_number(value) < float("inf"):
+            return as_number(value)
+    except ValueError:
+        pass
+    raise ValueError("it must be 'dynamic' or a number above 0.")
+
+
+def limit(value: object) -> object:
+    return None if word(value) in _NO or as_number(value) <= 0 else as_number(value)
+
+
+def class_names(value: object) -> tuple[str, ...]:
+    listed = value if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+    texts: list[Any] = [each.__name__ if isinstance(each, type) else each for each in listed]
+    if all(isinstance(text, str) for text in texts):
+        names = [name.rpartition(".")[2] for text in texts for name in re.findall(r"[^\s,\[\]'\"]+", text)]
+        if all(name.isidentifier() for name in names):
+            return tuple(sorted(set(names)))
+    raise ValueError("it must be a list of class names, such as [EncoderLayer, DecoderLayer].")
+
+
+def none_if_off(value: object) -> object:
+    return None if word(value) in _NO else value
+
+
+def compile_options(value: object) -> object:
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = parse_yaml(value)
+    if not isinstance(value, Mapping):
+        try:
+            return switch(value)
+        except ValueError:
+            raise ValueError("it must be true, false or a mapping such as {mode: max-autotune}.") from None
+    options = {word(key): dict(item) if isinstance(item, Mapping) else item for key, item in value.items()}
+    for key in options.keys() - set(_COMPILE_OPTIONS):
+        raise ValueError(f"torch.compile has no option '{key}'. {suggest(key, _COMPILE_OPTIONS)}")
+    return options or True
