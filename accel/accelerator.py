@@ -325,6 +325,8 @@ class Accelerator(ABC):
         precision = f"precision {self._precision.name}" + f" (opt_level {config.opt_level})" * bool(config.opt_level)
         parts = [f"backend {self.backend}", processes, *self._runtime.describe(), precision]
         keys = "" if picked is None else f"; keys read from the script's settings: {', '.join(picked) or 'none'}"
+        if self._settings.passed_over:
+            keys += f"; not read, being other spellings: {', '.join(self._settings.passed_over)}"
         return f"accel: {', '.join(parts)}{keys}"
 
     def _log(self, line: str) -> None:

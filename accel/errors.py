@@ -1,5 +1,8 @@
-"""The errors that accel raises."""
+"""The errors and warnings that accel gives."""
 
+import inspect
+import traceback
+import warnings
 from collections.abc import Sequence
 
 
@@ -13,6 +16,14 @@ class ConfigError(AccelError):
 
 class BackendUnavailableError(AccelError):
     """The backend or device that was named cannot run here."""
+
+
+def warn(message: str) -> None:
+    """Points at the script's own line, however deep in accel or torch this is."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
+    outside = (level for level, package in enumerate(packages, 1) if package not in ("accel", "torch", "contextlib"))
+    warnings.warn(message, stacklevel=next(outside, 2))
 
 
 def first_few(names: Sequence[str]) -> str:

@@ -115,3 +115,7 @@ def local_part(shard: Any) -> Tensor:
     """A DTensor's `to_local()` without autograd, and so much faster."""
     part: Tensor = shard._local_tensor
     return part
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)

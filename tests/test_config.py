@@ -181,3 +181,9 @@ assert state() == before
 assert not {"apex", "torch_xla", "torch._dynamo"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_the_start_line_names_spellings_that_were_passed_over(caplog):
+    with caplog.at_level("INFO", "accel"):
+        accel.get_accelerator({"backend": "cpu", "grad_clip": 1.0, "epochs": 3}, strict=False).close()
+    assert caplog.messages[-1].endswith("settings: backend; not read, being other spellings: grad_clip")

@@ -65,6 +65,11 @@ def names(tmp_path, monkeypatch):
             "generator_step": lambda models, batch: models["critic"](models["generator"](batch[0])).mean(),
             "batch": {"input_ids": torch.ones(2, 6), "labels": torch.ones(2, 6)},
             "cfg": "cpu",
+            "best_accuracy": 0,
+            "tokens": torch.arange(100),
+            "context": 4,
+            "updates": 3,
+            "global_batch_size": 16,
             "epochs": 2,
             "Net": mlp,
             "dataset": samples(24),
@@ -80,8 +85,9 @@ def test_python(names, code):
     if not re.search(r"set_up\(|Runner\(", code):  # it goes on from an earlier snippet
         acc.set_up(model, names["optimizer"])
         acc.save("runs/first", name="best")
-        names["loader"] = acc.set_up_loader(names["loader"])
-        names["val_loader"] = acc.set_up_loader(names["val_loader"], train=False)
+        if "set_up_loader" not in code:
+            names["loader"] = acc.set_up_loader(names["loader"])
+            names["val_loader"] = acc.set_up_loader(names["val_loader"], train=False)
         names["loss"] = model(torch.ones(6)).mean()
     before = [parameter.clone() for parameter in model.parameters()]
     exec(code, names)

@@ -275,7 +275,7 @@ def test_editing_unfinished_shards(make, edit):
     acc, model = make(), nn.Linear(6, 4)
     acc.set_up(model, adamw(model))
     acc.backward_step(model(torch.ones(6)).sum())
-    assert model.weight.grad.data.norm().full_tensor().item() == near(2 * 24**0.5)  # reading is no edit
+    assert model.weight.grad.data.norm().item() == near(2 * 24**0.5)  # reading is no edit
     {
         "clip_grad_norm_": lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
         "through .data": lambda: model.weight.grad.data.clamp_(-0.1, 0.1),
@@ -291,7 +291,7 @@ def test_a_change_on_one_process_alone_is_reported(make):
     acc.set_up(model, adamw(model))
     acc.broadcast(model)
     with pytest.raises(AccelError, match=r"reduce\(sum\) got a shard"):
-        acc.reduce({"norm": model.head.weight.norm()}, "sum")
+        acc.reduce({"weight": model.head.weight}, "sum")
     if acc.is_main:
         model.head.load_state_dict(nn.Linear(7, 3).state_dict())
     for call in (acc.broadcast, acc.state_dict):

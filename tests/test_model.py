@@ -280,3 +280,13 @@ def test_a_cast_during_training_never_stops_it_in_silence(make):
         else:
             feed(acc, model, 1, 1, 1, 1)
             assert model.w.item() == near(-3)
+
+
+@on(1)
+def test_torchs_transformer_evaluates_in_mixed_precision(make):
+    plain = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2).eval()
+    model, _, _ = make(precision="bf16").set_up(copy.deepcopy(plain))
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
+    with torch.no_grad():
+        ours, theirs = (each(x, src_key_padding_mask=padding)[~padding] for each in (model, plain))
+    torch.testing.assert_close(ours, theirs, atol=0.1, rtol=0)

@@ -1,6 +1,7 @@
 """`activation_checkpointing`. A conformance scenario holds every backend to the same result with it."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -52,6 +53,36 @@ def test_a_buffer_that_the_forward_reads_and_writes(make):
     acc.backward_step(model(torch.ones(6)).sum())
     acc.optimizer_step()
     assert gap(model, plain) < 1e-6
+
+
+class Moody(nn.Module):
+    """Its result depends on Python's draws, its own attributes and a list that it adds to."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.calls = nn.Linear(6, 6), 0
+
+    def forward(self, features):
+        self.calls += 1
+        features.append((self.layer(sum(features)) * random.random() * self.calls * (1 + self.training)).tanh())
+        return features
+
+
+@on(1, 2, backends=["cpu", "fsdp"])
+def test_the_second_run_sees_what_the_first_saw(make):
+    def trained(recomputes):
+        acc = make(seed=0, activation_checkpointing=recomputes)
+        model = nn.Sequential(Moody(), Moody())
+        acc.set_up(model, torch.optim.SGD(model.parameters(), lr=1))
+        loss = model([torch.ones(6)])[-1].sum()
+        model.eval().requires_grad_(False)
+        loss = loss + model([loss.expand(6)])[-1].sum()
+        model.requires_grad_(True)
+        acc.backward_step(loss)
+        acc.optimizer_step()
+        return acc.state_dict(model) | {"after": torch.tensor([model[0].calls, model[0].training, random.random()])}
+
+    assert gap(trained(True), trained(False)) < 1e-6
 
 
 @on(1, backends=["cpu"])

@@ -213,3 +213,29 @@ def test_the_xvlm_loop_with_its_upper_case_config(make, level, clip, tolerance):
 def test_a_backend_class_is_built_from_a_config_and_a_logger():
     with accel.NativeDDPAccelerator({"RNG_SEED": 3, "device": "cpu"}, logger=None) as acc:
         assert (acc.backend, acc.config.seed, torch.initial_seed()) == ("ddp", 3, 3)
+
+
+@pytest.mark.parametrize("order", ["alternating", "with the critic frozen", "all backward passes first"])
+@on(1, backends=["cpu"])
+def test_a_gan_whose_result_depends_on_accumulation_draws_a_warning(make, order):
+    acc = make(accumulation_steps=2)
+    (critic, first), (generator, second) = toy(acc), toy(acc)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            acc.backward_step(critic.requires_grad_(True)(1), first)
+            if order != "all backward passes first":
+                first.step()
+            acc.backward_step(critic.requires_grad_(order != "with the critic frozen")(generator(1)), second)
+            first.step()
+            second.step()
+    found = [(each.filename, "depends on accumulation_steps" in str(each.message)) for each in caught]
+    assert found == [(__file__, True)] * (order != "all backward passes first")
+
+
+@on(2, backends=["cpu"])
+def test_a_training_forward_on_one_process_under_sync_batchnorm(make):
+    acc = make(sync_batchnorm=True)
+    model, _, _ = acc.set_up(nn.BatchNorm1d(2))
+    with pytest.raises(AccelError, match=r"under torch\.no_grad\(\)"):
+        model(torch.ones(3, 2)) if acc.is_main else acc.barrier()

@@ -233,3 +233,8 @@ def test_metrics_read_nothing_from_the_device_between_reports(make):
     next(model.parameters()).cpu()  # so that the counter exists
     runner.fit(DataLoader(samples(32), batch_size=4), epochs=1)
     assert [later > earlier for earlier, later in itertools.pairwise(reads)] == [0, 0, 1, 0, 0, 0, 1]
+
+
+def test_the_start_line_appears_and_logging_is_left_as_found():
+    code = "import logging, accel; accel.get_accelerator('xla'); assert not logging.root.handlers"
+    assert "accel: backend xla, 1 process" in run(sys.executable, "-c", code)[1]

@@ -26,6 +26,10 @@ from accel.ranks import Ranks
 
 SLOT_BYTES = 2 * 2**20  # for each process; small enough to stay in cache between the copy and the sum
 _SPIN_SECONDS = 0.0005
+_ADVICE = (
+    "With sync_batchnorm, every process must make each training forward: "
+    "put one that only some make, to draw samples say, under torch.no_grad()."
+)
 _CALL = "get_accelerator()"
 _LENGTH = struct.Struct("!Q")
 
@@ -83,7 +87,7 @@ class OneHostLink(Link):
 
     def _barrier(self, length: int) -> None:
         if len(set(self._exchange(b"s", _LENGTH.pack(length), self._timeout))) > 1:
-            raise dist.DistError("The processes are summing tensors of different sizes.")
+            raise dist.DistError(f"The processes are summing tensors of different sizes. {_ADVICE}")
 
     def _exchange(self, kind: bytes, message: bytes, timeout: float) -> list[bytes]:
         deadline = time.monotonic() + timeout
@@ -104,7 +108,7 @@ class OneHostLink(Link):
                 raise dist.DistError("Timed out" if isinstance(error, TimeoutError) else "Connection closed") from error
             raise
         if any(each[:1] != kind for each in messages):
-            raise dist.DistError("Some processes are summing tensors, while others are in another call.")
+            raise dist.DistError(f"Some processes are summing tensors, while others are in another call. {_ADVICE}")
         return [each[1:] for each in messages]
 
     def _connect(self, timeout: float) -> bool:

@@ -5,7 +5,6 @@ import functools
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +14,7 @@ from torch import nn
 from accel.checkpoint import codec, format, store, transfer, weights
 from accel.checkpoint.format import STATE_TENSORS, Content, DamagedError
 from accel.checkpoint.state import Run
-from accel.errors import AccelError
+from accel.errors import AccelError, warn
 from accel.tensors import copy_to_cpu
 
 T = TypeVar("T")
@@ -156,7 +155,7 @@ class Checkpointer:
             fault = peers.meet(call, outcome if isinstance(outcome, str) else None)[reader]
             if fault is None:
                 for each in faults if peers.rank == 0 else ():
-                    warnings.warn(f"Passing over a damaged checkpoint, {each}.", stacklevel=4)
+                    warn(f"Passing over a damaged checkpoint, {each}.")
                 content: Any = transfer.outline(peers, call, outcome, reader)
                 return entry, content, reader
             faults[f"{entry.path}: {fault}"] = None

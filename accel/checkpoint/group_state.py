@@ -1,13 +1,12 @@
 """One group's counters, optimizers and schedulers, taken out and put back."""
 
 import itertools
-import warnings
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from accel.errors import AccelError, first_few
+from accel.errors import AccelError, first_few, warn
 from accel.step.group import Group
 from accel.step.replicas import named_parameters
 from accel.torch_private import plain_name
@@ -77,10 +76,9 @@ def restore_group(group: Group, saved: dict[str, Any], same_layout: bool) -> Non
     for name, parameter in changed.items():
         parameter.requires_grad_(name not in frozen)
     if changed:
-        warnings.warn(
+        warn(
             f"load() has frozen or unfrozen {first_few(list(changed))}, as in the checkpoint. "
-            "To train other parameters from here on, change them after load().",
-            stacklevel=5,
+            "To train other parameters from here on, change them after load()."
         )
     group.loss_scale.restore(**saved["loss_scale"])
     for optimizer, names, theirs in zip(group.optimizers, _parameter_names(group), saved["optimizers"], strict=True):

@@ -1,7 +1,6 @@
 """Everything that a run is, taken out of its objects and put back."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,7 +19,7 @@ from accel.checkpoint.group_state import (
 )
 from accel.checkpoint.tensor_file import is_storable
 from accel.data import Feed
-from accel.errors import AccelError
+from accel.errors import AccelError, warn
 from accel.peers import Peers
 from accel.randomness import Randomness
 from accel.step import Groups
@@ -39,10 +38,9 @@ class Run:
         """The part that differs between processes."""
         starts = [group.window.start for group in self.groups.groups if group.window.is_open]
         if starts:
-            warnings.warn(
+            warn(
                 "save() was called inside a window. Its gradients are not saved, so a resume repeats its batches. "
-                "Save when optimizer_step() returns true, or flush() first.",
-                stacklevel=5,
+                "Save when optimizer_step() returns true, or flush() first."
             )
             positions = min(starts, key=lambda start: [(each.epoch, each.batches) for each in start.values()])
         else:  # a batch that has been fetched but not trained on is still to come
@@ -140,7 +138,7 @@ class Run:
     def _restore_registered(self, saved: dict[str, Any]) -> None:
         for name in sorted(saved.keys() ^ self.registered.keys()):
             fault = "is in the checkpoint but not registered" if name in saved else "is not in the checkpoint"
-            warnings.warn(f"'{name}' {fault}, so it is not restored. Call register() before load().", stacklevel=5)
+            warn(f"'{name}' {fault}, so it is not restored. Call register() before load().")
         for name in [name for name in self.registered if name in saved]:
             self.registered[name].load_state_dict(saved[name])
 

@@ -5,7 +5,6 @@ import dataclasses
 import difflib
 import os
 import types
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 from accel.config.files import read_file
 from accel.config.model import Config, canonical, key_of, plain_key
 from accel.config.values import BACKEND_SPELLINGS, suggest
-from accel.errors import ConfigError
+from accel.errors import ConfigError, warn
 
 ENV_PREFIX = "ACCEL_"
 ENV_FILE = "ACCEL_CONFIG"
@@ -22,12 +21,14 @@ ENV_FILE = "ACCEL_CONFIG"
 class Settings(NamedTuple):
     config: Config
     picked: tuple[str, ...] | None  # the keys taken from a script's whole settings, for the start line
+    passed_over: tuple[str, ...] = ()  # other spellings of keys, in those settings
 
 
 class _Layer(NamedTuple):
     origin: str
     values: dict[str, Any]
     picked: bool = False
+    passed_over: tuple[str, ...] = ()
 
 
 def read_settings(
@@ -49,7 +50,8 @@ def read_settings(
         advice = suggest(config.backend, [*backends, *BACKEND_SPELLINGS], listed=backends)
         raise ConfigError(f"backend: '{config.backend}' in {origin} is not a known backend. {advice}")
     picked = [layer for layer in layers if layer.picked]
-    return Settings(config, tuple({key: None for layer in picked for key in layer.values}) if picked else None)
+    keys = tuple({key: None for layer in picked for key in layer.values}) if picked else None
+    return Settings(config, keys, tuple(key for layer in picked for key in layer.passed_over))
 
 
 def _read(cfg: object, strict: bool) -> _Layer:
@@ -73,7 +75,8 @@ def _read(cfg: object, strict: bool) -> _Layer:
     else:
         keys = list(mapping)
     picked = not strict or (section is None and isinstance(cfg, argparse.Namespace))
-    return _Layer(origin, canonical(((key, _value(mapping, key, origin)) for key in keys), origin), picked)
+    values = canonical(((key, _value(mapping, key, origin)) for key in keys), origin)
+    return _Layer(origin, values, picked, tuple(str(key) for key in mapping if key not in keys and key_of(key)))
 
 
 def as_mapping(cfg: object) -> Mapping[Any, Any] | None:
@@ -115,6 +118,6 @@ def _environment(environ: Mapping[str, str], strict: bool) -> Iterator[_Layer]:
         if key_of(key) or difflib.get_close_matches(key.lower(), Config.model_fields, cutoff=0.7):
             variables.append((key, environ[name]))
         else:  # not even a typo: it may belong to another program
-            warnings.warn(f"The variable {name} is no config key of accel's, so it is ignored.", stacklevel=2)
+            warn(f"The variable {name} is no config key of accel's, so it is ignored.")
     origin = f"the {ENV_PREFIX}* environment variables"
     yield _Layer(origin, canonical(variables, origin))

@@ -1,12 +1,11 @@
 """What the training step knows about the data."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from accel.config import Config
 from accel.data.position import Cursors
-from accel.errors import AccelError, ConfigError
+from accel.errors import AccelError, ConfigError, warn
 
 
 @dataclass
@@ -92,9 +91,8 @@ class Feed:
             )
         if self._has_run_out:
             self._has_run_out = False
-            warnings.warn(
+            warn(
                 "backward_step() came after the training loader had run out, so this batch's size, and whether it is a "
                 "filler, are unknown. In place of itertools.cycle(loader), loop over the loader again and again. "
-                "If the script fetches ahead, stop that, or pass drives=False and weight=.",
-                stacklevel=4,
+                "If the script fetches ahead, stop that, or pass drives=False and weight=."
             )

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from accel.data.indexed import IndexedSource, is_indexed, is_replaceable
 from accel.data.position import Position
 from accel.data.source import ENDED, loader_samplers
 from accel.data.streams import StreamSource
-from accel.errors import AccelError
+from accel.errors import AccelError, warn
 from accel.peers import Peers, by_rank, differ
 from accel.randomness import Randomness, derive
 from accel.runtime import Runtime
@@ -191,10 +190,9 @@ class Loader:
             yield batch.data
             if batch.is_filler and not self._drives and not self._fillers_known:
                 self._fillers_known = True
-                warnings.warn(
+                warn(
                     "A loader with drives=False gave a filler, a repeated batch, and it counted as data. "
-                    "Give that batch's loss a weight of 0 when loader.is_filler.",
-                    stacklevel=2,
+                    "Give that batch's loss a weight of 0 when loader.is_filler."
                 )
             if cursor.resumes:  # a load inside the loop, to roll back
                 yield from self

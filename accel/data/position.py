@@ -2,12 +2,11 @@
 
 import dataclasses
 import itertools
-import warnings
 import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from accel.errors import AccelError
+from accel.errors import AccelError, warn
 
 
 @dataclass(frozen=True)
@@ -51,10 +50,9 @@ class Cursor:
         if position.done or not position.batches:
             return position if then.shards == now.shards else dataclasses.replace(position, stream=None)
         if then.shards != now.shards:
-            warnings.warn(
+            warn(
                 f"The data was split by its own loader over {then.shards} processes, and now over {now.shards}, "
-                f"so epoch {position.epoch} starts again from its beginning.",
-                stacklevel=2,
+                f"so epoch {position.epoch} starts again from its beginning."
             )
             return Position(position.epoch)
         if then.batch_size == now.batch_size:

@@ -1,12 +1,11 @@
 """The small hooks."""
 
 import os
-import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from accel.errors import AccelError
+from accel.errors import AccelError, warn
 from accel.runner.hook import Hook, positive
 from accel.runner.measures import Best
 
@@ -80,9 +79,7 @@ class Profiler(Hook):
 
     def on_fit_end(self, runner: "Runner") -> None:
         if self._profile is not None and self._profile.step_num <= self._lead:
-            warnings.warn(
-                "The run ended before the profiler's active updates. Lower its wait and warmup.", stacklevel=2
-            )
+            warn("The run ended before the profiler's active updates. Lower its wait and warmup.")
 
     def close(self) -> None:
         if self._profile is not None:

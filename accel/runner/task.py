@@ -1,6 +1,5 @@
 """One key's optimizer, scheduler and `step`, and what the runner's arguments become."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from accel.accelerator import Accelerator
-from accel.errors import AccelError
+from accel.errors import AccelError, warn
 from accel.runner.measures import Outputs
 from accel.step import Step
 from accel.tensors import Scalar
@@ -61,7 +60,7 @@ class Task:
         advice = "Return the loss, or a mapping with it under 'loss'."
         if self.batches_without_loss >= acc.config.max_skipped_steps:
             raise AccelError(f"{who} returned no loss {self.batches_without_loss} times in a row. {advice}")
-        warnings.warn(f"{who} returned no loss, so this batch trains nothing. {advice}", stacklevel=2)
+        warn(f"{who} returned no loss, so this batch trains nothing. {advice}")
 
 
 def set_up_tasks(acc: Accelerator, model: Any, optimizer: Any, scheduler: Any, step: Any) -> list[Task]:

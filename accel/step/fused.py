@@ -36,10 +36,14 @@ class Stepper:
         """Whether the fused kernel would give the plain one's result for the gradients at hand."""
         optimizer = self.optimizer
         if not self._may_fuse or torch_private.has_step_hooks(optimizer):  # a hook would see unscaled gradients
+            self._state_seen = None
             return False
         if optimizer.state is not self._state_seen:  # load_state_dict makes a new one
             self._state_seen, self._state_fits = optimizer.state, self._adopt_state()
-        return self._state_fits and all(map(self._group_fits, optimizer.param_groups))
+        fits = self._state_fits and all(map(self._group_fits, optimizer.param_groups))
+        if not fits:  # a plain step may start a state that counts on the CPU
+            self._state_seen = None
+        return fits
 
     def step_folded(self, factor: Scalar) -> None:
         """Steps as if the gradients had been multiplied by `factor`."""

@@ -1,7 +1,6 @@
 """The policy of a training step, for the models and optimizers of one call to `set_up`."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel.data import Feed
-from accel.errors import AccelError
+from accel.errors import AccelError, warn
 from accel.peers import Peers
 from accel.step import totals
 from accel.step.backward import Shield, checked_loss, checked_weight, copied_out, zeroed_unless
@@ -89,7 +88,8 @@ class Group:
         with ExitStack() as stack:
             shield = stack.enter_context(Shield(others))
             if weightless or isinstance(weight, Tensor):
-                stack.enter_context(zeroed_unless(counts, self.engine.parameters))
+                whole = [each for each in self.engine.parameters if not self._runtime.is_shard(each)]
+                stack.enter_context(zeroed_unless(counts, whole))  # shards are their engine's to see to
             if self._runtime.replays_graphs:
                 stack.enter_context(copied_out(self.engine.parameters))
             scaled = loss if not isinstance(multiplier, Tensor) and multiplier == 1 else loss * multiplier
@@ -120,10 +120,10 @@ class Group:
         if self._reduced is None:
             self._check_micro_batch(CALL)
             if self.window.calls == self._feed.accumulation_steps > 1:
-                warnings.warn(
+                warn(
                     f"backward_step() ran {self.window.calls} times in one micro-batch, which is accumulation_steps. "
-                    "Either call optimizer_step() after each, or leave accumulation_steps at 1.",
-                    stacklevel=3,
+                    "If that is the script's own accumulation, call optimizer_step() after each, or leave "
+                    "accumulation_steps at 1. If they are several losses of one batch, all is well."
                 )
             if not self._is_closing():
                 self.window.end_micro_batch()

@@ -1,7 +1,6 @@
 """Everything that has been set up: checks and places what `set_up` is given, and keeps the groups apart."""
 
 import inspect
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch.optim import Optimizer
 
 from accel.config.values import suggest
 from accel.data import Feed
-from accel.errors import AccelError, first_few
+from accel.errors import AccelError, first_few, warn
 from accel.peers import Peers, differ
 from accel.step import intercept
 from accel.step.batchnorm import take_over_batch_norms
@@ -33,6 +32,7 @@ class Groups:
         self._outsiders: dict[Group, list[Tensor]] = {}  # by group, the known parameters that are not its own
         self._sharing: dict[Group, list[Group]] = {}  # by group, those that have a parameter in common with it
         self._in_no_optimizer: dict[Tensor, str] = {}  # of the models that have one, with their names
+        self._indices_at_opening: dict[Group, dict[Group, int]] = {}  # by group, everyone's as its window opened
         self._frozen: list[Tensor] = []  # of the models that have no optimizer
 
     def add(self, models: Sequence[Any], optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
@@ -101,18 +101,32 @@ class Groups:
                     "Two groups share a parameter, and both have a window open, so their gradients would mix. "
                     "Pass both optimizers to one set_up() as a list, or finish each update before the next begins."
                 )
+        if not group.window.is_open:
+            self._indices_at_opening[group] = {other: other.index for other in self.groups}
         if dropped := group.backward(loss, weight, self._outsiders[group], retain_graph):
             self._review_dropped(group, dropped)
+        if group.window.micro_batches:
+            self._review_other_updates(group, dropped)
+
+    def _review_other_updates(self, group: Group, reached: list[Tensor]) -> None:
+        for other, index in self._indices_at_opening[group].items():
+            theirs = other.engine.parameters
+            # A loss may pass through frozen parameters unseen.
+            if other.index != index and not (set(reached).isdisjoint(theirs) and any(p.requires_grad for p in theirs)):
+                warn(
+                    "Another group was updated inside this one's window, so its micro-batches saw different weights, "
+                    "and the run depends on accumulation_steps. For the same run on any split, make every group's "
+                    "backward_step() before any optimizer_step(), or do not accumulate."
+                )
 
     def _review_dropped(self, group: Group, dropped: list[Tensor]) -> None:
         if self._in_no_optimizer and (
             names := [self._in_no_optimizer[p] for p in dropped if p in self._in_no_optimizer]
         ):
             self._in_no_optimizer = {}
-            warnings.warn(
+            warn(
                 f"{first_few(names)} got gradients, but no optimizer that was set up "
-                "holds them, so they will not train. Pass their optimizer to set_up() too, or freeze them.",
-                stacklevel=4,
+                "holds them, so they will not train. Pass their optimizer to set_up() too, or freeze them."
             )
         if not group.engine.has_gradients() and not set(dropped) <= set(named_parameters(group.models, ()).values()):
             raise AccelError(
@@ -152,10 +166,9 @@ class Groups:
         names = self._peers.runtime.config.fsdp_blocks
         classes = sorted({type(module).__name__ for model in models for module in model.modules()}) if names else []
         if classes and set(names).isdisjoint(classes):  # no error, since the names may be meant for another model
-            warnings.warn(
+            warn(
                 f"fsdp_blocks names no class in {type(models[0]).__name__}, so accel picks that model's blocks itself. "
-                + suggest(names[0], classes),
-                stacklevel=4,
+                + suggest(names[0], classes)
             )
 
     def _check(self, models: Sequence[Any], optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:

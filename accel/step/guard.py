@@ -10,25 +10,19 @@ from accel import torch_private
 from accel.errors import AccelError
 
 
-class SharesVersion:
-    """Edits through `.data` leave no trace, unless it is this."""
+class Unfinished(Tensor):
+    """A gradient's class while its window is open. It is there only because edits through `.data` leave no trace."""
 
-    __slots__ = ()
+    __torch_function__ = torch_private.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     @property
-    def data(self: Any) -> Any:
+    def data(self) -> Tensor:
         return self.detach()
 
     @data.setter
-    def data(self: Any, value: Tensor) -> None:
+    def data(self, value: Tensor) -> None:
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         torch.autograd.graph.increment_version(self)
-
-
-class Unfinished(SharesVersion, Tensor):
-    """A gradient's class while its window is open."""
-
-    __torch_function__ = torch_private.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
 
 class Guard:

@@ -2,7 +2,6 @@
 
 import gc
 import types
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from accel import torch_private
-from accel.errors import AccelError
+from accel.errors import AccelError, warn
 from accel.stand_in import StandIn
 
 
@@ -186,10 +185,9 @@ class _SchedulerStep(StandIn):
         """A save between optimizer_step() and a per-update scheduler.step() has cut that step off: it is made now."""
         self._advanced_at, self._streak, index = advanced_at, streak, self.interceptor.owner.index
         if advanced_at == index - 1 and streak >= max(1, min(2, advanced_at)):
-            warnings.warn(
+            warn(
                 "This checkpoint was saved between optimizer_step() and scheduler.step(), so load() makes that step. "
-                "Save after scheduler.step() to leave no doubt.",
-                stacklevel=6,
+                "Save after scheduler.step() to leave no doubt."
             )
             self()
 

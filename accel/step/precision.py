@@ -1,7 +1,7 @@
 """What each precision means, and fp16's loss scale."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -41,7 +41,8 @@ class Precision:
         if self.casts_weights:
             lowered = {name: self._lower(value) for name, value in kwargs.items()}
             return map_tensors(_to_fp32, forward(*map(self._lower, args), **lowered))
-        with self.autocast():
+        misses_autocast = self._device_type != "cuda" and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        with self.autocast(), _without_attention_fast_path() if misses_autocast else nullcontext():
             output = forward(*args, **kwargs)
         return map_tensors(_to_fp32, output)
 
@@ -53,6 +54,17 @@ class Precision:
 
     def _is_wide(self, tensor: Tensor) -> bool:
         return tensor.is_floating_point() and tensor.dtype != self.dtype
+
+
+@contextmanager
+def _without_attention_fast_path() -> Iterator[None]:
+    """That of nn.TransformerEncoder steps aside only for CUDA's autocast, and fails under any other."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 def _to_fp32(tensor: Tensor) -> Tensor:

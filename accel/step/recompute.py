@@ -1,28 +1,30 @@
 """Activation checkpointing: a block keeps only its inputs, and runs its forward again during backward."""
 
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import copy
+import random
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 
 from accel import torch_private
 from accel.blocks import find_blocks
+from accel.errors import warn
 from accel.runtime import Runtime
 from accel.stand_in import StandIn
 
-_Buffers = dict[tuple[nn.Module, str], Tensor]
+_Values = dict[tuple[nn.Module, str], Any]  # attributes and buffers
 
 
 def recompute_blocks(models: Sequence[nn.Module], runtime: Runtime) -> None:
     # transformers' blocks write to a cache, which only the model's own switch turns off.
     modules: list[Any] = [module for model in models for module in model.modules()]
-    owners = [module for module in modules if getattr(module, "supports_gradient_checkpointing", False)]
-    owners = [owner for owner in owners if hasattr(owner, "gradient_checkpointing_enable")]
+    switches = {module: _own_switch(module) for module in modules}
+    owners = [module for module, switch in switches.items() if switch is not None]
     for owner in owners:
-        owner.gradient_checkpointing_enable({"use_reentrant": False})
+        switches[owner]({"use_reentrant": False})
     taken = {module for owner in owners for module in owner.modules()}
     found = (each for model in models for each in find_blocks(model, runtime.config.fsdp_blocks))
     # A single layer keeps only its input as it is.
@@ -31,11 +33,18 @@ def recompute_blocks(models: Sequence[nn.Module], runtime: Runtime) -> None:
         if taken.isdisjoint(block.modules()):
             block.forward = _Recomputed(block, runtime)
     if models and not (blocks or owners):
-        warnings.warn(
+        warn(
             f"activation_checkpointing finds no repeated blocks in {type(models[0]).__name__}, so it saves no memory "
-            "there. Name their classes in fsdp_blocks.",
-            stacklevel=4,
+            "there. Name their classes in fsdp_blocks."
         )
+
+
+def _own_switch(module: nn.Module) -> Any:
+    if not any(getattr(module, f"supports_{kind}_checkpointing", False) for kind in ("activation", "gradient")):
+        return None
+    return getattr(module, "activation_checkpointing_enable", None) or getattr(
+        module, "gradient_checkpointing_enable", None
+    )
 
 
 class _Recomputed(StandIn):
@@ -58,25 +67,38 @@ class _Recomputed(StandIn):
 
 
 class _Repeatable:
-    """A forward whose second run sees the buffers that the first saw, and leaves no trace in them."""
+    """A forward whose second run sees what the first saw, and leaves no trace. torch winds back only its generators."""
 
     def __init__(self, block: nn.Module, forward: Callable[..., Any]) -> None:
         self._block, self._forward = block, forward
-        self._overwritten: _Buffers | None = None
+        self._has_run = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._overwritten is not None:
-            with _standing_in({place: value.clone() for place, value in self._overwritten.items()}):
-                return self._forward(*args, **kwargs)
+        run = self._again if self._has_run else self._first
+        self._has_run = True
+        return run(args, kwargs)
+
+    def _first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        modules = list(self._block.modules())
+        self._draws = random.getstate(), numpy.random.get_state()
+        given = [*enumerate(args), *kwargs.items()]
+        self._containers = {key: copy.copy(value) for key, value in given if isinstance(value, list | dict)}
+        self._attributes: _Values = {
+            (module, name): value
+            for module in modules
+            for name, value in vars(module).items()
+            if value is None or isinstance(value, int | float | str | Tensor)
+        }
+        self._trained = [parameter.requires_grad for parameter in self._block.parameters()]
         before = {
             (module, name): (buffer, torch_private.version(buffer), buffer.clone())
-            for module in self._block.modules()
+            for module in modules
             for name, buffer in module.named_buffers(recurse=False)
         }
         output = self._forward(*args, **kwargs)
         self._overwritten = {
-            place: copy
-            for place, (buffer, version, copy) in before.items()
+            place: earlier
+            for place, (buffer, version, earlier) in before.items()
             # BatchNorm's kernel writes without counting it.
             if isinstance(place[0], torch_private.RunningNorm)
             or getattr(*place) is not buffer
@@ -84,14 +106,32 @@ class _Repeatable:
         }
         return output
 
+    def _again(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        containers = {key: copy.copy(value) for key, value in self._containers.items()}
+        changed = {place: value for place, value in self._attributes.items() if getattr(*place, None) is not value}
+        earlier = changed | {place: value.clone() for place, value in self._overwritten.items()}
+        own = {place: getattr(*place, None) for place in (*self._attributes, *earlier)}
+        draws = random.getstate(), numpy.random.get_state()
+        # A GAN may have frozen or unfrozen them since.
+        pairs = zip(self._block.parameters(), self._trained, strict=True)
+        switched = [parameter for parameter, was_trained in pairs if parameter.requires_grad != was_trained]
+        try:
+            _switch(switched)
+            _put(earlier, self._draws)
+            named = {name: containers.get(name, value) for name, value in kwargs.items()}
+            return self._forward(*(containers.get(place, value) for place, value in enumerate(args)), **named)
+        finally:
+            _switch(switched)
+            _put({place: value for place, value in own.items() if getattr(*place, None) is not value}, draws)
 
-@contextmanager
-def _standing_in(buffers: _Buffers) -> Iterator[None]:
-    own = {place: getattr(*place) for place in buffers}
-    try:
-        for place, buffer in buffers.items():
-            setattr(*place, buffer)
-        yield
-    finally:
-        for place, buffer in own.items():
-            setattr(*place, buffer)
+
+def _switch(parameters: Sequence[Tensor]) -> None:
+    for parameter in parameters:
+        parameter.requires_grad_(not parameter.requires_grad)
+
+
+def _put(values: _Values, draws: tuple[Any, Any]) -> None:
+    for place, value in values.items():
+        setattr(*place, value)
+    random.setstate(draws[0])
+    numpy.random.set_state(draws[1])

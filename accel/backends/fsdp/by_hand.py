@@ -1,20 +1,15 @@
 """What a script does with sharded state by hand: loading a whole one works, and saving or copying is refused."""
 
 import functools
-import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from accel import torch_private
 from accel.errors import AccelError
 from accel.stand_in import StandIn
-from accel.step.guard import SharesVersion
-from accel.tensors import leaves
 
 Cut = Callable[[Tensor], Tensor]
 
@@ -42,25 +37,6 @@ def guard_module(module: nn.Module, cut: Cut) -> None:
 def guard_optimizer(optimizer: Optimizer, cut: Cut) -> None:
     vars(optimizer)["state_dict"] = RefusedState(optimizer.state_dict)
     optimizer.register_load_state_dict_pre_hook(functools.partial(_cut_state, cut))
-
-
-class UnfinishedShard(SharesVersion, DTensor):
-    """A sharded gradient's class while its window is open. `foreach` ops, as in clipping, would leave no trace."""
-
-    __slots__ = ()
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if re.fullmatch(r"_foreach_\w+_", getattr(func, "__name__", "")):
-            torch.autograd.graph.increment_version(args[0])
-        unfinished: list[Any] = [each for each in leaves((args, kwargs)) if type(each) is cls]
-        for each in unfinished:
-            each.__class__ = DTensor  # its dispatch takes no subclass
-        try:
-            return torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs or {})
-        finally:
-            for each in unfinished:
-                each.__class__ = cls
 
 
 class RefusedState(StandIn):

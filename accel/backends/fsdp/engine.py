@@ -13,6 +13,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
 from accel.backends.fsdp import by_hand
+from accel.backends.fsdp.exposed import Exposed, expose
 from accel.backends.fsdp.sharder import Sharder
 from accel.backends.fsdp.shards import as_shard, local
 from accel.backends.fsdp.traffic import BACKWARD, Training
@@ -24,7 +25,7 @@ from accel.tensors import Scalar
 
 
 class ShardedEngine(Engine):
-    unfinished_types: Mapping[type, type] = {**Engine.unfinished_types, DTensor: by_hand.UnfinishedShard}
+    unfinished_types: Mapping[type, type] = {**Engine.unfinished_types, DTensor: Exposed}
 
     def __init__(self, sharder: Sharder, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
         super().__init__(sharder.peers, models, optimizers)
@@ -42,7 +43,13 @@ class ShardedEngine(Engine):
         self._traffic.training = Training(set(self.parameters), how.counts)
         try:
             with self._traffic.in_step(self.peers, BACKWARD):
-                super().backward(loss, how)
+                with ExitStack() as stack:
+                    for unit in self._traffic.units:
+                        if unit.is_in_a_backward_graph:
+                            stack.enter_context(unit.kept_whole())
+                    super().backward(loss, how)
+                for unit in self._traffic.units:
+                    unit.settle()
         finally:
             self._traffic.training = None
 
@@ -74,7 +81,13 @@ class ShardedEngine(Engine):
         self.runtime.all_sum(CALL, [square])
         return square.sqrt().float()
 
+    def show_gradients(self) -> None:
+        for parameter in self.parameters:
+            expose(parameter.grad)
+
     def step(self, factor: Scalar) -> None:
+        if not all(map(is_elementwise, self.optimizers)):  # its code may be the script's own
+            self.show_gradients()
         with ExitStack() as stack:
             stack.enter_context(implicit_replication())  # an optimizer's own small tensors are the same on all
             for optimizer in filter(is_elementwise, self.optimizers):

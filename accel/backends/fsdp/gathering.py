@@ -11,7 +11,7 @@ from torch import nn
 
 from accel import torch_private
 from accel.backends.fsdp.traffic import FORWARD, Traffic
-from accel.backends.fsdp.unit import Unit
+from accel.backends.fsdp.unit import Unit, starts_of_backward
 from accel.errors import AccelError
 from accel.peers import Peers
 from accel.stand_in import StandIn
@@ -50,7 +50,12 @@ class _Gathering(StandIn):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         run = self._run_in_fp32 if self.must_widen() else self._run
         closed = [unit for unit in self._units if not unit.is_open]
-        return self._gather_and_run(closed, run, args, kwargs) if closed else run(*args, **kwargs)
+        output = self._gather_and_run(closed, run, args, kwargs) if closed else run(*args, **kwargs)
+        if not closed and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            starts = starts_of_backward(output)
+            for unit in self._units:
+                unit.inner_outputs += starts
+        return output
 
     def must_widen(self) -> bool:
         """Whether its weight is gathered in autocast's type, and autocast is off."""

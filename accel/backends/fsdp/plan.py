@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from accel import torch_private
+
 Place = tuple[nn.Module, str]
 
 _LARGE = 2**20
@@ -41,7 +43,9 @@ def plan(
         home = homes.pop() if len(homes) == 1 else None  # a weight that blocks share belongs to none of them
         if all(_can_shard(parameter, module, in_block=module in block_of) for module, _ in owners):
             # Gathered in fp32, autocast's own copy of each weight would be kept, whole, until backward.
-            is_lowered = parameter.dtype == torch.float32 and all(_is_lowered(*place) for place in owners)
+            # A frozen one may be a moving average that the forward writes to, which 16 bits would stop.
+            is_trained = parameter.dtype == torch.float32 and parameter.requires_grad
+            is_lowered = is_trained and all(_is_lowered(*place) for place in owners)
             gathered_as = autocast if autocast is not None and is_lowered else parameter.dtype
             bundles.setdefault(Bundle(home, parameter.dtype, gathered_as), []).append(parameter)
     return bundles
@@ -49,6 +53,8 @@ def plan(
 
 def _can_shard(parameter: Tensor, owner: nn.Module, *, in_block: bool) -> bool:
     if type(parameter) is not nn.Parameter or not (parameter.is_floating_point() and parameter.ndim):
+        return False
+    if torch_private.has_gradient_hooks(parameter):
         return False
     # cuDNN moves an RNN's weights into a buffer of its own, and max_norm writes to the weight that it is given.
     if isinstance(owner, nn.RNNBase) or getattr(owner, "sparse", False) or getattr(owner, "max_norm", None):

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from accel.backends.ddp import DDPRuntime
 from accel.backends.fsdp import by_hand, shards
 from accel.backends.fsdp.engine import ShardedEngine
+from accel.backends.fsdp.exposed import Replaced
 from accel.backends.fsdp.sharder import Sharder
 from accel.backends.fsdp.traffic import Traffic
 from accel.config import Config
@@ -75,7 +76,7 @@ class FSDPRuntime(DDPRuntime):
                 by_hand.guard_optimizer(optimizer, self.cut)
 
     def is_shard(self, value: object) -> bool:
-        return isinstance(value, DTensor)
+        return isinstance(value, DTensor | Replaced)
 
     def whole(self, call: str, tensor: Tensor) -> Tensor:
         with self.link.watch(call), torch.no_grad():

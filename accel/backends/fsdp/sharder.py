@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from accel import torch_private
 from accel.backends.fsdp import by_hand
+from accel.backends.fsdp.exposed import PEERS, Replaced, expose
 from accel.backends.fsdp.gathering import gather_for
 from accel.backends.fsdp.plan import Bundle, Place, places_of, plan
 from accel.backends.fsdp.traffic import Traffic
@@ -26,6 +27,7 @@ class Sharder:
     def __init__(self, peers: Peers, mesh: DeviceMesh, traffic: Traffic) -> None:
         self.peers, self.traffic = peers, traffic
         self._runtime, self._mesh = peers.runtime, mesh
+        PEERS[mesh.mesh_dim_names] = peers
         self._shard_of: dict[Tensor, Tensor] = {}  # by the parameter that it replaced
         self._homes: dict[Tensor, tuple[Unit, list[Place]]] = {}  # by shard
         self._taken: set[nn.Module] = set()
@@ -40,6 +42,8 @@ class Sharder:
         units = [self._make_unit(bundle, {each: places[each] for each in held}) for bundle, held in bundles.items()]
         for parameter in places.keys() - self._shard_of.keys():
             runtime.place_parameter(parameter)
+        for layer in (each for model in models for each in model.modules() if isinstance(each, nn.RNNBase)):
+            layer.flatten_parameters()
 
         _prefetch_in_order([[unit for unit in units if self._block_of[unit] is block] for block in (None, *blocks)])
         root = Unit({})  # under one root, each unit's gather overlaps with the unit before
@@ -82,9 +86,12 @@ class Sharder:
         for parameter, shard in zip(places, unit.shards, strict=True):
             vars(shard).update({key: value for key, value in vars(parameter).items() if key not in vars(shard)})
             parameter.data = parameter.new_empty(0, device="cpu")  # whoever still holds it must not hold its memory
+            parameter.__class__ = Replaced
+            vars(parameter)["shard"] = shard
             self._shard_of[parameter], self._homes[shard] = shard, (unit, places[parameter])
             with thawed([shard]):
                 shard.register_hook(by_hand.refuse_direct_use)  # such a gradient would not be summed
+            expose(shard)
         return unit
 
     def _take_over(self, module: nn.Module, root: Unit, blocks: dict[nn.Module, None], *, is_outermost: bool) -> None:

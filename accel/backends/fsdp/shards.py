@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
@@ -22,7 +23,11 @@ def as_shard(part: Tensor, shape: torch.Size, mesh: DeviceMesh) -> Tensor:
     return DTensor.from_local(part, mesh, [Shard(0)], shape=shape, stride=stride)
 
 
+def own_rows(whole: Tensor, mesh: DeviceMesh) -> Tensor:
+    rows, rank = math.ceil(len(whole) / mesh.size()), dist.get_rank()
+    return whole[rank * rows : (rank + 1) * rows]
+
+
 def cut(whole: Tensor, mesh: DeviceMesh, device: torch.device) -> Tensor:
-    rows, rank = math.ceil(len(whole) / mesh.size()), mesh.get_local_rank()
-    part = whole.detach()[rank * rows : (rank + 1) * rows].to(device, copy=True, memory_format=torch.contiguous_format)
+    part = own_rows(whole.detach(), mesh).to(device, copy=True, memory_format=torch.contiguous_format)
     return as_shard(part, whole.shape, mesh)

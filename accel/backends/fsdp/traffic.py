@@ -112,7 +112,10 @@ class Traffic:
     def _reduce(self, unit: Unit, output: Tensor, input: Tensor) -> None:
         reached = sorted(unit.reached)
         unit.reached.clear()
-        parameters, counts = self.training or Training(set(unit.shards), True)
+        if self.training is None:  # the script's own backward, as for a saliency map: it must not reach an update
+            output.fill_(math.nan)
+            return
+        parameters, counts = self.training
         if isinstance(counts, Tensor):
             input.masked_fill_(~counts, 0)
         wanted = tuple(index for index in reached if unit.shards[index] in parameters)
@@ -164,6 +167,8 @@ class Traffic:
         for index, total in zip(indices, output.split([unit.widths[index] for index in indices]), strict=True):
             shard = unit.shards[index]
             self.owed[shard] = self.owed[shard] + total if shard in self.owed else total
+        if output.device.type != "cpu":  # this may be any of fully_shard's streams, and the next to read it another
+            torch.accelerator.current_stream().synchronize()
 
 
 def _requests(messages: Sequence[bytes]) -> list[_Request]:

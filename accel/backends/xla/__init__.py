@@ -1,6 +1,7 @@
 """The `xla` backend. It has run on torch_xla's CPU devices, and never on a TPU."""
 
 import importlib.metadata
+import logging
 import os
 from pathlib import Path
 
@@ -56,6 +57,7 @@ class XLAAccelerator(Accelerator):
     def open_runtime(self, config: Config, ranks: Ranks) -> Runtime:
         # Importing torch_xla replaces these for the whole process, and its GRU refuses packed sequences.
         own_gru, own_clip = nn.GRU, nn.utils.clip_grad_norm_
+        handlers = list(logging.root.handlers)  # it also sets up logging, which would drop the start line
         try:
             from accel.backends.xla.runtime import XLARuntime
         except ImportError as error:
@@ -64,4 +66,5 @@ class XLAAccelerator(Accelerator):
             ) from error
         finally:
             vars(nn)["GRU"], nn.utils.clip_grad_norm_ = own_gru, own_clip
+            logging.root.handlers[:] = handlers
         return XLARuntime(config, ranks)

@@ -2,7 +2,6 @@
 
 import itertools
 import types
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -22,7 +21,7 @@ from accel.backends.link import Link
 from accel.backends.rendezvous import find_store, new_session
 from accel.backends.xla import replicas
 from accel.config import Config
-from accel.errors import AccelError, BackendUnavailableError, ConfigError
+from accel.errors import AccelError, BackendUnavailableError, ConfigError, warn
 from accel.peers import Peers
 from accel.ranks import Ranks
 from accel.runtime import Runtime
@@ -159,10 +158,9 @@ class XLARuntime(Runtime):
         compiled = len(set(counts)) - 1
         if len(counts) == counts.maxlen and compiled > _WATCHED_SYNCS // 2:
             self._compile_counts = None
-            warnings.warn(
+            warn(
                 f"XLA compiled in {compiled} of the last {_WATCHED_SYNCS} steps, and each compile is slow. The likely "
-                "cause is tensor shapes that change: pad batches to a few fixed lengths.",
-                stacklevel=2,
+                "cause is tensor shapes that change: pad batches to a few fixed lengths."
             )
 
 
