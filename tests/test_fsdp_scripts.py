@@ -75,6 +75,10 @@ def halve_a_gradient(model):
 
 CASES = {
     "a forward that writes its weights": {"build": lambda model: model.blocks.extend(Masked(7, 7) for _ in range(2))},
+    "one that is also recomputed": {
+        "build": lambda model: model.blocks.extend(nn.Sequential(Masked(7, 7), nn.Tanh()) for _ in range(2)),
+        "config": {"activation_checkpointing": True},
+    },
     "a loss kept on a block": {
         "build": lambda model: model.blocks.extend(Routed(7) for _ in range(2)),
         "loss": lambda model, x: model(x).mean() + model.blocks[3].penalty + model.blocks[4].penalty,
@@ -96,7 +100,7 @@ def test_the_result_is_plain_pytorchs(make, name):
     case = {"loss": lambda model, x: model(x).square().mean(), "optimizer": torch.optim.SGD, **CASES[name]}
     build, edit, after = (case.get(key, id) for key in ("build", "edit", "after"))
     models = []
-    for acc in (None, make()):
+    for acc in (None, make(**case.get("config", {}))):
         models.append(model := Net())
         build(model)
         optimizer = case["optimizer"](model.parameters(), lr=0.1)

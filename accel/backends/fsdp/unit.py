@@ -118,14 +118,14 @@ class Unit(nn.Module):
         wholes = list(self.parameters(recurse=False))
         memory = [whole.data for whole in wholes]
         versions = [*map(torch_private.version, self.shards)]
-        yield
-        with torch.no_grad():
+        try:
+            yield
+        finally:  # a recomputation ends in an exception, as soon as it has what it needs
             for whole, own, shard, version in zip(wholes, memory, self.shards, versions, strict=True):
-                if whole.data_ptr() != own.data_ptr():
-                    whole.data = own.copy_(whole)
+                if whole.data_ptr() != own.data_ptr():  # it would miss every later gather
+                    whole.data = own.copy_(whole.data)
                 if torch_private.version(shard) == version:
-                    part = local(shard)
-                    rows = own_rows(own, shard.device_mesh)  # type: ignore[attr-defined]
+                    part, rows = local(shard).data, own_rows(own)
                     part.copy_(rows if rows.dtype == part.dtype else part.where(part.to(rows.dtype) == rows, rows))
 
     def _apart_from_weights(self, output: Any) -> Any:
