@@ -119,3 +119,8 @@ def local_part(shard: Any) -> Tensor:
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def forget_groups(mesh: Any) -> None:
+    """DTensor's caches keep a mesh for good, and a newer torch's mesh keeps its groups and their threads."""
+    getattr(mesh, "_pg_registry", {}).clear()

@@ -1,8 +1,10 @@
 """What only the fsdp backend does. The rest of the suite runs on it too."""
 
 import copy
+import gc
 import io
 import itertools
+import os
 import pickle
 import weakref
 
@@ -386,3 +388,21 @@ def test_blocks_are_found_or_named():
         with pytest.warns(UserWarning, match="Did you mean 'Block'"):
             acc.set_up(model)
         assert not acc.is_sharded
+
+
+def test_closed_accelerators_leave_no_threads_behind(pools):
+    def threads():
+        return pools.run(2, __name__, "threads_after_a_run", "fsdp", {})[0]
+
+    counts = [threads() for _ in range(5)]
+    assert counts[-1] <= counts[1], counts
+
+
+def threads_after_a_run(make):
+    gc.collect()
+    acc, model = make(), Net()
+    acc.set_up(model, adamw(model))
+    acc.backward_step(model(torch.ones(6)).sum())
+    acc.optimizer_step()
+    acc.state_dict(model)
+    return len(os.listdir("/proc/self/task"))

@@ -52,10 +52,9 @@ class Run:
         files: dict[str, dict[str, Any]] = {}
         leftovers, masters = [], self._masters()
         for number, model in enumerate(self.groups.models):
-            entries = {
-                key: masters.get(value, value).detach() if isinstance(value, Tensor) else value
-                for key, value in weights.own_entries(model).items()
-            }
+            named = model.named_parameters(remove_duplicate=False)
+            exact = {plain_name(name): masters[each] for name, each in named if each in masters}
+            entries = {key: exact.get(key, value) for key, value in weights.own_entries(model).items()}
             files[model_file(number)] = {key: value for key, value in entries.items() if is_storable(value)}
             leftovers.append({key: value for key, value in entries.items() if not is_storable(value)})
         state = {

@@ -1,7 +1,9 @@
 """The backend's primitives on several processes."""
 
 import atexit
+import itertools
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from accel import torch_private
 from accel.backends.ddp import DDPRuntime
 from accel.backends.fsdp import by_hand, shards
 from accel.backends.fsdp.engine import ShardedEngine
@@ -25,8 +28,16 @@ from accel.peers import Peers
 from accel.ranks import Ranks
 from accel.step.engine import Engine
 
-# Sharded models keep their group after it has ended. As garbage, it would hang a forked worker that collected it.
-_GROUPS: list[Any] = []
+# A sharded model keeps its group after that has ended. As garbage, it would hang a forked worker that collected it.
+_groups: list[Any] = []
+_mesh_numbers = itertools.count()
+
+
+def _keep(group: Any) -> None:
+    """Also lets go, here and now, of each earlier one that nothing else refers to."""
+    earlier = [weakref.ref(each) for each in _groups]
+    _groups.clear()
+    _groups.extend([group, *filter(None, (reference() for reference in earlier))])
 
 
 class FSDPRuntime(DDPRuntime):
@@ -35,9 +46,9 @@ class FSDPRuntime(DDPRuntime):
     def __init__(self, config: Config, ranks: Ranks) -> None:
         super().__init__(config, ranks)
         group: Any = self.gradient_group or dist.group.WORLD
-        _GROUPS.append(group)
+        _keep(group)
         # torch takes meshes of one name for the same, and would go on using an ended group.
-        self._mesh = DeviceMesh.from_group(group, self.device.type, mesh_dim_names=(f"accel{len(_GROUPS)}",))
+        self._mesh = DeviceMesh.from_group(group, self.device.type, mesh_dim_names=(f"accel{next(_mesh_numbers)}",))
         self._traffic = Traffic(self.link, group, config.timeout)
         self._sharder: Sharder | None = None
         atexit.unregister(self.close)
@@ -49,6 +60,7 @@ class FSDPRuntime(DDPRuntime):
             with suppress(AccelError):
                 self._traffic.say_farewell()
         self._sharder = None
+        torch_private.forget_groups(self._mesh)
         super().close()
 
     def gradient_transport(self) -> str:
