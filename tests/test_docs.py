@@ -2,9 +2,11 @@
 
 import importlib.util
 import inspect
+import os
 import re
 import shlex
 import sys
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -47,7 +49,6 @@ def names(tmp_path, monkeypatch):
     """What the snippets take for granted."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ACCEL_DEVICE", "cpu")
-    monkeypatch.delenv("CPU_NUM_DEVICES", raising=False)
     model, critic, generator = Classifier(), mlp(), nn.Linear(6, 6)
     optimizer, critic_optimizer, generator_optimizer = (
         torch.optim.AdamW(each.parameters()) for each in (model, critic, generator)
@@ -71,9 +72,6 @@ def names(tmp_path, monkeypatch):
             "updates": 3,
             "global_batch_size": 16,
             "epochs": 2,
-            "Net": mlp,
-            "dataset": samples(24),
-            "device": "cpu",
         }
 
 
@@ -97,16 +95,22 @@ def test_python(names, code):
     assert all(map(torch.equal, before, model.parameters())) != bool(trains)
 
 
-@pytest.mark.parametrize("diff", blocks("diff", [ROOT / "docs" / "adopting.md"]))
-def test_each_adopted_script_gives_the_plain_loops_weights(names, diff):
-    if "torch_xla" in diff and not importlib.util.find_spec("torch_xla"):
-        pytest.skip("needs torch_xla: make test-xla")
+def run_adopted(make, diff):
+    names = {"accel": accel, "torch": torch, "F": F, "DataLoader": DataLoader, "Net": mlp, "dataset": samples(24)}
+    with mock.patch.dict(os.environ, ACCEL_DEVICE="cpu"):
+        exec(side(diff, "+"), names := names | {"epochs": 2})
     plain = mlp()
     optimizer = torch.optim.AdamW(plain.parameters(), lr=0.01)
     train_plainly(plain, optimizer, samples(24), 8, 2, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), clip=1)
-    exec(side(diff, "+"), names)
     with names["acc"] as acc:
-        assert gap(acc.state_dict(names["model"]), plain) < 1e-5
+        return gap(acc.state_dict(names["model"]), plain)
+
+
+@pytest.mark.parametrize("diff", blocks("diff", [ROOT / "docs" / "adopting.md"]))
+def test_each_adopted_script_gives_the_plain_loops_weights(pools, diff):
+    if "torch_xla" in diff and not importlib.util.find_spec("torch_xla"):
+        pytest.skip("needs torch_xla: make test-xla")
+    assert pools.run(1, __name__, "run_adopted", "xla" if "torch_xla" in diff else "cpu", {"diff": diff})[0] < 1e-5
 
 
 def test_the_readmes_diff(names):

@@ -395,8 +395,9 @@ def test_gradients_cross_only_in_a_windows_last_micro_batch(make):
         link = acc._runtime.link
         with torch.profiler.profile() as profile, mock.patch.object(link, "all_sum", wraps=link.all_sum) as shared:
             action()
-        over_gloo = sum(event.name == "gloo:all_reduce" for event in profile.events())
-        return over_gloo + link.is_shared * sum(bool(call.args[1]) for call in shared.call_args_list)
+        # The call, since gloo's own event ends on another thread, and may miss the profile.
+        by_torch = sum(event.name == "c10d::allreduce_" for event in profile.events())
+        return by_torch + sum(bool(call.args[1]) for call in shared.call_args_list)
 
     for micro_batch in range(9):
         early = sums_during(lambda: acc.backward_step(model(torch.ones(2, 6)).mean()))

@@ -235,6 +235,18 @@ def test_metrics_read_nothing_from_the_device_between_reports(make):
     assert [later > earlier for earlier, later in itertools.pairwise(reads)] == [0, 0, 1, 0, 0, 0, 1]
 
 
-def test_the_start_line_appears_and_logging_is_left_as_found():
-    code = "import logging, accel; accel.get_accelerator('xla'); assert not logging.root.handlers"
-    assert "accel: backend xla, 1 process" in run(sys.executable, "-c", code)[1]
+def test_logging_is_left_as_found_and_a_backward_before_the_accelerator_is_explained(tmp_path):
+    path = script(
+        tmp_path,
+        """
+        import logging, torch, accel
+        torch.ones((), requires_grad=True).backward()
+        acc, model = accel.get_accelerator("xla"), torch.nn.Linear(1, 1)
+        assert not logging.root.handlers
+        acc.set_up(model, torch.optim.SGD(model.parameters()))
+        acc.backward_step(model(torch.ones(1, device=acc.device)))
+        """,
+    )
+    _, err = run(sys.executable, path, status=1)
+    assert "accel: backend xla, 1 process" in err
+    assert "Call get_accelerator() before the first one" in err

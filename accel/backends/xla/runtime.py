@@ -25,7 +25,7 @@ from accel.errors import AccelError, BackendUnavailableError, ConfigError, warn
 from accel.peers import Peers
 from accel.ranks import Ranks
 from accel.runtime import Runtime
-from accel.step.engine import Engine
+from accel.step.engine import Engine, Pass
 from accel.step.fused import Stepper
 from accel.tensors import Scalar, leaves, map_tensors, read_scalars
 
@@ -165,6 +165,17 @@ class XLARuntime(Runtime):
 
 
 class _XLAEngine(Engine):
+    def backward(self, loss: Tensor, how: Pass) -> None:
+        try:
+            super().backward(loss, how)
+        except RuntimeError as error:
+            if "device_ready_queues_" not in str(error):
+                raise
+            raise AccelError(
+                "This process ran a backward pass before torch_xla was loaded, so autograd has no thread for XLA. "
+                "Call get_accelerator() before the first one; in a notebook, restart the kernel."
+            ) from None
+
     def stepper(self, optimizer: Optimizer) -> Stepper:
         own_step = optimizer.step
 
