@@ -7,6 +7,7 @@ from torch import nn
 
 from accel import torch_private
 from accel.blocks import has_forward
+from accel.config import Config
 from accel.data import Feed
 from accel.runtime import Runtime
 from accel.stand_in import StandIn
@@ -21,13 +22,19 @@ def take_over_forward(model: nn.Module, runtime: Runtime, precision: Precision, 
         model.forward = _Forward(model, runtime, precision, feed)
 
 
+def options_to_compile(module: nn.Module, config: Config) -> dict[str, Any] | None:
+    """None if the config does not ask for it, or the script has compiled the module itself."""
+    if not config.compile or torch_private.is_compiled(module):
+        return None
+    return config.compile if isinstance(config.compile, dict) else {}
+
+
 class _Forward(StandIn):
     def __init__(self, model: nn.Module, runtime: Runtime, precision: Precision, feed: Feed) -> None:
         super().__init__(model.forward)
         self._model, self._precision, self._feed = model, precision, feed
-        self._run, options = self.original, runtime.config.compile
-        if options and not torch_private.is_compiled(model):
-            self._run = runtime.compile(self.original, {} if options is True else options)
+        options = options_to_compile(model, runtime.config)
+        self._run = self.original if options is None else runtime.compile(self.original, options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._model.training and torch.is_grad_enabled():

@@ -1,17 +1,16 @@
 """Activation checkpointing: a block keeps only its inputs, and runs its forward again during backward."""
 
 import copy
-import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor, nn
 
 from accel import torch_private
 from accel.blocks import find_blocks
 from accel.errors import warn
+from accel.randomness import host_state, set_host_state
 from accel.runtime import Runtime
 from accel.stand_in import StandIn
 
@@ -80,7 +79,7 @@ class _Repeatable:
 
     def _first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         modules = list(self._block.modules())
-        self._draws = random.getstate(), numpy.random.get_state()
+        self._draws = host_state()
         given = [*enumerate(args), *kwargs.items()]
         self._containers = {key: copy.copy(value) for key, value in given if isinstance(value, list | dict)}
         self._attributes: _Values = {
@@ -111,18 +110,20 @@ class _Repeatable:
         changed = {place: value for place, value in self._attributes.items() if getattr(*place, None) is not value}
         earlier = changed | {place: value.clone() for place, value in self._overwritten.items()}
         own = {place: getattr(*place, None) for place in (*self._attributes, *earlier)}
-        draws = random.getstate(), numpy.random.get_state()
+        draws = host_state()
         # A GAN may have frozen or unfrozen them since.
         pairs = zip(self._block.parameters(), self._trained, strict=True)
         switched = [parameter for parameter, was_trained in pairs if parameter.requires_grad != was_trained]
         try:
             _switch(switched)
-            _put(earlier, self._draws)
+            _put(earlier)
+            set_host_state(self._draws)
             named = {name: containers.get(name, value) for name, value in kwargs.items()}
             return self._forward(*(containers.get(place, value) for place, value in enumerate(args)), **named)
         finally:
             _switch(switched)
-            _put({place: value for place, value in own.items() if getattr(*place, None) is not value}, draws)
+            _put({place: value for place, value in own.items() if getattr(*place, None) is not value})
+            set_host_state(draws)
 
 
 def _switch(parameters: Sequence[Tensor]) -> None:
@@ -130,8 +131,6 @@ def _switch(parameters: Sequence[Tensor]) -> None:
         parameter.requires_grad_(not parameter.requires_grad)
 
 
-def _put(values: _Values, draws: tuple[Any, Any]) -> None:
+def _put(values: _Values) -> None:
     for place, value in values.items():
         setattr(*place, value)
-    random.setstate(draws[0])
-    numpy.random.set_state(draws[1])

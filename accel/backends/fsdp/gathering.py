@@ -15,6 +15,7 @@ from accel.backends.fsdp.unit import Unit, starts_of_backward
 from accel.errors import AccelError
 from accel.peers import Peers
 from accel.stand_in import StandIn
+from accel.step.forward import options_to_compile
 
 
 def gather_for(module: nn.Module, units: list[Unit], peers: Peers, traffic: Traffic, *, compiles: bool) -> None:
@@ -37,10 +38,9 @@ class _Gathering(StandIn):
     def __init__(self, module: nn.Module, units: list[Unit], peers: Peers, traffic: Traffic, compiles: bool) -> None:
         super().__init__(module.forward)
         self._module, self._units, self._peers, self._traffic = module, units, peers, traffic
-        self._device_type, options = self._peers.runtime.device.type, self._peers.runtime.config.compile
-        self._run: Callable[..., Any] = self.original
-        if compiles and options and not torch_private.is_compiled(module):
-            self._run = torch.compile(self.original, **({} if options is True else options))
+        self._device_type = peers.runtime.device.type
+        options = options_to_compile(module, peers.runtime.config) if compiles else None
+        self._run: Callable[..., Any] = self.original if options is None else torch.compile(self.original, **options)
         self._lowered = [
             name
             for name, parameter in module.named_parameters(recurse=False)

@@ -130,8 +130,8 @@ class Unit(nn.Module):
 
     def _apart_from_weights(self, output: Any) -> Any:
         """A view of a weight would be left with no memory."""
-        own = {_address(parameter) for parameter in self.parameters(recurse=False)}
-        views = [each for each in leaves(output) if isinstance(each, Tensor) and _address(each) in own - {0}]
+        own = {_address(parameter) for parameter in self.parameters(recurse=False)} - {0}
+        views = [each for each in leaves(output) if isinstance(each, Tensor) and _address(each) in own]
         clones = {view: view.clone() for view in views}
         return map_tensors(lambda tensor: clones.get(tensor, tensor), output) if clones else output
 
