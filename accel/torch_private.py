@@ -1,4 +1,4 @@
-"""Every private name of torch's that accel relies on. tests/test_torch_private.py holds torch to each."""
+"""Every private name of torch's that accel relies on. tests/structure/test_torch_private.py holds torch to each."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,0 +1,1 @@
+"""A run resumes exactly, and no checkpoint is lost."""

@@ -1,0 +1,1 @@
+"""Settings are read as people write them."""

@@ -1,0 +1,1 @@
+"""Every sample is dealt to exactly one process."""

@@ -1,0 +1,1 @@
+"""Processes find each other, agree, and never hang."""

@@ -1,0 +1,94 @@
+"""The link between processes on one host, and its fall back on gloo."""
+
+import mmap
+import os
+import stat
+import sys
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+
+from accel import AccelError
+from accel.backends.one_host import SLOT_BYTES
+from tests.support.pool import on
+from tests.support.toys import feed, toy
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems use gloo")
+OBSTACLES = {
+    "none": lambda rank: nullcontext(),
+    "short of memory": lambda rank: mock.patch("os.posix_fallocate", side_effect=OSError(28, "No space left")),
+    "another host": lambda rank: (
+        mock.patch("socket.socket.connect", side_effect=OSError) if rank == 1 else nullcontext()
+    ),
+    "another user": lambda rank: mock.patch("os.geteuid", return_value=os.geteuid() + 1),
+    "one cannot map it": lambda rank: mock.patch("mmap.mmap", side_effect=OSError) if rank == 1 else nullcontext(),
+}
+
+
+@pytest.mark.parametrize("obstacle", OBSTACLES)
+@on(2, 3, backends=["cpu"])
+def test_sums_and_messages_on_either_path(make, obstacle):
+    def tensors_of(rank):
+        generator = torch.Generator().manual_seed(rank)
+        shapes = [(), (0,), (SLOT_BYTES // 4 - 1,), (5, SLOT_BYTES // 8), (1,)]
+        found = [torch.randint(50, shape, generator=generator).float() for shape in shapes]
+        return [*found, found[3][:, :3].t().clone(), found[2][:7].double(), found[2][:3].bfloat16(), found[4] * 1j]
+
+    with OBSTACLES[obstacle](int(os.environ["RANK"])):
+        acc = make()
+    assert acc._runtime.link.is_shared == (obstacle == "none")
+    mine = tensors_of(acc.rank)
+    acc._runtime.all_sum("a test", mine)
+    expected = [sum(parts) for parts in zip(*map(tensors_of, range(acc.world_size)), strict=True)]
+    torch.testing.assert_close(mine, expected, atol=0, rtol=0)
+    for length in (0, 600, 2**20):
+        texts = acc.gather([os.urandom(length * acc.rank)])
+        assert [len(text) for text in texts] == [length * rank for rank in range(acc.world_size)]
+
+
+@on(2, backends=["cpu"])
+def test_the_memory_has_no_name_and_is_its_owners_alone(make):
+    def look_and_map(descriptor, size, own=mmap.mmap):
+        found.append((stat.S_IMODE(os.fstat(descriptor).st_mode), os.fstat(descriptor).st_nlink))
+        return own(descriptor, size)
+
+    found = []
+    with mock.patch("mmap.mmap", look_and_map):
+        make()
+    assert found == [(0o600, 0)]
+
+
+@pytest.mark.parametrize("obstacle", ["none", "short of memory"])
+@on(3, backends=["cpu"])
+def test_a_process_that_is_missing_or_gone_is_named(make, obstacle):
+    watcher = make()
+    for timeout, advice in [(2, "Every process must make the same calls"), (60, "The connection closed")]:
+        with OBSTACLES[obstacle](watcher.rank):
+            acc = make(timeout=timeout)
+        model, _ = toy(acc)
+        feed(acc, model, 1)
+        if acc.rank != 2:
+            with pytest.raises(AccelError, match=f"rank 2 did not make this call. {advice}"):
+                feed(acc, model, 1)
+        elif timeout == 60:
+            acc.close()
+        watcher.barrier()
+
+
+@on(2, backends=["cpu"])
+def test_sums_that_do_not_match_are_an_error(make):
+    acc = make()
+    with pytest.raises(AccelError, match="different sizes"):
+        acc._runtime.all_sum("a test", [torch.ones(1 + acc.rank)])
+
+
+@on(2, backends=["cpu"])
+def test_no_process_goes_on_alone_after_an_interrupted_call(make):
+    acc = make()
+    if acc.is_main:
+        with mock.patch("select.poll", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+            acc.barrier()
+    with pytest.raises(AccelError, match="The connection closed"):
+        acc.reduce(1, "sum")

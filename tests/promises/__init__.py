@@ -1,0 +1,1 @@
+"""What was released keeps working: the public interface, and every checkpoint format."""

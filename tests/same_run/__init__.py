@@ -1,0 +1,1 @@
+"""Every backend and every split gives plain PyTorch's run."""

@@ -1,0 +1,96 @@
+"""`accel check`: every backend passes its scenarios, and the scenarios catch backends that are wrong."""
+
+import json
+import os
+import sys
+
+import pytest
+import torch
+
+import accel
+from accel.backends import resolve
+from accel.backends.xla import tpu_chips
+from accel.check.scenarios import SCENARIOS
+from accel.check.verdicts import run_scenario
+from accel.cli import main
+from accel.step.engine import Engine
+from tests.support.jobs import ACCEL, run
+from tests.support.pool import ALL_BACKENDS, on
+
+
+@pytest.mark.parametrize("name", [scenario.name for scenario in SCENARIOS])
+@on(1, 2, 3, backends=ALL_BACKENDS)
+def test_conformance(make, name):
+    result = run_scenario(next(scenario for scenario in SCENARIOS if scenario.name == name), make)
+    assert result.passed, result
+
+
+class DropsItsReduction(Engine):
+    def sum_dense(self, gradients):
+        pass
+
+
+class ClipsFirst(Engine):
+    def sum_dense(self, gradients):
+        if self.runtime.config.clip_grad_norm:  # each process's mean over its two micro-batches
+            torch.nn.utils.clip_grad_norm_(list(gradients), 2 * self.runtime.config.clip_grad_norm)
+        super().sum_dense(gradients)
+
+
+@pytest.mark.parametrize(
+    ("fault", "caught_by"), [("DropsItsReduction", ["big batch", "unequal token"]), ("ClipsFirst", ["clipping after"])]
+)
+@on(2, backends=["cpu"])
+def test_a_faulty_backend_is_caught(make, fault, caught_by):
+    class FaultyRuntime(accel.DistributedRuntime):
+        def engine(self, *arguments):
+            return globals()[fault](*arguments)
+
+    class Faulty(accel.CPUAccelerator):
+        def open_runtime(self, config, ranks):
+            return FaultyRuntime(config, ranks)
+
+    for start in (*caught_by, "evaluation"):
+        (scenario,) = (each for each in SCENARIOS if each.name.startswith(start))
+        result = run_scenario(scenario, lambda **config: Faulty({"timeout": 60, **config}))
+        assert result.passed == (start not in caught_by)
+        assert result.error is None or "drifted apart" in result.error
+
+
+def test_the_command_lists_every_backend():
+    report = json.loads(run(*ACCEL, "check", "--json", "--nproc", 1, env={"ACCEL_ACCUMULATION_STEPS": "7"})[0])
+    assert report["passed"]
+    assert [each["backend"] for each in report["backends"]] == ["cpu", "ddp", "apex", "xla", "fsdp"]
+    for each in report["backends"]:
+        assert len(each["results"]) == len(SCENARIOS) * each["available"]
+        assert each["available"] or "se backend: " in each["detail"]
+    assert set(report["backends"][0]["results"][0]) == {"scenario", "difference", "tolerance", "error", "passed"}
+
+
+def test_the_command_fails_when_a_scenario_does(tmp_path, monkeypatch, capsys):
+    fault = "import accel.step.engine as engine; engine.Engine.sum_dense = lambda *_: None"
+    (tmp_path / "sitecustomize.py").write_text(fault)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+    assert main(["check", "--backend", "CPU"]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0] == "cpu: available. 2 processes, device cpu, over shared memory"
+    assert lines[1].split() == ["scenario", "difference", "tolerance", "verdict"]
+    assert lines[2].endswith("1e-05  FAIL")
+
+
+def test_the_command_fails_when_the_named_backend_cannot_run(monkeypatch, capsys):
+    monkeypatch.setattr(torch, "__version__", "1.0")
+    assert main(["check", "--backend", "tpu"]) == 1
+    assert "xla: not available. backend: xla needs torch_xla" in capsys.readouterr().out
+
+
+def test_auto_finds_a_tpu_without_the_network(tmp_path, monkeypatch):
+    for slot, ids in enumerate([("0x1ae0", "0x005e"), ("0x1ae0", "0x0042"), ("0x10de", "0x005e")]):
+        (tmp_path / str(slot)).mkdir()
+        for name, text in zip(("vendor", "device"), ids, strict=True):
+            (tmp_path / str(slot) / name).write_text(f"{text}\n")
+    assert tpu_chips(tmp_path) == 1
+    monkeypatch.setattr("accel.backends.xla.tpu_chips", lambda: 4)
+    monkeypatch.delenv("PJRT_DEVICE")
+    assert resolve(accel.Config()) == "xla"
+    assert resolve(accel.Config(device="cpu")) == "cpu"

@@ -1,0 +1,1 @@
+"""The source keeps the rules of docs/architecture.md."""

@@ -1,0 +1,157 @@
+"""Long-lived worker processes, so that a test on several real processes does not pay for starting them.
+
+@on(2)
+def test_something(make):   # runs in both workers, once per backend
+    acc = make(accumulation_steps=2)
+"""
+
+import faulthandler
+import functools
+import importlib.util
+import inspect
+import multiprocessing
+import multiprocessing.connection
+import os
+import socket
+import sys
+import time
+import traceback
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import accel
+
+REPLICATED = ("cpu", "ddp", "apex")
+BACKENDS = (*REPLICATED, "fsdp")
+# XLA compiles each new graph, so it runs only the tests that name it. "xla-spmd" is one process with four devices.
+ALL_BACKENDS = (*BACKENDS, "xla", "xla-spmd") if importlib.util.find_spec("torch_xla") else BACKENDS
+TEST_SECONDS = 240
+
+
+def on(*counts, backends=BACKENDS):
+    """Runs the test in every process of a job of each size, with `make(**config)` giving its accelerator."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run_in_pool(pools, processes, backend, **arguments):
+            pools.run(processes, test.__module__, test.__name__, backend, arguments)
+
+        own = list(inspect.signature(test).parameters.values())[1:]
+        added = [
+            inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+            for name in ("pools", "processes", "backend")
+        ]
+        run_in_pool.__signature__ = inspect.Signature([*added, *own])
+        # SPMD is one process, and on one process fsdp is ddp.
+        layouts = [(n, backend) for n in counts for backend in backends if backend != ("xla-spmd" if n > 1 else "fsdp")]
+        return pytest.mark.parametrize(("processes", "backend"), layouts)(run_in_pool)
+
+    return decorate
+
+
+class _Skipped(str):
+    pass
+
+
+class Pools:
+    def __init__(self):
+        self._pools = {}
+
+    def run(self, count, module, name, backend, arguments):
+        key = count, {"xla": 1, "xla-spmd": 4}.get(backend)
+        if key not in self._pools:
+            self._pools[key] = _Pool(*key)
+        try:
+            results = self._pools[key].run((module, name, backend.removesuffix("-spmd"), arguments))
+        except BaseException:
+            self._pools.pop(key).close()  # its other workers may still be waiting
+            raise
+        if isinstance(results[0], _Skipped):
+            pytest.skip(results[0])
+        return results
+
+    def close(self):
+        for pool in self._pools.values():
+            pool.close()
+
+
+class _Pool:
+    def __init__(self, count, xla_devices):
+        listener = socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        self._store = dist.TCPStore(
+            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        context = multiprocessing.get_context("spawn")
+        self._pipes, self._workers = [], []
+        for rank in range(count):
+            ours, theirs = context.Pipe()
+            self._workers.append(context.Process(target=_serve, args=(theirs, rank, count, port, xla_devices)))
+            self._workers[-1].start()
+            self._pipes.append(ours)
+            theirs.close()
+
+    def run(self, request):
+        for pipe in self._pipes:
+            pipe.send(request)
+        results, deadline = {}, time.monotonic() + TEST_SECONDS
+        while waiting := [pipe for pipe in self._pipes if pipe not in results]:
+            ready = multiprocessing.connection.wait(waiting, max(0, deadline - time.monotonic()))
+            assert ready, f"no answer within {TEST_SECONDS} s"
+            for pipe in ready:
+                failure, results[pipe] = pipe.recv()
+                if failure:
+                    pytest.fail(f"rank {self._pipes.index(pipe)}:\n{failure}", pytrace=False)
+        return [results[pipe] for pipe in self._pipes]
+
+    def close(self):
+        for worker in self._workers:
+            worker.kill()
+            worker.join(10)
+
+
+def _serve(pipe, rank, count, port, xla_devices):
+    multiprocessing.set_start_method("fork", force=True)  # for loader workers: spawning each takes seconds
+    torch.set_num_threads(1)
+    os.environ["CPU_NUM_DEVICES"] = str(xla_devices or 1)
+    if count > 1:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+
+    class Server:
+        def pytest_collection(self):  # inside pytest, so that a failed assert shows its values
+            while True:
+                pipe.send(_answer(*pipe.recv()))
+
+    pytest.main(["-q", "-s", "-p", "no:cacheprovider", "-p", "no:hypothesispytest", "--timeout=0"], plugins=[Server()])
+    sys.exit()
+
+
+def _answer(module, name, backend, arguments):
+    made = []
+    faulthandler.dump_traceback_later(TEST_SECONDS - 5, file=sys.__stderr__)  # where it hangs, if it does
+
+    def make(cfg=None, **config):
+        config = {"backend": backend, "device": "cpu", "timeout": 60, **config}
+        if backend == "xla" and "RANK" in os.environ:
+            made.append(importlib.import_module("tests.support.xla_over_gloo").XLAOverGloo(config))
+        else:
+            made.append(accel.get_accelerator(cfg, **config))
+        return made[-1]
+
+    try:
+        function = getattr(importlib.import_module(module), name)
+        with warnings.catch_warnings():
+            result = getattr(function, "__wrapped__", function)(make, **arguments)
+        for accelerator in reversed(made):
+            accelerator.close()
+    except pytest.skip.Exception as skipped:
+        return None, _Skipped(skipped.msg)
+    except BaseException:
+        return traceback.format_exc(), None
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    return None, result

@@ -1,0 +1,1 @@
+"""One update is weighted, summed, clipped and skipped as worked out on paper."""
