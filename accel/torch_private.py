@@ -1,6 +1,8 @@
 """Every private name of torch's that accel relies on. tests/structure/test_torch_private.py holds torch to each."""
 
-from collections.abc import Sequence
+import types
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -124,3 +126,14 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
 def forget_groups(mesh: Any) -> None:
     """DTensor's caches keep a mesh for good, and a newer torch's mesh keeps its groups and their threads."""
     getattr(mesh, "_pg_registry", {}).clear()
+
+
+def offer_generator(device_type: str, get_state: Callable[[], Any], set_state: Callable[[Any], None]) -> None:
+    """Adds `torch.<device_type>` if it is missing: torch.utils.checkpoint rewinds a device's generator through it."""
+    module = types.SimpleNamespace(
+        _initialized=True,
+        device=lambda index: nullcontext(),
+        get_rng_state=lambda index=None: get_state(),
+        set_rng_state=lambda state, index=None: set_state(state),
+    )
+    vars(torch).setdefault(device_type, module)

@@ -32,10 +32,10 @@ class Toy(nn.Module):
 
 class Stream(IterableDataset[Tensor]):
     def __init__(self, values: list[int]) -> None:
-        self._values = values
+        self._items = values
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (torch.tensor(float(value)) for value in self._values)
+        return (torch.tensor(float(value)) for value in self._items)
 
 
 class Noisy(Dataset[Tensor]):

@@ -15,6 +15,7 @@ from accel.runtime import Runtime
 from accel.stand_in import StandIn
 
 _Values = dict[tuple[nn.Module, str], Any]  # attributes and buffers
+_SUPPORT_FLAGS = ("supports_activation_checkpointing", "supports_gradient_checkpointing")
 
 
 def recompute_blocks(models: Sequence[nn.Module], runtime: Runtime) -> None:
@@ -39,7 +40,7 @@ def recompute_blocks(models: Sequence[nn.Module], runtime: Runtime) -> None:
 
 
 def _own_switch(module: nn.Module) -> Any:
-    if not any(getattr(module, f"supports_{kind}_checkpointing", False) for kind in ("activation", "gradient")):
+    if not any(getattr(module, name, False) for name in _SUPPORT_FLAGS):
         return None
     return getattr(module, "activation_checkpointing_enable", None) or getattr(
         module, "gradient_checkpointing_enable", None

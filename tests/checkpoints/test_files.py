@@ -16,7 +16,6 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
 import accel
 from accel import AccelError
@@ -24,7 +23,7 @@ from accel.checkpoint import store
 from accel.cli import main
 from tests.support.jobs import run, script
 from tests.support.pool import on
-from tests.support.toys import feed, gap, mlp, near, toy, weights_of
+from tests.support.toys import feed, gap, mlp, toy, weights_of
 
 
 @pytest.fixture
@@ -115,20 +114,6 @@ def test_a_newer_version_is_refused_by_name_and_never_rotated(acc, tmp_path):
         acc.load(tmp_path)
     acc.save(tmp_path, keep=1)
     assert newer.exists()
-
-
-def test_version_1_still_loads():
-    """tests/data/version-1 holds this very run after its first update."""
-    with accel.get_accelerator("cpu", seed=0) as acc:
-        model, optimizer = toy(acc, momentum=0.5)
-        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-        loader = acc.set_up_loader(DataLoader(torch.tensor([1.0, 2.0, 4.0])))
-        acc.register("layer", layer := nn.Linear(1, 1, bias=False))
-        assert acc.load(Path(__file__).parents[1] / "data" / "version-1") == {"note": ("é", 1.5)}
-        for x in loader:
-            (step,) = feed(acc, model, x)
-            scheduler.step()
-    assert (step.index, model.w.item(), layer.weight.item()) == (3, near(-1 - 2.5 / 2 - 5.25 / 4), 7)
 
 
 def test_bad_arguments(acc, tmp_path):

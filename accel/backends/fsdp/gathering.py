@@ -25,13 +25,13 @@ def gather_for(module: nn.Module, units: list[Unit], peers: Peers, traffic: Traf
     is_outermost = any(not unit.shards for unit in units)
     if peers.runtime.config.compile and is_plain and not (compiles or is_outermost):
         # torch.compile tells callable objects apart by identity, and so would compile each block anew.
-        vars(module).update(_gathering=gathering, forward=types.MethodType(_inside_compiled_block, module))
+        vars(module).update(_accel_gathering=gathering, forward=types.MethodType(_inside_compiled_block, module))
 
 
 def _inside_compiled_block(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() and not module._gathering.must_widen():
+    if torch.compiler.is_compiling() and not module._accel_gathering.must_widen():
         return type(module).forward(module, *args, **kwargs)
-    return module._gathering(*args, **kwargs)
+    return module._accel_gathering(*args, **kwargs)
 
 
 class _Gathering(StandIn):

@@ -1,10 +1,9 @@
 """XLA's device primitives. Ops are recorded, and run at each sync; a graph of a new form is compiled first."""
 
 import itertools
-import types
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy
@@ -17,6 +16,7 @@ import torch_xla.runtime as xr
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from accel import torch_private
 from accel.backends.link import Link
 from accel.backends.rendezvous import find_store, new_session
 from accel.backends.xla import replicas
@@ -30,13 +30,6 @@ from accel.step.fused import Stepper
 from accel.tensors import Scalar, leaves, map_tensors, read_scalars
 
 _WATCHED_SYNCS = 24
-# torch.utils.checkpoint, accel's or the script's, winds a device's generator back through `torch.<device>`.
-_GENERATOR = types.SimpleNamespace(
-    _initialized=True,
-    device=lambda index: nullcontext(),
-    get_rng_state=lambda index=None: xm.get_rng_state(),
-    set_rng_state=lambda state, index=None: xm.set_rng_state(state),
-)
 
 
 class XLARuntime(Runtime):
@@ -49,7 +42,7 @@ class XLARuntime(Runtime):
         super().__init__(config, self.join(ranks))
         self._mesh = _mesh() if self.ranks.world_size == 1 else None
         self.device = torch_xla.device()
-        vars(torch).setdefault("xla", _GENERATOR)
+        torch_private.offer_generator("xla", xm.get_rng_state, xm.set_rng_state)
         self.matmul_rounding = 1e-2 if xr.device_type() == "TPU" else 0.0  # they run in bf16 by default
         self._compile_counts: deque[int] | None = deque(maxlen=_WATCHED_SYNCS + 1)
         if self.ranks.world_size > 1:  # messages go over gloo: XLA's own collectives have no timeout
