@@ -20,14 +20,14 @@ from accel.checkpoint import Checkpointer
 from accel.checkpoint.state import Run
 from accel.checkpoint.weights import LoadedKeys
 from accel.config import Config, read_settings
-from accel.data import Feed, Loader
+from accel.data import BatchState, Loader
 from accel.data.loader import to_device
 from accel.errors import ConfigError
-from accel.peers import Peers, by_rank, differ
+from accel.peers import Communicator, by_rank, differ
 from accel.randomness import Randomness
-from accel.ranks import Ranks, check_clash, find_ranks
+from accel.ranks import Topology, check_clash, find_topology
 from accel.runtime import Runtime
-from accel.step import Groups, Step
+from accel.step import Step, UpdateGroups
 from accel.step.precision import Precision, choose_precision
 from accel.tensors import copy_to_cpu, map_tensors
 
@@ -56,13 +56,13 @@ class Accelerator(ABC):
         self._side_loaders = itertools.count()
         self._ranks_in_use = False
         self.check_available()
-        self._start(find_ranks(rank, local_rank, world_size))
+        self._start(find_topology(rank, local_rank, world_size))
         atexit.register(_close_if_alive, weakref.ref(self))
 
     # What a backend supplies
 
     @abstractmethod
-    def open_runtime(self, config: Config, ranks: Ranks) -> Runtime:
+    def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
         """Claims this process's device and connects to the others."""
 
     @classmethod
@@ -126,7 +126,7 @@ class Accelerator(ABC):
         """
         self._settle_ranks(rank=rank, local_rank=local_rank, world_size=world_size)
         self._groups.add(_as_list(model), _as_list(optimizer), _as_list(lr_scheduler))
-        self._randomness.part_ways()
+        self._randomness.seed_per_rank()
         return model, optimizer, lr_scheduler
 
     def backward_step(
@@ -145,7 +145,7 @@ class Accelerator(ABC):
 
     def broadcast(self, value: T, src: int = 0) -> T:
         """Rank `src`'s value: a module or tensor in place, else any picklable object."""
-        return self._peers.broadcast(value, src)
+        return self._comm.broadcast(value, src)
 
     # The rest of a step
 
@@ -173,14 +173,14 @@ class Accelerator(ABC):
         role = "evaluation" if not train else "driver" if drives else next(self._side_loaders)
         return Loader(
             loader,
-            self._peers,
-            self._feed,
+            self._comm,
+            self._batch_state,
             self._randomness,
             train=train,
             drives=drives,
             sharded=sharded,
             role=role,
-            before_evaluation=self._groups.share_buffers,
+            before_evaluation=self._groups.broadcast_buffers,
         )
 
     def to_device(self, batch: T) -> T:
@@ -196,24 +196,24 @@ class Accelerator(ABC):
 
     def reduce(self, value: Any, op: str = "mean", *, weight: float | Tensor | None = None) -> Any:
         """The `sum`, `mean`, `min` or `max` over processes of a number, a tensor or a dict of them."""
-        return self._peers.reduce(value, op, weight)
+        return self._comm.reduce(value, op, weight)
 
     def gather(self, value: Any) -> Any:
         """Every process's tensor or list, joined in rank order. Their lengths may differ."""
-        return self._peers.gather(value)
+        return self._comm.gather(value)
 
     def barrier(self, timeout: float | None = None) -> None:
-        self._peers.meet("barrier()", None, timeout)
+        self._comm.all_gather_object("barrier()", None, timeout)
 
     @contextmanager
     def main_first(self, timeout: float | None = None) -> Iterator[None]:
         """Runs the block on rank 0, and then on the others: to fill a cache, say."""
         if not self.is_main:
-            self._peers.meet("main_first()", None, timeout)
+            self._comm.all_gather_object("main_first()", None, timeout)
         yield
         if self.is_main:
-            self._peers.meet("main_first()", None, timeout)
-        self._peers.meet("the end of main_first()", None, timeout)
+            self._comm.all_gather_object("main_first()", None, timeout)
+        self._comm.all_gather_object("the end of main_first()", None, timeout)
 
     def state_dict(self, model_or_optimizer: nn.Module | Optimizer) -> dict[str, Any]:
         """A copy of the whole state on the CPU, with rank 0's buffers. Every process must call it."""
@@ -223,7 +223,7 @@ class Accelerator(ABC):
             own = model_or_optimizer.state_dict(keep_vars=True)
         else:
             own = runtime.optimizer_state(model_or_optimizer)
-        state: dict[str, Any] = map_tensors(lambda each: copy_to_cpu(runtime.whole("state_dict()", each)), own)
+        state: dict[str, Any] = map_tensors(lambda each: copy_to_cpu(runtime.full_tensor("state_dict()", each)), own)
         return state
 
     # Checkpoints
@@ -258,19 +258,19 @@ class Accelerator(ABC):
     @property
     def should_stop(self) -> bool:
         """With `handle_signals`: true on all processes from the same update on, once any has had a signal."""
-        return self._peers.stop.agreed
+        return self._comm.stop.agreed
 
     # Start and end
 
     def close(self) -> None:
         """Waits for a background save, lets go of the optimizers, and ends a process group that it started."""
-        if not self._peers.closed:
-            self._peers.closed = True
+        if not self._comm.closed:
+            self._comm.closed = True
             try:
                 self._checkpointer.wait()
             finally:
                 self._groups.close()
-                self._peers.stop.close()
+                self._comm.stop.close()
                 self._runtime.close()
 
     def __enter__(self) -> Self:
@@ -279,15 +279,15 @@ class Accelerator(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _start(self, ranks: Ranks) -> None:
+    def _start(self, ranks: Topology) -> None:
         self._runtime = self.open_runtime(self.config, ranks)
         try:
             self._precision = self._make_precision(self._runtime)
-            self._peers = Peers(self._runtime)
-            self._feed = Feed(self.config, self.world_size)
-            self._groups = Groups(self._peers, self._feed, self._precision)
-            self._randomness = Randomness(self._peers, self._agree_on_config())
-            self._checkpointer = Checkpointer(Run(self._peers, self._feed, self._groups, self._randomness))
+            self._comm = Communicator(self._runtime)
+            self._batch_state = BatchState(self.config, self.world_size)
+            self._groups = UpdateGroups(self._comm, self._batch_state, self._precision)
+            self._randomness = Randomness(self._comm, self._agree_on_config())
+            self._checkpointer = Checkpointer(Run(self._comm, self._batch_state, self._groups, self._randomness))
         except BaseException:
             self._runtime.close()
             raise
@@ -298,7 +298,7 @@ class Accelerator(ABC):
         """Returns rank 0's seed."""
         mine: dict[str, Any] = self.config.model_dump(exclude={"device", "timeout", "compile"})
         mine |= {"backend": self.backend, "compile": bool(self.config.compile)}  # its options may not pickle
-        configs = self._peers.meet("get_accelerator()", mine)
+        configs = self._comm.all_gather_object("get_accelerator()", mine)
         for key in mine:
             values = [config.get(key) for config in configs]
             if key != "seed" and differ(values):
@@ -308,9 +308,9 @@ class Accelerator(ABC):
 
     def _settle_ranks(self, **given: int | None) -> None:
         """A process that looked alone may learn its rank as late as `set_up`."""
-        self._peers.check("set_up()")
+        self._comm.check("set_up()")
         if self._runtime.ranks.source is None and not self._ranks_in_use:
-            ranks = find_ranks(**given)
+            ranks = find_topology(**given)
             if ranks != self._runtime.ranks:
                 registered = self._checkpointer.run.registered
                 self.close()

@@ -29,18 +29,18 @@ def differ(values: Sequence[object]) -> bool:
     return any(value != values[0] for value in values[1:])
 
 
-class Peers:
+class Communicator:
     """The processes of one job."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.rank = runtime.ranks.rank
-        self.count = runtime.ranks.world_size
+        self.world_size = runtime.ranks.world_size
         self.key = id(self)  # for compiled code, which can hold only numbers
         self.evaluations = 0  # open loops over a loader with train=False
         self.closed = False
         self.stop = StopRequest(runtime.config.handle_signals)
-        self.before_meetings: list[Callable[[], None]] = []
+        self.before_collectives: list[Callable[[], None]] = []
 
     def check(self, call: str) -> None:
         """Raises where `call` could not involve all processes, also when there is only one."""
@@ -53,12 +53,12 @@ class Peers:
                 "If that loop is an iterator that was left unfinished, delete it."
             )
 
-    def meet(self, call: str, value: T, timeout: float | None = None) -> list[T]:
+    def all_gather_object(self, call: str, value: T, timeout: float | None = None) -> list[T]:
         """Waits for every process to make the same call, and returns their values in rank order."""
         self.check(call)
-        if self.count == 1:
+        if self.world_size == 1:
             return [value]
-        for finish in self.before_meetings:
+        for finish in self.before_collectives:
             finish()
         try:
             message = pickle.dumps((call, value))
@@ -70,37 +70,41 @@ class Peers:
             raise AccelError(f"The processes made different calls ({by_rank(calls)}). All must make the same ones.")
         return list(values)
 
-    def together(self, call: str, action: Callable[[], T]) -> T:
+    def run_or_raise_on_all(self, call: str, action: Callable[[], T]) -> T:
         """Runs `action` on every process. If it fails on any, all raise, so that none is left waiting."""
         try:
             result = action()
         except Exception as error:
-            self.meet(call, str(error) if isinstance(error, AccelError) else f"{type(error).__name__}: {error}")
+            self.all_gather_object(
+                call, str(error) if isinstance(error, AccelError) else f"{type(error).__name__}: {error}"
+            )
             raise
-        for rank, failure in enumerate(self.meet(call, None)):
+        for rank, failure in enumerate(self.all_gather_object(call, None)):
             if failure is not None:
                 raise AccelError(f"{call} failed on rank {rank}: {failure}")
         return result
 
     def broadcast(self, value: T, source: int, call: str = "broadcast()") -> T:
-        if not 0 <= source < self.count:
-            raise AccelError(f"{call} got src={source}, but ranks run from 0 to {self.count - 1}.")
+        if not 0 <= source < self.world_size:
+            raise AccelError(f"{call} got src={source}, but ranks run from 0 to {self.world_size - 1}.")
         call = f"{call} from rank {source}" if source else call
         if isinstance(value, nn.Module):
-            self.overwrite(call, dict([*value.named_parameters(), *value.named_buffers()]), source)
+            self.broadcast_tensors(call, dict([*value.named_parameters(), *value.named_buffers()]), source)
             self.check_shards(call, dict(value.named_parameters()))
             return value
         self._refuse_shards(call, value)
         mine = self.rank == source
         is_dense = isinstance(value, Tensor) and value.layout == torch.strided
-        shapes = self.meet(call, (value.shape, value.dtype) if isinstance(value, Tensor) and is_dense else None)
-        if self.count == 1:
+        shapes = self.all_gather_object(
+            call, (value.shape, value.dtype) if isinstance(value, Tensor) and is_dense else None
+        )
+        if self.world_size == 1:
             return value
         if shapes[source] is not None and not differ(shapes):
             assert isinstance(value, Tensor)
             self.runtime.broadcast(call, [value], source)
             return value
-        sent: T = self._arrive(self.meet(call, self._depart(value) if mine else None)[source])
+        sent: T = self._arrive(self.all_gather_object(call, self._depart(value) if mine else None)[source])
         if mine:
             return value
         if isinstance(value, Tensor) and isinstance(sent, Tensor) and shapes[self.rank] == shapes[source]:
@@ -108,44 +112,44 @@ class Peers:
             return value
         return sent
 
-    def overwrite(self, call: str, tensors: Mapping[str, Tensor], source: int = 0) -> None:
+    def broadcast_tensors(self, call: str, tensors: Mapping[str, Tensor], source: int = 0) -> None:
         """Gives every process the values that `source` has for these named tensors."""
         layout = [f"{name} {tuple(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()]
-        if differ(self.meet(call, zlib.crc32(repr(layout).encode()))):
-            layouts = self.meet(call, [*layout, "nothing more"])
+        if differ(self.all_gather_object(call, zlib.crc32(repr(layout).encode()))):
+            layouts = self.all_gather_object(call, [*layout, "nothing more"])
             first = next(column for column in zip(*layouts, strict=False) if differ(column))
             raise AccelError(
                 f"{call} found different models ({by_rank(first)}). Build the same one on every process, "
                 "and register a cache whose shape varies with persistent=False."
             )
-        if self.count > 1:
+        if self.world_size > 1:
             dense = [tensor for tensor in tensors.values() if tensor.layout == torch.strided]
             self.runtime.broadcast(call, [each for each in dense if not self.runtime.is_shard(each)], source)
 
     def check_shards(self, call: str, tensors: Mapping[str, Tensor]) -> None:
         """Shards have no copy to be compared with or mended from, but all must have been written equally often."""
         writes = {name: torch_private.version(each) for name, each in tensors.items() if self.runtime.is_shard(each)}
-        counts = self.meet(call, writes) if writes else []
+        counts = self.all_gather_object(call, writes) if writes else []
         if changed := [name for name in writes if differ([each.get(name) for each in counts])]:
             raise AccelError(
                 f"{call} found that only some processes have changed {first_few(changed)}, and each holds only a "
                 "shard. Make the same change on every process, or use acc.load_weights()."
             )
 
-    def collect(self, call: str, value: T) -> list[T]:
-        """Like `meet`, for values that hold tensors: those arrive detached, and on the device if they left from it."""
+    def all_gather_nested(self, call: str, value: T) -> list[T]:
+        """Gathers values that hold tensors. Those arrive detached, and on the device if they left from it."""
         self._refuse_shards(call, value)
-        return [self._arrive(parcel) for parcel in self.meet(call, self._depart(value))]
+        return [self._arrive(parcel) for parcel in self.all_gather_object(call, self._depart(value))]
 
     def gather(self, value: Any) -> Any:
-        return join(self.collect("gather()", value))
+        return join(self.all_gather_nested("gather()", value))
 
     def reduce(self, value: Any, op: str, weight: float | Tensor | None) -> Any:
         if op not in ("sum", "mean", "min", "max"):
             raise AccelError(f"reduce() has no op {op!r}. Choose from sum, mean, min, max.")
         if weight is not None and (op in ("min", "max") or not float(weight) >= 0):
             raise AccelError(f"reduce() got weight={weight} for {op}. A weight is 0 or more, and for sum or mean.")
-        sent = self.collect(f"reduce({op})", (value, None if weight is None else float(weight)))
+        sent = self.all_gather_nested(f"reduce({op})", (value, None if weight is None else float(weight)))
         return _combine([value for value, _ in sent], op, [1 if weight is None else weight for _, weight in sent])
 
     def _refuse_shards(self, call: str, value: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 import torch
 
-from accel.peers import Peers
+from accel.peers import Communicator
 
 
 def derive(*parts: object) -> int:
@@ -48,46 +48,46 @@ def seeded(seed: int) -> Iterator[None]:
 class Randomness:
     """The run's seed. Generators are equal on all processes until `set_up`, and then torch's part ways."""
 
-    def __init__(self, peers: Peers, seed: int | None) -> None:
-        self._peers = peers
+    def __init__(self, comm: Communicator, seed: int | None) -> None:
+        self._comm = comm
         self._seed = seed
-        self._parted = False
+        self._is_seeded_per_rank = False
         if seed is not None:
             seed_host(seed)
             torch.manual_seed(seed)
-            peers.runtime.seed_device(seed)
-        elif peers.count > 1:
-            set_host_state(peers.broadcast(host_state(), 0, "get_accelerator()"))
+            comm.runtime.seed_device(seed)
+        elif comm.world_size > 1:
+            set_host_state(comm.broadcast(host_state(), 0, "get_accelerator()"))
 
     def seed(self, call: str) -> int:
         """Settled as late as can be, so that a script may call `torch.manual_seed` after `get_accelerator`."""
         if self._seed is None:
-            self._seed = self._peers.meet(call, torch.initial_seed())[0]
+            self._seed = self._comm.all_gather_object(call, torch.initial_seed())[0]
         return self._seed
 
-    def part_ways(self) -> None:
+    def seed_per_rank(self) -> None:
         seed = self.seed("set_up()")
-        if self._parted or self._peers.count == 1:
+        if self._is_seeded_per_rank or self._comm.world_size == 1:
             return
-        self._parted = True
-        set_host_state(self._peers.broadcast(host_state(), 0, "set_up()"))
-        if self._peers.rank:  # rank 0 goes on as a lone process would
-            self.seed_torch(derive(seed, "rank", self._peers.rank))
+        self._is_seeded_per_rank = True
+        set_host_state(self._comm.broadcast(host_state(), 0, "set_up()"))
+        if self._comm.rank:  # rank 0 goes on as a lone process would
+            self.seed_torch(derive(seed, "rank", self._comm.rank))
 
     def state(self) -> dict[str, Any]:
-        runtime = self._peers.runtime
+        runtime = self._comm.runtime
         return {"host": host_state(), "device_type": runtime.device.type, "device": runtime.rng_state()}
 
     def set_state(self, state: dict[str, Any]) -> None:
         set_host_state(state["host"])
-        self._peers.runtime.set_rng_state(state["device"])
+        self._comm.runtime.set_rng_state(state["device"])
 
     def restore(self, seed: int, state: dict[str, Any], same_layout: bool) -> None:
         """On another layout, `state` is rank 0's, and the other processes take new seeds from it."""
-        self._seed, self._parted, runtime = seed, True, self._peers.runtime
+        self._seed, self._is_seeded_per_rank, runtime = seed, True, self._comm.runtime
         set_host_state(state["host"])
-        fresh = derive(state["host"][2].numpy().tobytes(), self._peers.rank)
-        if self._peers.rank and not same_layout:
+        fresh = derive(state["host"][2].numpy().tobytes(), self._comm.rank)
+        if self._comm.rank and not same_layout:
             self.seed_torch(fresh)
         elif state["device_type"] == runtime.device.type:
             runtime.set_rng_state(state["device"])
@@ -96,4 +96,4 @@ class Randomness:
 
     def seed_torch(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)  # torch.manual_seed is far slower, for visiting every device type
-        self._peers.runtime.seed_device(seed)
+        self._comm.runtime.seed_device(seed)

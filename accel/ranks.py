@@ -17,21 +17,21 @@ _LAUNCHERS = {
 
 
 @dataclass(frozen=True)
-class Ranks:
+class Topology:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
     source: str | None = None  # None for a lone process that nothing launched
 
 
-def find_ranks(rank: int | None = None, local_rank: int | None = None, world_size: int | None = None) -> Ranks:
+def find_topology(rank: int | None = None, local_rank: int | None = None, world_size: int | None = None) -> Topology:
     """Ranks from the keywords, a running process group or the environment, in that order."""
     found = _from_environment()
     if dist.is_initialized():
-        running = Ranks(dist.get_rank(), dist.get_world_size(), source="the running process group")
+        running = Topology(dist.get_rank(), dist.get_world_size(), source="the running process group")
         check_clash(running, rank=rank, world_size=world_size)
         agrees = found.source is not None and found.rank == running.rank
-        found = Ranks(running.rank, running.world_size, found.local_rank if agrees else -1, running.source)
+        found = Topology(running.rank, running.world_size, found.local_rank if agrees else -1, running.source)
 
     if rank is None and found.source is None and world_size not in (None, 1):
         rank = local_rank  # one host, as under mp.spawn
@@ -44,10 +44,10 @@ def find_ranks(rank: int | None = None, local_rank: int | None = None, world_siz
     if local_rank is None or local_rank < 0:  # older scripts pass -1 for none
         local_rank = found.local_rank if found.source and found.rank == rank and found.local_rank >= 0 else rank
     same = (rank, world_size) == (found.rank, found.world_size)
-    return Ranks(rank, world_size, int(local_rank), found.source if same else "keywords")
+    return Topology(rank, world_size, int(local_rank), found.source if same else "keywords")
 
 
-def check_clash(in_use: Ranks, **given: int | None) -> None:
+def check_clash(in_use: Topology, **given: int | None) -> None:
     for name, value in given.items():
         if value is not None and value >= 0 and value != getattr(in_use, name):
             raise AccelError(
@@ -56,7 +56,7 @@ def check_clash(in_use: Ranks, **given: int | None) -> None:
             )
 
 
-def _from_environment() -> Ranks:
+def _from_environment() -> Topology:
     for source, names in _LAUNCHERS.items():
         rank, world_size, local_rank = (os.environ.get(name) for name in names)
         if source == "SLURM":
@@ -66,9 +66,9 @@ def _from_environment() -> Ranks:
             world_size = os.environ.get("SLURM_STEP_NUM_TASKS", world_size)
         if rank and world_size:
             try:
-                return Ranks(int(rank), int(world_size), int(local_rank or -1), source)
+                return Topology(int(rank), int(world_size), int(local_rank or -1), source)
             except ValueError:
                 raise AccelError(
                     f"The variables {', '.join(names)} must be whole numbers. Fix or unset them."
                 ) from None
-    return Ranks()
+    return Topology()

@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 from accel.config import Config
-from accel.ranks import Ranks
+from accel.ranks import Topology
 from accel.tensors import Scalar, read_scalars
 
 if TYPE_CHECKING:
-    from accel.peers import Peers
+    from accel.peers import Communicator
     from accel.step.engine import Engine
 
 
@@ -30,7 +30,7 @@ class Runtime(ABC):
     replays_graphs = False  # whether a compiled backward writes its gradients to memory that the next forward reuses
     has_exact_batch_norm = True  # whether its own BatchNorm keeps the running statistics that the CPU's does
 
-    def __init__(self, config: Config, ranks: Ranks) -> None:
+    def __init__(self, config: Config, ranks: Topology) -> None:
         self.config = config
         self.ranks = ranks
 
@@ -74,23 +74,23 @@ class Runtime(ABC):
         return checkpoint(forward, *args, use_reentrant=False)
 
     @abstractmethod
-    def engine(self, peers: "Peers", models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> "Engine":
+    def engine(self, comm: "Communicator", models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> "Engine":
         """What runs backward, the reduction and the step for one group."""
 
     # Sharding
 
-    def shard(self, peers: "Peers", models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:  # noqa: B027
+    def shard(self, comm: "Communicator", models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:  # noqa: B027
         """Once the processes have the same weights: leaves each with its part, in the models and the optimizers."""
 
     def is_shard(self, value: object) -> bool:
         """Whether `value` is a tensor that has the whole's shape, and only this process's part of its numbers."""
         return False
 
-    def whole(self, call: str, tensor: Tensor) -> Tensor:
+    def full_tensor(self, call: str, tensor: Tensor) -> Tensor:
         """A shard's whole, for which every process must ask. Any other tensor is whole as it is."""
         return tensor
 
-    def cut(self, whole: Tensor) -> Tensor:
+    def shard_tensor(self, whole: Tensor) -> Tensor:
         """This process's shard, in memory of its own."""
         return whole
 

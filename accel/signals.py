@@ -12,34 +12,34 @@ from typing import Any
 from accel.errors import ConfigError
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
-CAN_SHELTER = hasattr(signal, "sigwaitinfo")
+CAN_PROTECT_WORKERS = hasattr(signal, "sigwaitinfo")
 
 
 class StopRequest:
     def __init__(self, listen: bool) -> None:
-        self.heard_at: float | None = None  # by this process
+        self.received_at: float | None = None  # by this process
         self.agreed = False  # by all, as a window closed
         if listen and threading.current_thread() is not threading.main_thread():
             raise ConfigError("handle_signals works only in the main thread. Make the accelerator there.")
-        self._earlier = {number: signal.signal(number, self._hear) for number in _SIGNALS} if listen else {}
+        self._earlier = {number: signal.signal(number, self._receive) for number in _SIGNALS} if listen else {}
         if listen and hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self.close)  # or the script's own children would ignore terminate()
 
     def close(self) -> None:
         for number, handler in self._earlier.items():
-            if signal.getsignal(number) == self._hear and threading.current_thread() is threading.main_thread():
+            if signal.getsignal(number) == self._receive and threading.current_thread() is threading.main_thread():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _hear(self, number: int, _: object) -> None:
-        if self.heard_at is None:
-            self.heard_at = time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self.heard_at > 1:  # not just the launcher's echo
+    def _receive(self, number: int, _: object) -> None:
+        if self.received_at is None:
+            self.received_at = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self.received_at > 1:  # not just the launcher's echo
             raise KeyboardInterrupt
 
 
 @contextmanager
-def held_back(active: bool) -> Iterator[None]:
-    """Workers started inside are born with the signals blocked, until `Sheltered` takes over."""
+def blocked(active: bool) -> Iterator[None]:
+    """Workers started inside are born with the signals blocked, until `SignalProofWorkerInit` takes over."""
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS) if active else None
     try:
         yield
@@ -48,11 +48,11 @@ def held_back(active: bool) -> Iterator[None]:
             signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
-class Sheltered:
+class SignalProofWorkerInit:
     """A `worker_init_fn` for a worker that outlives a signal to the whole job, but still obeys its parent's."""
 
     def __init__(self, own: Callable[[int], Any] | None) -> None:
-        self._own: Callable[[int], Any] | None = own._own if isinstance(own, Sheltered) else own
+        self._own: Callable[[int], Any] | None = own._own if isinstance(own, SignalProofWorkerInit) else own
 
     def __call__(self, worker: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)

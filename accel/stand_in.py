@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-class StandIn:
+class MethodPatch:
     """Stands in for the method `original`. A deep copy or pickle of its owner gets the original back."""
 
     def __init__(self, original: Callable[..., Any]) -> None:

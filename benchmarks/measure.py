@@ -17,7 +17,7 @@ from torch import nn
 from workloads import WORKLOADS
 
 import accel
-from accel.backends.one_host import OneHostLink
+from accel.backends.one_host import SharedMemoryTransport
 
 WARM_UP_UPDATES = 3
 TURN_SECONDS = 0.08
@@ -117,7 +117,10 @@ def _collectives(run: Callable[[int], float]) -> int:
     """torch's, and accel's own messages and sums on one host."""
 
     def count(frame: types.FrameType, event: str, _: object) -> None:
-        if event == "call" and frame.f_code in (OneHostLink.exchange.__code__, OneHostLink.all_sum.__code__):
+        if event == "call" and frame.f_code in (
+            SharedMemoryTransport.exchange.__code__,
+            SharedMemoryTransport.all_sum.__code__,
+        ):
             on_one_host.append(frame.f_locals["self"].is_shared and frame.f_locals.get("tensors") != [])
 
     on_one_host: list[bool] = []

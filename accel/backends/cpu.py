@@ -3,12 +3,12 @@
 from accel.accelerator import Accelerator
 from accel.backends.distributed import DistributedRuntime
 from accel.config import Config
-from accel.ranks import Ranks
+from accel.ranks import Topology
 from accel.runtime import Runtime
 
 
 class CPUAccelerator(Accelerator):
     backend = "cpu"
 
-    def open_runtime(self, config: Config, ranks: Ranks) -> Runtime:
+    def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
         return DistributedRuntime(config, ranks)

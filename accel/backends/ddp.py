@@ -17,19 +17,19 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from accel.backends.gpu import GPUAccelerator, GPURuntime
-from accel.backends.holder import Holder, thawed
+from accel.backends.holder import ParameterContainer, force_requires_grad
 from accel.config import Config
 from accel.errors import AccelError
-from accel.peers import Peers, differ
-from accel.ranks import Ranks
+from accel.peers import Communicator, differ
+from accel.ranks import Topology
 from accel.runtime import Runtime
 from accel.step.backward import Shield
 from accel.step.batchnorm import has_synced_norms
-from accel.step.engine import CALL, DENSE, UNUSED, Engine, Pass
+from accel.step.engine import CALL, DENSE, UNUSED, BackwardPass, Engine
 from accel.step.fused import scale
 
 
-class _Remarks(NamedTuple):
+class _Metadata(NamedTuple):
     closing_calls: int  # backward passes in the window's last micro-batch
     late: bool  # one of them came after DDP's pass
     cannot_overlap: bool  # as when reentrant checkpoints give a parameter two gradients in one pass
@@ -46,8 +46,8 @@ class OverlapEngine(Engine):
     _has_passed: bool
     _late: bool
 
-    def __init__(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
-        super().__init__(peers, models, optimizers)
+    def __init__(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        super().__init__(comm, models, optimizers)
         self._wrapper: DistributedDataParallel | None = None
         self._has_buckets = False
         self._wrapped: dict[int, Tensor] = {}  # by id, as are the rest
@@ -58,9 +58,9 @@ class OverlapEngine(Engine):
         self._watchers: dict[int, tuple[Tensor, Any, int]] = {}
         self._fired: list[tuple[int, bool]] = []
         self._start_window()
-        peers.before_meetings.append(self._catch_up)
+        comm.before_collectives.append(self._catch_up)
 
-    def backward(self, loss: Tensor, how: Pass) -> None:
+    def backward(self, loss: Tensor, how: BackwardPass) -> None:
         self._watch_parameters()
         self._late = self._has_passed
         self._closing_calls += how.closing
@@ -91,23 +91,23 @@ class OverlapEngine(Engine):
             self._pass(CALL)
         return usage
 
-    def remarks(self) -> _Remarks:
-        return _Remarks(self._closing_calls, self._late, self._cannot_overlap)
+    def metadata(self) -> _Metadata:
+        return _Metadata(self._closing_calls, self._late, self._cannot_overlap)
 
-    def reduce(self, usages: Sequence[bytes], remarks: Sequence[_Remarks]) -> float:
+    def reduce(self, usages: Sequence[bytes], metadata: Sequence[_Metadata]) -> float:
         merged = self.merge(usages)
         for parameter, kind in merged:
             if kind == UNUSED:
                 parameter.grad = None
-        averaged = self._has_passed and not any(each.late for each in remarks)
+        averaged = self._has_passed and not any(each.late for each in metadata)
         # After a late pass each process holds the mean plus its own extra, and those add up to the whole sum.
         rest = [(parameter, kind) for parameter, kind in merged if not averaged or id(parameter) not in self._wrapped]
         self.sum(rest)
         if averaged:
-            scale([parameter.grad for parameter, _ in rest if parameter.grad is not None], 1 / self.peers.count)
+            scale([parameter.grad for parameter, _ in rest if parameter.grad is not None], 1 / self.comm.world_size)
         self._closing_calls = 0  # nothing is owed under the new plan until the next window
-        self._plan(merged, remarks)
-        return self.peers.count if averaged else 1.0
+        self._plan(merged, metadata)
+        return self.comm.world_size if averaged else 1.0
 
     def clear(self) -> None:
         super().clear()
@@ -137,14 +137,14 @@ class OverlapEngine(Engine):
         self._closing_calls = 0
         self._has_passed = self._late = False
 
-    def _plan(self, merged: Sequence[tuple[Tensor, int]], remarks: Sequence[_Remarks]) -> None:
+    def _plan(self, merged: Sequence[tuple[Tensor, int]], metadata: Sequence[_Metadata]) -> None:
         self._to_wrap = {
             id(parameter): parameter
             for parameter, kind in merged
             if (kind == DENSE or id(parameter) in self._to_wrap) and isinstance(parameter, nn.Parameter)
         }
-        calls = [each.closing_calls for each in remarks]
-        if differ(calls) or any(each.cannot_overlap for each in remarks) or not self._to_wrap:
+        calls = [each.closing_calls for each in metadata]
+        if differ(calls) or any(each.cannot_overlap for each in metadata) or not self._to_wrap:
             self._planned_call = 0
         elif calls[0]:  # a flush says nothing about the next window
             self._planned_call = calls[0]
@@ -153,9 +153,9 @@ class OverlapEngine(Engine):
         self.close()
         self._wrapped, self._has_buckets = self._to_wrap, False
         # DDP must hear from each of its parameters, also from those that have been frozen since.
-        with thawed(list(self._wrapped.values())), torch.enable_grad():
+        with force_requires_grad(list(self._wrapped.values())), torch.enable_grad():
             self._wrapper = DistributedDataParallel(
-                Holder(list(self._wrapped.values())),
+                ParameterContainer(list(self._wrapped.values())),
                 process_group=self.runtime.gradient_group,
                 init_sync=False,
                 gradient_as_bucket_view=True,
@@ -212,7 +212,7 @@ class OverlapEngine(Engine):
 
 def _give_zeros(parameters: list[Tensor]) -> None:
     if parameters:
-        with thawed(parameters):
+        with force_requires_grad(parameters):
             torch.autograd.backward(parameters, [each.new_zeros(()).expand_as(each) for each in parameters])
 
 
@@ -229,7 +229,7 @@ def _note(fired: list[tuple[int, bool]], key: int, _: object, gradients: Sequenc
 
 
 class DDPRuntime(GPURuntime):
-    def __init__(self, config: Config, ranks: Ranks) -> None:
+    def __init__(self, config: Config, ranks: Topology) -> None:
         super().__init__(config, ranks)
         # On the CPU, a group of its own has accel's timeout and is sure to be gloo. NCCL is safest with only one.
         self.gradient_group: Any = None
@@ -247,12 +247,12 @@ class DDPRuntime(GPURuntime):
         compression = self.config.gradient_compression
         return self.transport + f" as {compression}" * bool(compression)
 
-    def engine(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
-        return (OverlapEngine if peers.count > 1 else Engine)(peers, models, optimizers)
+    def engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+        return (OverlapEngine if comm.world_size > 1 else Engine)(comm, models, optimizers)
 
 
 class NativeDDPAccelerator(GPUAccelerator):
     backend = "ddp"
 
-    def open_runtime(self, config: Config, ranks: Ranks) -> Runtime:
+    def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
         return DDPRuntime(config, ranks)

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel.backends.link import in_chunks
-from accel.backends.one_host import OneHostLink
+from accel.backends.one_host import SharedMemoryTransport
 from accel.backends.rendezvous import find_store, new_session
 from accel.config import Config
-from accel.peers import Peers
-from accel.ranks import Ranks
+from accel.peers import Communicator
+from accel.ranks import Topology
 from accel.runtime import Runtime
 from accel.step.engine import Engine
 from accel.tensors import as_bytes
@@ -30,7 +30,7 @@ class DistributedRuntime(Runtime):
     device = torch.device("cpu")
     transport = "gloo"  # the torch.distributed backend that carries the device's tensors
 
-    def __init__(self, config: Config, ranks: Ranks) -> None:
+    def __init__(self, config: Config, ranks: Topology) -> None:
         super().__init__(config, ranks)
         self._started_group: object = None
         if ranks.source is None:
@@ -47,7 +47,7 @@ class DistributedRuntime(Runtime):
             self._started_group = dist.group.WORLD
         atexit.register(self.close)
         if ranks.world_size > 1:
-            self.link = OneHostLink(session, ranks, config.timeout)
+            self.link = SharedMemoryTransport(session, ranks, config.timeout)
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -70,8 +70,8 @@ class DistributedRuntime(Runtime):
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    def engine(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
-        return Engine(peers, models, optimizers)
+    def engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+        return Engine(comm, models, optimizers)
 
     def exchange(self, call: str, message: bytes, timeout: float) -> list[bytes]:
         return self.link.exchange(call, message, timeout)

@@ -11,10 +11,10 @@ from accel.accelerator import Accelerator
 from accel.backends.distributed import DistributedRuntime
 from accel.config import Config
 from accel.errors import BackendUnavailableError
-from accel.ranks import Ranks
+from accel.ranks import Topology
 
 
-def choose_device(name: str, ranks: Ranks) -> torch.device:
+def choose_device(name: str, ranks: Topology) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if name == "mps":
@@ -49,7 +49,7 @@ def asks_for_cuda_graphs(config: Config) -> bool:
 class GPURuntime(DistributedRuntime):
     """A GPU over NCCL if there is one, and else the CPU over gloo."""
 
-    def __init__(self, config: Config, ranks: Ranks) -> None:
+    def __init__(self, config: Config, ranks: Topology) -> None:
         self.device = choose_device(config.device, ranks)
         self.is_cuda = self.device.type == "cuda"
         self.replays_graphs = self.is_cuda and asks_for_cuda_graphs(config)

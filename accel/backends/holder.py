@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 
 
-class Holder(nn.Module):
+class ParameterContainer(nn.Module):
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         super().__init__()
         self.held = nn.ParameterList(parameters)
@@ -16,7 +16,7 @@ class Holder(nn.Module):
 
 
 @contextmanager
-def thawed(parameters: Sequence[Tensor]) -> Iterator[None]:
+def force_requires_grad(parameters: Sequence[Tensor]) -> Iterator[None]:
     """Keeps a library from passing over the parameters that are frozen just now."""
     frozen = [parameter for parameter in parameters if not parameter.requires_grad and parameter.is_floating_point()]
     for parameter in frozen:

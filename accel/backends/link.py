@@ -17,7 +17,7 @@ from torch.distributed.distributed_c10d import AllgatherOptions
 
 from accel import torch_private
 from accel.errors import AccelError
-from accel.ranks import Ranks
+from accel.ranks import Topology
 from accel.tensors import as_bytes
 
 _SLOT = 512  # every exchange starts with this many bytes, so that gloo never sees sizes that differ
@@ -26,8 +26,8 @@ _CHUNK_BYTES = 32 * 2**20
 _ROLL_CALL_SECONDS = 1.0
 
 
-class Link:
-    def __init__(self, session: dist.Store, ranks: Ranks, timeout: float) -> None:
+class GlooTransport:
+    def __init__(self, session: dist.Store, ranks: Topology, timeout: float) -> None:
         self._session, self._ranks, self._timeout = session, ranks, timeout
         self._failure: str | None = None
         # Apart, so that a message can never be taken for part of a tensor.

@@ -21,8 +21,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accel import torch_private
-from accel.backends.link import Link
-from accel.ranks import Ranks
+from accel.backends.link import GlooTransport
+from accel.ranks import Topology
 
 SLOT_BYTES = 2 * 2**20  # for each process; small enough to stay in cache between the copy and the sum
 _SPIN_SECONDS = 0.0005
@@ -34,10 +34,10 @@ _CALL = "get_accelerator()"
 _LENGTH = struct.Struct("!Q")
 
 
-class OneHostLink(Link):
+class SharedMemoryTransport(GlooTransport):
     """Falls back on gloo, on all processes alike, if any is on another host or the memory cannot be had."""
 
-    def __init__(self, session: dist.Store, ranks: Ranks, timeout: float) -> None:
+    def __init__(self, session: dist.Store, ranks: Topology, timeout: float) -> None:
         super().__init__(session, ranks, timeout)
         self._sockets: list[socket.socket] = []  # rank 0's to each other rank, in order; the others' to rank 0
         self._slots: dict[torch.dtype, Tensor] = {}

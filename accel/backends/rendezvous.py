@@ -19,12 +19,12 @@ from pathlib import Path
 import torch.distributed as dist
 
 from accel.errors import AccelError
-from accel.ranks import Ranks
+from accel.ranks import Topology
 
 _GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 
 
-def find_store(ranks: Ranks, timeout: float) -> dist.Store:
+def find_store(ranks: Topology, timeout: float) -> dist.Store:
     """The store that all processes of the job can reach."""
     if dist.is_initialized():
         assert dist.group.WORLD is not None
@@ -57,7 +57,7 @@ def find_store(ranks: Ranks, timeout: float) -> dist.Store:
         raise AccelError(f"Rank {ranks.rank} cannot use {host}:{port}: {str(error).splitlines()[0]} {fix}") from None
 
 
-def new_session(store: dist.Store, ranks: Ranks, timeout: float) -> dist.Store:
+def new_session(store: dist.Store, ranks: Topology, timeout: float) -> dist.Store:
     """A part of `store` that only these very processes use, and only this once.
 
     The store outlives restarts and earlier accelerators, whose addresses would send a new group to dead sockets.

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 class Checkpointer:
     def __init__(self, run: Run) -> None:
-        self.run, self._peers = run, run.peers
+        self.run, self._comm = run, run.comm
         self._next_sequence = 1
         self._damaged: set[Path] = set()
         self._writer: threading.Thread | None = None
@@ -45,15 +45,15 @@ class Checkpointer:
             raise AccelError(f"save() needs a mapping as extra, not a {type(extra).__name__}.")
         if name is not None:
             store.check_name(name)
-        self._peers.together("save()", self.wait)
+        self._comm.run_or_raise_on_all("save()", self.wait)
         random_state = self.run.randomness.state()
         self.run.randomness.seed("save()")
-        processes = self._peers.collect("save()", self._peers.together("save()", self.run.own_state))
+        processes = self._comm.all_gather_nested("save()", self._comm.run_or_raise_on_all("save()", self.run.own_state))
         self.run.groups.align("save()")
-        self._peers.runtime.sync()
+        self._comm.runtime.sync()
 
-        is_main, is_sharded = self._peers.rank == 0, self._peers.runtime.is_sharded
-        content = self._peers.together(
+        is_main, is_sharded = self._comm.rank == 0, self._comm.runtime.is_sharded
+        content = self._comm.run_or_raise_on_all(
             "save()", lambda: self.run.capture(processes, dict(extra or {})) if is_main or is_sharded else None
         )
 
@@ -75,9 +75,11 @@ class Checkpointer:
             return target
 
         tensors = content.tensors if content else None
-        path = self._peers.together("save()", lambda: transfer.with_wholes(self._peers, "save()", tensors, write))
+        path = self._comm.run_or_raise_on_all(
+            "save()", lambda: transfer.with_full_tensors(self._comm, "save()", tensors, write)
+        )
         self.run.randomness.set_state(random_state)  # a run that saves must draw as one that does not
-        written: Path = self._peers.meet("save()", path)[0]  # type: ignore[assignment]
+        written: Path = self._comm.all_gather_object("save()", path)[0]  # type: ignore[assignment]
         return written
 
     def load(self, path: Path) -> dict[str, Any] | None:
@@ -86,27 +88,27 @@ class Checkpointer:
             return None
         entry, content, reader = found
         self._next_sequence = entry.sequence + 1
-        targets = self.run.targets(content) if self._peers.runtime.is_sharded else {}
-        content.tensors = transfer.deliver(self._peers, "load()", content.tensors, reader, targets)
+        targets = self.run.targets(content) if self._comm.runtime.is_sharded else {}
+        content.tensors = transfer.deliver(self._comm, "load()", content.tensors, reader, targets)
         return self.run.restore(content, entry.path)
 
     def load_weights(self, model: nn.Module, path: Path, strict: bool) -> weights.LoadedKeys:
-        peers, call, reader = self._peers, "load_weights()", 0
-        if peers.meet(call, path.is_file())[0]:
+        comm, call, reader = self._comm, "load_weights()", 0
+        if comm.all_gather_object(call, path.is_file())[0]:
             read = functools.partial(_on_disk, path, lambda: weights.read_weights_file(path), "read")
-            own: Any = peers.together(call, dict if peers.rank else read)
-            options = [transfer.outline(peers, call, own, reader)]
+            own: Any = comm.run_or_raise_on_all(call, dict if comm.rank else read)
+            options = [transfer.outline(comm, call, own, reader)]
         elif found := self._find(call, path):
             _, content, reader = found
             wanted = {name: each for name, each in content.tensors[STATE_TENSORS].items() if name.startswith("models")}
-            rests = codec.decode(content.state["models"], transfer.deliver(peers, call, wanted, reader, {}).__getitem__)
+            rests = codec.decode(content.state["models"], transfer.deliver(comm, call, wanted, reader, {}).__getitem__)
             options = [content.tensors[format.model_file(number)] | rest for number, rest in enumerate(rests)]
         else:
             raise AccelError(f"There are no weights at {path}. Give a checkpoint, a directory of them, or a file.")
         chosen = weights.without_wrappers(self._best_fit(model, options or [{}]), model)
         advice = "Check the file, or pass strict=False if only keys are missing or unexpected."
         keys = weights.compare(model, chosen, strict=strict, source=path, advice=advice)
-        weights.assign(model, transfer.deliver(peers, call, chosen, reader, weights.targets(model, chosen)))
+        weights.assign(model, transfer.deliver(comm, call, chosen, reader, weights.targets(model, chosen)))
         return keys
 
     def wait(self) -> None:
@@ -140,23 +142,27 @@ class Checkpointer:
 
     def _find(self, call: str, path: Path) -> tuple[store.Entry, Content, int] | None:
         """The outline of the newest whole checkpoint, and who has it: after a restart, rank 0 may be elsewhere."""
-        peers = self._peers
-        peers.together(call, self.wait)
-        looks = peers.rank == 0 or peers.runtime.ranks.local_rank == 0
-        listed = peers.together(call, lambda: _on_disk(path, lambda: store.entries(path), "read") if looks else [])
-        copies = [(entry, rank) for rank, entries in enumerate(peers.meet(call, listed)) for entry in entries]
+        comm = self._comm
+        comm.run_or_raise_on_all(call, self.wait)
+        looks = comm.rank == 0 or comm.runtime.ranks.local_rank == 0
+        listed = comm.run_or_raise_on_all(
+            call, lambda: _on_disk(path, lambda: store.entries(path), "read") if looks else []
+        )
+        copies = [
+            (entry, rank) for rank, entries in enumerate(comm.all_gather_object(call, listed)) for entry in entries
+        ]
         if not copies and store.names_one_checkpoint(path):
             raise AccelError(f"There is no checkpoint at {path}. Pass its directory to get the newest.")
         # Snapshots are for when there is nothing else: to fall back on "initial" would be a fresh start in silence.
         candidates = [(entry, rank) for entry, rank in copies if entry.is_numbered] or copies
         faults: dict[str, None] = {}
         for entry, reader in sorted(candidates, key=lambda copy: (-copy[0].sequence, copy[1])):
-            outcome = peers.together(call, functools.partial(_read, entry.path, peers.rank == reader))
-            fault = peers.meet(call, outcome if isinstance(outcome, str) else None)[reader]
+            outcome = comm.run_or_raise_on_all(call, functools.partial(_read, entry.path, comm.rank == reader))
+            fault = comm.all_gather_object(call, outcome if isinstance(outcome, str) else None)[reader]
             if fault is None:
-                for each in faults if peers.rank == 0 else ():
+                for each in faults if comm.rank == 0 else ():
                     warn(f"Passing over a damaged checkpoint, {each}.")
-                content: Any = transfer.outline(peers, call, outcome, reader)
+                content: Any = transfer.outline(comm, call, outcome, reader)
                 return entry, content, reader
             faults[f"{entry.path}: {fault}"] = None
             self._damaged.add(entry.path.absolute())

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from accel.errors import AccelError, first_few, warn
-from accel.step.group import Group
+from accel.step.group import UpdateGroup
 from accel.step.replicas import named_parameters
 from accel.torch_private import plain_name
 
@@ -16,7 +16,7 @@ _DEVICE_CHOICES = ("fused", "foreach", "capturable")
 ADVICE = "Resume with the same script, or start from the weights alone with load_weights()."
 
 
-def group_state(group: Group) -> dict[str, Any]:
+def group_state(group: UpdateGroup) -> dict[str, Any]:
     masters = group.engine.masters()
     return {
         "index": group.index,
@@ -37,7 +37,7 @@ def group_state(group: Group) -> dict[str, Any]:
     }
 
 
-def state_targets(group: Group, saved: dict[str, Any]) -> dict[Tensor, Tensor]:
+def state_targets(group: UpdateGroup, saved: dict[str, Any]) -> dict[Tensor, Tensor]:
     """For each tensor of the saved optimizers' state, its parameter."""
     parameters = _named(group)
     found: dict[Tensor, Tensor] = {}
@@ -49,7 +49,7 @@ def state_targets(group: Group, saved: dict[str, Any]) -> dict[Tensor, Tensor]:
     return found
 
 
-def check_group(group: Group, saved: dict[str, Any], source: object) -> None:
+def check_group(group: UpdateGroup, saved: dict[str, Any], source: object) -> None:
     for kind, ours in (("optimizers", group.optimizers), ("schedulers", group.interceptor.outermost_schedulers())):
         then, now = [each["class"] for each in saved[kind]], [type(each).__name__ for each in ours]
         if then != now:
@@ -67,7 +67,7 @@ def check_group(group: Group, saved: dict[str, Any], source: object) -> None:
         raise AccelError(f"{source} has parameters of shapes {shapes[0]} outside its models, not {shapes[1]}. {ADVICE}")
 
 
-def restore_group(group: Group, saved: dict[str, Any], same_layout: bool) -> None:
+def restore_group(group: UpdateGroup, saved: dict[str, Any], same_layout: bool) -> None:
     group.index, group.skipping.in_a_row, group.unit_weight = (
         saved[key] for key in ("index", "skipped_in_a_row", "unit_weight")
     )
@@ -98,11 +98,11 @@ def _load_optimizer(optimizer: Optimizer, names: list[list[str]], saved: dict[st
     optimizer.load_state_dict(saved["state"])
 
 
-def _named(group: Group) -> dict[str, Tensor]:
+def _named(group: UpdateGroup) -> dict[str, Tensor]:
     return {plain_name(name): each for name, each in named_parameters(group.models, ()).items()}
 
 
-def _parameter_names(group: Group) -> list[list[list[str]]]:
+def _parameter_names(group: UpdateGroup) -> list[list[list[str]]]:
     """By optimizer and parameter group."""
     group.engine.refresh()
     names = {each: name for name, each in _named(group).items()}
@@ -111,7 +111,7 @@ def _parameter_names(group: Group) -> list[list[list[str]]]:
     return [[[names[p] for p in each["params"]] for each in optimizer.param_groups] for optimizer in group.optimizers]
 
 
-def loose_parameters(group: Group) -> list[Tensor]:
+def loose_parameters(group: UpdateGroup) -> list[Tensor]:
     """Those that an optimizer trains outside any model: a learnt temperature, say."""
     group.engine.refresh()
     in_models = {parameter for model in group.models for parameter in model.parameters()}

@@ -18,19 +18,19 @@ from accel.checkpoint.group_state import (
     state_targets,
 )
 from accel.checkpoint.tensor_file import is_storable
-from accel.data import Feed
+from accel.data import BatchState
 from accel.errors import AccelError, warn
-from accel.peers import Peers
+from accel.peers import Communicator
 from accel.randomness import Randomness
-from accel.step import Groups
+from accel.step import UpdateGroups
 from accel.torch_private import plain_name
 
 
 @dataclasses.dataclass
 class Run:
-    peers: Peers
-    feed: Feed
-    groups: Groups
+    comm: Communicator
+    batch_state: BatchState
+    groups: UpdateGroups
     randomness: Randomness
     registered: dict[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -44,8 +44,10 @@ class Run:
             )
             positions = min(starts, key=lambda start: [(each.epoch, each.batches) for each in start.values()])
         else:  # a batch that has been fetched but not trained on is still to come
-            positions = self.feed.cursors.positions(after=self.feed.is_trained_on or not self.groups.groups)
-        return {"random": self.randomness.state(), "loaders": self.feed.cursors.state(positions)}
+            positions = self.batch_state.cursors.positions(
+                after=self.batch_state.is_trained_on or not self.groups.groups
+            )
+        return {"random": self.randomness.state(), "loaders": self.batch_state.cursors.state(positions)}
 
     def capture(self, processes: list[dict[str, Any]], extra: Any) -> Content:
         """The tensors in the result are the run's own, not copies."""
@@ -98,9 +100,9 @@ class Run:
             return codec.decode(content.state[key], lambda name: tensors[name].clone())
 
         processes = copied("processes")
-        same_layout = len(processes) == self.peers.count
-        mine = processes[self.peers.rank if same_layout else 0]
-        moves = self.peers.together("load()", lambda: self.feed.cursors.plan_restore(mine["loaders"]))
+        same_layout = len(processes) == self.comm.world_size
+        mine = processes[self.comm.rank if same_layout else 0]
+        moves = self.comm.run_or_raise_on_all("load()", lambda: self.batch_state.cursors.plan_restore(mine["loaders"]))
 
         for group in self.groups.groups:
             group.discard_window()
@@ -111,8 +113,8 @@ class Run:
         for group, saved in zip(self.groups.groups, copied("groups"), strict=True):
             restore_group(group, saved, same_layout)
         self._restore_registered(copied("registered"))
-        self.feed.cursors.restore(*moves)
-        self.peers.runtime.sync()
+        self.batch_state.cursors.restore(*moves)
+        self.comm.runtime.sync()
         self.randomness.restore(copied("seed"), mine["random"], same_layout)  # last: a sync may draw
         extra: dict[str, Any] = copied("extra")
         return extra

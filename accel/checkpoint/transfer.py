@@ -7,61 +7,61 @@ import torch
 from torch import Tensor
 
 from accel.checkpoint.tensor_file import read_alone
-from accel.peers import Peers
+from accel.peers import Communicator
 from accel.tensors import leaves, map_tensors
 
 T = TypeVar("T")
 Fetch = Callable[[Tensor], Tensor]
 
 
-def outline(peers: Peers, call: str, value: T, source: int) -> T:
+def outline(comm: Communicator, call: str, value: T, source: int) -> T:
     """`source`'s value. On the other processes, its dense tensors have their shapes, and no numbers yet."""
-    if peers.count == 1:
+    if comm.world_size == 1:
         return value
-    own = value if peers.rank == source else None
+    own = value if comm.rank == source else None
     mine = map_tensors(lambda each: each.to("meta") if _is_dense(each) else each, own)
-    sent: T = peers.meet(call, mine)[source]
-    return value if peers.rank == source else sent
+    sent: T = comm.all_gather_object(call, mine)[source]
+    return value if comm.rank == source else sent
 
 
-def deliver(peers: Peers, call: str, value: T, source: int, targets: Mapping[Tensor, Tensor]) -> T:
+def deliver(comm: Communicator, call: str, value: T, source: int, targets: Mapping[Tensor, Tensor]) -> T:
     """Fills in an outline. Of a tensor whose target is a shard, each process keeps only its part."""
-    runtime = peers.runtime
+    runtime = comm.runtime
 
     def fill(tensor: Tensor) -> Tensor:
         if not _is_dense(tensor):
             return tensor
-        if peers.rank == source:
+        if comm.rank == source:
             whole = read_alone(tensor) if runtime.is_sharded else tensor
         else:
             whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         runtime.broadcast(call, [whole], source)
         target = targets.get(tensor, tensor)
-        return runtime.cut(whole) if runtime.is_shard(target) and target.shape == whole.shape else whole
+        return runtime.shard_tensor(whole) if runtime.is_shard(target) and target.shape == whole.shape else whole
 
-    filled: T = value if peers.count == 1 else map_tensors(fill, value)
+    filled: T = value if comm.world_size == 1 else map_tensors(fill, value)
     return filled
 
 
-def with_wholes(peers: Peers, call: str, tensors: Any, write: Callable[[Fetch], T]) -> T | None:
+def with_full_tensors(comm: Communicator, call: str, tensors: Any, write: Callable[[Fetch], T]) -> T | None:
     """Rank 0 runs `write`, which may fetch the whole of any shard in `tensors`. The others help it until it is done."""
-    runtime = peers.runtime
+    runtime = comm.runtime
     shards = [each for each in leaves(tensors) if runtime.is_shard(each)]
-    if peers.rank:
-        while (number := peers.meet(call, None)[0]) is not None:
-            runtime.whole(call, shards[number])
+    if comm.rank:
+        while (number := comm.all_gather_object(call, None)[0]) is not None:
+            runtime.full_tensor(call, shards[number])
         return None
     numbers = {shard: number for number, shard in enumerate(shards)}
 
     def fetch(tensor: Tensor) -> Tensor:
         if tensor in numbers:
-            peers.meet(call, numbers[tensor])
-        return runtime.whole(call, tensor)
+            comm.all_gather_object(call, numbers[tensor])
+        return runtime.full_tensor(call, tensor)
 
     try:
         return write(fetch)
     finally:
-        peers.meet(call, None)
+        comm.all_gather_object(call, None)
 
 
 def _is_dense(tensor: Tensor) -> bool:

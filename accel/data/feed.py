@@ -18,7 +18,7 @@ class Batch:
     is_filler: bool = False
 
 
-class Feed:
+class BatchState:
     """The driving loader's current batch, and the length of a window."""
 
     def __init__(self, config: Config, world_size: int) -> None:

@@ -49,7 +49,7 @@ class IndexedSource(Source):
 
         def requests() -> Iterator[Any]:
             left = itertools.islice(self._draw(derive(seed, epoch, "order")), start.batches, None)
-            for batch in turns(left, self.peers, start.batches, fill=self.train):
+            for batch in turns(left, self.comm, start.batches, fill=self.train):
                 planned.append(batch)
                 if in_workers:
                     yield _SeedsOnArrival(load_seed + batch.number, batch.data)

@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from accel.data.feed import Batch, Feed
+from accel.data.feed import Batch, BatchState
 from accel.data.indexed import IndexedSource, is_indexed, is_replaceable
 from accel.data.position import Position
 from accel.data.source import ENDED, loader_samplers
 from accel.data.streams import StreamSource
 from accel.errors import AccelError, warn
-from accel.peers import Peers, by_rank, differ
+from accel.peers import Communicator, by_rank, differ
 from accel.randomness import Randomness, derive
 from accel.runtime import Runtime
 from accel.tensors import join, map_tensors
@@ -37,8 +37,8 @@ class Loader:
     def __init__(
         self,
         loader: Iterable[Any],
-        peers: Peers,
-        feed: Feed,
+        comm: Communicator,
+        batch_state: BatchState,
         randomness: Randomness,
         *,
         train: bool,
@@ -56,8 +56,8 @@ class Loader:
         if sharded is None and any(not (indexed and is_replaceable(sampler)) for sampler in splitting):
             sharded = True
         kind = IndexedSource if indexed and not sharded else StreamSource
-        self._source = kind(loader, peers, train=train, sharded=sharded)
-        self._peers, self._feed, self._randomness = peers, feed, randomness
+        self._source = kind(loader, comm, train=train, sharded=sharded)
+        self._comm, self._batch_state, self._randomness = comm, batch_state, randomness
         self._train, self._drives = train, train and drives
         self._before_evaluation = before_evaluation
         self._role = role
@@ -68,18 +68,18 @@ class Loader:
         self._given = 0
         self._fillers_known = False
 
-        totals = peers.meet("set_up_loader()", self._source.total())
+        totals = comm.all_gather_object("set_up_loader()", self._source.total())
         if differ(totals) and not sharded:
             raise AccelError(f"The loader's length differs between processes ({by_rank(totals)}). {UNEQUAL_LOADERS}")
         self._longest_shard = None if None in totals else max(total or 0 for total in totals)
         shape = self._source.shape()
-        self._cursor = feed.cursors.add("training" if self._drives else "side" if train else "evaluation", shape)
+        self._cursor = batch_state.cursors.add("training" if self._drives else "side" if train else "evaluation", shape)
         if all(total == 0 for total in totals):
             raise self._empty()
         if self._drives:
-            self._steps = feed.steps_for(shape.batch_size)
-            if feed.batch is None:
-                feed.drive(self, self._steps)
+            self._steps = batch_state.steps_for(shape.batch_size)
+            if batch_state.batch is None:
+                batch_state.drive(self, self._steps)
 
     @property
     def epoch(self) -> int:
@@ -110,7 +110,7 @@ class Loader:
 
     @property
     def updates_per_epoch(self) -> int:
-        return math.ceil(len(self) / (self._steps if self._drives else self._feed.accumulation_steps))
+        return math.ceil(len(self) / (self._steps if self._drives else self._batch_state.accumulation_steps))
 
     def __len__(self) -> int:
         """How often the loop body runs on this process."""
@@ -119,7 +119,7 @@ class Loader:
             raise _NoLengthError("This loader is a stream of unknown length. Give its dataset a __len__.")
         if self._source.sharded:
             return total
-        return len(range(0 if self._train else self._peers.rank, total, self._peers.count))
+        return len(range(0 if self._train else self._comm.rank, total, self._comm.world_size))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -140,7 +140,7 @@ class Loader:
         if not isinstance(results, list | tuple) or len(results) != self._given:
             got = f"{len(results)}" if isinstance(results, list | tuple) else f"a {type(results).__name__}"
             raise AccelError(f"loader.gather() needs a list of one result per batch: {self._given} here, not {got}.")
-        shares = self._peers.collect("loader.gather()", list(results))
+        shares = self._comm.all_gather_nested("loader.gather()", list(results))
         gap = object()
         in_order = [part for turn in itertools.zip_longest(*shares, fillvalue=gap) for part in turn if part is not gap]
         return join(in_order) if in_order else []
@@ -148,7 +148,9 @@ class Loader:
     def _start_pass(self) -> Position:
         """Moves the cursor to where the pass begins. In the result, `epoch` is the one that orders the data."""
         cursor = self._cursor
-        was_peek = self._drives and self._given == 1 and not self._feed.is_trained_on and cursor.before is self._resumed
+        was_peek = (
+            self._drives and self._given == 1 and not self._batch_state.is_trained_on and cursor.before is self._resumed
+        )
         resumed = cursor.before if was_peek else cursor.after if cursor.resumes else None
         if resumed is None and cursor.after.done:
             self._finish_epoch()  # all of it was read, by a zip() or a counted loop that never asked for more
@@ -164,26 +166,26 @@ class Loader:
         return dataclasses.replace(start, epoch=shuffle)
 
     def _training(self, batches: Iterator[Batch], start: Position, this_pass: object) -> Iterator[Any]:
-        feed, cursor, epoch, own_epoch = self._feed, self._cursor, start.epoch, self.epoch
+        batch_state, cursor, epoch, own_epoch = self._batch_state, self._cursor, start.epoch, self.epoch
         body_seed = derive(self._seed, epoch, "body")
         if self._drives:
-            feed.drive(self, self._steps)
+            batch_state.drive(self, self._steps)
         for batch in batches:
             if self._drives:
-                if self._given and feed.driver is not self:
+                if self._given and batch_state.driver is not self:
                     raise AccelError(
                         "Two training loaders are being read side by side, but only one can drive the updates. "
                         "Pass drives=False to set_up_loader for the other."
                     )
-                feed.drive(self, self._steps, batch)
-                feed.orders[self._seed] = (epoch, batch.number - self._peers.rank, self._source.fingerprint)
+                batch_state.drive(self, self._steps, batch)
+                batch_state.orders[self._seed] = (epoch, batch.number - self._comm.rank, self._source.fingerprint)
             else:  # processes may read a side loader at different paces
-                feed.orders.setdefault(self._seed + epoch, self._source.fingerprint)
-                feed.orders.pop(self._seed + epoch - 1, None)
-            if self._drives or feed.driver is None:
+                batch_state.orders.setdefault(self._seed + epoch, self._source.fingerprint)
+                batch_state.orders.pop(self._seed + epoch - 1, None)
+            if self._drives or batch_state.driver is None:
                 self._randomness.seed_torch(body_seed + batch.number)
             self._current, self._given = batch, self._given + 1
-            dealt = batch.number - self._peers.rank + self._peers.count
+            dealt = batch.number - self._comm.rank + self._comm.world_size
             ended = batch.is_last or batch.stream_state is ENDED
             stream = self._source.end_state if ended else batch.stream_state
             cursor.before, cursor.after = cursor.after, Position(own_epoch, dealt, batch.is_last, stream, ended, epoch)
@@ -204,35 +206,35 @@ class Loader:
         if cursor.after.batches and not cursor.resumes:  # or else set_epoch or load has chosen what comes next
             self._finish_epoch()
         if self._drives:
-            feed.run_out()
+            batch_state.run_out()
 
     def _finish_epoch(self) -> None:
         if self._drives:  # or draws between epochs would depend on which batch this process had last
-            self._randomness.seed_torch(derive(self._seed, self.epoch, "end", self._peers.rank))
+            self._randomness.seed_torch(derive(self._seed, self.epoch, "end", self._comm.rank))
         self._cursor.move_to(Position(self.epoch + 1, stream=self._source.end_state, stream_ended=True))
         self._current = None
 
     def _evaluation(self, batches: Iterator[Batch]) -> Iterator[Any]:
         first = list(itertools.islice(batches, 1))
-        if not self._peers.evaluations:
-            starts = self._peers.meet(_EVALUATION, (self._source.fingerprint, bool(first)))
+        if not self._comm.evaluations:
+            starts = self._comm.all_gather_object(_EVALUATION, (self._source.fingerprint, bool(first)))
             if differ([fingerprint for fingerprint, _ in starts]):
                 raise AccelError(f"The processes' loaders give different batches. {UNEQUAL_LOADERS}")
             if not any(has_batch for _, has_batch in starts):
                 raise self._empty()
             self._before_evaluation(_EVALUATION)
-        self._peers.evaluations += 1
+        self._comm.evaluations += 1
         try:
             for batch in itertools.chain(first, batches):
                 self._current, self._given = batch, self._given + 1
                 yield batch.data
-                self._peers.runtime.sync()
+                self._comm.runtime.sync()
         finally:
-            self._peers.evaluations -= 1
+            self._comm.evaluations -= 1
         self._cursor.move_to(Position(self.epoch + 1))
 
     def _on_device(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        runtime = self._peers.runtime
+        runtime = self._comm.runtime
         moved = (dataclasses.replace(batch, data=to_device(batch.data, runtime)) for batch in batches)
         return _one_ahead(moved) if runtime.prefetches else moved
 

@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader
 from accel import signals
 from accel.data.feed import Batch
 from accel.data.position import Position, Shape
-from accel.peers import Peers
+from accel.peers import Communicator
 from accel.randomness import seeded
-from accel.stand_in import StandIn
+from accel.stand_in import MethodPatch
 from accel.tensors import as_bytes, leaves
 
 ENDED = object()  # in place of a stream's state, once it has given its last item
@@ -33,17 +33,17 @@ class Item(NamedTuple):
 class Source(ABC):
     """One process's share of a user's loader, still on the host."""
 
-    def __init__(self, loader: Any, peers: Peers, *, train: bool, sharded: bool | None) -> None:
+    def __init__(self, loader: Any, comm: Communicator, *, train: bool, sharded: bool | None) -> None:
         self.loader = self._counted = loader
-        self.peers = peers
+        self.comm = comm
         self.train = train
         self.sharded = sharded
         self.fingerprint: int | None = None  # of the epoch's first batches, where all processes should see the same
         self.end_state: Any = None  # a stream's own state_dict, after its last item
         has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
-        self._shelters = has_workers and peers.runtime.config.handle_signals and signals.CAN_SHELTER
-        if self._shelters:
-            loader.worker_init_fn = signals.Sheltered(loader.worker_init_fn)
+        self._protects_workers = has_workers and comm.runtime.config.handle_signals and signals.CAN_PROTECT_WORKERS
+        if self._protects_workers:
+            loader.worker_init_fn = signals.SignalProofWorkerInit(loader.worker_init_fn)
         self.prepare()
         dataset = getattr(loader, "dataset", loader)
         self._listeners = [_EpochListener.on(part) for part in [*loader_samplers(loader), *[dataset] * train]]
@@ -59,7 +59,7 @@ class Source(ABC):
     def shape(self) -> Shape:
         batching = getattr(self.loader, "batch_sampler", None)
         batch_size = getattr(self.loader, "batch_size", None) or getattr(batching, "batch_size", None)
-        shards = self.peers.count if self.sharded else None
+        shards = self.comm.world_size if self.sharded else None
         return Shape(_length(getattr(self.loader, "dataset", self.loader)), batch_size, shards)
 
     def restore(self, position: Position) -> None:
@@ -68,7 +68,7 @@ class Source(ABC):
 
     def open(self, loader: Any, seed: int) -> Iterator[Any]:
         """Starts a pass over `loader`, and so its workers."""
-        with seeded(seed), signals.held_back(self._shelters):
+        with seeded(seed), signals.blocked(self._protects_workers):
             batches: Iterator[Any] = iter(loader)
         return batches
 
@@ -94,7 +94,7 @@ class Source(ABC):
         return next(map(len, arrays), 1)
 
     def digest(self, data: Any) -> int | None:
-        if self.peers.count == 1:
+        if self.comm.world_size == 1:
             return None
         checksum = 0
         for leaf in leaves(data):
@@ -107,7 +107,7 @@ class Source(ABC):
         return checksum
 
 
-class _EpochListener(StandIn):
+class _EpochListener(MethodPatch):
     """Stands in for a `set_epoch`, to learn when the script calls it."""
 
     told: int | None = None
@@ -150,17 +150,17 @@ def rebuild(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     return DataLoader(loader.dataset, **(options | changes))
 
 
-def turns(items: Iterator[Item], peers: Peers, first_number: int, *, fill: bool) -> Iterator[Batch]:
+def turns(items: Iterator[Item], comm: Communicator, first_number: int, *, fill: bool) -> Iterator[Batch]:
     """Deals the items in turn, looking one ahead to know the last turn. Yields this process's."""
     ahead = next(items, None)
-    number = first_number + peers.rank
+    number = first_number + comm.rank
     while ahead is not None:
         first, mine = ahead, None
-        for place, item in enumerate(itertools.chain([ahead], itertools.islice(items, peers.count - 1))):
-            mine = item if place == peers.rank else mine
+        for place, item in enumerate(itertools.chain([ahead], itertools.islice(items, comm.world_size - 1))):
+            mine = item if place == comm.rank else mine
         ahead = next(items, None)
         if mine is not None:
             yield Batch(mine.data, mine.samples, item.stream_state, number, is_last=ahead is None)
         elif fill:
             yield Batch(first.data, 0, None, number, is_last=True, is_filler=True)
-        number += peers.count
+        number += comm.world_size

@@ -28,14 +28,16 @@ class StreamSource(Source):
             self._stream = rebuild(loader, collate_fn=_CountingCollate(loader.collate_fn), **batching)
 
     def batches(self, seed: int, start: Position) -> Iterator[Batch]:
-        seed = derive(seed, start.epoch, "stream", self.peers.rank if self.sharded else 0)
+        seed = derive(seed, start.epoch, "stream", self.comm.rank if self.sharded else 0)
         if not self.sharded:
-            return turns(self._read(seed, start.batches, self.peers.count), self.peers, start.batches, fill=self.train)
+            return turns(
+                self._read(seed, start.batches, self.comm.world_size), self.comm, start.batches, fill=self.train
+            )
         has_ended = start.batches and start.stream_ended
-        items = iter(()) if has_ended else self._read(seed, start.batches // self.peers.count, 1)
-        numbers = itertools.count(start.batches + self.peers.rank, self.peers.count)
+        items = iter(()) if has_ended else self._read(seed, start.batches // self.comm.world_size, 1)
+        numbers = itertools.count(start.batches + self.comm.rank, self.comm.world_size)
         if self.train:
-            return self._in_step(items, numbers)
+            return self._in_lockstep(items, numbers)
         return (Batch(*item, number) for item, number in zip(items, numbers, strict=False))
 
     def restore(self, position: Position) -> None:
@@ -75,16 +77,16 @@ class StreamSource(Source):
             (each for each in candidates if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")), None
         )
 
-    def _in_step(self, items: Iterator[Item], numbers: Iterator[int]) -> Iterator[Batch]:
+    def _in_lockstep(self, items: Iterator[Item], numbers: Iterator[int]) -> Iterator[Batch]:
         """Streams of unequal length: a process whose own has ended gets fillers until all have."""
         item = next(items, None)
-        have = self.peers.meet(_CALL, item is not None)
+        have = self.comm.all_gather_object(_CALL, item is not None)
         filler = None
         if any(have) and not all(have):  # one with no batch at all borrows its filler
-            filler = self.peers.broadcast(item and item.data, have.index(True), _CALL)
+            filler = self.comm.broadcast(item and item.data, have.index(True), _CALL)
         while any(have):
             ahead = None if item is None else next(items, None)
-            have = self.peers.meet(_CALL, ahead is not None)
+            have = self.comm.all_gather_object(_CALL, ahead is not None)
             if item is None:
                 yield Batch(copy.deepcopy(filler), 0, ENDED, next(numbers), is_last=not any(have), is_filler=True)
             else:

@@ -11,53 +11,53 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from accel import torch_private
-from accel.data import Feed
-from accel.peers import Peers
-from accel.stand_in import StandIn
+from accel.data import BatchState
+from accel.peers import Communicator
+from accel.stand_in import MethodPatch
 
 _CALL = "sync_batchnorm"
 
 
-def take_over_batch_norms(model: nn.Module, peers: Peers, feed: Feed) -> None:
+def patch_batch_norms(model: nn.Module, comm: Communicator, batch_state: BatchState) -> None:
     for layer in model.modules():
         if isinstance(layer, torch_private.BatchNorm):
-            synced = peers.runtime.config.sync_batchnorm or isinstance(layer, nn.SyncBatchNorm)
-            if synced or not peers.runtime.has_exact_batch_norm:
-                vars(layer)["forward"] = _Forward(layer, peers, feed, synced)
+            synced = comm.runtime.config.sync_batchnorm or isinstance(layer, nn.SyncBatchNorm)
+            if synced or not comm.runtime.has_exact_batch_norm:
+                vars(layer)["forward"] = _Forward(layer, comm, batch_state, synced)
 
 
 def has_synced_norms(model: nn.Module) -> bool:
     return any(isinstance(layer.forward, _Forward) and layer.forward.synced for layer in model.modules())
 
 
-class _Forward(StandIn):
-    def __init__(self, layer: nn.Module, peers: Peers, feed: Feed, synced: bool) -> None:
+class _Forward(MethodPatch):
+    def __init__(self, layer: nn.Module, comm: Communicator, batch_state: BatchState, synced: bool) -> None:
         super().__init__(layer.forward)
-        self._layer, self._peers, self._feed, self.synced = layer, peers, feed, synced
-        if synced and peers.count > 1:
+        self._layer, self._comm, self._batch_state, self.synced = layer, comm, batch_state, synced
+        if synced and comm.world_size > 1:
             _define_all_sum()
-            _PEERS[peers.key] = peers
+            _COMMUNICATORS[comm.key] = comm
         self._run = self.original
         if type(layer).forward is nn.SyncBatchNorm.forward:  # it refuses the CPU, and waits for others under no_grad
             self._run = torch_private.BatchNorm.forward.__get__(layer)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        peers, batch = self._peers, self._feed.batch
-        together = self.synced and peers.count > 1 and not peers.closed and torch_private.backward_may_follow()
-        if not self._layer.training or (peers.runtime.has_exact_batch_norm and not together):
+        comm, batch = self._comm, self._batch_state.batch
+        together = self.synced and comm.world_size > 1 and not comm.closed and torch_private.backward_may_follow()
+        if not self._layer.training or (comm.runtime.has_exact_batch_norm and not together):
             return self._run(*args, **kwargs)
         if together:
-            peers.check(_CALL)
-        with _Redirect(peers if together else None, is_filler=together and batch is not None and batch.is_filler):
+            comm.check(_CALL)
+        with _Redirect(comm if together else None, is_filler=together and batch is not None and batch.is_filler):
             return self._run(*args, **kwargs)
 
 
 class _Redirect(TorchFunctionMode):
     """Replaces only `F.batch_norm`, so that a subclass's own forward stays in force."""
 
-    def __init__(self, peers: Peers | None, *, is_filler: bool) -> None:
+    def __init__(self, comm: Communicator | None, *, is_filler: bool) -> None:
         super().__init__()
-        self._peers = peers
+        self._comm = comm
         self._is_filler = is_filler  # its gradients are dropped, so it must stay out of the others' statistics
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -74,9 +74,9 @@ class _Redirect(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        if self._peers is not None:
+        if self._comm is not None:
             counted = input[:0] if self._is_filler else input
-            output = self._peers.runtime.synced_batch_norm(
+            output = self._comm.runtime.synced_batch_norm(
                 counted, weight, bias, running_mean, running_var, eps, momentum
             )
             if output is not None:  # a filler's backward must still pass through the kernel's collective
@@ -98,16 +98,18 @@ class _Redirect(TorchFunctionMode):
         size = values.numel() // values.shape[1]
         variance, mean = torch.var_mean(values, axes, correction=0) if size else (values.sum(axes),) * 2
         table = torch.stack([torch.full_like(mean, 0 if self._is_filler else size), mean, variance])[None]
-        if self._peers is not None:
-            rank, count = self._peers.rank, self._peers.count
-            table = torch.ops.accel.all_sum(F.pad(table, (0, 0, 0, 0, rank, count - rank - 1)), self._peers.key)
+        if self._comm is not None:
+            rank, count = self._comm.rank, self._comm.world_size
+            table = torch.ops.accel.all_sum(F.pad(table, (0, 0, 0, 0, rank, count - rank - 1)), self._comm.key)
         sizes, means, variances = table.unbind(1)
         shares = sizes / sizes.sum(0)
         pooled_mean = (shares * means).sum(0)
         return sizes.sum(0), pooled_mean, (shares * (variances + (means - pooled_mean) ** 2)).sum(0)
 
 
-_PEERS: "weakref.WeakValueDictionary[int, Peers]" = weakref.WeakValueDictionary()  # an operator takes only a number
+_COMMUNICATORS: "weakref.WeakValueDictionary[int, Communicator]" = (
+    weakref.WeakValueDictionary()
+)  # an operator takes only a number
 
 
 @functools.cache
@@ -115,13 +117,13 @@ def _define_all_sum() -> None:
     """As an operator, so that `torch.compile` keeps it inside the graph."""
 
     @torch.library.custom_op("accel::all_sum", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-    def all_sum(tensor: Tensor, peers: int) -> Tensor:
+    def all_sum(tensor: Tensor, comm: int) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
-        _PEERS[peers].runtime.all_sum(_CALL, [total])
+        _COMMUNICATORS[comm].runtime.all_sum(_CALL, [total])
         return total
 
-    all_sum.register_fake(lambda tensor, peers: tensor.new_empty(tensor.shape))
+    all_sum.register_fake(lambda tensor, comm: tensor.new_empty(tensor.shape))
     all_sum.register_autograd(
-        lambda ctx, gradient: (all_sum(gradient, ctx.peers), None),
-        setup_context=lambda ctx, inputs, output: setattr(ctx, "peers", inputs[1]),
+        lambda ctx, gradient: (all_sum(gradient, ctx.comm), None),
+        setup_context=lambda ctx, inputs, output: setattr(ctx, "comm", inputs[1]),
     )

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel import torch_private
-from accel.peers import Peers, differ
+from accel.peers import Communicator, differ
 from accel.step import clipping
-from accel.step.fused import Stepper, scale
-from accel.step.guard import Unfinished
-from accel.step.wide import WideStepper, needs_fp32
+from accel.step.fused import OptimizerStep, scale
+from accel.step.guard import UnfinishedGradient
+from accel.step.wide import Fp32Step, needs_fp32
 from accel.tensors import Scalar
 
 CALL = "optimizer_step()"
@@ -21,7 +21,7 @@ CALL = "optimizer_step()"
 UNUSED, SPARSE, DENSE = range(3)
 
 
-class Pass(NamedTuple):
+class BackwardPass(NamedTuple):
     """One backward pass."""
 
     closing: bool  # it is in a window's last micro-batch
@@ -37,24 +37,24 @@ class Pass(NamedTuple):
 class Engine:
     """Gradients pile up in `.grad`, and are summed over the processes once, when the window closes."""
 
-    unfinished_types: Mapping[type, type] = {Tensor: Unfinished}  # by a gradient's own class
+    unfinished_types: Mapping[type, type] = {Tensor: UnfinishedGradient}  # by a gradient's own class
 
-    def __init__(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
-        self.peers = peers
-        self.runtime = peers.runtime
+    def __init__(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        self.comm = comm
+        self.runtime = comm.runtime
         self.models = models
         self.optimizers = optimizers
         self.parameters: list[Tensor] = []  # those that backward gives gradients to, in the optimizers' order
         self.rewrote_gradients: Callable[[], None] = lambda: None  # to call after doing so outside `backward`
         self._listed: list[Tensor] = []
-        self.steppers = [self.stepper(optimizer) for optimizer in optimizers]
+        self.optimizer_steps = [self.optimizer_step(optimizer) for optimizer in optimizers]
 
-    def stepper(self, optimizer: Optimizer) -> Stepper:
+    def optimizer_step(self, optimizer: Optimizer) -> OptimizerStep:
         runtime = self.runtime
         if needs_fp32(optimizer):
-            return WideStepper(optimizer, optimizer.step, runtime.device)
+            return Fp32Step(optimizer, optimizer.step, runtime.device)
         may_fuse = runtime.config.fused and runtime.fused_updates
-        return Stepper(optimizer, optimizer.step, runtime.device, may_fuse=may_fuse)
+        return OptimizerStep(optimizer, optimizer.step, runtime.device, may_fuse=may_fuse)
 
     def refresh(self) -> bool:
         """Follows the optimizers, which may gain parameters at any time. Returns whether they changed."""
@@ -67,7 +67,7 @@ class Engine:
     def listed_parameters(self) -> list[Tensor]:
         return [parameter for each in self.optimizers for group in each.param_groups for parameter in group["params"]]
 
-    def backward(self, loss: Tensor, how: Pass) -> None:
+    def backward(self, loss: Tensor, how: BackwardPass) -> None:
         unused = [parameter for parameter in self.parameters if parameter.grad is None] if how.weightless else ()
         loss.backward(retain_graph=how.retain_graph)
         for parameter in unused:
@@ -82,11 +82,11 @@ class Engine:
         gradients = (parameter.grad for parameter in self.parameters)
         return bytes(UNUSED if each is None else SPARSE if each.is_sparse else DENSE for each in gradients)
 
-    def remarks(self) -> Any:
+    def metadata(self) -> Any:
         """Anything else that `reduce` must know of every process."""
         return None
 
-    def reduce(self, usages: Sequence[bytes], remarks: Sequence[Any]) -> float:
+    def reduce(self, usages: Sequence[bytes], metadata: Sequence[Any]) -> float:
         """Leaves the same gradients on all processes. Returns what to multiply them by to get their sum."""
         self.sum(self.merge(usages))
         return 1.0
@@ -97,10 +97,10 @@ class Engine:
 
     def sum(self, parameters: Sequence[tuple[Tensor, int]]) -> None:
         sparse = [parameter for parameter, kind in parameters if kind == SPARSE]
-        if self.peers.count > 1:
+        if self.comm.world_size > 1:
             self.sum_dense({parameter: _dense_gradient(parameter) for parameter, kind in parameters if kind == DENSE})
             if sparse:
-                shares = self.peers.collect(CALL, [parameter.grad for parameter in sparse])
+                shares = self.comm.all_gather_nested(CALL, [parameter.grad for parameter in sparse])
                 for parameter, parts in zip(sparse, zip(*shares, strict=True), strict=True):
                     first, *rest = (part for part in parts if part is not None)
                     parameter.grad = sum(rest, first)
@@ -134,14 +134,14 @@ class Engine:
 
     def step(self, factor: Scalar) -> None:
         """Steps every optimizer on the gradients times `factor`."""
-        folds = [stepper.can_fold() for stepper in self.steppers]
+        folds = [optimizer_step.can_fold() for optimizer_step in self.optimizer_steps]
         # A fused kernel writes the scaled gradient back, so a parameter in two optimizers would be scaled twice.
         if not all(folds) or len(self._listed) != len(self.parameters):
             self.scale(factor)
             factor = 1.0
-        for stepper, can_fold in zip(self.steppers, folds, strict=True):
-            stepper.step_folded(factor) if can_fold else stepper.step_plainly()
-            torch_private.mark_as_stepped(stepper.optimizer)
+        for optimizer_step, can_fold in zip(self.optimizer_steps, folds, strict=True):
+            optimizer_step.step_folded(factor) if can_fold else optimizer_step.step_plainly()
+            torch_private.mark_as_stepped(optimizer_step.optimizer)
 
     def masters(self) -> dict[Tensor, Tensor]:
         """The more exact copies, if any, that the optimizers step in place of parameters."""

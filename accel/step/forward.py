@@ -8,18 +8,18 @@ from torch import nn
 from accel import torch_private
 from accel.blocks import has_forward
 from accel.config import Config
-from accel.data import Feed
+from accel.data import BatchState
 from accel.runtime import Runtime
-from accel.stand_in import StandIn
+from accel.stand_in import MethodPatch
 from accel.step.precision import Precision
 
 
-def take_over_forward(model: nn.Module, runtime: Runtime, precision: Precision, feed: Feed) -> None:
+def patch_forward(model: nn.Module, runtime: Runtime, precision: Precision, batch_state: BatchState) -> None:
     if not has_forward(model):
         for child in model.children():
-            take_over_forward(child, runtime, precision, feed)
+            patch_forward(child, runtime, precision, batch_state)
     else:
-        model.forward = _Forward(model, runtime, precision, feed)
+        model.forward = _Forward(model, runtime, precision, batch_state)
 
 
 def options_to_compile(module: nn.Module, config: Config) -> dict[str, Any] | None:
@@ -29,14 +29,14 @@ def options_to_compile(module: nn.Module, config: Config) -> dict[str, Any] | No
     return config.compile if isinstance(config.compile, dict) else {}
 
 
-class _Forward(StandIn):
-    def __init__(self, model: nn.Module, runtime: Runtime, precision: Precision, feed: Feed) -> None:
+class _Forward(MethodPatch):
+    def __init__(self, model: nn.Module, runtime: Runtime, precision: Precision, batch_state: BatchState) -> None:
         super().__init__(model.forward)
-        self._model, self._precision, self._feed = model, precision, feed
+        self._model, self._precision, self._batch_state = model, precision, batch_state
         options = options_to_compile(model, runtime.config)
         self._run = self.original if options is None else runtime.compile(self.original, options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._model.training and torch.is_grad_enabled():
-            self._feed.forward_pending = True
+            self._batch_state.forward_pending = True
         return self._precision.run(self._run, args, kwargs)

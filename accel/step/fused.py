@@ -20,7 +20,7 @@ _KERNELS: dict[type, tuple[str, ...]] = {
 }
 
 
-class Stepper:
+class OptimizerStep:
     """One optimizer's own `step`. The optimizer is marked as fused only while it runs, so its state stays plain."""
 
     def __init__(self, optimizer: Optimizer, step: Callable[[], Any], device: torch.device, *, may_fuse: bool) -> None:

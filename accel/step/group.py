@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accel.data import Feed
+from accel.data import BatchState
 from accel.errors import AccelError, warn
-from accel.peers import Peers
+from accel.peers import Communicator
 from accel.step import totals
 from accel.step.backward import Shield, checked_loss, checked_weight, copied_out, zeroed_unless
 from accel.step.clipping import clip_factor
-from accel.step.engine import CALL, Pass
-from accel.step.guard import Guard
+from accel.step.engine import CALL, BackwardPass
+from accel.step.guard import GradientGuard
 from accel.step.intercept import Interceptor
 from accel.step.precision import LossScale, Precision
 from accel.step.replicas import CHECK_EVERY, Replicas
@@ -37,14 +37,14 @@ class _Reduced:
     norm_before_edits: Scalar | None = None  # set by finish_gradients
 
 
-class Group:
+class UpdateGroup:
     """One window, one norm and one decision to skip."""
 
     def __init__(
         self,
         number: int,
-        peers: Peers,
-        feed: Feed,
+        comm: Communicator,
+        batch_state: BatchState,
         precision: Precision,
         models: Sequence[nn.Module],
         optimizers: Sequence[Optimizer],
@@ -53,18 +53,23 @@ class Group:
         self.models, self.optimizers = models, optimizers
         self.index = 0
         self.window = Window()
-        self.engine = peers.runtime.engine(peers, models, optimizers)
+        self.engine = comm.runtime.engine(comm, models, optimizers)
         self.engine.refresh()
-        self.loss_scale = LossScale(peers.runtime.config, precision)
+        self.loss_scale = LossScale(comm.runtime.config, precision)
         self.interceptor = Interceptor(self, optimizers, schedulers)
-        self.skipping = Skipping(peers.runtime.config, self.loss_scale)
+        self.skipping = Skipping(comm.runtime.config, self.loss_scale)
         # Weights are divided by this, the same on all processes, or token counts would overflow fp16.
         self.unit_weight: float | None = None
-        self._peers, self._runtime, self._config, self._feed = peers, peers.runtime, peers.runtime.config, feed
+        self._comm, self._runtime, self._config, self._batch_state = (
+            comm,
+            comm.runtime,
+            comm.runtime.config,
+            batch_state,
+        )
         self._call = CALL if number == 1 else f"{CALL} of group {number}"
-        self._guard = Guard(self.engine.unfinished_types)
+        self._guard = GradientGuard(self.engine.unfinished_types)
         self.engine.rewrote_gradients = lambda: self._guard.remember(self.engine.parameters)
-        self.replicas = Replicas(peers, models, optimizers)
+        self.replicas = Replicas(comm, models, optimizers)
         self._reduced: _Reduced | None = None
 
     def backward(self, loss: object, weight: object, others: Sequence[Tensor], retain_graph: bool) -> list[Tensor]:
@@ -73,7 +78,7 @@ class Group:
             raise AccelError("backward_step() came after finish_gradients(). Call optimizer_step() between them.")
         self.interceptor.find_new_schedulers()
         self._guard.check(self.engine.parameters, "backward_step()")
-        batch = self._feed.batch
+        batch = self._batch_state.batch
         if batch is not None and (weight is None or batch.is_filler):
             weight = batch.samples
         weight = checked_weight(1 if weight is None else weight)
@@ -81,7 +86,7 @@ class Group:
         loss = checked_loss(loss, weightless=weightless)
         closing = self._is_closing()
         if self.unit_weight is None:
-            self.unit_weight = max(self._peers.meet("the first backward_step()", float(weight))) or 1.0
+            self.unit_weight = max(self._comm.all_gather_object("the first backward_step()", float(weight))) or 1.0
 
         multiplier = self._runtime.scalar(weight * (self.loss_scale.value / self.unit_weight))
         counts = weight > 0
@@ -93,14 +98,14 @@ class Group:
             if self._runtime.replays_graphs:
                 stack.enter_context(copied_out(self.engine.parameters))
             scaled = loss if not isinstance(multiplier, Tensor) and multiplier == 1 else loss * multiplier
-            self.engine.backward(scaled, Pass(closing, counts, retain_graph))
+            self.engine.backward(scaled, BackwardPass(closing, counts, retain_graph))
         self._guard.remember(self.engine.parameters)
 
         weighted_loss = 0.0 if weightless else self._runtime.scalar(loss.detach()) * self._runtime.scalar(weight)
         if isinstance(weight, Tensor):
             weighted_loss = torch.where(weight > 0, weighted_loss, 0)
         if not self.window.is_open:
-            self.window.start = self._feed.cursors.positions(after=False)
+            self.window.start = self._batch_state.cursors.positions(after=False)
         self.window.add(weight, weighted_loss)
         return [] if weightless else shield.hit
 
@@ -119,7 +124,7 @@ class Group:
     def end_micro_batch(self, max_norm: float | None = None) -> Step:
         if self._reduced is None:
             self._check_micro_batch(CALL)
-            if self.window.calls == self._feed.accumulation_steps > 1:
+            if self.window.calls == self._batch_state.accumulation_steps > 1:
                 warn(
                     f"backward_step() ran {self.window.calls} times in one micro-batch, which is accumulation_steps. "
                     "If that is the script's own accumulation, call optimizer_step() after each, or leave "
@@ -148,18 +153,20 @@ class Group:
         """A new layer was made from torch's generator, which differs between processes by now."""
         for parameter in parameters:
             self._runtime.place_parameter(parameter)
-        self._peers.overwrite("add_param_group()", {f"parameter {n}": each for n, each in enumerate(parameters)})
+        self._comm.broadcast_tensors("add_param_group()", {f"parameter {n}": each for n, each in enumerate(parameters)})
 
     def on_zero_grad(self) -> None:
         if not self.window.is_open:
             self.engine.clear()
 
     def _is_closing(self) -> bool:
-        batch = self._feed.batch
-        return self.window.micro_batches + 1 >= self._feed.accumulation_steps or (batch is not None and batch.is_last)
+        batch = self._batch_state.batch
+        return self.window.micro_batches + 1 >= self._batch_state.accumulation_steps or (
+            batch is not None and batch.is_last
+        )
 
     def _check_micro_batch(self, call: str) -> None:
-        self._peers.check(call)
+        self._comm.check(call)
         self._guard.check(self.engine.parameters, call)
         if not self.window.calls:
             raise AccelError(
@@ -174,7 +181,7 @@ class Group:
         finally:
             self.discard_window()
         self._runtime.sync()
-        if step.updated and self._peers.count > 1 and self.index % CHECK_EVERY == 0:
+        if step.updated and self._comm.world_size > 1 and self.index % CHECK_EVERY == 0:
             self.replicas.check_weights()
         return step
 
@@ -184,7 +191,7 @@ class Group:
         self.engine.clear()
 
     def _reduce(self) -> _Reduced:
-        window, engine, alone = self.window, self.engine, self._peers.count == 1
+        window, engine, alone = self.window, self.engine, self._comm.world_size == 1
         window.end_micro_batch()
         self._guard.release()
         report = totals.Report(
@@ -192,22 +199,22 @@ class Group:
             weighted_loss=totals.on_host(window.weighted_loss),
             micro_batches=window.micro_batches,
             usage=engine.usage(),
-            remarks=engine.remarks(),
+            metadata=engine.metadata(),
             learning_rates=() if alone else self.replicas.learning_rates(),
             changed_buffers=[] if alone else self.replicas.changed_buffers(),
-            orders=self._feed.orders,
-            wants_to_stop=self._peers.stop.heard_at is not None,
+            orders=self._batch_state.orders,
+            wants_to_stop=self._comm.stop.received_at is not None,
         )
-        reports = self._peers.meet(self._call, report)
+        reports = self._comm.all_gather_object(self._call, report)
         totals.check_alike(reports)
-        self._peers.stop.agreed = any(each.wants_to_stop for each in reports)
+        self._comm.stop.agreed = any(each.wants_to_stop for each in reports)
         self.replicas.check_learning_rates([each.learning_rates for each in reports])
         if not self._config.find_unused_parameters:
             totals.refuse_unused(reports, engine)
-        self.replicas.share_buffers([each.changed_buffers for each in reports])
+        self.replicas.broadcast_buffers([each.changed_buffers for each in reports])
 
-        to_sum = engine.reduce([each.usage for each in reports], [each.remarks for each in reports])
-        weight, loss = totals.add_up(self._peers, (window.weight, window.weighted_loss), [each[:2] for each in reports])
+        to_sum = engine.reduce([each.usage for each in reports], [each.metadata for each in reports])
+        weight, loss = totals.add_up(self._comm, (window.weight, window.weighted_loss), [each[:2] for each in reports])
         assert self.unit_weight is not None
         if isinstance(weight, Tensor):
             share: Scalar = torch.where(weight > 0, weight.reciprocal(), 0)
@@ -260,7 +267,7 @@ class Group:
             return norm
         # An edit may differ between processes, or hide an overflow from the loss scale.
         finite = math.isfinite(norm) and (math.isfinite(earlier_norm) or not self.loss_scale.is_dynamic)
-        return norm if all(self._peers.meet(CALL, finite)) else math.nan
+        return norm if all(self._comm.all_gather_object(CALL, finite)) else math.nan
 
     def _step(self, loss: Tensor | None = None, grad_norm: Tensor | None = None, skipped: bool = False) -> Step:
         return Step(loss is not None and not skipped, skipped, self.index, loss, grad_norm, self.loss_scale.value)

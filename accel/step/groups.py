@@ -10,40 +10,44 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from accel.config.values import suggest
-from accel.data import Feed
+from accel.data import BatchState
 from accel.errors import AccelError, first_few, warn
-from accel.peers import Peers, differ
+from accel.peers import Communicator, differ
 from accel.step import intercept
-from accel.step.batchnorm import take_over_batch_norms
-from accel.step.forward import take_over_forward
-from accel.step.group import Group
+from accel.step.batchnorm import patch_batch_norms
+from accel.step.forward import patch_forward
+from accel.step.group import UpdateGroup
 from accel.step.precision import Precision
-from accel.step.recompute import recompute_blocks
+from accel.step.recompute import checkpoint_blocks
 from accel.step.replicas import named_buffers, named_parameters
 
 _NO_OPTIMIZER = "Call set_up(model, optimizer) before training it."
 
 
-class Groups:
-    def __init__(self, peers: Peers, feed: Feed, precision: Precision) -> None:
+class UpdateGroups:
+    def __init__(self, comm: Communicator, batch_state: BatchState, precision: Precision) -> None:
         self.models: list[nn.Module] = []
-        self.groups: list[Group] = []
-        self._peers, self._feed, self._precision = peers, feed, precision
-        self._outsiders: dict[Group, list[Tensor]] = {}  # by group, the known parameters that are not its own
-        self._sharing: dict[Group, list[Group]] = {}  # by group, those that have a parameter in common with it
+        self.groups: list[UpdateGroup] = []
+        self._comm, self._batch_state, self._precision = comm, batch_state, precision
+        self._outsiders: dict[UpdateGroup, list[Tensor]] = {}  # by group, the known parameters that are not its own
+        self._sharing: dict[
+            UpdateGroup, list[UpdateGroup]
+        ] = {}  # by group, those that have a parameter in common with it
         self._in_no_optimizer: dict[Tensor, str] = {}  # of the models that have one, with their names
-        self._indices_at_opening: dict[Group, dict[Group, int]] = {}  # by group, everyone's as its window opened
+        self._indices_at_opening: dict[
+            UpdateGroup, dict[UpdateGroup, int]
+        ] = {}  # by group, everyone's as its window opened
         self._frozen: list[Tensor] = []  # of the models that have no optimizer
 
     def add(self, models: Sequence[Any], optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
         self._check(models, optimizers, schedulers)
-        runtime = self._peers.runtime
+        runtime = self._comm.runtime
         new = [model for model in dict.fromkeys(models) if model not in self.models]
         self._check_block_names(new)
         for model in new:
             self._precision.prepare(model)
             runtime.place(model)
-            take_over_batch_norms(model, self._peers, self._feed)
+            patch_batch_norms(model, self._comm, self._batch_state)
         parameters = named_parameters(models, optimizers)
         in_models = set(named_parameters([*self.models, *new], ()).values())
         in_training = {parameter for group in self.groups for parameter in group.engine.parameters}
@@ -51,28 +55,30 @@ class Groups:
             parameter.grad = None
             if parameter not in in_models:
                 runtime.place_parameter(parameter)
-        self._peers.overwrite("set_up()", parameters | named_buffers(new, saved_only=False))
+        self._comm.broadcast_tensors("set_up()", parameters | named_buffers(new, saved_only=False))
 
         saved_states = [optimizer.state_dict() if optimizer.state else None for optimizer in optimizers]
-        if differ(self._peers.meet("set_up()", [len(optimizer.state) for optimizer in optimizers])):
-            saved_states = self._peers.broadcast(saved_states, 0, "set_up()")  # loaded on rank 0 alone, say
-        runtime.shard(self._peers, new, optimizers)
+        if differ(self._comm.all_gather_object("set_up()", [len(optimizer.state) for optimizer in optimizers])):
+            saved_states = self._comm.broadcast(saved_states, 0, "set_up()")  # loaded on rank 0 alone, say
+        runtime.shard(self._comm, new, optimizers)
         if runtime.config.activation_checkpointing:
-            recompute_blocks(new, runtime)
+            checkpoint_blocks(new, runtime)
         for model in new:
-            take_over_forward(model, runtime, self._precision, self._feed)
+            patch_forward(model, runtime, self._precision, self._batch_state)
         for optimizer in optimizers:
             intercept.release(optimizer)
         self.models += new
         if optimizers:
             number = len(self.groups) + 1
-            self.groups.append(Group(number, self._peers, self._feed, self._precision, models, optimizers, schedulers))
+            self.groups.append(
+                UpdateGroup(number, self._comm, self._batch_state, self._precision, models, optimizers, schedulers)
+            )
         for optimizer, state in zip(optimizers, saved_states, strict=True):
             if state is not None:  # loading moves and casts it to match the parameters
                 optimizer.load_state_dict(state)
         self._sort_parameters()
 
-    def find(self, optimizer: object, call: str) -> Group:
+    def find(self, optimizer: object, call: str) -> UpdateGroup:
         if not self.groups:
             raise AccelError(f"{call} was called, but no model has been set up with an optimizer. {_NO_OPTIMIZER}")
         if optimizer is None:
@@ -88,9 +94,9 @@ class Groups:
         raise AccelError(f"{call} got an optimizer that has not been set up. {_NO_OPTIMIZER}")
 
     def backward(self, loss: object, optimizer: object, weight: object, retain_graph: bool) -> None:
-        self._peers.check("backward_step()")
+        self._comm.check("backward_step()")
         group = self.find(optimizer, "backward_step()")
-        self._feed.start_backward()
+        self._batch_state.start_backward()
         if group.engine.refresh():
             self._sort_parameters()
         if any(parameter.grad is not None for parameter in self._frozen):
@@ -108,7 +114,7 @@ class Groups:
         if group.window.micro_batches:
             self._review_other_updates(group, dropped)
 
-    def _review_other_updates(self, group: Group, reached: list[Tensor]) -> None:
+    def _review_other_updates(self, group: UpdateGroup, reached: list[Tensor]) -> None:
         for other, index in self._indices_at_opening[group].items():
             theirs = other.engine.parameters
             # A loss may pass through frozen parameters unseen.
@@ -119,7 +125,7 @@ class Groups:
                     "backward_step() before any optimizer_step(), or do not accumulate."
                 )
 
-    def _review_dropped(self, group: Group, dropped: list[Tensor]) -> None:
+    def _review_dropped(self, group: UpdateGroup, dropped: list[Tensor]) -> None:
         if self._in_no_optimizer and (
             names := [self._in_no_optimizer[p] for p in dropped if p in self._in_no_optimizer]
         ):
@@ -134,13 +140,15 @@ class Groups:
                 f"Pass that model's optimizer. If it has none: {_NO_OPTIMIZER}"
             )
 
-    def share_buffers(self, call: str) -> None:
-        self._peers.overwrite(call, named_buffers(self.models, saved_only=True) if self._peers.count > 1 else {})
+    def broadcast_buffers(self, call: str) -> None:
+        self._comm.broadcast_tensors(
+            call, named_buffers(self.models, saved_only=True) if self._comm.world_size > 1 else {}
+        )
 
     def align(self, call: str) -> None:
         """Makes sure that any one process's state stands for all."""
-        self.share_buffers(call)
-        if self._peers.count > 1:
+        self.broadcast_buffers(call)
+        if self._comm.world_size > 1:
             for group in self.groups:
                 group.replicas.check_weights()
 
@@ -163,7 +171,7 @@ class Groups:
         self._sharing = {group: [other for other in owned if own & owned[other]] for group, own in owned.items()}
 
     def _check_block_names(self, models: Sequence[nn.Module]) -> None:
-        names = self._peers.runtime.config.fsdp_blocks
+        names = self._comm.runtime.config.fsdp_blocks
         classes = sorted({type(module).__name__ for model in models for module in model.modules()}) if names else []
         if classes and set(names).isdisjoint(classes):  # no error, since the names may be meant for another model
             warn(

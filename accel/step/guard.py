@@ -10,7 +10,7 @@ from accel import torch_private
 from accel.errors import AccelError
 
 
-class Unfinished(Tensor):
+class UnfinishedGradient(Tensor):
     """A gradient's class while its window is open. It is there only because edits through `.data` leave no trace."""
 
     __torch_function__ = torch_private.NO_TORCH_FUNCTION  # type: ignore[assignment]
@@ -25,7 +25,7 @@ class Unfinished(Tensor):
         torch.autograd.graph.increment_version(self)
 
 
-class Guard:
+class GradientGuard:
     def __init__(self, unfinished_types: Mapping[type, type]) -> None:
         self._unfinished = unfinished_types
         self._finished = {unfinished: own for own, unfinished in unfinished_types.items()}

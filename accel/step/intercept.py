@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from accel import torch_private
 from accel.errors import AccelError, warn
-from accel.stand_in import StandIn
+from accel.stand_in import MethodPatch
 
 
 class Owner(Protocol):
@@ -36,7 +36,7 @@ class Interceptor:
         self._schedulers: list[weakref.ref[Any]] = []
         for optimizer in optimizers:
             # Bound methods, since a scheduler that is built later takes `step` apart.
-            vars(optimizer)["step"] = types.MethodType(_OptimizerStep(self, optimizer.step), optimizer)
+            vars(optimizer)["step"] = types.MethodType(_StepPatch(self, optimizer.step), optimizer)
             vars(optimizer)["zero_grad"] = _ZeroGrad(self, optimizer.zero_grad)
             vars(optimizer)["add_param_group"] = _AddParamGroup(self, optimizer.add_param_group)
         for scheduler in schedulers:
@@ -88,12 +88,12 @@ class Interceptor:
 def release(optimizer: Optimizer) -> None:
     """Makes an optimizer and its schedulers ordinary again, if an accelerator holds them."""
     step = getattr(optimizer.step, "__func__", None)
-    if not isinstance(step, _OptimizerStep):
+    if not isinstance(step, _StepPatch):
         return
     vars(optimizer).update({name: holder.original for name, holder in _holders(optimizer).items()})
     for scheduler in step.interceptor.schedulers():
         for name in ("step", "state_dict"):
-            if isinstance(vars(scheduler).get(name), StandIn):
+            if isinstance(vars(scheduler).get(name), MethodPatch):
                 delattr(scheduler, name)
 
 
@@ -118,10 +118,10 @@ def _holders(optimizer: Any) -> dict[str, Any]:
         "zero_grad": optimizer.zero_grad,
         "add_param_group": optimizer.add_param_group,
     }
-    return {name: holder for name, holder in found.items() if isinstance(holder, StandIn | _OptimizerStep)}
+    return {name: holder for name, holder in found.items() if isinstance(holder, MethodPatch | _StepPatch)}
 
 
-class _OptimizerStep:
+class _StepPatch:
     def __init__(self, interceptor: Interceptor, original: Callable[..., Any]) -> None:
         self.interceptor, self.original = interceptor, original
         self.__name__ = self.__qualname__ = "step"
@@ -146,7 +146,7 @@ class _OptimizerStep:
         return True
 
 
-class _ZeroGrad(StandIn):
+class _ZeroGrad(MethodPatch):
     def __init__(self, interceptor: Interceptor, original: Callable[..., Any]) -> None:
         super().__init__(original)
         self._interceptor = interceptor
@@ -158,7 +158,7 @@ class _ZeroGrad(StandIn):
             self._interceptor.owner.on_zero_grad()
 
 
-class _AddParamGroup(StandIn):
+class _AddParamGroup(MethodPatch):
     def __init__(self, interceptor: Interceptor, original: Callable[..., Any]) -> None:
         super().__init__(original)
         self._interceptor = interceptor
@@ -171,7 +171,7 @@ class _AddParamGroup(StandIn):
         self.original(param_group)
 
 
-class _SchedulerStep(StandIn):
+class _SchedulerStep(MethodPatch):
     def __init__(self, interceptor: Interceptor, scheduler: Any) -> None:
         super().__init__(scheduler.step)
         self.interceptor, self._scheduler = interceptor, scheduler
@@ -205,8 +205,10 @@ class _SchedulerStep(StandIn):
         return result
 
 
-class _SchedulerState(StandIn):
+class _SchedulerState(MethodPatch):
     """A scheduler's state is its `__dict__`, which now holds the stand-ins too."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return {key: value for key, value in self.original(*args, **kwargs).items() if not isinstance(value, StandIn)}
+        return {
+            key: value for key, value in self.original(*args, **kwargs).items() if not isinstance(value, MethodPatch)
+        }

@@ -12,13 +12,13 @@ from accel.blocks import find_blocks
 from accel.errors import warn
 from accel.randomness import host_state, set_host_state
 from accel.runtime import Runtime
-from accel.stand_in import StandIn
+from accel.stand_in import MethodPatch
 
 _Values = dict[tuple[nn.Module, str], Any]  # attributes and buffers
 _SUPPORT_FLAGS = ("supports_activation_checkpointing", "supports_gradient_checkpointing")
 
 
-def recompute_blocks(models: Sequence[nn.Module], runtime: Runtime) -> None:
+def checkpoint_blocks(models: Sequence[nn.Module], runtime: Runtime) -> None:
     # transformers' blocks write to a cache, which only the model's own switch turns off.
     modules: list[Any] = [module for model in models for module in model.modules()]
     switches = {module: _own_switch(module) for module in modules}
@@ -47,7 +47,7 @@ def _own_switch(module: nn.Module) -> Any:
     )
 
 
-class _Recomputed(StandIn):
+class _Recomputed(MethodPatch):
     def __init__(self, block: nn.Module, runtime: Runtime) -> None:
         super().__init__(block.forward)
         self._block, self._runtime = block, runtime

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from accel import torch_private
 from accel.errors import AccelError
-from accel.peers import Peers, by_rank, differ
+from accel.peers import Communicator, by_rank, differ
 from accel.step.engine import CALL
 
 CHECK_EVERY = 100
@@ -35,8 +35,8 @@ def named_buffers(models: Sequence[nn.Module], *, saved_only: bool) -> dict[str,
 
 
 class Replicas:
-    def __init__(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
-        self._peers, self._models, self._optimizers = peers, models, optimizers
+    def __init__(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        self._comm, self._models, self._optimizers = comm, models, optimizers
         saved = {id(buffer) for buffer in named_buffers(models, saved_only=True).values()}
         self._watched = {
             f"{path}.{name}": (module, name)
@@ -52,10 +52,10 @@ class Replicas:
         marks = self._mark_buffers()
         return [path for path, mark in marks.items() if mark != self._marks.get(path)]
 
-    def share_buffers(self, changed: Sequence[list[str]]) -> None:
+    def broadcast_buffers(self, changed: Sequence[list[str]]) -> None:
         paths = sorted({path for paths in changed for path in paths})
         if paths:
-            self._peers.overwrite(CALL, {path: getattr(*self._watched[path]) for path in paths})
+            self._comm.broadcast_tensors(CALL, {path: getattr(*self._watched[path]) for path in paths})
             self._marks = self._mark_buffers()
 
     def learning_rates(self) -> tuple[float, ...]:
@@ -74,12 +74,12 @@ class Replicas:
     @torch.no_grad()
     def check_weights(self) -> None:
         named = named_parameters(self._models, self._optimizers)
-        self._peers.check_shards(CALL, named)
-        parameters = {name: each for name, each in named.items() if not self._peers.runtime.is_shard(each)}
+        self._comm.check_shards(CALL, named)
+        parameters = {name: each for name, each in named.items() if not self._comm.runtime.is_shard(each)}
         # A sum alone would miss changes that cancel.
         sums = [t.float().sum() for p in parameters.values() for t in (p.real if p.is_complex() else p, p.abs())]
-        numbers = [*map(repr, self._peers.runtime.read(sums))]  # as text, since NaN is not equal to itself
-        checksums = self._peers.meet(
+        numbers = [*map(repr, self._comm.runtime.read(sums))]  # as text, since NaN is not equal to itself
+        checksums = self._comm.all_gather_object(
             CALL, dict(zip(parameters, zip(numbers[::2], numbers[1::2], strict=True), strict=True))
         )
         for name in dict.fromkeys(name for each in checksums for name in each):
@@ -89,9 +89,9 @@ class Replicas:
     def _mend_rounding(self, name: str, mine: Tensor) -> None:
         """Hosts of different makes round differently. That is no fault, so rank 0's values are simply taken."""
         theirs = mine.clone()
-        self._peers.overwrite(CALL, {name: theirs})
-        gap, size = self._peers.runtime.read([(mine - theirs).abs().max(), theirs.abs().max()])
-        gaps = self._peers.meet(CALL, gap / (size or 1.0))
+        self._comm.broadcast_tensors(CALL, {name: theirs})
+        gap, size = self._comm.runtime.read([(mine - theirs).abs().max(), theirs.abs().max()])
+        gaps = self._comm.all_gather_object(CALL, gap / (size or 1.0))
         if not all(each <= 1e-5 for each in gaps):
             ranks = ", ".join(str(rank) for rank, each in enumerate(gaps) if not each <= 1e-5)
             raise AccelError(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from accel.data.loader import UNEQUAL_LOADERS
 from accel.errors import AccelError, first_few
-from accel.peers import Peers, by_rank, differ
+from accel.peers import Communicator, by_rank, differ
 from accel.step.engine import CALL, UNUSED, Engine
 from accel.step.replicas import named_parameters
 from accel.tensors import Scalar
@@ -19,7 +19,7 @@ class Report(NamedTuple):
     weighted_loss: float | None
     micro_batches: int
     usage: bytes
-    remarks: Any
+    metadata: Any
     learning_rates: tuple[float, ...]
     changed_buffers: list[str]
     orders: dict[object, object]
@@ -56,7 +56,7 @@ def refuse_unused(reports: Sequence[Report], engine: Engine) -> None:
             )
 
 
-def add_up(peers: Peers, mine: Sequence[Scalar], reported: Sequence[Sequence[float | None]]) -> list[Scalar]:
+def add_up(comm: Communicator, mine: Sequence[Scalar], reported: Sequence[Sequence[float | None]]) -> list[Scalar]:
     """Each of `mine`, summed over the processes: on the host if every process had it there, else on the device."""
     totals: list[Scalar] = []
     for value, column in zip(mine, zip(*reported, strict=True), strict=True):
@@ -65,8 +65,8 @@ def add_up(peers: Peers, mine: Sequence[Scalar], reported: Sequence[Sequence[flo
         elif isinstance(value, Tensor):
             totals.append(value.float())
         else:
-            totals.append(torch.full((), value, dtype=torch.float32, device=peers.runtime.device))
+            totals.append(torch.full((), value, dtype=torch.float32, device=comm.runtime.device))
     pending = [total for total in totals if isinstance(total, Tensor)]
-    if pending and peers.count > 1:
-        peers.runtime.all_sum(CALL, pending)
+    if pending and comm.world_size > 1:
+        comm.runtime.all_sum(CALL, pending)
     return totals

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from accel.step.fused import Stepper, scale
+from accel.step.fused import OptimizerStep, scale
 from accel.tensors import Scalar
 
 
@@ -18,7 +18,7 @@ def needs_fp32(optimizer: Optimizer) -> bool:
     )
 
 
-class WideStepper(Stepper):
+class Fp32Step(OptimizerStep):
     """Each step runs on fp32 copies that are dropped afterwards. The optimizer's state stays fp32."""
 
     def __init__(self, optimizer: Optimizer, step: Callable[[], Any], device: torch.device) -> None:

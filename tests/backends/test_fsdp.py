@@ -330,7 +330,9 @@ def test_no_process_makes_the_whole_state_to_save_or_load(make, tmp_path):
     acc.backward_step(model(torch.ones(6)).sum())
     acc.optimizer_step()
     runtime = acc._runtime
-    runtime.whole = watched(runtime.whole, lambda arguments, whole: [whole] * runtime.is_shard(arguments[1]))
+    runtime.full_tensor = watched(
+        runtime.full_tensor, lambda arguments, whole: [whole] * runtime.is_shard(arguments[1])
+    )
     runtime.broadcast = watched(runtime.broadcast, lambda arguments, _: arguments[1])
     acc.save(tmp_path, blocking=False)
     acc.load(tmp_path)

@@ -4,7 +4,7 @@ import pytest
 
 from accel import AccelError
 from accel.backends.rendezvous import first_host
-from accel.ranks import find_ranks
+from accel.ranks import find_topology
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1"}
 SBATCH = {"SLURM_PROCID": "2", "SLURM_NTASKS": "4", "SLURM_LOCALID": "0"}
@@ -29,15 +29,15 @@ MPIRUN = {"OMPI_COMM_WORLD_RANK": "6", "OMPI_COMM_WORLD_SIZE": "7", "OMPI_COMM_W
 def test_where_ranks_come_from(monkeypatch, variables, keywords, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    ranks = find_ranks(**keywords)
+    ranks = find_topology(**keywords)
     assert (ranks.rank, ranks.world_size, ranks.local_rank) == expected
 
 
 def test_ranks_that_cannot_be():
     with pytest.raises(AccelError, match="does not fit"):
-        find_ranks(rank=2, world_size=2)
+        find_topology(rank=2, world_size=2)
     with pytest.raises(AccelError, match="no rank"):
-        find_ranks(world_size=2)
+        find_topology(world_size=2)
 
 
 @pytest.mark.parametrize(

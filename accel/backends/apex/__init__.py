@@ -7,7 +7,7 @@ from accel.backends.ddp import DDPRuntime
 from accel.backends.gpu import GPUAccelerator
 from accel.config import Config
 from accel.errors import BackendUnavailableError
-from accel.ranks import Ranks
+from accel.ranks import Topology
 from accel.runtime import Runtime
 from accel.step.precision import Precision
 
@@ -45,7 +45,7 @@ class ApexDDPAccelerator(GPUAccelerator):
                 f"toolkit): remove it. {_HOW_TO_GET_IT}"
             )
 
-    def open_runtime(self, config: Config, ranks: Ranks) -> Runtime:
+    def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
         if not {"amp", "parallel"} <= (installed_parts() or set()):
             return _WithoutAmp(config, ranks)
         try:

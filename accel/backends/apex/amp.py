@@ -13,7 +13,7 @@ from apex import amp
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accel.backends.holder import thawed
+from accel.backends.holder import force_requires_grad
 from accel.config import Config
 from accel.errors import AccelError
 from accel.step import intercept
@@ -68,7 +68,9 @@ class Amp(Precision):
             for optimizer in self._optimizers:
                 stack.enter_context(intercept.lifted(optimizer))
                 # amp would give no master copy to a parameter that is only unfrozen later.
-                stack.enter_context(thawed([each for group in optimizer.param_groups for each in group["params"]]))
+                stack.enter_context(
+                    force_requires_grad([each for group in optimizer.param_groups for each in group["params"]])
+                )
             # In a list of their own, the models are cast but keep their `forward`, which amp would make a closure.
             models = nn.ModuleList(self._models)
             amp.initialize(models, self._optimizers or None, opt_level=self.level, loss_scale=1.0, verbosity=0)

@@ -11,20 +11,20 @@ from torch.optim import Optimizer
 
 from accel.backends.apex.amp import Amp, choose_level, masters_of
 from accel.backends.gpu import GPURuntime
-from accel.backends.holder import Holder
+from accel.backends.holder import ParameterContainer
 from accel.config import Config
 from accel.errors import AccelError
-from accel.peers import Peers
-from accel.ranks import Ranks
+from accel.peers import Communicator
+from accel.ranks import Topology
 from accel.step.backward import Shield
-from accel.step.engine import CALL, Engine, Pass
+from accel.step.engine import CALL, BackwardPass, Engine
 from accel.step.precision import choose_precision
 
 _TYPES_THAT_APEX_REDUCES = (torch.float16, torch.float32, torch.float64)
 
 
 class ApexRuntime(GPURuntime):
-    def __init__(self, config: Config, ranks: Ranks) -> None:
+    def __init__(self, config: Config, ranks: Topology) -> None:
         super().__init__(config, ranks)
         level = choose_level(config, choose_precision(self))
         self.amp = None if level is None else Amp(level, self.device)
@@ -38,10 +38,10 @@ class ApexRuntime(GPURuntime):
         casting = "no amp" if self.amp is None else f"amp {self.amp.level}"
         return [*super().describe(), *["Apex's DDP"] * (self.ranks.world_size > 1), casting]
 
-    def engine(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+    def engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
         if self.amp is None:
-            return _ApexDDPEngine(peers, models, optimizers)
-        return _AmpEngine(peers, models, optimizers, self.amp)
+            return _ApexDDPEngine(comm, models, optimizers)
+        return _AmpEngine(comm, models, optimizers, self.amp)
 
 
 class _ApexDDPEngine(Engine):
@@ -65,7 +65,7 @@ class _ApexDDPEngine(Engine):
     def _wrap(self) -> None:
         fitting = (each for each in self.parameters if isinstance(each, nn.Parameter))
         self._wrapped = dict.fromkeys(each for each in fitting if each.dtype in _TYPES_THAT_APEX_REDUCES)
-        holder = Holder(list(self._wrapped))
+        holder = ParameterContainer(list(self._wrapped))
         self._wrapper = DistributedDataParallel(holder, delay_allreduce=True, gradient_average=False)
         self._wrapper.disable_allreduce()
 
@@ -73,15 +73,19 @@ class _ApexDDPEngine(Engine):
 class _AmpEngine(_ApexDDPEngine):
     """Under O2, backward fills the model's fp16 gradients, and the update runs on fp32 master copies."""
 
-    def __init__(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer], amp: Amp) -> None:
-        super().__init__(peers, models, optimizers)
+    def __init__(
+        self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer], amp: Amp
+    ) -> None:
+        super().__init__(comm, models, optimizers)
         self._amp = amp
         self._masters: dict[Tensor, Tensor] = {}
         self._shown: dict[Tensor, Tensor] = {}
         amp.enlist(list(optimizers), self._on_start)
 
     def _on_start(self) -> None:
-        self.steppers = [self.stepper(optimizer) for optimizer in self.optimizers]  # amp has wrapped their steps
+        self.optimizer_steps = [
+            self.optimizer_step(optimizer) for optimizer in self.optimizers
+        ]  # amp has wrapped their steps
         self.refresh()
 
     def listed_parameters(self) -> list[Tensor]:
@@ -91,7 +95,7 @@ class _AmpEngine(_ApexDDPEngine):
         originals = {master: parameter for parameter, master in self._masters.items()}
         return [originals.get(parameter, parameter) for parameter in super().listed_parameters()]
 
-    def backward(self, loss: Tensor, how: Pass) -> None:
+    def backward(self, loss: Tensor, how: BackwardPass) -> None:
         if not self._amp.has_started and self._amp.casts_weights:
             raise AccelError(
                 f"This loss was computed before amp {self._amp.level} had cast the model. "
@@ -101,8 +105,8 @@ class _AmpEngine(_ApexDDPEngine):
         with amp.scale_loss(loss, list(self.optimizers), delay_unscale=True) as same_loss:
             super().backward(same_loss, how)
 
-    def reduce(self, usages: Sequence[bytes], remarks: Sequence[Any]) -> float:
-        factor = super().reduce(usages, remarks)
+    def reduce(self, usages: Sequence[bytes], metadata: Sequence[Any]) -> float:
+        factor = super().reduce(usages, metadata)
         with amp.scale_loss(self.parameters[0].new_zeros(()), list(self.optimizers)):
             pass  # leaving it without delay_unscale hands the gradients to the master copies
         return factor

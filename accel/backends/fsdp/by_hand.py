@@ -9,9 +9,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from accel.errors import AccelError
-from accel.stand_in import StandIn
+from accel.stand_in import MethodPatch
 
-Cut = Callable[[Tensor], Tensor]
+ShardFunction = Callable[[Tensor], Tensor]
 
 
 def refuse(what: str) -> NoReturn:
@@ -28,18 +28,18 @@ def refuse_direct_use(_: object = None) -> NoReturn:
     )
 
 
-def guard_module(module: nn.Module, cut: Cut) -> None:
+def guard_module(module: nn.Module, shard_tensor: ShardFunction) -> None:
     vars(module)["__reduce_ex__"] = lambda _: refuse("A copy or pickle of the model")
     module.register_state_dict_pre_hook(_before_state_dict)
-    module.register_load_state_dict_pre_hook(functools.partial(_cut_weights, cut))
+    module.register_load_state_dict_pre_hook(functools.partial(_shard_weights, shard_tensor))
 
 
-def guard_optimizer(optimizer: Optimizer, cut: Cut) -> None:
+def guard_optimizer(optimizer: Optimizer, shard_tensor: ShardFunction) -> None:
     vars(optimizer)["state_dict"] = RefusedState(optimizer.state_dict)
-    optimizer.register_load_state_dict_pre_hook(functools.partial(_cut_state, cut))
+    optimizer.register_load_state_dict_pre_hook(functools.partial(_shard_state, shard_tensor))
 
 
-class RefusedState(StandIn):
+class RefusedState(MethodPatch):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         refuse("optimizer.state_dict()")
 
@@ -49,26 +49,29 @@ def _before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
         refuse("model.state_dict()")
 
 
-def _cut_weights(cut: Cut, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _shard_weights(shard_tensor: ShardFunction, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-        if _is_whole_of(state.get(prefix + name), parameter):
-            state[prefix + name] = cut(state[prefix + name])
+        if _is_full_tensor_of(state.get(prefix + name), parameter):
+            state[prefix + name] = shard_tensor(state[prefix + name])
 
 
-def _cut_state(cut: Cut, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+def _shard_state(shard_tensor: ShardFunction, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     numbers, parameters = (
         [each for group in groups for each in group["params"]]
         for groups in (saved["param_groups"], optimizer.param_groups)
     )
     owners = dict(zip(numbers, parameters, strict=False))  # torch says so if they do not match
     state = {
-        number: {key: cut(value) if _is_whole_of(value, owners[number]) else value for key, value in entries.items()}
+        number: {
+            key: shard_tensor(value) if _is_full_tensor_of(value, owners[number]) else value
+            for key, value in entries.items()
+        }
         for number, entries in saved["state"].items()
         if number in owners
     }
     return saved | {"state": saved["state"] | state}
 
 
-def _is_whole_of(value: object, parameter: Tensor) -> bool:
+def _is_full_tensor_of(value: object, parameter: Tensor) -> bool:
     is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor) and value.shape == parameter.shape
     return is_whole and isinstance(parameter, DTensor)

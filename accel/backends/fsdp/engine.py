@@ -13,23 +13,23 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
 from accel.backends.fsdp import by_hand
-from accel.backends.fsdp.exposed import Exposed, expose
+from accel.backends.fsdp.exposed import GuardedDTensor, guard_dtensor
 from accel.backends.fsdp.sharder import Sharder
 from accel.backends.fsdp.shards import as_shard, local
 from accel.backends.fsdp.traffic import BACKWARD, Training
 from accel.errors import AccelError
 from accel.step import clipping
-from accel.step.engine import CALL, Engine, Pass
+from accel.step.engine import CALL, BackwardPass, Engine
 from accel.step.fused import is_elementwise
 from accel.tensors import Scalar
 
 
 class ShardedEngine(Engine):
-    unfinished_types: Mapping[type, type] = {**Engine.unfinished_types, DTensor: Exposed}
+    unfinished_types: Mapping[type, type] = {**Engine.unfinished_types, DTensor: GuardedDTensor}
 
     def __init__(self, sharder: Sharder, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
-        super().__init__(sharder.peers, models, optimizers)
-        self._sharder, self._traffic = sharder, sharder.traffic
+        super().__init__(sharder.comm, models, optimizers)
+        self._sharder, self._collectives = sharder, sharder.collectives
         self._is_closing = False
 
     def listed_parameters(self) -> list[Tensor]:
@@ -37,32 +37,32 @@ class ShardedEngine(Engine):
             self._sharder.adopt(optimizer)
         return super().listed_parameters()
 
-    def backward(self, loss: Tensor, how: Pass) -> None:
+    def backward(self, loss: Tensor, how: BackwardPass) -> None:
         if isinstance(loss, DTensor):
             by_hand.refuse_direct_use()
-        self._traffic.training = Training(set(self.parameters), how.counts)
+        self._collectives.training = Training(set(self.parameters), how.counts)
         try:
-            with self._traffic.in_step(self.peers, BACKWARD):
+            with self._collectives.in_lockstep(self.comm, BACKWARD):
                 with ExitStack() as stack:
-                    for unit in self._traffic.units:
+                    for unit in self._collectives.units:
                         if unit.is_in_a_backward_graph:
-                            stack.enter_context(unit.kept_whole())
+                            stack.enter_context(unit.kept_unsharded())
                     super().backward(loss, how)
-                for unit in self._traffic.units:
+                for unit in self._collectives.units:
                     unit.settle()
         finally:
-            self._traffic.training = None
+            self._collectives.training = None
 
     def usage(self) -> bytes:
         self._is_closing = True
         return super().usage()
 
-    def reduce(self, usages: Sequence[bytes], remarks: Sequence[Any]) -> float:
+    def reduce(self, usages: Sequence[bytes], metadata: Sequence[Any]) -> float:
         for shard in (each for each in self.parameters if isinstance(each, DTensor)):
-            if shard not in self._traffic.used:
+            if shard not in self._collectives.used:
                 shard.grad = None
-            elif (owed := self._traffic.owed.get(shard)) is not None:
-                part = owed[: local(shard).numel()].view_as(local(shard))
+            elif (pending_grads := self._collectives.pending_grads.get(shard)) is not None:
+                part = pending_grads[: local(shard).numel()].view_as(local(shard))
                 part = part if shard.grad is None else part + local(shard.grad)
                 shard.grad = as_shard(part, shard.shape, shard.device_mesh)
         self.sum([(parameter, kind) for parameter, kind in self.merge(usages) if not isinstance(parameter, DTensor)])
@@ -73,17 +73,17 @@ class ShardedEngine(Engine):
 
     def norm(self) -> Scalar:
         # Each process adds its shards, and rank 0 what all have.
-        mine = [each for each in super().gradients() if isinstance(each, DTensor) or self.peers.rank == 0]
+        mine = [each for each in super().gradients() if isinstance(each, DTensor) or self.comm.rank == 0]
         norm = clipping.total_norm([clipping.elements(part) for each in mine if (part := local(each)).numel()])
         if self.runtime.device.type == "cpu":
-            return math.hypot(*self.peers.meet(CALL, float(norm)))
+            return math.hypot(*self.comm.all_gather_object(CALL, float(norm)))
         square = (norm if isinstance(norm, Tensor) else torch.zeros((), device=self.runtime.device)).double().square()
         self.runtime.all_sum(CALL, [square])
         return square.sqrt().float()
 
     def show_gradients(self) -> None:
         for parameter in self.parameters:
-            expose(parameter.grad)
+            guard_dtensor(parameter.grad)
 
     def step(self, factor: Scalar) -> None:
         if not all(map(is_elementwise, self.optimizers)):  # its code may be the script's own
@@ -110,8 +110,8 @@ class ShardedEngine(Engine):
         """A `zero_grad` here may come after another process's backward, whose gradients must stay."""
         super().clear()
         for parameter in self.parameters if self._is_closing else ():
-            self._traffic.used.discard(parameter)
-            self._traffic.owed.pop(parameter, None)
+            self._collectives.used.discard(parameter)
+            self._collectives.pending_grads.pop(parameter, None)
         self._is_closing = False
 
 

@@ -16,12 +16,14 @@ from torch.distributed.tensor import DTensor
 
 from accel import torch_private
 from accel.backends.fsdp import by_hand
-from accel.backends.fsdp.shards import cut
+from accel.backends.fsdp.shards import shard_tensor
 from accel.errors import AccelError
-from accel.peers import Peers
+from accel.peers import Communicator
 from accel.tensors import leaves, map_tensors
 
-PEERS: "weakref.WeakValueDictionary[Any, Peers]" = weakref.WeakValueDictionary()  # by the names of their mesh
+COMMUNICATORS: "weakref.WeakValueDictionary[Any, Communicator]" = (
+    weakref.WeakValueDictionary()
+)  # by the names of their mesh
 
 _REDUCTION = "a sum, norm or maximum of a sharded tensor"
 _LOOKS = {"__get__", "__set__", "__len__", "numel", "size", "dim", "is_inference", "is_complex", "is_floating_point"}
@@ -35,7 +37,7 @@ _REFUSED = {
 }
 
 
-class Exposed(DTensor):
+class GuardedDTensor(DTensor):
     __slots__ = ()
 
     @property
@@ -45,7 +47,7 @@ class Exposed(DTensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         with torch.no_grad():
-            self.copy_(value if isinstance(value, DTensor) else cut(value, self.device_mesh, self.device))
+            self.copy_(value if isinstance(value, DTensor) else shard_tensor(value, self.device_mesh, self.device))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         by_hand.refuse("Saving a parameter")
@@ -73,7 +75,7 @@ class Exposed(DTensor):
             return map_tensors(_settled, result) if isinstance(result, Tensor | list | tuple) else result
 
 
-class Replaced(nn.Parameter):
+class ShardProxy(nn.Parameter):
     """A parameter from before `set_up`, which the script may have kept. Whatever is done to it is done to its shard."""
 
     shard: Tensor
@@ -89,14 +91,14 @@ class Replaced(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = map_tensors(
-            lambda each: each.shard if isinstance(each, Replaced) else each, (args, kwargs or {})
+            lambda each: each.shard if isinstance(each, ShardProxy) else each, (args, kwargs or {})
         )
         return func(*args, **kwargs)
 
 
-def expose(tensor: Any) -> None:
+def guard_dtensor(tensor: Any) -> None:
     if type(tensor) is DTensor:
-        tensor.__class__ = Exposed
+        tensor.__class__ = GuardedDTensor
 
 
 @contextmanager
@@ -108,18 +110,18 @@ def _as_plain(tensors: list[Any]) -> Iterator[None]:
         yield
     finally:
         for each in tensors:
-            each.__class__ = Exposed
+            each.__class__ = GuardedDTensor
 
 
 def _settled(result: Tensor) -> Tensor:
     """What is no longer split, such as a norm, becomes a plain tensor. Each process would read only its share of it."""
     if not isinstance(result, DTensor) or result.placements[0].is_shard():
-        expose(result)
+        guard_dtensor(result)
         return result
     if result.placements[0].is_replicate():
         return result.to_local()
-    peers = PEERS[result.device_mesh.mesh_dim_names]
-    peers.meet(_REDUCTION, None)
+    comm = COMMUNICATORS[result.device_mesh.mesh_dim_names]
+    comm.all_gather_object(_REDUCTION, None)
     with torch.enable_grad() if result.requires_grad else torch.no_grad():
         return result.full_tensor()
 
@@ -130,4 +132,4 @@ def _draw(func: Callable[..., Any], shard: Any, args: Any, kwargs: Any) -> Any:
     whole = torch.empty(shard.shape, dtype=shard.dtype, device=shard.device)
     args, kwargs = map_tensors(lambda each: whole if each is shard else each, (args, kwargs))
     func(*args, **kwargs)
-    return shard.copy_(cut(whole, shard.device_mesh, shard.device))
+    return shard.copy_(shard_tensor(whole, shard.device_mesh, shard.device))

@@ -10,20 +10,22 @@ import torch
 from torch import nn
 
 from accel import torch_private
-from accel.backends.fsdp.traffic import FORWARD, Traffic
+from accel.backends.fsdp.traffic import FORWARD, CollectiveScheduler
 from accel.backends.fsdp.unit import Unit, starts_of_backward
 from accel.errors import AccelError
-from accel.peers import Peers
-from accel.stand_in import StandIn
+from accel.peers import Communicator
+from accel.stand_in import MethodPatch
 from accel.step.forward import options_to_compile
 
 
-def gather_for(module: nn.Module, units: list[Unit], peers: Peers, traffic: Traffic, *, compiles: bool) -> None:
-    gathering = _Gathering(module, units, peers, traffic, compiles)
+def gather_for(
+    module: nn.Module, units: list[Unit], comm: Communicator, collectives: CollectiveScheduler, *, compiles: bool
+) -> None:
+    gathering = _Gathering(module, units, comm, collectives, compiles)
     module.forward = gathering
     is_plain = getattr(gathering.original, "__func__", None) is type(module).forward
     is_outermost = any(not unit.shards for unit in units)
-    if peers.runtime.config.compile and is_plain and not (compiles or is_outermost):
+    if comm.runtime.config.compile and is_plain and not (compiles or is_outermost):
         # torch.compile tells callable objects apart by identity, and so would compile each block anew.
         vars(module).update(_accel_gathering=gathering, forward=types.MethodType(_inside_compiled_block, module))
 
@@ -34,12 +36,14 @@ def _inside_compiled_block(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return module._accel_gathering(*args, **kwargs)
 
 
-class _Gathering(StandIn):
-    def __init__(self, module: nn.Module, units: list[Unit], peers: Peers, traffic: Traffic, compiles: bool) -> None:
+class _Gathering(MethodPatch):
+    def __init__(
+        self, module: nn.Module, units: list[Unit], comm: Communicator, collectives: CollectiveScheduler, compiles: bool
+    ) -> None:
         super().__init__(module.forward)
-        self._module, self._units, self._peers, self._traffic = module, units, peers, traffic
-        self._device_type = peers.runtime.device.type
-        options = options_to_compile(module, peers.runtime.config) if compiles else None
+        self._module, self._units, self._comm, self._collectives = module, units, comm, collectives
+        self._device_type = comm.runtime.device.type
+        options = options_to_compile(module, comm.runtime.config) if compiles else None
         self._run: Callable[..., Any] = self.original if options is None else torch.compile(self.original, **options)
         self._lowered = [
             name
@@ -62,12 +66,12 @@ class _Gathering(StandIn):
         return bool(self._lowered) and not torch.is_autocast_enabled(self._device_type)
 
     def _gather_and_run(self, units: list[Unit], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._peers.closed:
+        if self._comm.closed:
             raise AccelError("A sharded model cannot run after close(). Take acc.state_dict(model) before closing.")
         for unit in reversed(units):
             run = functools.partial(unit.run, run)
         trains = self._module.training and torch.is_grad_enabled()
-        with self._traffic.in_step(self._peers, FORWARD) if trains else nullcontext():
+        with self._collectives.in_lockstep(self._comm, FORWARD) if trains else nullcontext():
             return run(*args, **kwargs)
 
     def _run_in_fp32(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ _LARGE = 2**20
 _AUTOCAST_LOWERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 
 
-class Bundle(NamedTuple):
+class UnitKey(NamedTuple):
     """What the parameters of one unit have in common."""
 
     block: nn.Module | None  # None for the rest of the model
@@ -32,12 +32,12 @@ def places_of(models: Sequence[nn.Module]) -> dict[Tensor, list[Place]]:
 
 def plan(
     places: dict[Tensor, list[Place]], blocks: Collection[nn.Module], autocast: torch.dtype | None
-) -> dict[Bundle, list[Tensor]]:
+) -> dict[UnitKey, list[Tensor]]:
     block_of: dict[nn.Module, nn.Module | None] = {}
     for block in blocks:
         for module in block.modules():
             block_of[module] = None if module in block_of else block
-    bundles: dict[Bundle, list[Tensor]] = {}
+    bundles: dict[UnitKey, list[Tensor]] = {}
     for parameter, owners in places.items():
         homes = {block_of.get(module) for module, _ in owners}
         home = homes.pop() if len(homes) == 1 else None  # a weight that blocks share belongs to none of them
@@ -47,7 +47,7 @@ def plan(
             is_trained = parameter.dtype == torch.float32 and parameter.requires_grad
             is_lowered = is_trained and all(_is_lowered(*place) for place in owners)
             gathered_as = autocast if autocast is not None and is_lowered else parameter.dtype
-            bundles.setdefault(Bundle(home, parameter.dtype, gathered_as), []).append(parameter)
+            bundles.setdefault(UnitKey(home, parameter.dtype, gathered_as), []).append(parameter)
     return bundles
 
 

@@ -19,13 +19,13 @@ from accel import torch_private
 from accel.backends.ddp import DDPRuntime
 from accel.backends.fsdp import by_hand, shards
 from accel.backends.fsdp.engine import ShardedEngine
-from accel.backends.fsdp.exposed import Replaced
+from accel.backends.fsdp.exposed import ShardProxy
 from accel.backends.fsdp.sharder import Sharder
-from accel.backends.fsdp.traffic import Traffic
+from accel.backends.fsdp.traffic import CollectiveScheduler
 from accel.config import Config
 from accel.errors import AccelError
-from accel.peers import Peers
-from accel.ranks import Ranks
+from accel.peers import Communicator
+from accel.ranks import Topology
 from accel.step.engine import Engine
 
 # A sharded model keeps its group after that has ended. As garbage, it would hang a forked worker that collected it.
@@ -43,13 +43,13 @@ def _keep(group: Any) -> None:
 class FSDPRuntime(DDPRuntime):
     is_sharded = True
 
-    def __init__(self, config: Config, ranks: Ranks) -> None:
+    def __init__(self, config: Config, ranks: Topology) -> None:
         super().__init__(config, ranks)
         group: Any = self.gradient_group or dist.group.WORLD
         _keep(group)
         # torch takes meshes of one name for the same, and would go on using an ended group.
         self._mesh = DeviceMesh.from_group(group, self.device.type, mesh_dim_names=(f"accel{next(_mesh_numbers)}",))
-        self._traffic = Traffic(self.link, group, config.timeout)
+        self._collectives = CollectiveScheduler(self.link, group, config.timeout)
         self._sharder: Sharder | None = None
         atexit.unregister(self.close)
         atexit.register(self.close)  # now it runs before the link's
@@ -58,7 +58,7 @@ class FSDPRuntime(DDPRuntime):
         has_failed = sys.exc_info()[0] is not None or hasattr(sys, "last_value")
         if self._sharder is not None and not has_failed:
             with suppress(AccelError):
-                self._traffic.say_farewell()
+                self._collectives.announce_close()
         self._sharder = None
         torch_private.forget_groups(self._mesh)
         super().close()
@@ -75,27 +75,27 @@ class FSDPRuntime(DDPRuntime):
     def compile(self, forward: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
         return forward  # the sharder has compiled its blocks
 
-    def engine(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+    def engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
         assert self._sharder is not None
         return ShardedEngine(self._sharder, models, optimizers)
 
-    def shard(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
-        self._sharder = self._sharder or Sharder(peers, self._mesh, self._traffic)
+    def shard(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        self._sharder = self._sharder or Sharder(comm, self._mesh, self._collectives)
         self._sharder.shard(models)
         for optimizer in optimizers:
             self._sharder.adopt(optimizer)
             if any(self.is_shard(each) for group in optimizer.param_groups for each in group["params"]):
-                by_hand.guard_optimizer(optimizer, self.cut)
+                by_hand.guard_optimizer(optimizer, self.shard_tensor)
 
     def is_shard(self, value: object) -> bool:
-        return isinstance(value, DTensor | Replaced)
+        return isinstance(value, DTensor | ShardProxy)
 
-    def whole(self, call: str, tensor: Tensor) -> Tensor:
+    def full_tensor(self, call: str, tensor: Tensor) -> Tensor:
         with self.link.watch(call), torch.no_grad():
             return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
-    def cut(self, whole: Tensor) -> Tensor:
-        return shards.cut(whole, self._mesh, self.device)
+    def shard_tensor(self, whole: Tensor) -> Tensor:
+        return shards.shard_tensor(whole, self._mesh, self.device)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         own = optimizer.state_dict
@@ -103,4 +103,4 @@ class FSDPRuntime(DDPRuntime):
         return state
 
     def exchange(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        return self._traffic.exchange(call, message, timeout)
+        return self._collectives.exchange(call, message, timeout)

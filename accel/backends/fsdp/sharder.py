@@ -11,23 +11,23 @@ from torch.optim import Optimizer
 
 from accel import torch_private
 from accel.backends.fsdp import by_hand
-from accel.backends.fsdp.exposed import PEERS, Replaced, expose
+from accel.backends.fsdp.exposed import COMMUNICATORS, ShardProxy, guard_dtensor
 from accel.backends.fsdp.gathering import gather_for
-from accel.backends.fsdp.plan import Bundle, Place, places_of, plan
-from accel.backends.fsdp.traffic import Traffic
+from accel.backends.fsdp.plan import Place, UnitKey, places_of, plan
+from accel.backends.fsdp.traffic import CollectiveScheduler
 from accel.backends.fsdp.unit import Unit
-from accel.backends.holder import thawed
+from accel.backends.holder import force_requires_grad
 from accel.blocks import find_blocks, has_forward
 from accel.errors import AccelError
-from accel.peers import Peers
+from accel.peers import Communicator
 from accel.step.precision import Precision, choose_precision
 
 
 class Sharder:
-    def __init__(self, peers: Peers, mesh: DeviceMesh, traffic: Traffic) -> None:
-        self.peers, self.traffic = peers, traffic
-        self._runtime, self._mesh = peers.runtime, mesh
-        PEERS[mesh.mesh_dim_names] = peers
+    def __init__(self, comm: Communicator, mesh: DeviceMesh, collectives: CollectiveScheduler) -> None:
+        self.comm, self.collectives = comm, collectives
+        self._runtime, self._mesh = comm.runtime, mesh
+        COMMUNICATORS[mesh.mesh_dim_names] = comm
         self._shard_of: dict[Tensor, Tensor] = {}  # by the parameter that it replaced
         self._homes: dict[Tensor, tuple[Unit, list[Place]]] = {}  # by shard
         self._taken: set[nn.Module] = set()
@@ -50,7 +50,11 @@ class Sharder:
         root.add_module("units", nn.ModuleList(units))
         fully_shard(root, mesh=self._mesh, reshard_after_forward=True)
         # What a first forward makes is kept, so it must not be one in inference mode, or with frozen weights.
-        with torch.inference_mode(False), torch.no_grad(), thawed([each for unit in units for each in unit.shards]):
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            force_requires_grad([each for unit in units for each in unit.shards]),
+        ):
             for unit in (root, *units):
                 unit.run(lambda: None)
         for model in models:
@@ -75,23 +79,23 @@ class Sharder:
             torch_private.put_parameter(*place, shard)
         return True
 
-    def _make_unit(self, bundle: Bundle, places: dict[Tensor, list[Place]]) -> Unit:
+    def _make_unit(self, bundle: UnitKey, places: dict[Tensor, list[Place]]) -> Unit:
         for parameter in places:
             parameter.data = parameter.data.contiguous()
         unit = Unit(places, bundle.gathered_as)
         policy = MixedPrecisionPolicy(bundle.gathered_as, bundle.dtype, cast_forward_inputs=False)
         fully_shard(unit, mesh=self._mesh, reshard_after_forward=True, mp_policy=policy)
-        self.traffic.take_over(unit)
+        self.collectives.take_over(unit)
         self._block_of[unit] = bundle.block
         for parameter, shard in zip(places, unit.shards, strict=True):
             vars(shard).update({key: value for key, value in vars(parameter).items() if key not in vars(shard)})
             parameter.data = parameter.new_empty(0, device="cpu")  # whoever still holds it must not hold its memory
-            parameter.__class__ = Replaced
+            parameter.__class__ = ShardProxy
             vars(parameter)["shard"] = shard
             self._shard_of[parameter], self._homes[shard] = shard, (unit, places[parameter])
-            with thawed([shard]):
+            with force_requires_grad([shard]):
                 shard.register_hook(by_hand.refuse_direct_use)  # such a gradient would not be summed
-            expose(shard)
+            guard_dtensor(shard)
         return unit
 
     def _take_over(self, module: nn.Module, root: Unit, blocks: dict[nn.Module, None], *, is_outermost: bool) -> None:
@@ -99,13 +103,15 @@ class Sharder:
         if not beneath or module in self._taken:
             return
         self._taken.add(module)
-        by_hand.guard_module(module, self._runtime.cut)
+        by_hand.guard_module(module, self._runtime.shard_tensor)
         if has_forward(module):
             inside = set(module.modules()) - {module}
             units = [unit for unit in beneath if self._block_of[unit] not in inside]
             # The gathers would break a graph, so each block is compiled alone.
             compiles = module in blocks or (is_outermost and inside.isdisjoint(blocks))
-            gather_for(module, [root, *units] if is_outermost else units, self.peers, self.traffic, compiles=compiles)
+            gather_for(
+                module, [root, *units] if is_outermost else units, self.comm, self.collectives, compiles=compiles
+            )
         for child in module.children():
             self._take_over(child, root, blocks, is_outermost=is_outermost and not has_forward(module))
 

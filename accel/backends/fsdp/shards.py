@@ -23,11 +23,11 @@ def as_shard(part: Tensor, shape: torch.Size, mesh: DeviceMesh) -> Tensor:
     return DTensor.from_local(part, mesh, [Shard(0)], shape=shape, stride=stride)
 
 
-def own_rows(whole: Tensor) -> Tensor:
+def local_rows(whole: Tensor) -> Tensor:
     rows, rank = math.ceil(len(whole) / dist.get_world_size()), dist.get_rank()
     return whole[rank * rows : (rank + 1) * rows]
 
 
-def cut(whole: Tensor, mesh: DeviceMesh, device: torch.device) -> Tensor:
-    part = own_rows(whole.detach()).to(device, copy=True, memory_format=torch.contiguous_format)
+def shard_tensor(whole: Tensor, mesh: DeviceMesh, device: torch.device) -> Tensor:
+    part = local_rows(whole.detach()).to(device, copy=True, memory_format=torch.contiguous_format)
     return as_shard(part, whole.shape, mesh)

@@ -19,14 +19,14 @@ from torch import Tensor
 
 from accel.backends.fsdp.shards import local
 from accel.backends.fsdp.unit import Unit
-from accel.backends.link import Link
+from accel.backends.link import GlooTransport
 from accel.errors import AccelError
-from accel.peers import Peers, differ
+from accel.peers import Communicator, differ
 
 # Renamed in torch 2.13.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-_REQUEST, _MESSAGE, _FAREWELL = b"r", b"m", b"f"
+_REQUEST, _MESSAGE, _CLOSING = b"r", b"m", b"f"
 FORWARD, BACKWARD = "a sharded model's forward", "backward_step()"
 
 
@@ -51,15 +51,15 @@ class Training(NamedTuple):
     counts: bool | Tensor
 
 
-class Traffic:
-    def __init__(self, link: Link, group: Any, timeout: float) -> None:
+class CollectiveScheduler:
+    def __init__(self, link: GlooTransport, group: Any, timeout: float) -> None:
         self.units: list[Unit] = []
         self.training: Training | None = None
         self.used: set[Tensor] = set()  # the shards that any process has had a gradient for
-        self.owed: dict[Tensor, Tensor] = {}  # by shard, what it got from passes that did not reach it here
+        self.pending_grads: dict[Tensor, Tensor] = {}  # by shard, what it got from passes that did not reach it here
         self._link, self._group, self._timeout = link, group, timeout
         self._count = group.size()
-        self._is_in_step = False
+        self._is_in_lockstep = False
         self._unannounced = 0  # a checksum of the collectives made in step
 
     def take_over(self, unit: Any) -> None:
@@ -75,7 +75,7 @@ class Traffic:
     def exchange(self, call: str, message: bytes, timeout: float) -> list[bytes]:
         messages = self._wait(call, _MESSAGE + self._unannounced.to_bytes(4) + message, timeout)
         self._unannounced = 0
-        if gone := [str(rank) for rank, each in enumerate(messages) if each == _FAREWELL]:
+        if gone := [str(rank) for rank, each in enumerate(messages) if each == _CLOSING]:
             raise AccelError(f"Rank {', '.join(gone)} did not make this call, {call}, but closed its accelerator.")
         if differ([each[1:5] for each in messages]):
             raise AccelError(
@@ -84,22 +84,22 @@ class Traffic:
             )
         return [each[5:] for each in messages]
 
-    def say_farewell(self) -> None:
+    def announce_close(self) -> None:
         """Rank 0 may still be running the model, to print a sample say."""
-        self._wait("close()", _FAREWELL, self._timeout)
+        self._wait("close()", _CLOSING, self._timeout)
 
     @contextmanager
-    def in_step(self, peers: Peers, call: str) -> Iterator[None]:
+    def in_lockstep(self, comm: Communicator, call: str) -> Iterator[None]:
         """With `find_unused_parameters: false`, one meeting stands for all those of a training pass."""
-        if self._is_in_step or peers.evaluations or peers.runtime.config.find_unused_parameters:
+        if self._is_in_lockstep or comm.evaluations or comm.runtime.config.find_unused_parameters:
             yield
             return
-        peers.meet(call, None)
-        self._is_in_step = True
+        comm.all_gather_object(call, None)
+        self._is_in_lockstep = True
         try:
             yield
         finally:
-            self._is_in_step = False
+            self._is_in_lockstep = False
 
     def _wait(self, call: str, message: bytes, timeout: float) -> list[bytes]:
         while requests := _requests(messages := self._link.exchange(call, message, timeout)):
@@ -119,11 +119,11 @@ class Traffic:
         if isinstance(counts, Tensor):
             input.masked_fill_(~counts, 0)
         wanted = tuple(index for index in reached if unit.shards[index] in parameters)
-        request = _Request(unit.number, () if counts is False and not self._is_in_step else wanted)
+        request = _Request(unit.number, () if counts is False and not self._is_in_lockstep else wanted)
         self._ask(BACKWARD, _Own(request, output.zero_(), input, () if counts is False else reached))
 
     def _ask(self, call: str, own: _Own) -> None:
-        if self._is_in_step:
+        if self._is_in_lockstep:
             self._unannounced = zlib.crc32(repr(own.request).encode(), self._unannounced)
             self._serve(call, [own.request], own)
         else:
@@ -166,7 +166,7 @@ class Traffic:
         _reduce_scatter(output, input.view(-1), group=self._group)
         for index, total in zip(indices, output.split([unit.widths[index] for index in indices]), strict=True):
             shard = unit.shards[index]
-            self.owed[shard] = self.owed[shard] + total if shard in self.owed else total
+            self.pending_grads[shard] = self.pending_grads[shard] + total if shard in self.pending_grads else total
         if output.device.type != "cpu":  # this may be any of fully_shard's streams, and the next to read it another
             torch.accelerator.current_stream().synchronize()
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from accel import torch_private
 from accel.backends.fsdp.plan import Place
-from accel.backends.fsdp.shards import local, own_rows
+from accel.backends.fsdp.shards import local, local_rows
 from accel.errors import AccelError
 from accel.tensors import leaves, map_tensors
 
@@ -84,7 +84,7 @@ class Unit(nn.Module):
         return results.pop()
 
     @contextmanager
-    def kept_whole(self: Any) -> Iterator[None]:
+    def kept_unsharded(self: Any) -> Iterator[None]:
         """For a backward through a gradient, as in a gradient penalty, which uses the weights with no warning."""
         self.is_in_a_backward_graph = False
         self.set_reshard_after_backward(False)
@@ -125,7 +125,7 @@ class Unit(nn.Module):
                 if whole.data_ptr() != own.data_ptr():  # it would miss every later gather
                     whole.data = own.copy_(whole.data)
                 if torch_private.version(shard) == version:
-                    part, rows = local(shard).data, own_rows(own)
+                    part, rows = local(shard).data, local_rows(own)
                     part.copy_(rows if rows.dtype == part.dtype else part.where(part.to(rows.dtype) == rows, rows))
 
     def _apart_from_weights(self, output: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import nn
 from accel.accelerator import Accelerator
 from accel.config import Config
 from accel.errors import BackendUnavailableError
-from accel.ranks import Ranks
+from accel.ranks import Topology
 from accel.runtime import Runtime
 
 _GOOGLE = "0x1ae0"
@@ -54,7 +54,7 @@ class XLAAccelerator(Accelerator):
     def device_count(cls, config: Config) -> int | None:
         return max(1, tpu_chips()) if is_tpu_host() else 1
 
-    def open_runtime(self, config: Config, ranks: Ranks) -> Runtime:
+    def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
         # Importing torch_xla replaces these for the whole process, and its GRU refuses packed sequences.
         own_gru, own_clip = nn.GRU, nn.utils.clip_grad_norm_
         handlers = list(logging.root.handlers)  # it also sets up logging, which would drop the start line

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch_xla._internal import pjrt  # what torch_xla's own launcher and its `xla://` rendezvous call
 
 from accel.errors import BackendUnavailableError
-from accel.ranks import Ranks
+from accel.ranks import Topology
 
 
-def join(ranks: Ranks) -> Ranks:
+def join(ranks: Topology) -> Topology:
     """Claims this process's chip, and checks that XLA counts the processes as the launcher does."""
     if "PJRT_LOCAL_PROCESS_RANK" not in os.environ:  # or else this is done, by torch_xla.launch or an accelerator
         if ranks.world_size == 1:
@@ -22,7 +22,7 @@ def join(ranks: Ranks) -> Ranks:
         # Before anything asks for the world size, since its first answer is kept.
         pjrt.initialize_multiprocess(ranks.local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", ranks.world_size)))
     if ranks.world_size == 1 and xr.world_size() > 1:
-        ranks = Ranks(xr.global_ordinal(), xr.world_size(), xr.local_ordinal(), "torch_xla.launch")
+        ranks = Topology(xr.global_ordinal(), xr.world_size(), xr.local_ordinal(), "torch_xla.launch")
     if xr.world_size() != ranks.world_size:
         raise BackendUnavailableError(
             f"The launcher started {ranks.world_size} processes, but XLA on {xr.device_type()} counts "

@@ -17,16 +17,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel import torch_private
-from accel.backends.link import Link
+from accel.backends.link import GlooTransport
 from accel.backends.rendezvous import find_store, new_session
 from accel.backends.xla import replicas
 from accel.config import Config
 from accel.errors import AccelError, BackendUnavailableError, ConfigError, warn
-from accel.peers import Peers
-from accel.ranks import Ranks
+from accel.peers import Communicator
+from accel.ranks import Topology
 from accel.runtime import Runtime
-from accel.step.engine import Engine, Pass
-from accel.step.fused import Stepper
+from accel.step.engine import BackwardPass, Engine
+from accel.step.fused import OptimizerStep
 from accel.tensors import Scalar, leaves, map_tensors, read_scalars
 
 _WATCHED_SYNCS = 24
@@ -38,7 +38,7 @@ class XLARuntime(Runtime):
     prefetches = True
     usual_half = "bf16"
 
-    def __init__(self, config: Config, ranks: Ranks) -> None:
+    def __init__(self, config: Config, ranks: Topology) -> None:
         super().__init__(config, self.join(ranks))
         self._mesh = _mesh() if self.ranks.world_size == 1 else None
         self.device = torch_xla.device()
@@ -47,9 +47,9 @@ class XLARuntime(Runtime):
         self._compile_counts: deque[int] | None = deque(maxlen=_WATCHED_SYNCS + 1)
         if self.ranks.world_size > 1:  # messages go over gloo: XLA's own collectives have no timeout
             session = new_session(find_store(self.ranks, config.timeout), self.ranks, config.timeout)
-            self.link = Link(session, self.ranks, config.timeout)
+            self.link = GlooTransport(session, self.ranks, config.timeout)
 
-    def join(self, ranks: Ranks) -> Ranks:
+    def join(self, ranks: Topology) -> Topology:
         return replicas.join(ranks)
 
     def close(self) -> None:
@@ -104,8 +104,8 @@ class XLARuntime(Runtime):
 
         return super().recompute(run, args)
 
-    def engine(self, peers: Peers, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
-        return _XLAEngine(peers, models, optimizers)
+    def engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+        return _XLAEngine(comm, models, optimizers)
 
     def scalar(self, value: Scalar) -> Scalar:
         """As data: a number, or a 0-d tensor of 0 or 1, would become a constant of the graph."""
@@ -158,7 +158,7 @@ class XLARuntime(Runtime):
 
 
 class _XLAEngine(Engine):
-    def backward(self, loss: Tensor, how: Pass) -> None:
+    def backward(self, loss: Tensor, how: BackwardPass) -> None:
         try:
             super().backward(loss, how)
         except RuntimeError as error:
@@ -169,7 +169,7 @@ class _XLAEngine(Engine):
                 "Call get_accelerator() before the first one; in a notebook, restart the kernel."
             ) from None
 
-    def stepper(self, optimizer: Optimizer) -> Stepper:
+    def optimizer_step(self, optimizer: Optimizer) -> OptimizerStep:
         own_step = optimizer.step
 
         def step_unfused() -> None:
@@ -183,7 +183,7 @@ class _XLAEngine(Engine):
                 for group in fused:
                     group["fused"] = True
 
-        return Stepper(optimizer, step_unfused, self.runtime.device, may_fuse=False)
+        return OptimizerStep(optimizer, step_unfused, self.runtime.device, may_fuse=False)
 
 
 def _mesh() -> Any:
