@@ -5,16 +5,16 @@ from accel.accelerator import Accelerator
 from accel.backends import get_accelerator
 from accel.backends.apex import ApexDDPAccelerator
 from accel.backends.cpu import CPUAccelerator
-from accel.backends.ddp import NativeDDPAccelerator
-from accel.backends.distributed import DistributedRuntime
 from accel.backends.fsdp import FSDPAccelerator
 from accel.backends.registry import register_backend
+from accel.backends.runtime import DistributedRuntime
 from accel.backends.xla import XLAAccelerator
 from accel.config import Config
 from accel.errors import AccelError, BackendUnavailableError, ConfigError
 from accel.launcher import launch
 from accel.runner import Runner
-from accel.step import Step
+from accel.strategies.ddp import NativeDDPAccelerator
+from accel.update import Step
 
 __all__ = [
     "AccelError",

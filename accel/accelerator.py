@@ -19,17 +19,17 @@ from torch.optim import Optimizer
 from accel.checkpoint import Checkpointer
 from accel.checkpoint.state import Run
 from accel.checkpoint.weights import LoadedKeys
+from accel.comm.communicator import Communicator, by_rank, differ
+from accel.comm.topology import Topology, check_clash, find_topology
 from accel.config import Config, read_settings
 from accel.data import BatchState, Loader
 from accel.data.loader import to_device
+from accel.devices.base import Runtime
 from accel.errors import ConfigError
-from accel.peers import Communicator, by_rank, differ
+from accel.model.precision import Precision, choose_precision
 from accel.randomness import Randomness
-from accel.ranks import Topology, check_clash, find_topology
-from accel.runtime import Runtime
-from accel.step import Step, UpdateGroups
-from accel.step.precision import Precision, choose_precision
 from accel.tensors import copy_to_cpu, map_tensors
+from accel.update import Step, UpdateGroups
 
 T = TypeVar("T")
 Models = TypeVar("Models")

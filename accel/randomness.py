@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 import torch
 
-from accel.peers import Communicator
+from accel.comm.communicator import Communicator
 
 
 def derive(*parts: object) -> int:

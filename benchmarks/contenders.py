@@ -15,7 +15,7 @@ from torch.optim import AdamW
 from workloads import loss_of
 
 import accel
-from accel.blocks import find_blocks
+from accel.model.blocks import find_blocks
 
 Update = Callable[[list[tuple[Tensor, Tensor]]], None]  # takes a window's micro-batches
 

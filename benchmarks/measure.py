@@ -17,7 +17,7 @@ from torch import nn
 from workloads import WORKLOADS
 
 import accel
-from accel.backends.one_host import SharedMemoryTransport
+from accel.comm.shared_memory import SharedMemoryTransport
 
 WARM_UP_UPDATES = 3
 TURN_SECONDS = 0.08

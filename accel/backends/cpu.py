@@ -1,10 +1,10 @@
 """The `cpu` backend: one process or many, with gradients summed once per update."""
 
 from accel.accelerator import Accelerator
-from accel.backends.distributed import DistributedRuntime
+from accel.backends.runtime import DistributedRuntime
+from accel.comm.topology import Topology
 from accel.config import Config
-from accel.ranks import Topology
-from accel.runtime import Runtime
+from accel.devices.base import Runtime
 
 
 class CPUAccelerator(Accelerator):

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from accel.accelerator import Accelerator
 from accel.backends.apex import ApexDDPAccelerator
 from accel.backends.cpu import CPUAccelerator
-from accel.backends.ddp import NativeDDPAccelerator
 from accel.backends.fsdp import FSDPAccelerator
 from accel.backends.xla import XLAAccelerator
 from accel.config.values import BACKEND_SPELLINGS
 from accel.errors import AccelError, BackendUnavailableError
+from accel.strategies.ddp import NativeDDPAccelerator
 
 _CLASSES = (CPUAccelerator, NativeDDPAccelerator, ApexDDPAccelerator, XLAAccelerator, FSDPAccelerator)
 _OWN: dict[str, type[Accelerator]] = {each.backend: each for each in _CLASSES}

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from accel.checkpoint import codec, weights
 from accel.checkpoint.format import STATE_TENSORS, Content, model_file
-from accel.checkpoint.group_state import (
+from accel.checkpoint.tensor_file import is_storable
+from accel.comm.communicator import Communicator
+from accel.data import BatchState
+from accel.errors import AccelError, warn
+from accel.randomness import Randomness
+from accel.torch_private import plain_name
+from accel.update import UpdateGroups
+from accel.update.group_state import (
     ADVICE,
     check_group,
     group_state,
@@ -17,13 +24,6 @@ from accel.checkpoint.group_state import (
     restore_group,
     state_targets,
 )
-from accel.checkpoint.tensor_file import is_storable
-from accel.data import BatchState
-from accel.errors import AccelError, warn
-from accel.peers import Communicator
-from accel.randomness import Randomness
-from accel.step import UpdateGroups
-from accel.torch_private import plain_name
 
 
 @dataclasses.dataclass

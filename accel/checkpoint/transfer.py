@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from accel.checkpoint.tensor_file import read_alone
-from accel.peers import Communicator
+from accel.comm.communicator import Communicator
 from accel.tensors import leaves, map_tensors
 
 T = TypeVar("T")

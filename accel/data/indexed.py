@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from accel.data.feed import Batch
+from accel.data.batch_state import Batch
 from accel.data.position import Position
 from accel.data.source import Item, Source, rebuild, samplers_of, turns
 from accel.randomness import derive, seed_host, seeded

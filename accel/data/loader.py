@@ -6,15 +6,15 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from accel.data.feed import Batch, BatchState
+from accel.comm.communicator import Communicator, by_rank, differ
+from accel.data.batch_state import Batch, BatchState
 from accel.data.indexed import IndexedSource, is_indexed, is_replaceable
 from accel.data.position import Position
 from accel.data.source import ENDED, loader_samplers
 from accel.data.streams import StreamSource
+from accel.devices.base import Runtime
 from accel.errors import AccelError, warn
-from accel.peers import Communicator, by_rank, differ
 from accel.randomness import Randomness, derive
-from accel.runtime import Runtime
 from accel.tensors import join, map_tensors
 
 _EVALUATION = "a loop over a train=False loader"

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from accel import signals
-from accel.data.feed import Batch
+from accel.comm.communicator import Communicator
+from accel.data.batch_state import Batch
 from accel.data.position import Position, Shape
-from accel.peers import Communicator
+from accel.patching.registry import MethodPatch
 from accel.randomness import seeded
-from accel.stand_in import MethodPatch
 from accel.tensors import as_bytes, leaves
 
 ENDED = object()  # in place of a stream's state, once it has given its last item

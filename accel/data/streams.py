@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from accel.data.feed import Batch
+from accel.data.batch_state import Batch
 from accel.data.position import Position
 from accel.data.source import ENDED, Item, Source, rebuild, turns
 from accel.randomness import derive, seeded

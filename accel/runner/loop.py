@@ -15,7 +15,7 @@ from accel.runner.hook import Hook, positive
 from accel.runner.measures import Means, Outputs
 from accel.runner.progress import Progress
 from accel.runner.task import modules_of, set_up_tasks, with_total_loss
-from accel.step import Step
+from accel.update import Step
 
 
 class Runner:

@@ -11,8 +11,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from accel.accelerator import Accelerator
 from accel.errors import AccelError, warn
 from accel.runner.measures import Outputs
-from accel.step import Step
 from accel.tensors import Scalar
+from accel.update import Step
 
 
 @dataclass

@@ -189,7 +189,7 @@ def test_what_is_installed_is_told_by_its_folders(tmp_path, monkeypatch, caplog,
     for folder in ["", *folders] if folders else []:
         (tmp_path / "apex" / folder).mkdir(exist_ok=True)
         (tmp_path / "apex" / folder / "__init__.py").write_text("raise ImportError('never imported')")
-    for name in [name for name in sys.modules if name.startswith(("apex", "accel.backends.apex."))]:
+    for name in [name for name in sys.modules if name.startswith(("apex", "accel.strategies.apex."))]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     if outcome:

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 import accel
 from accel import AccelError
-from accel.blocks import find_blocks
+from accel.model.blocks import find_blocks
 from tests.support.jobs import ACCEL, run, script
 from tests.support.pool import on
 from tests.support.toys import gap, near, samples, train, train_plainly, weights_of

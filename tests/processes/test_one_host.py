@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from accel import AccelError
-from accel.backends.one_host import SLOT_BYTES
+from accel.comm.shared_memory import SLOT_BYTES
 from tests.support.pool import on
 from tests.support.toys import feed, toy
 

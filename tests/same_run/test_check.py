@@ -13,7 +13,7 @@ from accel.backends.xla import tpu_chips
 from accel.check.scenarios import SCENARIOS
 from accel.check.verdicts import run_scenario
 from accel.cli import main
-from accel.step.engine import Engine
+from accel.strategies.engine import Engine
 from tests.support.jobs import ACCEL, run
 from tests.support.pool import ALL_BACKENDS, on
 
@@ -68,7 +68,7 @@ def test_the_command_lists_every_backend():
 
 
 def test_the_command_fails_when_a_scenario_does(tmp_path, monkeypatch, capsys):
-    fault = "import accel.step.engine as engine; engine.Engine.sum_dense = lambda *_: None"
+    fault = "import accel.strategies.engine as engine; engine.Engine.sum_dense = lambda *_: None"
     (tmp_path / "sitecustomize.py").write_text(fault)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
     assert main(["check", "--backend", "CPU"]) == 1

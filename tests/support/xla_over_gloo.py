@@ -10,8 +10,8 @@ import torch
 import torch_xla
 
 from accel import XLAAccelerator
-from accel.backends.xla import replicas
-from accel.backends.xla.runtime import XLARuntime
+from accel.comm import xla as replicas
+from accel.devices.xla import XLARuntime
 
 
 class _Runtime(XLARuntime):

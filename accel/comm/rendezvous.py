@@ -1,0 +1,138 @@
+"""How the processes of a job first find each other."""
+
+import functools
+import hashlib
+import multiprocessing
+import os
+import re
+import secrets
+import socket
+import struct
+import sys
+import tempfile
+import time
+import zlib
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+
+from accel.comm.topology import Topology
+from accel.errors import AccelError
+
+_GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
+
+
+def find_store(ranks: Topology, timeout: float) -> dist.Store:
+    """The store that all processes of the job can reach."""
+    if dist.is_initialized():
+        assert dist.group.WORLD is not None
+        return dist.group.WORLD.get_group_store()
+    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    if ranks.world_size == 1:
+        return dist.HashStore()
+    if ranks.source == "SLURM":
+        host = host or first_host(os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_NODELIST", ""))
+        port = port or _port_from("SLURM_JOB_ID", "SLURM_STEP_ID")
+    elif ranks.source == "OpenMPI":
+        on_one_host = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(ranks.world_size)
+        host = host or ("127.0.0.1" if on_one_host else None)
+        port = port or _port_from("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+    elif not host and not port and multiprocessing.parent_process() is not None:
+        return _file_store(ranks.world_size)
+    elif port:
+        host = host or "127.0.0.1"
+    if not host or not port or not port.isdecimal():
+        raise AccelError(
+            f"Rank {ranks.rank} of {ranks.world_size} does not know where to find rank 0. "
+            "Set MASTER_ADDR and MASTER_PORT, or start the script with `accel run`."
+        )
+    _choose_interface(host)
+    serves = ranks.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    try:
+        return _tcp_store(host, int(port), serves, timeout)
+    except (RuntimeError, ValueError) as error:
+        fix = "Set MASTER_PORT to a free port." if serves else "Check that rank 0 has started, and can be reached."
+        raise AccelError(f"Rank {ranks.rank} cannot use {host}:{port}: {str(error).splitlines()[0]} {fix}") from None
+
+
+def new_session(store: dist.Store, ranks: Topology, timeout: float) -> dist.Store:
+    """A part of `store` that only these very processes use, and only this once.
+
+    The store outlives restarts and earlier accelerators, whose addresses would send a new group to dead sockets.
+    So each process posts a fresh ticket, and rank 0 answers tickets until every rank has joined.
+    """
+    store = dist.PrefixStore("accel", store)
+    ticket = secrets.token_hex(8)
+    if ranks.rank:
+        store.set(f"ticket/{ranks.rank}", ticket)
+        try:
+            store.wait([f"answer/{ticket}"], timedelta(seconds=timeout))
+            session = dist.PrefixStore(store.get(f"answer/{ticket}").decode(), store)
+            session.set(f"joined/{ranks.rank}", "")
+            session.wait(["complete"], timedelta(seconds=timeout))
+        except RuntimeError:
+            raise _never_came("rank 0, or a rank that it is waiting for,", timeout) from None
+        return session
+
+    session, missing = dist.PrefixStore(ticket, store), list(range(1, ranks.world_size))
+    deadline = time.monotonic() + timeout
+    while missing := [rank for rank in missing if not session.check([f"joined/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise _never_came(f"rank {', '.join(map(str, missing))}", timeout)
+        for rank in missing:
+            if store.check([f"ticket/{rank}"]):
+                store.set(f"answer/{store.get(f'ticket/{rank}').decode()}", ticket)
+        time.sleep(0.005)
+    session.set("complete", "")
+    return session
+
+
+def first_host(node_list: str) -> str:
+    """'gpu[07-09,12],big1' begins with gpu07."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def _choose_interface(master: str) -> None:
+    """gloo offers the address of this host's name, which is often a loopback one that no other host can reach."""
+    if sys.platform != "linux" or "GLOO_SOCKET_IFNAME" in os.environ:
+        return
+    import fcntl
+
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((master, 9))  # this only looks up the route, and sends nothing
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                address = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode()))[20:24]
+                if socket.inet_ntoa(address) == probe.getsockname()[0] and address[0] != 127:
+                    os.environ["GLOO_SOCKET_IFNAME"] = name
+
+
+def _never_came(who: str, timeout: float) -> AccelError:
+    return AccelError(
+        f"get_accelerator() waited {timeout:g} s, but {who} did not call it. "
+        "Check that every process starts, or raise the config key timeout."
+    )
+
+
+def _port_from(*variables: str) -> str | None:
+    """A port that differs between jobs, below the range that the system hands out."""
+    job = [os.environ[name] for name in variables if name in os.environ]
+    return str(15000 + zlib.crc32(repr(job).encode()) % 15000) if job else None
+
+
+# Both are kept for good: rank 0 must not stop serving while others make their next accelerator.
+@functools.cache
+def _tcp_store(host: str, port: int, serves: bool, timeout: float) -> dist.Store:
+    wait = timedelta(seconds=timeout)
+    return dist.TCPStore(host, port, is_master=serves, timeout=wait, wait_for_workers=False, multi_tenant=True)
+
+
+@functools.cache
+def _file_store(world_size: int) -> dist.Store:
+    """Processes from one `mp.spawn` need no port: they inherit a secret, which names a file."""
+    name = hashlib.sha256(multiprocessing.current_process().authkey).hexdigest()[:32]
+    path = Path(tempfile.gettempdir(), f"accel-{name}")
+    path.touch(mode=0o600)
+    return dist.FileStore(str(path), world_size)

@@ -1,0 +1,218 @@
+"""The link between processes that share a Linux host: messages over Unix sockets, and sums in shared memory.
+
+gloo's cost per call is a millisecond or more when every core is busy, however small the call. Here a process sleeps in
+`recv`, so it needs no spare core and sees a dead peer at once. Neither the socket nor the memory has a name in any file
+system, so a kill leaves nothing behind, and only the job's own processes are handed the memory.
+"""
+
+import mmap
+import os
+import secrets
+import select
+import socket
+import struct
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from accel import torch_private
+from accel.comm.gloo import GlooTransport
+from accel.comm.topology import Topology
+
+SLOT_BYTES = 2 * 2**20  # for each process; small enough to stay in cache between the copy and the sum
+_SPIN_SECONDS = 0.0005
+_ADVICE = (
+    "With sync_batchnorm, every process must make each training forward: "
+    "put one that only some make, to draw samples say, under torch.no_grad()."
+)
+_CALL = "get_accelerator()"
+_LENGTH = struct.Struct("!Q")
+
+
+class SharedMemoryTransport(GlooTransport):
+    """Falls back on gloo, on all processes alike, if any is on another host or the memory cannot be had."""
+
+    def __init__(self, session: dist.Store, ranks: Topology, timeout: float) -> None:
+        super().__init__(session, ranks, timeout)
+        self._sockets: list[socket.socket] = []  # rank 0's to each other rank, in order; the others' to rank 0
+        self._slots: dict[torch.dtype, Tensor] = {}
+        self.is_shared = False
+        self.is_shared = self._connect(timeout)
+        if not self.is_shared:
+            self._disconnect()
+
+    def close(self) -> None:
+        self._disconnect()
+        super().close()
+
+    def exchange(self, call: str, message: bytes, timeout: float) -> list[bytes]:
+        if not self.is_shared:
+            return super().exchange(call, message, timeout)
+        with self.watch(call, timeout):
+            return self._exchange(b"m", message, timeout)
+
+    def all_sum(self, call: str, tensors: Sequence[Tensor]) -> None:
+        if not self.is_shared:
+            return super().all_sum(call, tensors)
+        with self.watch(call), torch.no_grad():
+            dense = [tensor.contiguous() for tensor in tensors]
+            for dtype in dict.fromkeys(tensor.dtype for tensor in dense):
+                if dtype not in self._slots:
+                    self._slots[dtype] = self._memory.view(dtype).view(self._ranks.world_size + 1, -1)
+                flats = [tensor.view(-1) for tensor in dense if tensor.dtype == dtype]
+                for pieces in _fitted(flats, self._slots[dtype].shape[1]):
+                    self._sum(pieces, self._slots[dtype])
+            for tensor, total in zip(tensors, dense, strict=True):
+                if total is not tensor:
+                    tensor.copy_(total)
+
+    def _sum(self, pieces: list[Tensor], slots: Tensor) -> None:
+        """Each process fills its slot, adds up one stretch of all slots in rank order, and copies the whole out."""
+        rank, count = self._ranks.rank, self._ranks.world_size
+        sizes = [piece.numel() for piece in pieces]
+        length = sum(sizes)
+        torch.cat(pieces, out=slots[rank, :length])
+        self._barrier(length)
+        first, second, *rest, total = slots[:, length * rank // count : length * (rank + 1) // count].unbind()
+        torch.add(first, second, out=total)
+        for other in rest:
+            total += other
+        self._barrier(length)
+        torch_private.copy_all(pieces, list(slots[count, :length].split_with_sizes(sizes)))
+
+    def _barrier(self, length: int) -> None:
+        if len(set(self._exchange(b"s", _LENGTH.pack(length), self._timeout))) > 1:
+            raise dist.DistError(f"The processes are summing tensors of different sizes. {_ADVICE}")
+
+    def _exchange(self, kind: bytes, message: bytes, timeout: float) -> list[bytes]:
+        deadline = time.monotonic() + timeout
+        try:
+            if not self._sockets:  # an earlier exchange was interrupted
+                raise ConnectionResetError
+            if self._ranks.rank:
+                _send(self._sockets[0], kind + message, deadline)
+                messages = _unpack(_receive(self._sockets[0], deadline))
+            else:
+                messages = [kind + message, *(_receive(each, deadline) for each in self._sockets)]
+                packed = b"".join(_LENGTH.pack(len(each)) + each for each in messages)
+                for each in self._sockets:
+                    _send(each, packed, deadline)
+        except BaseException as error:
+            self._disconnect()  # so that the others stop waiting too
+            if isinstance(error, OSError):
+                raise dist.DistError("Timed out" if isinstance(error, TimeoutError) else "Connection closed") from error
+            raise
+        if any(each[:1] != kind for each in messages):
+            raise dist.DistError(f"Some processes are summing tensors, while others are in another call. {_ADVICE}")
+        return [each[1:] for each in messages]
+
+    def _connect(self, timeout: float) -> bool:
+        rank, count, over_gloo = self._ranks.rank, self._ranks.world_size, super().exchange
+        size = (count + 1) * SLOT_BYTES
+        with ExitStack() as stack:
+            offer, descriptor = b"", -1
+            with suppress(OSError, AttributeError):  # short of memory, or not Linux
+                if rank == 0:
+                    descriptor = stack.enter_context(tempfile.TemporaryFile(dir="/dev/shm")).fileno()
+                    os.posix_fallocate(descriptor, 0, size)  # now, or a shortage would be a SIGBUS later
+                    listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+                    listener.bind(address := b"\0accel-" + secrets.token_hex(16).encode())
+                    listener.listen(count)
+                    offer = address
+            offer = over_gloo(_CALL, offer, timeout)[0]
+            ticket = secrets.token_bytes(16) if offer else b""
+            if rank and offer:
+                try:
+                    self._sockets.append(socket.socket(socket.AF_UNIX))
+                    self._sockets[0].settimeout(timeout)
+                    self._sockets[0].connect(offer)
+                    self._sockets[0].sendall(ticket)
+                except OSError:  # on another host
+                    ticket = b""
+            tickets = over_gloo(_CALL, ticket, timeout)
+            if not all(tickets):
+                return False
+            is_ready = b""
+            with suppress(OSError, ValueError, IndexError):
+                if rank == 0:
+                    self._admit(listener, tickets[1:], descriptor)
+                else:
+                    descriptor = socket.recv_fds(self._sockets[0], 1, 1)[1][0]
+                    stack.callback(os.close, descriptor)
+                self._memory = torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
+                is_ready = b"ready"
+        if not is_ready:
+            self._disconnect()
+        return all(over_gloo(_CALL, is_ready, timeout))
+
+    def _admit(self, listener: socket.socket, tickets: list[bytes], descriptor: int) -> None:
+        """Every rank is queued by now. A stranger, of another user or with no ticket, makes all fall back."""
+        listener.setblocking(False)
+        by_ticket = {}
+        for _ in tickets:
+            self._sockets.append(caller := listener.accept()[0])
+            _, user, _ = struct.unpack("3i", caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            by_ticket[caller.recv(16, socket.MSG_DONTWAIT) if user == os.geteuid() else b""] = caller
+        if by_ticket.keys() != set(tickets):
+            raise PermissionError
+        self._sockets = [by_ticket[ticket] for ticket in tickets]
+        for each in self._sockets:
+            socket.send_fds(each, [b"."], [descriptor])
+
+    def _disconnect(self) -> None:
+        for each in self._sockets:
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)  # forked loader workers hold it open too
+            each.close()
+        self._sockets, self._slots, self._memory = [], {}, torch.empty(0)
+
+
+def _fitted(flats: list[Tensor], room: int) -> Iterator[list[Tensor]]:
+    """The flat tensors in runs of at most `room` elements, cut where need be."""
+    pieces: list[Tensor] = []
+    left = room
+    for flat in flats:
+        while flat.numel() >= left:
+            yield [*pieces, flat[:left]]
+            pieces, flat, left = [], flat[left:], room
+        if flat.numel():
+            pieces.append(flat)
+            left -= flat.numel()
+    if pieces:
+        yield pieces
+
+
+def _send(connection: socket.socket, message: bytes, deadline: float) -> None:
+    connection.settimeout(max(deadline - time.monotonic(), 0.001))
+    connection.sendall(_LENGTH.pack(len(message)) + message, socket.MSG_NOSIGNAL)
+
+
+def _receive(connection: socket.socket, deadline: float) -> bytes:
+    # Waking an idle core can take longer than the wait. Yielding lets any process that needs this core have it.
+    arrival, sleep_at = select.poll(), time.monotonic() + _SPIN_SECONDS
+    arrival.register(connection, select.POLLIN)
+    while not arrival.poll(0) and time.monotonic() < sleep_at:
+        os.sched_yield()
+    connection.settimeout(max(deadline - time.monotonic(), 0.001))
+    # A peer sends nothing more until it has had an answer, so this cannot read into the next message.
+    data = bytearray()
+    while len(data) < _LENGTH.size or len(data) < _LENGTH.size + _LENGTH.unpack_from(data)[0]:
+        part = connection.recv(2**16)
+        if not part:
+            raise ConnectionResetError
+        data += part
+    return bytes(data[_LENGTH.size :])
+
+
+def _unpack(packed: bytes) -> list[bytes]:
+    messages, place = [], 0
+    while place < len(packed):
+        start = place + _LENGTH.size
+        place = start + _LENGTH.unpack_from(packed, place)[0]
+        messages.append(packed[start:place])
+    return messages

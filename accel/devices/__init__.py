@@ -1,0 +1,1 @@
+"""Where tensors live: the CPU, a GPU, or XLA."""

@@ -1,0 +1,1 @@
+"""What `set_up` does to a model: precision, the forward, BatchNorm and activation checkpointing."""

@@ -1,0 +1,129 @@
+"""BatchNorm over all processes, on any device. The layers keep their class, parameters and bookkeeping."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from accel import torch_private
+from accel.comm.communicator import Communicator
+from accel.data import BatchState
+from accel.patching.registry import MethodPatch
+
+_CALL = "sync_batchnorm"
+
+
+def patch_batch_norms(model: nn.Module, comm: Communicator, batch_state: BatchState) -> None:
+    for layer in model.modules():
+        if isinstance(layer, torch_private.BatchNorm):
+            synced = comm.runtime.config.sync_batchnorm or isinstance(layer, nn.SyncBatchNorm)
+            if synced or not comm.runtime.has_exact_batch_norm:
+                vars(layer)["forward"] = _Forward(layer, comm, batch_state, synced)
+
+
+def has_synced_norms(model: nn.Module) -> bool:
+    return any(isinstance(layer.forward, _Forward) and layer.forward.synced for layer in model.modules())
+
+
+class _Forward(MethodPatch):
+    def __init__(self, layer: nn.Module, comm: Communicator, batch_state: BatchState, synced: bool) -> None:
+        super().__init__(layer.forward)
+        self._layer, self._comm, self._batch_state, self.synced = layer, comm, batch_state, synced
+        if synced and comm.world_size > 1:
+            _define_all_sum()
+            _COMMUNICATORS[comm.key] = comm
+        self._run = self.original
+        if type(layer).forward is nn.SyncBatchNorm.forward:  # it refuses the CPU, and waits for others under no_grad
+            self._run = torch_private.BatchNorm.forward.__get__(layer)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        comm, batch = self._comm, self._batch_state.batch
+        together = self.synced and comm.world_size > 1 and not comm.closed and torch_private.backward_may_follow()
+        if not self._layer.training or (comm.runtime.has_exact_batch_norm and not together):
+            return self._run(*args, **kwargs)
+        if together:
+            comm.check(_CALL)
+        with _Redirect(comm if together else None, is_filler=together and batch is not None and batch.is_filler):
+            return self._run(*args, **kwargs)
+
+
+class _Redirect(TorchFunctionMode):
+    """Replaces only `F.batch_norm`, so that a subclass's own forward stays in force."""
+
+    def __init__(self, comm: Communicator | None, *, is_filler: bool) -> None:
+        super().__init__()
+        self._comm = comm
+        self._is_filler = is_filler  # its gradients are dropped, so it must stay out of the others' statistics
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._batch_norm if func is F.batch_norm else func)(*args, **kwargs or {})
+
+    def _batch_norm(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        if self._comm is not None:
+            counted = input[:0] if self._is_filler else input
+            output = self._comm.runtime.synced_batch_norm(
+                counted, weight, bias, running_mean, running_var, eps, momentum
+            )
+            if output is not None:  # a filler's backward must still pass through the kernel's collective
+                return input * 0 + output.sum() if self._is_filler else output
+        values = input.to(torch.promote_types(input.dtype, torch.float32))
+        count, mean, variance = self._statistics(values)
+        if running_mean is not None and running_var is not None:
+            # Through .data, as torch's kernel does: a recomputed checkpoint must not see these as edited.
+            running_mean.data.lerp_(mean.detach().to(running_mean.dtype), momentum)
+            running_var.data.lerp_((variance * count / (count - 1)).detach().to(running_var.dtype), momentum)
+        per_channel = (-1, *[1] * (input.ndim - 2))
+        gain = torch.rsqrt(variance + eps) * (1 if weight is None else weight)
+        output = (values - mean.view(per_channel)) * gain.view(per_channel)
+        return (output if bias is None else output + bias.view(per_channel)).to(input.dtype)
+
+    def _statistics(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Pooled from each process's own mean and variance, which loses less than summing squares."""
+        axes = [0, *range(2, values.ndim)]
+        size = values.numel() // values.shape[1]
+        variance, mean = torch.var_mean(values, axes, correction=0) if size else (values.sum(axes),) * 2
+        table = torch.stack([torch.full_like(mean, 0 if self._is_filler else size), mean, variance])[None]
+        if self._comm is not None:
+            rank, count = self._comm.rank, self._comm.world_size
+            table = torch.ops.accel.all_sum(F.pad(table, (0, 0, 0, 0, rank, count - rank - 1)), self._comm.key)
+        sizes, means, variances = table.unbind(1)
+        shares = sizes / sizes.sum(0)
+        pooled_mean = (shares * means).sum(0)
+        return sizes.sum(0), pooled_mean, (shares * (variances + (means - pooled_mean) ** 2)).sum(0)
+
+
+_COMMUNICATORS: "weakref.WeakValueDictionary[int, Communicator]" = (
+    weakref.WeakValueDictionary()
+)  # an operator takes only a number
+
+
+@functools.cache
+def _define_all_sum() -> None:
+    """As an operator, so that `torch.compile` keeps it inside the graph."""
+
+    @torch.library.custom_op("accel::all_sum", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+    def all_sum(tensor: Tensor, comm: int) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        _COMMUNICATORS[comm].runtime.all_sum(_CALL, [total])
+        return total
+
+    all_sum.register_fake(lambda tensor, comm: tensor.new_empty(tensor.shape))
+    all_sum.register_autograd(
+        lambda ctx, gradient: (all_sum(gradient, ctx.comm), None),
+        setup_context=lambda ctx, inputs, output: setattr(ctx, "comm", inputs[1]),
+    )

@@ -1,0 +1,1 @@
+"""Methods that accel replaces on a user's objects."""

@@ -1,0 +1,1 @@
+"""The FSDP strategy, on torch's `fully_shard`."""

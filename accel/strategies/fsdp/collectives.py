@@ -1,0 +1,188 @@
+"""The collectives of `fully_shard`, made safe for processes that do not all run the same layers.
+
+Left alone, such processes would hang, or gather one block's shards with another's. Here each says what it needs, and
+all then take part in everything that was asked for. One that is waiting in any other call takes part too, which is how
+a process with no evaluation batch left keeps the others going.
+"""
+
+import math
+import pickle
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from accel.comm.communicator import Communicator, differ
+from accel.comm.gloo import GlooTransport
+from accel.errors import AccelError
+from accel.strategies.fsdp.shards import local
+from accel.strategies.fsdp.unit import Unit
+
+# Renamed in torch 2.13.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_REQUEST, _MESSAGE, _CLOSING = b"r", b"m", b"f"
+FORWARD, BACKWARD = "a sharded model's forward", "backward_step()"
+
+
+class _Request(NamedTuple):
+    unit: int
+    gradients: tuple[int, ...] | None  # those of its parameters to reduce, or None to gather its weights
+
+
+class _Own(NamedTuple):
+    """This process's request, with the buffers that `fully_shard` has made for it."""
+
+    request: _Request
+    output: Tensor
+    input: Tensor
+    reached: Sequence[int] = ()  # `input` has a row for each process, with its part of each of these gradients
+
+
+class Training(NamedTuple):
+    """The backward pass that is running."""
+
+    parameters: Collection[Tensor]  # the rest get no gradient from it
+    counts: bool | Tensor
+
+
+class CollectiveScheduler:
+    def __init__(self, link: GlooTransport, group: Any, timeout: float) -> None:
+        self.units: list[Unit] = []
+        self.training: Training | None = None
+        self.used: set[Tensor] = set()  # the shards that any process has had a gradient for
+        self.pending_grads: dict[Tensor, Tensor] = {}  # by shard, what it got from passes that did not reach it here
+        self._link, self._group, self._timeout = link, group, timeout
+        self._count = group.size()
+        self._is_in_lockstep = False
+        self._unannounced = 0  # a checksum of the collectives made in step
+
+    def take_over(self, unit: Any) -> None:
+        unit.number = len(self.units)
+        unit.shards = list(unit.parameters())
+        unit.widths = [math.ceil(len(each) / self._count) * math.prod(each.shape[1:]) for each in unit.shards]
+        self.units.append(unit)
+        unit.set_custom_all_gather(_Collective(unit, self._gather))
+        unit.set_custom_reduce_scatter(_Collective(unit, self._reduce))
+        unit.set_gradient_divide_factor(1.0)  # the core wants the sum
+        unit.set_force_sum_reduction_for_comms(True)
+
+    def exchange(self, call: str, message: bytes, timeout: float) -> list[bytes]:
+        messages = self._wait(call, _MESSAGE + self._unannounced.to_bytes(4) + message, timeout)
+        self._unannounced = 0
+        if gone := [str(rank) for rank, each in enumerate(messages) if each == _CLOSING]:
+            raise AccelError(f"Rank {', '.join(gone)} did not make this call, {call}, but closed its accelerator.")
+        if differ([each[1:5] for each in messages]):
+            raise AccelError(
+                f"{call} found that the processes have run different layers, so their weights got mixed. "
+                "Set find_unused_parameters: true."
+            )
+        return [each[5:] for each in messages]
+
+    def announce_close(self) -> None:
+        """Rank 0 may still be running the model, to print a sample say."""
+        self._wait("close()", _CLOSING, self._timeout)
+
+    @contextmanager
+    def in_lockstep(self, comm: Communicator, call: str) -> Iterator[None]:
+        """With `find_unused_parameters: false`, one meeting stands for all those of a training pass."""
+        if self._is_in_lockstep or comm.evaluations or comm.runtime.config.find_unused_parameters:
+            yield
+            return
+        comm.all_gather_object(call, None)
+        self._is_in_lockstep = True
+        try:
+            yield
+        finally:
+            self._is_in_lockstep = False
+
+    def _wait(self, call: str, message: bytes, timeout: float) -> list[bytes]:
+        while requests := _requests(messages := self._link.exchange(call, message, timeout)):
+            self._serve(call, requests, None)
+        return messages
+
+    def _gather(self, unit: Unit, output: Tensor, input: Tensor) -> None:
+        self._ask(FORWARD if self.training is None else BACKWARD, _Own(_Request(unit.number, None), output, input))
+
+    def _reduce(self, unit: Unit, output: Tensor, input: Tensor) -> None:
+        reached = sorted(unit.reached)
+        unit.reached.clear()
+        if self.training is None:  # the script's own backward, as for a saliency map: it must not reach an update
+            output.fill_(math.nan)
+            return
+        parameters, counts = self.training
+        if isinstance(counts, Tensor):
+            input.masked_fill_(~counts, 0)
+        wanted = tuple(index for index in reached if unit.shards[index] in parameters)
+        request = _Request(unit.number, () if counts is False and not self._is_in_lockstep else wanted)
+        self._ask(BACKWARD, _Own(request, output.zero_(), input, () if counts is False else reached))
+
+    def _ask(self, call: str, own: _Own) -> None:
+        if self._is_in_lockstep:
+            self._unannounced = zlib.crc32(repr(own.request).encode(), self._unannounced)
+            self._serve(call, [own.request], own)
+        else:
+            messages = self._link.exchange(call, _REQUEST + pickle.dumps(tuple(own.request)), self._timeout)
+            self._serve(call, _requests(messages), own)
+
+    @torch.no_grad()
+    def _serve(self, call: str, requests: Sequence[_Request], own: _Own | None) -> None:
+        reductions: dict[int, set[int]] = {}
+        for request in requests:
+            if request.gradients:
+                reductions.setdefault(request.unit, set()).update(request.gradients)
+        with self._link.watch(call):
+            for number in sorted({request.unit for request in requests if request.gradients is None}):
+                is_own = own is not None and own.request == (number, None)
+                buffers = (own.output, own.input) if own and is_own else self._spare_buffers(self.units[number])
+                _all_gather(*buffers, group=self._group)
+            for number, indices in sorted(reductions.items()):
+                self._sum(self.units[number], sorted(indices), own if own and own.request.unit == number else None)
+
+    def _spare_buffers(self, unit: Unit) -> tuple[Tensor, Tensor]:
+        """For a gather that only others need."""
+        flats = (local(shard).flatten() for shard in unit.shards)
+        padded = [F.pad(flat, (0, width - len(flat))) for flat, width in zip(flats, unit.widths, strict=True)]
+        input = torch.cat(padded).to(unit.gathered_as)
+        return input.new_empty(self._count * len(input)), input
+
+    def _sum(self, unit: Unit, indices: list[int], own: _Own | None) -> None:
+        self.used.update(unit.shards[index] for index in indices)
+        parts: dict[int, Tensor] = {}
+        if own is not None and own.request.gradients and own.reached:
+            if list(own.request.gradients) == own.reached == indices:
+                _reduce_scatter(own.output, own.input, group=self._group)
+                return
+            columns = own.input.view(self._count, -1).split([unit.widths[index] for index in own.reached], 1)
+            parts = {index: columns[own.reached.index(index)] for index in own.request.gradients}
+        zeros = local(unit.shards[0]).new_zeros
+        input = torch.cat([parts[i] if i in parts else zeros(self._count, unit.widths[i]) for i in indices], 1)
+        output = input.new_empty(input.shape[1])
+        _reduce_scatter(output, input.view(-1), group=self._group)
+        for index, total in zip(indices, output.split([unit.widths[index] for index in indices]), strict=True):
+            shard = unit.shards[index]
+            self.pending_grads[shard] = self.pending_grads[shard] + total if shard in self.pending_grads else total
+        if output.device.type != "cpu":  # this may be any of fully_shard's streams, and the next to read it another
+            torch.accelerator.current_stream().synchronize()
+
+
+def _requests(messages: Sequence[bytes]) -> list[_Request]:
+    return [_Request(*pickle.loads(each[1:])) for each in messages if each[:1] == _REQUEST]
+
+
+class _Collective:
+    """In the form that `fully_shard` takes one."""
+
+    def __init__(self, unit: Unit, run: Callable[[Unit, Tensor, Tensor], None]) -> None:
+        self._unit, self._run = unit, run
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        self._run(self._unit, output_tensor, input_tensor)

@@ -1,0 +1,161 @@
+"""Parameters that are gathered together.
+
+`fully_shard` gets this holder of them, not the user's module. So it cannot matter which module is called first, or
+through which method: each one that has parameters beneath it gathers them, unless a caller already has.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from accel import torch_private
+from accel.errors import AccelError
+from accel.strategies.fsdp.plan import Place
+from accel.strategies.fsdp.shards import local, local_rows
+from accel.tensors import leaves, map_tensors
+
+Forward = Callable[..., Any]
+
+
+class Unit(nn.Module):
+    def __init__(self, places: dict[Tensor, list[Place]], gathered_as: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.places, self.gathered_as = list(places.values()), gathered_as
+        self.number = -1  # among the job's units
+        self.shards: list[Tensor] = []
+        self.widths: list[int] = []  # of each shard, with its padding
+        self.is_open = False  # a forward that has gathered it is running
+        self.inner_outputs: list[Tensor] = []  # of its layers: a loss may start from one, as from a router's
+        self.is_in_a_backward_graph = False
+        self.reached: set[int] = set()  # the parameters that have had a gradient since they were last reduced
+        self._watched: set[int] = set()
+        for index, parameter in enumerate(places):
+            self.register_parameter(str(index), parameter)  # type: ignore[arg-type]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`fully_shard` sets each parameter to its whole and back to its shard, and the user's modules follow."""
+        super().__setattr__(name, value)
+        if not name.isdecimal():
+            return
+        index = int(name)
+        for module, own_name in self.places[index]:
+            torch_private.put_parameter(module, own_name, value)
+        if index not in self._watched and value.requires_grad and not isinstance(value, DTensor):
+            self._watched.add(index)
+            value.register_post_accumulate_grad_hook(functools.partial(_note, self.reached, index))
+
+    def forward(self, body: Forward, *inputs: Tensor) -> Any:
+        return body(inputs)
+
+    def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """`fully_shard` sees only the tensors that it must hook: it would move the rest, and copy their containers."""
+        if self.is_open:
+            return forward(*args, **kwargs)
+        self._check_places()
+        has_graph = torch.is_grad_enabled()
+        inputs = list(dict.fromkeys(_with_graph([*args, *kwargs.values()]))) if has_graph else []
+        results: list[Any] = []
+        failures: list[BaseException] = []
+
+        def body(hooked: Sequence[Tensor]) -> list[Tensor]:
+            swaps = dict(zip(map(id, inputs), hooked, strict=True))
+            named = {name: swaps.get(id(value), value) for name, value in kwargs.items()}
+            self.is_open = True
+            try:
+                with self._writes_kept():
+                    output = forward(*(swaps.get(id(value), value) for value in args), **named)
+                results.append(self._apart_from_weights(output))
+            except BaseException as failure:  # raised once the weights are shards again
+                failures.append(failure)
+            self.is_open, inner, self.inner_outputs = False, self.inner_outputs, []
+            outer = starts_of_backward(results) if has_graph else []
+            for tensor in outer:
+                tensor.register_hook(self._note_backward)
+            return list(dict.fromkeys([*outer, *inner]))
+
+        self(body, *inputs)
+        if failures:
+            raise failures.pop()
+        return results.pop()
+
+    @contextmanager
+    def kept_unsharded(self: Any) -> Iterator[None]:
+        """For a backward through a gradient, as in a gradient penalty, which uses the weights with no warning."""
+        self.is_in_a_backward_graph = False
+        self.set_reshard_after_backward(False)
+        self.unshard()
+        try:
+            yield
+        finally:
+            self.set_reshard_after_backward(True)
+
+    def settle(self) -> None:
+        """An empty pass, if backward has left it whole: a second reentrant checkpoint does, with its gradients."""
+        if self.reached or not isinstance(getattr(self, "0"), DTensor):
+            with torch.enable_grad():
+                self.run(torch.neg, local(self.shards[0]).new_zeros((), requires_grad=True)).backward()
+
+    def _note_backward(self, _: object) -> None:
+        self.is_in_a_backward_graph |= torch.is_grad_enabled() and bool(self.shards)
+
+    def _check_places(self) -> None:
+        for own, places in zip(self.parameters(recurse=False), self.places, strict=True):
+            for module, name in places:
+                if getattr(module, name, None) is not own:
+                    raise AccelError(
+                        f"{type(module).__name__}.{name} was replaced after set_up(), but fsdp holds the earlier one. "
+                        "Replace it before set_up(), or load into it without assign=True."
+                    )
+
+    @contextmanager
+    def _writes_kept(self) -> Iterator[None]:
+        """A forward may change its weights, as a mask or a moving average does. Through `.data` nothing tells."""
+        wholes = list(self.parameters(recurse=False))
+        memory = [whole.data for whole in wholes]
+        versions = [*map(torch_private.version, self.shards)]
+        try:
+            yield
+        finally:  # a recomputation ends in an exception, as soon as it has what it needs
+            for whole, own, shard, version in zip(wholes, memory, self.shards, versions, strict=True):
+                if whole.data_ptr() != own.data_ptr():  # it would miss every later gather
+                    whole.data = own.copy_(whole.data)
+                if torch_private.version(shard) == version:
+                    part, rows = local(shard).data, local_rows(own)
+                    part.copy_(rows if rows.dtype == part.dtype else part.where(part.to(rows.dtype) == rows, rows))
+
+    def _apart_from_weights(self, output: Any) -> Any:
+        """A view of a weight would be left with no memory."""
+        own = {_address(parameter) for parameter in self.parameters(recurse=False)} - {0}
+        views = [each for each in leaves(output) if isinstance(each, Tensor) and _address(each) in own]
+        clones = {view: view.clone() for view in views}
+        return map_tensors(lambda tensor: clones.get(tensor, tensor), output) if clones else output
+
+
+def _note(reached: set[int], index: int, parameter: Tensor) -> None:
+    if parameter.grad is not None:
+        reached.add(index)
+
+
+def _address(tensor: Tensor) -> int:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else 0
+
+
+def _with_graph(values: Iterable[Any]) -> list[Tensor]:
+    return [value for value in values if isinstance(value, Tensor) and value.requires_grad]
+
+
+def starts_of_backward(output: Any) -> list[Tensor]:
+    """Where backward enters what a forward has built, and the weights must be whole again."""
+    found = list(leaves(output))
+    for _ in range(3):  # into objects, such as a distribution, if it has nothing else
+        if not _with_graph(found):
+            holders = [each for each in found if not isinstance(each, Tensor | nn.Module | type)]
+            found = list(leaves([getattr(each, "__dict__", None) for each in holders]))
+    # A hook on a view is lost if the view is then changed in place.
+    return [base for base in map(torch_private.base_of, _with_graph(found)) if base.grad_fn is not None]

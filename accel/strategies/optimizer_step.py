@@ -1,0 +1,133 @@
+"""Steps an optimizer through torch's fused kernel, which can scale the gradients in the same pass."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
+
+from accel import torch_private
+from accel.strategies.gradients import elements
+from accel.tensors import Scalar
+
+_KERNELS: dict[type, tuple[str, ...]] = {
+    Adam: ("cpu", "cuda"),
+    AdamW: ("cpu", "cuda"),
+    SGD: ("cpu", "cuda"),
+    Adagrad: ("cpu",),
+}
+
+
+class OptimizerStep:
+    """One optimizer's own `step`. The optimizer is marked as fused only while it runs, so its state stays plain."""
+
+    def __init__(self, optimizer: Optimizer, step: Callable[[], Any], device: torch.device, *, may_fuse: bool) -> None:
+        self.optimizer = optimizer
+        self.step_plainly = step
+        self._device = device
+        self._may_fuse = may_fuse and device.type in _KERNELS.get(type(optimizer), ())
+        self._is_bare_adam = isinstance(optimizer, Adam) and torch_private.is_own_step(optimizer, step)
+        self._state_seen: object = None
+        self._state_fits = False
+
+    def can_fold(self) -> bool:
+        """Whether the fused kernel would give the plain one's result for the gradients at hand."""
+        optimizer = self.optimizer
+        if not self._may_fuse or torch_private.has_step_hooks(optimizer):  # a hook would see unscaled gradients
+            self._state_seen = None
+            return False
+        if optimizer.state is not self._state_seen:  # load_state_dict makes a new one
+            self._state_seen, self._state_fits = optimizer.state, self._adopt_state()
+        fits = self._state_fits and all(map(self._group_fits, optimizer.param_groups))
+        if not fits:  # a plain step may start a state that counts on the CPU
+            self._state_seen = None
+        return fits
+
+    def step_folded(self, factor: Scalar) -> None:
+        """Steps as if the gradients had been multiplied by `factor`."""
+        grad_scale = None
+        if isinstance(factor, Tensor):
+            grad_scale = factor.float().reciprocal()
+        elif factor != 1:
+            divisor = 1 / factor if factor else math.inf
+            grad_scale = torch.scalar_tensor(divisor, dtype=torch.float32, device=self._device)
+        groups = self.optimizer.param_groups
+        stepped = [[each for each in group["params"] if each.grad is not None] for group in groups]
+        if not (self._is_bare_adam and self._call_adam_kernel(stepped, grad_scale)):
+            self._step_as_fused(grad_scale)
+        for parameters in stepped:
+            # The kernels do not, and autograd would then miss a backward through weights that have changed.
+            torch.autograd.graph.increment_version(parameters)
+
+    def _call_adam_kernel(self, stepped: list[list[Tensor]], grad_scale: Tensor | None) -> bool:
+        """On a small model, the Python in `step` takes longer than its kernel. Only `step` can start a state."""
+        states: list[list[Any]] = [[*map(self.optimizer.state.get, parameters)] for parameters in stepped]
+        if not all(map(all, states)):
+            return False
+        with torch.no_grad():
+            for group, parameters, own_states in zip(self.optimizer.param_groups, stepped, states, strict=True):
+                if parameters:
+                    torch_private.fused_adam(group, parameters, own_states, grad_scale)
+        return True
+
+    def _step_as_fused(self, grad_scale: Tensor | None) -> None:
+        optimizer = self.optimizer
+        choices = [group["fused"] for group in optimizer.param_groups]
+        try:
+            vars(optimizer)["grad_scale"] = grad_scale
+            for group in optimizer.param_groups:
+                group["fused"] = True
+            self.step_plainly()
+        finally:
+            vars(optimizer).pop("grad_scale", None)
+            for group, choice in zip(optimizer.param_groups, choices, strict=True):
+                group["fused"] = choice
+
+    def _group_fits(self, group: dict[str, Any]) -> bool:
+        chose_nothing = group.get("fused", False) is None and group["foreach"] is None and not group.get("capturable")
+        if not (chose_nothing or group.get("fused")) or group["differentiable"] or isinstance(group["lr"], Tensor):
+            return False
+        stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
+        if group.get("momentum"):  # the kernel starts either all of a group's momentum buffers or none
+            state = self.optimizer.state
+            if len({state.get(parameter, {}).get("momentum_buffer") is None for parameter in stepped}) > 1:
+                return False
+        return all(map(_is_plain_fp32, stepped))
+
+    def _adopt_state(self) -> bool:
+        """State from plain steps counts on the CPU, and loaded state may be laid out unlike its parameter."""
+        for parameter, state in self.optimizer.state.items():
+            if "step" in state:
+                state["step"] = torch.as_tensor(state["step"]).to(parameter.device, torch.float32)
+            if not all(_same_layout(parameter, v) for v in state.values() if isinstance(v, Tensor) and v.ndim):
+                return False
+        return True
+
+
+def is_elementwise(optimizer: Optimizer) -> bool:
+    """Whether it is known to step each number by itself, with no hook looking on."""
+    return type(optimizer) in _KERNELS and not torch_private.has_step_hooks(optimizer)
+
+
+def scale(gradients: list[Tensor], factor: Scalar) -> None:
+    """The plain path's extra pass."""
+    if gradients and (isinstance(factor, Tensor) or factor != 1):
+        torch_private.multiply_all([elements(gradient) for gradient in gradients], factor)
+
+
+def _is_plain_fp32(parameter: Tensor) -> bool:
+    gradient = parameter.grad
+    return (
+        type(parameter) in (torch.nn.Parameter, Tensor)
+        and parameter.dtype == torch.float32
+        and gradient is not None
+        and not gradient.is_sparse
+        and _same_layout(parameter, gradient)
+    )
+
+
+def _same_layout(first: Tensor, second: Tensor) -> bool:
+    """The kernels walk raw memory, whatever the strides say."""
+    return (first.is_contiguous() and second.is_contiguous()) or first.stride() == second.stride()
