@@ -5,6 +5,7 @@ from accel.accelerator import Accelerator
 from accel.backends import get_accelerator
 from accel.backends.apex import ApexDDPAccelerator
 from accel.backends.cpu import CPUAccelerator
+from accel.backends.ddp import NativeDDPAccelerator
 from accel.backends.fsdp import FSDPAccelerator
 from accel.backends.registry import register_backend
 from accel.backends.runtime import DistributedRuntime
@@ -13,7 +14,6 @@ from accel.config import Config
 from accel.errors import AccelError, BackendUnavailableError, ConfigError
 from accel.launcher import launch
 from accel.runner import Runner
-from accel.strategies.ddp import NativeDDPAccelerator
 from accel.update import Step
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The interface. A backend subclasses it to say which `Runtime` it runs on."""
+"""The interface. A backend subclasses it to say which device and strategy it runs on."""
 
 import atexit
 import itertools
@@ -7,44 +7,76 @@ import os
 import sys
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Protocol, Self, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accel.checkpoint import Checkpointer
-from accel.checkpoint.state import Run
-from accel.checkpoint.weights import LoadedKeys
-from accel.comm.communicator import Communicator, by_rank, differ
-from accel.comm.topology import Topology, check_clash, find_topology
-from accel.config import Config, read_settings
+from accel.backend import Runtime
+from accel.checkpoint import Checkpointer, LoadedKeys, LocalStorage, RunState, Stateful
+from accel.comm import metrics
+from accel.comm.ranks import check_clash, find_topology
+from accel.comm.topology import Topology
+from accel.config import Config, ConfigSource, read_settings
 from accel.data import BatchState, Loader
 from accel.data.loader import to_device
-from accel.devices.base import Runtime
-from accel.errors import ConfigError
-from accel.model.precision import Precision, choose_precision
+from accel.errors import ConfigError, by_rank, differ
 from accel.randomness import Randomness
+from accel.signals import StopRequest
 from accel.tensors import copy_to_cpu, map_tensors
-from accel.update import Step, UpdateGroups
+from accel.update import Step, UpdateGroups, step
+
+
+class Scheduler(Protocol):
+    """A learning-rate scheduler: one of torch's, or anything else that has a `step`."""
+
+    def step(self, *args: Any, **kwargs: Any) -> object: ...
+
+
+Models = nn.Module | Sequence[nn.Module]
+Optimizers = Optimizer | Sequence[Optimizer]
+Schedulers = Scheduler | Sequence[Scheduler]
 
 T = TypeVar("T")
-Models = TypeVar("Models")
-Optimizers = TypeVar("Optimizers")
-Schedulers = TypeVar("Schedulers")
+M = TypeVar("M", bound=Models)
+O = TypeVar("O", bound=Optimizers | None)  # noqa: E741
+S = TypeVar("S", bound=Schedulers | None)
 
 
 class Accelerator(ABC):
-    """Runs one training script on a backend. Make one with `accel.get_accelerator`."""
+    """Runs one training script on a backend. Make one with `accel.get_accelerator`.
+
+    One pass through the loop's body is a *micro-batch*, and the micro-batches of one update are a *window*. A
+    backend's class can also be built directly, with the arguments below.
+
+    Args:
+        cfg: The config, in any form that `get_accelerator` takes.
+        logger: Gets the start line.
+        rank: This process's number in the job. By default it comes from the launcher, as do the next two.
+        local_rank: This process's number on its host.
+        world_size: The number of processes.
+
+    Attributes:
+        backend: The backend's name, such as `ddp`.
+
+    Example:
+        >>> acc = accel.get_accelerator({"backend": "auto", "global_batch_size": 256})
+        >>> model, optimizer, scheduler = acc.set_up(model, optimizer, scheduler)
+        >>> for x, y in acc.set_up_loader(loader):
+        ...     acc.backward_step(F.cross_entropy(model(x), y))
+        ...     acc.optimizer_step()
+        ...     scheduler.step()
+    """
 
     backend: ClassVar[str]
 
     def __init__(
         self,
-        cfg: object = None,
+        cfg: ConfigSource = None,
         logger: logging.Logger | None = None,
         *,
         rank: int | None = None,
@@ -54,176 +86,338 @@ class Accelerator(ABC):
         self._settings = read_settings(cfg)
         self._logger = logger
         self._side_loaders = itertools.count()
+        self._registered: dict[str, Stateful] = {}
         self._ranks_in_use = False
         self.check_available()
         self._start(find_topology(rank, local_rank, world_size))
         atexit.register(_close_if_alive, weakref.ref(self))
 
-    # What a backend supplies
-
-    @abstractmethod
-    def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
-        """Claims this process's device and connects to the others."""
-
-    @classmethod
-    def check_available(cls) -> None:
-        """Raises BackendUnavailableError if it is plain, without claiming a device, that the backend cannot run."""
-        return
-
-    @classmethod
-    def device_count(cls, config: Config) -> int | None:
-        """This host's devices, each of which gets a process by default. None where processes share the CPU."""
-        return None
-
-    def _make_precision(self, runtime: Runtime) -> Precision:
-        return Precision(choose_precision(runtime), runtime.device)
-
-    # Where this process is
-
-    @property
-    def config(self) -> Config:
-        return self._settings.config
-
-    @property
-    def rank(self) -> int:
-        return self._runtime.ranks.rank
-
-    @property
-    def local_rank(self) -> int:
-        return self._runtime.ranks.local_rank
-
-    @property
-    def world_size(self) -> int:
-        return self._runtime.ranks.world_size
-
-    @property
-    def is_main(self) -> bool:
-        return self.rank == 0
-
-    @property
-    def device(self) -> torch.device:
-        return self._runtime.device
-
-    @property
-    def is_sharded(self) -> bool:
-        """Whether each process holds only a part of the weights, so that `state_dict` is the way to them."""
-        return self._runtime.is_sharded
-
     # The four methods
 
     def set_up(
         self,
-        model: Models,
-        optimizer: Optimizers = None,  # type: ignore[assignment]
-        lr_scheduler: Schedulers = None,  # type: ignore[assignment]
+        model: M,
+        optimizer: O = None,  # type: ignore[assignment]
+        lr_scheduler: S = None,  # type: ignore[assignment]
         local_rank: int | None = None,
         world_size: int | None = None,
         rank: int | None = None,
-    ) -> tuple[Models, Optimizers, Schedulers]:
-        """Places the model, gives every process rank 0's weights and turns on precision.
+    ) -> tuple[M, O, S]:
+        """Puts a model on the device with rank 0's weights, in the config's precision. Every process must call it.
 
-        Returns the very objects that it was given. Each may be a list; one call makes one group, with one window.
+        One call makes one *update group*, which has one window, one gradient norm and one decision to skip. Call it
+        again for an independent one, such as a GAN's second, and then name each by its optimizer in other calls.
+
+        Args:
+            model: A module, or a list of them. It must not be wrapped in DDP.
+            optimizer: An optimizer, or a list of them. With none, the model is frozen until a later call gives it one.
+            lr_scheduler: A scheduler, or a list of them. Its `step()` then advances only once per update.
+            local_rank: Only for a process that no launcher started, and that gave `get_accelerator` no ranks.
+            world_size: Likewise.
+            rank: Likewise.
+
+        Returns:
+            The very three objects that it was given, so there is nothing to unwrap.
+
+        Raises:
+            AccelError: An argument is of the wrong kind, the optimizer is already set up or needs a closure, the
+                processes' models differ, or a rank clashes with the one in use.
+
+        Example:
+            >>> model, optimizer, scheduler = acc.set_up(model, optimizer, scheduler)
         """
         self._settle_ranks(rank=rank, local_rank=local_rank, world_size=world_size)
-        self._groups.add(_as_list(model), _as_list(optimizer), _as_list(lr_scheduler))
+        self._update_groups.set_up(_as_list(model), _as_list(optimizer), _as_list(lr_scheduler))
         self._randomness.seed_per_rank()
         return model, optimizer, lr_scheduler
 
     def backward_step(
-        self, loss: Tensor, optimizer: Any = None, *, weight: float | Tensor | None = None, retain_graph: bool = False
+        self,
+        loss: Tensor,
+        optimizer: Optimizers | None = None,
+        *,
+        weight: float | Tensor | None = None,
+        retain_graph: bool = False,
     ) -> None:
-        """Adds `loss`, a mean over `weight` things, to the window. The default weight is the batch's sample count."""
-        self._groups.backward(loss, optimizer, weight, retain_graph)
+        """Adds a loss's gradients to the window, in place of `loss.backward()`.
 
-    def optimizer_step(self, optimizer: Any = None, model: Any = None, grad_norm: float | None = None) -> Step:
-        """Ends the micro-batch, and updates the weights if that closes the window.
+        An update's gradient is sum(weight * gradient) / sum(weight), over all micro-batches of all processes. So do
+        not divide the loss by the accumulation steps, or scale it. Several calls in one micro-batch add up.
 
-        `grad_norm` overrides `clip_grad_norm`. `model` is only there for scripts that pass it.
+        Args:
+            loss: One number, which is a mean over `weight` things.
+            optimizer: Says which update group is meant, if there are several.
+            weight: What the loss is a mean over. By default that is the samples in the training loader's batch, or 1
+                with no loader. At 0 the batch is left out, even if its loss is NaN. A tensor on a GPU is never read
+                back.
+            retain_graph: Keeps the graph for another backward, as in `Tensor.backward`.
+
+        Raises:
+            AccelError: The loss is not one number with a graph, the weight is negative, or the script has made or
+                changed gradients by itself.
+
+        Example:
+            >>> acc.backward_step(model(**batch).loss, weight=(batch["labels"][:, 1:] != -100).sum())
         """
-        group = self._groups.find(optimizer, "optimizer_step()")
-        return group.end_micro_batch(None if grad_norm is None else float(grad_norm))
+        self._update_groups.backward(loss, optimizer, weight, retain_graph)
+
+    def optimizer_step(
+        self, optimizer: Optimizers | None = None, model: Models | None = None, grad_norm: float | None = None
+    ) -> Step:
+        """Ends the micro-batch, and updates the weights if the window is full or the loader has run out.
+
+        An update sums the gradients over the processes, normalises them, checks for inf and NaN, clips, steps, and
+        clears them. After `set_up`, `optimizer.step()` does the same.
+
+        Args:
+            optimizer: Says which update group is meant, if there are several.
+            model: Not used. It is there for scripts that pass it.
+            grad_norm: Overrides the config's `clip_grad_norm` for this update. Zero or less is off.
+
+        Returns:
+            A `Step`, which is true if the weights changed, and has the window's loss and gradient norm.
+
+        Raises:
+            AccelError: No `backward_step` came first, unfinished gradients were edited, the processes disagree, or a
+                gradient is not finite where `on_nonfinite` or `max_skipped_steps` makes that an error.
+
+        Example:
+            >>> if step := acc.optimizer_step():
+            ...     print(step.index, step.loss.item())
+        """
+        group = self._update_groups.find(optimizer, "optimizer_step()")
+        return step.end_micro_batch(group, None if grad_norm is None else float(grad_norm))
 
     def broadcast(self, value: T, src: int = 0) -> T:
-        """Rank `src`'s value: a module or tensor in place, else any picklable object."""
-        return self._comm.broadcast(value, src)
+        """Gives every process the value of one. Every process must call it.
 
-    # The rest of a step
+        Args:
+            value: A module or a tensor, which is overwritten in place, or any other object that pickles.
+            src: The rank whose value all get.
 
-    def finish_gradients(self, optimizer: Any = None) -> bool:
-        """Whether this micro-batch closes the window. If so, `.grad` is now final, short of clipping."""
-        return self._groups.find(optimizer, "finish_gradients()").finish_gradients()
+        Returns:
+            The value of rank `src`.
 
-    def flush(self, optimizer: Any = None) -> Step:
-        """Closes a part-filled window: that of `optimizer`, or else every group's, and returns the last step."""
-        if optimizer is None and self._groups.groups:
-            return [group.flush() for group in self._groups.groups][-1]
-        return self._groups.find(optimizer, "flush()").flush()
+        Raises:
+            AccelError: There is no such rank, the value does not pickle, or a process made another call or none.
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        """The precision of `model(...)`, for a model's other methods."""
+        Example:
+            >>> run_name = acc.broadcast(time.strftime("%H-%M-%S"))
+        """
+        return self._comm.broadcast("broadcast()", value, src)
+
+    # The rest of an update
+
+    def finish_gradients(self, optimizer: Optimizers | None = None) -> bool:
+        """Makes the gradients final, if this is the window's last micro-batch, so that they can be read or edited.
+
+        Call it between `backward_step` and `optimizer_step`, on every process. Clipping still comes afterwards.
+
+        Args:
+            optimizer: Says which update group is meant, if there are several.
+
+        Returns:
+            Whether `.grad` is now final: summed over the window and the processes, unscaled and normalised.
+
+        Raises:
+            AccelError: No `backward_step` came first, or unfinished gradients were edited.
+
+        Example:
+            >>> if acc.finish_gradients():
+            ...     model.head.weight.grad.mul_(0.1)
+        """
+        return step.finish_gradients(self._update_groups.find(optimizer, "finish_gradients()"))
+
+    def flush(self, optimizer: Optimizers | None = None) -> Step:
+        """Makes an update from a window that is only part-filled, as at the end of a loop with no loader.
+
+        Args:
+            optimizer: Says which update group is meant. By default it is all of them, in turn.
+
+        Returns:
+            The `Step` of the last update group. It is false if that window was empty.
+
+        Raises:
+            AccelError: As for `optimizer_step`.
+        """
+        if optimizer is None and self._update_groups.groups:
+            return [step.flush(group) for group in self._update_groups.groups][-1]
+        return step.flush(self._update_groups.find(optimizer, "flush()"))
+
+    def autocast(self) -> AbstractContextManager[object]:
+        """Gives a model's other methods the precision that `model(...)` has by itself.
+
+        Returns:
+            A context manager, which does nothing in fp32.
+
+        Example:
+            >>> with acc.autocast():
+            ...     features = model.encode(x)
+        """
         return self._precision.autocast()
 
     # Data
 
     def set_up_loader(
-        self, loader: Iterable[Any], *, train: bool = True, drives: bool = True, sharded: bool | None = None
-    ) -> Loader:
-        """Deals the loader's batches out to the processes in turn, on the device."""
+        self, loader: Iterable[T], *, train: bool = True, drives: bool = True, sharded: bool | None = None
+    ) -> Loader[T]:
+        """Deals a loader's batches out to the processes in turn, on the device. Every process must call it.
+
+        Args:
+            loader: A `DataLoader`, or any other iterable of batches, built alike on every process.
+            train: With True, a process that has no batch left gets a filler with a weight of 0. With False, every
+                sample is seen exactly once, and no collective may be called inside the loop.
+            drives: Whether its batches give the default weight, and its last batch ends the window. Pass False for a
+                loader that is read beside the main one.
+            sharded: True if the loader already gives each process data of its own. False turns off the check that
+                all processes' streams are alike. By default a sampler's `num_replicas` decides.
+
+        Returns:
+            This process's share, with the wrapped loader's attributes.
+
+        Raises:
+            AccelError: The loader is empty or already set up, or its length differs between processes.
+            ConfigError: `global_batch_size` is no multiple of its batch size times the process count.
+
+        Example:
+            >>> val_loader = acc.set_up_loader(DataLoader(val_set, batch_size=64), train=False)
+        """
         self._settle_ranks()
         role = "evaluation" if not train else "driver" if drives else next(self._side_loaders)
         return Loader(
             loader,
+            self._backend.device,
             self._comm,
             self._batch_state,
             self._randomness,
+            self._update_groups.models,
             train=train,
             drives=drives,
             sharded=sharded,
             role=role,
-            before_evaluation=self._groups.broadcast_buffers,
+            handles_signals=self.config.handle_signals,
         )
 
     def to_device(self, batch: T) -> T:
-        """`batch` in the same containers, with its tensors on the device."""
-        moved: T = to_device(batch, self._runtime)
-        return moved
+        """Moves a batch that does not come from a loader that is set up.
 
-    def peak_memory(self) -> int | None:
-        """The most bytes that this process has had in use on its device, if the device says."""
-        return self._runtime.peak_memory()
+        Args:
+            batch: A tensor, or tuples, lists, dicts and dataclasses that hold tensors.
+
+        Returns:
+            The batch in the same containers, with its tensors on `device`.
+        """
+        return to_device(batch, self._backend.device)
 
     # Between processes
 
-    def reduce(self, value: Any, op: str = "mean", *, weight: float | Tensor | None = None) -> Any:
-        """The `sum`, `mean`, `min` or `max` over processes of a number, a tensor or a dict of them."""
-        return self._comm.reduce(value, op, weight)
+    @overload
+    def reduce(self, value: Tensor, op: str = ..., *, weight: float | Tensor | None = ...) -> Tensor: ...
+    @overload
+    def reduce(self, value: float, op: str = ..., *, weight: float | Tensor | None = ...) -> float: ...
+    @overload
+    def reduce(self, value: Mapping[T, Any], op: str = ..., *, weight: float | Tensor | None = ...) -> dict[T, Any]: ...
+    def reduce(self, value: object, op: str = "mean", *, weight: float | Tensor | None = None) -> object:
+        """Combines a metric over the processes. Every process must call it.
 
-    def gather(self, value: Any) -> Any:
-        """Every process's tensor or list, joined in rank order. Their lengths may differ."""
-        return self._comm.gather(value)
+        It passes through the host, and carries no gradient.
+
+        Args:
+            value: A number, a tensor, or a dict of them, with the same keys and shapes on every process.
+            op: `sum`, `mean`, `min` or `max`.
+            weight: For `sum` and `mean`, this process's weight, such as its sample count. At 0 it is left out.
+
+        Returns:
+            The result, in the form of `value`, and the same on every process.
+
+        Raises:
+            AccelError: The op is unknown, the values do not match, or a process made another call or none.
+
+        Example:
+            >>> accuracy = acc.reduce(correct / seen, "mean", weight=seen)
+        """
+        return metrics.reduce(self._comm, value, op, weight)
+
+    @overload
+    def gather(self, value: Tensor) -> Tensor: ...
+    @overload
+    def gather(self, value: list[T]) -> list[T]: ...
+    @overload
+    def gather(self, value: object) -> Any: ...
+    def gather(self, value: object) -> Any:
+        """Joins every process's results, in rank order. Every process must call it.
+
+        It passes through the host, and carries no gradient. For an evaluation loop's results in the loader's order,
+        use that loader's `gather`.
+
+        Args:
+            value: A tensor or a list of any length, a dict or tuple of those, or any other object that pickles.
+
+        Returns:
+            Tensors joined along their first axis and lists end to end, in the structure of `value`. Other objects
+            come as a list with one for each process.
+
+        Raises:
+            AccelError: The values' structures or other axes differ, or a process made another call or none.
+        """
+        return metrics.gather(self._comm, value)
 
     def barrier(self, timeout: float | None = None) -> None:
-        self._comm.all_gather_object("barrier()", None, timeout)
+        """Waits until every process has called it.
+
+        Args:
+            timeout: Seconds to wait, in place of the config's `timeout`.
+
+        Raises:
+            AccelError: A process made another call, or none in time. The message names it.
+        """
+        self._comm.barrier("barrier()", timeout)
 
     @contextmanager
     def main_first(self, timeout: float | None = None) -> Iterator[None]:
-        """Runs the block on rank 0, and then on the others: to fill a cache, say."""
+        """Runs a `with` block on rank 0, and then on the other processes: to fill a cache, say.
+
+        Args:
+            timeout: Seconds to wait for the block, in place of the config's `timeout`.
+
+        Raises:
+            AccelError: A process made another call, or did not finish in time.
+
+        Example:
+            >>> with acc.main_first():
+            ...     dataset = download_and_tokenise()
+        """
         if not self.is_main:
-            self._comm.all_gather_object("main_first()", None, timeout)
+            self._comm.barrier("main_first()", timeout)
         yield
         if self.is_main:
-            self._comm.all_gather_object("main_first()", None, timeout)
-        self._comm.all_gather_object("the end of main_first()", None, timeout)
+            self._comm.barrier("main_first()", timeout)
+        self._comm.barrier("the end of main_first()", timeout)
 
     def state_dict(self, model_or_optimizer: nn.Module | Optimizer) -> dict[str, Any]:
-        """A copy of the whole state on the CPU, with rank 0's buffers. Every process must call it."""
-        self._groups.align("state_dict()")
-        runtime = self._runtime
+        """Copies a model's or an optimizer's whole state to the CPU, also on `fsdp`. Every process must call it.
+
+        Args:
+            model_or_optimizer: One that has been set up.
+
+        Returns:
+            Its `state_dict`, with rank 0's buffers, which loads into a plain model or optimizer.
+
+        Raises:
+            AccelError: The processes' weights have drifted apart, or a process made another call or none.
+
+        Example:
+            >>> weights = acc.state_dict(model)
+            >>> if acc.is_main:
+            ...     torch.save(weights, "model.pt")
+        """
+        self._update_groups.align_replicas("state_dict()")
+        strategy = self._backend.strategy
         if isinstance(model_or_optimizer, nn.Module):
             own = model_or_optimizer.state_dict(keep_vars=True)
         else:
-            own = runtime.optimizer_state(model_or_optimizer)
-        state: dict[str, Any] = map_tensors(lambda each: copy_to_cpu(runtime.full_tensor("state_dict()", each)), own)
+            own = strategy.optimizer_state(model_or_optimizer)
+        state: dict[str, Any] = map_tensors(lambda each: copy_to_cpu(strategy.full_tensor("state_dict()", each)), own)
         return state
 
     # Checkpoints
@@ -237,40 +431,183 @@ class Accelerator(ABC):
         blocking: bool = True,
         name: str | None = None,
     ) -> Path:
-        """Writes a new checkpoint of the whole run under `directory`, and returns its path.
+        """Writes a new checkpoint of the whole run, which appears whole or not at all. Every process must call it.
 
-        `keep` removes all but that many of the newest. One with a `name` replaces its namesake, and is otherwise kept.
+        It holds everything that is set up or registered, the random generators and the loaders' positions.
+
+        Args:
+            directory: Where the run's checkpoints go. Give each job its own.
+            keep: How many of the newest numbered checkpoints stay. By default, all.
+            extra: Rank 0's own values, which `load` returns: numbers, text, tensors, arrays, and containers of them.
+            blocking: With False, it copies the state to host memory and writes in the background, except on `fsdp`.
+                The next `save`, `load` or `close` raises any failure.
+            name: Writes `directory/name`, replacing an earlier one of that name. `keep` leaves it alone.
+
+        Returns:
+            The checkpoint's path.
+
+        Raises:
+            AccelError: On all processes, if the disk fails or a value cannot be stored. Earlier checkpoints stay.
+
+        Example:
+            >>> if step and step.index % 1000 == 0:
+            ...     acc.save("runs/first", keep=3)
         """
         return self._checkpointer.save(Path(directory).expanduser().absolute(), keep, extra, blocking, name)
 
     def load(self, directory_or_checkpoint: str | os.PathLike[str]) -> dict[str, Any] | None:
-        """Restores the newest whole checkpoint and returns its `extra`, or None if there is no checkpoint yet."""
+        """Resumes from the newest whole checkpoint, on any backend and process count. Every process must call it.
+
+        Set up and register everything first, as the run that saved it did. A damaged checkpoint is passed over with a
+        warning.
+
+        Args:
+            directory_or_checkpoint: The directory that was given to `save`, or one checkpoint in it.
+
+        Returns:
+            The checkpoint's `extra`, which is `{}` if it has none, or None if there is no checkpoint yet.
+
+        Raises:
+            AccelError: The checkpoint does not fit what is set up, or all are damaged.
+
+        Example:
+            >>> acc.load("runs/first")
+            >>> for epoch in range(loader.epoch, epochs):
+            ...     train_one_epoch()
+        """
         return self._checkpointer.load(Path(directory_or_checkpoint).expanduser())
 
     def load_weights(self, model: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> LoadedKeys:
-        """Loads only weights: from a checkpoint, safetensors or a `torch.save` file. Returns the keys left over."""
+        """Loads only weights into a model, running no code from the file. Every process must call it.
+
+        Args:
+            model: Any module, set up or not.
+            path: A checkpoint or a directory of them, a safetensors file, or a `torch.save` file with a `state_dict`.
+                The prefixes `module.` and `_orig_mod.` are taken off its keys.
+            strict: Whether a missing or unexpected key is an error.
+
+        Returns:
+            The `missing_keys`, which keep their values, and the `unexpected_keys`, which were not used.
+
+        Raises:
+            AccelError: There are no weights at `path`, or they do not fit the model.
+        """
         return self._checkpointer.load_weights(model, Path(path).expanduser(), strict)
 
-    def register(self, name: str, obj: Any) -> None:
-        """Adds an object with `state_dict` and `load_state_dict` to what is saved and loaded."""
+    def register(self, name: str, obj: Stateful) -> None:
+        """Adds an object to what `save` and `load` cover. Rank 0's state of it is saved.
+
+        Args:
+            name: Its name in checkpoints.
+            obj: Anything with `state_dict` and `load_state_dict`.
+
+        Raises:
+            AccelError: It lacks one of those methods, or another object has that name.
+        """
         self._checkpointer.register(name, obj)
 
     @property
     def should_stop(self) -> bool:
         """With `handle_signals`: true on all processes from the same update on, once any has had a signal."""
-        return self._comm.stop.agreed
+        return self._stop_request.is_agreed
+
+    # Where this process is
+
+    @property
+    def config(self) -> Config:
+        """The settings in use, from all sources."""
+        return self._settings.config
+
+    @property
+    def rank(self) -> int:
+        """This process's number in the job, from 0."""
+        return self._comm.rank
+
+    @property
+    def local_rank(self) -> int:
+        """This process's number on its host, from 0."""
+        return self._comm.topology.local_rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of processes in the job."""
+        return self._comm.world_size
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is rank 0, which should do the printing and logging."""
+        return self.rank == 0
+
+    @property
+    def device(self) -> torch.device:
+        """The device that this process trains on."""
+        return self._backend.device.torch_device
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether each process holds only a part of the weights, so that `state_dict` is the way to them."""
+        return self._comm.topology.shard_size > 1
+
+    def peak_memory(self) -> int | None:
+        """Returns the most bytes that this process has had in use on its device, or None if the device does not say."""
+        return self._backend.device.peak_memory()
+
+    # What a backend supplies
+
+    @abstractmethod
+    def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
+        """Claims this process's device, and connects to the other processes. A backend defines it, and accel calls it.
+
+        Args:
+            config: The settings.
+            ranks: This process's `rank`, `local_rank` and `world_size`.
+
+        Returns:
+            An instance of `accel.DistributedRuntime`, or of a subclass that overrides what its device does differently.
+
+        Raises:
+            BackendUnavailableError: The device cannot be used.
+        """
+
+    @classmethod
+    def check_available(cls) -> None:
+        """Checks, without claiming a device, that the backend can run here. A backend may override it.
+
+        Raises:
+            BackendUnavailableError: It cannot. The message names the cause and the fix.
+        """
+        return
+
+    @classmethod
+    def device_count(cls, config: Config) -> int | None:
+        """Counts this host's devices, each of which gets a process by default. A backend may override it.
+
+        Args:
+            config: The settings, whose `device` may matter.
+
+        Returns:
+            The count, or None where processes share the CPU.
+        """
+        return None
 
     # Start and end
 
     def close(self) -> None:
-        """Waits for a background save, lets go of the optimizers, and ends a process group that it started."""
-        if not self._comm.closed:
-            self._comm.closed = True
+        """Ends the accelerator, as leaving its `with` block or exiting does. A second call does nothing.
+
+        It waits for a background save, makes the optimizers and schedulers ordinary again, and ends the process group
+        if it started that.
+
+        Raises:
+            AccelError: A save with `blocking=False` has failed.
+        """
+        if not self._comm.is_closed:
+            self._comm.is_closed = True
             try:
                 self._checkpointer.wait()
             finally:
-                self._groups.close()
-                self._comm.stop.close()
+                self._update_groups.close()
+                self._stop_request.close()
                 self._runtime.close()
 
     def __enter__(self) -> Self:
@@ -279,15 +616,20 @@ class Accelerator(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _start(self, ranks: Topology) -> None:
-        self._runtime = self.open_runtime(self.config, ranks)
+    def _start(self, topology: Topology) -> None:
+        self._runtime = self.open_runtime(self.config, topology)
         try:
-            self._precision = self._make_precision(self._runtime)
-            self._comm = Communicator(self._runtime)
-            self._batch_state = BatchState(self.config, self.world_size)
-            self._groups = UpdateGroups(self._comm, self._batch_state, self._precision)
-            self._randomness = Randomness(self._comm, self._agree_on_config())
-            self._checkpointer = Checkpointer(Run(self._comm, self._batch_state, self._groups, self._randomness))
+            self._backend = backend = self._runtime.as_backend()
+            self._comm = comm = backend.comm
+            self._precision = backend.strategy.create_precision()
+            self._stop_request = StopRequest(self.config.handle_signals)
+            self._batch_state = BatchState(self.config, comm.topology.data_size)
+            self._update_groups = UpdateGroups(backend, self._precision, self._batch_state, self._stop_request)
+            self._randomness = Randomness(backend.device, comm, self._agree_on_config())
+            run = RunState(
+                backend.device, comm, self._batch_state, self._update_groups, self._randomness, self._registered
+            )
+            self._checkpointer = Checkpointer(backend, run, LocalStorage())
         except BaseException:
             self._runtime.close()
             raise
@@ -295,7 +637,7 @@ class Accelerator(ABC):
             self._log(self._start_line())
 
     def _agree_on_config(self) -> int | None:
-        """Returns rank 0's seed."""
+        """Raises unless all processes have the same settings. Returns rank 0's `seed`, which may differ."""
         mine: dict[str, Any] = self.config.model_dump(exclude={"device", "timeout", "compile"})
         mine |= {"backend": self.backend, "compile": bool(self.config.compile)}  # its options may not pickle
         configs = self._comm.all_gather_object("get_accelerator()", mine)
@@ -307,27 +649,26 @@ class Accelerator(ABC):
         return seed
 
     def _settle_ranks(self, **given: int | None) -> None:
-        """A process that looked alone may learn its rank as late as `set_up`."""
-        self._comm.check("set_up()")
-        if self._runtime.ranks.source is None and not self._ranks_in_use:
-            ranks = find_topology(**given)
-            if ranks != self._runtime.ranks:
-                registered = self._checkpointer.run.registered
+        """Starts anew if a process that looked alone learns its rank only now. Raises if the ranks clash."""
+        self._comm.check_usable("set_up()")
+        if self._comm.topology.source is None and not self._ranks_in_use:
+            topology = find_topology(**given)
+            if topology != self._comm.topology:
                 self.close()
-                self._start(ranks)
-                self._checkpointer.run.registered = registered
-        check_clash(self._runtime.ranks, **given)
+                self._start(topology)
+        check_clash(self._comm.topology, **given)
         self._ranks_in_use = True
 
     def _start_line(self) -> str:
-        config, picked = self.config, self._settings.picked
-        processes = f"{self.world_size} process{'es' * (self.world_size > 1)}"
-        precision = f"precision {self._precision.name}" + f" (opt_level {config.opt_level})" * bool(config.opt_level)
-        parts = [f"backend {self.backend}", processes, *self._runtime.describe(), precision]
-        keys = "" if picked is None else f"; keys read from the script's settings: {', '.join(picked) or 'none'}"
-        if self._settings.passed_over:
-            keys += f"; not read, being other spellings: {', '.join(self._settings.passed_over)}"
-        return f"accel: {', '.join(parts)}{keys}"
+        settings, opt_level = self._settings, self.config.opt_level
+        processes = "1 process" if self.world_size == 1 else f"{self.world_size} processes"
+        precision = f"precision {self._precision.name}" + (f" (opt_level {opt_level})" if opt_level else "")
+        line = ", ".join([f"accel: backend {self.backend}", processes, *self._runtime.describe(), precision])
+        if settings.picked is not None:
+            line += f"; keys read from the script's settings: {', '.join(settings.picked) or 'none'}"
+        if settings.passed_over:
+            line += f"; not read, being other spellings: {', '.join(settings.passed_over)}"
+        return line
 
     def _log(self, line: str) -> None:
         logger = self._logger or logging.getLogger("accel")
@@ -337,7 +678,7 @@ class Accelerator(ABC):
             print(line, file=sys.stderr, flush=True)
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: object) -> list[Any]:
     return [each for each in (value if isinstance(value, list | tuple) else [value]) if each is not None]
 
 

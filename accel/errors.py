@@ -1,9 +1,11 @@
-"""The errors and warnings that accel gives."""
+"""The errors and warnings that accel gives, and the phrases that their messages share."""
 
 import inspect
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+RESUME_ADVICE = "Resume with the same script, or start from the weights alone with load_weights()."
 
 
 class AccelError(Exception):
@@ -19,7 +21,7 @@ class BackendUnavailableError(AccelError):
 
 
 def warn(message: str) -> None:
-    """Points at the script's own line, however deep in accel or torch this is."""
+    """Warns at the script's own line, however deep in accel or torch the caller is."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
     outside = (level for level, package in enumerate(packages, 1) if package not in ("accel", "torch", "contextlib"))
@@ -27,5 +29,18 @@ def warn(message: str) -> None:
 
 
 def first_few(names: Sequence[str]) -> str:
-    """For a message."""
-    return ", ".join(names[:4]) + " ..." * (len(names) > 4)
+    """'a, b, c, d ...', for a message."""
+    return ", ".join(names[:4]) + (" ..." if len(names) > 4 else "")
+
+
+def by_rank(values: Iterable[object]) -> str:
+    """'rank 0, 2: a; rank 1: b', for a message."""
+    ranks: dict[str, list[str]] = {}
+    for rank, value in enumerate(values):
+        ranks.setdefault(str(value), []).append(str(rank))
+    return "; ".join(f"rank {first_few(who)}: {what}" for what, who in ranks.items())
+
+
+def differ(values: Sequence[object]) -> bool:
+    """Whether any of the values is unequal to the first."""
+    return any(value != values[0] for value in values[1:])

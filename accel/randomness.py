@@ -10,6 +10,7 @@ import numpy
 import torch
 
 from accel.comm.communicator import Communicator
+from accel.devices.base import Device
 
 
 def derive(*parts: object) -> int:
@@ -25,6 +26,7 @@ def seed_host(seed: int) -> None:
 
 
 def host_state() -> tuple[Any, Any, torch.Tensor]:
+    """The states of Python's, NumPy's and torch's CPU generators."""
     return random.getstate(), numpy.random.get_state(), torch.get_rng_state()
 
 
@@ -46,54 +48,61 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class Randomness:
-    """The run's seed. Generators are equal on all processes until `set_up`, and then torch's part ways."""
+    """The run's seed and generators. Those are equal on all processes until `set_up`, and then torch's differ."""
 
-    def __init__(self, comm: Communicator, seed: int | None) -> None:
-        self._comm = comm
+    def __init__(self, device: Device, comm: Communicator, seed: int | None) -> None:
+        self._device, self._comm = device, comm
         self._seed = seed
         self._is_seeded_per_rank = False
         if seed is not None:
             seed_host(seed)
             torch.manual_seed(seed)
-            comm.runtime.seed_device(seed)
+            device.seed(seed)
         elif comm.world_size > 1:
-            set_host_state(comm.broadcast(host_state(), 0, "get_accelerator()"))
+            set_host_state(comm.broadcast("get_accelerator()", host_state()))
 
-    def seed(self, call: str) -> int:
-        """Settled as late as can be, so that a script may call `torch.manual_seed` after `get_accelerator`."""
+    def agree_on_seed(self, call: str) -> int:
+        """Returns the run's seed. If the config has none, the first call takes rank 0's `torch.initial_seed()`.
+
+        That comes as late as it can, so that a script may call `torch.manual_seed` after `get_accelerator`.
+        """
         if self._seed is None:
             self._seed = self._comm.all_gather_object(call, torch.initial_seed())[0]
         return self._seed
 
     def seed_per_rank(self) -> None:
-        seed = self.seed("set_up()")
+        """Makes torch's generators differ between processes that see different batches. It does so only once."""
+        seed = self.agree_on_seed("set_up()")
         if self._is_seeded_per_rank or self._comm.world_size == 1:
             return
         self._is_seeded_per_rank = True
-        set_host_state(self._comm.broadcast(host_state(), 0, "set_up()"))
-        if self._comm.rank:  # rank 0 goes on as a lone process would
-            self.seed_torch(derive(seed, "rank", self._comm.rank))
-
-    def state(self) -> dict[str, Any]:
-        runtime = self._comm.runtime
-        return {"host": host_state(), "device_type": runtime.device.type, "device": runtime.rng_state()}
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        set_host_state(state["host"])
-        self._comm.runtime.set_rng_state(state["device"])
-
-    def restore(self, seed: int, state: dict[str, Any], same_layout: bool) -> None:
-        """On another layout, `state` is rank 0's, and the other processes take new seeds from it."""
-        self._seed, self._is_seeded_per_rank, runtime = seed, True, self._comm.runtime
-        set_host_state(state["host"])
-        fresh = derive(state["host"][2].numpy().tobytes(), self._comm.rank)
-        if self._comm.rank and not same_layout:
-            self.seed_torch(fresh)
-        elif state["device_type"] == runtime.device.type:
-            runtime.set_rng_state(state["device"])
-        else:
-            runtime.seed_device(fresh)
+        set_host_state(self._comm.broadcast("set_up()", host_state()))
+        if data_rank := self._comm.topology.data_rank:  # rank 0 goes on as a lone process would
+            self.seed_torch(derive(seed, "rank", data_rank))
 
     def seed_torch(self, seed: int) -> None:
+        """Seeds torch's generators for the CPU and the device."""
         torch.default_generator.manual_seed(seed)  # torch.manual_seed is far slower, for visiting every device type
-        self._comm.runtime.seed_device(seed)
+        self._device.seed(seed)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This process's generators."""
+        device = self._device
+        return {"host": host_state(), "device_type": device.torch_device.type, "device": device.rng_state()}
+
+    def rewind(self, state: dict[str, Any]) -> None:
+        """Takes the generators back to an earlier `state_dict` of this process."""
+        set_host_state(state["host"])
+        self._device.set_rng_state(state["device"])
+
+    def load_state_dict(self, state: dict[str, Any], seed: int, *, same_layout: bool) -> None:
+        """Resumes from a checkpoint. On another layout `state` is rank 0's, and the others take new seeds from it."""
+        self._seed, self._is_seeded_per_rank, data_rank = seed, True, self._comm.topology.data_rank
+        set_host_state(state["host"])
+        fresh = derive(state["host"][2].numpy().tobytes(), data_rank)
+        if data_rank and not same_layout:
+            self.seed_torch(fresh)
+        elif state["device_type"] == self._device.torch_device.type:
+            self._device.set_rng_state(state["device"])
+        else:
+            self._device.seed(fresh)

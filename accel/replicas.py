@@ -7,26 +7,28 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel import torch_private
-from accel.comm.communicator import Communicator, by_rank, differ
-from accel.errors import AccelError
-from accel.strategies.engine import CALL
+from accel.comm.communicator import Communicator
+from accel.devices.base import Device
+from accel.errors import AccelError, differ
 
-CHECK_EVERY = 100
+UPDATES_BETWEEN_CHECKS = 100
+_CALL = "optimizer_step()"
 
 
-def named_parameters(models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
-    """The models' parameters, and then those that only an optimizer has."""
+def named_parameters(models: Sequence[nn.Module], optimizers: Sequence[Optimizer] = ()) -> dict[str, Tensor]:
+    """The models' parameters by name, and then those that only an optimizer has."""
     names: dict[Tensor, str] = {}
     for prefix, model in _prefixed(models):
         for name, parameter in model.named_parameters(prefix):
             names.setdefault(parameter, name)
-    for parameter in (p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]):
-        names.setdefault(parameter, f"optimizer parameter {len(names)}")
+    param_groups = (param_group for optimizer in optimizers for param_group in optimizer.param_groups)
+    for loose in (each for param_group in param_groups for each in param_group["params"]):
+        names.setdefault(loose, f"optimizer parameter {len(names)}")
     return {name: parameter for parameter, name in names.items()}
 
 
 def named_buffers(models: Sequence[nn.Module], *, saved_only: bool) -> dict[str, Tensor]:
-    """Buffers that are not saved are caches, whose shapes may differ between processes once training has begun."""
+    """The models' buffers by name. `saved_only` leaves out caches, whose shapes may differ between processes."""
     buffers: dict[str, Tensor] = {}
     for prefix, model in _prefixed(models):
         saved = {id(value) for value in model.state_dict(keep_vars=True).values()} if saved_only else None
@@ -34,9 +36,18 @@ def named_buffers(models: Sequence[nn.Module], *, saved_only: bool) -> dict[str,
     return buffers
 
 
+def broadcast_buffers(comm: Communicator, call: str, models: Sequence[nn.Module]) -> None:
+    """Gives every process rank 0's saved buffers, such as BatchNorm's statistics."""
+    comm.broadcast_tensors(call, named_buffers(models, saved_only=True) if comm.world_size > 1 else {})
+
+
 class Replicas:
-    def __init__(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
-        self._comm, self._models, self._optimizers = comm, models, optimizers
+    """The copies of one update group's models."""
+
+    def __init__(
+        self, comm: Communicator, device: Device, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
+    ) -> None:
+        self._comm, self._device, self._models, self._optimizers = comm, device, models, optimizers
         saved = {id(buffer) for buffer in named_buffers(models, saved_only=True).values()}
         self._watched = {
             f"{path}.{name}": (module, name)
@@ -45,53 +56,44 @@ class Replicas:
             for name, buffer in module.named_buffers(recurse=False)
             if id(buffer) in saved and not isinstance(module, torch_private.RunningNorm)
         }
-        self._marks = self._mark_buffers()
-
-    def changed_buffers(self) -> list[str]:
-        """Buffers that training reads and writes, such as a codebook, follow rank 0's at each update."""
-        marks = self._mark_buffers()
-        return [path for path, mark in marks.items() if mark != self._marks.get(path)]
-
-    def broadcast_buffers(self, changed: Sequence[list[str]]) -> None:
-        paths = sorted({path for paths in changed for path in paths})
-        if paths:
-            self._comm.broadcast_tensors(CALL, {path: getattr(*self._watched[path]) for path in paths})
-            self._marks = self._mark_buffers()
+        self._shared_versions = self._buffer_versions()
 
     def learning_rates(self) -> tuple[float, ...]:
-        rates = (group.get("lr") for optimizer in self._optimizers for group in optimizer.param_groups)
+        """Those that can be read without waiting for the device."""
+        rates = (param_group.get("lr") for optimizer in self._optimizers for param_group in optimizer.param_groups)
         return tuple(float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True))
 
-    @staticmethod
-    def check_learning_rates(rates: Sequence[tuple[float, ...]]) -> None:
-        if differ(rates):
-            shown = by_rank(", ".join(map(repr, each)) for each in rates)
-            raise AccelError(
-                f"The learning rates differ between processes ({shown}). Step the scheduler on every process, "
-                "and give a plateau scheduler the same metric on all, from acc.reduce(metric, 'mean')."
-            )
+    def changed_buffers(self) -> list[str]:
+        """The saved buffers, such as a codebook, that this process has written since they were last broadcast."""
+        return [path for path, version in self._buffer_versions().items() if version != self._shared_versions.get(path)]
+
+    def broadcast_changed_buffers(self, changed_by_rank: Sequence[list[str]]) -> None:
+        """Gives every process rank 0's values for the buffers that any process has changed."""
+        if paths := sorted({path for paths in changed_by_rank for path in paths}):
+            self._comm.broadcast_tensors(_CALL, {path: getattr(*self._watched[path]) for path in paths})
+            self._shared_versions = self._buffer_versions()
 
     @torch.no_grad()
-    def check_weights(self) -> None:
+    def reconcile_weights(self) -> None:
+        """Compares the processes' weights by checksum. A difference of rounding is mended, and any other raises."""
         named = named_parameters(self._models, self._optimizers)
-        self._comm.check_shards(CALL, named)
-        parameters = {name: each for name, each in named.items() if not self._comm.runtime.is_shard(each)}
+        self._comm.check_shards(_CALL, named)
+        parameters = {name: each for name, each in named.items() if not self._comm.is_shard(each)}
         # A sum alone would miss changes that cancel.
         sums = [t.float().sum() for p in parameters.values() for t in (p.real if p.is_complex() else p, p.abs())]
-        numbers = [*map(repr, self._comm.runtime.read(sums))]  # as text, since NaN is not equal to itself
-        checksums = self._comm.all_gather_object(
-            CALL, dict(zip(parameters, zip(numbers[::2], numbers[1::2], strict=True), strict=True))
-        )
+        numbers = [*map(repr, self._device.read(sums))]  # as text, since NaN is not equal to itself
+        own = dict(zip(parameters, zip(numbers[::2], numbers[1::2], strict=True), strict=True))
+        checksums = self._comm.all_gather_object(_CALL, own)
         for name in dict.fromkeys(name for each in checksums for name in each):
             if differ([each.get(name) for each in checksums]):
                 self._mend_rounding(name, parameters.get(name, torch.empty(0)))
 
     def _mend_rounding(self, name: str, mine: Tensor) -> None:
-        """Hosts of different makes round differently. That is no fault, so rank 0's values are simply taken."""
+        """Takes rank 0's values if all are close to them, since hosts of different makes round differently."""
         theirs = mine.clone()
-        self._comm.broadcast_tensors(CALL, {name: theirs})
-        gap, size = self._comm.runtime.read([(mine - theirs).abs().max(), theirs.abs().max()])
-        gaps = self._comm.all_gather_object(CALL, gap / (size or 1.0))
+        self._comm.broadcast_tensors(_CALL, {name: theirs})
+        gap, size = self._device.read([(mine - theirs).abs().max(), theirs.abs().max()])
+        gaps = self._comm.all_gather_object(_CALL, gap / (size or 1.0))
         if not all(each <= 1e-5 for each in gaps):
             ranks = ", ".join(str(rank) for rank, each in enumerate(gaps) if not each <= 1e-5)
             raise AccelError(
@@ -100,7 +102,7 @@ class Replicas:
             )
         mine.copy_(theirs)
 
-    def _mark_buffers(self) -> dict[str, tuple[int, int]]:
+    def _buffer_versions(self) -> dict[str, tuple[int, int]]:
         buffers = {path: getattr(*place) for path, place in self._watched.items()}
         return {path: (id(each), torch_private.version(each)) for path, each in buffers.items() if each is not None}
 

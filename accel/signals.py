@@ -1,4 +1,4 @@
-"""Turns SIGTERM, SIGINT and SIGUSR1 into a wish to stop, and keeps them from killing a loader's workers first."""
+"""Turns SIGTERM, SIGINT and SIGUSR1 into a request to stop, and keeps them from killing a loader's workers first."""
 
 import multiprocessing
 import os
@@ -16,9 +16,11 @@ CAN_PROTECT_WORKERS = hasattr(signal, "sigwaitinfo")
 
 
 class StopRequest:
+    """Whether a signal has come. With `listen`, it handles the signals until it is closed."""
+
     def __init__(self, listen: bool) -> None:
         self.received_at: float | None = None  # by this process
-        self.agreed = False  # by all, as a window closed
+        self.is_agreed = False  # by all, as a window closed
         if listen and threading.current_thread() is not threading.main_thread():
             raise ConfigError("handle_signals works only in the main thread. Make the accelerator there.")
         self._earlier = {number: signal.signal(number, self._receive) for number in _SIGNALS} if listen else {}
@@ -39,7 +41,7 @@ class StopRequest:
 
 @contextmanager
 def blocked(active: bool) -> Iterator[None]:
-    """Workers started inside are born with the signals blocked, until `SignalProofWorkerInit` takes over."""
+    """Blocks the signals, if `active`, so that workers started inside are safe until their `worker_init_fn` runs."""
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS) if active else None
     try:
         yield

@@ -88,14 +88,3 @@ def join(parts: Sequence[Any]) -> Any:
         kinds = (f"a mapping of {list(part)}" if isinstance(part, Mapping) else type(part).__name__ for part in parts)
         raise AccelError(f"Cannot join {', '.join(dict.fromkeys(kinds))}. Give every part the same structure.")
     return list(parts)
-
-
-def read_scalars(values: Sequence[Scalar], before_reading: Callable[[], object] = lambda: None) -> list[float]:
-    """The values as numbers, waiting for their device at most once."""
-    pending = [value.float() for value in values if isinstance(value, Tensor)]
-    numbers: Iterator[float] = iter(())
-    if pending:
-        packed = torch.stack(pending)
-        before_reading()
-        numbers = iter(packed.cpu().tolist())
-    return [next(numbers) if isinstance(value, Tensor) else value for value in values]

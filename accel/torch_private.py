@@ -62,26 +62,26 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 
 
 def fused_adam(
-    group: dict[str, Any], parameters: list[Tensor], states: list[dict[str, Any]], grad_scale: Tensor | None
+    param_group: dict[str, Any], parameters: list[Tensor], states: list[dict[str, Any]], grad_scale: Tensor | None
 ) -> None:
     """The kernel behind `Adam(fused=True)`, for fp32 parameters on one device whose state exists."""
     steps = [state["step"] for state in states]
     # On the CPU, a plain 1 would be made a tensor anew for each.
     torch._foreach_add_(steps, [torch.ones_like(steps[0])] * len(steps) if steps[0].is_cpu else 1)
-    (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
+    (torch._fused_adamw_ if param_group["decoupled_weight_decay"] else torch._fused_adam_)(
         parameters,
         [parameter.grad for parameter in parameters],  # type: ignore[misc]
         [state["exp_avg"] for state in states],
         [state["exp_avg_sq"] for state in states],
-        [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
+        [state["max_exp_avg_sq"] for state in states] if param_group["amsgrad"] else [],
         steps,
-        lr=group["lr"],
-        beta1=float(group["betas"][0]),
-        beta2=float(group["betas"][1]),
-        weight_decay=group["weight_decay"],
-        eps=group["eps"],
-        amsgrad=group["amsgrad"],
-        maximize=group["maximize"],
+        lr=param_group["lr"],
+        beta1=float(param_group["betas"][0]),
+        beta2=float(param_group["betas"][1]),
+        weight_decay=param_group["weight_decay"],
+        eps=param_group["eps"],
+        amsgrad=param_group["amsgrad"],
+        maximize=param_group["maximize"],
         grad_scale=grad_scale,
     )
 
@@ -109,7 +109,7 @@ def base_of(tensor: Tensor) -> Tensor:
 
 
 def put_parameter(module: nn.Module, name: str, value: Tensor) -> None:
-    """Unlike `setattr`, this also takes a tensor that was computed."""
+    """Sets a module's parameter. Unlike `setattr`, it also takes a tensor that was computed."""
     module._parameters[name] = value  # type: ignore[assignment]
 
 
@@ -123,8 +123,8 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
-def forget_groups(mesh: Any) -> None:
-    """DTensor's caches keep a mesh for good, and a newer torch's mesh keeps its groups and their threads."""
+def forget_process_groups(mesh: Any) -> None:
+    """Makes a mesh let go of its process groups and their threads, since DTensor's caches keep the mesh for good."""
     getattr(mesh, "_pg_registry", {}).clear()
 
 

@@ -118,8 +118,8 @@ def _collectives(run: Callable[[int], float]) -> int:
 
     def count(frame: types.FrameType, event: str, _: object) -> None:
         if event == "call" and frame.f_code in (
-            SharedMemoryTransport.exchange.__code__,
-            SharedMemoryTransport.all_sum.__code__,
+            SharedMemoryTransport.all_gather_bytes.__code__,
+            SharedMemoryTransport.all_reduce.__code__,
         ):
             on_one_host.append(frame.f_locals["self"].is_shared and frame.f_locals.get("tensors") != [])
 

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import logging
 import os
@@ -5,8 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.pool import Pools
-
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # before torch loads: processes already outnumber the cores
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")  # or torch_xla asks a cloud metadata server for TPUs
 if importlib.util.find_spec("apex") is None:
@@ -15,8 +15,16 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 logging.getLogger("accel").addHandler(logging.NullHandler())
 
 
+def pytest_collection_finish():
+    import torch._dynamo  # noqa: F401 (the first optimizer would)
+
+    gc.freeze()  # or every set_up would look through torch's million objects for schedulers
+
+
 @pytest.fixture(scope="session")
 def pools():
+    from tests.support.pool import Pools
+
     pools = Pools()
     yield pools
     pools.close()

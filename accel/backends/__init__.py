@@ -1,31 +1,50 @@
 """The backends, and the choice among them. Importing this imports none of their libraries."""
 
 import logging
-from typing import Any
 
 import torch
 
 from accel.accelerator import Accelerator
 from accel.backends import registry
 from accel.backends.xla import is_tpu_host
-from accel.config import Config, read_settings
+from accel.config import Config, ConfigSource, read_settings
 
 
 def get_accelerator(
-    cfg: object = None,
+    cfg: ConfigSource = None,
     logger: logging.Logger | None = None,
     *,
     strict: bool = True,
     rank: int | None = None,
     local_rank: int | None = None,
     world_size: int | None = None,
-    **overrides: Any,
+    **overrides: object,
 ) -> Accelerator:
-    """The accelerator that `cfg` asks for.
+    """Makes the accelerator that a config asks for. Every process calls it, and it waits for all of them.
 
-    `cfg` is a mapping, a dataclass, an OmegaConf node, a Namespace, a `Config`, a YAML, TOML or JSON path, or a
-    backend's name. Keywords override it, and `ACCEL_<KEY>` variables override those. With `strict=False`, `cfg` is
-    a script's whole settings, and keys that are not accel's are passed over.
+    Later sources win: the defaults, `cfg`, the keywords, the file in `ACCEL_CONFIG`, then `ACCEL_<KEY>` variables.
+    `accel config` prints every key.
+
+    Args:
+        cfg: A mapping, a dataclass, an OmegaConf node, a `Namespace`, a `Config`, the path of a YAML, TOML or JSON
+            file, or a backend's name. Where it has an `accelerator` section, only that is read.
+        logger: Gets the start line. By default it goes to the logger named `accel`, or with no logging, to stderr.
+        strict: False says that `cfg` is a script's whole settings, so keys that are not accel's are passed over.
+        rank: This process's number in the job. By default it comes from the launcher, as do the next two.
+        local_rank: This process's number on its host.
+        world_size: The number of processes.
+        **overrides: Config keys, which override those of `cfg`.
+
+    Returns:
+        The accelerator of the backend that the config names, connected to the other processes.
+
+    Raises:
+        ConfigError: A key is unknown, a value is invalid, or the processes' configs differ.
+        BackendUnavailableError: The backend or device that was named cannot run here.
+        AccelError: Another process did not arrive within `timeout`.
+
+    Example:
+        >>> acc = accel.get_accelerator({"backend": "auto", "global_batch_size": 256}, clip_grad_norm=1.0)
     """
     settings = read_settings(cfg, strict=strict, overrides=overrides, backends=registry.Names())
     cls = registry.find(resolve(settings.config))
@@ -33,7 +52,7 @@ def get_accelerator(
 
 
 def resolve(config: Config) -> str:
-    """The backend's name: never `auto`."""
+    """The name of the backend that the config comes to on this host: never `auto`."""
     if config.backend != "auto":
         return config.backend
     if config.device == "auto" and is_tpu_host():

@@ -3,13 +3,14 @@
 import importlib.util
 from pathlib import Path
 
+from accel.backend import Runtime
+from accel.backends.composed import ComposedRuntime
+from accel.backends.gpu import GPUAccelerator
 from accel.comm.topology import Topology
 from accel.config import Config
-from accel.devices.base import Runtime
-from accel.devices.gpu import GPUAccelerator
+from accel.devices.gpu import choose_device
 from accel.errors import BackendUnavailableError
-from accel.model.precision import Precision
-from accel.strategies.ddp import DDPRuntime
+from accel.strategies.ddp.strategy import DDPStrategy
 
 _HOW_TO_GET_IT = (
     "Use backend: ddp, which needs only torch. Or build Apex from github.com/NVIDIA/apex "
@@ -26,12 +27,14 @@ def installed_parts() -> set[str] | None:
     return {marker.parent.name for root in roots for marker in Path(root).glob("*/__init__.py")}
 
 
-class _WithoutAmp(DDPRuntime):
+class _WithoutAmp(DDPStrategy):
     def describe(self) -> list[str]:
         return [*super().describe(), "torch's DDP and AMP (this Apex has only its fused optimizers)"]
 
 
 class ApexDDPAccelerator(GPUAccelerator):
+    """Trains with NVIDIA Apex's `amp` and DDP, or with torch's where the installed Apex has only its optimizers."""
+
     backend = "apex"
 
     @classmethod
@@ -47,12 +50,9 @@ class ApexDDPAccelerator(GPUAccelerator):
 
     def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
         if not {"amp", "parallel"} <= (installed_parts() or set()):
-            return _WithoutAmp(config, ranks)
+            return ComposedRuntime(config, ranks, choose_device(config, ranks), _WithoutAmp)
         try:
-            from accel.strategies.apex.strategy import ApexRuntime
+            from accel.strategies.apex.strategy import ApexStrategy
         except (ImportError, AttributeError, OSError) as error:
             raise BackendUnavailableError(f"Apex is installed but does not load: {error}. {_HOW_TO_GET_IT}") from error
-        return ApexRuntime(config, ranks)
-
-    def _make_precision(self, runtime: Runtime) -> Precision:
-        return getattr(runtime, "amp", None) or super()._make_precision(runtime)
+        return ComposedRuntime(config, ranks, choose_device(config, ranks), ApexStrategy)

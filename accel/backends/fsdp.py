@@ -1,17 +1,22 @@
-"""The `fsdp` backend, on torch's `fully_shard`. It has run over gloo on a CPU, and never on a GPU."""
+"""The `fsdp` backend. It has run over gloo on a CPU, and never on a GPU."""
 
+from accel.backend import Runtime
+from accel.backends.composed import ComposedRuntime
+from accel.backends.gpu import GPUAccelerator
 from accel.comm.topology import Topology
 from accel.config import Config
-from accel.devices.base import Runtime
-from accel.devices.gpu import GPUAccelerator, GPURuntime
+from accel.devices.gpu import choose_device
+from accel.strategies.all_reduce import AllReduceStrategy
 
 
 class FSDPAccelerator(GPUAccelerator):
+    """Trains with torch's `fully_shard`, so that each process holds a part of the weights and the optimizer's state."""
+
     backend = "fsdp"
 
     def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
         if ranks.world_size == 1:
-            return GPURuntime(config, ranks)
-        from accel.strategies.fsdp.strategy import FSDPRuntime  # torch's part of it takes a second to import
+            return ComposedRuntime(config, ranks, choose_device(config, ranks), AllReduceStrategy)
+        from accel.strategies.fsdp.strategy import FSDPStrategy  # torch's part of it takes a second to import
 
-        return FSDPRuntime(config, ranks)
+        return ComposedRuntime(config, ranks, choose_device(config, ranks), FSDPStrategy)

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from accel.accelerator import Accelerator
 from accel.backends.apex import ApexDDPAccelerator
 from accel.backends.cpu import CPUAccelerator
+from accel.backends.ddp import NativeDDPAccelerator
 from accel.backends.fsdp import FSDPAccelerator
 from accel.backends.xla import XLAAccelerator
 from accel.config.values import BACKEND_SPELLINGS
 from accel.errors import AccelError, BackendUnavailableError
-from accel.strategies.ddp import NativeDDPAccelerator
 
 _CLASSES = (CPUAccelerator, NativeDDPAccelerator, ApexDDPAccelerator, XLAAccelerator, FSDPAccelerator)
 _OWN: dict[str, type[Accelerator]] = {each.backend: each for each in _CLASSES}
@@ -21,7 +21,21 @@ registered: dict[str, type[Accelerator]] = {}
 
 
 def register_backend(name: str, cls: type[Accelerator]) -> None:
-    """Makes `backend: name` mean `cls` in this process. A package uses an `accel.backends` entry point instead."""
+    """Makes `backend: name` mean `cls`, in this process and in those that `accel.launch` starts.
+
+    A package offers a backend through an `accel.backends` entry point instead.
+
+    Args:
+        name: A plain word that is not one of accel's own backends. Its case does not matter.
+        cls: A subclass of `Accelerator` that defines `open_runtime`, and whose `backend` is `name`.
+
+    Raises:
+        AccelError: The name is taken, or the class is no such subclass.
+
+    Example:
+        >>> accel.register_backend("chip", ChipAccelerator)
+        >>> acc = accel.get_accelerator("chip")
+    """
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]*", name) or name.lower() in _TAKEN:
         raise AccelError(f"register_backend() cannot use the name {name!r}. Choose a plain word that is not accel's.")
     _check(name.lower(), cls, AccelError)
@@ -32,7 +46,7 @@ def register_backend(name: str, cls: type[Accelerator]) -> None:
 
 
 class Names:
-    """Those that `backend` may have. Installed packages are looked through only for a name that is not accel's."""
+    """The names that `backend` may have. Installed packages are searched only for one that is not accel's."""
 
     def __contains__(self, name: object) -> bool:
         return name == "auto" or name in _OWN or name in registered or name in _installed()
@@ -49,7 +63,7 @@ def backends() -> list[str]:
 
 
 def find(name: str) -> type[Accelerator]:
-    """A package is imported only here, so one that is broken harms no other backend."""
+    """The class of a backend. Its package is imported only now, so one that is broken harms no other backend."""
     if known := _OWN.get(name) or registered.get(name):
         return known
     offers = _installed()[name]

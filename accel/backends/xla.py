@@ -3,23 +3,27 @@
 import importlib.metadata
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from accel.accelerator import Accelerator
+from accel.backend import Runtime
+from accel.backends.composed import ComposedRuntime
 from accel.comm.topology import Topology
 from accel.config import Config
-from accel.devices.base import Runtime
 from accel.errors import BackendUnavailableError
+from accel.strategies.xla import XLAStrategy
 
 _GOOGLE = "0x1ae0"
 _TPU_CHIPS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
 
 
 def tpu_chips(pci_devices: Path = Path("/sys/bus/pci/devices")) -> int:
-    """Counted on the PCI bus: torch_xla's own discovery asks a metadata server."""
+    """Counts this host's TPU chips on the PCI bus. torch_xla's own discovery would ask a metadata server."""
     ids = [[(slot / name).read_text().strip() for name in ("vendor", "device")] for slot in pci_devices.glob("*")]
     return sum(vendor == _GOOGLE and device in _TPU_CHIPS for vendor, device in ids)
 
@@ -30,6 +34,8 @@ def is_tpu_host() -> bool:
 
 
 class XLAAccelerator(Accelerator):
+    """Trains on torch_xla: on one device, on a host's devices under SPMD, or with a process per chip."""
+
     backend = "xla"
 
     @classmethod
@@ -55,16 +61,24 @@ class XLAAccelerator(Accelerator):
         return max(1, tpu_chips()) if is_tpu_host() else 1
 
     def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
-        # Importing torch_xla replaces these for the whole process, and its GRU refuses packed sequences.
-        own_gru, own_clip = nn.GRU, nn.utils.clip_grad_norm_
-        handlers = list(logging.root.handlers)  # it also sets up logging, which would drop the start line
-        try:
-            from accel.devices.xla import XLARuntime
-        except ImportError as error:
-            raise BackendUnavailableError(
-                f"torch_xla is installed but does not load: {error}. Reinstall it for this Python and torch."
-            ) from error
-        finally:
-            vars(nn)["GRU"], nn.utils.clip_grad_norm_ = own_gru, own_clip
-            logging.root.handlers[:] = handlers
-        return XLARuntime(config, ranks)
+        with _importing_torch_xla():
+            from accel.comm.xla import join
+            from accel.devices.xla import XLADevice
+        ranks = join(ranks)
+        return ComposedRuntime(config, ranks, XLADevice(config, ranks), XLAStrategy)
+
+
+@contextmanager
+def _importing_torch_xla() -> Iterator[None]:
+    """Undoes what the import does to the whole process, and explains its failure."""
+    own_gru, own_clip = nn.GRU, nn.utils.clip_grad_norm_  # torch_xla's GRU refuses packed sequences
+    handlers = list(logging.root.handlers)  # it sets up logging, which would drop the start line
+    try:
+        yield
+    except ImportError as error:
+        raise BackendUnavailableError(
+            f"torch_xla is installed but does not load: {error}. Reinstall it for this Python and torch."
+        ) from error
+    finally:
+        vars(nn)["GRU"], nn.utils.clip_grad_norm_ = own_gru, own_clip
+        logging.root.handlers[:] = handlers

@@ -25,7 +25,7 @@ class Report:
 
 
 def check(backend: str | None, nproc: int | None, as_json: bool) -> int:
-    """Returns the exit status: 1 if a scenario fails, or if the backend that was named cannot run."""
+    """Checks the backends, and returns the exit status: 1 if a scenario fails, or the named one cannot run."""
     names = registry.backends()
     if backend is not None:
         names = [resolve(read_settings(backend, environ={}, backends=registry.Names()).config)]
@@ -76,7 +76,8 @@ def _table(report: Report) -> str:
         for result in report.results:
             numbers = f"{result.difference:10.1e}  {result.tolerance:9.0e}"
             lines.append(f"  {result.scenario:{width}}  {numbers}  {'pass' if result.passed else 'FAIL'}")
-            lines += [f"    {result.error}"] * bool(result.error)
+            if result.error:
+                lines.append(f"    {result.error}")
     return "\n".join([*lines, ""])
 
 

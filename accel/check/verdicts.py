@@ -40,7 +40,7 @@ def run_scenario(scenario: Scenario, make: Make) -> Result:
             difference, error = scenario.run(make_and_close_later), None
         except Exception as failure:
             difference, error = math.inf, f"{type(failure).__name__}: {failure}"
-    rounding = made[-1]._runtime.matmul_rounding if made else 0.0
+    rounding = made[-1]._backend.device.matmul_rounding if made else 0.0
     tolerance = {"scalar": 1e-5, "matmul": max(1e-5, rounding), "half": 1e-2}[scenario.arithmetic]
     return Result(scenario.name, difference, tolerance, error)
 

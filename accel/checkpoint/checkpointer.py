@@ -1,39 +1,37 @@
 """Saving and loading, with all processes. One process touches the files, so hosts need not share a file system."""
 
-import atexit
 import functools
-import os
-import sys
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
-from accel.checkpoint import codec, format, store, transfer, weights
+from accel.backend import Backend
+from accel.checkpoint import codec, format, store, tensor_file, transfer, weights
+from accel.checkpoint.background import BackgroundWriter
 from accel.checkpoint.format import STATE_TENSORS, Content, DamagedError
-from accel.checkpoint.state import Run
+from accel.checkpoint.state import RunState, Stateful
+from accel.checkpoint.storage import Storage
 from accel.errors import AccelError, warn
-from accel.tensors import copy_to_cpu
-
-T = TypeVar("T")
+from accel.tensors import copy_to_cpu, leaves
 
 
 class Checkpointer:
-    def __init__(self, run: Run) -> None:
-        self.run, self._comm = run, run.comm
+    def __init__(self, backend: Backend, run: RunState, storage: Storage) -> None:
+        self._backend, self._comm, self._run, self._storage = backend, backend.comm, run, storage
+        self._is_sharded = backend.comm.topology.shard_size > 1
         self._next_sequence = 1
         self._damaged: set[Path] = set()
-        self._writer: threading.Thread | None = None
-        self._write_failure: BaseException | None = None
+        self._writer = BackgroundWriter()
 
-    def register(self, name: str, obj: Any) -> None:
+    def register(self, name: str, obj: Stateful) -> None:
         if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
             raise AccelError(
                 f"register() needs state_dict and load_state_dict on '{name}'. Put plain values in extra=."
             )
-        if self.run.registered.setdefault(name, obj) is not obj:
+        if self._run.registered.setdefault(name, obj) is not obj:
             raise AccelError(f"Something else is already registered as '{name}'. Choose another name.")
 
     def save(
@@ -45,41 +43,33 @@ class Checkpointer:
             raise AccelError(f"save() needs a mapping as extra, not a {type(extra).__name__}.")
         if name is not None:
             store.check_name(name)
-        self._comm.run_or_raise_on_all("save()", self.wait)
-        random_state = self.run.randomness.state()
-        self.run.randomness.seed("save()")
-        processes = self._comm.all_gather_nested("save()", self._comm.run_or_raise_on_all("save()", self.run.own_state))
-        self.run.groups.align("save()")
-        self._comm.runtime.sync()
+        comm, run, call = self._comm, self._run, "save()"
+        comm.run_or_raise_on_all(call, self.wait)
+        random_state = run.randomness.state_dict()
+        run.randomness.agree_on_seed(call)
+        processes = comm.all_gather_nested(call, comm.run_or_raise_on_all(call, run.of_this_process))
+        run.update_groups.align_replicas(call)
+        self._backend.device.sync()
 
-        is_main, is_sharded = self._comm.rank == 0, self._comm.runtime.is_sharded
-        content = self._comm.run_or_raise_on_all(
-            "save()", lambda: self.run.capture(processes, dict(extra or {})) if is_main or is_sharded else None
+        has_a_part = comm.rank == 0 or self._is_sharded
+        content = comm.run_or_raise_on_all(
+            call, lambda: run.capture(processes, dict(extra or {})) if has_a_part else None
         )
+        gatherer = transfer.Gatherer(self._backend, call, leaves(content.tensors if content else []))
 
-        def write(fetch: transfer.Fetch) -> Path:
-            assert content is not None
-            content.fetch = fetch
-            target, sequence = _on_disk(
-                directory, lambda: store.plan(directory, content.step, name, self._next_sequence)
-            )
+        def write_or_serve() -> Path | None:
+            if comm.rank or content is None:
+                gatherer.serve()
+                return None
+            try:
+                return self._write(directory, content, gatherer, keep, name, blocking)
+            finally:
+                gatherer.finish()
 
-            def commit() -> None:
-                _on_disk(target, lambda: store.commit(target, content, sequence, keep, self._damaged))
-
-            if blocking or is_sharded:  # the copy would be the whole state
-                commit()
-            else:
-                content.tensors = copy_to_cpu(content.tensors)
-                self._write_in_background(commit)
-            return target
-
-        tensors = content.tensors if content else None
-        path = self._comm.run_or_raise_on_all(
-            "save()", lambda: transfer.with_full_tensors(self._comm, "save()", tensors, write)
-        )
-        self.run.randomness.set_state(random_state)  # a run that saves must draw as one that does not
-        written: Path = self._comm.all_gather_object("save()", path)[0]  # type: ignore[assignment]
+        path = comm.run_or_raise_on_all(call, write_or_serve)
+        run.randomness.rewind(random_state)  # a run that saves must draw as one that does not
+        written = comm.all_gather_object(call, path)[0]
+        assert written is not None
         return written
 
     def load(self, path: Path) -> dict[str, Any] | None:
@@ -88,66 +78,65 @@ class Checkpointer:
             return None
         entry, content, reader = found
         self._next_sequence = entry.sequence + 1
-        targets = self.run.targets(content) if self._comm.runtime.is_sharded else {}
-        content.tensors = transfer.deliver(self._comm, "load()", content.tensors, reader, targets)
-        return self.run.restore(content, entry.path)
+        targets = self._run.targets(content) if self._is_sharded else {}
+        content.tensors = transfer.deliver(self._backend, "load()", content.tensors, reader, targets)
+        return self._run.restore(content, entry.path)
 
     def load_weights(self, model: nn.Module, path: Path, strict: bool) -> weights.LoadedKeys:
-        comm, call, reader = self._comm, "load_weights()", 0
-        if comm.all_gather_object(call, path.is_file())[0]:
-            read = functools.partial(_on_disk, path, lambda: weights.read_weights_file(path), "read")
-            own: Any = comm.run_or_raise_on_all(call, dict if comm.rank else read)
+        backend, comm, call, reader = self._backend, self._comm, "load_weights()", 0
+        if comm.all_gather_object(call, self._storage.is_file(path))[0]:
+            own = comm.run_or_raise_on_all(call, lambda: {} if comm.rank else self._read_weights_file(path))
             options = [transfer.outline(comm, call, own, reader)]
         elif found := self._find(call, path):
             _, content, reader = found
             wanted = {name: each for name, each in content.tensors[STATE_TENSORS].items() if name.startswith("models")}
-            rests = codec.decode(content.state["models"], transfer.deliver(comm, call, wanted, reader, {}).__getitem__)
+            rests = codec.decode(
+                content.state["models"], transfer.deliver(backend, call, wanted, reader, {}).__getitem__
+            )
             options = [content.tensors[format.model_file(number)] | rest for number, rest in enumerate(rests)]
         else:
             raise AccelError(f"There are no weights at {path}. Give a checkpoint, a directory of them, or a file.")
         chosen = weights.without_wrappers(self._best_fit(model, options or [{}]), model)
         advice = "Check the file, or pass strict=False if only keys are missing or unexpected."
         keys = weights.compare(model, chosen, strict=strict, source=path, advice=advice)
-        weights.assign(model, transfer.deliver(comm, call, chosen, reader, weights.targets(model, chosen)))
+        weights.assign(model, transfer.deliver(backend, call, chosen, reader, weights.targets(model, chosen)))
         return keys
 
     def wait(self) -> None:
         """Waits for a background save, and raises its failure."""
-        if self._writer is not None:
-            self._writer.join()
-            self._writer = None
-            atexit.unregister(self._wait_at_exit)
-        failure, self._write_failure = self._write_failure, None
-        if failure is not None:
-            raise AccelError(f"An earlier save with blocking=False failed. {failure}") from failure
+        self._writer.wait()
 
-    def _write_in_background(self, commit: Callable[[], None]) -> None:
-        def run() -> None:
-            try:
-                commit()
-            except BaseException as failure:
-                self._write_failure = failure
+    def _write(
+        self,
+        directory: Path,
+        content: Content,
+        gatherer: transfer.Gatherer,
+        keep: int | None,
+        name: str | None,
+        blocking: bool,
+    ) -> Path:
+        with _explaining_failure("write", directory):
+            target, sequence = store.reserve(self._storage, directory, content.step, name, self._next_sequence)
 
-        self._writer = threading.Thread(target=run, name="accel-save")
-        self._writer.start()
-        atexit.register(self._wait_at_exit)
+        def commit() -> None:
+            in_files = content.tensors.items()
+            numbers = {file: gatherer.full_tensors(tensor_file.in_file_order(tensors)) for file, tensors in in_files}
+            with _explaining_failure("write", target):
+                store.commit(self._storage, target, format.serialise(content, numbers, sequence), keep, self._damaged)
 
-    def _wait_at_exit(self) -> None:
-        try:
-            self.wait()
-        except AccelError as error:  # raised here, it would leave the exit status at 0
-            print(f"accel: {error}", file=sys.stderr, flush=True)
-            sys.stdout.flush()
-            os._exit(1)
+        if blocking or self._is_sharded:  # where it is sharded, the copy would be the whole state
+            commit()
+        else:
+            content.tensors = copy_to_cpu(content.tensors)
+            self._writer.start(commit)
+        return target
 
     def _find(self, call: str, path: Path) -> tuple[store.Entry, Content, int] | None:
         """The outline of the newest whole checkpoint, and who has it: after a restart, rank 0 may be elsewhere."""
         comm = self._comm
         comm.run_or_raise_on_all(call, self.wait)
-        looks = comm.rank == 0 or comm.runtime.ranks.local_rank == 0
-        listed = comm.run_or_raise_on_all(
-            call, lambda: _on_disk(path, lambda: store.entries(path), "read") if looks else []
-        )
+        looks = comm.rank == 0 or comm.topology.local_rank == 0
+        listed = comm.run_or_raise_on_all(call, lambda: self._list(path) if looks else [])
         copies = [
             (entry, rank) for rank, entries in enumerate(comm.all_gather_object(call, listed)) for entry in entries
         ]
@@ -157,7 +146,7 @@ class Checkpointer:
         candidates = [(entry, rank) for entry, rank in copies if entry.is_numbered] or copies
         faults: dict[str, None] = {}
         for entry, reader in sorted(candidates, key=lambda copy: (-copy[0].sequence, copy[1])):
-            outcome = comm.run_or_raise_on_all(call, functools.partial(_read, entry.path, comm.rank == reader))
+            outcome = comm.run_or_raise_on_all(call, functools.partial(self._read, entry.path, reader))
             fault = comm.all_gather_object(call, outcome if isinstance(outcome, str) else None)[reader]
             if fault is None:
                 for each in faults if comm.rank == 0 else ():
@@ -173,28 +162,37 @@ class Checkpointer:
             )
         return None
 
+    def _list(self, path: Path) -> list[store.Entry]:
+        with _explaining_failure("read", path):
+            return store.entries(self._storage, path)
+
+    def _read(self, path: Path, reader: int) -> Content | str | None:
+        """On rank `reader`, a checkpoint's content, or what is wrong with it."""
+        try:
+            with _explaining_failure("read", path):
+                return format.read(self._storage, path) if self._comm.rank == reader else None
+        except DamagedError as damage:
+            return str(damage)
+
+    def _read_weights_file(self, path: Path) -> dict[str, Any]:
+        with _explaining_failure("read", path):
+            return weights.read_weights_file(self._storage.local_file(path))
+
     def _best_fit(self, model: nn.Module, options: list[dict[str, Any]]) -> dict[str, Any]:
         """Of a checkpoint's models, the one that this model was set up as, or else the one most like it."""
-        models = self.run.groups.models
+        models = self._run.update_groups.models
         if model in models and len(models) == len(options):
             return options[models.index(model)]
         own = {(key, getattr(value, "shape", None)) for key, value in weights.own_entries(model).items()}
         return max(options, key=lambda each: sum((key, getattr(v, "shape", None)) in own for key, v in each.items()))
 
 
-def _read(path: Path, is_reader: bool) -> Content | str | None:
-    """The content, or what is wrong with it."""
+@contextmanager
+def _explaining_failure(verb: str, path: Path) -> Iterator[None]:
     try:
-        return _on_disk(path, lambda: format.read(path), "read") if is_reader else None
-    except DamagedError as damage:
-        return str(damage)
-
-
-def _on_disk(path: Path, action: Callable[[], T], verb: str = "write") -> T:
-    try:
-        return action()
+        yield
     except OSError as error:
-        kept = " Earlier checkpoints are untouched." * (verb == "write")
+        kept = " Earlier checkpoints are untouched." if verb == "write" else ""
         raise AccelError(
             f"Cannot {verb} {path}: {error.strerror or error}.{kept} "
             "Check the disk's space, the path and its permissions."

@@ -1,10 +1,9 @@
 """One checkpoint on disk: a folder of files, and a manifest with their sizes and checksums."""
 
 import json
-import os
 import re
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from accel.checkpoint import tensor_file
+from accel.checkpoint.storage import Parts, Storage
 from accel.errors import AccelError
 
 FORMAT, VERSION = "accel-checkpoint", 1
@@ -21,56 +21,69 @@ OWN_FILE = re.compile(r"manifest\.json|state\.json|(state|model(-\d+)?)\.safeten
 
 
 class DamagedError(AccelError):
-    """Its message says what is wrong, without naming the checkpoint."""
+    """A checkpoint is damaged. The message says how, without naming the checkpoint."""
 
 
 @dataclass
 class Content:
+    """What one checkpoint holds."""
+
     step: int
     state: Any  # JSON, from the codec
     tensors: dict[str, dict[str, Tensor]]  # by file
-    fetch: Callable[[Tensor], Tensor] = Tensor.detach  # gives each one's numbers, as it is about to be written
 
 
 def model_file(number: int) -> str:
     return f"model-{number + 1}.safetensors" if number else "model.safetensors"
 
 
-def write(folder: Path, content: Content, sequence: int) -> None:
-    files = {
-        name: _write_file(folder / name, tensor_file.serialise(tensors, content.fetch))
-        for name, tensors in content.tensors.items()
-    }
-    files[STATE] = _write_file(folder / STATE, [json.dumps(content.state, separators=(",", ":")).encode()])
+def serialise(content: Content, numbers: Mapping[str, Iterable[Tensor]], sequence: int) -> Iterator[tuple[str, Parts]]:
+    """A checkpoint's files, the manifest last. Each must be used up before the next is asked for.
+
+    `numbers` gives each file's tensors in full and in `tensor_file.in_file_order`, since `content` may hold shards.
+    """
+    files: dict[str, dict[str, int]] = {}
+
+    def recorded(name: str, parts: Parts) -> Parts:
+        size = checksum = 0
+        for part in parts:
+            size, checksum = size + len(part), zlib.crc32(part, checksum)
+            yield part
+        files[name] = {"size": size, "crc32": checksum}
+
+    for name, tensors in content.tensors.items():
+        yield name, recorded(name, tensor_file.serialise(tensors, numbers[name]))
+    yield STATE, recorded(STATE, [json.dumps(content.state, separators=(",", ":")).encode()])
     manifest = {"format": FORMAT, "version": VERSION, "sequence": sequence, "step": content.step}
     manifest |= {"torch": str(torch.__version__), "files": files}
-    _write_file(folder / MANIFEST, [json.dumps(manifest | {"crc32": _checksum(manifest)}, indent=1).encode()])
+    yield MANIFEST, [json.dumps(manifest | {"crc32": _checksum(manifest)}, indent=1).encode()]
 
 
-def read(folder: Path) -> Content:
-    manifest = verify(folder)
-    tensors = {name: tensor_file.read(folder / name) for name in manifest["files"] if name != STATE}
-    return Content(manifest["step"], json.loads((folder / STATE).read_bytes()), tensors)
+def read(storage: Storage, folder: Path) -> Content:
+    """Verifies a checkpoint, and returns its content. The tensors are mapped, not read."""
+    manifest = verify(storage, folder)
+    tensors = {name: tensor_file.read(storage.local_file(folder / name)) for name in manifest["files"] if name != STATE}
+    return Content(manifest["step"], _read_json(storage, folder / STATE), tensors)
 
 
-def verify(folder: Path, *, contents: bool = True) -> dict[str, Any]:
-    """Returns the manifest. Without `contents`, the files are checked only for their sizes."""
-    manifest = read_manifest(folder)
+def verify(storage: Storage, folder: Path, *, contents: bool = True) -> dict[str, Any]:
+    """Raises DamagedError, or returns the manifest. Without `contents`, it checks only the files' sizes."""
+    manifest = read_manifest(storage, folder)
     for name, expected in manifest["files"].items():
         try:
-            size = (folder / name).stat().st_size
+            size = storage.size(folder / name)
             if size != expected["size"]:
                 raise DamagedError(f"{name} has {size} bytes, not {expected['size']}")
-            if contents and _checksum_of_file(folder / name) != expected["crc32"]:
+            if contents and _checksum_of_file(storage, folder / name) != expected["crc32"]:
                 raise DamagedError(f"{name} does not match its checksum")
         except FileNotFoundError:
             raise DamagedError(f"{name} is missing") from None
     return manifest
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(storage: Storage, folder: Path) -> dict[str, Any]:
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest = _read_json(storage, folder / MANIFEST)
     except FileNotFoundError:
         raise DamagedError(f"{MANIFEST} is missing") from None
     except ValueError:
@@ -87,22 +100,16 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def _write_file(path: Path, parts: Iterable[bytes | memoryview]) -> dict[str, int]:
+def _read_json(storage: Storage, path: Path) -> Any:
+    with storage.open(path) as file:
+        return json.load(file)
+
+
+def _checksum_of_file(storage: Storage, path: Path) -> int:
     checksum = 0
-    with open(path, "xb") as file:
-        for part in parts:
-            file.write(part)
+    with storage.open(path) as file:
+        while part := file.read(2**20):
             checksum = zlib.crc32(part, checksum)
-        file.flush()
-        os.fsync(file.fileno())
-        return {"size": file.tell(), "crc32": checksum}
-
-
-def _checksum_of_file(path: Path) -> int:
-    checksum, buffer = 0, memoryview(bytearray(2**20))
-    with open(path, "rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            checksum = zlib.crc32(buffer[:count], checksum)
     return checksum
 
 

@@ -1,7 +1,7 @@
 """Files of tensors, in the safetensors format."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -31,25 +31,31 @@ def is_storable(value: object) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in _DTYPES
 
 
-def serialise(tensors: Mapping[str, Tensor], fetch: Callable[[Tensor], Tensor]) -> Iterator[bytes | memoryview]:
-    """The file's bytes, a tensor at a time. The library's writer needs all on the CPU at once, and none tied."""
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # so that each is aligned
+def in_file_order(tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    """The tensors that have any numbers, in the order in which a file holds them."""
+    return [tensors[name] for name in _names_in_order(tensors) if tensors[name].numel()]
+
+
+def serialise(tensors: Mapping[str, Tensor], numbers: Iterable[Tensor]) -> Iterator[bytes | memoryview]:
+    """A file's bytes, a tensor at a time. The library's writer needs all on the CPU at once, and none tied.
+
+    `tensors` gives the names, types and shapes, and `numbers` the values, `in_file_order`.
+    """
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
-    for name in names:
+    for name in _names_in_order(tensors):
         tensor = tensors[name]
         span = [offset, offset := offset + tensor.numel() * tensor.element_size()]
         header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
-    for name in names:
-        if tensors[name].numel():
-            yield as_bytes(fetch(tensors[name]).detach().cpu()).numpy().data
+    for tensor in numbers:
+        yield as_bytes(tensor.detach().cpu()).numpy().data
 
 
 def read(path: Path) -> dict[str, Tensor]:
-    """The tensors are mapped, not read: copy any that must outlive the file."""
+    """A file's tensors by name. They are mapped, not read: copy any that must outlive the file."""
     from safetensors.torch import load_file
 
     tensors = load_file(path)
@@ -61,7 +67,7 @@ def read(path: Path) -> dict[str, Tensor]:
 
 
 def read_alone(tensor: Tensor) -> Tensor:
-    """A copy of one that `read` gave. Pages read through the mapping would stay, and add up to the whole file."""
+    """Copies a tensor that `read` gave. Pages read through the mapping would stay, and add up to the whole file."""
     if _ORIGIN not in vars(tensor) or not tensor.numel():
         return tensor
     (path, offset), copy = vars(tensor)[_ORIGIN], torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
@@ -70,3 +76,7 @@ def read_alone(tensor: Tensor) -> Tensor:
         if file.readinto(as_bytes(copy).numpy().data) != copy.nbytes:
             raise AccelError(f"{path} was cut short while it was being loaded. Give each job a directory of its own.")
     return copy
+
+
+def _names_in_order(tensors: Mapping[str, Tensor]) -> list[str]:
+    return sorted(tensors, key=lambda name: -tensors[name].element_size())  # so that each is aligned

@@ -16,13 +16,20 @@ from accel.torch_private import plain_name
 
 
 class LoadedKeys(NamedTuple):
+    """The keys that `load_weights` could not match."""
+
     missing_keys: list[str]  # the model's, which keep their values
     unexpected_keys: list[str]  # the file's, which were not used
 
 
 def own_entries(model: nn.Module) -> dict[str, Any]:
-    """The model's very parameters and buffers."""
+    """The model's `state_dict` under its plain keys, with its very parameters and buffers."""
     return {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
+
+
+def parameters(model: nn.Module) -> dict[str, Tensor]:
+    """The model's parameters under their plain keys. A tied one is there under each."""
+    return {plain_name(name): each for name, each in model.named_parameters(remove_duplicate=False)}
 
 
 def targets(model: nn.Module, weights: Mapping[str, Any]) -> dict[Tensor, Tensor]:
@@ -66,7 +73,7 @@ def without_wrappers(weights: Mapping[str, Any], model: nn.Module) -> dict[str, 
 
 
 def compare(model: nn.Module, weights: Mapping[str, Any], *, strict: bool, source: object, advice: str) -> LoadedKeys:
-    """Raises, before anything is changed, if the weights do not fit."""
+    """Raises if the weights do not fit the model, and else returns the keys left over. It changes nothing."""
     own = own_entries(model)
     loaded = {id(value) for key, value in own.items() if key in weights}  # files often hold a tied weight once
     keys = LoadedKeys(

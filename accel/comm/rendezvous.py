@@ -24,40 +24,45 @@ from accel.errors import AccelError
 _GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 
 
-def find_store(ranks: Topology, timeout: float) -> dist.Store:
+def open_session(topology: Topology, timeout: float) -> dist.Store:
+    """Waits for all processes of the job, and returns a store through which they can connect."""
+    return _new_session(_find_store(topology, timeout), topology, timeout)
+
+
+def _find_store(topology: Topology, timeout: float) -> dist.Store:
     """The store that all processes of the job can reach."""
     if dist.is_initialized():
         assert dist.group.WORLD is not None
         return dist.group.WORLD.get_group_store()
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
-    if ranks.world_size == 1:
+    if topology.world_size == 1:
         return dist.HashStore()
-    if ranks.source == "SLURM":
+    if topology.source == "SLURM":
         host = host or first_host(os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_NODELIST", ""))
         port = port or _port_from("SLURM_JOB_ID", "SLURM_STEP_ID")
-    elif ranks.source == "OpenMPI":
-        on_one_host = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(ranks.world_size)
+    elif topology.source == "OpenMPI":
+        on_one_host = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(topology.world_size)
         host = host or ("127.0.0.1" if on_one_host else None)
         port = port or _port_from("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
     elif not host and not port and multiprocessing.parent_process() is not None:
-        return _file_store(ranks.world_size)
+        return _file_store(topology.world_size)
     elif port:
         host = host or "127.0.0.1"
     if not host or not port or not port.isdecimal():
         raise AccelError(
-            f"Rank {ranks.rank} of {ranks.world_size} does not know where to find rank 0. "
+            f"Rank {topology.rank} of {topology.world_size} does not know where to find rank 0. "
             "Set MASTER_ADDR and MASTER_PORT, or start the script with `accel run`."
         )
     _choose_interface(host)
-    serves = ranks.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    serves = topology.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
         return _tcp_store(host, int(port), serves, timeout)
     except (RuntimeError, ValueError) as error:
         fix = "Set MASTER_PORT to a free port." if serves else "Check that rank 0 has started, and can be reached."
-        raise AccelError(f"Rank {ranks.rank} cannot use {host}:{port}: {str(error).splitlines()[0]} {fix}") from None
+        raise AccelError(f"Rank {topology.rank} cannot use {host}:{port}: {str(error).splitlines()[0]} {fix}") from None
 
 
-def new_session(store: dist.Store, ranks: Topology, timeout: float) -> dist.Store:
+def _new_session(store: dist.Store, topology: Topology, timeout: float) -> dist.Store:
     """A part of `store` that only these very processes use, and only this once.
 
     The store outlives restarts and earlier accelerators, whose addresses would send a new group to dead sockets.
@@ -65,18 +70,18 @@ def new_session(store: dist.Store, ranks: Topology, timeout: float) -> dist.Stor
     """
     store = dist.PrefixStore("accel", store)
     ticket = secrets.token_hex(8)
-    if ranks.rank:
-        store.set(f"ticket/{ranks.rank}", ticket)
+    if topology.rank:
+        store.set(f"ticket/{topology.rank}", ticket)
         try:
             store.wait([f"answer/{ticket}"], timedelta(seconds=timeout))
             session = dist.PrefixStore(store.get(f"answer/{ticket}").decode(), store)
-            session.set(f"joined/{ranks.rank}", "")
+            session.set(f"joined/{topology.rank}", "")
             session.wait(["complete"], timedelta(seconds=timeout))
         except RuntimeError:
             raise _never_came("rank 0, or a rank that it is waiting for,", timeout) from None
         return session
 
-    session, missing = dist.PrefixStore(ticket, store), list(range(1, ranks.world_size))
+    session, missing = dist.PrefixStore(ticket, store), list(range(1, topology.world_size))
     deadline = time.monotonic() + timeout
     while missing := [rank for rank in missing if not session.check([f"joined/{rank}"])]:
         if time.monotonic() > deadline:
@@ -90,12 +95,12 @@ def new_session(store: dist.Store, ranks: Topology, timeout: float) -> dist.Stor
 
 
 def first_host(node_list: str) -> str:
-    """'gpu[07-09,12],big1' begins with gpu07."""
+    """The first host of a SLURM node list: gpu07, of 'gpu[07-09,12],big1'."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
 def _choose_interface(master: str) -> None:
-    """gloo offers the address of this host's name, which is often a loopback one that no other host can reach."""
+    """Points gloo at the interface that reaches `master`. Its own choice is often loopback, which no host reaches."""
     if sys.platform != "linux" or "GLOO_SOCKET_IFNAME" in os.environ:
         return
     import fcntl
@@ -131,7 +136,7 @@ def _tcp_store(host: str, port: int, serves: bool, timeout: float) -> dist.Store
 
 @functools.cache
 def _file_store(world_size: int) -> dist.Store:
-    """Processes from one `mp.spawn` need no port: they inherit a secret, which names a file."""
+    """The store for the processes of one `mp.spawn`. They need no port: a secret that they inherit names a file."""
     name = hashlib.sha256(multiprocessing.current_process().authkey).hexdigest()[:32]
     path = Path(tempfile.gettempdir(), f"accel-{name}")
     path.touch(mode=0o600)

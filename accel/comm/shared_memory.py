@@ -1,4 +1,4 @@
-"""The link between processes that share a Linux host: messages over Unix sockets, and sums in shared memory.
+"""The transport between processes that share a Linux host: messages over Unix sockets, and sums in shared memory.
 
 gloo's cost per call is a millisecond or more when every core is busy, however small the call. Here a process sleeps in
 `recv`, so it needs no spare core and sees a dead peer at once. Neither the socket nor the memory has a name in any file
@@ -35,10 +35,10 @@ _LENGTH = struct.Struct("!Q")
 
 
 class SharedMemoryTransport(GlooTransport):
-    """Falls back on gloo, on all processes alike, if any is on another host or the memory cannot be had."""
+    """Uses one host's memory. All processes fall back on gloo if any is on another host, or memory is short."""
 
-    def __init__(self, session: dist.Store, ranks: Topology, timeout: float) -> None:
-        super().__init__(session, ranks, timeout)
+    def __init__(self, session: dist.Store, topology: Topology, timeout: float) -> None:
+        super().__init__(session, topology, timeout)
         self._sockets: list[socket.socket] = []  # rank 0's to each other rank, in order; the others' to rank 0
         self._slots: dict[torch.dtype, Tensor] = {}
         self.is_shared = False
@@ -46,26 +46,29 @@ class SharedMemoryTransport(GlooTransport):
         if not self.is_shared:
             self._disconnect()
 
+    def describe(self, device: torch.device) -> str:
+        return "shared memory" if self.is_shared else super().describe(device)
+
     def close(self) -> None:
         self._disconnect()
         super().close()
 
-    def exchange(self, call: str, message: bytes, timeout: float) -> list[bytes]:
+    def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
         if not self.is_shared:
-            return super().exchange(call, message, timeout)
+            return super().all_gather_bytes(call, message, timeout)
         with self.watch(call, timeout):
             return self._exchange(b"m", message, timeout)
 
-    def all_sum(self, call: str, tensors: Sequence[Tensor]) -> None:
+    def all_reduce(self, call: str, tensors: Sequence[Tensor]) -> None:
         if not self.is_shared:
-            return super().all_sum(call, tensors)
+            return super().all_reduce(call, tensors)
         with self.watch(call), torch.no_grad():
             dense = [tensor.contiguous() for tensor in tensors]
             for dtype in dict.fromkeys(tensor.dtype for tensor in dense):
                 if dtype not in self._slots:
-                    self._slots[dtype] = self._memory.view(dtype).view(self._ranks.world_size + 1, -1)
+                    self._slots[dtype] = self._memory.view(dtype).view(self._topology.world_size + 1, -1)
                 flats = [tensor.view(-1) for tensor in dense if tensor.dtype == dtype]
-                for pieces in _fitted(flats, self._slots[dtype].shape[1]):
+                for pieces in _in_runs(flats, self._slots[dtype].shape[1]):
                     self._sum(pieces, self._slots[dtype])
             for tensor, total in zip(tensors, dense, strict=True):
                 if total is not tensor:
@@ -73,7 +76,7 @@ class SharedMemoryTransport(GlooTransport):
 
     def _sum(self, pieces: list[Tensor], slots: Tensor) -> None:
         """Each process fills its slot, adds up one stretch of all slots in rank order, and copies the whole out."""
-        rank, count = self._ranks.rank, self._ranks.world_size
+        rank, count = self._topology.rank, self._topology.world_size
         sizes = [piece.numel() for piece in pieces]
         length = sum(sizes)
         torch.cat(pieces, out=slots[rank, :length])
@@ -94,7 +97,7 @@ class SharedMemoryTransport(GlooTransport):
         try:
             if not self._sockets:  # an earlier exchange was interrupted
                 raise ConnectionResetError
-            if self._ranks.rank:
+            if self._topology.rank:
                 _send(self._sockets[0], kind + message, deadline)
                 messages = _unpack(_receive(self._sockets[0], deadline))
             else:
@@ -112,7 +115,7 @@ class SharedMemoryTransport(GlooTransport):
         return [each[1:] for each in messages]
 
     def _connect(self, timeout: float) -> bool:
-        rank, count, over_gloo = self._ranks.rank, self._ranks.world_size, super().exchange
+        rank, count, over_gloo = self._topology.rank, self._topology.world_size, super().all_gather_bytes
         size = (count + 1) * SLOT_BYTES
         with ExitStack() as stack:
             offer, descriptor = b"", -1
@@ -151,7 +154,7 @@ class SharedMemoryTransport(GlooTransport):
         return all(over_gloo(_CALL, is_ready, timeout))
 
     def _admit(self, listener: socket.socket, tickets: list[bytes], descriptor: int) -> None:
-        """Every rank is queued by now. A stranger, of another user or with no ticket, makes all fall back."""
+        """Hands the memory to the ranks, all queued by now. A caller of another user, or with no ticket, fails it."""
         listener.setblocking(False)
         by_ticket = {}
         for _ in tickets:
@@ -172,7 +175,7 @@ class SharedMemoryTransport(GlooTransport):
         self._sockets, self._slots, self._memory = [], {}, torch.empty(0)
 
 
-def _fitted(flats: list[Tensor], room: int) -> Iterator[list[Tensor]]:
+def _in_runs(flats: list[Tensor], room: int) -> Iterator[list[Tensor]]:
     """The flat tensors in runs of at most `room` elements, cut where need be."""
     pieces: list[Tensor] = []
     left = room

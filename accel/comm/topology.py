@@ -1,74 +1,48 @@
-"""Finds this process's place in the job, without touching the network."""
+"""Which processes share a batch, a shard and a replica."""
 
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
-import torch.distributed as dist
-
-from accel.errors import AccelError
-
-# Each launcher's variables for the rank, the process count and the local rank. The innermost launcher comes first:
-# torchrun and mpirun both run inside SLURM steps, whose variables then describe them and not us.
-_LAUNCHERS = {
-    "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
-    "OpenMPI": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    "SLURM": ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
-}
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Topology:
+    """One process's place in its job.
+
+    Code that deals, weights or counts samples goes by `data_rank` and `data_size`, and code that splits weights by
+    `shard_rank` and `shard_size`. `rank` and `world_size` only address processes.
+
+    Attributes:
+        rank: This process's number in the job.
+        world_size: The number of processes.
+        local_rank: This process's number on its host.
+        source: What the ranks were read from, or None for a lone process that nothing launched.
+        shard_size: How many processes hold one replica of the weights between them. At 1, each holds a whole one.
+    """
+
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
-    source: str | None = None  # None for a lone process that nothing launched
+    source: str | None = None
+    shard_size: int = 1
 
+    @property
+    def data_rank(self) -> int:
+        """Which batch of a turn this process gets. No two processes share a batch, so it is the rank."""
+        return self.rank
 
-def find_topology(rank: int | None = None, local_rank: int | None = None, world_size: int | None = None) -> Topology:
-    """Ranks from the keywords, a running process group or the environment, in that order."""
-    found = _from_environment()
-    if dist.is_initialized():
-        running = Topology(dist.get_rank(), dist.get_world_size(), source="the running process group")
-        check_clash(running, rank=rank, world_size=world_size)
-        agrees = found.source is not None and found.rank == running.rank
-        found = Topology(running.rank, running.world_size, found.local_rank if agrees else -1, running.source)
+    @property
+    def data_size(self) -> int:
+        """How many different batches the processes train on at once."""
+        return self.world_size
 
-    if rank is None and found.source is None and world_size not in (None, 1):
-        rank = local_rank  # one host, as under mp.spawn
-        if rank is None or rank < 0:
-            raise AccelError(f"world_size={world_size} was given with no rank. Pass rank= too, or use `accel run`.")
-    rank = found.rank if rank is None else int(rank)
-    world_size = found.world_size if world_size is None else int(world_size)
-    if not 0 <= rank < world_size:
-        raise AccelError(f"Rank {rank} does not fit a world_size of {world_size}: ranks run from 0 to world_size - 1.")
-    if local_rank is None or local_rank < 0:  # older scripts pass -1 for none
-        local_rank = found.local_rank if found.source and found.rank == rank and found.local_rank >= 0 else rank
-    same = (rank, world_size) == (found.rank, found.world_size)
-    return Topology(rank, world_size, int(local_rank), found.source if same else "keywords")
+    @property
+    def shard_rank(self) -> int:
+        """Which part of its replica's weights this process holds."""
+        return self.rank % self.shard_size
 
-
-def check_clash(in_use: Topology, **given: int | None) -> None:
-    for name, value in given.items():
-        if value is not None and value >= 0 and value != getattr(in_use, name):
-            raise AccelError(
-                f"{name}={value} clashes with {name} {getattr(in_use, name)}, which is already in use "
-                f"(from {in_use.source or 'a start as one process'}). Leave it out, or pass it to get_accelerator."
-            )
-
-
-def _from_environment() -> Topology:
-    for source, names in _LAUNCHERS.items():
-        rank, world_size, local_rank = (os.environ.get(name) for name in names)
-        if source == "SLURM":
-            # A batch script has these variables too, but only srun starts the other tasks.
-            if not (os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEP_NUM_TASKS")):
-                continue
-            world_size = os.environ.get("SLURM_STEP_NUM_TASKS", world_size)
-        if rank and world_size:
-            try:
-                return Topology(int(rank), int(world_size), int(local_rank or -1), source)
-            except ValueError:
-                raise AccelError(
-                    f"The variables {', '.join(names)} must be whole numbers. Fix or unset them."
-                ) from None
-    return Topology()
+    def per_data_rank(self, by_rank: Sequence[T]) -> Sequence[T]:
+        """Of a value from every process, one for each different batch, so that a sample counts once."""
+        return by_rank

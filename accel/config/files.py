@@ -1,7 +1,7 @@
 """Reads a YAML, TOML or JSON file as people save it. Nothing in a file is ever run."""
 
-import codecs
 import json
+import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +9,8 @@ from typing import Any
 
 from accel.config.clashes import without_clashes
 from accel.errors import ConfigError
+
+_JSON_HINT = ". JSON allows no comments, single quotes or trailing commas."
 
 
 def read_file(path: Path) -> dict[Any, Any]:
@@ -22,7 +24,7 @@ def read_file(path: Path) -> dict[Any, Any]:
     except OSError as error:
         raise ConfigError(f"Cannot read the config file {path}: {error.strerror}. Check the path.") from None
     except ValueError as error:
-        hint = ". JSON allows no comments, single quotes or trailing commas." * isinstance(error, json.JSONDecodeError)
+        hint = _JSON_HINT if isinstance(error, json.JSONDecodeError) else ""
         raise ConfigError(f"Cannot parse {path}: {error}{hint}") from None
     if content is not None and not isinstance(content, dict):
         raise ConfigError(f"{path} must hold keys with values, as `accel config` prints, not {content!r:.60}.")
@@ -30,20 +32,17 @@ def read_file(path: Path) -> dict[Any, Any]:
 
 
 def parse_yaml(text: str) -> Any:
-    """Raises ValueError."""
+    """The value that YAML text holds. Raises ValueError if it is not valid."""
     from accel.config.strict_yaml import parse  # PyYAML is slow to import, and most runs do not need it
 
     return parse(text)
 
 
 def _decode(data: bytes) -> str:
-    try:
-        # JSON's rule tells UTF-8, -16 and -32 apart, with or without a byte order mark.
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+    # JSON's rule tells UTF-8, -16 and -32 apart. In Windows-1252, what is not ASCII comes out as U+FFFD.
+    text = data.decode(json.detect_encoding(data), errors="replace")
     # No-break spaces come with text that was pasted from a web page, and ^Z from old Windows tools.
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
+    return re.sub("[\xa0\ufffd]", " ", re.sub("\r\n?", "\n", text)).rstrip("\x1a")
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {

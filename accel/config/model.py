@@ -42,7 +42,18 @@ _Limit = Annotated[Annotated[float, Field(gt=0)] | None, BeforeValidator(values.
 
 
 class Config(BaseModel):
-    """Validated, frozen settings. Keys may be given in any case and in any of their spellings."""
+    """Validated, frozen settings, with an attribute for each key. `accel config` describes them all.
+
+    Args:
+        **settings: Keys, in any case and in any of their spellings. None and empty text mean unset.
+
+    Raises:
+        ConfigError: A key is unknown, a value is invalid, or two spellings of a key disagree.
+
+    Example:
+        >>> accel.Config(precision="bf16", grad_clip=1).clip_grad_norm
+        1.0
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
@@ -115,7 +126,7 @@ class Config(BaseModel):
     )
     timeout: _Positive = Field(600.0, description="Seconds that a process waits for the others.")
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, **settings: object) -> None:
         try:
             super().__init__(**canonical(settings.items(), "the config"))
         except ValidationError as error:

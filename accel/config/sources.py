@@ -7,7 +7,7 @@ import os
 import types
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from accel.config.files import read_file
 from accel.config.model import Config, canonical, key_of, plain_key
@@ -19,9 +19,20 @@ ENV_FILE = "ACCEL_CONFIG"
 
 
 class Settings(NamedTuple):
+    """A config, and what the start line should say about where it came from."""
+
     config: Config
     picked: tuple[str, ...] | None  # the keys taken from a script's whole settings, for the start line
     passed_over: tuple[str, ...] = ()  # other spellings of keys, in those settings
+
+
+class _Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+# An OmegaConf node is a Mapping.
+SettingsObject = Mapping[Any, Any] | argparse.Namespace | types.SimpleNamespace | _Dataclass
+ConfigSource = SettingsObject | Config | Settings | str | os.PathLike[str] | None
 
 
 class _Layer(NamedTuple):

@@ -8,7 +8,7 @@ from accel.config.clashes import without_clashes
 
 
 def parse(text: str) -> Any:
-    """Raises ValueError."""
+    """The value that YAML text holds. Raises ValueError if it is not valid."""
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -29,7 +29,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
     def construct_integer(self, node: yaml.ScalarNode) -> int:
-        """YAML 1.1 would read `seed: 042` as octal, and so as 34."""
+        """Reads digits as decimal. YAML 1.1 would read `seed: 042` as octal, and so as 34."""
         return int(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
 
 

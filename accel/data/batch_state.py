@@ -1,15 +1,32 @@
-"""What the training step knows about the data."""
+"""What an update knows about the data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from accel.config import Config
-from accel.data.position import Cursors
+from accel.data.position import Cursor, Cursors, FittedState, Position
 from accel.errors import AccelError, ConfigError, warn
+
+UNEQUAL_LOADERS = (
+    "Every process must build the same loader and set the same epoch; a sampler or stream with a random generator "
+    "of its own needs a fixed seed. If the loader splits the data by itself, pass sharded=True to set_up_loader."
+)
+
+
+class Forward(Enum):
+    """Where the model's latest training forward stands."""
+
+    NONE = auto()
+    AWAITING_BACKWARD = auto()
+    STALE = auto()  # the driving loader has handed over another batch since
 
 
 @dataclass
 class Batch:
+    """One process's batch of a turn, in which each process is dealt one."""
+
     data: Any
     samples: int
     stream_state: Any  # the stream's own state_dict after this turn, if it has one
@@ -21,17 +38,16 @@ class Batch:
 class BatchState:
     """The driving loader's current batch, and the length of a window."""
 
-    def __init__(self, config: Config, world_size: int) -> None:
+    def __init__(self, config: Config, data_size: int) -> None:
         self._config = config
-        self._world_size = world_size
+        self._data_size = data_size
         self._derived_steps: int | None = None
         self.driver: object = None
         self.batch: Batch | None = None
         self.is_trained_on = False  # whether that batch has had a backward
         self.cursors = Cursors()
         self.orders: dict[object, object] = {}  # by training loader; equal where processes deal the same batches
-        self.forward_pending = False  # set by the model: a forward is waiting for its backward
-        self._fetched_since_forward = False
+        self.forward = Forward.NONE
         self._has_run_out = False
 
     @property
@@ -45,6 +61,16 @@ class BatchState:
             )
         return self._derived_steps
 
+    def weight_of_loss(self, given: object) -> object:
+        """The weight that the script has given, or else the batch's sample count, or else 1. A filler's is always 0."""
+        if self.batch is not None and (given is None or self.batch.is_filler):
+            return self.batch.samples
+        return 1 if given is None else given
+
+    def is_last_in_window(self, micro_batches_done: int) -> bool:
+        """Whether the current micro-batch fills its window, or is the driving loader's last."""
+        return micro_batches_done + 1 >= self.accumulation_steps or (self.batch is not None and self.batch.is_last)
+
     def steps_for(self, batch_size: int | None) -> int:
         """A window's length under a driving loader with this batch size."""
         wanted, given_steps = self._config.global_batch_size, self._config.accumulation_steps
@@ -55,9 +81,9 @@ class BatchState:
                 "global_batch_size is set, but the training loader has no batch_size. "
                 "Give it one, or set accumulation_steps instead."
             )
-        per_turn = batch_size * self._world_size
+        per_turn = batch_size * self._data_size
         steps, remainder = divmod(wanted, per_turn)
-        sums = f"batch size {batch_size} x {self._world_size} process(es) = {per_turn}"
+        sums = f"batch size {batch_size} x {self._data_size} process(es) = {per_turn}"
         if remainder:
             nearest = max(1, round(wanted / per_turn)) * per_turn
             raise ConfigError(
@@ -70,20 +96,22 @@ class BatchState:
         return steps
 
     def drive(self, driver: object, steps: int, batch: Batch | None = None) -> None:
-        """With `batch`, the driver is handing that over. Without, it is new or starting a pass."""
+        """Notes that the loader `driver` hands over `batch`, or with none, that it is new or starts a pass."""
         self.driver, self._derived_steps, self.batch, self._has_run_out = driver, steps, batch, False
         self.is_trained_on = False
-        self._fetched_since_forward, self.forward_pending = self.forward_pending and batch is not None, False
+        overtakes_forward = batch is not None and self.forward is Forward.AWAITING_BACKWARD
+        self.forward = Forward.STALE if overtakes_forward else Forward.NONE
 
     def run_out(self) -> None:
+        """Notes that the driving loader's pass has ended."""
         self.batch, self._has_run_out = None, True
-        self.forward_pending = self._fetched_since_forward = False
+        self.forward = Forward.NONE
 
     def start_backward(self) -> None:
+        """Marks the current batch as trained on, and objects if the loss cannot be that batch's."""
         self.is_trained_on = True
-        stale = self._fetched_since_forward and not self.forward_pending
-        self.forward_pending = self._fetched_since_forward = False
-        if stale:
+        forward, self.forward = self.forward, Forward.NONE
+        if forward is Forward.STALE:
             raise AccelError(
                 "backward_step() got a loss whose forward came before the loader's latest fetch, so the loader's "
                 "weight and last-batch signal belong to another batch. Fetch after optimizer_step(), "
@@ -96,3 +124,21 @@ class BatchState:
                 "filler, are unknown. In place of itertools.cycle(loader), loop over the loader again and again. "
                 "If the script fetches ahead, stop that, or pass drives=False and weight=."
             )
+
+    def state_dict(self, window_starts: Sequence[dict[Cursor, Position]], *, trains: bool) -> list[dict[str, Any]]:
+        """Where the loaders should resume: at the earliest of the open windows' starts, or else where they are.
+
+        In a run that `trains`, a batch that has been fetched but not trained on is still to come.
+        """
+        if window_starts:
+            positions = min(window_starts, key=lambda start: [(each.epoch, each.batches) for each in start.values()])
+        else:
+            positions = self.cursors.positions(after=self.is_trained_on or not trains)
+        return self.cursors.state_dict(positions)
+
+    def fit_state_dict(self, state: list[dict[str, Any]]) -> FittedState:
+        """Matches a saved `state_dict` to the loaders as they are now, or raises. It changes nothing."""
+        return self.cursors.fit_state_dict(state)
+
+    def load_state_dict(self, state: FittedState) -> None:
+        self.cursors.load_state_dict(state)

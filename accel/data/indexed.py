@@ -25,10 +25,13 @@ def is_indexed(loader: object) -> bool:
 
 
 def is_replaceable(sampler: Any) -> bool:
+    """Whether it is torch's DistributedSampler, which one for a single replica can replace."""
     return isinstance(sampler, DistributedSampler) and type(sampler).__iter__ is DistributedSampler.__iter__
 
 
 class IndexedSource(Source):
+    """Reads a map-style DataLoader through a loader of its own, which is asked only for this process's batches."""
+
     def prepare(self) -> None:
         self._is_batched = self.loader.batch_sampler is not None
         self._sampler = _unsplit(self.loader.batch_sampler if self._is_batched else self.loader.sampler)
@@ -49,7 +52,7 @@ class IndexedSource(Source):
 
         def requests() -> Iterator[Any]:
             left = itertools.islice(self._draw(derive(seed, epoch, "order")), start.batches, None)
-            for batch in turns(left, self.comm, start.batches, fill=self.train):
+            for batch in turns(left, self.topology, start.batches, fill=self.train):
                 planned.append(batch)
                 if in_workers:
                     yield _SeedsOnArrival(load_seed + batch.number, batch.data)
@@ -120,10 +123,10 @@ def _seed_and_return(seed: int, keys: Any) -> Any:
 def _unsplit(sampler: Any) -> Any:
     """`sampler`, with any DistributedSampler in it replaced by one for a single replica."""
     if is_replaceable(sampler):
-        whole = copy.copy(sampler)
-        whole.num_replicas, whole.rank = 1, 0
-        whole.num_samples = whole.total_size = len(sampler.dataset)
-        return whole
+        unsplit = copy.copy(sampler)
+        unsplit.num_replicas, unsplit.rank = 1, 0
+        unsplit.num_samples = unsplit.total_size = len(sampler.dataset)
+        return unsplit
     if any(map(is_replaceable, samplers_of(sampler))):
         outer = copy.copy(sampler)
         outer.sampler = _unsplit(sampler.sampler)

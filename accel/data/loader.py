@@ -3,49 +3,58 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
-from accel.comm.communicator import Communicator, by_rank, differ
-from accel.data.batch_state import Batch, BatchState
+from torch import nn
+
+from accel.comm.communicator import Communicator
+from accel.data.batch_state import UNEQUAL_LOADERS, Batch, BatchState
 from accel.data.indexed import IndexedSource, is_indexed, is_replaceable
 from accel.data.position import Position
 from accel.data.source import ENDED, loader_samplers
 from accel.data.streams import StreamSource
-from accel.devices.base import Runtime
-from accel.errors import AccelError, warn
+from accel.devices.base import Device
+from accel.errors import AccelError, by_rank, differ, warn
 from accel.randomness import Randomness, derive
+from accel.replicas import broadcast_buffers
 from accel.tensors import join, map_tensors
 
+T = TypeVar("T")
+
 _EVALUATION = "a loop over a train=False loader"
-UNEQUAL_LOADERS = (
-    "Every process must build the same loader and set the same epoch; a sampler or stream with a random generator "
-    "of its own needs a fixed seed. If the loader splits the data by itself, pass sharded=True to set_up_loader."
-)
 
 
-def to_device(batch: Any, runtime: Runtime) -> Any:
+def to_device(batch: T, device: Device) -> T:
+    """`batch` in the same containers, with its tensors, and its other objects that have a `to`, on the device."""
+
     def move_object(leaf: Any) -> Any:
-        return leaf.to(runtime.device) if callable(getattr(leaf, "to", None)) else leaf
+        return leaf.to(device.torch_device) if callable(getattr(leaf, "to", None)) else leaf
 
-    return map_tensors(runtime.to_device, batch, None if runtime.device.type == "cpu" else move_object)
+    moved: T = map_tensors(device.to_device, batch, None if device.torch_device.type == "cpu" else move_object)
+    return moved
 
 
-class Loader:
-    """This process's share of a loader, on the device. Attributes not listed here are the wrapped loader's."""
+class Loader(Generic[T]):
+    """This process's share of a loader's batches, on the device. `Accelerator.set_up_loader` makes one.
+
+    Attributes that are not listed here are the wrapped loader's.
+    """
 
     def __init__(
         self,
-        loader: Iterable[Any],
+        loader: Iterable[T],
+        device: Device,
         comm: Communicator,
         batch_state: BatchState,
         randomness: Randomness,
+        models: Sequence[nn.Module],
         *,
         train: bool,
         drives: bool,
         sharded: bool | None,
         role: object,
-        before_evaluation: Callable[[str], None],
+        handles_signals: bool,
     ) -> None:
         if isinstance(loader, Loader):
             raise AccelError("This loader is already set up. Pass the original one, or use this one as it is.")
@@ -56,12 +65,13 @@ class Loader:
         if sharded is None and any(not (indexed and is_replaceable(sampler)) for sampler in splitting):
             sharded = True
         kind = IndexedSource if indexed and not sharded else StreamSource
-        self._source = kind(loader, comm, train=train, sharded=sharded)
+        self._source = kind(loader, comm, train=train, sharded=sharded, handles_signals=handles_signals)
         self._comm, self._batch_state, self._randomness = comm, batch_state, randomness
         self._train, self._drives = train, train and drives
-        self._before_evaluation = before_evaluation
+        self._device, self._topology = device, comm.topology
+        self._models = models  # all that are set up, now or later
         self._role = role
-        randomness.seed("set_up_loader()")
+        randomness.agree_on_seed("set_up_loader()")
         self._current: Batch | None = None
         self._pass: object = None
         self._resumed: Position | None = None  # where the latest pass began, if a load had chosen that
@@ -87,7 +97,14 @@ class Loader:
         return self._cursor.after.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the next loop's epoch, and so its shuffle."""
+        """Chooses the next loop's epoch, and so its shuffle.
+
+        The epoch advances by itself once every batch has been read. Call this if the script cuts epochs short, or
+        builds a loader for each.
+
+        Args:
+            epoch: Counted from 0. Naming the epoch that a `load` has resumed keeps the position within it.
+        """
         is_there = epoch == self.epoch and (self._cursor.resumes or not self._cursor.after.batches)
         if not is_there:
             self._cursor.move_to(Position(int(epoch)))
@@ -95,11 +112,15 @@ class Loader:
 
     @property
     def for_training(self) -> bool:
+        """The `train` that the loader was set up with."""
         return self._train
 
     @property
     def is_filler(self) -> bool:
-        """Whether the current batch only keeps this process in step, with a weight of zero."""
+        """Whether the current batch is a repeat with a weight of zero, which keeps this process in step with the rest.
+
+        Leave such a batch out of the script's own metrics.
+        """
         self._fillers_known = True
         return self._current is not None and self._current.is_filler
 
@@ -110,6 +131,11 @@ class Loader:
 
     @property
     def updates_per_epoch(self) -> int:
+        """How many updates an epoch has: the length for a schedule.
+
+        Raises:
+            TypeError: The loader is a stream of unknown length.
+        """
         return math.ceil(len(self) / (self._steps if self._drives else self._batch_state.accumulation_steps))
 
     def __len__(self) -> int:
@@ -119,28 +145,45 @@ class Loader:
             raise _NoLengthError("This loader is a stream of unknown length. Give its dataset a __len__.")
         if self._source.sharded:
             return total
-        return len(range(0 if self._train else self._comm.rank, total, self._comm.world_size))
+        return len(range(0 if self._train else self._topology.data_rank, total, self._topology.data_size))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._source.loader, name)
 
-    def __iter__(self) -> Iterator[Any]:
-        self._seed = derive(self._randomness.seed("set_up_loader()"), self._role)  # which a load may have changed
+    def __iter__(self) -> Iterator[T]:
+        """Starts a pass over this process's batches: the epoch's, or after a `load`, those that were left."""
+        self._seed = derive(
+            self._randomness.agree_on_seed("set_up_loader()"), self._role
+        )  # which a load may have changed
         start = self._start_pass()
         self._pass = this_pass = object()
         batches = iter(()) if start.done else self._on_device(self._source.batches(self._seed, start))
         return self._training(batches, start, this_pass) if self._train else self._evaluation(batches)
 
-    def gather(self, results: Sequence[Any]) -> Any:
-        """Joins one result per batch of the last loop, from all processes, in the loader's order."""
+    def gather(self, results: Sequence[object]) -> Any:
+        """Joins the results of the last evaluation loop from all processes. Every process must call it.
+
+        Args:
+            results: One for each batch that this process had: tensors, lists, or tuples or dicts of those.
+
+        Returns:
+            The results in the same structure, joined along their first axis in the loader's order.
+
+        Raises:
+            AccelError: The loader is for training, or there is not one result per batch.
+
+        Example:
+            >>> results = [(model(x).argmax(1), y) for x, y in val_loader]
+            >>> predicted, wanted = val_loader.gather(results)
+        """
         if self._train:
             raise AccelError("loader.gather() is for loaders set up with train=False. Use acc.gather() here.")
         if not isinstance(results, list | tuple) or len(results) != self._given:
             got = f"{len(results)}" if isinstance(results, list | tuple) else f"a {type(results).__name__}"
             raise AccelError(f"loader.gather() needs a list of one result per batch: {self._given} here, not {got}.")
-        shares = self._comm.all_gather_nested("loader.gather()", list(results))
+        shares = self._topology.per_data_rank(self._comm.all_gather_nested("loader.gather()", list(results)))
         gap = object()
         in_order = [part for turn in itertools.zip_longest(*shares, fillvalue=gap) for part in turn if part is not gap]
         return join(in_order) if in_order else []
@@ -178,14 +221,18 @@ class Loader:
                         "Pass drives=False to set_up_loader for the other."
                     )
                 batch_state.drive(self, self._steps, batch)
-                batch_state.orders[self._seed] = (epoch, batch.number - self._comm.rank, self._source.fingerprint)
+                batch_state.orders[self._seed] = (
+                    epoch,
+                    batch.number - self._topology.data_rank,
+                    self._source.fingerprint,
+                )
             else:  # processes may read a side loader at different paces
                 batch_state.orders.setdefault(self._seed + epoch, self._source.fingerprint)
                 batch_state.orders.pop(self._seed + epoch - 1, None)
             if self._drives or batch_state.driver is None:
                 self._randomness.seed_torch(body_seed + batch.number)
             self._current, self._given = batch, self._given + 1
-            dealt = batch.number - self._comm.rank + self._comm.world_size
+            dealt = batch.number - self._topology.data_rank + self._topology.data_size
             ended = batch.is_last or batch.stream_state is ENDED
             stream = self._source.end_state if ended else batch.stream_state
             cursor.before, cursor.after = cursor.after, Position(own_epoch, dealt, batch.is_last, stream, ended, epoch)
@@ -210,33 +257,29 @@ class Loader:
 
     def _finish_epoch(self) -> None:
         if self._drives:  # or draws between epochs would depend on which batch this process had last
-            self._randomness.seed_torch(derive(self._seed, self.epoch, "end", self._comm.rank))
+            self._randomness.seed_torch(derive(self._seed, self.epoch, "end", self._topology.data_rank))
         self._cursor.move_to(Position(self.epoch + 1, stream=self._source.end_state, stream_ended=True))
         self._current = None
 
     def _evaluation(self, batches: Iterator[Batch]) -> Iterator[Any]:
         first = list(itertools.islice(batches, 1))
-        if not self._comm.evaluations:
+        if not self._comm.open_evaluations:
             starts = self._comm.all_gather_object(_EVALUATION, (self._source.fingerprint, bool(first)))
             if differ([fingerprint for fingerprint, _ in starts]):
                 raise AccelError(f"The processes' loaders give different batches. {UNEQUAL_LOADERS}")
             if not any(has_batch for _, has_batch in starts):
                 raise self._empty()
-            self._before_evaluation(_EVALUATION)
-        self._comm.evaluations += 1
-        try:
+            broadcast_buffers(self._comm, _EVALUATION, self._models)
+        with self._comm.evaluating():
             for batch in itertools.chain(first, batches):
                 self._current, self._given = batch, self._given + 1
                 yield batch.data
-                self._comm.runtime.sync()
-        finally:
-            self._comm.evaluations -= 1
+                self._device.sync()
         self._cursor.move_to(Position(self.epoch + 1))
 
     def _on_device(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        runtime = self._comm.runtime
-        moved = (dataclasses.replace(batch, data=to_device(batch.data, runtime)) for batch in batches)
-        return _one_ahead(moved) if runtime.prefetches else moved
+        moved = (dataclasses.replace(batch, data=to_device(batch.data, self._device)) for batch in batches)
+        return _one_ahead(moved) if self._device.prefetches else moved
 
     def _empty(self) -> AccelError:
         loader = self._source.loader
@@ -266,4 +309,4 @@ def _one_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
 
 
 class _NoLengthError(AccelError, TypeError):
-    """A TypeError too, which is what list() and tqdm expect of something without a length."""
+    """A stream has no length. This is a TypeError too, as list() and tqdm expect."""

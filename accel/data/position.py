@@ -4,13 +4,15 @@ import dataclasses
 import itertools
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from accel.errors import AccelError, warn
 
 
 @dataclass(frozen=True)
 class Position:
+    """How far a loader has been read."""
+
     epoch: int
     batches: int = 0  # dealt so far in this epoch, over all processes
     done: bool = False  # every batch is dealt, but the loop has not ended
@@ -21,7 +23,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Shape:
-    """What a position depends on."""
+    """The facts about a loader that give its position a meaning."""
 
     length: int | None  # of the dataset, or else of the loader
     batch_size: int | None
@@ -67,7 +69,7 @@ class Cursor:
 
 
 class Cursors:
-    """Those of all loaders that are alive. A checkpoint's go to them by role, in the order of set-up."""
+    """The cursors of all loaders that are alive. A checkpoint's go to them by role, in the order of set-up."""
 
     def __init__(self) -> None:
         self._alive: weakref.WeakValueDictionary[int, Cursor] = weakref.WeakValueDictionary()
@@ -84,9 +86,11 @@ class Cursors:
         return cursor
 
     def positions(self, *, after: bool) -> dict[Cursor, Position]:
+        """Where each loader is, before or after its current batch."""
         return {cursor: cursor.after if after else cursor.before for cursor in self._alive.values()}
 
-    def state(self, positions: dict[Cursor, Position]) -> list[dict[str, Any]]:
+    def state_dict(self, positions: dict[Cursor, Position]) -> list[dict[str, Any]]:
+        """The training loaders at `positions`. One that was set up since those were taken is before its batch."""
         live = [
             {"role": cursor.role, "shape": vars(cursor.shape), "position": vars(positions.get(cursor, cursor.before))}
             for cursor in self._alive.values()
@@ -94,16 +98,23 @@ class Cursors:
         ]
         return [*live, *self._waiting]
 
-    def plan_restore(self, state: list[dict[str, Any]]) -> tuple[dict[Cursor, Position], list[dict[str, Any]]]:
-        """Changes nothing yet, since it may raise."""
+    def fit_state_dict(self, state: list[dict[str, Any]]) -> "FittedState":
+        """Matches saved positions to the loaders as they are now, or raises. It changes nothing."""
         waiting, moves = list(state), {}
         for cursor in self._alive.values():
             if saved := next((each for each in waiting if each["role"] == cursor.role), None):
                 waiting = [each for each in waiting if each is not saved]
                 moves[cursor] = cursor.fitted(saved)
-        return moves, waiting
+        return FittedState(moves, waiting)
 
-    def restore(self, moves: dict[Cursor, Position], waiting: list[dict[str, Any]]) -> None:
-        self._waiting = waiting
-        for cursor, position in moves.items():
+    def load_state_dict(self, state: "FittedState") -> None:
+        self._waiting = state.waiting
+        for cursor, position in state.moves.items():
             cursor.move_to(position, resumes=True)
+
+
+class FittedState(NamedTuple):
+    """Saved positions, matched to the loaders."""
+
+    moves: dict[Cursor, Position]
+    waiting: list[dict[str, Any]]  # for loaders that are not set up yet

@@ -13,9 +13,10 @@ from torch.utils.data import DataLoader
 
 from accel import signals
 from accel.comm.communicator import Communicator
+from accel.comm.topology import Topology
 from accel.data.batch_state import Batch
 from accel.data.position import Position, Shape
-from accel.patching.registry import MethodPatch
+from accel.patching import MethodPatch, patches
 from accel.randomness import seeded
 from accel.tensors import as_bytes, leaves
 
@@ -33,24 +34,27 @@ class Item(NamedTuple):
 class Source(ABC):
     """One process's share of a user's loader, still on the host."""
 
-    def __init__(self, loader: Any, comm: Communicator, *, train: bool, sharded: bool | None) -> None:
+    def __init__(
+        self, loader: Any, comm: Communicator, *, train: bool, sharded: bool | None, handles_signals: bool
+    ) -> None:
         self.loader = self._counted = loader
-        self.comm = comm
+        self.comm, self.topology = comm, comm.topology
         self.train = train
         self.sharded = sharded
         self.fingerprint: int | None = None  # of the epoch's first batches, where all processes should see the same
         self.end_state: Any = None  # a stream's own state_dict, after its last item
         has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
-        self._protects_workers = has_workers and comm.runtime.config.handle_signals and signals.CAN_PROTECT_WORKERS
+        self._protects_workers = has_workers and handles_signals and signals.CAN_PROTECT_WORKERS
         if self._protects_workers:
             loader.worker_init_fn = signals.SignalProofWorkerInit(loader.worker_init_fn)
         self.prepare()
         dataset = getattr(loader, "dataset", loader)
-        self._listeners = [_EpochListener.on(part) for part in [*loader_samplers(loader), *[dataset] * train]]
+        parts = [*loader_samplers(loader), dataset] if train else loader_samplers(loader)
+        self._epoch_patches = [_patch_set_epoch(part) for part in parts if _has_set_epoch(part)]
 
     @abstractmethod
     def prepare(self) -> None:
-        """Finishes the constructor's work."""
+        """Builds what this kind of source reads from. The constructor calls it."""
 
     def total(self) -> int | None:
         """The loader's batches in an epoch, if that is known."""
@@ -59,11 +63,11 @@ class Source(ABC):
     def shape(self) -> Shape:
         batching = getattr(self.loader, "batch_sampler", None)
         batch_size = getattr(self.loader, "batch_size", None) or getattr(batching, "batch_size", None)
-        shards = self.comm.world_size if self.sharded else None
+        shards = self.topology.data_size if self.sharded else None
         return Shape(_length(getattr(self.loader, "dataset", self.loader)), batch_size, shards)
 
     def restore(self, position: Position) -> None:
-        """Before the first pass after a load."""
+        """Puts a stream that has a state of its own at `position`, before the first pass after a load."""
         return
 
     def open(self, loader: Any, seed: int) -> Iterator[Any]:
@@ -73,27 +77,28 @@ class Source(ABC):
         return batches
 
     @abstractmethod
-    def batches(self, seed: int, start: Position) -> Iterator[Batch]: ...
+    def batches(self, seed: int, start: Position) -> Iterator[Batch]:
+        """This process's batches of one epoch, from `start` on."""
 
     def start_epoch(self, epoch: int) -> int:
         """Tells samplers and the dataset the epoch, unless the script has just told them one: that is then returned."""
-        listeners = [listener for listener in self._listeners if listener is not None]
-        told = [listener.told for listener in listeners]
-        epoch = next((number for number in told if number is not None), epoch)
-        for listener, number in zip(listeners, told, strict=True):
+        chosen = [patch.chosen_epoch for patch in self._epoch_patches]
+        epoch = next((number for number in chosen if number is not None), epoch)
+        for patch, number in zip(self._epoch_patches, chosen, strict=True):
             if number is None:
-                listener.original(epoch)
-        for listener in listeners:
-            listener.told = None
+                patch.original(epoch)
+        for patch in self._epoch_patches:
+            patch.chosen_epoch = None
         return epoch
 
     @staticmethod
     def count_samples(data: Any) -> int:
-        """For a batch that no sampler counted: the length of its first array."""
+        """The size of a batch that no sampler counted: the length of its first array."""
         arrays = (leaf for leaf in leaves(data) if isinstance(leaf, Tensor | numpy.ndarray) and leaf.ndim)
         return next(map(len, arrays), 1)
 
     def digest(self, data: Any) -> int | None:
+        """A checksum of `data`, to compare with the other processes'. None if there are none."""
         if self.comm.world_size == 1:
             return None
         checksum = 0
@@ -107,23 +112,24 @@ class Source(ABC):
         return checksum
 
 
-class _EpochListener(MethodPatch):
-    """Stands in for a `set_epoch`, to learn when the script calls it."""
+class _SetEpochPatch(MethodPatch):
+    """Notes the epoch that the script gives a sampler or a dataset itself."""
 
-    told: int | None = None
-
-    @classmethod
-    def on(cls, part: Any) -> "_EpochListener | None":
-        if not hasattr(part, "set_epoch") or not hasattr(part, "__dict__"):
-            return None
-        if not isinstance(part.set_epoch, cls):
-            vars(part)["set_epoch"] = cls(part.set_epoch)
-        listener: _EpochListener = part.set_epoch
-        return listener
+    method = "set_epoch"
+    chosen_epoch: int | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self.told = int(next(iter([*args, *kwargs.values()])))
+        self.chosen_epoch = int(next(iter([*args, *kwargs.values()])))
         return self.original(*args, **kwargs)
+
+
+def _has_set_epoch(part: object) -> bool:
+    return hasattr(part, "set_epoch") and hasattr(part, "__dict__")
+
+
+def _patch_set_epoch(part: Any) -> _SetEpochPatch:
+    """Loaders that share a sampler or a dataset share its patch."""
+    return part.set_epoch if isinstance(part.set_epoch, _SetEpochPatch) else patches.install(_SetEpochPatch(part))
 
 
 def _length(sized: Any) -> int | None:
@@ -150,17 +156,17 @@ def rebuild(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     return DataLoader(loader.dataset, **(options | changes))
 
 
-def turns(items: Iterator[Item], comm: Communicator, first_number: int, *, fill: bool) -> Iterator[Batch]:
+def turns(items: Iterator[Item], topology: Topology, first_number: int, *, fill: bool) -> Iterator[Batch]:
     """Deals the items in turn, looking one ahead to know the last turn. Yields this process's."""
     ahead = next(items, None)
-    number = first_number + comm.rank
+    number = first_number + topology.data_rank
     while ahead is not None:
         first, mine = ahead, None
-        for place, item in enumerate(itertools.chain([ahead], itertools.islice(items, comm.world_size - 1))):
-            mine = item if place == comm.rank else mine
+        for place, item in enumerate(itertools.chain([ahead], itertools.islice(items, topology.data_size - 1))):
+            mine = item if place == topology.data_rank else mine
         ahead = next(items, None)
         if mine is not None:
             yield Batch(mine.data, mine.samples, item.stream_state, number, is_last=ahead is None)
         elif fill:
             yield Batch(first.data, 0, None, number, is_last=True, is_filler=True)
-        number += comm.world_size
+        number += topology.data_size

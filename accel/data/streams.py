@@ -28,14 +28,14 @@ class StreamSource(Source):
             self._stream = rebuild(loader, collate_fn=_CountingCollate(loader.collate_fn), **batching)
 
     def batches(self, seed: int, start: Position) -> Iterator[Batch]:
-        seed = derive(seed, start.epoch, "stream", self.comm.rank if self.sharded else 0)
+        seed = derive(seed, start.epoch, "stream", self.topology.data_rank if self.sharded else 0)
         if not self.sharded:
             return turns(
-                self._read(seed, start.batches, self.comm.world_size), self.comm, start.batches, fill=self.train
+                self._read(seed, start.batches, self.topology.data_size), self.topology, start.batches, fill=self.train
             )
         has_ended = start.batches and start.stream_ended
-        items = iter(()) if has_ended else self._read(seed, start.batches // self.comm.world_size, 1)
-        numbers = itertools.count(start.batches + self.comm.rank, self.comm.world_size)
+        items = iter(()) if has_ended else self._read(seed, start.batches // self.topology.data_size, 1)
+        numbers = itertools.count(start.batches + self.topology.data_rank, self.topology.data_size)
         if self.train:
             return self._in_lockstep(items, numbers)
         return (Batch(*item, number) for item, number in zip(items, numbers, strict=False))
@@ -70,7 +70,7 @@ class StreamSource(Source):
             yield Item(data, samples, _state_of(keeper) if (number - seen) % per_turn == 0 else None)
 
     def _state_keeper(self) -> Any:
-        """A dataset's own state says nothing once workers read copies of it."""
+        """The loader or dataset that has the stream's own state. A dataset has none if workers read copies of it."""
         in_process = not getattr(self.loader, "num_workers", 0) and isinstance(self.loader, DataLoader)
         candidates = [self.loader, *([self.loader.dataset] if in_process and _is_stream(self.loader) else ())]
         return next(
@@ -78,12 +78,12 @@ class StreamSource(Source):
         )
 
     def _in_lockstep(self, items: Iterator[Item], numbers: Iterator[int]) -> Iterator[Batch]:
-        """Streams of unequal length: a process whose own has ended gets fillers until all have."""
+        """Evens out streams of unequal length: a process whose stream has ended gets fillers until all have."""
         item = next(items, None)
         have = self.comm.all_gather_object(_CALL, item is not None)
         filler = None
         if any(have) and not all(have):  # one with no batch at all borrows its filler
-            filler = self.comm.broadcast(item and item.data, have.index(True), _CALL)
+            filler = self.comm.broadcast(_CALL, item and item.data, have.index(True))
         while any(have):
             ahead = None if item is None else next(items, None)
             have = self.comm.all_gather_object(_CALL, ahead is not None)

@@ -1,142 +1,137 @@
-"""The seam between the core and a backend: the device primitives that the core is written against."""
+"""The primitives that accel needs of a device. As they stand here, they are the CPU's."""
 
-from abc import ABC, abstractmethod
+import math
+import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
+from accel import torch_private
+from accel.comm.process_group import ProcessGroupTransport
 from accel.comm.topology import Topology
-from accel.config import Config
-from accel.tensors import Scalar, read_scalars
-
-if TYPE_CHECKING:
-    from accel.comm.communicator import Communicator
-    from accel.strategies.engine import Engine
+from accel.comm.transport import Transport
+from accel.tensors import Scalar
 
 
-class Runtime(ABC):
-    """One process's device and its links to the others. The defaults suit a device that runs ops as they come."""
+class Device:
+    """Where one process's tensors live: the CPU, unless a subclass overrides what its device does differently."""
 
-    device: torch.device
-    is_sharded = False  # whether each process holds only a part of the weights
-    fused_updates = True  # whether torch's fused optimizers run here
+    torch_device = torch.device("cpu")
+    dist_backend = "gloo"  # the torch.distributed backend that carries its tensors
+    fused_updates = True  # whether torch's fused optimizers run on it
     matmul_rounding = 0.0  # how far `accel check` lets fp32 matmuls stray, if they are not really fp32
-    usual_half = "fp16"  # what an Apex opt_level comes nearest to
+    half_precision = "fp16"  # what an Apex opt_level comes nearest to
     prefetches = False  # whether each batch should leave for the device one step early
+    compiles_every_step = False  # if so, torch.compile would add nothing
     replays_graphs = False  # whether a compiled backward writes its gradients to memory that the next forward reuses
     has_exact_batch_norm = True  # whether its own BatchNorm keeps the running statistics that the CPU's does
 
-    def __init__(self, config: Config, ranks: Topology) -> None:
-        self.config = config
-        self.ranks = ranks
-
-    @abstractmethod
-    def close(self) -> None:
-        """Ends whatever the constructor started."""
+    def connect(self, topology: Topology, timeout: float) -> Transport:
+        """Joins the other processes, on a transport that can carry this device's tensors."""
+        return ProcessGroupTransport(topology, self.dist_backend, timeout)
 
     def describe(self) -> list[str]:
-        """What is really in use, for the start line."""
-        return [f"device {self.device}"]
+        """Phrases for the start line."""
+        return [f"device {self.torch_device}"]
 
-    @abstractmethod
     def peak_memory(self) -> int | None:
-        """The most bytes that this process has had in use on its device, if the device says."""
+        """The most bytes that this process has had in use on the device, or None if the device does not say."""
+        if sys.platform == "win32" or self.torch_device.type != "cpu":
+            return None
+        import resource
 
-    # Placing
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def resolve_precision(self, precision: str) -> str:
         """What `precision` means on this device: never `mixed`."""
         return "bf16" if precision == "mixed" else precision
 
+    # Placing tensors
+
     def place(self, model: nn.Module) -> None:
-        """Moves the model to the device. Its parameters must stay the objects that they are."""
-        model.to(self.device)
+        """Moves a model to the device. Its parameters must stay the objects that they are."""
+        model.to(self.torch_device)
 
     def place_parameter(self, parameter: Tensor) -> None:
-        """Likewise moves a parameter that may belong to no model."""
-        if parameter.device != self.device:
-            parameter.data = parameter.data.to(self.device)
+        """Moves one parameter to the device, in place. It may belong to no model."""
+        if parameter.device != self.torch_device:
+            parameter.data = parameter.data.to(self.torch_device)
 
     def to_device(self, tensor: Tensor) -> Tensor:
-        """Moves one tensor of a batch."""
-        return tensor.to(self.device)
+        """Returns one tensor of a batch on the device."""
+        return tensor.to(self.torch_device)
 
-    def compile(self, forward: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
-        compiled: Callable[..., Any] = torch.compile(forward, **options)
-        return compiled
-
-    def recompute(self, forward: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        """Runs `forward` now without keeping its activations, and again, with the same draws, during backward."""
-        return checkpoint(forward, *args, use_reentrant=False)
-
-    @abstractmethod
-    def engine(self, comm: "Communicator", models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> "Engine":
-        """What runs backward, the reduction and the step for one group."""
-
-    # Sharding
-
-    def shard(self, comm: "Communicator", models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:  # noqa: B027
-        """Once the processes have the same weights: leaves each with its part, in the models and the optimizers."""
-
-    def is_shard(self, value: object) -> bool:
-        """Whether `value` is a tensor that has the whole's shape, and only this process's part of its numbers."""
-        return False
-
-    def full_tensor(self, call: str, tensor: Tensor) -> Tensor:
-        """A shard's whole, for which every process must ask. Any other tensor is whole as it is."""
-        return tensor
-
-    def shard_tensor(self, whole: Tensor) -> Tensor:
-        """This process's shard, in memory of its own."""
-        return whole
-
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        """Its `state_dict`, shards and all."""
-        return optimizer.state_dict()
-
-    # Scalars
+    # Computing
 
     def scalar(self, value: Scalar) -> Scalar:
         """`value` in the form that is cheapest to compute with, without waiting for the device."""
         return value.item() if isinstance(value, Tensor) and value.is_cpu else value
 
+    def as_tensor(self, value: Scalar) -> Tensor:
+        """`value` as a 0-d tensor on the device, without waiting for the device."""
+        value = self.scalar(value)
+        return value if isinstance(value, Tensor) else torch.scalar_tensor(value, device=self.torch_device)
+
     def read(self, values: Sequence[Scalar]) -> list[float]:
-        """The values as numbers, waiting for the device at most once."""
+        """Returns the values as numbers, waiting for the device at most once."""
         return read_scalars(values)
 
-    def sync(self) -> None:  # noqa: B027
-        """Called as each micro-batch ends. A device that records ops runs them now."""
+    def norm(self, tensors: Sequence[Tensor]) -> Scalar:
+        """The 2-norm over all of these real, dense tensors: a number on the CPU, else a tensor on the device."""
+        if all(tensor.is_cpu for tensor in tensors):
+            return math.sqrt(sum(map(_sum_of_squares, tensors)))
+        dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+        norm: Tensor = torch.linalg.vector_norm(torch.stack(list(torch_private.norms(list(tensors), dtype))))
+        return norm
 
-    # Randomness
+    def sync(self) -> None:
+        """Runs the ops that the device has only recorded so far. It is called as each micro-batch ends."""
 
-    def seed_device(self, seed: int) -> None:  # noqa: B027
-        """Seeds the device's generator, if it has one apart from the CPU's."""
-
-    def rng_state(self) -> Any:
-        """That generator's state, as a tensor or a number."""
-        return None
-
-    def set_rng_state(self, state: Any) -> None:  # noqa: B027
-        """Takes what `rng_state` gave on a device of this type."""
-
-    # Collectives, called only with several processes. None may wait longer than its timeout.
-
-    @abstractmethod
-    def exchange(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        """Every process's message, in rank order. `call` names the caller in errors."""
-
-    @abstractmethod
-    def all_sum(self, call: str, tensors: Sequence[Tensor]) -> None:
-        """Sums dense tensors over the processes, in place."""
-
-    @abstractmethod
-    def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
-        """Overwrites dense tensors with those of rank `source`."""
+    def checkpoint(self, forward: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """Runs `forward` now without keeping its activations, and again, with the same draws, during backward."""
+        return checkpoint(forward, *args, use_reentrant=False)
 
     def synced_batch_norm(self, *arguments: Any) -> Tensor | None:
-        """The device's own kernel for `F.batch_norm` over all processes, if it has one."""
+        """Runs the device's own kernel for `F.batch_norm` over all processes. Returns None if it has none."""
         return None
+
+    # Its random generator, if it has one apart from the CPU's
+
+    def seed(self, seed: int) -> None:
+        """Seeds the device's generator."""
+
+    def rng_state(self) -> Tensor | int | None:
+        """The state of the device's generator."""
+        return None
+
+    def set_rng_state(self, state: Any) -> None:
+        """Sets the device's generator to a state that `rng_state` gave on a device of this type."""
+
+
+def read_scalars(values: Sequence[Scalar]) -> list[float]:
+    """Returns the values as numbers, waiting for their device at most once."""
+    return unpack_scalars(values, pack_scalars(values))
+
+
+def pack_scalars(values: Sequence[Scalar]) -> Tensor | None:
+    """Those of `values` that are tensors, as one tensor, or None if there are none."""
+    tensors = [value.float() for value in values if isinstance(value, Tensor)]
+    return torch.stack(tensors) if tensors else None
+
+
+def unpack_scalars(values: Sequence[Scalar], packed: Tensor | None) -> list[float]:
+    """Returns `values` as numbers, reading those that are tensors from what `pack_scalars` made of them."""
+    numbers = iter([] if packed is None else packed.cpu().tolist())
+    return [next(numbers) if isinstance(value, Tensor) else value for value in values]
+
+
+def _sum_of_squares(tensor: Tensor) -> float:
+    flat = tensor.flatten()
+    if flat.element_size() < 4:
+        flat = flat.float()
+    square = torch.dot(flat, flat).item()  # several times faster than the CPU's norm kernel
+    # Squares overflow long before the numbers themselves do.
+    return square if square != math.inf else torch.dot(flat.double(), flat.double()).item()

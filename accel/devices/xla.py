@@ -14,47 +14,38 @@ import torch_xla.debug.metrics as metrics
 import torch_xla.distributed.spmd as spmd
 import torch_xla.runtime as xr
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from accel import torch_private
-from accel.comm import xla as replicas
-from accel.comm.communicator import Communicator
-from accel.comm.gloo import GlooTransport
-from accel.comm.rendezvous import find_store, new_session
 from accel.comm.topology import Topology
+from accel.comm.transport import SingleProcessTransport, Transport
+from accel.comm.xla import XLATransport
 from accel.config import Config
-from accel.devices.base import Runtime
+from accel.devices.base import Device, pack_scalars, unpack_scalars
 from accel.errors import AccelError, BackendUnavailableError, ConfigError, warn
-from accel.strategies.engine import BackwardPass, Engine
-from accel.strategies.optimizer_step import OptimizerStep
-from accel.tensors import Scalar, leaves, map_tensors, read_scalars
+from accel.tensors import Scalar, leaves, map_tensors
 
 _WATCHED_SYNCS = 24
 
 
-class XLARuntime(Runtime):
+class XLADevice(Device):
+    """One XLA device, or for a lone process all of its host's devices, under SPMD."""
+
     fused_updates = False
     has_exact_batch_norm = False  # its running variance is the biased one
     prefetches = True
-    usual_half = "bf16"
+    compiles_every_step = True
+    half_precision = "bf16"
 
-    def __init__(self, config: Config, ranks: Topology) -> None:
-        super().__init__(config, self.join(ranks))
-        self._mesh = _mesh() if self.ranks.world_size == 1 else None
-        self.device = torch_xla.device()
+    def __init__(self, config: Config, topology: Topology) -> None:
+        self._mesh = _spmd_mesh() if topology.world_size == 1 else None
+        self.torch_device = torch_xla.device()
         torch_private.offer_generator("xla", xm.get_rng_state, xm.set_rng_state)
         self.matmul_rounding = 1e-2 if xr.device_type() == "TPU" else 0.0  # they run in bf16 by default
+        self._syncs_by_itself = config.xla_barrier
         self._compile_counts: deque[int] | None = deque(maxlen=_WATCHED_SYNCS + 1)
-        if self.ranks.world_size > 1:  # messages go over gloo: XLA's own collectives have no timeout
-            session = new_session(find_store(self.ranks, config.timeout), self.ranks, config.timeout)
-            self.link = GlooTransport(session, self.ranks, config.timeout)
 
-    def join(self, ranks: Topology) -> Topology:
-        return replicas.join(ranks)
-
-    def close(self) -> None:
-        if self.ranks.world_size > 1:
-            self.link.close()
+    def connect(self, topology: Topology, timeout: float) -> Transport:
+        return XLATransport(topology, timeout) if topology.world_size > 1 else SingleProcessTransport()
 
     def describe(self) -> list[str]:
         layout = "one per process" if self._mesh is None else f"SPMD over {self._mesh.size()}"
@@ -62,7 +53,7 @@ class XLARuntime(Runtime):
 
     def peak_memory(self) -> int | None:
         try:
-            return int(xm.get_memory_info(self.device)["peak_bytes_used"])
+            return int(xm.get_memory_info(self.torch_device)["peak_bytes_used"])
         except (RuntimeError, KeyError):  # CPU devices do not say, nor does SPMD's virtual one
             return None
 
@@ -73,27 +64,24 @@ class XLARuntime(Runtime):
 
     def place(self, model: nn.Module) -> None:
         with _parameters_stay_themselves():
-            model.to(self.device)
+            model.to(self.torch_device)
 
     def place_parameter(self, parameter: Tensor) -> None:
-        if parameter.device != self.device:
-            moved = parameter.detach().to(self.device).requires_grad_(parameter.requires_grad)
+        if parameter.device != self.torch_device:
+            moved = parameter.detach().to(self.torch_device).requires_grad_(parameter.requires_grad)
             is_parameter = isinstance(parameter, nn.Parameter)
             torch.utils.swap_tensors(parameter, nn.Parameter(moved, moved.requires_grad) if is_parameter else moved)
 
     def to_device(self, tensor: Tensor) -> Tensor:
         if not tensor.is_cpu or tensor.requires_grad:
-            return tensor.to(self.device)
+            return tensor.to(self.torch_device)
         sharding = None
         if self._mesh is not None and tensor.ndim and tensor.numel():
             sharding = spmd.ShardingSpec(self._mesh, ("batch", *[None] * (tensor.ndim - 1)))
-        moved: Tensor = xm.send_cpu_data_to_device(tensor.as_subclass(Tensor), self.device, sharding)[0]
+        moved: Tensor = xm.send_cpu_data_to_device(tensor.as_subclass(Tensor), self.torch_device, sharding)[0]
         return moved
 
-    def compile(self, forward: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
-        return forward  # every step is compiled here as it is
-
-    def recompute(self, forward: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    def checkpoint(self, forward: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         runs = itertools.count()
 
         def run(*args: Any) -> Any:
@@ -102,46 +90,34 @@ class XLARuntime(Runtime):
                 xm.optimization_barrier_([each for each in leaves(args) if getattr(each, "is_xla", False)])
             return forward(*args)
 
-        return super().recompute(run, args)
-
-    def engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
-        return _XLAEngine(comm, models, optimizers)
+        return super().checkpoint(run, args)
 
     def scalar(self, value: Scalar) -> Scalar:
-        """As data: a number, or a 0-d tensor of 0 or 1, would become a constant of the graph."""
+        """`value` as data on the device. A number, or a 0-d tensor of 0 or 1, would be a constant of the graph."""
         if isinstance(value, Tensor) and not value.is_cpu:
             return value
-        return torch.tensor([float(value)]).to(self.device)[0]
+        return torch.tensor([float(value)]).to(self.torch_device)[0]
 
     def read(self, values: Sequence[Scalar]) -> list[float]:
-        return read_scalars(values, torch_xla.sync)  # or the graph would run for this read, and again for the sync
+        packed = pack_scalars(values)
+        if packed is not None:
+            torch_xla.sync()  # or the graph would run for this read, and again for the sync
+        return unpack_scalars(values, packed)
 
     def sync(self) -> None:
-        if self.config.xla_barrier:
+        if self._syncs_by_itself:
             torch_xla.sync()
         self._watch_compiles()
 
-    def seed_device(self, seed: int) -> None:
+    def seed(self, seed: int) -> None:
         torch_xla.manual_seed(seed % 2**63)
 
-    def rng_state(self) -> Any:
-        return xm.get_rng_state()
+    def rng_state(self) -> int:
+        state: int = xm.get_rng_state()
+        return state
 
     def set_rng_state(self, state: Any) -> None:
         xm.set_rng_state(state)
-
-    def exchange(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        return self.link.exchange(call, message, timeout)
-
-    def all_sum(self, call: str, tensors: Sequence[Tensor]) -> None:
-        self.link.all_sum(call, [tensor for tensor in tensors if tensor.is_cpu])
-        replicas.all_sum([tensor for tensor in tensors if not tensor.is_cpu])
-
-    def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
-        self.link.broadcast(call, [tensor for tensor in tensors if tensor.is_cpu], source)
-        if on_device := [tensor for tensor in tensors if not tensor.is_cpu]:
-            replicas.broadcast(on_device, is_source=self.ranks.rank == source)
-            torch_xla.sync()  # now: a replica that later ran alone would wait in this sum for good
 
     def _watch_compiles(self) -> None:
         counts = self._compile_counts
@@ -157,37 +133,8 @@ class XLARuntime(Runtime):
             )
 
 
-class _XLAEngine(Engine):
-    def backward(self, loss: Tensor, how: BackwardPass) -> None:
-        try:
-            super().backward(loss, how)
-        except RuntimeError as error:
-            if "device_ready_queues_" not in str(error):
-                raise
-            raise AccelError(
-                "This process ran a backward pass before torch_xla was loaded, so autograd has no thread for XLA. "
-                "Call get_accelerator() before the first one; in a notebook, restart the kernel."
-            ) from None
-
-    def optimizer_step(self, optimizer: Optimizer) -> OptimizerStep:
-        own_step = optimizer.step
-
-        def step_unfused() -> None:
-            """A script that asks for fused=True, for its GPU, must run here too."""
-            fused = [group for group in optimizer.param_groups if group.get("fused")]
-            try:
-                for group in fused:
-                    group["fused"] = False
-                own_step()
-            finally:
-                for group in fused:
-                    group["fused"] = True
-
-        return OptimizerStep(optimizer, step_unfused, self.runtime.device, may_fuse=False)
-
-
-def _mesh() -> Any:
-    """A lone process splits each batch over all of its devices."""
+def _spmd_mesh() -> Any:
+    """The mesh over which a lone process splits each batch, or None if it has one device."""
     count = xr.addressable_runtime_device_count()
     if xr.global_runtime_device_count() != count:
         raise BackendUnavailableError(
@@ -203,7 +150,7 @@ def _mesh() -> Any:
 
 @contextmanager
 def _parameters_stay_themselves() -> Iterator[None]:
-    """Otherwise a move makes new parameters, which unties weights and orphans an earlier optimizer."""
+    """Keeps a move from making new parameters, which would untie weights and orphan an earlier optimizer."""
     before = torch.__future__.get_swap_module_params_on_conversion()
     torch.__future__.set_swap_module_params_on_conversion(True)
     try:

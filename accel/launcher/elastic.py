@@ -75,7 +75,7 @@ def run_job(folder: Path, nproc: int, job: Mapping[str, Any], options: Sequence[
 
 
 def available_cores() -> int:
-    """Those that this process may run on, less what a container's quota withholds."""
+    """The cores that this process may run on, less what a container's quota withholds."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -85,7 +85,7 @@ def available_cores() -> int:
 
 
 def _loopback_store(port: int) -> dist.TCPStore:
-    """The agent shares this server. Its own would listen on every interface, at a port that might be taken by then."""
+    """Starts a store on loopback for the agent to share. Its own would listen on every interface."""
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except (OSError, OverflowError) as error:
@@ -102,7 +102,7 @@ def _loopback_interface() -> str:
 
 @contextmanager
 def _process_left_as_found(threads: str) -> Iterator[None]:
-    """The agent takes over signals, variables and the log, which a notebook must get back."""
+    """Restores the signals, variables and logs that the agent takes over, which a notebook must get back."""
     variables = {name: os.environ.get(name) for name in ("OMP_NUM_THREADS", "TORCHELASTIC_SIGNALS_TO_HANDLE")}
     handlers = {number: signal.getsignal(number) for number in _SIGNALS}
     logs = [logging.getLogger(name) for name in logging.root.manager.loggerDict if "distributed.elastic" in name]

@@ -17,10 +17,23 @@ from accel.launcher.elastic import JobSignalledError, run_job
 T = TypeVar("T")
 
 
-def launch(fn: Callable[..., T], *args: Any, nproc: int = 1) -> list[T]:
-    """Runs `fn(*args)` on `nproc` new processes of this host, and returns their results in rank order.
+def launch(fn: Callable[..., T], *args: object, nproc: int = 1) -> list[T]:
+    """Runs a function on several new processes of this host, from a program or a notebook.
 
-    If one fails, the others are stopped, and the error holds its traceback.
+    Args:
+        fn: Calls `get_accelerator` and trains. It is sent by value, with the globals that it uses.
+        *args: Its arguments, the same for every process.
+        nproc: The number of processes.
+
+    Returns:
+        What `fn` returned on each process, in rank order.
+
+    Raises:
+        AccelError: `fn` or an argument cannot be sent, or a process failed. The others are then stopped, and the
+            message holds the first traceback.
+
+    Example:
+        >>> weights = accel.launch(train, 0.01, nproc=2)[0]
     """
     if not callable(fn):
         raise AccelError(f"launch() takes a function, not a {type(fn).__name__}. For a script, use `accel run`.")
@@ -49,7 +62,7 @@ def _with_backends(backends: dict[str, Any], fn: Callable[..., T], args: tuple[A
 
 
 def _pickle_by_value(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
-    """The call, and then what it took along from a notebook or script, for the worker's own `__main__`."""
+    """Pickles the call, and then what it took along from a notebook or script, for the worker's own `__main__`."""
     import cloudpickle
 
     from_main: dict[str, Any] = {}

@@ -62,7 +62,7 @@ def _run(job: dict[str, Any], folder: Path) -> None:
 
 
 def _report(error: Exception, folder: Path, job: dict[str, Any]) -> None:
-    """Only the first process to fail reports: the others' errors are its echoes."""
+    """Reports the error if this is the first process to fail. The others' errors only follow from that one."""
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>", runpy.__file__):
         frames = frames.tb_next
@@ -77,7 +77,7 @@ def _report(error: Exception, folder: Path, job: dict[str, Any]) -> None:
 
 
 def _end_with_launcher(launcher: int, folder: Path) -> None:
-    """The launcher cannot clean up after its own SIGKILL. Each worker leads a group, which its loader's are in."""
+    """Ends this process and its children once the launcher is gone, which cannot do so after its own SIGKILL."""
     while os.getppid() == launcher:
         time.sleep(0.25)
     shutil.rmtree(folder, ignore_errors=True)

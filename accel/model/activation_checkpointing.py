@@ -8,17 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from accel import torch_private
-from accel.devices.base import Runtime
+from accel.devices.base import Device
 from accel.errors import warn
 from accel.model.blocks import find_blocks
-from accel.patching.registry import MethodPatch
+from accel.patching import MethodPatch, patches
 from accel.randomness import host_state, set_host_state
 
 _Values = dict[tuple[nn.Module, str], Any]  # attributes and buffers
 _SUPPORT_FLAGS = ("supports_activation_checkpointing", "supports_gradient_checkpointing")
 
 
-def checkpoint_blocks(models: Sequence[nn.Module], runtime: Runtime) -> None:
+def checkpoint_blocks(models: Sequence[nn.Module], device: Device, class_names: Sequence[str]) -> None:
+    """Turns activation checkpointing on for the models' blocks: those of `class_names`, or else those that repeat."""
     # transformers' blocks write to a cache, which only the model's own switch turns off.
     modules: list[Any] = [module for model in models for module in model.modules()]
     switches = {module: _own_switch(module) for module in modules}
@@ -26,12 +27,12 @@ def checkpoint_blocks(models: Sequence[nn.Module], runtime: Runtime) -> None:
     for owner in owners:
         switches[owner]({"use_reentrant": False})
     taken = {module for owner in owners for module in owner.modules()}
-    found = (each for model in models for each in find_blocks(model, runtime.config.fsdp_blocks))
+    found = (each for model in models for each in find_blocks(model, class_names))
     # A single layer keeps only its input as it is.
     blocks = [block for block in dict.fromkeys(found) if next(block.children(), None) is not None]
     for block in blocks:
         if taken.isdisjoint(block.modules()):
-            block.forward = _Recomputed(block, runtime)
+            patches.install(_CheckpointPatch(block, device))
     if models and not (blocks or owners):
         warn(
             f"activation_checkpointing finds no repeated blocks in {type(models[0]).__name__}, so it saves no memory "
@@ -47,23 +48,25 @@ def _own_switch(module: nn.Module) -> Any:
     )
 
 
-class _Recomputed(MethodPatch):
-    def __init__(self, block: nn.Module, runtime: Runtime) -> None:
-        super().__init__(block.forward)
-        self._block, self._runtime = block, runtime
+class _CheckpointPatch(MethodPatch):
+    method = "forward"
+
+    def __init__(self, block: nn.Module, device: Device) -> None:
+        super().__init__(block)
+        self._device = device
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.original(*args, **kwargs)
         # A compiler takes writes to buffers out of what it recomputes.
-        run = self.original if torch.compiler.is_compiling() else _Repeatable(self._block, self.original)
+        run = self.original if torch.compiler.is_compiling() else _Repeatable(self.owner, self.original)
         # By position, since torch tells the device, and so which generator to wind back, from those alone.
         count, names = len(args), list(kwargs)
 
         def by_position(*values: Any) -> Any:
             return run(*values[:count], **dict(zip(names, values[count:], strict=True)))
 
-        return self._runtime.recompute(by_position, (*args, *kwargs.values()))
+        return self._device.checkpoint(by_position, (*args, *kwargs.values()))
 
 
 class _Repeatable:
@@ -116,22 +119,22 @@ class _Repeatable:
         pairs = zip(self._block.parameters(), self._trained, strict=True)
         switched = [parameter for parameter, was_trained in pairs if parameter.requires_grad != was_trained]
         try:
-            _switch(switched)
-            _put(earlier)
+            _toggle_requires_grad(switched)
+            _set_attributes(earlier)
             set_host_state(self._draws)
             named = {name: containers.get(name, value) for name, value in kwargs.items()}
             return self._forward(*(containers.get(place, value) for place, value in enumerate(args)), **named)
         finally:
-            _switch(switched)
-            _put({place: value for place, value in own.items() if getattr(*place, None) is not value})
+            _toggle_requires_grad(switched)
+            _set_attributes({place: value for place, value in own.items() if getattr(*place, None) is not value})
             set_host_state(draws)
 
 
-def _switch(parameters: Sequence[Tensor]) -> None:
+def _toggle_requires_grad(parameters: Sequence[Tensor]) -> None:
     for parameter in parameters:
         parameter.requires_grad_(not parameter.requires_grad)
 
 
-def _put(values: _Values) -> None:
+def _set_attributes(values: _Values) -> None:
     for place, value in values.items():
         setattr(*place, value)

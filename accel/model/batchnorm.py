@@ -12,30 +12,41 @@ from torch.overrides import TorchFunctionMode
 
 from accel import torch_private
 from accel.comm.communicator import Communicator
-from accel.data import BatchState
-from accel.patching.registry import MethodPatch
+from accel.data.batch_state import BatchState
+from accel.devices.base import Device
+from accel.patching import MethodPatch, patches
 
 _CALL = "sync_batchnorm"
+# By their keys, since an operator takes only numbers and tensors.
+_COMMUNICATORS: "weakref.WeakValueDictionary[int, Communicator]" = weakref.WeakValueDictionary()
 
 
-def patch_batch_norms(model: nn.Module, comm: Communicator, batch_state: BatchState) -> None:
+def patch_batch_norms(
+    model: nn.Module, device: Device, comm: Communicator, batch_state: BatchState, *, sync_all: bool
+) -> None:
+    """Patches the layers that are to be synced, and on a device whose own BatchNorm is not exact, all."""
     for layer in model.modules():
         if isinstance(layer, torch_private.BatchNorm):
-            synced = comm.runtime.config.sync_batchnorm or isinstance(layer, nn.SyncBatchNorm)
-            if synced or not comm.runtime.has_exact_batch_norm:
-                vars(layer)["forward"] = _Forward(layer, comm, batch_state, synced)
+            is_synced = sync_all or isinstance(layer, nn.SyncBatchNorm)
+            if is_synced or not device.has_exact_batch_norm:
+                patches.install(_BatchNormPatch(layer, device, comm, batch_state, is_synced))
 
 
 def has_synced_norms(model: nn.Module) -> bool:
-    return any(isinstance(layer.forward, _Forward) and layer.forward.synced for layer in model.modules())
+    return any(isinstance(layer.forward, _BatchNormPatch) and layer.forward.is_synced for layer in model.modules())
 
 
-class _Forward(MethodPatch):
-    def __init__(self, layer: nn.Module, comm: Communicator, batch_state: BatchState, synced: bool) -> None:
-        super().__init__(layer.forward)
-        self._layer, self._comm, self._batch_state, self.synced = layer, comm, batch_state, synced
-        if synced and comm.world_size > 1:
-            _define_all_sum()
+class _BatchNormPatch(MethodPatch):
+    method = "forward"
+
+    def __init__(
+        self, layer: nn.Module, device: Device, comm: Communicator, batch_state: BatchState, is_synced: bool
+    ) -> None:
+        super().__init__(layer)
+        self._device, self._comm, self._batch_state, self.is_synced = device, comm, batch_state, is_synced
+        self._has_others = is_synced and comm.topology.data_size > 1
+        if self._has_others:
+            _define_all_reduce()
             _COMMUNICATORS[comm.key] = comm
         self._run = self.original
         if type(layer).forward is nn.SyncBatchNorm.forward:  # it refuses the CPU, and waits for others under no_grad
@@ -43,21 +54,22 @@ class _Forward(MethodPatch):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         comm, batch = self._comm, self._batch_state.batch
-        together = self.synced and comm.world_size > 1 and not comm.closed and torch_private.backward_may_follow()
-        if not self._layer.training or (comm.runtime.has_exact_batch_norm and not together):
+        syncs = self._has_others and not comm.is_closed and torch_private.backward_may_follow()
+        if not self.owner.training or (self._device.has_exact_batch_norm and not syncs):
             return self._run(*args, **kwargs)
-        if together:
-            comm.check(_CALL)
-        with _Redirect(comm if together else None, is_filler=together and batch is not None and batch.is_filler):
+        if syncs:
+            comm.check_usable(_CALL)
+        is_filler = syncs and batch is not None and batch.is_filler
+        with _OwnBatchNorm(self._device, comm if syncs else None, is_filler=is_filler):
             return self._run(*args, **kwargs)
 
 
-class _Redirect(TorchFunctionMode):
+class _OwnBatchNorm(TorchFunctionMode):
     """Replaces only `F.batch_norm`, so that a subclass's own forward stays in force."""
 
-    def __init__(self, comm: Communicator | None, *, is_filler: bool) -> None:
+    def __init__(self, device: Device, comm: Communicator | None, *, is_filler: bool) -> None:
         super().__init__()
-        self._comm = comm
+        self._device, self._comm = device, comm
         self._is_filler = is_filler  # its gradients are dropped, so it must stay out of the others' statistics
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -76,9 +88,7 @@ class _Redirect(TorchFunctionMode):
     ) -> Tensor:
         if self._comm is not None:
             counted = input[:0] if self._is_filler else input
-            output = self._comm.runtime.synced_batch_norm(
-                counted, weight, bias, running_mean, running_var, eps, momentum
-            )
+            output = self._device.synced_batch_norm(counted, weight, bias, running_mean, running_var, eps, momentum)
             if output is not None:  # a filler's backward must still pass through the kernel's collective
                 return input * 0 + output.sum() if self._is_filler else output
         values = input.to(torch.promote_types(input.dtype, torch.float32))
@@ -93,37 +103,32 @@ class _Redirect(TorchFunctionMode):
         return (output if bias is None else output + bias.view(per_channel)).to(input.dtype)
 
     def _statistics(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Pooled from each process's own mean and variance, which loses less than summing squares."""
+        """The count, mean and variance, pooled from each process's own, which loses less than summing squares."""
         axes = [0, *range(2, values.ndim)]
         size = values.numel() // values.shape[1]
         variance, mean = torch.var_mean(values, axes, correction=0) if size else (values.sum(axes),) * 2
         table = torch.stack([torch.full_like(mean, 0 if self._is_filler else size), mean, variance])[None]
         if self._comm is not None:
-            rank, count = self._comm.rank, self._comm.world_size
-            table = torch.ops.accel.all_sum(F.pad(table, (0, 0, 0, 0, rank, count - rank - 1)), self._comm.key)
+            rank, count = self._comm.topology.data_rank, self._comm.topology.data_size
+            table = torch.ops.accel.all_reduce(F.pad(table, (0, 0, 0, 0, rank, count - rank - 1)), self._comm.key)
         sizes, means, variances = table.unbind(1)
         shares = sizes / sizes.sum(0)
         pooled_mean = (shares * means).sum(0)
         return sizes.sum(0), pooled_mean, (shares * (variances + (means - pooled_mean) ** 2)).sum(0)
 
 
-_COMMUNICATORS: "weakref.WeakValueDictionary[int, Communicator]" = (
-    weakref.WeakValueDictionary()
-)  # an operator takes only a number
-
-
 @functools.cache
-def _define_all_sum() -> None:
-    """As an operator, so that `torch.compile` keeps it inside the graph."""
+def _define_all_reduce() -> None:
+    """Defines the sum over processes as an operator, which `torch.compile` keeps inside its graph."""
 
-    @torch.library.custom_op("accel::all_sum", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-    def all_sum(tensor: Tensor, comm: int) -> Tensor:
+    @torch.library.custom_op("accel::all_reduce", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+    def all_reduce(tensor: Tensor, comm: int) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
-        _COMMUNICATORS[comm].runtime.all_sum(_CALL, [total])
+        _COMMUNICATORS[comm].transport.all_reduce(_CALL, [total])
         return total
 
-    all_sum.register_fake(lambda tensor, comm: tensor.new_empty(tensor.shape))
-    all_sum.register_autograd(
-        lambda ctx, gradient: (all_sum(gradient, ctx.comm), None),
+    all_reduce.register_fake(lambda tensor, comm: tensor.new_empty(tensor.shape))
+    all_reduce.register_autograd(
+        lambda ctx, gradient: (all_reduce(gradient, ctx.comm), None),
         setup_context=lambda ctx, inputs, output: setattr(ctx, "comm", inputs[1]),
     )

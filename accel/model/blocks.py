@@ -7,7 +7,7 @@ from torch import nn
 
 
 def has_forward(module: nn.Module) -> bool:
-    """False for a ModuleDict, say: its children are called."""
+    """Whether the module can be called. A ModuleDict cannot, say: its children are."""
     return getattr(module.forward, "__func__", None) is not nn.Module.forward
 
 
@@ -26,5 +26,5 @@ def _repeated(module: nn.Module) -> Iterator[nn.Module]:
     counts = Counter(type(child) for child in module.children())
     for child in module.children():
         repeats = is_container and counts[type(child)] > 1 and has_forward(child)
-        # A norm alone is too small to be worth it.
+        # A normalisation layer alone is too small to be a block.
         yield from [child] if repeats and any(each.ndim > 1 for each in child.parameters()) else _repeated(child)

@@ -6,37 +6,39 @@ import torch
 from torch import nn
 
 from accel import torch_private
-from accel.config import Config
-from accel.data import BatchState
-from accel.devices.base import Runtime
+from accel.data.batch_state import BatchState, Forward
 from accel.model.blocks import has_forward
 from accel.model.precision import Precision
-from accel.patching.registry import MethodPatch
+from accel.patching import MethodPatch, patches
 
 
-def patch_forward(model: nn.Module, runtime: Runtime, precision: Precision, batch_state: BatchState) -> None:
-    if not has_forward(model):
-        for child in model.children():
-            patch_forward(child, runtime, precision, batch_state)
+def patch_forward(model: nn.Module, precision: Precision, batch_state: BatchState, compile: object) -> None:
+    """Patches the model, or if it is only a container, its children. `compile` is the config key's value."""
+    if has_forward(model):
+        patches.install(_ForwardPatch(model, precision, batch_state, compile))
     else:
-        model.forward = _Forward(model, runtime, precision, batch_state)
+        for child in model.children():
+            patch_forward(child, precision, batch_state, compile)
 
 
-def options_to_compile(module: nn.Module, config: Config) -> dict[str, Any] | None:
-    """None if the config does not ask for it, or the script has compiled the module itself."""
-    if not config.compile or torch_private.is_compiled(module):
-        return None
-    return config.compile if isinstance(config.compile, dict) else {}
+def compiled(forward: Any, module: nn.Module, compile: object) -> Any:
+    """`forward` compiled as the `compile` key asks, unless the script has compiled its module itself."""
+    if not compile or torch_private.is_compiled(module):
+        return forward
+    return torch.compile(forward, **(compile if isinstance(compile, dict) else {}))
 
 
-class _Forward(MethodPatch):
-    def __init__(self, model: nn.Module, runtime: Runtime, precision: Precision, batch_state: BatchState) -> None:
-        super().__init__(model.forward)
-        self._model, self._precision, self._batch_state = model, precision, batch_state
-        options = options_to_compile(model, runtime.config)
-        self._run = self.original if options is None else runtime.compile(self.original, options)
+class _ForwardPatch(MethodPatch):
+    method = "forward"
+
+    def __init__(self, model: nn.Module, precision: Precision, batch_state: BatchState, compile: object) -> None:
+        super().__init__(model)
+        self._precision, self._batch_state = precision, batch_state
+        self._run = compiled(self.original, model, compile)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._model.training and torch.is_grad_enabled():
-            self._batch_state.forward_pending = True
+        if self.owner.training and torch.is_grad_enabled():
+            self._batch_state.forward = Forward.AWAITING_BACKWARD
+        if self._precision.dtype is None:
+            return self._run(*args, **kwargs)
         return self._precision.run(self._run, args, kwargs)

@@ -1,4 +1,4 @@
-"""What each precision means, and fp16's loss scale."""
+"""What each precision does to a model's weights and forward."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -8,27 +8,30 @@ import torch
 from torch import Tensor, nn
 
 from accel.config import Config
-from accel.devices.base import Runtime
+from accel.devices.base import Device
 from accel.tensors import leaves, map_tensors
 
 NEAREST_TO_OPT_LEVEL = {"O0": "fp32", "O1": "fp16", "O2": "fp16", "O3": "fp16-true"}
 
 
-def choose_precision(runtime: Runtime) -> str:
-    config = runtime.config
+def choose_precision(config: Config, device: Device) -> str:
+    """The precision that `precision` and `opt_level` come to on this device."""
     if config.opt_level and "precision" not in config.model_fields_set:
-        return runtime.resolve_precision(NEAREST_TO_OPT_LEVEL[config.opt_level].replace("fp16", runtime.usual_half))
-    return runtime.resolve_precision(config.precision)
+        return device.resolve_precision(NEAREST_TO_OPT_LEVEL[config.opt_level].replace("fp16", device.half_precision))
+    return device.resolve_precision(config.precision)
 
 
 class Precision:
+    """One precision, by torch's autocast or by casting the weights. `dtype` is None in fp32."""
+
     def __init__(self, name: str, device: torch.device) -> None:
         self.name = name
-        self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(name[:4])  # fp32 leaves types alone
+        self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(name[:4])
         self.casts_weights = name.endswith("-true")
         self._device_type = device.type
 
     def prepare(self, model: nn.Module) -> None:
+        """Casts a model's weights, if this precision does."""
         if self.casts_weights:  # model.to(dtype) would make complex buffers real
             model.half() if self.dtype == torch.float16 else model.bfloat16()
 
@@ -36,8 +39,7 @@ class Precision:
         return nullcontext() if self.dtype is None else torch.autocast(self._device_type, self.dtype)
 
     def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.dtype is None:
-            return forward(*args, **kwargs)
+        """Runs a forward in this 16-bit precision, and returns its output in fp32."""
         if self.casts_weights:
             lowered = {name: self._lower(value) for name, value in kwargs.items()}
             return map_tensors(_to_fp32, forward(*map(self._lower, args), **lowered))
@@ -47,7 +49,7 @@ class Precision:
         return map_tensors(_to_fp32, output)
 
     def _lower(self, argument: Any) -> Any:
-        """A container with nothing to cast is not copied, as the forward may fill it: a cache, say."""
+        """Casts one argument. A container with nothing to cast is not copied, as the forward may fill it."""
         if not any(isinstance(leaf, Tensor) and self._is_wide(leaf) for leaf in leaves(argument)):
             return argument
         return map_tensors(lambda tensor: tensor.to(self.dtype) if self._is_wide(tensor) else tensor, argument)
@@ -58,7 +60,7 @@ class Precision:
 
 @contextmanager
 def _without_attention_fast_path() -> Iterator[None]:
-    """That of nn.TransformerEncoder steps aside only for CUDA's autocast, and fails under any other."""
+    """Turns off nn.TransformerEncoder's fast path, which fails under any autocast but CUDA's."""
     was_enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
@@ -69,39 +71,3 @@ def _without_attention_fast_path() -> Iterator[None]:
 
 def _to_fp32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
-
-
-class LossScale:
-    """Keeps fp16 gradients in range: halves on an overflow, and doubles after a run of updates without one."""
-
-    def __init__(self, config: Config, precision: Precision) -> None:
-        self._config = config
-        needed = precision.dtype == torch.float16
-        self.is_dynamic = needed and config.loss_scale == "dynamic"
-        self.value = 1.0
-        self.good_updates = 0
-        if needed:
-            self.value = self._bounded(2.0**16) if config.loss_scale == "dynamic" else config.loss_scale
-
-    @property
-    def can_shrink(self) -> bool:
-        return self.is_dynamic and self.value > self._config.min_loss_scale
-
-    def update(self, finite: bool) -> None:
-        if not self.is_dynamic:
-            return
-        self.good_updates = self.good_updates + 1 if finite else 0
-        if not finite:
-            self.value = self._bounded(self.value / 2)
-        elif self.good_updates >= self._config.loss_scale_growth_interval:
-            self.value, self.good_updates = self._bounded(self.value * 2), 0
-
-    def state(self) -> dict[str, Any]:
-        return {"value": self.value if self.is_dynamic else None, "good_updates": self.good_updates}
-
-    def restore(self, value: float | None, good_updates: int) -> None:
-        if self.is_dynamic and value is not None:
-            self.value, self.good_updates = self._bounded(value), good_updates
-
-    def _bounded(self, value: float) -> float:
-        return min(max(value, self._config.min_loss_scale), self._config.max_loss_scale)

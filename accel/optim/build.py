@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from accel.config.model import plain_key
-from accel.config.sources import as_mapping
+from accel.config.sources import SettingsObject, as_mapping
 from accel.config.values import as_number, suggest
 from accel.errors import ConfigError
 from accel.optim.decay import decouple_weight_decay
@@ -31,8 +31,26 @@ _OPTIMIZERS = {
 _OWN_KEYS = ("name", "weight_decay", "exempt", "freeze", "decouple")
 
 
-def build_optimizer(model: nn.Module, cfg: object = None, **overrides: Any) -> Optimizer:
-    """`name` is AdamW, SGD, LAMB, one of Apex's fused optimizers, or an import path; see docs/optim.md for the rest."""
+def build_optimizer(model: nn.Module, cfg: SettingsObject | str | None = None, **overrides: object) -> Optimizer:
+    """Builds an optimizer from a config, with biases and normalisation layers exempt from weight decay.
+
+    Args:
+        model: The model whose parameters it trains.
+        cfg: The `optimizer` section, a config that has one, or just a name. `name` is AdamW (the default), SGD, LAMB,
+            one of Apex's fused optimizers, or an import path. `weight_decay` and `exempt` are as in `param_groups`,
+            `freeze` as in `freeze`, and `decouple: true` applies `decouple_weight_decay`. Other keys go to the
+            optimizer.
+        **overrides: Keys that override those of `cfg`.
+
+    Returns:
+        A plain PyTorch optimizer.
+
+    Raises:
+        ConfigError: The name or a key is unknown, a value is invalid, or a pattern matches no parameter.
+
+    Example:
+        >>> optimizer = build_optimizer(model, {"name": "AdamW", "lr": 3e-4, "weight_decay": 0.1})
+    """
     options, siblings = _read(cfg, overrides, "optimizer")
     optimizer_class = _find(str(options.get("name", "AdamW")))
     options = _checked(options, siblings, optimizer_class, _OWN_KEYS, "optimizer")
@@ -44,14 +62,30 @@ def build_optimizer(model: nn.Module, cfg: object = None, **overrides: Any) -> O
     weight_decay = own.get("weight_decay", default if isinstance(default, int | float) else 0.0)
     if not isinstance(weight_decay, int | float) or not weight_decay >= 0:
         raise ConfigError(f"weight_decay: {weight_decay!r} is not valid: it must be a number, 0 or more.")
-    groups = param_groups(model, weight_decay, own.get("exempt", ("bias", "norm")))
-    optimizer = _construct(lambda: optimizer_class(groups, **options), "optimizer")
+    by_decay = param_groups(model, weight_decay, own.get("exempt", ("bias", "norm")))
+    optimizer = _construct(lambda: optimizer_class(by_decay, **options), "optimizer")
     freeze(model, own.get("freeze", ()))
     return decouple_weight_decay(optimizer) if own.get("decouple") else optimizer
 
 
-def build_scheduler(optimizer: Optimizer, cfg: object = None, **overrides: Any) -> LambdaLR:
-    """The keys are `warmup_schedule`'s arguments, with `name` for its `decay`."""
+def build_scheduler(optimizer: Optimizer, cfg: SettingsObject | str | None = None, **overrides: object) -> LambdaLR:
+    """Builds a warm-up and decay schedule from a config.
+
+    Args:
+        optimizer: The optimizer whose rates it sets.
+        cfg: The `scheduler` section, a config that has one, or just a name. The keys are `warmup_schedule`'s
+            arguments, with `name` for its `decay`.
+        **overrides: Keys that override those of `cfg`. `total_steps` must be in one of the two.
+
+    Returns:
+        A scheduler to step once per update.
+
+    Raises:
+        ConfigError: `total_steps` is missing, a name or key is unknown, or a value is invalid.
+
+    Example:
+        >>> scheduler = build_scheduler(optimizer, "cosine", warmup=0.05, total_steps=10 * loader.updates_per_epoch)
+    """
     options = _checked(*_read(cfg, overrides, "scheduler"), warmup_schedule, ["name"], "scheduler")
     if "total_steps" not in options:
         raise ConfigError("The scheduler needs total_steps: pass total_steps=epochs * loader.updates_per_epoch.")
@@ -60,7 +94,7 @@ def build_scheduler(optimizer: Optimizer, cfg: object = None, **overrides: Any) 
 
 
 def _read(cfg: object, overrides: dict[str, Any], section: str) -> tuple[dict[str, Any], Mapping[Any, Any]]:
-    """`cfg` is the section, a config that has it, or just a name.
+    """Returns the options in `cfg`, which is the section, a config that has it, or just a name.
 
     Where the section is only a name, as among a script's arguments, the settings beside it are returned too.
     """
@@ -78,7 +112,7 @@ def _read(cfg: object, overrides: dict[str, Any], section: str) -> tuple[dict[st
 
 
 def _plain(value: Any) -> Any:
-    """YAML reads 1e-4 as text, and has lists where torch wants tuples."""
+    """A value as torch wants it. YAML reads 1e-4 as text, and has lists in place of tuples."""
     if isinstance(value, str):
         with suppress(ValueError):
             return as_number(value)

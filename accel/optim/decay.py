@@ -13,18 +13,31 @@ AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 def decouple_weight_decay(optimizer: AnyOptimizer) -> AnyOptimizer:
     """Makes each step multiply the weights by 1 - lr * weight_decay, in place of the optimizer's own use of that key.
 
-    Only parameters that have a gradient decay. The groups keep their `weight_decay`, so saved state stays plain.
+    That is what AdamW does, for any optimizer. Only parameters that have a gradient decay.
+
+    Args:
+        optimizer: One with a `weight_decay` in some parameter group. Those keep it, so its saved state stays plain.
+
+    Returns:
+        The same optimizer. A copy or pickle of it is not decoupled.
+
+    Raises:
+        ConfigError: No parameter group has a `weight_decay`.
     """
-    if not any("weight_decay" in group for group in optimizer.param_groups):
+    if not any("weight_decay" in param_group for param_group in optimizer.param_groups):
         raise ConfigError("No parameter group has a weight_decay. Build the optimizer from param_groups(model, 0.1).")
     hidden: list[tuple[dict[str, Any], float]] = []
 
     def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if hidden:  # a subclass's step is calling its parent's
             return None
-        hidden.extend((group, group["weight_decay"]) for group in optimizer.param_groups if group.get("weight_decay"))
-        for group, _ in hidden:
-            group["weight_decay"] = 0.0
+        hidden.extend(
+            (param_group, param_group["weight_decay"])
+            for param_group in optimizer.param_groups
+            if param_group.get("weight_decay")
+        )
+        for param_group, _ in hidden:
+            param_group["weight_decay"] = 0.0
         pending, closure = list(hidden), next(iter(args[1:]), kwargs.get("closure"))
         if closure is None:
             return _decay(optimizer, pending)
@@ -38,8 +51,8 @@ def decouple_weight_decay(optimizer: AnyOptimizer) -> AnyOptimizer:
 
     def restore(*_: Any) -> None:
         while hidden:
-            group, weight_decay = hidden.pop()
-            group["weight_decay"] = weight_decay
+            param_group, weight_decay = hidden.pop()
+            param_group["weight_decay"] = weight_decay
 
     optimizer.register_step_pre_hook(before_step)
     optimizer.register_step_post_hook(restore)
@@ -49,10 +62,10 @@ def decouple_weight_decay(optimizer: AnyOptimizer) -> AnyOptimizer:
 
 @torch.no_grad()
 def _decay(optimizer: Optimizer, pending: list[tuple[dict[str, Any], float]]) -> None:
-    """Empties `pending`, since a closure may run several times in one step."""
+    """Decays the parameter groups in `pending`, and empties it, since a closure may run several times in one step."""
     skipped = getattr(optimizer, "found_inf", None)  # how a GradScaler tells a fused optimizer to skip
     while pending:
-        group, weight_decay = pending.pop()
-        for parameter in group["params"]:
+        param_group, weight_decay = pending.pop()
+        for parameter in param_group["params"]:
             if parameter.grad is not None and parameter.requires_grad:
-                parameter.mul_(1 - group["lr"] * weight_decay * (1 if skipped is None else skipped == 0))
+                parameter.mul_(1 - param_group["lr"] * weight_decay * (1 if skipped is None else skipped == 0))

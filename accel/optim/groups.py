@@ -22,10 +22,24 @@ _KINDS: dict[str, Callable[[nn.Module, str], bool]] = {
 def param_groups(
     model: nn.Module, weight_decay: float, exempt: str | Iterable[str] = ("bias", "norm")
 ) -> list[dict[str, Any]]:
-    """The model's parameters in two groups, with and without weight decay. An empty one is left out.
+    """Splits a model's parameters into those with weight decay and those without, for an optimizer.
 
-    `exempt` holds the kinds "bias", "norm" and "embedding", and name patterns such as "*.pos_embed".
-    A tied parameter is exempt if any of its uses is.
+    Frozen parameters are listed too, so that they train once they are unfrozen.
+
+    Args:
+        model: Any module.
+        weight_decay: That of the first parameter group. The second has none.
+        exempt: The kinds `bias`, `norm` and `embedding`, and name patterns such as `*.pos_embed`. A tied parameter is
+            exempt if any of its uses is.
+
+    Returns:
+        The two parameter groups, less one that would be empty.
+
+    Raises:
+        ConfigError: A pattern matches no parameter.
+
+    Example:
+        >>> optimizer = torch.optim.AdamW(param_groups(model, 0.1, exempt=["bias", "norm", "embedding"]))
     """
     spared: set[Tensor] = set()
     for rule in _listed(exempt):
@@ -39,7 +53,19 @@ def param_groups(
 
 
 def freeze(model: nn.Module, patterns: str | Iterable[str]) -> list[str]:
-    """Stops training the parameters that match, and returns their names."""
+    """Stops training some of a model's parameters.
+
+    Args:
+        model: Any module.
+        patterns: Shell-style patterns, each for the whole name of a parameter or of a module that holds it, such as
+            `encoder` or `*.attn.bias`.
+
+    Returns:
+        The names of the parameters that it froze.
+
+    Raises:
+        ConfigError: A pattern matches no parameter. Nothing is frozen then.
+    """
     matched = {name: each for pattern in _listed(patterns) for name, each in _matching(model, pattern).items()}
     for parameter in matched.values():
         parameter.requires_grad_(False)
@@ -47,7 +73,7 @@ def freeze(model: nn.Module, patterns: str | Iterable[str]) -> list[str]:
 
 
 def _matching(model: nn.Module, pattern: str, other_choices: Iterable[str] = ()) -> dict[str, Tensor]:
-    """A shell-style pattern matches a parameter's whole name, or that of a module that holds it."""
+    """The parameters whose whole name, or that of a module that holds them, matches a shell-style pattern."""
     named = {path: parameter for path, _, _, parameter in _uses(model)}
     matched = {
         path: parameter
@@ -68,5 +94,5 @@ def _uses(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
 
 
 def _listed(patterns: str | Iterable[str]) -> list[str]:
-    """YAML reads the name of a Sequential's layer as a number."""
+    """The patterns as a list of text. YAML reads the name of a Sequential's layer as a number."""
     return [str(patterns)] if isinstance(patterns, str | int) else [str(pattern) for pattern in patterns]

@@ -11,7 +11,21 @@ from accel.errors import AccelError, ConfigError
 
 
 class LAMB(Optimizer):
-    """Adam's direction plus weight decay, scaled for each tensor to `lr` times that tensor's own norm."""
+    """An optimizer for large batches: Adam's direction plus weight decay, scaled to each tensor's own norm.
+
+    It does not clip: use the config's `clip_grad_norm`.
+
+    Args:
+        params: Parameters or parameter groups, as for any optimizer.
+        lr: Each step moves a tensor by this share of its norm.
+        betas: The decay rates of the gradient's mean and of its square.
+        eps: Is added to the root of that square.
+        weight_decay: This times the weights is added to the direction.
+        bias_correction: Whether to correct both means for having started at zero, as Adam does.
+
+    Raises:
+        ConfigError: A number is negative, or a beta is 1 or more.
+    """
 
     def __init__(
         self,
@@ -27,27 +41,38 @@ class LAMB(Optimizer):
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"bias_correction": bias_correction})
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        """Updates every parameter that has a gradient.
+
+        Args:
+            closure: Computes the loss and its gradients first, if it is given.
+
+        Returns:
+            What `closure` returned, or None.
+
+        Raises:
+            AccelError: A gradient is sparse.
+        """
         loss = None if closure is None else closure()
         with torch.no_grad():
-            for group in self.param_groups:
-                for parameter in group["params"]:
+            for param_group in self.param_groups:
+                for parameter in param_group["params"]:
                     if parameter.grad is not None:
-                        self._update(parameter, parameter.grad, group)
+                        self._update(parameter, parameter.grad, param_group)
         return loss
 
-    def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+    def _update(self, parameter: Tensor, gradient: Tensor, param_group: dict[str, Any]) -> None:
         if gradient.is_sparse:
             raise AccelError("LAMB needs dense gradients. Build the embedding with sparse=False.")
-        state, (first, second) = self.state[parameter], group["betas"]
+        state, (first, second) = self.state[parameter], param_group["betas"]
         if not state:
             state.update(step=0, exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
         state["step"] += 1
         mean = state["exp_avg"].lerp_(gradient, 1 - first)
         square = state["exp_avg_sq"].mul_(second).addcmul_(gradient, gradient, value=1 - second)
-        if group["bias_correction"]:
+        if param_group["bias_correction"]:
             mean, square = mean / (1 - first ** state["step"]), square / (1 - second ** state["step"])
-        direction = (mean / (square.sqrt() + group["eps"])).add_(parameter, alpha=group["weight_decay"])
+        direction = (mean / (square.sqrt() + param_group["eps"])).add_(parameter, alpha=param_group["weight_decay"])
         own_norm, direction_norm = torch.linalg.vector_norm(parameter), torch.linalg.vector_norm(direction)
         trust = torch.where((own_norm > 0) & (direction_norm > 0), own_norm / direction_norm, 1)
-        parameter.sub_(direction.mul_(trust * group["lr"]))
+        parameter.sub_(direction.mul_(trust * param_group["lr"]))

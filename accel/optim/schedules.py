@@ -19,9 +19,21 @@ def warmup_schedule(
     floor: float = 0.0,
     power: float = 2.0,
 ) -> LambdaLR:
-    """Linear warm-up to each group's own rate, then "cosine", "linear" or "polynomial" decay to `floor` times it.
+    """Makes a schedule of linear warm-up to each parameter group's own rate, and then decay.
 
-    `warmup` is a number of updates, or if below 1 a share of `total_steps`. After those the rate stays at the floor.
+    Args:
+        optimizer: The optimizer whose rates it sets.
+        total_steps: The updates of the whole run. After those the rate stays at the floor.
+        decay: `cosine`, `linear` or `polynomial`.
+        warmup: A number of updates, or if below 1 a share of `total_steps`.
+        floor: The share of the peak rate at which the decay ends.
+        power: The exponent of `polynomial`.
+
+    Returns:
+        A scheduler to step once per update.
+
+    Raises:
+        ConfigError: The decay is unknown, or a number is out of range.
     """
     shapes: dict[str, Callable[[float], float]] = {
         "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,

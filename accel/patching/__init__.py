@@ -1,1 +1,19 @@
-"""Methods that accel replaces on a user's objects."""
+"""The methods that accel replaces on a user's objects. `patches` installs, suspends and undoes every one.
+
+| method                                      | its patch is in                     | it lasts          |
+|---------------------------------------------|-------------------------------------|-------------------|
+| a model's `forward`                         | `model/forward`                     | for good          |
+| a BatchNorm layer's `forward`               | `model/batchnorm`                   | for good          |
+| a block's `forward`                         | `model/activation_checkpointing`    | for good          |
+| a sharded module's `forward`                | `strategies/fsdp/forward`           | for good          |
+| a sharded module's `__reduce_ex__`          | `strategies/fsdp/state_hooks`       | for good          |
+| a sharded optimizer's `state_dict`          | `strategies/fsdp/state_hooks`       | for good          |
+| an optimizer's `step`, `zero_grad`          | `update/optimizer_patches`          | until `close()`   |
+| an optimizer's `add_param_group`            | `update/optimizer_patches`          | until `close()`   |
+| a scheduler's `step`, `state_dict`          | `patching/schedulers`               | until `close()`   |
+| a sampler's or dataset's `set_epoch`        | `data/source`                       | for good          |
+"""
+
+from accel.patching.registry import MethodPatch, patches
+
+__all__ = ["MethodPatch", "patches"]

@@ -3,23 +3,118 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, TypeVar
 
 
 class MethodPatch:
-    """Stands in for the method `original`. A deep copy or pickle of its owner gets the original back."""
+    """Stands in for the method named `method` of `owner`, once installed. A subclass defines `__call__`.
 
-    def __init__(self, original: Callable[..., Any]) -> None:
-        if isinstance(original, type(self)):  # an earlier accelerator's
-            original = original.original
-        self.original: Callable[..., Any] = original
-        functools.update_wrapper(self, self.original, updated=())
-        self.__signature__ = inspect.signature(self.original)  # transformers' `generate` goes by it
-        self.__code__ = getattr(self.original, "__code__", None)  # and torch.export by this
+    A deep copy or pickle of the owner gets `original` back. A patch that may be suspended or undone calls `original`
+    while `is_active` is false, since the script may have wrapped it.
+    """
+
+    method: ClassVar[str]
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        self.is_active = True
+        self.original: Callable[..., Any] = getattr(owner, self.method)
+        self.was_on_instance = self.method in vars(owner)
+        if isinstance(earlier := self.original, type(self)):  # another accelerator's, which this one replaces
+            self.original, self.was_on_instance = earlier.original, earlier.was_on_instance
+        self.imitate_original()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.itemgetter(0), ((self.original,),)
+
+    def imitate_original(self) -> None:
+        """Takes on the original's name, docstring and signature."""
+        functools.update_wrapper(self, self.original, updated=())
+        self.__signature__ = inspect.signature(self.original)  # transformers' `generate` goes by it
+        self.__code__ = getattr(self.original, "__code__", None)  # and torch.export by this
+
+    def attributes(self) -> dict[str, Any]:
+        """What installing the patch sets on its owner."""
+        return {self.method: self}
+
+    def is_outermost(self) -> bool:
+        """Whether a call of the owner's method comes straight to this patch."""
+        current = vars(self.owner).get(self.method)
+        return current is self or getattr(current, "__func__", None) is self
+
+
+Patch = TypeVar("Patch", bound=MethodPatch)
+
+
+class PatchRegistry:
+    """Knows the latest patch of each method of each object, and keeps none of them alive."""
+
+    def __init__(self) -> None:
+        # By id, as an owner may be unhashable. A patch holds its owner, so the id is not reused meanwhile.
+        self._latest: weakref.WeakValueDictionary[tuple[int, str], MethodPatch] = weakref.WeakValueDictionary()
+
+    def install(self, patch: Patch) -> Patch:
+        """Puts `patch` in place of its method, and returns it."""
+        vars(patch.owner).update(patch.attributes())
+        self._latest[id(patch.owner), patch.method] = patch
+        return patch
+
+    def find(self, owner: object, kind: type[Patch]) -> Patch | None:
+        """The patch of this kind that is in force on `owner`, even if the script has wrapped it."""
+        patch = self._latest.get((id(owner), kind.method))
+        return patch if isinstance(patch, kind) else None
+
+    def undo(self, patch: MethodPatch) -> None:
+        """Gives the owner its own method back. Where the script has wrapped the patch, it passes calls on instead."""
+        patch.is_active = False
+        if self.find(patch.owner, type(patch)) is patch:
+            del self._latest[id(patch.owner), patch.method]
+        if patch.is_outermost():
+            _put_original_back(patch)
+
+    @contextmanager
+    def suspended(self, owners: Iterable[object], *methods: str) -> Iterator[None]:
+        """Inside the block, these methods of these objects are their originals in all but name."""
+        found = self._patches_of(owners, methods)
+        for patch in found:
+            patch.is_active = False
+        try:
+            yield
+        finally:
+            for patch in found:
+                patch.is_active = True
+
+    @contextmanager
+    def uninstalled(self, owners: Iterable[object], *methods: str) -> Iterator[None]:
+        """Lets another library wrap these methods inside the block. accel's patches then go on top of its wrappers."""
+        found = [patch for patch in self._patches_of(owners, methods) if patch.is_outermost()]
+        for patch in found:
+            _put_original_back(patch)
+        try:
+            yield
+        finally:
+            for patch in found:
+                patch.original = getattr(patch.owner, patch.method)
+                patch.was_on_instance = patch.method in vars(patch.owner)
+                self.install(patch)
+
+    def _patches_of(self, owners: Iterable[object], methods: Iterable[str]) -> list[MethodPatch]:
+        found = [self._latest.get((id(owner), method)) for owner in owners for method in methods]
+        return [patch for patch in found if patch is not None and patch.is_active]
+
+
+def _put_original_back(patch: MethodPatch) -> None:
+    if patch.was_on_instance:
+        vars(patch.owner)[patch.method] = patch.original
+    else:
+        del vars(patch.owner)[patch.method]
+
+
+# One for the process, since patches outlive their accelerator, and the next must find them.
+patches = PatchRegistry()

@@ -12,9 +12,22 @@ if TYPE_CHECKING:
 
 
 class Checkpoint(Hook):
-    """Saves every `every` updates or `minutes` (with neither, each epoch), and at the end, keeping the last `keep`.
+    """Saves as training goes and at its end, and resumes from the newest checkpoint when `fit` starts.
 
-    `best` names a metric of the history, such as "val_loss", whose best run is kept as the snapshot "best".
+    With neither `every` nor `minutes`, it saves after each epoch.
+
+    Args:
+        directory: Where the run's checkpoints go.
+        every: Saves every so many updates.
+        minutes: Saves when this long has passed since the last save, by rank 0's clock.
+        keep: How many of the newest numbered checkpoints stay. None keeps all.
+        best: A metric of the history, such as `val_loss`. The run at its best is kept as the snapshot `best`.
+        mode: Whether that metric is best at its `min` or its `max`.
+        initial: Also keeps the snapshot `initial`, from before the first update.
+        blocking: With False, saves are written in the background, apart from the last.
+
+    Raises:
+        AccelError: A number is not above 0, or the mode is unknown.
     """
 
     priority = 90
@@ -47,11 +60,11 @@ class Checkpoint(Hook):
         self._last_look, self._next_look = runner.updates, runner.updates + 1
 
     def on_update_end(self, runner: "Runner") -> None:
-        if self._has_new_best or (self._every and runner.updates % self._every == 0) or self._is_time(runner):
+        if self._has_new_best or (self._every and runner.updates % self._every == 0) or self._poll_clock(runner):
             self._save(runner)
 
     def on_record(self, runner: "Runner", record: dict[str, float]) -> None:
-        if self._best is not None and self._best.is_beaten_by(record):
+        if self._best is not None and self._best.update(record):
             runner.save(self._directory, name="best", blocking=self._blocking)
             self._has_new_best = True
 
@@ -74,8 +87,8 @@ class Checkpoint(Hook):
         runner.save(self._directory, keep=self._keep, blocking=self._blocking)
         self._saved_place, self._saved_at, self._has_new_best = _place(runner), time.monotonic(), False
 
-    def _is_time(self, runner: "Runner") -> bool:
-        """Rank 0's clock decides. To save a collective at every update, it also says when to ask again."""
+    def _poll_clock(self, runner: "Runner") -> bool:
+        """Asks rank 0 whether it is time to save. To spare most updates that collective, it says when to ask again."""
         if self._minutes is None or runner.updates < self._next_look:
             return False
         now = time.monotonic()

@@ -16,7 +16,15 @@ if TYPE_CHECKING:
 
 
 class EMA(Hook):
-    """Keeps an exponential moving average of the weights in fp32, as `model`. With `evaluate`, evaluation uses it."""
+    """Keeps an exponential moving average of the weights, in fp32. Checkpoints hold it too.
+
+    Args:
+        decay: The share of the average that each update keeps, from 0 to 1.
+        evaluate: Whether evaluation uses the average in place of the model.
+
+    Raises:
+        AccelError: `decay` is out of range.
+    """
 
     priority = 10
 
@@ -24,10 +32,15 @@ class EMA(Hook):
         if not 0 <= decay <= 1:
             raise AccelError(f"EMA got decay={decay}. It must be from 0 to 1, such as 0.999.")
         self._decay, self._evaluates = decay, evaluate
-        self._model: Any = None
+        self._model: nn.Module | dict[str, nn.Module] | None = None
 
     @property
-    def model(self) -> Any:
+    def model(self) -> nn.Module | dict[str, nn.Module]:
+        """The averaged model, or for a mapping of models, one for each key.
+
+        Raises:
+            AccelError: The hook has no runner yet, or the backend is sharded and so has no copy of the model.
+        """
         if self._model is None:
             raise AccelError(
                 "EMA has no model before its runner is made, nor on a sharded backend. There, the average is used by "
@@ -61,13 +74,13 @@ class EMA(Hook):
 
     def on_evaluation_start(self, runner: "Runner") -> None:
         if self._evaluates and runner.acc.is_sharded:
-            self._average.lend()
+            self._average.swap_in()
         elif self._evaluates and next(self._average.module.buffers(), None) is not None:
             runner.acc.broadcast(self._average.module)  # for rank 0's BatchNorm statistics
 
     def on_evaluation_end(self, runner: "Runner") -> None:
         if runner.acc.is_sharded:
-            self._average.take_back()
+            self._average.swap_out()
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._average.state_dict())
@@ -81,7 +94,7 @@ def _average_in_fp32(decay: float, average: Tensor, weight: Tensor, _: object) -
 
 
 class _ShardedAverage:
-    """A sharded model has no copy, so each process averages its shards, and lends them to the model to evaluate.
+    """The average of a sharded model, which has no copy: each process averages its shards, and swaps them in.
 
     Its state has `AveragedModel`'s keys, so that checkpoints pass between the two.
     """
@@ -98,13 +111,13 @@ class _ShardedAverage:
         self._count += 1
 
     @torch.no_grad()
-    def lend(self) -> None:
+    def swap_in(self) -> None:
         self._raw = self._raw or {parameter: parameter.clone() for parameter in self._averages}
         for parameter, average in self._averages.items():
             parameter.copy_(average)
 
     @torch.no_grad()
-    def take_back(self) -> None:
+    def swap_out(self) -> None:
         while self._raw:
             Tensor.copy_(*self._raw.popitem())
 

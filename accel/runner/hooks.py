@@ -14,7 +14,17 @@ if TYPE_CHECKING:
 
 
 class EarlyStopping(Hook):
-    """Stops once `patience` rows of the history in a row have not improved `metric` by more than `min_delta`."""
+    """Ends `fit` when a metric has stopped improving.
+
+    Args:
+        metric: Its name in the history.
+        patience: How many rows of the history in a row may fail to improve it.
+        mode: Whether it is best at its `min` or its `max`.
+        min_delta: An improvement must be larger than this.
+
+    Raises:
+        AccelError: `patience` is not above 0, or the mode is unknown.
+    """
 
     priority = 70
 
@@ -29,7 +39,7 @@ class EarlyStopping(Hook):
             runner.stop()
 
     def on_record(self, runner: "Runner", record: dict[str, float]) -> None:
-        self._waited = 0 if self._best.is_beaten_by(record) else self._waited + 1
+        self._waited = 0 if self._best.update(record) else self._waited + 1
         self.on_fit_start(runner)
 
     def state_dict(self) -> dict[str, Any]:
@@ -40,7 +50,14 @@ class EarlyStopping(Hook):
 
 
 class EmptyCache(Hook):
-    """Hands the device's cached, unused memory back every `every` updates."""
+    """Hands the device's cached, unused memory back.
+
+    Args:
+        every: The updates between two calls of the device's `empty_cache`.
+
+    Raises:
+        AccelError: `every` is not above 0.
+    """
 
     priority = 60
 
@@ -55,7 +72,18 @@ class EmptyCache(Hook):
 
 
 class Profiler(Hook):
-    """Runs torch.profiler on a schedule counted in updates. Each process writes its traces into `directory`."""
+    """Runs `torch.profiler`, on a schedule that is counted in updates.
+
+    Args:
+        directory: Where each process writes its traces, for TensorBoard or a Chrome trace viewer.
+        wait: The updates to pass over at the start of a cycle.
+        warmup: The updates to trace after those, and throw away.
+        active: The updates to record after those.
+        repeat: The number of cycles. With 0 they go on until the end.
+
+    Raises:
+        AccelError: `active` is below 1, or another count is below 0.
+    """
 
     priority = 20
 

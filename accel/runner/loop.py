@@ -1,37 +1,73 @@
-"""The loop."""
+"""The runner's loop."""
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import torch
 
-from accel.accelerator import Accelerator
+from accel.accelerator import Accelerator, Models, Optimizers, Schedulers
+from accel.data import Loader
 from accel.errors import AccelError
 from accel.runner.hook import Hook, positive
 from accel.runner.measures import Means, Outputs
 from accel.runner.progress import Progress
-from accel.runner.task import modules_of, set_up_tasks, with_total_loss
+from accel.runner.task import StepFunction, modules_of, set_up_tasks, with_total_loss
 from accel.update import Step
+
+
+class SaveOptions(TypedDict, total=False):
+    """The keywords of `Accelerator.save`."""
+
+    keep: int | None
+    extra: Mapping[str, Any] | None
+    blocking: bool
+    name: str | None
 
 
 class Runner:
     """Trains and evaluates, for those who would rather not write the loop. It sets up the plain objects it is given.
 
-    `step(model, batch)` returns the loss, or a mapping with `loss`, an optional `weight`, and other metrics.
+    Args:
+        acc: The accelerator to run on.
+        model: A module or a list of them, or a mapping of those, as for a GAN.
+        optimizer: An optimizer or a list of them, or a mapping with those of `model`'s keys that are trained.
+        scheduler: Likewise. A `ReduceLROnPlateau` gets each history row's `val_loss`, or else its `loss`.
+        step: `step(model, batch)` returns the loss, or a mapping with `loss`, an optional `weight`, and other metrics.
+            With a mapping of optimizers, it is a mapping of such functions, which run in its order.
+        hooks: Instances of `accel.runner.Hook`. A `Progress` is added unless there is one.
+        scheduler_interval: Whether schedulers advance with each `update` or each `epoch`.
+
+    Attributes:
+        acc: The accelerator.
+        model: The model, as it was given.
+        evaluated_model: What `evaluate` passes to `step`. A hook may set it.
+        loader: The training loader, once `fit` has set it up.
+        epoch: The epoch that is running, counted from 0.
+        updates: The updates applied so far, over resumes and earlier calls of `fit`.
+        total_updates: The updates that the run will have, if that is known.
+        history: A row of metrics for each epoch or evaluation.
+        steps: The latest batch's `Step`, one for each optimizer's key.
+
+    Raises:
+        AccelError: An argument is of the wrong kind, or the mappings' keys do not match.
+
+    Example:
+        >>> runner = accel.Runner(acc, model, optimizer, step=lambda model, xy: F.cross_entropy(model(xy[0]), xy[1]))
+        >>> history = runner.fit(train_loader, val_loader, epochs=10)
     """
 
     def __init__(
         self,
         acc: Accelerator,
-        model: Any,
-        optimizer: Any,
-        scheduler: Any = None,
+        model: Models | Mapping[str, Models],
+        optimizer: Optimizers | Mapping[str, Optimizers],
+        scheduler: Schedulers | Mapping[str, Schedulers] | None = None,
         *,
-        step: Any,
+        step: StepFunction | Mapping[str, StepFunction],
         hooks: Sequence[Hook] = (),
         scheduler_interval: str = "update",
     ) -> None:
@@ -39,11 +75,13 @@ class Runner:
             raise AccelError(f"Runner got scheduler_interval={scheduler_interval!r}. Use 'update' or 'epoch'.")
         if not all(isinstance(hook, Hook) for hook in hooks):
             raise AccelError("Runner's hooks must be instances of accel.runner.Hook, such as Progress().")
-        self.acc, self.model, self.evaluated_model = acc, model, model
+        self.acc = acc
+        self.model: Any = model  # a hook knows which form its own runner's has
+        self.evaluated_model: Any = model
         self.history: list[dict[str, float]] = []
         self.updates = self.epoch = 0
         self.total_updates: int | None = None
-        self.loader: Any = None
+        self.loader: Loader[Any] = None  # type: ignore[assignment]  # hooks read it only during fit
         self.steps: list[Step] = []  # of the latest batch, one for each key
         self._outputs: list[Outputs] = []
         self._tasks = set_up_tasks(acc, model, optimizer, scheduler, step)
@@ -69,7 +107,24 @@ class Runner:
         max_steps: int | None = None,
         evaluate_every: int | None = None,
     ) -> list[dict[str, float]]:
-        """Trains until `epochs` or `max_steps` updates in all, and returns the history."""
+        """Trains until the first of `epochs` and `max_steps` is reached. Every process must call it.
+
+        Both are totals, counted over resumes and earlier calls.
+
+        Args:
+            train_loader: A plain loader, or one that is set up for training.
+            val_loader: Is evaluated after each epoch, and at the end.
+            epochs: The epochs to train for.
+            max_steps: The updates to train for. On its own, it has the loader read again and again.
+            evaluate_every: Evaluates every so many updates, in place of each epoch.
+
+        Returns:
+            The history. A row has `step`, `epoch`, the training means since the last row, and the evaluation's with
+            `val_` in front.
+
+        Raises:
+            AccelError: Neither `epochs` nor `max_steps` is given, or a count is not above 0.
+        """
         positive("fit()", epochs=epochs, max_steps=max_steps, evaluate_every=evaluate_every)
         if epochs is None and max_steps is None:
             raise AccelError("fit() needs to know when to end. Pass epochs= or max_steps=.")
@@ -122,7 +177,17 @@ class Runner:
         self._call("on_epoch_end")
 
     def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:
-        """The weighted mean over every sample of `loss`, and of each other metric that `step` returns."""
+        """Runs `step` over a loader, in eval mode and with no gradients. Every process must call it.
+
+        Args:
+            loader: A plain loader, or one that is set up with `train=False`.
+
+        Returns:
+            The weighted mean over every sample of `loss`, and of each other metric that `step` returns.
+
+        Raises:
+            AccelError: The loader is empty, or is set up for training.
+        """
         batches, means = self._set_up(loader, train=False), Means()
         self._call("on_evaluation_start")
         modes = {module: module.training for root in modules_of(self.evaluated_model) for module in root.modules()}
@@ -144,13 +209,25 @@ class Runner:
         """Ends `fit` after this batch. Every process must call it at the same one."""
         self._is_stopped = True
 
-    def save(self, directory: str | os.PathLike[str], **options: Any) -> Path:
-        """`acc.save`, once the runner and its hooks have brought their running sums together."""
+    def save(self, directory: str | os.PathLike[str], **options: Unpack[SaveOptions]) -> Path:
+        """Writes a checkpoint that also has the running sums of the runner and its hooks. Every process must call it.
+
+        Args:
+            directory: Where the run's checkpoints go.
+            **options: `Accelerator.save`'s `keep`, `extra`, `blocking` and `name`.
+
+        Returns:
+            The checkpoint's path.
+
+        Raises:
+            AccelError: As for `Accelerator.save`.
+        """
         self._training_means.share(self.acc)
         self._call("on_save")
         return self.acc.save(directory, **options)
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the counters, the history and the running means, for a checkpoint."""
         return {
             "updates": self.updates,
             "epoch": self.epoch,
@@ -159,6 +236,11 @@ class Runner:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restores the runner from a checkpoint.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self.updates, self.epoch, self.history = state["updates"], state["epoch"], state["history"]
         self._training_means = Means()
         self._training_means.shared = state["means"]
@@ -193,7 +275,7 @@ class Runner:
         for hook in sorted(self._hooks, key=lambda hook: hook.priority):
             getattr(hook, event)(self, *arguments)
 
-    def _use_loader(self, loader: Any) -> None:
+    def _use_loader(self, loader: Loader[Any]) -> None:
         if loader is not self.loader:
             if self.loader is not None and loader.epoch < self.loader.epoch:
                 loader.set_epoch(self.loader.epoch)
@@ -211,7 +293,7 @@ class Runner:
             self._loaders[id(loader), train] = loader, self.acc.set_up_loader(loader, train=train)
         return self._loaders[id(loader), train][1]
 
-    def _register(self, name: str, owner: object) -> None:
+    def _register(self, name: str, owner: Any) -> None:
         for number in itertools.count(1):
             with suppress(AccelError):  # the name is taken, by another hook of its class or an earlier runner
                 return self.acc.register(name if number == 1 else f"{name}-{number}", owner)

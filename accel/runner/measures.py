@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from accel.accelerator import Accelerator
+from accel.devices.base import read_scalars
 from accel.errors import AccelError
-from accel.tensors import Scalar, read_scalars
+from accel.tensors import Scalar
 
 _WARM_UP_UPDATES = 3
 
@@ -32,7 +33,7 @@ class Means:
         self._own: dict[str, tuple[Scalar, Scalar]] = {}
 
     def add(self, outputs: Outputs, *, finite_only: bool = False) -> None:
-        """`finite_only` is for training, where one NaN batch is skipped and must not spoil the others' mean."""
+        """Adds one batch. `finite_only` is for training, where a NaN batch is skipped and must not spoil the mean."""
         for name, value in outputs.values.items():
             weight = outputs.weight
             if finite_only:
@@ -53,7 +54,7 @@ class Means:
         self._own = {}
 
     def take(self, acc: Accelerator) -> dict[str, float]:
-        """The means since the last call."""
+        """Returns the means over all processes, and starts anew. Every process must call it."""
         self.share(acc)
         sums, self.shared = self.shared, {}
         return {name: total / weight if weight else math.nan for name, (total, weight) in sums.items()}
@@ -74,11 +75,11 @@ class Throughput:
         self._since, self._updates = now, self._updates + updated
 
     def restart_clock(self) -> None:
-        """The time since the last batch was not training."""
+        """Leaves out the time since the last batch, which was not spent training."""
         self._since = time.perf_counter()
 
     def take(self) -> float | None:
-        """The rate since the last call."""
+        """Returns the rate, or None if nothing has been timed, and starts anew."""
         rate = self._samples / self._seconds if self._seconds else None
         self._samples, self._seconds = 0, 0.0
         return rate
@@ -93,7 +94,8 @@ class Best:
         self.metric, self._sign, self._min_delta = metric, 1 if mode == "min" else -1, min_delta
         self.value = self._sign * math.inf
 
-    def is_beaten_by(self, record: Mapping[str, Any]) -> bool:
+    def update(self, record: Mapping[str, Any]) -> bool:
+        """Takes a row of the history into account, and returns whether it is the new best."""
         if self.metric not in record:
             raise AccelError(f"There is no metric '{self.metric}' to go by. Choose from {', '.join(record)}.")
         if not self._sign * (self.value - record[self.metric]) > self._min_delta:

@@ -16,7 +16,19 @@ if TYPE_CHECKING:
 
 
 class Metrics(Hook):
-    """Every `every` updates, and after each evaluation, the main process gives a row to each destination."""
+    """Reports a row of metrics over all processes, every so many updates and after each evaluation.
+
+    Only the main process writes. After a resume, the files go on with no gap or repeat.
+
+    Args:
+        every: The updates between two rows. Nothing is read from the device in between.
+        tensorboard: A directory for TensorBoard's files.
+        jsonl: A file that gets each row as a line of JSON.
+        callback: A function that gets each row.
+
+    Raises:
+        AccelError: No destination is given, `every` is not above 0, or TensorBoard is not installed.
+    """
 
     priority = 30
 
@@ -61,9 +73,11 @@ class Metrics(Hook):
                 norm = step.grad_norm.item() if step.grad_norm.is_cpu else step.grad_norm
                 self._means.add(Outputs({f"{task.prefix}grad_norm": norm}, int(runner.acc.is_main)))  # the same on all
                 self._settings[f"{task.prefix}loss_scale"] = step.loss_scale
-                for number, group in enumerate(group for each in task.optimizers for group in each.param_groups):
-                    self._settings[f"{task.prefix}lr/{number}"] = group.get("lr")
-                    self._settings[f"{task.prefix}momentum/{number}"] = group.get("betas", [group.get("momentum")])[0]
+                param_groups = (param_group for each in task.optimizers for param_group in each.param_groups)
+                for number, param_group in enumerate(param_groups):
+                    self._settings[f"{task.prefix}lr/{number}"] = param_group.get("lr")
+                    momentum = param_group.get("betas", [param_group.get("momentum")])[0]
+                    self._settings[f"{task.prefix}momentum/{number}"] = momentum
 
     def on_update(self, runner: "Runner") -> None:
         if runner.updates % self._every == 0:

@@ -16,7 +16,12 @@ _COUNTER = "{desc} {n_fmt} updates [{elapsed}{postfix}]"
 
 
 class Progress(Hook):
-    """A bar on stderr, or where that is no terminal, a plain line every `seconds`. A runner has one by default."""
+    """Shows a bar with the loss, the learning rate and the speed on stderr. A runner has one by default.
+
+    Args:
+        seconds: Where stderr is no terminal, it prints a plain line this often instead.
+        enabled: With False it shows nothing.
+    """
 
     priority = 40
 

@@ -14,11 +14,16 @@ from accel.runner.measures import Outputs
 from accel.tensors import Scalar
 from accel.update import Step
 
+# Takes the runner's model and a batch, of whatever types the script has.
+StepFunction = Callable[[Any, Any], Tensor | Mapping[str, Any] | None]
+
 
 @dataclass
 class Task:
+    """One update group of a runner."""
+
     prefix: str  # of its metrics' names: "critic/", or nothing where it is the only one
-    step: Callable[[Any, Any], Any]
+    step: StepFunction
     models: list[nn.Module]
     optimizers: list[Any]
     schedulers: list[Any]
@@ -37,7 +42,7 @@ class Task:
     def run(self, model: Any, batch: Any, samples: int) -> tuple[Any, Outputs]:
         """The loss, and the metrics with their weight. A filler has no samples, and so no weight."""
         result = self.step(model, batch)
-        named = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        named: dict[str, Any] = dict(result) if isinstance(result, Mapping) else {"loss": result}
         weight = named.pop("weight", None)
         values = {self.prefix + name: _number(name, value) for name, value in named.items() if _is_metric(name, value)}
         return named.get("loss"), Outputs(
@@ -93,7 +98,7 @@ def with_total_loss(tasks: list[Task], metrics: dict[str, float]) -> dict[str, f
 
 
 def modules_of(model: Any) -> list[nn.Module]:
-    """`model` is a module, or a list or mapping of them."""
+    """The modules in a runner's `model`, which is a module, or a list or mapping of them."""
     return [each for part in model.values() for each in _listed(part)] if isinstance(model, Mapping) else _listed(model)
 
 
@@ -102,7 +107,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _is_metric(name: str, value: Any) -> bool:
-    """A model's own output may be returned as it is: its logits and caches are passed over."""
+    """Whether an entry of a step's result is one number. So a model's logits and caches are passed over."""
     if name == "loss":
         return value is not None
     return hasattr(value, "__float__") and not getattr(value, "ndim", 0)

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 
 class ParameterContainer(nn.Module):
+    """A module that holds parameters, and computes nothing."""
+
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         super().__init__()
         self.held = nn.ParameterList(parameters)
@@ -17,7 +19,7 @@ class ParameterContainer(nn.Module):
 
 @contextmanager
 def force_requires_grad(parameters: Sequence[Tensor]) -> Iterator[None]:
-    """Keeps a library from passing over the parameters that are frozen just now."""
+    """Unfreezes the parameters inside the block, so that a library does not pass over them."""
     frozen = [parameter for parameter in parameters if not parameter.requires_grad and parameter.is_floating_point()]
     for parameter in frozen:
         parameter.requires_grad_(True)

@@ -1,7 +1,8 @@
-"""Runs backward, the reduction and the step for one group. Backends subclass it; the policy is in `group`."""
+"""A strategy's life cycle: what happens to one update group's gradients. `update/step.py` says when, and why."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel import torch_private
-from accel.comm.communicator import Communicator, differ
-from accel.strategies import gradients as clipping
+from accel.comm.communicator import Communicator
+from accel.config import Config
+from accel.devices.base import Device
 from accel.strategies.fp32_step import Fp32Step, needs_fp32
-from accel.strategies.guard import UnfinishedGradient
-from accel.strategies.optimizer_step import OptimizerStep, scale
+from accel.strategies.gradients import GradientGuard, UnfinishedGradient, cloned_after, elements, scale
+from accel.strategies.optimizer_step import OptimizerStep
 from accel.tensors import Scalar
 
 CALL = "optimizer_step()"
@@ -22,83 +24,176 @@ UNUSED, SPARSE, DENSE = range(3)
 
 
 class BackwardPass(NamedTuple):
-    """One backward pass."""
+    """What an engine may need to know about one backward pass."""
 
-    closing: bool  # it is in a window's last micro-batch
+    is_in_last_micro_batch: bool
     counts: bool | Tensor  # if not, its gradients are zeros; a tensor where the weight is on the device
-    retain_graph: bool
 
     @property
-    def weightless(self) -> bool:
-        """Known not to count, so it does not count as using a parameter either."""
+    def is_weightless(self) -> bool:
+        """Whether the pass is known not to count, so that it does not count as using a parameter either."""
         return self.counts is False
 
 
 class Engine:
-    """Gradients pile up in `.grad`, and are summed over the processes once, when the window closes."""
+    """Takes gradients through an update. As it stands here, they pile up in `.grad` and are all-reduced at the end.
 
-    unfinished_types: Mapping[type, type] = {Tensor: UnfinishedGradient}  # by a gradient's own class
+    The life cycle, of which a subclass overrides what its library does differently:
 
-    def __init__(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
-        self.comm = comm
-        self.runtime = comm.runtime
-        self.models = models
-        self.optimizers = optimizers
+        begin_backward, end_backward    around each backward pass
+        finish_local                    once the window's last pass has run
+        reduce                          once the processes have exchanged what `finish_local` returned
+        step                            unless the update is skipped
+        reset                           always, also after an error
+    """
+
+    unfinished_types: Mapping[type, type] = {Tensor: UnfinishedGradient}  # for the guard, by a gradient's own class
+
+    def __init__(
+        self,
+        config: Config,
+        device: Device,
+        comm: Communicator,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+    ) -> None:
+        self.config, self.device, self.comm, self.models, self.optimizers = config, device, comm, models, optimizers
         self.parameters: list[Tensor] = []  # those that backward gives gradients to, in the optimizers' order
-        self.rewrote_gradients: Callable[[], None] = lambda: None  # to call after doing so outside `backward`
-        self._listed: list[Tensor] = []
-        self.optimizer_steps = [self.optimizer_step(optimizer) for optimizer in optimizers]
+        self.guard = GradientGuard(self.unfinished_types)
+        self._listed: list[Tensor] = []  # the same, with one that two optimizers hold listed twice
+        self._unused_before_pass: list[Tensor] = []
+        self._optimizer_steps = [self._create_optimizer_step(optimizer) for optimizer in optimizers]
 
-    def optimizer_step(self, optimizer: Optimizer) -> OptimizerStep:
-        runtime = self.runtime
-        if needs_fp32(optimizer):
-            return Fp32Step(optimizer, optimizer.step, runtime.device)
-        may_fuse = runtime.config.fused and runtime.fused_updates
-        return OptimizerStep(optimizer, optimizer.step, runtime.device, may_fuse=may_fuse)
+    def refresh_parameters(self) -> None:
+        """Follows the optimizers, which may gain parameters at any time. `parameters` is then a new list."""
+        self._set_parameters(optimizer_parameters(self.optimizers))
 
-    def refresh(self) -> bool:
-        """Follows the optimizers, which may gain parameters at any time. Returns whether they changed."""
-        listed = self.listed_parameters()
-        if len(listed) == len(self._listed) and all(map(operator.is_, listed, self._listed)):
-            return False
-        self._listed, self.parameters = listed, list(dict.fromkeys(listed))
-        return True
+    # The life cycle
 
-    def listed_parameters(self) -> list[Tensor]:
-        return [parameter for each in self.optimizers for group in each.param_groups for parameter in group["params"]]
+    def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
+        """Returns the tensor to run backward from. What it enters on `scope` ends after `end_backward`, or an error."""
+        if self.device.replays_graphs:
+            scope.enter_context(cloned_after(self.parameters))
+        is_weightless = backward_pass.is_weightless
+        self._unused_before_pass = [each for each in self.parameters if each.grad is None] if is_weightless else []
+        return loss
 
-    def backward(self, loss: Tensor, how: BackwardPass) -> None:
-        unused = [parameter for parameter in self.parameters if parameter.grad is None] if how.weightless else ()
-        loss.backward(retain_graph=how.retain_graph)
-        for parameter in unused:
+    def end_backward(self, backward_pass: BackwardPass) -> None:
+        """Follows a backward pass that did not raise."""
+        for parameter in self._unused_before_pass:
             parameter.grad = None
+
+    def finish_local(self) -> tuple[bytes, Any]:
+        """Ends this process's part of the window. Returns each gradient's kind, and any metadata for `reduce`."""
+        self.guard.release()
+        gradients = (parameter.grad for parameter in self.parameters)
+        return bytes(UNUSED if each is None else SPARSE if each.is_sparse else DENSE for each in gradients), None
+
+    def reduce(self, usages: Sequence[bytes], metadata: Sequence[Any]) -> float:
+        """Combines the processes' gradients, given what `finish_local` returned on each.
+
+        Returns the factor that turns the result into their sum.
+        """
+        self._all_reduce(self._merge_usages(usages))
+        return 1.0
+
+    def step(self, factor: Scalar) -> None:
+        """Steps every optimizer on the gradients times `factor`."""
+        optimizer_steps = self._current_optimizer_steps()
+        can_scale = [optimizer_step.prepare() for optimizer_step in optimizer_steps]
+        # A fused kernel writes the scaled gradient back, so a parameter in two optimizers would be scaled twice.
+        if not all(can_scale) or len(self._listed) != len(self.parameters):
+            self.scale(factor)
+            factor = 1.0
+        for optimizer_step, scales in zip(optimizer_steps, can_scale, strict=True):
+            if scales:
+                optimizer_step.step_scaled(factor)
+            else:
+                optimizer_step.step_plainly()
+            torch_private.mark_as_stepped(optimizer_step.optimizer)
+
+    def reset(self) -> None:
+        """Ends the window: drops its gradients, and all that is known about them."""
+        self.guard.release()
+        self.zero_grad()
+
+    # The gradients, between `reduce` and `step`
+
+    def gradients(self) -> list[Tensor]:
+        """The reduced gradients that the optimizers will read."""
+        return [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
+
+    def compute_norm(self) -> Scalar:
+        """Returns the 2-norm of the reduced gradients. Every process must call it."""
+        return self.device.norm([elements(gradient) for gradient in self.gradients()])
+
+    def scale(self, factor: Scalar) -> None:
+        scale(self.gradients(), factor)
+
+    def clamp(self, limit: float) -> None:
+        for gradient in self.gradients():
+            elements(gradient).clamp_(-limit, limit)
+
+    def expose_gradients(self) -> None:
+        """Puts the reduced gradients in the models' `.grad`, where the script may read or edit them."""
+
+    def adopt_edits(self) -> None:
+        """Takes over whatever the script has done to the gradients since `expose_gradients`."""
+
+    # At any time
 
     def has_gradients(self) -> bool:
         """Whether a loss has reached any parameter in this window."""
         return any(parameter.grad is not None for parameter in self.parameters)
 
-    def usage(self) -> bytes:
-        """The kind of each parameter's gradient, once the window's last backward has run."""
-        gradients = (parameter.grad for parameter in self.parameters)
-        return bytes(UNUSED if each is None else SPARSE if each.is_sparse else DENSE for each in gradients)
+    def zero_grad(self) -> None:
+        """Drops this process's gradients. Between windows, other processes may already be in the next."""
+        for parameter in self.parameters:
+            parameter.grad = None
 
-    def metadata(self) -> Any:
-        """Anything else that `reduce` must know of every process."""
-        return None
+    def master_weights(self) -> dict[Tensor, Tensor]:
+        """By parameter, the more exact copies, if any, that the optimizers step in its place."""
+        return {}
 
-    def reduce(self, usages: Sequence[bytes], metadata: Sequence[Any]) -> float:
-        """Leaves the same gradients on all processes. Returns what to multiply them by to get their sum."""
-        self.sum(self.merge(usages))
-        return 1.0
+    def sync_master_weights(self) -> None:
+        """Copies into the master weights any weight that the script has loaded or edited."""
 
-    def merge(self, usages: Sequence[bytes]) -> list[tuple[Tensor, int]]:
-        merged = bytes(map(max, *set(usages))) if differ(usages) else usages[0]
+    def state_dict(self) -> dict[str, Any]:
+        """Whatever a resume on this layout needs, to round exactly as the unbroken run does."""
+        return {}
+
+    def prepare_to_load(self) -> None:
+        """Gets ready for a checkpoint's weights, which are about to be assigned."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes a saved `state_dict`, once the weights are assigned. It may be empty, or another strategy's."""
+
+    def close(self) -> None:
+        """Lets go of what the engine holds of its library."""
+
+    # For subclasses
+
+    def _set_parameters(self, listed: list[Tensor]) -> None:
+        if len(listed) != len(self._listed) or not all(map(operator.is_, listed, self._listed)):
+            self._listed, self.parameters = listed, list(dict.fromkeys(listed))
+
+    def _create_optimizer_step(self, optimizer: Optimizer) -> OptimizerStep:
+        return create_optimizer_step(optimizer, self.config, self.device)
+
+    def _current_optimizer_steps(self) -> list[OptimizerStep]:
+        return self._optimizer_steps
+
+    def _merge_usages(self, usages: Sequence[bytes]) -> list[tuple[Tensor, int]]:
+        """Each parameter, with the kind that its gradient has over all processes."""
+        distinct = set(usages)
+        merged = bytes(map(max, *distinct)) if len(distinct) > 1 else usages[0]
         return list(zip(self.parameters, merged, strict=True))
 
-    def sum(self, parameters: Sequence[tuple[Tensor, int]]) -> None:
+    def _all_reduce(self, parameters: Sequence[tuple[Tensor, int]]) -> None:
+        """Sums these parameters' gradients, of these kinds, over the processes."""
         sparse = [parameter for parameter, kind in parameters if kind == SPARSE]
         if self.comm.world_size > 1:
-            self.sum_dense({parameter: _dense_gradient(parameter) for parameter, kind in parameters if kind == DENSE})
+            self._all_reduce_dense({each: _densify_gradient(each) for each, kind in parameters if kind == DENSE})
             if sparse:
                 shares = self.comm.all_gather_nested(CALL, [parameter.grad for parameter in sparse])
                 for parameter, parts in zip(sparse, zip(*shares, strict=True), strict=True):
@@ -108,65 +203,26 @@ class Engine:
             assert parameter.grad is not None
             parameter.grad = parameter.grad.coalesce()
 
-    def sum_dense(self, gradients: dict[Tensor, Tensor]) -> None:
-        """`gradients` is keyed by parameter, and has the same keys on every process."""
-        self.runtime.all_sum(CALL, list(gradients.values()))
-
-    def gradients(self) -> list[Tensor]:
-        """The reduced gradients that the optimizers will read."""
-        return [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
-
-    def norm(self) -> Scalar:
-        return clipping.total_norm([clipping.elements(gradient) for gradient in self.gradients()])
-
-    def scale(self, factor: Scalar) -> None:
-        scale(self.gradients(), factor)
-
-    def show_gradients(self) -> None:
-        """The script is about to read or edit the final gradients, in its model's `.grad`."""
-
-    def take_edits(self) -> None:
-        """It has done so."""
-
-    def clamp(self, limit: float) -> None:
-        for gradient in self.gradients():
-            clipping.elements(gradient).clamp_(-limit, limit)
-
-    def step(self, factor: Scalar) -> None:
-        """Steps every optimizer on the gradients times `factor`."""
-        folds = [optimizer_step.can_fold() for optimizer_step in self.optimizer_steps]
-        # A fused kernel writes the scaled gradient back, so a parameter in two optimizers would be scaled twice.
-        if not all(folds) or len(self._listed) != len(self.parameters):
-            self.scale(factor)
-            factor = 1.0
-        for optimizer_step, can_fold in zip(self.optimizer_steps, folds, strict=True):
-            optimizer_step.step_folded(factor) if can_fold else optimizer_step.step_plainly()
-            torch_private.mark_as_stepped(optimizer_step.optimizer)
-
-    def masters(self) -> dict[Tensor, Tensor]:
-        """The more exact copies, if any, that the optimizers step in place of parameters."""
-        return {}
-
-    def state(self) -> dict[str, Any]:
-        """Whatever a resume on this layout needs, to round exactly as the unbroken run does."""
-        return {}
-
-    def before_loading(self) -> None:
-        """A checkpoint's weights are about to be assigned."""
-
-    def restore(self, state: dict[str, Any]) -> None:
-        """They have been. `state` may be empty, or another backend's."""
-
-    def close(self) -> None:
-        """The accelerator is closing."""
-
-    def clear(self) -> None:
-        """Ends the window."""
-        for parameter in self.parameters:
-            parameter.grad = None
+    def _all_reduce_dense(self, gradients: dict[Tensor, Tensor]) -> None:
+        """Sums gradients in place. They are keyed by parameter, with the same keys on every process."""
+        self.comm.transport.all_reduce(CALL, list(gradients.values()))
 
 
-def _dense_gradient(parameter: Tensor) -> Tensor:
+def optimizer_parameters(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    """The optimizers' parameters in their order. One that two optimizers hold is listed twice."""
+    return [
+        each for optimizer in optimizers for param_group in optimizer.param_groups for each in param_group["params"]
+    ]
+
+
+def create_optimizer_step(optimizer: Optimizer, config: Config, device: Device) -> OptimizerStep:
+    """Chooses how to run the optimizer's `step`, which must not be patched at this moment."""
+    if needs_fp32(optimizer):
+        return Fp32Step(optimizer, optimizer.step, device.torch_device)
+    return OptimizerStep(optimizer, optimizer.step, device.torch_device, may_fuse=config.fused and device.fused_updates)
+
+
+def _densify_gradient(parameter: Tensor) -> Tensor:
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
     elif parameter.grad.is_sparse:

@@ -7,19 +7,21 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from accel.strategies.optimizer_step import OptimizerStep, scale
+from accel.strategies.gradients import scale
+from accel.strategies.optimizer_step import OptimizerStep
 from accel.tensors import Scalar
 
 
 def needs_fp32(optimizer: Optimizer) -> bool:
+    """Whether the optimizer has an `eps`, and fp16 weights."""
     return any(
-        "eps" in group and any(parameter.dtype == torch.float16 for parameter in group["params"])
-        for group in optimizer.param_groups
+        "eps" in param_group and any(parameter.dtype == torch.float16 for parameter in param_group["params"])
+        for param_group in optimizer.param_groups
     )
 
 
 class Fp32Step(OptimizerStep):
-    """Each step runs on fp32 copies that are dropped afterwards. The optimizer's state stays fp32."""
+    """Steps fp32 copies of the weights, which it drops afterwards. The optimizer's state stays fp32."""
 
     def __init__(self, optimizer: Optimizer, step: Callable[[], Any], device: torch.device) -> None:
         super().__init__(optimizer, step, device, may_fuse=False)
@@ -27,13 +29,13 @@ class Fp32Step(OptimizerStep):
         optimizer.register_load_state_dict_pre_hook(lambda _, state_dict: self._loading.update(state_dict))
         optimizer.register_load_state_dict_post_hook(self._undo_cast_of_loaded_state)
 
-    def can_fold(self) -> bool:
+    def prepare(self) -> bool:
         return True
 
     @torch.no_grad()
-    def step_folded(self, factor: Scalar) -> None:
-        groups, state = self.optimizer.param_groups, self.optimizer.state
-        originals = [group["params"] for group in groups]
+    def step_scaled(self, factor: Scalar) -> None:
+        param_groups, state = self.optimizer.param_groups, self.optimizer.state
+        originals = [param_group["params"] for param_group in param_groups]
         copies = {each: each.float() for listed in originals for each in listed if each.grad is not None}
         for parameter, copy in copies.items():
             assert parameter.grad is not None
@@ -41,20 +43,20 @@ class Fp32Step(OptimizerStep):
             state[copy] = {key: _widened(value) for key, value in state.pop(parameter, {}).items()}
         scale([copy.grad for copy in copies.values() if copy.grad is not None], factor)
         try:
-            for group, listed in zip(groups, originals, strict=True):
-                group["params"] = [copies.get(parameter, parameter) for parameter in listed]
+            for param_group, listed in zip(param_groups, originals, strict=True):
+                param_group["params"] = [copies.get(parameter, parameter) for parameter in listed]
             self.step_plainly()
         finally:
-            for group, listed in zip(groups, originals, strict=True):
-                group["params"] = listed
+            for param_group, listed in zip(param_groups, originals, strict=True):
+                param_group["params"] = listed
             for parameter, copy in copies.items():
                 state[parameter] = state.pop(copy)
                 parameter.copy_(copy)
 
     def _undo_cast_of_loaded_state(self, optimizer: Optimizer) -> None:
         loaded, self._loading = self._loading, {}
-        for saved, group in zip(loaded["param_groups"], optimizer.param_groups, strict=True):
-            for number, parameter in zip(saved["params"], group["params"], strict=True):
+        for saved, param_group in zip(loaded["param_groups"], optimizer.param_groups, strict=True):
+            for number, parameter in zip(saved["params"], param_group["params"], strict=True):
                 for key, value in loaded["state"].get(number, {}).items():
                     if isinstance(value, Tensor) and optimizer.state[parameter][key].dtype == torch.float16:
                         optimizer.state[parameter][key] = value.to(parameter.device, torch.float32, copy=True)

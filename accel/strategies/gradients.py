@@ -1,7 +1,9 @@
-"""Gradient norms and clipping."""
+"""Tools that work on parameters' `.grad`: scaling it, keeping a backward pass out of it, and noticing edits of it."""
 
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,30 +13,122 @@ from accel.tensors import Scalar
 
 
 def elements(gradient: Tensor) -> Tensor:
-    """A real, dense view of a gradient's numbers. A sparse one must be coalesced."""
+    """A real, dense view of a gradient's numbers. A sparse gradient must be coalesced."""
     dense = gradient.values() if gradient.is_sparse else gradient
     return torch.view_as_real(dense) if dense.is_complex() else dense
 
 
-def total_norm(gradients: Sequence[Tensor]) -> Scalar:
-    """The 2-norm over all of them: a number on the CPU, else a tensor on the device."""
-    if all(gradient.is_cpu for gradient in gradients):
-        return math.sqrt(sum(map(_sum_of_squares, gradients)))
-    dtype = torch.float64 if any(gradient.dtype == torch.float64 for gradient in gradients) else torch.float32
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(list(torch_private.norms(list(gradients), dtype))))
-    return norm
+def scale(gradients: list[Tensor], factor: Scalar) -> None:
+    """Multiplies the gradients in place, in one pass over them, or in none if `factor` is the number 1."""
+    if gradients and (isinstance(factor, Tensor) or factor != 1):
+        torch_private.multiply_all([elements(gradient) for gradient in gradients], factor)
 
 
-def clip_factor(norm: Scalar, max_norm: float) -> Scalar:
-    """As in `torch.nn.utils.clip_grad_norm_`."""
-    factor = max_norm / (norm + 1e-6)
-    return factor.clamp(max=1.0) if isinstance(factor, Tensor) else min(factor, 1.0)
+@contextmanager
+def discarded(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Hides these parameters' gradients, and throws away any that they get inside the block.
+
+    Afterwards, the list that it yields holds the parameters that got one. `backward(inputs=...)` would be cheaper, but
+    reentrant checkpointing refuses it.
+    """
+    kept = [parameter.grad for parameter in parameters]
+    reached: list[Tensor] = []
+    for parameter, gradient in zip(parameters, kept, strict=True):
+        if gradient is not None:
+            parameter.grad = None
+    try:
+        yield reached
+    finally:
+        for parameter, gradient in zip(parameters, kept, strict=True):
+            if parameter.grad is not None:
+                reached.append(parameter)
+            parameter.grad = gradient
 
 
-def _sum_of_squares(gradient: Tensor) -> float:
-    flat = gradient.flatten()
-    if flat.element_size() < 4:
-        flat = flat.float()
-    square = torch.dot(flat, flat).item()  # several times faster than the CPU's norm kernel
-    # Squares overflow long before the gradients themselves do.
-    return square if square != math.inf else torch.dot(flat.double(), flat.double()).item()
+@contextmanager
+def zeroed_unless(counts: bool | Tensor, parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Turns the gradients that these parameters get inside the block into zeros, NaNs too, unless `counts`."""
+    hook = functools.partial(_keep_if, counts)
+    handles = [parameter.register_hook(hook) for parameter in parameters if parameter.requires_grad]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def _keep_if(counts: bool | Tensor, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None:
+        return None
+    if not isinstance(counts, Tensor):
+        return gradient if counts else torch.zeros_like(gradient)
+    if gradient.is_sparse:
+        gradient = gradient.coalesce()
+        gradient.values().masked_fill_(~counts, 0)
+        return gradient
+    return torch.where(counts, gradient, 0)
+
+
+@contextmanager
+def cloned_after(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Copies the first gradients made inside the block. Autograd does not, and a CUDA graph would overwrite them."""
+    fresh = [parameter for parameter in parameters if parameter.grad is None]
+    yield
+    for parameter in fresh:
+        if parameter.grad is not None:
+            parameter.grad = parameter.grad.clone()
+
+
+class UnfinishedGradient(Tensor):
+    """A gradient's class while its window is open. It counts edits through `.data`, which leave no trace otherwise."""
+
+    __torch_function__ = torch_private.NO_TORCH_FUNCTION  # type: ignore[assignment]
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        torch.autograd.graph.increment_version(self)
+
+
+class GradientGuard:
+    """Notices when something other than accel has made or changed a window's gradients."""
+
+    def __init__(self, unfinished_types: Mapping[type, type]) -> None:
+        self._unfinished = unfinished_types
+        self._finished = {unfinished: own for own, unfinished in unfinished_types.items()}
+        self._watched: Sequence[Tensor] = ()
+        self._seen: dict[int, tuple[Tensor, int]] = {}  # by the parameter's id: its gradient, and that one's version
+
+    def watch(self, parameters: Sequence[Tensor]) -> None:
+        """Takes these parameters' gradients, as they are now, to be accel's own."""
+        self._watched, self._seen = parameters, {}
+        for parameter in parameters:
+            gradient: Any = parameter.grad
+            if gradient is not None:
+                self._seen[id(parameter)] = (gradient, torch_private.version(gradient))
+                if unfinished := self._unfinished.get(type(gradient)):
+                    gradient.__class__ = unfinished
+
+    def accept_changes(self) -> None:
+        """Watches the same parameters anew, after accel itself has changed their gradients."""
+        self.watch(self._watched)
+
+    def release(self) -> None:
+        """Stops watching, and makes the gradients ordinary tensors again."""
+        for gradient, _ in self._seen.values():
+            if finished := self._finished.get(type(gradient)):
+                gradient.__class__ = finished
+        self._seen = {}
+
+    def first_change(self, parameters: Sequence[Tensor]) -> tuple[Tensor | None, Tensor | None] | None:
+        """The first gradient that is not as accel left it, as (then, now), or None if all are."""
+        for parameter in parameters:
+            gradient = parameter.grad
+            seen, version = self._seen.get(id(parameter), (None, 0))
+            if gradient is not seen or (gradient is not None and torch_private.version(gradient) != version):
+                return seen, gradient
+        return None

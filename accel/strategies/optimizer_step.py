@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from accel import torch_private
-from accel.strategies.gradients import elements
 from accel.tensors import Scalar
 
 _KERNELS: dict[type, tuple[str, ...]] = {
@@ -21,7 +20,7 @@ _KERNELS: dict[type, tuple[str, ...]] = {
 
 
 class OptimizerStep:
-    """One optimizer's own `step`. The optimizer is marked as fused only while it runs, so its state stays plain."""
+    """Runs one optimizer's own `step`. It is marked as fused only meanwhile, so its saved state stays plain."""
 
     def __init__(self, optimizer: Optimizer, step: Callable[[], Any], device: torch.device, *, may_fuse: bool) -> None:
         self.optimizer = optimizer
@@ -32,20 +31,20 @@ class OptimizerStep:
         self._state_seen: object = None
         self._state_fits = False
 
-    def can_fold(self) -> bool:
-        """Whether the fused kernel would give the plain one's result for the gradients at hand."""
+    def prepare(self) -> bool:
+        """Readies the state for `step_scaled`, and returns whether that would now give `step_plainly`'s result."""
         optimizer = self.optimizer
         if not self._may_fuse or torch_private.has_step_hooks(optimizer):  # a hook would see unscaled gradients
             self._state_seen = None
             return False
         if optimizer.state is not self._state_seen:  # load_state_dict makes a new one
             self._state_seen, self._state_fits = optimizer.state, self._adopt_state()
-        fits = self._state_fits and all(map(self._group_fits, optimizer.param_groups))
+        fits = self._state_fits and all(map(self._can_fuse, optimizer.param_groups))
         if not fits:  # a plain step may start a state that counts on the CPU
             self._state_seen = None
         return fits
 
-    def step_folded(self, factor: Scalar) -> None:
+    def step_scaled(self, factor: Scalar) -> None:
         """Steps as if the gradients had been multiplied by `factor`."""
         grad_scale = None
         if isinstance(factor, Tensor):
@@ -53,8 +52,8 @@ class OptimizerStep:
         elif factor != 1:
             divisor = 1 / factor if factor else math.inf
             grad_scale = torch.scalar_tensor(divisor, dtype=torch.float32, device=self._device)
-        groups = self.optimizer.param_groups
-        stepped = [[each for each in group["params"] if each.grad is not None] for group in groups]
+        param_groups = self.optimizer.param_groups
+        stepped = [[each for each in param_group["params"] if each.grad is not None] for param_group in param_groups]
         if not (self._is_bare_adam and self._call_adam_kernel(stepped, grad_scale)):
             self._step_as_fused(grad_scale)
         for parameters in stepped:
@@ -62,42 +61,50 @@ class OptimizerStep:
             torch.autograd.graph.increment_version(parameters)
 
     def _call_adam_kernel(self, stepped: list[list[Tensor]], grad_scale: Tensor | None) -> bool:
-        """On a small model, the Python in `step` takes longer than its kernel. Only `step` can start a state."""
+        """Skips the Python in `step`, which outlasts a small model's kernel. False if `step` must start a state."""
         states: list[list[Any]] = [[*map(self.optimizer.state.get, parameters)] for parameters in stepped]
         if not all(map(all, states)):
             return False
         with torch.no_grad():
-            for group, parameters, own_states in zip(self.optimizer.param_groups, stepped, states, strict=True):
+            for param_group, parameters, own_states in zip(self.optimizer.param_groups, stepped, states, strict=True):
                 if parameters:
-                    torch_private.fused_adam(group, parameters, own_states, grad_scale)
+                    torch_private.fused_adam(param_group, parameters, own_states, grad_scale)
         return True
 
     def _step_as_fused(self, grad_scale: Tensor | None) -> None:
         optimizer = self.optimizer
-        choices = [group["fused"] for group in optimizer.param_groups]
+        choices = [param_group["fused"] for param_group in optimizer.param_groups]
         try:
             vars(optimizer)["grad_scale"] = grad_scale
-            for group in optimizer.param_groups:
-                group["fused"] = True
+            for param_group in optimizer.param_groups:
+                param_group["fused"] = True
             self.step_plainly()
         finally:
             vars(optimizer).pop("grad_scale", None)
-            for group, choice in zip(optimizer.param_groups, choices, strict=True):
-                group["fused"] = choice
+            for param_group, choice in zip(optimizer.param_groups, choices, strict=True):
+                param_group["fused"] = choice
 
-    def _group_fits(self, group: dict[str, Any]) -> bool:
-        chose_nothing = group.get("fused", False) is None and group["foreach"] is None and not group.get("capturable")
-        if not (chose_nothing or group.get("fused")) or group["differentiable"] or isinstance(group["lr"], Tensor):
+    def _can_fuse(self, param_group: dict[str, Any]) -> bool:
+        chose_nothing = (
+            param_group.get("fused", False) is None
+            and param_group["foreach"] is None
+            and not param_group.get("capturable")
+        )
+        if (
+            not (chose_nothing or param_group.get("fused"))
+            or param_group["differentiable"]
+            or isinstance(param_group["lr"], Tensor)
+        ):
             return False
-        stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
-        if group.get("momentum"):  # the kernel starts either all of a group's momentum buffers or none
+        stepped = [parameter for parameter in param_group["params"] if parameter.grad is not None]
+        if param_group.get("momentum"):  # the kernel starts either all momentum buffers or none
             state = self.optimizer.state
             if len({state.get(parameter, {}).get("momentum_buffer") is None for parameter in stepped}) > 1:
                 return False
         return all(map(_is_plain_fp32, stepped))
 
     def _adopt_state(self) -> bool:
-        """State from plain steps counts on the CPU, and loaded state may be laid out unlike its parameter."""
+        """Moves the step counts beside their parameters. Returns whether all state is laid out like its parameter."""
         for parameter, state in self.optimizer.state.items():
             if "step" in state:
                 state["step"] = torch.as_tensor(state["step"]).to(parameter.device, torch.float32)
@@ -107,14 +114,8 @@ class OptimizerStep:
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:
-    """Whether it is known to step each number by itself, with no hook looking on."""
+    """Whether the optimizer is known to step each number by itself, with no hook looking on."""
     return type(optimizer) in _KERNELS and not torch_private.has_step_hooks(optimizer)
-
-
-def scale(gradients: list[Tensor], factor: Scalar) -> None:
-    """The plain path's extra pass."""
-    if gradients and (isinstance(factor, Tensor) or factor != 1):
-        torch_private.multiply_all([elements(gradient) for gradient in gradients], factor)
 
 
 def _is_plain_fp32(parameter: Tensor) -> bool:
@@ -129,5 +130,5 @@ def _is_plain_fp32(parameter: Tensor) -> bool:
 
 
 def _same_layout(first: Tensor, second: Tensor) -> bool:
-    """The kernels walk raw memory, whatever the strides say."""
+    """Whether two tensors match in raw memory, which the kernels walk whatever the strides say."""
     return (first.is_contiguous() and second.is_contiguous()) or first.stride() == second.stride()

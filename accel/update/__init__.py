@@ -1,4 +1,4 @@
-"""The training step: windows, precision, clipping and the update."""
+"""The policy of an update. `step.py` tells it from top to bottom."""
 
 from accel.update.groups import UpdateGroups
 from accel.update.window import Step

@@ -1,33 +1,79 @@
-"""What an update with an inf or NaN gradient does."""
+"""What an inf or NaN gradient does: to fp16's loss scale, and to its update."""
+
+from typing import Any
+
+import torch
 
 from accel.config import Config
 from accel.errors import AccelError
-from accel.model.precision import LossScale
+from accel.model.precision import Precision
 
 _ADVICE = "Look for a NaN in the data or the loss, lower the learning rate, or use bf16 in place of fp16."
 
 
-class Skipping:
-    def __init__(self, config: Config, loss_scale: LossScale) -> None:
-        self._config, self._loss_scale = config, loss_scale
-        self.in_a_row = 0
+class LossScale:
+    """Keeps fp16 gradients in range: halves on an overflow, and doubles after a run of updates without one."""
+
+    def __init__(self, config: Config, precision: Precision) -> None:
+        self._config = config
+        needed = precision.dtype == torch.float16
+        self.is_dynamic = needed and config.loss_scale == "dynamic"
+        self.value = 1.0
+        self.good_updates = 0
+        if needed:
+            self.value = self._bounded(2.0**16) if config.loss_scale == "dynamic" else config.loss_scale
 
     @property
-    def must_look(self) -> bool:
-        """A dynamic loss scale finds its range by overflowing, so it has to look whatever the config says."""
-        return self._config.on_nonfinite != "ignore" or self._loss_scale.is_dynamic
+    def can_shrink(self) -> bool:
+        return self.is_dynamic and self.value > self._config.min_loss_scale
 
-    def skips(self, update: int, *, finite: bool) -> bool:
+    def update(self, is_finite: bool) -> None:
+        if not self.is_dynamic:
+            return
+        self.good_updates = self.good_updates + 1 if is_finite else 0
+        if not is_finite:
+            self.value = self._bounded(self.value / 2)
+        elif self.good_updates >= self._config.loss_scale_growth_interval:
+            self.value, self.good_updates = self._bounded(self.value * 2), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self.value if self.is_dynamic else None, "good_updates": self.good_updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.is_dynamic and state["value"] is not None:
+            self.value, self.good_updates = self._bounded(state["value"]), state["good_updates"]
+
+    def _bounded(self, value: float) -> float:
+        return min(max(value, self._config.min_loss_scale), self._config.max_loss_scale)
+
+
+class OverflowPolicy:
+    """Applies `on_nonfinite` and `max_skipped_steps`, and keeps the loss scale informed."""
+
+    def __init__(self, config: Config, loss_scale: LossScale) -> None:
+        self._config, self._loss_scale = config, loss_scale
+        # A dynamic loss scale finds its range by overflowing, so it needs the check whatever the config says.
+        self.must_check = config.on_nonfinite != "ignore" or loss_scale.is_dynamic
+        self._skipped_in_a_row = 0
+
+    def decide_to_skip(self, update: int, *, is_finite: bool) -> bool:
+        """Counts one update's gradient as finite or not, and returns whether to skip it. It may raise instead."""
         policy = "skip" if self._loss_scale.can_shrink else self._config.on_nonfinite
-        self._loss_scale.update(finite)
-        if finite or policy == "ignore":
-            self.in_a_row = 0
+        self._loss_scale.update(is_finite)
+        if is_finite or policy == "ignore":
+            self._skipped_in_a_row = 0
             return False
-        self.in_a_row += 1
+        self._skipped_in_a_row += 1
         if policy == "raise":
             raise AccelError(f"Update {update} has an inf or NaN gradient (on_nonfinite: raise). {_ADVICE}")
-        if self.in_a_row >= self._config.max_skipped_steps:
+        if self._skipped_in_a_row >= self._config.max_skipped_steps:
             raise AccelError(
-                f"{self.in_a_row} updates in a row had inf or NaN gradients (max_skipped_steps). {_ADVICE}"
+                f"{self._skipped_in_a_row} updates in a row had inf or NaN gradients (max_skipped_steps). {_ADVICE}"
             )
         return True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skipped_in_a_row": self._skipped_in_a_row}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._skipped_in_a_row = state["skipped_in_a_row"]

@@ -1,72 +1,74 @@
-"""What the processes tell each other as a window closes, in one meeting."""
+"""What the processes tell each other as a window closes, in one message, and the totals that come of it."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from accel.comm.communicator import Communicator, by_rank, differ
-from accel.data.loader import UNEQUAL_LOADERS
-from accel.errors import AccelError, first_few
-from accel.replicas import named_parameters
-from accel.strategies.engine import CALL, UNUSED, Engine
+from accel.strategies.engine import CALL
 from accel.tensors import Scalar
+from accel.update import misuse
+from accel.update.group import UpdateGroup
+from accel.update.window import Report, Totals
 
 
-class Report(NamedTuple):
-    weight: float | None  # None when it is on the device
-    weighted_loss: float | None
-    micro_batches: int
-    usage: bytes
-    metadata: Any
-    learning_rates: tuple[float, ...]
-    changed_buffers: list[str]
-    orders: dict[object, object]
-    wants_to_stop: bool
+def exchange(group: UpdateGroup, usage: bytes, metadata: Any) -> list[Report]:
+    """Returns every process's report, in rank order. The message also keeps the replicas and `should_stop` alike."""
+    window, replicas, has_others = group.window, group.replicas, group.comm.world_size > 1
+    own = Report(
+        weight=None if isinstance(window.weight, Tensor) else window.weight,
+        weighted_loss=None if isinstance(window.weighted_loss, Tensor) else window.weighted_loss,
+        micro_batches=window.micro_batches,
+        usage=usage,
+        metadata=metadata,
+        learning_rates=replicas.learning_rates() if has_others else (),
+        changed_buffers=replicas.changed_buffers() if has_others else [],
+        orders=group.batch_state.orders,
+        wants_to_stop=group.stop_request.received_at is not None,
+    )
+    everyone = group.comm.all_gather_object(CALL if group.number == 1 else f"{CALL} of group {group.number}", own)
+    group.stop_request.is_agreed = any(each.wants_to_stop for each in everyone)
+    misuse.check_reports(group, everyone)
+    if has_others:
+        replicas.broadcast_changed_buffers([each.changed_buffers for each in everyone])
+    return everyone
 
 
-def on_host(value: Scalar) -> float | None:
-    return None if isinstance(value, Tensor) else value
+def add_up(group: UpdateGroup, everyone: Sequence[Report]) -> Totals:
+    """The window's totals, with 1 / weight as their factor. Those that any process has on its device stay there."""
+    window, reports = group.window, group.comm.topology.per_data_rank(everyone)
+    weight = _start_sum(group, window.weight, [each.weight for each in reports])
+    weighted_loss = _start_sum(group, window.weighted_loss, [each.weighted_loss for each in reports])
+    on_device = [each for each in (weight, weighted_loss) if isinstance(each, Tensor)]
+    if on_device and group.comm.world_size > 1:
+        group.comm.transport.all_reduce(CALL, on_device)
+    if isinstance(weight, Tensor):
+        reciprocal: Scalar = torch.where(weight > 0, weight.reciprocal(), 0)
+    else:
+        reciprocal = 1 / weight if weight else 0.0
+    loss = weighted_loss * group.device.scalar(reciprocal)
+    return Totals(weight, loss, sum(each.micro_batches for each in reports), factor=reciprocal)
 
 
-def check_alike(reports: Sequence[Report]) -> None:
-    counts = [len(report.usage) for report in reports]
-    if differ(counts):
-        raise AccelError(
-            f"The optimizers hold different numbers of parameters ({by_rank(counts)}). "
-            "Add parameter groups on every process at the same step."
-        )
-    orders: dict[object, object] = {}
-    for report in reports:
-        if any(orders.setdefault(loader, order) != order for loader, order in report.orders.items()):
-            raise AccelError(f"The processes' training loaders are not dealing the same batches. {UNEQUAL_LOADERS}")
+def read_on_host(group: UpdateGroup, totals: Totals, norm: Scalar) -> float:
+    """Reads the norm, and the totals' weight and factor, in one wait. The norm is finite on all processes or none."""
+    before_edits = totals.norm_before_edits
+    norm, totals.weight, totals.factor, earlier_norm = group.device.read(
+        [norm, totals.weight, totals.factor, 0.0 if before_edits is None else before_edits]
+    )
+    if before_edits is None:
+        return norm
+    # An edit may differ between processes, or hide an overflow from the loss scale.
+    is_finite = math.isfinite(norm) and (math.isfinite(earlier_norm) or not group.loss_scale.is_dynamic)
+    return norm if all(group.comm.all_gather_object(CALL, is_finite)) else math.nan
 
 
-def refuse_unused(reports: Sequence[Report], engine: Engine) -> None:
-    for rank, report in enumerate(reports):
-        if report.weight == 0 or UNUSED not in report.usage:
-            continue
-        kinds = dict(zip(engine.parameters, report.usage, strict=True))
-        named = named_parameters(engine.models, engine.optimizers)
-        if unused := [name for name, each in named.items() if each.requires_grad and kinds.get(each) == UNUSED]:
-            raise AccelError(
-                f"No gradient reached {first_few(unused)} on rank {rank}. "
-                "Freeze what is not used, or set find_unused_parameters: true."
-            )
-
-
-def add_up(comm: Communicator, mine: Sequence[Scalar], reported: Sequence[Sequence[float | None]]) -> list[Scalar]:
-    """Each of `mine`, summed over the processes: on the host if every process had it there, else on the device."""
-    totals: list[Scalar] = []
-    for value, column in zip(mine, zip(*reported, strict=True), strict=True):
-        if None not in column:
-            totals.append(sum(column))
-        elif isinstance(value, Tensor):
-            totals.append(value.float())
-        else:
-            totals.append(torch.full((), value, dtype=torch.float32, device=comm.runtime.device))
-    pending = [total for total in totals if isinstance(total, Tensor)]
-    if pending and comm.world_size > 1:
-        comm.runtime.all_sum(CALL, pending)
-    return totals
+def _start_sum(group: UpdateGroup, own: Scalar, reported: list[float | None]) -> Scalar:
+    """The sum if every process reported its term, and else this process's term on the device, to be all-reduced."""
+    if None not in reported:
+        return sum(each for each in reported if each is not None)
+    if isinstance(own, Tensor):
+        return own.float()
+    return torch.full((), own, dtype=torch.float32, device=group.device.torch_device)

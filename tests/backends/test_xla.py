@@ -201,7 +201,7 @@ def test_collectives_between_two_real_replicas(tmp_path):
             total = torch.tensor([(10.0, -2.0)[rank]]).to(torch_xla.device())
             sent = torch.tensor([(float("nan"), 7.0)[rank]]).to(torch_xla.device())
             in_order(torch_xla.sync)
-            replicas.all_sum([total])
+            replicas.all_reduce([total])
             total.clamp_(max=9)  # as a clip does, before the sync
             in_order(torch_xla.sync)
             turn.wait(), total.cpu(), turn.wait()

@@ -1,4 +1,4 @@
-"""The link between processes on one host, and its fall back on gloo."""
+"""The transport between processes on one host, and its fall back on gloo."""
 
 import mmap
 import os
@@ -38,9 +38,10 @@ def test_sums_and_messages_on_either_path(make, obstacle):
 
     with OBSTACLES[obstacle](int(os.environ["RANK"])):
         acc = make()
-    assert acc._runtime.link.is_shared == (obstacle == "none")
+    transport = acc._comm.transport
+    assert transport.describe(acc.device) == ("shared memory" if obstacle == "none" else "gloo")
     mine = tensors_of(acc.rank)
-    acc._runtime.all_sum("a test", mine)
+    transport.all_reduce("a test", mine)
     expected = [sum(parts) for parts in zip(*map(tensors_of, range(acc.world_size)), strict=True)]
     torch.testing.assert_close(mine, expected, atol=0, rtol=0)
     for length in (0, 600, 2**20):
@@ -81,7 +82,7 @@ def test_a_process_that_is_missing_or_gone_is_named(make, obstacle):
 def test_sums_that_do_not_match_are_an_error(make):
     acc = make()
     with pytest.raises(AccelError, match="different sizes"):
-        acc._runtime.all_sum("a test", [torch.ones(1 + acc.rank)])
+        acc._comm.transport.all_reduce("a test", [torch.ones(1 + acc.rank)])
 
 
 @on(2, backends=["cpu"])

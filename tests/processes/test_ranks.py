@@ -3,8 +3,8 @@
 import pytest
 
 from accel import AccelError
+from accel.comm.ranks import find_topology
 from accel.comm.rendezvous import first_host
-from accel.comm.topology import find_topology
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1"}
 SBATCH = {"SLURM_PROCID": "2", "SLURM_NTASKS": "4", "SLURM_LOCALID": "0"}

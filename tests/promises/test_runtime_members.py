@@ -33,7 +33,7 @@ def use_everything(acc, directory):
     model.register_parameter("whole", nn.Parameter(torch.zeros(())))  # fsdp sums and broadcasts a scalar too
     plain.register_parameter("whole", nn.Parameter(torch.zeros(())))
     for each in (plain, model):
-        each.register_forward_hook(lambda module, _, output: output * (1 + module.full_tensor))
+        each.register_forward_hook(lambda module, _, output: output * (1 + module.whole))
     train_plainly(plain, torch.optim.SGD(plain.parameters(), lr=0.1), samples(16), 8)
     acc.set_up(model, torch.optim.SGD(model.parameters(), lr=0.1))
     train(acc, model, acc.set_up_loader(DataLoader(samples(16), batch_size=4)))

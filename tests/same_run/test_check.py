@@ -9,10 +9,13 @@ import torch
 
 import accel
 from accel.backends import resolve
+from accel.backends.composed import ComposedRuntime
 from accel.backends.xla import tpu_chips
 from accel.check.scenarios import SCENARIOS
 from accel.check.verdicts import run_scenario
 from accel.cli import main
+from accel.devices.base import Device
+from accel.strategies.all_reduce import AllReduceStrategy
 from accel.strategies.engine import Engine
 from tests.support.jobs import ACCEL, run
 from tests.support.pool import ALL_BACKENDS, on
@@ -26,15 +29,15 @@ def test_conformance(make, name):
 
 
 class DropsItsReduction(Engine):
-    def sum_dense(self, gradients):
+    def _all_reduce_dense(self, gradients):
         pass
 
 
 class ClipsFirst(Engine):
-    def sum_dense(self, gradients):
-        if self.runtime.config.clip_grad_norm:  # each process's mean over its two micro-batches
-            torch.nn.utils.clip_grad_norm_(list(gradients), 2 * self.runtime.config.clip_grad_norm)
-        super().sum_dense(gradients)
+    def _all_reduce_dense(self, gradients):
+        if self.config.clip_grad_norm:  # each process's mean over its two micro-batches
+            torch.nn.utils.clip_grad_norm_(list(gradients), 2 * self.config.clip_grad_norm)
+        super()._all_reduce_dense(gradients)
 
 
 @pytest.mark.parametrize(
@@ -42,13 +45,13 @@ class ClipsFirst(Engine):
 )
 @on(2, backends=["cpu"])
 def test_a_faulty_backend_is_caught(make, fault, caught_by):
-    class FaultyRuntime(accel.DistributedRuntime):
-        def engine(self, *arguments):
-            return globals()[fault](*arguments)
+    class FaultyStrategy(AllReduceStrategy):
+        def create_engine(self, *arguments):
+            return globals()[fault](self.config, self.device, *arguments)
 
     class Faulty(accel.CPUAccelerator):
         def open_runtime(self, config, ranks):
-            return FaultyRuntime(config, ranks)
+            return ComposedRuntime(config, ranks, Device(), FaultyStrategy)
 
     for start in (*caught_by, "evaluation"):
         (scenario,) = (each for each in SCENARIOS if each.name.startswith(start))
@@ -68,7 +71,7 @@ def test_the_command_lists_every_backend():
 
 
 def test_the_command_fails_when_a_scenario_does(tmp_path, monkeypatch, capsys):
-    fault = "import accel.strategies.engine as engine; engine.Engine.sum_dense = lambda *_: None"
+    fault = "import accel.strategies.engine as engine; engine.Engine._all_reduce_dense = lambda *_: None"
     (tmp_path / "sitecustomize.py").write_text(fault)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
     assert main(["check", "--backend", "CPU"]) == 1

@@ -7,10 +7,12 @@ def test_something(make):   # runs in both workers, once per backend
 
 import faulthandler
 import functools
+import gc
 import importlib.util
 import inspect
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import socket
 import sys
@@ -29,9 +31,22 @@ BACKENDS = (*REPLICATED, "fsdp")
 # XLA compiles each new graph, so it runs only the tests that name it. "xla-spmd" is one process with four devices.
 ALL_BACKENDS = (*BACKENDS, "xla", "xla-spmd") if importlib.util.find_spec("torch_xla") else BACKENDS
 TEST_SECONDS = 240
+# Workers are forked from a server that has imported these, which would take each of them seconds.
+PRELOADED = [__name__, "torch._dynamo", "accel.strategies.fsdp.strategy"]
 
 
-def on(*counts, backends=BACKENDS):
+def layouts(counts, backends=None):
+    """The (processes, backend) pairs to run, as pytest's parameters.
+
+    On one process the backends share `cpu`'s code, except that `apex` has its own 16-bit precisions. So by default
+    only `cpu` runs there. SPMD is always one process, and fsdp needs several.
+    """
+    pairs = [(count, backend) for count in counts for backend in backends or (BACKENDS if count > 1 else ["cpu"])]
+    possible = [(count, backend) for count, backend in pairs if backend != ("xla-spmd" if count > 1 else "fsdp")]
+    return [pytest.param(*pair, marks=[pytest.mark.xla] if "xla" in pair[1] else []) for pair in possible]
+
+
+def on(*counts, backends=None):
     """Runs the test in every process of a job of each size, with `make(**config)` giving its accelerator."""
 
     def decorate(test):
@@ -45,9 +60,7 @@ def on(*counts, backends=BACKENDS):
             for name in ("pools", "processes", "backend")
         ]
         run_in_pool.__signature__ = inspect.Signature([*added, *own])
-        # SPMD is one process, and on one process fsdp is ddp.
-        layouts = [(n, backend) for n in counts for backend in backends if backend != ("xla-spmd" if n > 1 else "fsdp")]
-        return pytest.mark.parametrize(("processes", "backend"), layouts)(run_in_pool)
+        return pytest.mark.parametrize(("processes", "backend"), layouts(counts, backends))(run_in_pool)
 
     return decorate
 
@@ -59,6 +72,8 @@ class _Skipped(str):
 class Pools:
     def __init__(self):
         self._pools = {}
+        multiprocessing.set_forkserver_preload(PRELOADED)
+        multiprocessing.forkserver.ensure_running()  # now, before a test changes the environment
 
     def run(self, count, module, name, backend, arguments):
         key = count, {"xla": 1, "xla-spmd": 4}.get(backend)
@@ -85,7 +100,7 @@ class _Pool:
         self._store = dist.TCPStore(
             "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
         self._pipes, self._workers = [], []
         for rank in range(count):
             ours, theirs = context.Pipe()
@@ -121,13 +136,24 @@ def _serve(pipe, rank, count, port, xla_devices):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
 
+    gc.freeze()
+
     class Server:
         def pytest_collection(self):  # inside pytest, so that a failed assert shows its values
             while True:
+                modules = len(sys.modules)
                 pipe.send(_answer(*pipe.recv()))
+                if len(sys.modules) > modules:
+                    _freeze_garbage_collector()
 
     pytest.main(["-q", "-s", "-p", "no:cacheprovider", "-p", "no:hypothesispytest", "--timeout=0"], plugins=[Server()])
     sys.exit()
+
+
+def _freeze_garbage_collector():
+    """Hides the libraries' million objects from the collector, through which every set_up looks for schedulers."""
+    gc.collect()
+    gc.freeze()
 
 
 def _answer(module, name, backend, arguments):

@@ -10,27 +10,31 @@ import torch
 import torch_xla
 
 from accel import XLAAccelerator
-from accel.comm import xla as replicas
-from accel.devices.xla import XLARuntime
+from accel.backends.composed import ComposedRuntime
+from accel.comm import xla
+from accel.devices.xla import XLADevice
+from accel.strategies.xla import XLAStrategy
 
 
-class _Runtime(XLARuntime):
-    def join(self, ranks):
-        return ranks
-
-    def all_sum(self, call, tensors):
+class _Transport(xla.XLATransport):
+    def all_reduce(self, call, tensors):
         copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-        self.link.all_sum(call, copies)
+        self.inner.all_reduce(call, copies)
         with torch.no_grad():
             for tensor, total in zip(tensors, copies, strict=True):
                 tensor.copy_(total)
 
     def broadcast(self, call, tensors, source):
-        with mock.patch.object(replicas, "all_sum", lambda shares: self.all_sum(call, shares)):
+        with mock.patch.object(xla, "all_reduce", lambda shares: self.all_reduce(call, shares)):
             super().broadcast(call, tensors, source)
         torch_xla.sync()
 
 
+class _Device(XLADevice):
+    def connect(self, topology, timeout):
+        return _Transport(topology, timeout)
+
+
 class XLAOverGloo(XLAAccelerator):
     def open_runtime(self, config, ranks):
-        return _Runtime(config, ranks)
+        return ComposedRuntime(config, ranks, _Device(config, ranks), XLAStrategy)

@@ -392,8 +392,11 @@ def test_gradients_cross_only_in_a_windows_last_micro_batch(make):
     acc.set_up(model, torch.optim.SGD(model.parameters(), lr=0.1))
 
     def sums_during(action):
-        link = acc._runtime.link
-        with torch.profiler.profile() as profile, mock.patch.object(link, "all_sum", wraps=link.all_sum) as shared:
+        host = acc._runtime._transport.inner
+        with (
+            torch.profiler.profile() as profile,
+            mock.patch.object(host, "all_reduce", wraps=host.all_reduce) as shared,
+        ):
             action()
         # The call, since gloo's own event ends on another thread, and may miss the profile.
         by_torch = sum(event.name == "c10d::allreduce_" for event in profile.events())

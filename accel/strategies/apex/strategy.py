@@ -1,6 +1,7 @@
-"""The backend's primitives where Apex has `amp` and its own DDP."""
+"""The strategy where Apex has `amp` and its own DDP."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,37 +12,43 @@ from torch.optim import Optimizer
 
 from accel.comm.communicator import Communicator
 from accel.comm.topology import Topology
+from accel.comm.transport import Transport
 from accel.config import Config
-from accel.devices.gpu import GPURuntime
+from accel.devices.base import Device
 from accel.errors import AccelError
-from accel.model.precision import choose_precision
-from accel.strategies.apex.amp import Amp, choose_level, masters_of
+from accel.model.precision import Precision, choose_precision
+from accel.strategies.apex.amp import Amp, choose_level, master_weights_of
+from accel.strategies.base import Strategy
 from accel.strategies.container import ParameterContainer
-from accel.strategies.engine import CALL, BackwardPass, Engine
-from accel.update.backward import Shield
+from accel.strategies.engine import CALL, BackwardPass, Engine, optimizer_parameters
+from accel.strategies.gradients import discarded
+from accel.strategies.optimizer_step import OptimizerStep
+from accel.tensors import Scalar
 
 _TYPES_THAT_APEX_REDUCES = (torch.float16, torch.float32, torch.float64)
 
 
-class ApexRuntime(GPURuntime):
-    def __init__(self, config: Config, ranks: Topology) -> None:
-        super().__init__(config, ranks)
-        level = choose_level(config, choose_precision(self))
-        self.amp = None if level is None else Amp(level, self.device)
+class ApexStrategy(Strategy):
+    def __init__(self, config: Config, topology: Topology, device: Device, transport: Transport) -> None:
+        super().__init__(config, topology, device, transport)
+        level = choose_level(config, choose_precision(config, device))
+        self._amp = None if level is None else Amp(level, config, device)
 
-    def close(self) -> None:
-        if self.amp is not None:
-            self.amp.stop()
-        super().close()
+    def create_engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+        if self._amp is None:
+            return _ApexDDPEngine(self.config, self.device, comm, models, optimizers)
+        return _AmpEngine(self.config, self.device, comm, models, optimizers, self._amp)
+
+    def create_precision(self) -> Precision:
+        return self._amp or super().create_precision()
 
     def describe(self) -> list[str]:
-        casting = "no amp" if self.amp is None else f"amp {self.amp.level}"
-        return [*super().describe(), *["Apex's DDP"] * (self.ranks.world_size > 1), casting]
+        reduction = ["Apex's DDP"] if self.topology.world_size > 1 else []
+        return [*super().describe(), *reduction, "no amp" if self._amp is None else f"amp {self._amp.level}"]
 
-    def engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
-        if self.amp is None:
-            return _ApexDDPEngine(comm, models, optimizers)
-        return _AmpEngine(comm, models, optimizers, self.amp)
+    def close(self) -> None:
+        if self._amp is not None:
+            self._amp.stop()
 
 
 class _ApexDDPEngine(Engine):
@@ -50,101 +57,104 @@ class _ApexDDPEngine(Engine):
     Those would miss a second backward, and pair up different parameters where processes leave different ones unused.
     """
 
-    runtime: ApexRuntime
-    _wrapper: Any = None
+    _ddp: Any = None
 
-    def sum_dense(self, gradients: dict[Tensor, Tensor]) -> None:
-        with self.runtime.link.watch(CALL):
-            if self._wrapper is None:
+    def _all_reduce_dense(self, gradients: dict[Tensor, Tensor]) -> None:
+        with self.comm.transport.watch(CALL):
+            if self._ddp is None:
                 self._wrap()
             if self._wrapped:
-                with Shield([parameter for parameter in self._wrapped if parameter not in gradients]):
-                    self._wrapper.allreduce_fallback()
-        super().sum_dense({each: gradient for each, gradient in gradients.items() if each not in self._wrapped})
+                with discarded([parameter for parameter in self._wrapped if parameter not in gradients]):
+                    self._ddp.allreduce_fallback()
+        super()._all_reduce_dense({each: gradient for each, gradient in gradients.items() if each not in self._wrapped})
 
     def _wrap(self) -> None:
         fitting = (each for each in self.parameters if isinstance(each, nn.Parameter))
         self._wrapped = dict.fromkeys(each for each in fitting if each.dtype in _TYPES_THAT_APEX_REDUCES)
-        holder = ParameterContainer(list(self._wrapped))
-        self._wrapper = DistributedDataParallel(holder, delay_allreduce=True, gradient_average=False)
-        self._wrapper.disable_allreduce()
+        container = ParameterContainer(list(self._wrapped))
+        self._ddp = DistributedDataParallel(container, delay_allreduce=True, gradient_average=False)
+        self._ddp.disable_allreduce()
 
 
 class _AmpEngine(_ApexDDPEngine):
-    """Under O2, backward fills the model's fp16 gradients, and the update runs on fp32 master copies."""
+    """Runs backward under amp. In O2 that fills the model's fp16 gradients, and the update runs on fp32 masters."""
 
     def __init__(
-        self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer], amp: Amp
+        self,
+        config: Config,
+        device: Device,
+        comm: Communicator,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        amp: Amp,
     ) -> None:
-        super().__init__(comm, models, optimizers)
+        super().__init__(config, device, comm, models, optimizers)
         self._amp = amp
         self._masters: dict[Tensor, Tensor] = {}
-        self._shown: dict[Tensor, Tensor] = {}
-        amp.enlist(list(optimizers), self._on_start)
+        self._exposed: dict[Tensor, Tensor] = {}  # by parameter, its gradient as the script was given it
+        amp.add_optimizers(optimizers)
 
-    def _on_start(self) -> None:
-        self.optimizer_steps = [
-            self.optimizer_step(optimizer) for optimizer in self.optimizers
-        ]  # amp has wrapped their steps
-        self.refresh()
-
-    def listed_parameters(self) -> list[Tensor]:
-        self._masters = {
-            each: master for optimizer in self.optimizers for each, master in masters_of(optimizer).items()
-        }
+    def refresh_parameters(self) -> None:
+        self._masters = master_weights_of(self.optimizers)
         originals = {master: parameter for parameter, master in self._masters.items()}
-        return [originals.get(parameter, parameter) for parameter in super().listed_parameters()]
+        self._set_parameters([originals.get(each, each) for each in optimizer_parameters(self.optimizers)])
 
-    def backward(self, loss: Tensor, how: BackwardPass) -> None:
+    def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
         if not self._amp.has_started and self._amp.casts_weights:
             raise AccelError(
                 f"This loss was computed before amp {self._amp.level} had cast the model. "
                 "Call model(...), or run its other methods under `with acc.autocast():`."
             )
         self._amp.start()
-        with amp.scale_loss(loss, list(self.optimizers), delay_unscale=True) as same_loss:
-            super().backward(same_loss, how)
+        loss = super().begin_backward(loss, backward_pass, scope)
+        same_loss: Tensor = scope.enter_context(amp.scale_loss(loss, list(self.optimizers), delay_unscale=True))
+        return same_loss
 
     def reduce(self, usages: Sequence[bytes], metadata: Sequence[Any]) -> float:
         factor = super().reduce(usages, metadata)
         with amp.scale_loss(self.parameters[0].new_zeros(()), list(self.optimizers)):
-            pass  # leaving it without delay_unscale hands the gradients to the master copies
+            pass  # leaving it without delay_unscale hands the gradients to the master weights
         return factor
+
+    def step(self, factor: Scalar) -> None:
+        self.sync_master_weights()  # or amp's step would undo what the script has loaded or edited
+        super().step(factor)
 
     def gradients(self) -> list[Tensor]:
         stepped = (self._masters.get(parameter, parameter) for parameter in self.parameters)
         return [gradient for parameter in stepped if (gradient := parameter.grad) is not None]
 
-    def show_gradients(self) -> None:
+    def expose_gradients(self) -> None:
         for parameter, master in self._masters.items():
             if master.grad is not None:
-                self._shown[parameter] = master.grad.to(parameter.dtype)
-                parameter.grad = self._shown[parameter].clone()
+                self._exposed[parameter] = master.grad.to(parameter.dtype)
+                parameter.grad = self._exposed[parameter].clone()
 
-    def take_edits(self) -> None:
+    def adopt_edits(self) -> None:
         for parameter, master in self._masters.items():
-            shown, edited = self._shown.get(parameter), parameter.grad
-            if edited is None or shown is None or master.grad is None:
+            exposed, edited = self._exposed.get(parameter), parameter.grad
+            if edited is None or exposed is None or master.grad is None:
                 master.grad = None if edited is None else edited.float()
             else:  # what the script left alone keeps its fp32 digits
-                master.grad = torch.where(edited == shown, master.grad, edited.float())
+                master.grad = torch.where(edited == exposed, master.grad, edited.float())
 
-    def step(self, factor: float | Tensor) -> None:
-        self.masters()
-        super().step(factor)
-
-    @torch.no_grad()
-    def masters(self) -> dict[Tensor, Tensor]:
-        """They take over any weight that the script has loaded or edited, which amp's next step would undo."""
-        for parameter, master in self._masters.items():
-            torch.where(parameter == master.to(parameter.dtype), master, parameter.to(master.dtype), out=master)
-        return self._masters
-
-    def before_loading(self) -> None:
-        self._amp.start()  # or the masters would be made later, from rounded weights
-
-    def clear(self) -> None:
-        super().clear()
-        self._shown = {}
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        self._exposed = {}
         for master in self._masters.values():
             master.grad = None
+
+    def master_weights(self) -> dict[Tensor, Tensor]:
+        return self._masters
+
+    @torch.no_grad()
+    def sync_master_weights(self) -> None:
+        for parameter, master in self._masters.items():
+            torch.where(parameter == master.to(parameter.dtype), master, parameter.to(master.dtype), out=master)
+
+    def prepare_to_load(self) -> None:
+        self._amp.start()  # or the master weights would be made later, from rounded weights
+        self.refresh_parameters()
+
+    def _current_optimizer_steps(self) -> list[OptimizerStep]:
+        return [self._amp.optimizer_steps[optimizer] for optimizer in self.optimizers]

@@ -17,9 +17,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from accel.comm.communicator import Communicator, differ
-from accel.comm.gloo import GlooTransport
-from accel.errors import AccelError
+from accel.comm.communicator import Communicator
+from accel.comm.transport import Transport, TransportWrapper
+from accel.config import Config
+from accel.errors import AccelError, differ
 from accel.strategies.fsdp.shards import local
 from accel.strategies.fsdp.unit import Unit
 
@@ -44,35 +45,39 @@ class _Own(NamedTuple):
     reached: Sequence[int] = ()  # `input` has a row for each process, with its part of each of these gradients
 
 
-class Training(NamedTuple):
+class TrainingPass(NamedTuple):
     """The backward pass that is running."""
 
     parameters: Collection[Tensor]  # the rest get no gradient from it
     counts: bool | Tensor
 
 
-class CollectiveScheduler:
-    def __init__(self, link: GlooTransport, group: Any, timeout: float) -> None:
+class CollectiveScheduler(TransportWrapper):
+    """Runs the gathers and reductions that any process asks for, also while this one waits for a message."""
+
+    def __init__(self, inner: Transport, process_group: Any, timeout: float) -> None:
+        super().__init__(inner)
         self.units: list[Unit] = []
-        self.training: Training | None = None
+        self.training: TrainingPass | None = None
         self.used: set[Tensor] = set()  # the shards that any process has had a gradient for
         self.pending_grads: dict[Tensor, Tensor] = {}  # by shard, what it got from passes that did not reach it here
-        self._link, self._group, self._timeout = link, group, timeout
-        self._count = group.size()
-        self._is_in_lockstep = False
-        self._unannounced = 0  # a checksum of the collectives made in step
+        self._process_group, self._timeout = process_group, timeout
+        self._shard_size = process_group.size()
+        self.is_in_lockstep = False  # all processes are taken to run the same layers, and announce nothing
+        self._unannounced = 0  # a checksum of the collectives made in lockstep
 
-    def take_over(self, unit: Any) -> None:
+    def add_unit(self, unit: Any) -> None:
+        """Routes the collectives of a unit that `fully_shard` has wrapped through this scheduler."""
         unit.number = len(self.units)
         unit.shards = list(unit.parameters())
-        unit.widths = [math.ceil(len(each) / self._count) * math.prod(each.shape[1:]) for each in unit.shards]
+        unit.widths = [math.ceil(len(each) / self._shard_size) * math.prod(each.shape[1:]) for each in unit.shards]
         self.units.append(unit)
         unit.set_custom_all_gather(_Collective(unit, self._gather))
         unit.set_custom_reduce_scatter(_Collective(unit, self._reduce))
         unit.set_gradient_divide_factor(1.0)  # the core wants the sum
         unit.set_force_sum_reduction_for_comms(True)
 
-    def exchange(self, call: str, message: bytes, timeout: float) -> list[bytes]:
+    def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
         messages = self._wait(call, _MESSAGE + self._unannounced.to_bytes(4) + message, timeout)
         self._unannounced = 0
         if gone := [str(rank) for rank, each in enumerate(messages) if each == _CLOSING]:
@@ -84,25 +89,12 @@ class CollectiveScheduler:
             )
         return [each[5:] for each in messages]
 
-    def announce_close(self) -> None:
-        """Rank 0 may still be running the model, to print a sample say."""
+    def serve_until_all_close(self) -> None:
+        """Helps the others until they close too: rank 0 may still be running the model, to print a sample say."""
         self._wait("close()", _CLOSING, self._timeout)
 
-    @contextmanager
-    def in_lockstep(self, comm: Communicator, call: str) -> Iterator[None]:
-        """With `find_unused_parameters: false`, one meeting stands for all those of a training pass."""
-        if self._is_in_lockstep or comm.evaluations or comm.runtime.config.find_unused_parameters:
-            yield
-            return
-        comm.all_gather_object(call, None)
-        self._is_in_lockstep = True
-        try:
-            yield
-        finally:
-            self._is_in_lockstep = False
-
     def _wait(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        while requests := _requests(messages := self._link.exchange(call, message, timeout)):
+        while requests := _requests(messages := self.inner.all_gather_bytes(call, message, timeout)):
             self._serve(call, requests, None)
         return messages
 
@@ -119,15 +111,15 @@ class CollectiveScheduler:
         if isinstance(counts, Tensor):
             input.masked_fill_(~counts, 0)
         wanted = tuple(index for index in reached if unit.shards[index] in parameters)
-        request = _Request(unit.number, () if counts is False and not self._is_in_lockstep else wanted)
+        request = _Request(unit.number, () if counts is False and not self.is_in_lockstep else wanted)
         self._ask(BACKWARD, _Own(request, output.zero_(), input, () if counts is False else reached))
 
     def _ask(self, call: str, own: _Own) -> None:
-        if self._is_in_lockstep:
+        if self.is_in_lockstep:
             self._unannounced = zlib.crc32(repr(own.request).encode(), self._unannounced)
             self._serve(call, [own.request], own)
         else:
-            messages = self._link.exchange(call, _REQUEST + pickle.dumps(tuple(own.request)), self._timeout)
+            messages = self.inner.all_gather_bytes(call, _REQUEST + pickle.dumps(tuple(own.request)), self._timeout)
             self._serve(call, _requests(messages), own)
 
     @torch.no_grad()
@@ -136,34 +128,34 @@ class CollectiveScheduler:
         for request in requests:
             if request.gradients:
                 reductions.setdefault(request.unit, set()).update(request.gradients)
-        with self._link.watch(call):
+        with self.watch(call):
             for number in sorted({request.unit for request in requests if request.gradients is None}):
                 is_own = own is not None and own.request == (number, None)
                 buffers = (own.output, own.input) if own and is_own else self._spare_buffers(self.units[number])
-                _all_gather(*buffers, group=self._group)
+                _all_gather(*buffers, group=self._process_group)
             for number, indices in sorted(reductions.items()):
                 self._sum(self.units[number], sorted(indices), own if own and own.request.unit == number else None)
 
     def _spare_buffers(self, unit: Unit) -> tuple[Tensor, Tensor]:
-        """For a gather that only others need."""
+        """The output and input for a gather that only other processes need."""
         flats = (local(shard).flatten() for shard in unit.shards)
         padded = [F.pad(flat, (0, width - len(flat))) for flat, width in zip(flats, unit.widths, strict=True)]
         input = torch.cat(padded).to(unit.gathered_as)
-        return input.new_empty(self._count * len(input)), input
+        return input.new_empty(self._shard_size * len(input)), input
 
     def _sum(self, unit: Unit, indices: list[int], own: _Own | None) -> None:
         self.used.update(unit.shards[index] for index in indices)
         parts: dict[int, Tensor] = {}
         if own is not None and own.request.gradients and own.reached:
             if list(own.request.gradients) == own.reached == indices:
-                _reduce_scatter(own.output, own.input, group=self._group)
+                _reduce_scatter(own.output, own.input, group=self._process_group)
                 return
-            columns = own.input.view(self._count, -1).split([unit.widths[index] for index in own.reached], 1)
+            columns = own.input.view(self._shard_size, -1).split([unit.widths[index] for index in own.reached], 1)
             parts = {index: columns[own.reached.index(index)] for index in own.request.gradients}
         zeros = local(unit.shards[0]).new_zeros
-        input = torch.cat([parts[i] if i in parts else zeros(self._count, unit.widths[i]) for i in indices], 1)
+        input = torch.cat([parts[i] if i in parts else zeros(self._shard_size, unit.widths[i]) for i in indices], 1)
         output = input.new_empty(input.shape[1])
-        _reduce_scatter(output, input.view(-1), group=self._group)
+        _reduce_scatter(output, input.view(-1), group=self._process_group)
         for index, total in zip(indices, output.split([unit.widths[index] for index in indices]), strict=True):
             shard = unit.shards[index]
             self.pending_grads[shard] = self.pending_grads[shard] + total if shard in self.pending_grads else total
@@ -171,12 +163,26 @@ class CollectiveScheduler:
             torch.accelerator.current_stream().synchronize()
 
 
+@contextmanager
+def in_lockstep(config: Config, comm: Communicator, collectives: CollectiveScheduler, call: str) -> Iterator[None]:
+    """With `find_unused_parameters: false`, lets one message stand for all those of a training pass."""
+    if collectives.is_in_lockstep or comm.open_evaluations or config.find_unused_parameters:
+        yield
+        return
+    comm.barrier(call)
+    collectives.is_in_lockstep = True
+    try:
+        yield
+    finally:
+        collectives.is_in_lockstep = False
+
+
 def _requests(messages: Sequence[bytes]) -> list[_Request]:
     return [_Request(*pickle.loads(each[1:])) for each in messages if each[:1] == _REQUEST]
 
 
 class _Collective:
-    """In the form that `fully_shard` takes one."""
+    """One unit's gather or reduction, in the form that `fully_shard` takes for a custom collective."""
 
     def __init__(self, unit: Unit, run: Callable[[Unit, Tensor, Tensor], None]) -> None:
         self._unit, self._run = unit, run

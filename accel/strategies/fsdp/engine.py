@@ -1,4 +1,4 @@
-"""Backward leaves each process with its shard of the summed gradients. Whole parameters are summed as on `ddp`."""
+"""Backward leaves each process with its shard of the summed gradients. Unsharded ones are all-reduced afterwards."""
 
 import math
 import re
@@ -12,82 +12,93 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
+from accel.comm.communicator import Communicator
+from accel.config import Config
+from accel.devices.base import Device
 from accel.errors import AccelError
-from accel.strategies import gradients as clipping
 from accel.strategies.engine import CALL, BackwardPass, Engine
-from accel.strategies.fsdp import state_hooks as by_hand
-from accel.strategies.fsdp.collectives import BACKWARD, Training
+from accel.strategies.fsdp import state_hooks
+from accel.strategies.fsdp.collectives import BACKWARD, TrainingPass, in_lockstep
 from accel.strategies.fsdp.guarded import GuardedDTensor, guard_dtensor
 from accel.strategies.fsdp.sharder import Sharder
 from accel.strategies.fsdp.shards import as_shard, local
+from accel.strategies.gradients import elements
 from accel.strategies.optimizer_step import is_elementwise
 from accel.tensors import Scalar
 
 
-class ShardedEngine(Engine):
+class FSDPEngine(Engine):
     unfinished_types: Mapping[type, type] = {**Engine.unfinished_types, DTensor: GuardedDTensor}
 
-    def __init__(self, sharder: Sharder, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
-        super().__init__(sharder.comm, models, optimizers)
+    def __init__(
+        self,
+        config: Config,
+        device: Device,
+        comm: Communicator,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        sharder: Sharder,
+    ) -> None:
+        super().__init__(config, device, comm, models, optimizers)
         self._sharder, self._collectives = sharder, sharder.collectives
-        self._is_closing = False
+        self._kept_unsharded = ExitStack()
 
-    def listed_parameters(self) -> list[Tensor]:
+    def refresh_parameters(self) -> None:
         for optimizer in self.optimizers:
-            self._sharder.adopt(optimizer)
-        return super().listed_parameters()
+            self._sharder.point_at_shards(optimizer)
+        super().refresh_parameters()
 
-    def backward(self, loss: Tensor, how: BackwardPass) -> None:
+    def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
         if isinstance(loss, DTensor):
-            by_hand.refuse_direct_use()
-        self._collectives.training = Training(set(self.parameters), how.counts)
-        try:
-            with self._collectives.in_lockstep(self.comm, BACKWARD):
-                with ExitStack() as stack:
-                    for unit in self._collectives.units:
-                        if unit.is_in_a_backward_graph:
-                            stack.enter_context(unit.kept_unsharded())
-                    super().backward(loss, how)
-                for unit in self._collectives.units:
-                    unit.settle()
-        finally:
-            self._collectives.training = None
+            state_hooks.refuse_direct_use()
+        loss = super().begin_backward(loss, backward_pass, scope)
+        self._collectives.training = TrainingPass(set(self.parameters), backward_pass.counts)
+        scope.callback(setattr, self._collectives, "training", None)
+        scope.enter_context(in_lockstep(self.config, self.comm, self._collectives, BACKWARD))
+        scope.enter_context(self._kept_unsharded)
+        for unit in self._collectives.units:
+            if unit.is_in_a_backward_graph:
+                self._kept_unsharded.enter_context(unit.kept_unsharded())
+        return loss
 
-    def usage(self) -> bytes:
-        self._is_closing = True
-        return super().usage()
+    def end_backward(self, backward_pass: BackwardPass) -> None:
+        super().end_backward(backward_pass)
+        self._kept_unsharded.close()
+        for unit in self._collectives.units:
+            unit.finish_backward()
 
     def reduce(self, usages: Sequence[bytes], metadata: Sequence[Any]) -> float:
         for shard in (each for each in self.parameters if isinstance(each, DTensor)):
             if shard not in self._collectives.used:
                 shard.grad = None
-            elif (pending_grads := self._collectives.pending_grads.get(shard)) is not None:
-                part = pending_grads[: local(shard).numel()].view_as(local(shard))
+            elif (pending := self._collectives.pending_grads.get(shard)) is not None:
+                part = pending[: local(shard).numel()].view_as(local(shard))
                 part = part if shard.grad is None else part + local(shard.grad)
                 shard.grad = as_shard(part, shard.shape, shard.device_mesh)
-        self.sum([(parameter, kind) for parameter, kind in self.merge(usages) if not isinstance(parameter, DTensor)])
+        self._all_reduce([(each, kind) for each, kind in self._merge_usages(usages) if not isinstance(each, DTensor)])
         return 1.0
 
     def gradients(self) -> list[Tensor]:
         return [part for gradient in super().gradients() if (part := local(gradient)).numel()]
 
-    def norm(self) -> Scalar:
-        # Each process adds its shards, and rank 0 what all have.
-        mine = [each for each in super().gradients() if isinstance(each, DTensor) or self.comm.rank == 0]
-        norm = clipping.total_norm([clipping.elements(part) for each in mine if (part := local(each)).numel()])
-        if self.runtime.device.type == "cpu":
+    def compute_norm(self) -> Scalar:
+        # Each process adds its shards, and the first also the gradients that all have.
+        is_first, device = self.comm.topology.shard_rank == 0, self.device.torch_device
+        mine = [each for each in super().gradients() if isinstance(each, DTensor) or is_first]
+        norm = self.device.norm([elements(part) for each in mine if (part := local(each)).numel()])
+        if device.type == "cpu":
             return math.hypot(*self.comm.all_gather_object(CALL, float(norm)))
-        square = (norm if isinstance(norm, Tensor) else torch.zeros((), device=self.runtime.device)).double().square()
-        self.runtime.all_sum(CALL, [square])
+        square = (norm if isinstance(norm, Tensor) else torch.zeros((), device=device)).double().square()
+        self.comm.transport.all_reduce(CALL, [square])
         return square.sqrt().float()
 
-    def show_gradients(self) -> None:
+    def expose_gradients(self) -> None:
         for parameter in self.parameters:
             guard_dtensor(parameter.grad)
 
     def step(self, factor: Scalar) -> None:
         if not all(map(is_elementwise, self.optimizers)):  # its code may be the script's own
-            self.show_gradients()
+            self.expose_gradients()
         with ExitStack() as stack:
             stack.enter_context(implicit_replication())  # an optimizer's own small tensors are the same on all
             for optimizer in filter(is_elementwise, self.optimizers):
@@ -102,36 +113,31 @@ class ShardedEngine(Engine):
                     f"{names} cannot step sharded parameters (DTensors). Use AdamW, SGD or LAMB, or backend: ddp."
                 ) from error
 
-    def before_loading(self) -> None:
-        self._is_closing = True
-        self.clear()
-
-    def clear(self) -> None:
-        """A `zero_grad` here may come after another process's backward, whose gradients must stay."""
-        super().clear()
-        for parameter in self.parameters if self._is_closing else ():
+    def reset(self) -> None:
+        super().reset()
+        # Not in zero_grad, which may come after another process's backward, whose gradients must stay.
+        for parameter in self.parameters:
             self._collectives.used.discard(parameter)
             self._collectives.pending_grads.pop(parameter, None)
-        self._is_closing = False
 
 
 @contextmanager
 def _on_local_parts(optimizer: Optimizer) -> Iterator[None]:
-    """For this step it holds plain tensors, which the fused kernels take, and which skip DTensor's dispatch."""
-    groups, state = optimizer.param_groups, optimizer.state
-    originals = [group["params"] for group in groups]
+    """Gives an optimizer plain tensors inside the block. The fused kernels take those, and they skip DTensor."""
+    param_groups, state = optimizer.param_groups, optimizer.state
+    originals = [param_group["params"] for param_group in param_groups]
     parts = {each: local(each).detach() for listed in originals for each in listed if isinstance(each, DTensor)}
     entries = {shard: state.pop(shard, {}) for shard in parts}
     for shard, part in parts.items():
         part.grad = None if shard.grad is None else local(shard.grad)
         state[part] = {key: local(value) for key, value in entries[shard].items()}
     try:
-        for group, listed in zip(groups, originals, strict=True):
-            group["params"] = [parts.get(parameter, parameter) for parameter in listed]
+        for param_group, listed in zip(param_groups, originals, strict=True):
+            param_group["params"] = [parts.get(parameter, parameter) for parameter in listed]
         yield
     finally:
-        for group, listed in zip(groups, originals, strict=True):
-            group["params"] = listed
+        for param_group, listed in zip(param_groups, originals, strict=True):
+            param_group["params"] = listed
         for shard, part in parts.items():
             for key, value in state.pop(part).items():
                 if value is not local(entries[shard].get(key)):

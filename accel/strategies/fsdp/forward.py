@@ -1,4 +1,4 @@
-"""A forward that has the whole of its weights while it runs."""
+"""A forward that gathers its module's weights while it runs."""
 
 import functools
 import types
@@ -11,40 +11,37 @@ from torch import nn
 
 from accel import torch_private
 from accel.comm.communicator import Communicator
+from accel.config import Config
 from accel.errors import AccelError
-from accel.model.forward import options_to_compile
-from accel.patching.registry import MethodPatch
-from accel.strategies.fsdp.collectives import FORWARD, CollectiveScheduler
+from accel.model.forward import compiled
+from accel.patching import MethodPatch
+from accel.strategies.fsdp.collectives import FORWARD, CollectiveScheduler, in_lockstep
 from accel.strategies.fsdp.unit import Unit, starts_of_backward
 
 
-def gather_for(
-    module: nn.Module, units: list[Unit], comm: Communicator, collectives: CollectiveScheduler, *, compiles: bool
-) -> None:
-    gathering = _Gathering(module, units, comm, collectives, compiles)
-    module.forward = gathering
-    is_plain = getattr(gathering.original, "__func__", None) is type(module).forward
-    is_outermost = any(not unit.shards for unit in units)
-    if comm.runtime.config.compile and is_plain and not (compiles or is_outermost):
-        # torch.compile tells callable objects apart by identity, and so would compile each block anew.
-        vars(module).update(_accel_gathering=gathering, forward=types.MethodType(_inside_compiled_block, module))
+class GatherPatch(MethodPatch):
+    """Gathers `units` around a module's forward, unless a caller has. With `compiles`, `compile` applies to it."""
 
+    method = "forward"
 
-def _inside_compiled_block(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() and not module._accel_gathering.must_widen():
-        return type(module).forward(module, *args, **kwargs)
-    return module._accel_gathering(*args, **kwargs)
-
-
-class _Gathering(MethodPatch):
     def __init__(
-        self, module: nn.Module, units: list[Unit], comm: Communicator, collectives: CollectiveScheduler, compiles: bool
+        self,
+        module: nn.Module,
+        units: list[Unit],
+        config: Config,
+        device_type: str,
+        comm: Communicator,
+        collectives: CollectiveScheduler,
+        *,
+        compiles: bool,
     ) -> None:
-        super().__init__(module.forward)
-        self._module, self._units, self._comm, self._collectives = module, units, comm, collectives
-        self._device_type = comm.runtime.device.type
-        options = options_to_compile(module, comm.runtime.config) if compiles else None
-        self._run: Callable[..., Any] = self.original if options is None else torch.compile(self.original, **options)
+        super().__init__(module)
+        self._units, self._config, self._device_type = units, config, device_type
+        self._comm, self._collectives = comm, collectives
+        self._run: Callable[..., Any] = compiled(self.original, module, compiles and config.compile)
+        is_plain = getattr(self.original, "__func__", None) is type(module).forward
+        is_outermost = any(not unit.shards for unit in units)
+        self._is_inside_compiled_block = bool(config.compile) and is_plain and not (compiles or is_outermost)
         self._lowered = [
             name
             for name, parameter in module.named_parameters(recurse=False)
@@ -61,25 +58,37 @@ class _Gathering(MethodPatch):
                 unit.inner_outputs += starts
         return output
 
+    def attributes(self) -> dict[str, Any]:
+        if not self._is_inside_compiled_block:
+            return super().attributes()
+        # torch.compile tells callable objects apart by identity, and so would compile each block anew.
+        return {"_accel_gathering": self, "forward": types.MethodType(_inside_compiled_block, self.owner)}
+
     def must_widen(self) -> bool:
-        """Whether its weight is gathered in autocast's type, and autocast is off."""
+        """Whether the module's weight is gathered in autocast's type, and autocast is off."""
         return bool(self._lowered) and not torch.is_autocast_enabled(self._device_type)
 
     def _gather_and_run(self, units: list[Unit], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._comm.closed:
+        if self._comm.is_closed:
             raise AccelError("A sharded model cannot run after close(). Take acc.state_dict(model) before closing.")
         for unit in reversed(units):
             run = functools.partial(unit.run, run)
-        trains = self._module.training and torch.is_grad_enabled()
-        with self._collectives.in_lockstep(self._comm, FORWARD) if trains else nullcontext():
+        trains = self.owner.training and torch.is_grad_enabled()
+        with in_lockstep(self._config, self._comm, self._collectives, FORWARD) if trains else nullcontext():
             return run(*args, **kwargs)
 
     def _run_in_fp32(self, /, *args: Any, **kwargs: Any) -> Any:
-        weights = {name: getattr(self._module, name) for name in self._lowered}
+        weights = {name: getattr(self.owner, name) for name in self._lowered}
         try:
             for name, weight in weights.items():
-                torch_private.put_parameter(self._module, name, weight.float())
+                torch_private.put_parameter(self.owner, name, weight.float())
             return self._run(*args, **kwargs)
         finally:
             for name, weight in weights.items():
-                torch_private.put_parameter(self._module, name, weight)
+                torch_private.put_parameter(self.owner, name, weight)
+
+
+def _inside_compiled_block(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() and not module._accel_gathering.must_widen():
+        return type(module).forward(module, *args, **kwargs)
+    return module._accel_gathering(*args, **kwargs)

@@ -1,7 +1,7 @@
 """The classes of the shards that a script can get hold of.
 
 A plain DTensor answers some ordinary lines for this process's part alone, or drops their writes, in silence. Here those
-lines give the whole's answer, or an error.
+lines give the full tensor's answer, or an error.
 """
 
 import re
@@ -17,16 +17,15 @@ from torch.distributed.tensor import DTensor
 from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.errors import AccelError
-from accel.strategies.fsdp import state_hooks as by_hand
-from accel.strategies.fsdp.shards import shard_tensor
+from accel.strategies.fsdp import state_hooks
+from accel.strategies.fsdp.shards import shard_like
 from accel.tensors import leaves, map_tensors
 
-COMMUNICATORS: "weakref.WeakValueDictionary[Any, Communicator]" = (
-    weakref.WeakValueDictionary()
-)  # by the names of their mesh
+# By the names of their mesh, which is all that a DTensor knows of its job.
+COMMUNICATORS: "weakref.WeakValueDictionary[Any, Communicator]" = weakref.WeakValueDictionary()
 
 _REDUCTION = "a sum, norm or maximum of a sharded tensor"
-_LOOKS = {"__get__", "__set__", "__len__", "numel", "size", "dim", "is_inference", "is_complex", "is_floating_point"}
+_METADATA = {"__get__", "__set__", "__len__", "numel", "size", "dim", "is_inference", "is_complex", "is_floating_point"}
 _DRAWS = re.compile(r"\w*(uniform|normal|bernoulli|orthogonal|random|exponential)_")
 _READ = "Indexing or reading a sharded tensor", "Edit it whole, or take its values from acc.state_dict(model)"
 _HOOK = "A hook on a sharded parameter", "Register it before set_up(), which then leaves that parameter whole"
@@ -38,6 +37,8 @@ _REFUSED = {
 
 
 class GuardedDTensor(DTensor):
+    """A shard on which an op gives what it would on the full tensor, or raises."""
+
     __slots__ = ()
 
     @property
@@ -47,10 +48,10 @@ class GuardedDTensor(DTensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         with torch.no_grad():
-            self.copy_(value if isinstance(value, DTensor) else shard_tensor(value, self.device_mesh, self.device))
+            self.copy_(value if isinstance(value, DTensor) else shard_like(value, self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        by_hand.refuse("Saving a parameter")
+        state_hooks.refuse("Saving a parameter")
 
     def full_tensor(self, **options: Any) -> Tensor:
         with _as_plain([self]):
@@ -59,20 +60,20 @@ class GuardedDTensor(DTensor):
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _LOOKS and getattr(getattr(func, "__self__", None), "__name__", "") not in ("T", "mT"):
+        if name in _METADATA and getattr(getattr(func, "__self__", None), "__name__", "") not in ("T", "mT"):
             return torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs)
-        exposed = [each for each in leaves((args, kwargs)) if type(each) is cls]
-        if not exposed:  # torch found one where accel does not look
+        guarded = [each for each in leaves((args, kwargs)) if type(each) is cls]
+        if not guarded:  # torch found one where accel does not look
             return torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs)
         if name in _REFUSED:
             raise AccelError("{} cannot work on fsdp. {}.".format(*_REFUSED[name]))
         if re.fullmatch(r"_foreach_\w+_", name):  # these do not count their writes, and clipping uses them
             torch.autograd.graph.increment_version(args[0])
-        with _as_plain(exposed):
+        with _as_plain(guarded):
             if _DRAWS.fullmatch(name):
-                return _draw(func, exposed[0], args, kwargs)
+                return _draw(func, guarded[0], args, kwargs)
             result = func(*args, **kwargs)
-            return map_tensors(_settled, result) if isinstance(result, Tensor | list | tuple) else result
+            return map_tensors(_guarded_or_full, result) if isinstance(result, Tensor | list | tuple) else result
 
 
 class ShardProxy(nn.Parameter):
@@ -97,13 +98,14 @@ class ShardProxy(nn.Parameter):
 
 
 def guard_dtensor(tensor: Any) -> None:
+    """Turns a plain DTensor into a GuardedDTensor, in place. Anything else is left as it is."""
     if type(tensor) is DTensor:
         tensor.__class__ = GuardedDTensor
 
 
 @contextmanager
 def _as_plain(tensors: list[Any]) -> Iterator[None]:
-    """DTensor's dispatch takes no subclass."""
+    """Makes guarded shards plain DTensors inside the block, since DTensor's dispatch takes no subclass."""
     for each in tensors:
         each.__class__ = DTensor
     try:
@@ -113,23 +115,23 @@ def _as_plain(tensors: list[Any]) -> Iterator[None]:
             each.__class__ = GuardedDTensor
 
 
-def _settled(result: Tensor) -> Tensor:
-    """What is no longer split, such as a norm, becomes a plain tensor. Each process would read only its share of it."""
+def _guarded_or_full(result: Tensor) -> Tensor:
+    """Guards a result that is a shard. Any other, such as a norm, is reduced over the processes to a plain tensor."""
     if not isinstance(result, DTensor) or result.placements[0].is_shard():
         guard_dtensor(result)
         return result
     if result.placements[0].is_replicate():
         return result.to_local()
     comm = COMMUNICATORS[result.device_mesh.mesh_dim_names]
-    comm.all_gather_object(_REDUCTION, None)
+    comm.barrier(_REDUCTION)
     with torch.enable_grad() if result.requires_grad else torch.no_grad():
         return result.full_tensor()
 
 
 @torch.no_grad()
 def _draw(func: Callable[..., Any], shard: Any, args: Any, kwargs: Any) -> Any:
-    """Drawn for its own part alone, with one seed, every process's rows would be the same."""
-    whole = torch.empty(shard.shape, dtype=shard.dtype, device=shard.device)
-    args, kwargs = map_tensors(lambda each: whole if each is shard else each, (args, kwargs))
+    """Fills a shard at random by way of the full tensor. With one seed, all shards would get the same rows."""
+    full = torch.empty(shard.shape, dtype=shard.dtype, device=shard.device)
+    args, kwargs = map_tensors(lambda each: full if each is shard else each, (args, kwargs))
     func(*args, **kwargs)
-    return shard.copy_(shard_tensor(whole, shard.device_mesh, shard.device))
+    return shard.copy_(shard_like(full, shard))

@@ -1,4 +1,4 @@
-"""Which parameters are gathered together, and which stay whole on every process."""
+"""Which parameters are gathered together, and which stay unsharded on every process."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -23,6 +23,7 @@ class UnitKey(NamedTuple):
 
 
 def places_of(models: Sequence[nn.Module]) -> dict[Tensor, list[Place]]:
+    """By parameter, each module that holds it, with its name there."""
     places: dict[Tensor, list[Place]] = {}
     for module in dict.fromkeys(module for model in models for module in model.modules()):
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -33,11 +34,12 @@ def places_of(models: Sequence[nn.Module]) -> dict[Tensor, list[Place]]:
 def plan(
     places: dict[Tensor, list[Place]], blocks: Collection[nn.Module], autocast: torch.dtype | None
 ) -> dict[UnitKey, list[Tensor]]:
+    """The parameters of each unit. Those that are in none stay unsharded."""
     block_of: dict[nn.Module, nn.Module | None] = {}
     for block in blocks:
         for module in block.modules():
             block_of[module] = None if module in block_of else block
-    bundles: dict[UnitKey, list[Tensor]] = {}
+    units: dict[UnitKey, list[Tensor]] = {}
     for parameter, owners in places.items():
         homes = {block_of.get(module) for module, _ in owners}
         home = homes.pop() if len(homes) == 1 else None  # a weight that blocks share belongs to none of them
@@ -47,8 +49,8 @@ def plan(
             is_trained = parameter.dtype == torch.float32 and parameter.requires_grad
             is_lowered = is_trained and all(_is_lowered(*place) for place in owners)
             gathered_as = autocast if autocast is not None and is_lowered else parameter.dtype
-            bundles.setdefault(UnitKey(home, parameter.dtype, gathered_as), []).append(parameter)
-    return bundles
+            units.setdefault(UnitKey(home, parameter.dtype, gathered_as), []).append(parameter)
+    return units
 
 
 def _can_shard(parameter: Tensor, owner: nn.Module, *, in_block: bool) -> bool:

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
@@ -19,15 +18,23 @@ def local(value: Any) -> Tensor:
 
 @torch.no_grad()
 def as_shard(part: Tensor, shape: torch.Size, mesh: DeviceMesh) -> Tensor:
+    """Wraps this process's part of a tensor whose full shape is `shape`."""
     stride = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(part, mesh, [Shard(0)], shape=shape, stride=stride)
 
 
-def local_rows(whole: Tensor) -> Tensor:
-    rows, rank = math.ceil(len(whole) / dist.get_world_size()), dist.get_rank()
-    return whole[rank * rows : (rank + 1) * rows]
+def local_rows(full_tensor: Tensor, shard_rank: int, shard_size: int) -> Tensor:
+    """The rows of a full tensor that belong to one shard, not copied."""
+    rows = math.ceil(len(full_tensor) / shard_size)
+    return full_tensor[shard_rank * rows : (shard_rank + 1) * rows]
 
 
-def shard_tensor(whole: Tensor, mesh: DeviceMesh, device: torch.device) -> Tensor:
-    part = local_rows(whole.detach()).to(device, copy=True, memory_format=torch.contiguous_format)
-    return as_shard(part, whole.shape, mesh)
+def shard_tensor(full_tensor: Tensor, mesh: DeviceMesh, device: torch.device) -> Tensor:
+    """This process's shard of a full tensor, in memory of its own on `device`."""
+    rows = local_rows(full_tensor.detach(), mesh.get_local_rank(), mesh.size())
+    return as_shard(rows.to(device, copy=True, memory_format=torch.contiguous_format), full_tensor.shape, mesh)
+
+
+def shard_like(full_tensor: Tensor, shard: Any) -> Tensor:
+    """This process's shard of a full tensor, on the mesh and the device of another `shard`."""
+    return shard_tensor(full_tensor, shard.device_mesh, shard.device)

@@ -1,7 +1,5 @@
-"""What a script does with sharded state by hand: loading a whole one works, and saving or copying is refused."""
+"""What a script does with sharded state by hand: loading a full one works, and saving or copying is refused."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -9,9 +7,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from accel.errors import AccelError
-from accel.patching.registry import MethodPatch
-
-ShardFunction = Callable[[Tensor], Tensor]
+from accel.patching import MethodPatch, patches
+from accel.strategies.fsdp.shards import shard_like
 
 
 def refuse(what: str) -> NoReturn:
@@ -28,20 +25,31 @@ def refuse_direct_use(_: object = None) -> NoReturn:
     )
 
 
-def guard_module(module: nn.Module, shard_tensor: ShardFunction) -> None:
-    vars(module)["__reduce_ex__"] = lambda _: refuse("A copy or pickle of the model")
+def guard_module(module: nn.Module) -> None:
+    patches.install(_RefuseCopy(module))
     module.register_state_dict_pre_hook(_before_state_dict)
-    module.register_load_state_dict_pre_hook(functools.partial(_shard_weights, shard_tensor))
+    module.register_load_state_dict_pre_hook(_shard_weights)
 
 
-def guard_optimizer(optimizer: Optimizer, shard_tensor: ShardFunction) -> None:
-    vars(optimizer)["state_dict"] = RefusedState(optimizer.state_dict)
-    optimizer.register_load_state_dict_pre_hook(functools.partial(_shard_state, shard_tensor))
+def guard_optimizer(optimizer: Optimizer) -> None:
+    patches.install(_RefuseStateDict(optimizer))
+    optimizer.register_load_state_dict_pre_hook(_shard_state)
 
 
-class RefusedState(MethodPatch):
+class _RefuseCopy(MethodPatch):
+    method = "__reduce_ex__"
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        refuse("optimizer.state_dict()")
+        refuse("A copy or pickle of the model")
+
+
+class _RefuseStateDict(MethodPatch):
+    method = "state_dict"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_active:
+            refuse("optimizer.state_dict()")
+        return self.original(*args, **kwargs)
 
 
 def _before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
@@ -49,21 +57,21 @@ def _before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
         refuse("model.state_dict()")
 
 
-def _shard_weights(shard_tensor: ShardFunction, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _shard_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         if _is_full_tensor_of(state.get(prefix + name), parameter):
-            state[prefix + name] = shard_tensor(state[prefix + name])
+            state[prefix + name] = shard_like(state[prefix + name], parameter)
 
 
-def _shard_state(shard_tensor: ShardFunction, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+def _shard_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     numbers, parameters = (
-        [each for group in groups for each in group["params"]]
-        for groups in (saved["param_groups"], optimizer.param_groups)
+        [each for param_group in param_groups for each in param_group["params"]]
+        for param_groups in (saved["param_groups"], optimizer.param_groups)
     )
     owners = dict(zip(numbers, parameters, strict=False))  # torch says so if they do not match
     state = {
         number: {
-            key: shard_tensor(value) if _is_full_tensor_of(value, owners[number]) else value
+            key: shard_like(value, owners[number]) if _is_full_tensor_of(value, owners[number]) else value
             for key, value in entries.items()
         }
         for number, entries in saved["state"].items()
@@ -73,5 +81,5 @@ def _shard_state(shard_tensor: ShardFunction, optimizer: Optimizer, saved: dict[
 
 
 def _is_full_tensor_of(value: object, parameter: Tensor) -> bool:
-    is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor) and value.shape == parameter.shape
-    return is_whole and isinstance(parameter, DTensor)
+    is_full = isinstance(value, Tensor) and not isinstance(value, DTensor) and value.shape == parameter.shape
+    return is_full and isinstance(parameter, DTensor)

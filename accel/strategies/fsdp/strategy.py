@@ -1,10 +1,10 @@
-"""The backend's primitives on several processes."""
+"""What the FSDP engines of one job share: the mesh, the collectives and the sharded models."""
 
-import atexit
+import dataclasses
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,91 +17,89 @@ from torch.optim import Optimizer
 
 from accel import torch_private
 from accel.comm.communicator import Communicator
+from accel.comm.process_group import GradientProcessGroup
 from accel.comm.topology import Topology
+from accel.comm.transport import Transport
 from accel.config import Config
+from accel.devices.base import Device
 from accel.errors import AccelError
-from accel.strategies.ddp import DDPRuntime
-from accel.strategies.engine import Engine
-from accel.strategies.fsdp import shards
-from accel.strategies.fsdp import state_hooks as by_hand
+from accel.model.precision import Precision
+from accel.patching import patches
+from accel.strategies.base import Strategy
+from accel.strategies.engine import Engine, optimizer_parameters
+from accel.strategies.fsdp import state_hooks
 from accel.strategies.fsdp.collectives import CollectiveScheduler
-from accel.strategies.fsdp.engine import ShardedEngine
+from accel.strategies.fsdp.engine import FSDPEngine
 from accel.strategies.fsdp.guarded import ShardProxy
 from accel.strategies.fsdp.sharder import Sharder
+from accel.strategies.fsdp.shards import shard_tensor
 
-# A sharded model keeps its group after that has ended. As garbage, it would hang a forked worker that collected it.
-_groups: list[Any] = []
+# A sharded model keeps its process group after that has ended. As garbage, it would hang a forked worker.
+_kept_process_groups: list[Any] = []
 _mesh_numbers = itertools.count()
 
 
-def _keep(group: Any) -> None:
-    """Also lets go, here and now, of each earlier one that nothing else refers to."""
-    earlier = [weakref.ref(each) for each in _groups]
-    _groups.clear()
-    _groups.extend([group, *filter(None, (reference() for reference in earlier))])
+class FSDPStrategy(Strategy):
+    """Shards the weights, gradients and optimizer state over all processes, of which there must be several."""
 
+    transport: CollectiveScheduler
+    shard_types = (DTensor, ShardProxy)
+    compiles_blocks = True
 
-class FSDPRuntime(DDPRuntime):
-    is_sharded = True
-
-    def __init__(self, config: Config, ranks: Topology) -> None:
-        super().__init__(config, ranks)
-        group: Any = self.gradient_group or dist.group.WORLD
-        _keep(group)
-        # torch takes meshes of one name for the same, and would go on using an ended group.
-        self._mesh = DeviceMesh.from_group(group, self.device.type, mesh_dim_names=(f"accel{next(_mesh_numbers)}",))
-        self._collectives = CollectiveScheduler(self.link, group, config.timeout)
+    def __init__(self, config: Config, topology: Topology, device: Device, transport: Transport) -> None:
+        self._process_group = GradientProcessGroup(topology, device.torch_device, config.timeout)
+        handle: Any = self._process_group.handle or dist.group.WORLD
+        _keep_alive(handle)
+        # torch takes meshes of one name for the same, and would go on using an ended process group.
+        name = f"accel{next(_mesh_numbers)}"
+        self._mesh = DeviceMesh.from_group(handle, device.torch_device.type, mesh_dim_names=(name,))
         self._sharder: Sharder | None = None
-        atexit.unregister(self.close)
-        atexit.register(self.close)  # now it runs before the link's
+        sharded = dataclasses.replace(topology, shard_size=topology.world_size)
+        super().__init__(config, sharded, device, CollectiveScheduler(transport, handle, config.timeout))
+
+    def create_engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+        assert self._sharder is not None
+        return FSDPEngine(self.config, self.device, comm, models, optimizers, self._sharder)
+
+    def place(self, model: nn.Module) -> None:
+        """Moves only the buffers. The weights may not fit, and so go to the device as they are sharded."""
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self.device.torch_device))
+
+    def distribute(
+        self, comm: Communicator, precision: Precision, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
+    ) -> None:
+        self._sharder = self._sharder or Sharder(self.config, self.device, comm, self._mesh, self.transport)
+        self._sharder.shard(models, precision)
+        for optimizer in optimizers:
+            self._sharder.point_at_shards(optimizer)
+            if any(map(comm.is_shard, optimizer_parameters([optimizer]))):
+                state_hooks.guard_optimizer(optimizer)
+
+    def full_tensor(self, call: str, tensor: Tensor) -> Tensor:
+        with self.transport.watch(call), torch.no_grad():
+            return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def shard(self, full_tensor: Tensor) -> Tensor:
+        return shard_tensor(full_tensor, self._mesh, self.device.torch_device)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        with patches.suspended([optimizer], "state_dict"):
+            return optimizer.state_dict()
 
     def close(self) -> None:
         has_failed = sys.exc_info()[0] is not None or hasattr(sys, "last_value")
         if self._sharder is not None and not has_failed:
             with suppress(AccelError):
-                self._collectives.announce_close()
+                self.transport.serve_until_all_close()
         self._sharder = None
-        torch_private.forget_groups(self._mesh)
-        super().close()
+        torch_private.forget_process_groups(self._mesh)
+        self._process_group.close()
 
-    def gradient_transport(self) -> str:
-        return self.transport
 
-    def place(self, model: nn.Module) -> None:
-        """The weights may not fit, and so go to the device as they are sharded."""
-        for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(self.device))
-
-    def compile(self, forward: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
-        return forward  # the sharder has compiled its blocks
-
-    def engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
-        assert self._sharder is not None
-        return ShardedEngine(self._sharder, models, optimizers)
-
-    def shard(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
-        self._sharder = self._sharder or Sharder(comm, self._mesh, self._collectives)
-        self._sharder.shard(models)
-        for optimizer in optimizers:
-            self._sharder.adopt(optimizer)
-            if any(self.is_shard(each) for group in optimizer.param_groups for each in group["params"]):
-                by_hand.guard_optimizer(optimizer, self.shard_tensor)
-
-    def is_shard(self, value: object) -> bool:
-        return isinstance(value, DTensor | ShardProxy)
-
-    def full_tensor(self, call: str, tensor: Tensor) -> Tensor:
-        with self.link.watch(call), torch.no_grad():
-            return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-    def shard_tensor(self, whole: Tensor) -> Tensor:
-        return shards.shard_tensor(whole, self._mesh, self.device)
-
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        own = optimizer.state_dict
-        state: dict[str, Any] = (own.original if isinstance(own, by_hand.RefusedState) else own)()
-        return state
-
-    def exchange(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        return self._collectives.exchange(call, message, timeout)
+def _keep_alive(process_group: Any) -> None:
+    """Keeps this process group, and lets go, here and now, of each earlier one that nothing else refers to."""
+    earlier = [weakref.ref(each) for each in _kept_process_groups]
+    _kept_process_groups.clear()
+    _kept_process_groups.extend([process_group, *filter(None, (reference() for reference in earlier))])

@@ -1,6 +1,6 @@
 """Parameters that are gathered together.
 
-`fully_shard` gets this holder of them, not the user's module. So it cannot matter which module is called first, or
+`fully_shard` gets this container of them, not the user's module. So it cannot matter which module is called first, or
 through which method: each one that has parameters beneath it gathers them, unless a caller already has.
 """
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from accel import torch_private
+from accel.comm.topology import Topology
 from accel.errors import AccelError
 from accel.strategies.fsdp.plan import Place
 from accel.strategies.fsdp.shards import local, local_rows
@@ -23,9 +24,12 @@ Forward = Callable[..., Any]
 
 
 class Unit(nn.Module):
-    def __init__(self, places: dict[Tensor, list[Place]], gathered_as: torch.dtype | None = None) -> None:
+    def __init__(
+        self, places: dict[Tensor, list[Place]], topology: Topology, gathered_as: torch.dtype | None = None
+    ) -> None:
         super().__init__()
         self.places, self.gathered_as = list(places.values()), gathered_as
+        self.topology = topology
         self.number = -1  # among the job's units
         self.shards: list[Tensor] = []
         self.widths: list[int] = []  # of each shard, with its padding
@@ -38,7 +42,7 @@ class Unit(nn.Module):
             self.register_parameter(str(index), parameter)  # type: ignore[arg-type]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """`fully_shard` sets each parameter to its whole and back to its shard, and the user's modules follow."""
+        """Makes the user's modules follow as `fully_shard` swaps each parameter between its shard and full tensor."""
         super().__setattr__(name, value)
         if not name.isdecimal():
             return
@@ -53,7 +57,10 @@ class Unit(nn.Module):
         return body(inputs)
 
     def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        """`fully_shard` sees only the tensors that it must hook: it would move the rest, and copy their containers."""
+        """Runs `forward` with this unit gathered.
+
+        `fully_shard` sees only the tensors that it must hook: it would move the rest, and copy their containers.
+        """
         if self.is_open:
             return forward(*args, **kwargs)
         self._check_places()
@@ -85,7 +92,7 @@ class Unit(nn.Module):
 
     @contextmanager
     def kept_unsharded(self: Any) -> Iterator[None]:
-        """For a backward through a gradient, as in a gradient penalty, which uses the weights with no warning."""
+        """Keeps the unit gathered for a backward through a gradient penalty, say, which uses it with no warning."""
         self.is_in_a_backward_graph = False
         self.set_reshard_after_backward(False)
         self.unshard()
@@ -94,8 +101,8 @@ class Unit(nn.Module):
         finally:
             self.set_reshard_after_backward(True)
 
-    def settle(self) -> None:
-        """An empty pass, if backward has left it whole: a second reentrant checkpoint does, with its gradients."""
+    def finish_backward(self) -> None:
+        """Reduces and reshards by an empty pass, if backward has not: it does not after two reentrant checkpoints."""
         if self.reached or not isinstance(getattr(self, "0"), DTensor):
             with torch.enable_grad():
                 self.run(torch.neg, local(self.shards[0]).new_zeros((), requires_grad=True)).backward()
@@ -114,22 +121,22 @@ class Unit(nn.Module):
 
     @contextmanager
     def _writes_kept(self) -> Iterator[None]:
-        """A forward may change its weights, as a mask or a moving average does. Through `.data` nothing tells."""
-        wholes = list(self.parameters(recurse=False))
-        memory = [whole.data for whole in wholes]
+        """Copies the weights back to the shards, as a forward may change them, and through `.data` nothing tells."""
+        gathered = list(self.parameters(recurse=False))
+        memory = [full.data for full in gathered]
         versions = [*map(torch_private.version, self.shards)]
         try:
             yield
         finally:  # a recomputation ends in an exception, as soon as it has what it needs
-            for whole, own, shard, version in zip(wholes, memory, self.shards, versions, strict=True):
-                if whole.data_ptr() != own.data_ptr():  # it would miss every later gather
-                    whole.data = own.copy_(whole.data)
+            for full, own, shard, version in zip(gathered, memory, self.shards, versions, strict=True):
+                if full.data_ptr() != own.data_ptr():  # it would miss every later gather
+                    full.data = own.copy_(full.data)
                 if torch_private.version(shard) == version:
-                    part, rows = local(shard).data, local_rows(own)
+                    part, rows = local(shard).data, local_rows(own, self.topology.shard_rank, self.topology.shard_size)
                     part.copy_(rows if rows.dtype == part.dtype else part.where(part.to(rows.dtype) == rows, rows))
 
     def _apart_from_weights(self, output: Any) -> Any:
-        """A view of a weight would be left with no memory."""
+        """`output`, with a copy in place of any view of a weight, which resharding would leave with no memory."""
         own = {_address(parameter) for parameter in self.parameters(recurse=False)} - {0}
         views = [each for each in leaves(output) if isinstance(each, Tensor) and _address(each) in own]
         clones = {view: view.clone() for view in views}
@@ -151,11 +158,11 @@ def _with_graph(values: Iterable[Any]) -> list[Tensor]:
 
 
 def starts_of_backward(output: Any) -> list[Tensor]:
-    """Where backward enters what a forward has built, and the weights must be whole again."""
+    """Where backward enters what a forward has built, and the weights must be gathered again."""
     found = list(leaves(output))
     for _ in range(3):  # into objects, such as a distribution, if it has nothing else
         if not _with_graph(found):
-            holders = [each for each in found if not isinstance(each, Tensor | nn.Module | type)]
-            found = list(leaves([getattr(each, "__dict__", None) for each in holders]))
+            objects = [each for each in found if not isinstance(each, Tensor | nn.Module | type)]
+            found = list(leaves([getattr(each, "__dict__", None) for each in objects]))
     # A hook on a view is lost if the view is then changed in place.
     return [base for base in map(torch_private.base_of, _with_graph(found)) if base.grad_fn is not None]

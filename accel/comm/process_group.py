@@ -1,0 +1,84 @@
+"""torch.distributed's process groups: the default one, which carries a device's tensors, and a strategy's own."""
+
+import atexit
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from accel.comm.rendezvous import open_session
+from accel.comm.shared_memory import SharedMemoryTransport
+from accel.comm.topology import Topology
+from accel.comm.transport import SingleProcessTransport, TransportWrapper, in_chunks
+from accel.tensors import as_bytes
+
+
+class ProcessGroupTransport(TransportWrapper):
+    """Sends a device's tensors over the default process group, and messages and CPU tensors on the host.
+
+    Under a launcher it starts that process group, even for one process, unless the script already has.
+    """
+
+    def __init__(self, topology: Topology, dist_backend: str, timeout: float) -> None:
+        super().__init__(SingleProcessTransport())
+        self._dist_backend = dist_backend
+        self._started: object = None  # the process group, if it is this transport's to end
+        if topology.source is None:
+            return
+        session = open_session(topology, timeout)
+        if not dist.is_initialized():
+            dist.init_process_group(
+                dist_backend,
+                store=dist.PrefixStore("default", session),
+                rank=topology.rank,
+                world_size=topology.world_size,
+                timeout=timedelta(seconds=timeout),
+            )
+            self._started = dist.group.WORLD
+        atexit.register(self.close)
+        if topology.world_size > 1:
+            self.inner = SharedMemoryTransport(session, topology, timeout)
+
+    def all_reduce(self, call: str, tensors: Sequence[Tensor]) -> None:
+        self.inner.all_reduce(call, [tensor for tensor in tensors if tensor.is_cpu])
+        if on_device := [tensor for tensor in tensors if not tensor.is_cpu]:
+            with self.watch(call):
+                in_chunks(on_device, dist.all_reduce)
+
+    def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
+        self.inner.broadcast(call, [tensor for tensor in tensors if tensor.is_cpu], source)
+        if on_device := [tensor for tensor in tensors if not tensor.is_cpu]:
+            with self.watch(call):
+                in_chunks(on_device, lambda flat: dist.broadcast(as_bytes(flat), source))
+
+    def describe(self, device: torch.device) -> str:
+        return self.inner.describe(device) if device.type == "cpu" else self._dist_backend
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self.inner.close()
+        if self._started is not None and self._started is dist.group.WORLD:
+            dist.destroy_process_group()
+        self._started = None
+
+
+class GradientProcessGroup:
+    """The process group that torch's DDP or FSDP runs on, as `handle`. None stands for the default one.
+
+    On the CPU it is a new one, which has accel's timeout and is sure to be gloo. NCCL is safest with only one.
+    """
+
+    def __init__(self, topology: Topology, device: torch.device, timeout: float) -> None:
+        self.handle: Any = None
+        self._parent: object = None
+        if topology.world_size > 1 and device.type != "cuda":
+            self.handle = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+            self._parent = dist.group.WORLD
+
+    def close(self) -> None:
+        if self.handle is not None and self._parent is dist.group.WORLD:  # or it has ended with its parent
+            dist.destroy_process_group(self.handle)
+        self.handle = self._parent = None

@@ -1,0 +1,115 @@
+"""The protocol that carries bytes and tensors between processes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from accel import torch_private
+
+_CHUNK_BYTES = 32 * 2**20
+
+
+class Transport(ABC):
+    """Collectives over all processes. None waits longer than its timeout, and `call` names the caller in errors."""
+
+    @abstractmethod
+    def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
+        """Returns every process's message, in rank order. Messages stay on the host, so they never stall a device."""
+
+    @abstractmethod
+    def all_reduce(self, call: str, tensors: Sequence[Tensor]) -> None:
+        """Sums dense tensors over the processes, in place."""
+
+    @abstractmethod
+    def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
+        """Overwrites dense tensors with those of rank `source`."""
+
+    @abstractmethod
+    def watch(self, call: str) -> AbstractContextManager[None]:
+        """Turns the failure of a library's own collective into an error that names the missing ranks."""
+
+    @abstractmethod
+    def describe(self, device: torch.device) -> str:
+        """What carries the tensors of `device`, for the start line."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ends the connections. A second call does nothing."""
+
+
+class SingleProcessTransport(Transport):
+    """A job of one process, in which every collective is already done."""
+
+    def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
+        return [message]
+
+    def all_reduce(self, call: str, tensors: Sequence[Tensor]) -> None:
+        return
+
+    def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
+        return
+
+    def watch(self, call: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def describe(self, device: torch.device) -> str:
+        return "nothing"
+
+    def close(self) -> None:
+        return
+
+
+class TransportWrapper(Transport):
+    """Passes every call on to `inner`. A device or a strategy subclasses it to add to some of them."""
+
+    def __init__(self, inner: Transport) -> None:
+        self.inner = inner
+
+    def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
+        return self.inner.all_gather_bytes(call, message, timeout)
+
+    def all_reduce(self, call: str, tensors: Sequence[Tensor]) -> None:
+        self.inner.all_reduce(call, tensors)
+
+    def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
+        self.inner.broadcast(call, tensors, source)
+
+    def watch(self, call: str) -> AbstractContextManager[None]:
+        return self.inner.watch(call)
+
+    def describe(self, device: torch.device) -> str:
+        return self.inner.describe(device)
+
+    def close(self) -> None:
+        self.inner.close()
+
+
+@torch.no_grad()
+def in_chunks(tensors: Sequence[Tensor], collective: Callable[[Tensor], object]) -> None:
+    """Runs an in-place collective over flat copies of the tensors, a few at a time to bound the extra memory."""
+
+    def run(chunk: list[Tensor]) -> None:
+        if len(chunk) == 1 and chunk[0].is_contiguous():
+            collective(chunk[0].view(-1))
+            return
+        flat = torch.cat([tensor.reshape(-1) for tensor in chunk])
+        collective(flat)
+        parts = flat.split([tensor.numel() for tensor in chunk])
+        torch_private.copy_all(chunk, [part.view(tensor.shape) for part, tensor in zip(parts, chunk, strict=True)])
+
+    chunks: dict[torch.dtype, list[Tensor]] = {}
+    sizes: dict[torch.dtype, int] = {}
+    for tensor in tensors:
+        # Through .data, so that a graph which saved a buffer can still run backward.
+        tensor = torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data
+        if sizes.get(tensor.dtype, 0) + tensor.nbytes > _CHUNK_BYTES and tensor.dtype in chunks:
+            run(chunks.pop(tensor.dtype))
+            del sizes[tensor.dtype]
+        if tensor.numel():
+            chunks.setdefault(tensor.dtype, []).append(tensor)
+            sizes[tensor.dtype] = sizes.get(tensor.dtype, 0) + tensor.nbytes
+    for chunk in chunks.values():
+        run(chunk)

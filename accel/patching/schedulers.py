@@ -1,0 +1,134 @@
+"""Makes `scheduler.step()` advance once per update, however often the script calls it."""
+
+import gc
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from accel import torch_private
+from accel.errors import warn
+from accel.patching.registry import MethodPatch, patches
+
+
+class SchedulerGate:
+    """The schedulers of some optimizers. Each advances only if `updates` has changed since it last did."""
+
+    def __init__(self, optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> None:
+        self.updates = 0
+        self.expects_new_scheduler = True
+        self._optimizers = optimizers
+        self._given = schedulers  # these are kept alive; those found later are not
+        self._step_patches: list[weakref.ref[_StepPatch]] = []
+        for scheduler in schedulers:
+            self._patch(scheduler)
+
+    def discover(self) -> None:
+        """Patches the schedulers built since `set_up`. They register nowhere, so the garbage collector finds them."""
+        referrers = gc.get_referrers(*self._optimizers)
+        attributes = [each for each in referrers if type(each) is dict and "optimizer" in each]
+        for referrer in [*referrers, *(gc.get_referrers(*attributes) if attributes else ())]:
+            if issubclass(type(referrer), LRScheduler) and referrer.optimizer in self._optimizers:
+                self._patch(referrer)
+        self.expects_new_scheduler = False
+
+    def refresh(self) -> None:
+        """Finds new schedulers, and forgets those that the script has replaced, before a save or a load."""
+        if self.expects_new_scheduler:
+            self.discover()
+        if len(self._alive()) > max(1, len(self._given)):
+            gc.collect()  # a replaced one lingers until then
+
+    def release(self) -> None:
+        """Makes the schedulers ordinary again."""
+        for patch in self._alive():
+            if patch.is_active and (state_patch := patches.find(patch.owner, _StateDictPatch)):
+                patches.undo(state_patch)
+            patches.undo(patch)
+
+    def class_names(self) -> list[str]:
+        """The classes of the schedulers in `state_dict`, in its order."""
+        return [type(patch.owner).__name__ for patch in self._with_own_state()]
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [
+            {"class": type(patch.owner).__name__, "state": patch.owner.state_dict(), "pace": patch.state_dict()}
+            for patch in self._with_own_state()
+        ]
+
+    def load_state_dict(self, state: list[dict[str, Any]]) -> None:
+        for patch, saved in zip(self._with_own_state(), state, strict=True):
+            patch.owner.load_state_dict(saved["state"])
+            patch.load_state_dict(saved["pace"])
+
+    def _patch(self, scheduler: Any) -> None:
+        if any(patch.owner is scheduler for patch in self._alive()):
+            return
+        self._step_patches.append(weakref.ref(patches.install(_StepPatch(scheduler, self))))
+        if hasattr(scheduler, "state_dict"):
+            patches.install(_StateDictPatch(scheduler))
+
+    def _alive(self) -> "list[_StepPatch]":
+        return [patch for reference in self._step_patches if (patch := reference()) is not None]
+
+    def _with_own_state(self) -> "list[_StepPatch]":
+        """Leaves out the parts of a SequentialLR, say, whose state is within its own."""
+        alive = self._alive()
+        held = (value for patch in alive for value in vars(patch.owner).values())
+        parts = {id(part) for value in held for part in (value if isinstance(value, list | tuple) else [value])}
+        outermost = [patch for patch in alive if id(patch.owner) not in parts and hasattr(patch.owner, "state_dict")]
+        places = {id(optimizer): place for place, optimizer in enumerate(self._optimizers)}
+
+        def order(patch: _StepPatch) -> tuple[int, str]:  # late ones are found in no set order
+            return places.get(id(getattr(patch.owner, "optimizer", None)), 0), type(patch.owner).__name__
+
+        return sorted(outermost, key=order)
+
+
+class _StepPatch(MethodPatch):
+    method = "step"
+
+    def __init__(self, scheduler: Any, gate: SchedulerGate) -> None:
+        super().__init__(scheduler)
+        self._gate = gate
+        self._advanced_at = gate.updates
+        self._streak = 0  # advances, without arguments, that each came one update after the last
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_active:
+            return self.original(*args, **kwargs)
+        gate = self._gate
+        updates, self._advanced_at = gate.updates - self._advanced_at, gate.updates
+        if updates:
+            self._streak = self._streak + 1 if updates == 1 and not (args or kwargs) else 0
+        if not (updates or torch_private.is_initialising(self.owner)):
+            return None
+        expected = gate.expects_new_scheduler
+        result = self.original(*args, **kwargs)
+        gate.expects_new_scheduler = expected  # this one is not new, even if it looked for its optimizer's mark
+        return result
+
+    def state_dict(self) -> dict[str, int]:
+        return {"advanced_at": self._advanced_at, "streak": self._streak}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        """Also makes the step of a per-update scheduler that was saved between the update and that step."""
+        self._advanced_at, self._streak = state["advanced_at"], state["streak"]
+        if self._advanced_at == self._gate.updates - 1 and self._streak >= max(1, min(2, self._advanced_at)):
+            warn(
+                "This checkpoint was saved between optimizer_step() and scheduler.step(), so load() makes that step. "
+                "Save after scheduler.step() to leave no doubt."
+            )
+            self()
+
+
+class _StateDictPatch(MethodPatch):
+    """Leaves the patches out of a scheduler's state, which is a copy of its `__dict__`."""
+
+    method = "state_dict"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        state = self.original(*args, **kwargs)
+        return {key: value for key, value in state.items() if not isinstance(value, MethodPatch)}

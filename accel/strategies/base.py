@@ -1,0 +1,66 @@
+"""The part of a strategy that serves a whole job: where the weights are, and how the processes talk."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from accel.comm.communicator import Communicator
+from accel.comm.topology import Topology
+from accel.comm.transport import Transport
+from accel.config import Config
+from accel.devices.base import Device
+from accel.model.precision import Precision, choose_precision
+from accel.strategies.engine import Engine
+
+
+class Strategy(ABC):
+    """How gradients and weights travel. The defaults leave every process with a whole copy of the weights.
+
+    An accelerator has one strategy, which makes an `Engine` for each update group. A subclass may replace `topology`
+    to say how it shards, and wrap `transport` if it must take part in every collective.
+    """
+
+    shard_types: tuple[type, ...] = ()  # the classes of the tensors of which a process holds only a part
+    compiles_blocks = False  # whether `distribute` sees to the `compile` key itself
+
+    def __init__(self, config: Config, topology: Topology, device: Device, transport: Transport) -> None:
+        self.config, self.topology, self.device, self.transport = config, topology, device, transport
+
+    @abstractmethod
+    def create_engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+        """Makes what takes one update group's gradients through each update."""
+
+    def create_precision(self) -> Precision:
+        """Makes what casts the models and runs their forwards."""
+        return Precision(choose_precision(self.config, self.device), self.device.torch_device)
+
+    def describe(self) -> list[str]:
+        """Phrases for the start line."""
+        return [f"over {self.device.dist_backend}"] if self.topology.world_size > 1 else []
+
+    def place(self, model: nn.Module) -> None:
+        """Moves as much of a model to the device as should be there before `distribute`."""
+        self.device.place(model)
+
+    def distribute(  # noqa: B027
+        self, comm: Communicator, precision: Precision, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
+    ) -> None:
+        """Leaves each process with its part of the weights, which are alike on all, in the models and optimizers."""
+
+    def full_tensor(self, call: str, tensor: Tensor) -> Tensor:
+        """Gathers a shard, for which every process must ask. Any other tensor is returned as it is."""
+        return tensor
+
+    def shard(self, full_tensor: Tensor) -> Tensor:
+        """Returns this process's shard of a full tensor, in memory of its own."""
+        return full_tensor
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """The optimizer's `state_dict`, in which tensors may be shards."""
+        return optimizer.state_dict()
+
+    def close(self) -> None:  # noqa: B027
+        """Ends whatever the constructor started. The transport is still open."""

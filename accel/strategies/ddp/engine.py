@@ -1,0 +1,163 @@
+"""Decides which backward pass of a window DDP reduces, and sums what that missed."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.optim import Optimizer
+
+from accel.comm.communicator import Communicator
+from accel.comm.process_group import GradientProcessGroup
+from accel.config import Config
+from accel.devices.base import Device
+from accel.errors import AccelError, differ
+from accel.model.batchnorm import has_synced_norms
+from accel.strategies.ddp.reducer import Reducer, Reduction
+from accel.strategies.engine import CALL, DENSE, UNUSED, BackwardPass, Engine
+from accel.strategies.gradients import scale
+
+
+class _Metadata(NamedTuple):
+    last_passes: int  # backward passes in the window's last micro-batch
+    is_outdated: bool  # one of them came after DDP's reduction
+    cannot_overlap: bool  # as when reentrant checkpoints give a parameter two gradients in one pass
+
+
+class DDPEngine(Engine):
+    """Learns from each window which parameters to wrap, and which backward pass of the next will be its last.
+
+    While there is such a plan, every process makes exactly one DDP reduction per window, whatever its script does.
+    What the plan did not foresee, and the whole first window, is all-reduced afterwards.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        device: Device,
+        comm: Communicator,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        process_group: GradientProcessGroup,
+    ) -> None:
+        super().__init__(config, device, comm, models, optimizers)
+        self.reducer = Reducer(models, process_group, config.gradient_compression, comm.transport, self.guard)
+        # The plan. Parameters are keyed by id, here and below.
+        self._to_wrap: dict[int, Tensor] = {}
+        self._planned_pass = 0  # of the last micro-batch, counted from 1; 0 for no plan
+        # On one NCCL communicator, BatchNorm's collectives and DDP's could start in different orders.
+        self._cannot_overlap = device.torch_device.type == "cuda" and any(map(has_synced_norms, models))
+        # What this window has shown.
+        self._used: set[int] = set()
+        self._last_passes = 0
+        # What the running pass has shown: each parameter that it came to, and whether it brought a gradient.
+        self._arrivals: list[tuple[int, bool]] = []
+        self._hooked: dict[int, tuple[Tensor, Any, int]] = {}  # the parameter, its autograd node and its address
+
+    def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
+        loss = super().begin_backward(loss, backward_pass, scope)
+        self._hook_parameters()
+        self._last_passes += backward_pass.is_in_last_micro_batch
+        if self.reducer.has_started():
+            self.reducer.reduction = Reduction.OUTDATED
+        elif self._planned_pass and backward_pass.is_in_last_micro_batch:
+            self.reducer.reduction = Reduction.DUE
+            if self._last_passes == self._planned_pass:
+                self.reducer.begin("backward_step()", scope)
+        self._arrivals.clear()
+        return loss
+
+    def end_backward(self, backward_pass: BackwardPass) -> None:
+        arrivals = self._arrivals.copy()
+        reached = dict(arrivals)
+        if self.reducer.reduction is Reduction.RUNNING:
+            self.reducer.end(reached)
+        self._cannot_overlap = self._cannot_overlap or len(arrivals) != len(reached)
+        if not backward_pass.is_weightless:
+            self._used.update(key for key, has_gradient in arrivals if has_gradient)
+
+    def finish_local(self) -> tuple[bytes, _Metadata]:
+        kinds = zip(self.parameters, super().finish_local()[0], strict=True)
+        usage = bytes(kind if id(parameter) in self._used else UNUSED for parameter, kind in kinds)
+        if self._planned_pass and not self.reducer.has_started():
+            self.reducer.run_alone(CALL)
+        return usage, _Metadata(self._last_passes, self.reducer.reduction is Reduction.OUTDATED, self._cannot_overlap)
+
+    def reduce(self, usages: Sequence[bytes], metadata: Sequence[_Metadata]) -> float:
+        merged = self._merge_usages(usages)
+        for parameter, kind in merged:
+            if kind == UNUSED:
+                parameter.grad = None
+        is_averaged = self.reducer.has_started() and not any(each.is_outdated for each in metadata)
+        # After an outdated reduction each process holds the mean plus its own extra, and those add up to the sum.
+        averaged = self.reducer.wrapped if is_averaged else {}
+        rest = [(parameter, kind) for parameter, kind in merged if id(parameter) not in averaged]
+        self._all_reduce(rest)
+        self._plan(merged, metadata)
+        if not is_averaged:
+            return 1.0
+        data_size = self.comm.topology.data_size
+        scale([parameter.grad for parameter, _ in rest if parameter.grad is not None], 1 / data_size)
+        return data_size
+
+    def reset(self) -> None:
+        super().reset()
+        if self._planned_pass and self._to_wrap.keys() != self.reducer.wrapped.keys():
+            self.reducer.wrap(self._to_wrap)  # only now, when the memory of the gradients is free
+
+    def has_gradients(self) -> bool:
+        return bool(self._used)
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        self._used, self._last_passes, self.reducer.reduction = set(), 0, Reduction.NOT_DUE
+
+    def state_dict(self) -> dict[str, Any]:
+        wrapped = [place for place, parameter in enumerate(self.parameters) if id(parameter) in self._to_wrap]
+        return {"ddp": [wrapped, self._planned_pass, self._cannot_overlap]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        wrapped, planned_pass, cannot_overlap = state.get("ddp", ([], 0, False))
+        self._cannot_overlap = self._cannot_overlap or cannot_overlap
+        self._planned_pass = 0 if self._cannot_overlap else planned_pass
+        self._to_wrap = {id(self.parameters[place]): self.parameters[place] for place in wrapped}
+        self.reset()
+
+    def close(self) -> None:
+        self.reducer.close()
+
+    def _plan(self, merged: Sequence[tuple[Tensor, int]], metadata: Sequence[_Metadata]) -> None:
+        self._to_wrap = {
+            id(parameter): parameter
+            for parameter, kind in merged
+            if (kind == DENSE or id(parameter) in self._to_wrap) and isinstance(parameter, nn.Parameter)
+        }
+        passes = [each.last_passes for each in metadata]
+        if differ(passes) or any(each.cannot_overlap for each in metadata) or not self._to_wrap:
+            self._planned_pass = 0
+        elif passes[0]:  # a flush says nothing about the next window
+            self._planned_pass = passes[0]
+
+    def _hook_parameters(self) -> None:
+        """Hooks the same autograd nodes as DDP does, to know which parameters it has heard from."""
+        for parameter in self.parameters:
+            _, known, address = self._hooked.get(id(parameter), (None, None, None))
+            if address == parameter.data_ptr() or not parameter.requires_grad:
+                continue
+            node = get_gradient_edge(parameter).node
+            if known is not None and node is not known:  # a move or cast makes a new one, which DDP is deaf to
+                if self._planned_pass:
+                    raise AccelError(
+                        "The model was moved or cast during training. Do that before set_up(); "
+                        "for a copy on the CPU, use acc.state_dict(model)."
+                    )
+                self._cannot_overlap = True
+            if node is not known:
+                node.register_hook(functools.partial(_note_arrival, self._arrivals, id(parameter)))
+            self._hooked[id(parameter)] = (parameter, node, parameter.data_ptr())
+
+
+def _note_arrival(arrivals: list[tuple[int, bool]], key: int, _: object, gradients: Sequence[Tensor | None]) -> None:
+    arrivals.append((key, gradients[0] is not None))

@@ -1,0 +1,54 @@
+"""What the DDP engines of one job share."""
+
+import weakref
+from collections.abc import Sequence
+
+from torch import nn
+from torch.optim import Optimizer
+
+from accel.comm.communicator import Communicator
+from accel.comm.process_group import GradientProcessGroup
+from accel.comm.topology import Topology
+from accel.comm.transport import Transport, TransportWrapper
+from accel.config import Config
+from accel.devices.base import Device
+from accel.strategies.base import Strategy
+from accel.strategies.ddp.engine import DDPEngine
+from accel.strategies.ddp.reducer import Reducer
+from accel.strategies.engine import Engine
+
+
+class DDPStrategy(Strategy):
+    transport: "_CatchUpTransport"
+
+    def __init__(self, config: Config, topology: Topology, device: Device, transport: Transport) -> None:
+        super().__init__(config, topology, device, _CatchUpTransport(transport))
+        self._process_group = GradientProcessGroup(topology, device.torch_device, config.timeout)
+
+    def create_engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+        if comm.world_size == 1:
+            return Engine(self.config, self.device, comm, models, optimizers)
+        engine = DDPEngine(self.config, self.device, comm, models, optimizers, self._process_group)
+        self.transport.reducers.append(weakref.ref(engine.reducer))
+        return engine
+
+    def describe(self) -> list[str]:
+        compression = self.config.gradient_compression
+        return [f"{phrase} as {compression}" if compression else phrase for phrase in super().describe()]
+
+    def close(self) -> None:
+        self._process_group.close()
+
+
+class _CatchUpTransport(TransportWrapper):
+    """Makes any DDP reduction that is due before each message, since other processes may be waiting in it."""
+
+    def __init__(self, inner: Transport) -> None:
+        super().__init__(inner)
+        self.reducers: list[weakref.ref[Reducer]] = []  # weak, as an open transport lives until exit
+
+    def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
+        for reference in self.reducers:
+            if (reducer := reference()) is not None:
+                reducer.catch_up()
+        return self.inner.all_gather_bytes(call, message, timeout)

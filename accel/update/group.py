@@ -1,0 +1,183 @@
+"""An update group: the parts that an update works with, and their saved state."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from accel.backend import Backend
+from accel.data import BatchState
+from accel.errors import RESUME_ADVICE, AccelError, first_few, warn
+from accel.model.precision import Precision
+from accel.patching import MethodPatch, patches
+from accel.patching.schedulers import SchedulerGate
+from accel.replicas import Replicas, named_parameters
+from accel.signals import StopRequest
+from accel.torch_private import plain_name
+from accel.update import optimizer_state
+from accel.update.overflow import LossScale, OverflowPolicy
+from accel.update.window import Window
+
+
+class UpdateGroup:
+    """The models, optimizers and schedulers of one call to `set_up`: one window, one norm, one decision to skip."""
+
+    def __init__(
+        self,
+        number: int,
+        backend: Backend,
+        precision: Precision,
+        batch_state: BatchState,
+        stop_request: StopRequest,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        schedulers: Sequence[Any],
+    ) -> None:
+        self.number = number  # counted from 1
+        self.config, self.device, self.comm = backend.config, backend.device, backend.comm
+        self.batch_state, self.stop_request = batch_state, stop_request
+        self.models, self.optimizers = models, optimizers
+        self._strategy = backend.strategy
+        self.engine = backend.strategy.create_engine(backend.comm, models, optimizers)
+        self.engine.refresh_parameters()
+        self.schedulers = SchedulerGate(optimizers, schedulers)
+        self.replicas = Replicas(backend.comm, backend.device, models, optimizers)
+        self.loss_scale = LossScale(backend.config, precision)
+        self.overflow = OverflowPolicy(backend.config, self.loss_scale)
+        self.optimizer_patches: list[MethodPatch] = []
+        self.outsiders: list[Tensor] = []  # the parameters that are set up, but not in this group's optimizers
+
+        self.index = 0  # the updates applied so far
+        self.window = Window()
+        self.unit_weight: float | None = None  # a typical weight, the same on all processes; None before any backward
+
+    def release(self, optimizers: Sequence[Optimizer]) -> None:
+        """Makes these optimizers, and all the group's schedulers, ordinary again."""
+        for patch in self.optimizer_patches:
+            if any(patch.owner is optimizer for optimizer in optimizers):
+                patches.undo(patch)
+        self.schedulers.release()
+
+    def close(self) -> None:
+        self._discard_window()
+        self.release(self.optimizers)
+        self.engine.close()
+
+    # Saved state
+
+    def refresh(self) -> None:
+        """Catches up with the parameters, schedulers and weights that the script has added or changed."""
+        self.engine.refresh_parameters()
+        self.engine.sync_master_weights()
+        self.schedulers.refresh()
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the models' weights, after a `refresh`. Its tensors are the run's own, and may be shards."""
+        masters, names = self.engine.master_weights(), self._parameter_names()
+        return {
+            "index": self.index,
+            **self.overflow.state_dict(),
+            "unit_weight": self.unit_weight,
+            "loss_scale": self.loss_scale.state_dict(),
+            "frozen": [name for name, each in self._model_parameters().items() if not each.requires_grad],
+            "engine": self.engine.state_dict(),
+            "loose_parameters": [masters.get(each, each) for each in self._loose_parameters()],
+            "optimizers": [
+                {
+                    "class": type(optimizer).__name__,
+                    "names": optimizer_state.names_by_param_group(optimizer, names),
+                    "state": self._strategy.optimizer_state(optimizer),
+                }
+                for optimizer in self.optimizers
+            ],
+            "schedulers": self.schedulers.state_dict(),
+        }
+
+    def owners_of_state(self, state: dict[str, Any]) -> dict[Tensor, Tensor]:
+        """For each tensor of the optimizers in a saved `state_dict`, the parameter that it belongs to."""
+        parameters = self._model_parameters()
+        return dict(pair for each in state["optimizers"] for pair in optimizer_state.owners(each, parameters).items())
+
+    def check_state_dict(self, state: dict[str, Any], source: object) -> None:
+        """Raises if `state`, from the checkpoint `source`, does not fit this group. It needs a `refresh` first."""
+        optimizers = [type(each).__name__ for each in self.optimizers]
+        for kind, now in (("optimizers", optimizers), ("schedulers", self.schedulers.class_names())):
+            if (then := [each["class"] for each in state[kind]]) != now:
+                raise AccelError(
+                    f"{source} has the {kind} {then}, and this run has {now}. Make all before load(). {RESUME_ADVICE}"
+                )
+        names = self._parameter_names()
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            ours = optimizer_state.names_by_param_group(optimizer, names)
+            for number, pair in enumerate(itertools.zip_longest(saved["names"], ours, fillvalue=())):
+                if odd := sorted(set(pair[0]) ^ set(pair[1])):
+                    raise AccelError(
+                        f"Parameter group {number} differs from that in {source} by {first_few(odd)}. {RESUME_ADVICE}"
+                    )
+        shapes = [[tuple(p.shape) for p in each] for each in (state["loose_parameters"], self._loose_parameters())]
+        if shapes[0] != shapes[1]:
+            raise AccelError(
+                f"{source} has parameters of shapes {shapes[0]} outside its models, not {shapes[1]}. {RESUME_ADVICE}"
+            )
+
+    def prepare_to_load(self) -> None:
+        """Drops the window and the optimizers' state, so that the old and the new are never held together."""
+        self._discard_window()
+        self.engine.prepare_to_load()
+        for optimizer in self.optimizers:
+            optimizer.state.clear()
+
+    def load_state_dict(self, state: dict[str, Any], weights: Mapping[Tensor, Tensor], *, same_layout: bool) -> None:
+        """Restores a `state_dict`, once the models have their `weights`, which are given by parameter as saved."""
+        self.index = self.schedulers.updates = state["index"]
+        self.unit_weight = state["unit_weight"]
+        self.overflow.load_state_dict(state)
+        self.loss_scale.load_state_dict(state["loss_scale"])
+        self._load_weights(weights, state["loose_parameters"])
+        self._load_frozen(set(state["frozen"]))
+        names = self._parameter_names()
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer_state.load(optimizer, names, saved)
+        self.engine.load_state_dict(state["engine"] if same_layout else {})
+        self.schedulers.load_state_dict(state["schedulers"])
+
+    def _discard_window(self) -> None:
+        self.engine.reset()
+        self.window = Window()
+
+    @torch.no_grad()
+    def _load_weights(self, in_models: Mapping[Tensor, Tensor], loose: Sequence[Tensor]) -> None:
+        saved = dict(zip(self._loose_parameters(), loose, strict=True))
+        for parameter, value in saved.items():
+            parameter.copy_(value)
+        for parameter, master in self.engine.master_weights().items():
+            master.copy_(saved[parameter] if parameter in saved else in_models[parameter])
+
+    def _load_frozen(self, frozen: set[str]) -> None:
+        changed = {
+            name: each for name, each in self._model_parameters().items() if each.requires_grad == (name in frozen)
+        }
+        for name, parameter in changed.items():
+            parameter.requires_grad_(name not in frozen)
+        if changed:
+            warn(
+                f"load() has frozen or unfrozen {first_few(list(changed))}, as in the checkpoint. "
+                "To train other parameters from here on, change them after load()."
+            )
+
+    def _model_parameters(self) -> dict[str, Tensor]:
+        return {plain_name(name): each for name, each in named_parameters(self.models).items()}
+
+    def _loose_parameters(self) -> list[Tensor]:
+        """The parameters that an optimizer trains outside any model: a learnt temperature, say."""
+        in_models = {parameter for model in self.models for parameter in model.parameters()}
+        return [parameter for parameter in self.engine.parameters if parameter not in in_models]
+
+    def _parameter_names(self) -> dict[Tensor, str]:
+        """The saved name of everything that an optimizer may hold. A master weight has its parameter's."""
+        names = {each: name for name, each in self._model_parameters().items()}
+        names |= {each: f"loose parameter {number}" for number, each in enumerate(self._loose_parameters())}
+        return names | {master: names[each] for each, master in self.engine.master_weights().items()}

@@ -1,0 +1,258 @@
+"""The checks for calls that cannot mean what the script wants. Each raises or warns, and names the fix."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from accel.config.values import suggest
+from accel.data.batch_state import UNEQUAL_LOADERS
+from accel.errors import AccelError, by_rank, differ, first_few, warn
+from accel.replicas import named_parameters
+from accel.strategies.engine import CALL, UNUSED
+from accel.tensors import Scalar
+from accel.update.group import UpdateGroup
+from accel.update.window import Phase, Report
+
+NO_OPTIMIZER = "Call set_up(model, optimizer) before training it."
+
+
+# set_up
+
+
+def check_set_up(
+    groups: Sequence[UpdateGroup], models: Sequence[Any], optimizers: Sequence[Any], schedulers: Sequence[Any]
+) -> None:
+    if not models or not all(isinstance(model, nn.Module) for model in models):
+        raise AccelError("set_up() takes a torch.nn.Module, or a list of them, as its first argument.")
+    for module in (module for model in models for module in model.modules()):
+        if isinstance(module, DistributedDataParallel | nn.DataParallel):
+            raise AccelError(f"set_up() got a model inside {type(module).__name__}. Pass the plain model.")
+        if any(map(torch.nn.parameter.is_lazy, module.parameters(recurse=False))):
+            raise AccelError("set_up() got a model with lazy layers. Run one forward first, to give them shapes.")
+    for optimizer in optimizers:
+        if not isinstance(optimizer, Optimizer):
+            raise AccelError(f"set_up() got a {type(optimizer).__name__} where the optimizer goes.")
+        if any(optimizer in group.optimizers for group in groups):
+            raise AccelError("This optimizer is already set up. Call set_up() once for each optimizer.")
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise AccelError(
+                f"{type(optimizer).__name__} needs a closure, which cannot span micro-batches and processes. "
+                "Use an optimizer that works from gradients alone."
+            )
+    for scheduler in schedulers:
+        if not callable(getattr(scheduler, "step", None)):
+            raise AccelError(f"set_up() got a {type(scheduler).__name__} where the scheduler goes.")
+        if not optimizers or getattr(scheduler, "optimizer", optimizers[0]) not in optimizers:
+            raise AccelError("set_up() got a scheduler without its optimizer. Pass both in the same call.")
+
+
+def check_block_names(models: Sequence[nn.Module], names: Sequence[str]) -> None:
+    classes = sorted({type(module).__name__ for model in models for module in model.modules()}) if names else []
+    if classes and set(names).isdisjoint(classes):  # no error, since the names may be meant for another model
+        warn(
+            f"fsdp_blocks names no class in {type(models[0]).__name__}, so accel picks that model's blocks itself. "
+            + suggest(names[0], classes)
+        )
+
+
+# The calls of one update group
+
+
+def checked_backward(group: UpdateGroup, loss: object, weight: object) -> tuple[Tensor, Scalar]:
+    """Returns the loss as a 0-d tensor of at least fp32, and the weight as a number or else a 0-d device tensor."""
+    if group.window.phase is Phase.FINISHED:
+        raise AccelError("backward_step() came after finish_gradients(). Call optimizer_step() between them.")
+    check_gradients(group, "backward_step()")
+    weight = _checked_weight(weight)
+    return _checked_loss(loss, is_weightless=not isinstance(weight, Tensor) and weight == 0), weight
+
+
+def check_optimizer_step(group: UpdateGroup) -> None:
+    window = group.window
+    if window.phase is Phase.FINISHED:
+        return
+    check_micro_batch(group, CALL)
+    if window.passes == group.batch_state.accumulation_steps > 1:
+        warn(
+            f"backward_step() ran {window.passes} times in one micro-batch, which is accumulation_steps. "
+            "If that is the script's own accumulation, call optimizer_step() after each, or leave "
+            "accumulation_steps at 1. If they are several losses of one batch, all is well."
+        )
+
+
+def check_micro_batch(group: UpdateGroup, call: str) -> None:
+    """Raises unless a micro-batch is running, whose gradients all came from `backward_step`."""
+    group.comm.check_usable(call)
+    check_gradients(group, call)
+    if group.window.phase is not Phase.IN_MICRO_BATCH:
+        raise AccelError(
+            f"{call} has no gradients to work with: call backward_step(loss) first, once per micro-batch. "
+            "To leave a batch out, pass it weight=0. If one loss trains several optimizers, "
+            "give them to one set_up() as a list."
+        )
+
+
+def check_gradients(group: UpdateGroup, call: str) -> None:
+    """Raises if the script has made, cleared or edited a gradient that is not final."""
+    change = group.engine.guard.first_change(group.engine.parameters)
+    if change is None:
+        return
+    then, now = change
+    if then is None:
+        raise AccelError(
+            f"{call} found that gradients were made by something other than backward_step(), so they have no weight "
+            "or loss scale. Replace loss.backward() with acc.backward_step(loss)."
+        )
+    if now is None or not now.any():
+        raise AccelError(
+            f"{call} found that the window's gradients were cleared before their update. "
+            "Remove model.zero_grad(): optimizer_step() clears gradients itself."
+        )
+    raise AccelError(
+        f"{call} found that unfinished gradients were changed; they are still scaled, and not summed over the window "
+        "and the processes. For clip_grad_norm_, set the config key clip_grad_norm. For loss.backward(), call "
+        "acc.backward_step(loss). Put any other edit under `if acc.finish_gradients():`."
+    )
+
+
+def check_reports(group: UpdateGroup, reports: Sequence[Report]) -> None:
+    """Raises, on all processes alike, if they are not making the same update."""
+    if len(reports) > 1:
+        _check_alike(reports)
+    if not group.config.find_unused_parameters:
+        _check_all_used(group, reports)
+
+
+def _check_alike(reports: Sequence[Report]) -> None:
+    if differ(counts := [len(report.usage) for report in reports]):
+        raise AccelError(
+            f"The optimizers hold different numbers of parameters ({by_rank(counts)}). "
+            "Add parameter groups on every process at the same step."
+        )
+    orders: dict[object, object] = {}
+    for report in reports:
+        if any(orders.setdefault(loader, order) != order for loader, order in report.orders.items()):
+            raise AccelError(f"The processes' training loaders are not dealing the same batches. {UNEQUAL_LOADERS}")
+    if differ(rates := [report.learning_rates for report in reports]):
+        shown = by_rank(", ".join(map(repr, each)) for each in rates)
+        raise AccelError(
+            f"The learning rates differ between processes ({shown}). Step the scheduler on every process, "
+            "and give a plateau scheduler the same metric on all, from acc.reduce(metric, 'mean')."
+        )
+
+
+def _check_all_used(group: UpdateGroup, reports: Sequence[Report]) -> None:
+    for rank, report in enumerate(reports):
+        if report.weight == 0 or UNUSED not in report.usage:
+            continue
+        kinds = dict(zip(group.engine.parameters, report.usage, strict=True))
+        named = named_parameters(group.models, group.optimizers)
+        if unused := [name for name, each in named.items() if each.requires_grad and kinds.get(each) == UNUSED]:
+            raise AccelError(
+                f"No gradient reached {first_few(unused)} on rank {rank}. "
+                "Freeze what is not used, or set find_unused_parameters: true."
+            )
+
+
+def _checked_weight(weight: object) -> Scalar:
+    if isinstance(weight, Tensor) and weight.numel() == 1 and not weight.is_cpu:
+        return weight.detach().reshape(()).float()
+    try:
+        number = float(weight.detach() if isinstance(weight, Tensor) else weight)  # type: ignore[arg-type]
+    except (TypeError, ValueError, RuntimeError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise AccelError(
+            f"backward_step() got weight={weight!r:.60}. It must be one number, 0 or more: "
+            "what the loss is a mean over, such as mask.sum()."
+        )
+    return number
+
+
+def _checked_loss(loss: object, *, is_weightless: bool) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise AccelError(f"backward_step() needs the loss as a tensor of one number, not {got}. Pass its mean.")
+    if not loss.requires_grad:
+        if not is_weightless:
+            raise AccelError(
+                "backward_step() got a loss with no graph. Compute it outside torch.no_grad(), from parameters that "
+                "require grad, and without .item() or .detach()."
+            )
+        loss = loss.float().detach().requires_grad_()
+    if loss.element_size() < 4:  # it would overflow as it is scaled
+        loss = loss.float()
+    return loss.squeeze() if loss.ndim else loss
+
+
+# Between update groups
+
+
+class OwnershipChecks:
+    """Checks that each loss trains the update group that it is given to, and that groups keep out of each other."""
+
+    def __init__(self) -> None:
+        self._frozen: list[Tensor] = []  # of the models that have no optimizer
+        self._in_no_optimizer: dict[Tensor, str] = {}  # of the models that have one, with their names
+        self._sharing: dict[UpdateGroup, list[UpdateGroup]] = {}  # the others that have a parameter in common with it
+        self._indices_at_opening: dict[UpdateGroup, dict[UpdateGroup, int]] = {}  # all groups', as its window opened
+
+    def sort_parameters(self, models: Sequence[nn.Module], groups: Sequence[UpdateGroup]) -> None:
+        """Learns anew which group trains which parameter."""
+        owned = {group: set(group.engine.parameters) for group in groups}
+        in_groups = {each for group in groups for each in named_parameters(group.models, group.optimizers).values()}
+        self._frozen = [each for each in named_parameters(models).values() if each not in in_groups]
+        held = set().union(*owned.values())
+        named = (item for group in groups for item in named_parameters(group.models).items())
+        self._in_no_optimizer = {parameter: name for name, parameter in named if parameter not in held}
+        self._sharing = {
+            group: [other for other in groups if other is not group and owned[group] & owned[other]] for group in groups
+        }
+
+    def before_backward(self, group: UpdateGroup, groups: Sequence[UpdateGroup]) -> None:
+        if any(parameter.grad is not None for parameter in self._frozen):
+            raise AccelError(f"A model that was set up without an optimizer has gradients. {NO_OPTIMIZER}")
+        if any(other.window.phase is not Phase.EMPTY for other in self._sharing[group]):
+            raise AccelError(
+                "Two groups share a parameter, and both have a window open, so their gradients would mix. "
+                "Pass both optimizers to one set_up() as a list, or finish each update before the next begins."
+            )
+        if group.window.phase is Phase.EMPTY:
+            self._indices_at_opening[group] = {other: other.index for other in groups}
+
+    def after_backward(self, group: UpdateGroup, reached_outsiders: list[Tensor]) -> None:
+        if reached_outsiders:
+            self._check_outsiders(group, reached_outsiders)
+        for other, index in self._indices_at_opening[group].items() if group.window.micro_batches else ():
+            theirs = other.engine.parameters
+            # A loss may pass through frozen parameters unseen.
+            if other.index != index and (
+                not set(reached_outsiders).isdisjoint(theirs) or not any(each.requires_grad for each in theirs)
+            ):
+                warn(
+                    "Another group was updated inside this one's window, so its micro-batches saw different weights, "
+                    "and the run depends on accumulation_steps. For the same run on any split, make every group's "
+                    "backward_step() before any optimizer_step(), or do not accumulate."
+                )
+
+    def _check_outsiders(self, group: UpdateGroup, reached: list[Tensor]) -> None:
+        if self._in_no_optimizer and (
+            names := [self._in_no_optimizer[p] for p in reached if p in self._in_no_optimizer]
+        ):
+            self._in_no_optimizer = {}
+            warn(
+                f"{first_few(names)} got gradients, but no optimizer that was set up "
+                "holds them, so they will not train. Pass their optimizer to set_up() too, or freeze them."
+            )
+        if not group.engine.has_gradients() and not set(reached) <= set(named_parameters(group.models).values()):
+            raise AccelError(
+                "backward_step() got a loss that reaches none of this optimizer's parameters, only another model's. "
+                f"Pass that model's optimizer. If it has none: {NO_OPTIMIZER}"
+            )

@@ -1,0 +1,36 @@
+"""An optimizer's saved state, in which parameters go by name, so that their order does not matter."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+# These say how an optimizer runs on one device, so a checkpoint's must not replace the script's.
+_DEVICE_CHOICES = ("fused", "foreach", "capturable")
+
+
+def names_by_param_group(optimizer: Optimizer, names: Mapping[Tensor, str]) -> list[list[str]]:
+    return [[names[each] for each in param_group["params"]] for param_group in optimizer.param_groups]
+
+
+def load(optimizer: Optimizer, names: Mapping[Tensor, str], saved: dict[str, Any]) -> None:
+    """Loads `saved["state"]`, whose parameters were those of `saved["names"]`."""
+    param_groups = zip(saved["state"]["param_groups"], optimizer.param_groups, saved["names"], strict=True)
+    for theirs, ours, their_names in param_groups:
+        theirs.update({key: ours[key] for key in (*_DEVICE_CHOICES, "param_names") if key in ours})
+        # torch pairs state with parameters by order, which a parameter group that was built from a set does not keep.
+        by_name = dict(zip(their_names, theirs["params"], strict=True))
+        theirs["params"] = [by_name[names[each]] for each in ours["params"]]
+    optimizer.load_state_dict(saved["state"])
+
+
+def owners(saved: dict[str, Any], parameters: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
+    """For each tensor of a saved optimizer's state, the one of `parameters` that it belongs to."""
+    numbers = (number for param_group in saved["state"]["param_groups"] for number in param_group["params"])
+    found: dict[Tensor, Tensor] = {}
+    for number, name in zip(numbers, itertools.chain(*saved["names"]), strict=True):
+        entries = saved["state"]["state"].get(number, {}).values() if name in parameters else ()
+        found |= {value: parameters[name] for value in entries if isinstance(value, Tensor)}
+    return found

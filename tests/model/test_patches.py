@@ -1,0 +1,94 @@
+"""The registry owns every method that accel replaces on a user's object."""
+
+import gc
+import weakref
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import ExponentialLR
+from torch.utils.data import DataLoader, DistributedSampler
+
+import accel
+from accel.patching import MethodPatch, patches
+from tests.support.pool import on
+from tests.support.toys import Toy, feed, near
+
+
+class Doubling(MethodPatch):
+    method = "forward"
+
+    def __call__(self, x):
+        return self.original(x) * (2 if self.is_active else 1)
+
+
+def test_install_suspend_and_undo():
+    layer = nn.Identity()
+    patch = patches.install(Doubling(layer))
+    assert (layer(1), patches.find(layer, Doubling)) == (2, patch)
+    with patches.suspended([layer], "forward"):
+        assert layer(1) == 1
+    with patches.uninstalled([layer], "forward"):
+        assert "forward" not in vars(layer)
+        layer.forward = library = lambda x: x + 10
+    assert layer(1) == 22
+    patches.undo(patch)
+    assert (layer.forward, patches.find(layer, Doubling)) == (library, None)
+
+
+def test_the_registry_keeps_nothing_alive():
+    layer = nn.Identity()
+    patches.install(Doubling(layer))
+    reference = weakref.ref(layer)
+    del layer
+    gc.collect()
+    assert reference() is None
+
+
+def own_callables(objects):
+    return {(id(each), name): value for each in objects for name, value in vars(each).items() if callable(value)}
+
+
+@on(1, 2)
+def test_every_replaced_method_is_registered(make):
+    blocks = (nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)) for _ in range(2))
+    model, sampler = nn.Sequential(*blocks), DistributedSampler(range(4), 1, 0)
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler = ExponentialLR(optimizer, 0.5)
+    objects = [*model.modules(), optimizer, scheduler, sampler]
+    before = own_callables(objects)
+    acc = make(sync_batchnorm=True, activation_checkpointing=True)
+    acc.set_up(model, optimizer, scheduler)
+    acc.set_up_loader(DataLoader(range(4), sampler=sampler))
+    replaced = {key for key, value in own_callables(objects).items() if before.get(key) is not value}
+    assert replaced <= set(patches._latest)
+    expected = {"forward", "step", "zero_grad", "add_param_group", "state_dict", "set_epoch"}
+    assert {name for _, name in replaced} == expected | ({"__reduce_ex__"} if acc.is_sharded else set())
+
+
+def test_close_frees_an_optimizer_whose_step_the_script_has_wrapped():
+    model = Toy()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    with accel.get_accelerator("cpu") as acc:
+        acc.set_up(model, optimizer)
+        patched = optimizer.step
+        optimizer.step = lambda: patched()
+        feed(acc, model, 1)
+    model(2).backward()
+    optimizer.step()
+    assert model.w.item() == near(-3)
+
+
+def test_a_later_accelerator_takes_over_from_one_that_was_never_closed():
+    model = Toy()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    scheduler = ExponentialLR(optimizer, 0.5)
+    earlier = accel.get_accelerator("cpu", accumulation_steps=9)
+    earlier.set_up(model, optimizer, scheduler)
+    with accel.get_accelerator("cpu", accumulation_steps=2) as acc:
+        acc.set_up(model, optimizer, scheduler)
+        earlier.close()
+        for _ in range(4):
+            acc.backward_step(model(1))
+            optimizer.step()
+            scheduler.step()
+    assert model.w.item() == near(-1.5)
