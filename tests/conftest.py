@@ -16,8 +16,6 @@ logging.getLogger("accel").addHandler(logging.NullHandler())
 
 
 def pytest_collection_finish():
-    import torch._dynamo  # noqa: F401 (the first optimizer would)
-
     gc.freeze()  # or every set_up would look through torch's million objects for schedulers
 
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import accel
 from accel import AccelError
 from tests.support.pool import on
-from tests.support.toys import Toy, feed, gap, mlp, near, samples, toy, train, train_plainly
+from tests.support.toys import Scalar, feed, gap, mlp, near, samples, toy, train, train_plainly
 
 on_apex = on(1, 2, backends=["apex"])
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -116,7 +116,7 @@ def test_o2_keeps_weights_that_are_loaded_or_edited_later(make):
 @on_apex
 def test_o2_with_parameters_that_join_later(make):
     acc = make(device=DEVICE, opt_level="O2", loss_scale=8)
-    model = nn.ModuleList([Toy(), Toy().requires_grad_(False), Toy().requires_grad_(False)])
+    model = nn.ModuleList([Scalar(), Scalar().requires_grad_(False), Scalar().requires_grad_(False)])
     _, optimizer, _ = acc.set_up(model, torch.optim.Adam(model[:2].parameters(), lr=1))
     feed(acc, model[0], 1)
     model.requires_grad_(True)
@@ -128,7 +128,7 @@ def test_o2_with_parameters_that_join_later(make):
 @on_apex
 def test_o2_leaves_the_model_an_ordinary_one(make):
     acc = make(device=DEVICE, opt_level="O2", loss_scale=8)
-    model, optimizer = toy(acc)
+    model, optimizer = toy(acc, Scalar)
     with pytest.raises(AccelError, match=r"with acc\.autocast"):
         acc.backward_step(model.loss(1))
     with acc.autocast():
@@ -152,7 +152,7 @@ def test_sync_batchnorm_trains_under_o2(make):
 @on(2, backends=["apex"])
 def test_bf16_parameters_are_reduced(make):
     acc = make(device=DEVICE, precision="bf16-true")
-    model, _ = toy(acc)
+    model, _ = toy(acc, Scalar)
     feed(acc, model, (1, 3)[acc.rank])
     assert model.w.item() == -2
 

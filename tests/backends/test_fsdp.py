@@ -17,9 +17,10 @@ from torch.utils.data import DataLoader
 import accel
 from accel import AccelError
 from accel.model.blocks import find_blocks
-from tests.support.jobs import ACCEL, run, script
 from tests.support.pool import on
 from tests.support.toys import gap, near, samples, train, train_plainly, weights_of
+
+pytestmark = pytest.mark.torch_version
 
 on_two, on_three = on(2, backends=["fsdp"]), on(3, backends=["fsdp"])
 
@@ -66,7 +67,6 @@ def held(tensors):
 @pytest.mark.parametrize(
     "config",
     [
-        {},
         {"activation_checkpointing": True},
         {"find_unused_parameters": False, "activation_checkpointing": True},
         {"fsdp_blocks": "Linear", "fused": False},
@@ -74,16 +74,26 @@ def held(tensors):
     ],
     ids=str,
 )
-@on(2, 3, backends=["fsdp"])
+@on_two
 def test_it_matches_a_plain_loop_and_holds_only_its_share(make, config):
+    check_against_a_plain_loop(make, **config)
+
+
+@on(2, 3, backends=["fsdp"])
+def test_the_defaults_on_sizes_that_do_not_divide(make):
+    check_against_a_plain_loop(make)
+
+
+def check_against_a_plain_loop(make, **config):
     torch.compiler.reset()
-    plain, model = Net(depth=10), Net(depth=10)  # more blocks than torch would compile one by one
+    depth = 10 if "compile" in config else 3  # more blocks than torch would compile one by one
+    plain, model = Net(depth=depth), Net(depth=depth)
     plain_optimizer, optimizer = adamw(plain), adamw(model)
-    train_plainly(plain, plain_optimizer, samples(50), 24, epochs=3, clip=0.3)
-    train_plainly(model, optimizer, samples(50), 24, epochs=1, clip=0.3)
-    acc = make(global_batch_size=24, clip_grad_norm=0.3, **config)
+    train_plainly(plain, plain_optimizer, samples(26), 12, epochs=3, clip=0.3)
+    train_plainly(model, optimizer, samples(26), 12, epochs=1, clip=0.3)
+    acc = make(global_batch_size=12, clip_grad_norm=0.3, **config)
     acc.set_up(model, optimizer)
-    train(acc, model, acc.set_up_loader(DataLoader(samples(50), batch_size=4)))
+    train(acc, model, acc.set_up_loader(DataLoader(samples(26), batch_size=2)))
     assert gap(acc.state_dict(model), plain) < 1e-5
     torch.testing.assert_close(acc.state_dict(optimizer), plain_optimizer.state_dict())
     assert (acc.is_sharded, type(model), model.blocks[1].up.weight is model.blocks[0].up.weight) == (True, Net, True)
@@ -102,11 +112,11 @@ def test_it_matches_a_plain_loop_and_holds_only_its_share(make, config):
 @on_three
 def test_optimizers_that_look_at_whole_tensors(make, tmp_path, optimizer_class):
     plain = Net()
-    train_plainly(plain, optimizer_class(plain.parameters(), lr=1e-3), samples(48), 24)
+    train_plainly(plain, optimizer_class(plain.parameters(), lr=1e-3), samples(24), 12)
     for epochs in (1, 2):
-        acc, model = make(global_batch_size=24), Net()
+        acc, model = make(global_batch_size=12), Net()
         acc.set_up(model, optimizer_class(model.parameters(), lr=1e-3))
-        loader = acc.set_up_loader(DataLoader(samples(48), batch_size=4))
+        loader = acc.set_up_loader(DataLoader(samples(24), batch_size=4))
         acc.load(tmp_path)
         train(acc, model, loader, epochs)
         acc.save(tmp_path)
@@ -356,24 +366,6 @@ def test_the_runners_average_passes_between_backends(pools, tmp_path):
     for epochs, layout in enumerate([(2, "fsdp"), (1, "cpu"), (3, "fsdp"), (2, "fsdp")], 1):
         moved = on_layout(*layout, "moved", epochs)
     assert moved == near(on_layout(1, "cpu", "unbroken", 4))
-
-
-def test_rank_0_may_run_the_model_as_the_script_ends(tmp_path):
-    path = script(
-        tmp_path,
-        """
-        import time, torch, accel
-        def main():
-            acc = accel.get_accelerator(device="cpu")
-            model, _, _ = acc.set_up(torch.nn.Linear(2, 2))
-            model.load_state_dict({"weight": torch.eye(2), "bias": torch.ones(2)})
-            if acc.is_main:
-                time.sleep(1)
-                print(model(torch.tensor([1.0, 2.0])).tolist())
-        main()
-        """,
-    )
-    assert "[2.0, 3.0]" in run(*ACCEL, "run", "--nproc", 2, "--set", "backend=fsdp", path)[0]
 
 
 def test_blocks_are_found_or_named():

@@ -12,6 +12,8 @@ from tests.backends.test_fsdp import Block, Net
 from tests.support.pool import on
 from tests.support.toys import gap, samples
 
+pytestmark = pytest.mark.torch_version
+
 on_two = on(2, backends=["fsdp"])
 
 

@@ -1,18 +1,11 @@
 """Backends that other packages add."""
 
-import json
 import sys
 
 import pytest
 
 import accel
 from accel.backends import registry
-from accel.check.scenarios import SCENARIOS
-from tests.end_to_end.test_package import PIP
-from tests.manual.test_docs import blocks
-from tests.support.jobs import ACCEL, ROOT, run
-
-(CODE,), (PROJECT,) = (blocks(each, [ROOT / "docs" / "new-backend.md"])[0].values for each in ("python", "toml"))
 
 
 class Mine(accel.CPUAccelerator):
@@ -23,26 +16,6 @@ def offer(folder, package, line):
     (info := folder / f"{package}-1.0.dist-info").mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(f"[accel.backends]\n{line}\n")
-
-
-def test_the_guides_package_installs_and_passes_the_check(tmp_path):
-    assert len((CODE + PROJECT).splitlines()) < 60
-    (project := tmp_path / "project").mkdir()
-    (project / "accel_chip.py").write_text(CODE)
-    (project / "pyproject.toml").write_text(PROJECT)
-    run(*PIP, "install", "--target", tmp_path / "installed", project)
-    out, _ = run(*ACCEL, "check", "--backend", "Chip", "--json", env={"PYTHONPATH": str(tmp_path / "installed")})
-    (report,) = json.loads(out)["backends"]
-    assert (report["backend"], report["detail"][:11]) == ("chip", "2 processes")
-    assert [each["passed"] for each in report["results"]] == [True] * len(SCENARIOS)
-
-
-def test_the_check_catches_a_registered_backend_that_is_wrong(tmp_path):
-    wrong = "ChipRuntime.all_sum = lambda *_: None\naccel.register_backend('chip', ChipAccelerator)\n"
-    (tmp_path / "mine.py").write_text(CODE + wrong)
-    out, _ = run(*ACCEL, "check", "--import", "mine", "--backend", "chip", cwd=tmp_path, status=1)
-    assert "chip: available" in out
-    assert "FAIL" in next(line for line in out.splitlines() if "unequal token counts" in line)
 
 
 def test_register_backend(request):

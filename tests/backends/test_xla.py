@@ -18,7 +18,10 @@ from tests.support.jobs import ACCEL, run, script
 from tests.support.pool import on
 from tests.support.toys import feed, gap, mlp, near, samples, toy, train, train_plainly
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs torch_xla: make test-xla")
+pytestmark = [
+    pytest.mark.xla,
+    pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs torch_xla: make test-xla"),
+]
 on_xla = on(1, backends=["xla", "xla-spmd"])
 
 

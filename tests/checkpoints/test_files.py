@@ -7,7 +7,6 @@ import random
 import resource
 import shutil
 import subprocess
-import sys
 import threading
 from pathlib import Path
 from unittest import mock
@@ -21,7 +20,6 @@ import accel
 from accel import AccelError
 from accel.checkpoint import store
 from accel.cli import main
-from tests.support.jobs import run, script
 from tests.support.pool import on
 from tests.support.toys import feed, gap, mlp, toy, weights_of
 
@@ -180,20 +178,6 @@ def test_a_background_save_holds_the_state_of_its_call(acc, tmp_path):
         acc.save(tmp_path, blocking=False)
         with pytest.raises(AccelError, match=r"blocking=False failed.*Input/output error"):
             acc.close()
-
-
-def test_exit_waits_for_a_background_save_and_reports_its_failure(tmp_path):
-    train = """
-        import resource, sys, torch, accel
-        acc = accel.get_accelerator("cpu")
-        acc.save(sys.argv[1], blocking=False)
-        acc.load(sys.argv[1])
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, 2**24))
-        acc.save(sys.argv[1], blocking=False, extra={"large": torch.ones(2**23)})
-    """
-    _, err = run(sys.executable, script(tmp_path, train), tmp_path / "out", status=1)
-    assert "blocking=False failed" in err
-    assert names(tmp_path / "out") == ["ckpt-000001-step-0"]
 
 
 class Parent(nn.Module):

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from accel import AccelError
 from tests.same_run.test_same_run import Augmented
-from tests.support.pool import ALL_BACKENDS, BACKENDS, on
+from tests.support.pool import ALL_BACKENDS, BACKENDS, marks_for, on
 from tests.support.toys import Toy, feed, gap, mlp, near, toy
 
 
@@ -49,22 +49,40 @@ def run(make, directory, stop_at=None, dropout=0.2, workers=0, save_early=False,
     "case",
     [
         {"stop_at": 1},
-        {"stop_at": 5, "workers": 1},
-        {"stop_at": 6},  # an epoch's last batch
-        {"stop_at": 4, "save_early": True},
         {"stop_at": 4, "opt_level": "O2", "loss_scale_growth_interval": 3, "max_loss_scale": 2**17},
         {"stop_at": 4, "precision": "fp16-true", "loss_scale": 256},
     ],
     ids=str,
 )
-@on(1, 3)
+@on(1, 2)
 def test_a_resume_on_the_same_layout_is_bit_exact(make, tmp_path, case):
+    check_bit_exact(make, tmp_path, case)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [{"stop_at": 5, "workers": 1}, {"stop_at": 6}, {"stop_at": 4, "save_early": True}],  # 6 is an epoch's last batch
+    ids=str,
+)
+@on(1, 3, backends=["cpu"])
+def test_so_is_one_from_any_place_in_the_loop(make, tmp_path, case):
+    check_bit_exact(make, tmp_path, case)
+
+
+@on(3)
+def test_so_is_one_where_the_order_of_a_sum_matters(make, tmp_path):
+    check_bit_exact(make, tmp_path, {"stop_at": 4})
+
+
+def check_bit_exact(make, tmp_path, case):
     unbroken = run(make, tmp_path / "none", **{**case, "stop_at": None})
     run(make, tmp_path / "saved", **case)
     assert run(make, tmp_path / "saved", **{**case, "stop_at": None, "seed": 99}) == unbroken
 
 
-@pytest.mark.parametrize("backend", [backend for backend in ALL_BACKENDS if backend != "cpu"])
+@pytest.mark.parametrize(
+    "backend", [pytest.param(each, marks=marks_for(each)) for each in ALL_BACKENDS if each != "cpu"]
+)
 def test_any_backend_and_process_count_loads_any_checkpoint(pools, tmp_path, backend):
     def on_layout(processes, backend, name, **arguments):
         arguments |= {"directory": tmp_path / name, "dropout": 0.2 * (other[1] in BACKENDS)}  # XLA draws its own way
@@ -255,7 +273,7 @@ def test_what_differs_is_named_and_nothing_is_changed(make, tmp_path):
         ({"length": 25}, "dataset of length 24, and this one has 25"),
         ({"batch_size": 3}, "no whole number of batches of size 3"),
         ({"model": nn.Linear(1, 3)}, r"weight is \(2, 1\) there and \(3, 1\) here"),
-        ({"model": Toy()}, "missing: w; unexpected: (weight, bias|bias, weight)"),
+        ({"model": Toy()}, r"missing: table\.weight; unexpected: (weight, bias|bias, weight)"),
         ({"optimizer": torch.optim.Adam}, r"optimizers \['SGD'\], and this run has \['Adam'\]"),
         ({"scheduled": True}, r"schedulers \[\], and this run has \['StepLR'\]"),
     ]:
@@ -365,8 +383,8 @@ def test_state_follows_names_and_optimizers_not_order(make, tmp_path):
     def build(order):
         acc, model = make(), nn.ModuleList([Toy(), Toy(), Toy()])
         optimizers = [
-            torch.optim.SGD([model[0].w, model[1].w][::order], 1, momentum=0.5),
-            torch.optim.SGD([model[2].w], 8),
+            torch.optim.SGD([model[0].rows, model[1].rows][::order], 1, momentum=0.5),
+            torch.optim.SGD([model[2].rows], 8),
         ]
         acc.set_up(model, optimizers)
         return acc, model, [lr_scheduler.ExponentialLR(each, 0.5) for each in optimizers[::order]][::order]

@@ -4,9 +4,12 @@ import importlib.util
 import json
 import sys
 
+import pytest
+
 from tests.support.jobs import ROOT, run
 
 
+@pytest.mark.xla
 def test_every_backend_is_run_or_listed_as_not_run(tmp_path):
     command = [ROOT / "benchmarks" / "speed.py", "--workload", "tiny", "--rounds", 2, "--out", tmp_path / "speed.json"]
     has_xla = importlib.util.find_spec("torch_xla") is not None

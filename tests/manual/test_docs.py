@@ -106,6 +106,7 @@ def run_adopted(make, diff):
         return gap(acc.state_dict(names["model"]), plain)
 
 
+@pytest.mark.xla
 @pytest.mark.parametrize("diff", blocks("diff", [ROOT / "docs" / "adopting.md"]))
 def test_each_adopted_script_gives_the_plain_loops_weights(pools, diff):
     if "torch_xla" in diff and not importlib.util.find_spec("torch_xla"):

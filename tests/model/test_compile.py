@@ -10,6 +10,8 @@ from accel.devices.gpu import asks_for_cuda_graphs
 from tests.support.pool import REPLICATED, on
 from tests.support.toys import gap, mlp, near, samples, train, train_plainly
 
+pytestmark = pytest.mark.torch_version
+
 
 @on(1, 2, backends=REPLICATED)
 def test_compile(make):

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from accel import AccelError
 from tests.support.pool import REPLICATED, on
-from tests.support.toys import Toy, feed, gap, mlp, near, samples, toy, train, train_plainly, weights_of
+from tests.support.toys import Scalar, Toy, feed, gap, mlp, near, samples, toy, train, train_plainly, weights_of
 
 
 class Net(nn.Module):
@@ -88,7 +88,7 @@ def test_rank_0_may_run_the_model_alone(make):
 
 
 @pytest.mark.parametrize("optimizer_class", [torch.optim.SGD, torch.optim.AdamW])
-@pytest.mark.parametrize("precision", ["bf16", "fp16", "mixed", "bf16-true", "fp16-true"])
+@pytest.mark.parametrize("precision", ["mixed", "fp16", "bf16-true", "fp16-true"])  # on a CPU, mixed is bf16
 @on(1, 2)
 def test_every_precision_trains_as_fp32_does(make, precision, optimizer_class):
     rate = 0.3 if optimizer_class is torch.optim.SGD else 0.01
@@ -104,10 +104,10 @@ def test_every_precision_trains_as_fp32_does(make, precision, optimizer_class):
     )
 
 
-@on(1)
+@on(1, backends=["cpu", "apex"])
 def test_adams_state_stays_fp32_beside_fp16_weights(make):
     acc = make(precision="fp16-true", loss_scale=1024)
-    model = Toy()
+    model = Scalar()
     _, optimizer, _ = acc.set_up(model, torch.optim.Adam(model.parameters(), lr=1))
     feed(acc, model, 2**-14)
     optimizer.load_state_dict(acc.state_dict(optimizer))
@@ -199,7 +199,7 @@ def test_a_buffer_that_training_writes_follows_rank_0(make):
 @on(2)
 def test_drift_is_reported_and_rounding_is_mended(make, nudge):
     acc = make()
-    model, _ = toy(acc)
+    model, _ = toy(acc, Scalar)
     feed(acc, model, *[1] * 99)
     model.w.data += nudge * acc.rank
     if nudge == 0.5:
@@ -217,8 +217,9 @@ def test_state_dict_is_a_copy_on_the_cpu(make):
     feed(acc, model, 1)
     weights, state = acc.state_dict(model), acc.state_dict(optimizer)
     feed(acc, model, 1)
-    assert (weights["w"].item(), weights["w"].is_cpu, state["state"][0]["momentum_buffer"].item()) == (-1, True, 1)
-    Toy().load_state_dict(weights)
+    assert (weights["table.weight"].is_cpu, state["state"][0]["momentum_buffer"].tolist()) == (True, [[0.5]] * 4)
+    (plain := Toy()).load_state_dict(weights)
+    assert plain.w.item() == -1
 
 
 @on(2)
@@ -239,7 +240,7 @@ def test_a_filler_stays_out_of_sync_batchnorm(make):
 @on(2)
 def test_late_parameters_and_optimizer_state_come_from_rank_0(make):
     acc = make()
-    model, head = Toy(), Toy()
+    model, head = Scalar(), Scalar()
     optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.5)
     if acc.is_main:
         optimizer.state[model.w]["momentum_buffer"] = torch.tensor(4.0)

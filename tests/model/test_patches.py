@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import pytest
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR
@@ -12,6 +13,8 @@ import accel
 from accel.patching import MethodPatch, patches
 from tests.support.pool import on
 from tests.support.toys import Toy, feed, near
+
+pytestmark = pytest.mark.torch_version
 
 
 class Doubling(MethodPatch):

@@ -13,6 +13,8 @@ from tests.backends.test_fsdp import Net
 from tests.support.pool import ALL_BACKENDS, on
 from tests.support.toys import gap, mlp
 
+pytestmark = pytest.mark.torch_version
+
 
 @on(1, 2, backends=ALL_BACKENDS)
 def test_blocks_run_again_in_backward(make):

@@ -58,7 +58,7 @@ def test_reduce(make):
             acc.reduce(value, op)
 
 
-@on(2)
+@on(2, backends=["cpu", "fsdp"])  # fsdp serves gathers while it waits
 def test_main_first_may_outlast_the_configs_timeout(make, tmp_path):
     make().barrier()
     acc = make(timeout=2)
@@ -79,13 +79,14 @@ def test_different_calls_are_named_at_once(make):
     acc.barrier()
 
 
-@on(3)
+@on(3, backends=["ddp", "apex", "fsdp"])  # test_one_host.py has cpu
 def test_a_missing_process_is_named_within_the_timeout(make):
     watcher, acc = make(), make(timeout=2)
     model, _ = toy(acc)
     feed(acc, model, 1, 1)
     if acc.rank != 1:
-        with pytest.raises(AccelError, match=r"_step\(\) on rank . gave up after .*: rank 1 did not make this call"):
+        call = "forward" if acc.is_sharded else r"_step\(\)"
+        with pytest.raises(AccelError, match=f"{call} on rank . gave up after .*: rank 1 did not make this call"):
             feed(acc, model, 1)
         with pytest.raises(AccelError, match="lost contact earlier"):
             acc.barrier()

@@ -1,144 +1,15 @@
-"""Kills, signals, missing processes and vanished hosts. Each ends in a clear error or a correct run."""
+"""Processes that go astray, and children that the script forks. None of them hangs the job."""
 
-import contextlib
 import gc
 import multiprocessing
-import os
 import signal
-import subprocess
-import sys
 
 import pytest
-import torch
 
 import accel
 from accel import AccelError
-from tests.support.jobs import ACCEL, finish, run, script, started, wait_until
 from tests.support.pool import on
-from tests.support.toys import feed, gap, toy
-
-TRAIN = """
-    import os, pathlib, signal, sys, time, torch, accel
-    from torch.utils.data import DataLoader
-
-    out, mode = pathlib.Path(sys.argv[1]), sys.argv[2]
-    acc = accel.get_accelerator("ddp", device="cpu", seed=0, global_batch_size=8, handle_signals=mode == "signal")
-    model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
-    acc.set_up(model, torch.optim.AdamW(model.parameters()))
-    loader = acc.set_up_loader(DataLoader(torch.randn(78, 3), 2, shuffle=True, num_workers=mode == "signal"))
-    is_fresh = acc.load(out) is None
-    for epoch in range(loader.epoch, 2):
-        for x in loader:
-            acc.backward_step(model(x).square().mean())
-            step = acc.optimizer_step()
-            if acc.should_stop or (step and mode == "kill"):
-                acc.save(out, keep=1)
-            if acc.should_stop:
-                sys.exit()
-            if step and step.index == 13 and is_fresh and mode != "unbroken":
-                if mode in ("kill", "die") and acc.rank == 1:
-                    os.kill(os.getpid(), signal.SIGKILL)
-                (out.parent / f"rank{acc.rank}-{os.getpid()}.ready").touch()
-                deadline = time.monotonic() + 60
-                while mode in ("signal", "pause") and not (out.parent / "go").exists() and time.monotonic() < deadline:
-                    time.sleep(0.01)
-    if acc.is_main:
-        torch.save(model.state_dict(), out.parent / "weights.pt")
-"""
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unbroken")
-    run(*ACCEL, "run", "--nproc", 2, script(folder, TRAIN), folder / "out", "unbroken")
-    return torch.load(folder / "weights.pt")
-
-
-def paused_workers(folder):
-    wait_until(lambda: len(list(folder.glob("*.ready"))) == 2)
-    return [int(path.stem.partition("-")[2]) for path in sorted(folder.glob("*.ready"))]
-
-
-def test_sigkill_at_random_moments_of_saving(tmp_path):
-    """KILLS=100 makes it the long run."""
-    kills = """
-        import os, random, select, signal, sys, time, torch, torch._dynamo, accel
-
-        def save_for_ever(report):
-            torch.set_num_threads(1)
-            acc = accel.get_accelerator("cpu")
-            model, _, _ = acc.set_up(torch.nn.Linear(500, 500))
-            count = (acc.load(sys.argv[1]) or {"count": 0})["count"]
-            assert not count or bool((model.weight == count).all())
-            while True:
-                os.write(report, count.to_bytes(8))  # first what was loaded, then each save that has returned
-                count += 1
-                torch.nn.init.constant_(model.weight, count)
-                acc.save(sys.argv[1], keep=1, extra={"count": count})
-
-        random.seed(0)
-        returned = 0
-        for _ in range(int(sys.argv[2]) + 1):
-            reports, report = os.pipe()
-            if not (child := os.fork()):
-                save_for_ever(report)
-            os.close(report)
-            assert select.select([reports], [], [], 60)[0]
-            time.sleep(random.uniform(0, 0.1))
-            os.kill(child, signal.SIGKILL)
-            os.waitpid(child, 0)
-            with open(reports, "rb") as file:
-                counts = [int.from_bytes(word) for word in iter(lambda: file.read(8), b"")]
-            assert counts[0] in (returned, returned + 1), (counts[0], returned)
-            returned = counts[-1]
-        print(returned)
-    """
-    out, err = run(sys.executable, script(tmp_path, kills), tmp_path / "out", os.environ.get("KILLS", 10))
-    assert int(out) > 0
-    assert "damaged" not in err
-    assert len(list((tmp_path / "out").iterdir())) <= 3
-
-
-@pytest.mark.parametrize(
-    ("target", "number"),
-    [("one", signal.SIGTERM), ("launcher", signal.SIGTERM), ("launcher", signal.SIGUSR1), ("all", signal.SIGTERM)],
-)
-def test_a_signal_gives_a_whole_checkpoint_and_an_exact_resume(tmp_path, unbroken, target, number):
-    command = [*ACCEL, "run", "--nproc", 2, script(tmp_path, TRAIN), tmp_path / "out", "signal"]
-    with started(*command) as launcher:
-        workers = paused_workers(tmp_path)
-        if target == "one":
-            os.kill(workers[1], number)
-        else:
-            launcher.send_signal(number)
-        for worker in workers * (target == "all"):
-            os.killpg(worker, number)  # with its loader's workers
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            launcher.wait(1)  # time for it to pass the signal on
-        (tmp_path / "go").touch()
-        _, err = finish(launcher, 0 if target == "one" else 128 + number)
-    assert "Traceback" not in err
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["ckpt-000001-step-14"]
-    if number == signal.SIGTERM and target != "launcher":
-        run(*command)
-        assert gap(torch.load(tmp_path / "weights.pt"), unbroken) == 0
-
-
-def test_max_restarts_after_a_killed_worker(tmp_path, unbroken):
-    run(*ACCEL, "run", "--nproc", 2, "--max-restarts", 1, script(tmp_path, TRAIN), tmp_path / "out", "kill")
-    assert gap(torch.load(tmp_path / "weights.pt"), unbroken) == 0
-
-
-def test_a_dead_process_is_named_with_no_launcher_to_help(tmp_path):
-    job = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.1"}
-    command = [sys.executable, script(tmp_path, TRAIN), tmp_path / "out", "die"]
-    with (
-        started(*command, env=job | {"SLURM_PROCID": "0"}) as first,
-        started(*command, env=job | {"SLURM_PROCID": "1"}),
-    ):
-        _, err = finish(first, 1)
-    assert "backward_step() on rank 0 gave up" in err
-    assert "rank 1 did not make this call. The connection closed" in err
+from tests.support.toys import feed, toy
 
 
 @on(2)
@@ -158,79 +29,6 @@ def test_only_rank_0_saves(make, tmp_path):
     with pytest.raises(AccelError, match=r"(?=.*save\(\))(?=.*_step\(\))(?=.*rank 1)"):
         acc.save(tmp_path) if acc.is_main else feed(acc, model, 1)
     assert not list(tmp_path.iterdir())
-
-
-@pytest.fixture
-def hosts():
-    """Two network namespaces, joined by a cable. Each item is the prefix that runs a command on one."""
-    names = [f"accel-{os.getpid()}-{number}" for number in (0, 1)]
-
-    def ip(command):
-        subprocess.run(["ip", *command.split()], check=True, capture_output=True, timeout=30)
-
-    with contextlib.ExitStack() as stack:
-        try:
-            for name in names:
-                ip(f"netns add {name}")
-                stack.callback(ip, f"netns delete {name}")
-            ip(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("making network namespaces needs root and iproute2")
-        for number, name in enumerate(names):
-            for command in (f"address add 10.77.0.{number + 1}/24 dev cable", "link set cable up", "link set lo up"):
-                ip(f"-netns {name} {command}")
-        yield [["ip", "netns", "exec", name, "env", "--unset=GLOO_SOCKET_IFNAME"] for name in names]
-
-
-def on_host(hosts, number, tmp_path, mode, *options):
-    train = script(tmp_path, TRAIN, f"train-{number}.py")
-    return started(*hosts[number], *ACCEL, "run", "--nproc", 1, *options, train, tmp_path / f"disk-{number}", mode)
-
-
-def test_two_hosts_with_an_elastic_rendezvous(hosts, tmp_path, unbroken):
-    def options(number):
-        meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "10.77.0.1:29400", "--rdzv-id", "test"]
-        return [
-            "--nnodes",
-            2,
-            *meeting,
-            "--rdzv-conf",
-            f"is_host={1 - number}",
-            "--local-addr",
-            f"10.77.0.{number + 1}",
-        ]
-
-    with (
-        on_host(hosts, 0, tmp_path, "unbroken", *options(0)) as first,
-        on_host(hosts, 1, tmp_path, "unbroken", *options(1)) as second,
-    ):
-        finish(first), finish(second)
-    assert gap(torch.load(tmp_path / "weights.pt"), unbroken) == 0
-
-
-def test_a_host_that_vanishes(hosts, tmp_path):
-    options = [
-        "--nnodes",
-        2,
-        "--master-addr",
-        "10.77.0.1",
-        "--master-port",
-        29500,
-        "--set",
-        "timeout=12",
-        "--node-rank",
-    ]
-    with (
-        on_host(hosts, 0, tmp_path, "pause", *options, 0) as first,
-        on_host(hosts, 1, tmp_path, "pause", *options, 1) as second,
-    ):
-        paused_workers(tmp_path)
-        run(*hosts[1], "ip", "link", "set", "cable", "down")
-        (tmp_path / "go").touch()
-        (_, with_store), (_, without_store) = finish(first, 1), finish(second, 1)
-    assert "backward_step() on rank 0 gave up after 12." in with_store
-    assert "rank 1 did not make this call" in with_store
-    assert "which rank 0 or its launcher serves, does not answer" in without_store
 
 
 def test_the_scripts_own_children_still_obey_sigterm():

@@ -12,7 +12,9 @@ import accel
 from tests.promises import released_runs
 from tests.support.jobs import ROOT
 from tests.support.pool import on
-from tests.support.toys import feed, gap, near
+from tests.support.toys import Scalar, feed, gap, near
+
+pytestmark = pytest.mark.torch_version
 
 DATA = ROOT / "tests" / "data"
 WRITTEN_ON = {"by_hand": "ddp", "on_the_runner": "fsdp"}
@@ -55,15 +57,6 @@ def stop_half_way(make, run, directory):
 def test_today_writes_what_the_release_wrote(pools, tmp_path, run):
     pools.run(2, __name__, "stop_half_way", WRITTEN_ON[run], {"run": run, "directory": tmp_path})
     assert contents(tmp_path / "checkpoint") == contents(folder_of(run) / "checkpoint")
-
-
-class Scalar(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.w = nn.Parameter(torch.zeros(()))
-
-    def forward(self, x):
-        return (self.w * x).mean()
 
 
 def test_a_run_that_was_worked_out_on_paper():

@@ -103,9 +103,7 @@ def test_decoupled_adam_is_adamw_also_across_a_resume(make, tmp_path):
 
 @on(1)
 def test_decoupled_decay_comes_only_with_an_update_and_spares_frozen_parameters(make):
-    acc, model = make(accumulation_steps=2), nn.ModuleList([Toy(), Toy()])
-    for part in model:
-        nn.init.constant_(part.w, 8)
+    acc, model = make(accumulation_steps=2), nn.ModuleList([Toy(8), Toy(8)])
     optimizer = build_optimizer(model, name="torch.optim.Rprop", lr=0.5, weight_decay=1, decouple=True, freeze="1")
     acc.set_up(model, optimizer)
     feed(acc, lambda x: model[0](x) + model[1](x), 0, math.inf, 0, 0, 0)

@@ -1,9 +1,5 @@
 """`accel check`: every backend passes its scenarios, and the scenarios catch backends that are wrong."""
 
-import json
-import os
-import sys
-
 import pytest
 import torch
 
@@ -17,10 +13,10 @@ from accel.cli import main
 from accel.devices.base import Device
 from accel.strategies.all_reduce import AllReduceStrategy
 from accel.strategies.engine import Engine
-from tests.support.jobs import ACCEL, run
 from tests.support.pool import ALL_BACKENDS, on
 
 
+@pytest.mark.torch_version
 @pytest.mark.parametrize("name", [scenario.name for scenario in SCENARIOS])
 @on(1, 2, 3, backends=ALL_BACKENDS)
 def test_conformance(make, name):
@@ -58,27 +54,6 @@ def test_a_faulty_backend_is_caught(make, fault, caught_by):
         result = run_scenario(scenario, lambda **config: Faulty({"timeout": 60, **config}))
         assert result.passed == (start not in caught_by)
         assert result.error is None or "drifted apart" in result.error
-
-
-def test_the_command_lists_every_backend():
-    report = json.loads(run(*ACCEL, "check", "--json", "--nproc", 1, env={"ACCEL_ACCUMULATION_STEPS": "7"})[0])
-    assert report["passed"]
-    assert [each["backend"] for each in report["backends"]] == ["cpu", "ddp", "apex", "xla", "fsdp"]
-    for each in report["backends"]:
-        assert len(each["results"]) == len(SCENARIOS) * each["available"]
-        assert each["available"] or "se backend: " in each["detail"]
-    assert set(report["backends"][0]["results"][0]) == {"scenario", "difference", "tolerance", "error", "passed"}
-
-
-def test_the_command_fails_when_a_scenario_does(tmp_path, monkeypatch, capsys):
-    fault = "import accel.strategies.engine as engine; engine.Engine._all_reduce_dense = lambda *_: None"
-    (tmp_path / "sitecustomize.py").write_text(fault)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
-    assert main(["check", "--backend", "CPU"]) == 1
-    lines = capsys.readouterr().out.splitlines()
-    assert lines[0] == "cpu: available. 2 processes, device cpu, over shared memory"
-    assert lines[1].split() == ["scenario", "difference", "tolerance", "verdict"]
-    assert lines[2].endswith("1e-05  FAIL")
 
 
 def test_the_command_fails_when_the_named_backend_cannot_run(monkeypatch, capsys):

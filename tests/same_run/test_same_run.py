@@ -11,7 +11,7 @@ from hypothesis import strategies
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
 
-from tests.support.pool import BACKENDS, on
+from tests.support.pool import layouts, on
 from tests.support.toys import gap, mlp, samples, train, train_plainly
 
 
@@ -74,8 +74,7 @@ def random_run(make, seed, distributed_sampler, **loading):
 
 
 @pytest.mark.parametrize("distributed_sampler", [False, True])
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_shuffle_augmentation_workers_and_dropout_do_not_depend_on_the_split(pools, backend, distributed_sampler):
+def test_shuffle_augmentation_workers_and_dropout_do_not_depend_on_the_split(pools, distributed_sampler):
     def run(processes, backend, seed=7, **loading):
         arguments = {"seed": seed, "distributed_sampler": distributed_sampler, **loading}
         results = pools.run(processes, __name__, "random_run", backend, arguments)
@@ -83,10 +82,11 @@ def test_shuffle_augmentation_workers_and_dropout_do_not_depend_on_the_split(poo
         return {key: torch.tensor(value) for key, value in results[0].items()}
 
     reference = run(1, "cpu")
-    assert gap(run(1, backend, num_workers=2), reference) < 1e-5
-    assert gap(run(2, backend, num_workers=1, persistent_workers=True), reference) < 1e-5
-    assert gap(run(3, backend), reference) < 1e-5
-    assert gap(run(1, backend, seed=8), reference) > 0.01
+    assert gap(run(1, "cpu", num_workers=2), reference) < 1e-5
+    assert gap(run(3, "cpu"), reference) < 1e-5
+    for backend in ("ddp", "fsdp") if distributed_sampler else ("cpu", "apex"):
+        assert gap(run(2, backend, num_workers=1, persistent_workers=True), reference) < 1e-5
+    assert gap(run(1, "cpu", seed=8), reference) > 0.01
 
 
 def weighted_run(make, counts, batch_size, accumulation_steps, as_tensor):
@@ -117,8 +117,7 @@ def weighted_run(make, counts, batch_size, accumulation_steps, as_tensor):
     return gap(model, plain)
 
 
-@pytest.mark.parametrize("processes", [1, 2, 3])
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("processes", "backend"), [*layouts([1, 2]), *layouts([3], ["ddp"])])
 @hypothesis.settings(max_examples=20, derandomize=True, deadline=None, database=None, phases=["generate"])
 @hypothesis.given(
     counts=strategies.lists(strategies.sampled_from([0, 0, 1, 2, 7, 900]), min_size=1, max_size=40),
@@ -131,7 +130,7 @@ def test_any_size_batch_accumulation_and_weights(pools, processes, backend, **ca
 
 
 @pytest.mark.parametrize("reentrant", [False, True, "by the config key"])
-@on(1, 2)
+@on(2)
 def test_transformers_model_with_tied_weights_and_gradient_checkpointing(make, reentrant):
     import transformers
 

@@ -2,11 +2,14 @@
 
 import inspect
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from accel import torch_private
+
+pytestmark = pytest.mark.torch_version
 
 
 def test_tensor_helpers():

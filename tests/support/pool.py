@@ -43,7 +43,11 @@ def layouts(counts, backends=None):
     """
     pairs = [(count, backend) for count in counts for backend in backends or (BACKENDS if count > 1 else ["cpu"])]
     possible = [(count, backend) for count, backend in pairs if backend != ("xla-spmd" if count > 1 else "fsdp")]
-    return [pytest.param(*pair, marks=[pytest.mark.xla] if "xla" in pair[1] else []) for pair in possible]
+    return [pytest.param(*pair, marks=marks_for(pair[1])) for pair in possible]
+
+
+def marks_for(backend):
+    return [pytest.mark.xla] if backend.startswith("xla") else []
 
 
 def on(*counts, backends=None):

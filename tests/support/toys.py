@@ -8,11 +8,48 @@ from torch.utils.data import TensorDataset
 
 
 class Toy(nn.Module):
-    """A scalar w = 0 whose per-sample loss is w * x: with SGD at rate 1, each update subtracts the mean of x."""
+    """A number w = 0 whose per-sample loss is w * x: with SGD at rate 1, each update subtracts the mean of x.
 
-    def __init__(self):
+    It is held as four rows of w / 2, so that fsdp has something to split, and a gradient's norm is still that of x.
+    On fsdp, every process must read `w` and `grad`.
+    """
+
+    def __init__(self, w=0.0):
         super().__init__()
-        self.w = nn.Parameter(torch.zeros(()))
+        self.table = nn.Embedding.from_pretrained(torch.full((4, 1), w / 2), freeze=False)
+
+    def forward(self, x):
+        return self.loss(x)
+
+    def loss(self, x):
+        w = self.table(torch.arange(4, device=self.rows.device)).sum() / 2
+        return (w * torch.as_tensor(x, dtype=torch.float32).to(w.device)).mean()
+
+    @property
+    def rows(self):
+        return self.table.weight
+
+    @property
+    def w(self):
+        return _number_in(self.rows)
+
+    @property
+    def grad(self):
+        return None if self.rows.grad is None else _number_in(self.rows.grad).item()
+
+
+def _number_in(rows):
+    rows = (rows.full_tensor() if hasattr(rows, "full_tensor") else rows).detach().cpu()
+    torch.testing.assert_close(rows, rows[:1].expand(4, 1), rtol=0, atol=0, equal_nan=True)
+    return 2 * rows[0, 0]
+
+
+class Scalar(nn.Module):
+    """The same toy as one scalar: for rules that act on each element, and for what fsdp leaves unsharded."""
+
+    def __init__(self, w=0.0):
+        super().__init__()
+        self.w = nn.Parameter(torch.tensor(w, dtype=torch.float32))
 
     def forward(self, x):
         return self.loss(x)
@@ -21,8 +58,8 @@ class Toy(nn.Module):
         return (self.w * torch.as_tensor(x, dtype=torch.float32).to(self.w.device)).mean()
 
 
-def toy(acc, **sgd):
-    model = Toy()
+def toy(acc, kind=Toy, **sgd):
+    model = kind()
     optimizer = torch.optim.SGD(model.parameters(), **{"lr": 1.0, **sgd})
     acc.set_up(model, optimizer)
     return model, optimizer

@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 import accel
 from tests.support.toys import Toy, feed, gap, mlp, near, samples, train, train_plainly
 
+pytestmark = pytest.mark.torch_version
+
 OPTIMIZERS = [
     (AdamW, {"lr": 0.01}, True),
     (AdamW, {"lr": 0.01, "amsgrad": True, "maximize": True}, True),
@@ -78,7 +80,7 @@ def test_a_step_hook_sees_final_gradients():
     with accel.get_accelerator("cpu", accumulation_steps=2) as acc:
         model, seen = Toy(), []
         _, optimizer, _ = acc.set_up(model, SGD(model.parameters(), lr=1))
-        optimizer.register_step_pre_hook(lambda *_: seen.append(model.w.grad.item()))
+        optimizer.register_step_pre_hook(lambda *_: seen.append(model.grad))
         feed(acc, model, 1, 3)
     assert seen == [2]
 

@@ -12,7 +12,9 @@ from torch.utils.data import DataLoader
 import accel
 from accel import AccelError
 from tests.support.pool import on
-from tests.support.toys import Toy, feed, gap, mlp, near, samples, toy, train_plainly
+from tests.support.toys import Scalar, Toy, feed, gap, mlp, near, samples, toy, train_plainly
+
+pytestmark = pytest.mark.torch_version
 
 
 @pytest.mark.parametrize("also_optimizer_step", [False, True])
@@ -97,9 +99,9 @@ EDITS = {
     "zeroing in place": (lambda model: model.zero_grad(set_to_none=False), r"Remove model\.zero_grad"),
     "clip_grad_norm_": (lambda model: nn.utils.clip_grad_norm_(model.parameters(), 99), "config key clip_grad_norm"),
     "clip_grad_value_": (lambda model: nn.utils.clip_grad_value_(model.parameters(), 1), "finish_gradients"),
-    "through .data": (lambda model: model.w.grad.data.clamp_(-1, 1), "finish_gradients"),
-    "assigning .data": (lambda model: setattr(model.w.grad, "data", model.w.grad / 2), "finish_gradients"),
-    "replacing": (lambda model: setattr(model.w, "grad", model.w.grad / 2), "finish_gradients"),
+    "through .data": (lambda model: model.rows.grad.data.clamp_(-1, 1), "finish_gradients"),
+    "assigning .data": (lambda model: setattr(model.rows.grad, "data", model.rows.grad / 2), "finish_gradients"),
+    "replacing": (lambda model: setattr(model.rows, "grad", model.rows.grad / 2), "finish_gradients"),
     "loss.backward": (lambda model: model(1).backward(), r"acc\.backward_step\(loss\)"),
 }
 
@@ -169,7 +171,7 @@ def test_wrong_calls(make):
 
 @on(1, 2)
 def test_after_close_the_objects_are_ordinary_and_can_be_set_up_again(make):
-    model = Toy()
+    model = Scalar()  # a sharded model cannot run after close()
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
     for _ in range(2):

@@ -61,7 +61,7 @@ def test_clipping_comes_after_the_reduction(make):
     assert (model.w.item(), float(step)) == near((-1, 4))
 
 
-@on(1)
+@on(1, backends=["cpu", "apex"])
 def test_clipping_comes_after_unscaling(make):
     acc = make(precision="fp16", loss_scale=1024, accumulation_steps=2, clip_grad_norm=1)
     model, _ = toy(acc)
@@ -81,7 +81,7 @@ def test_one_norm_over_all_models_and_parameter_groups(make):
 
 @on(1, 2)
 def test_clipping_by_value(make):
-    acc = make(clip_grad_value=2, accumulation_steps=2)
+    acc = make(clip_grad_value=1, accumulation_steps=2)  # for each row, which gets half of x
     model, _ = toy(acc)
     feed(acc, model, 10, -2, 5, -3)
     assert model.w.item() == near(-3)
@@ -106,8 +106,8 @@ def test_a_skipped_first_update_leaves_no_state(make):
     acc = make()
     model, optimizer = toy(acc, momentum=0.9)
     feed(acc, model, math.nan)
-    assert not optimizer.state_dict()["state"]
-    assert model.w.grad is None
+    assert not acc.state_dict(optimizer)["state"]
+    assert model.grad is None
     feed(acc, model, 1, 1)
     assert model.w.item() == near(-2.9)
 
@@ -152,8 +152,7 @@ def test_zero_weight_leaves_a_nan_batch_out(make):
 @on(2)
 def test_unused_parameters(make):
     acc = make(accumulation_steps=2)
-    model = nn.ModuleDict({name: Toy() for name in "abc"})
-    nn.init.ones_(model["c"].w)
+    model = nn.ModuleDict({"a": Toy(), "b": Toy(), "c": Toy(1)})
     acc.set_up(model, torch.optim.SGD(model.parameters(), lr=1, weight_decay=0.1))
     for _ in range(3):  # ddp overlaps from the second window on
         acc.backward_step(model["a"]((1, 3)[acc.rank]))
@@ -161,7 +160,7 @@ def test_unused_parameters(make):
         acc.optimizer_step()
         acc.backward_step(model["b"]((5, 7)[acc.rank]))
         assert acc.finish_gradients()
-        assert (model["a"].w.grad.item(), model["b"].w.grad.item(), model["c"].w.grad) == (1, 3, None)
+        assert (model["a"].grad, model["b"].grad, model["c"].grad) == (1, 3, None)
         acc.optimizer_step()
     assert model["c"].w.item() == 1
 
@@ -196,7 +195,7 @@ def test_find_unused_parameters_off_names_the_parameter(make):
     acc = make(find_unused_parameters=False)
     model = nn.ModuleDict({"used": Toy(), "spare": Toy(), "frozen": Toy().requires_grad_(False)})
     acc.set_up(model, torch.optim.SGD(model.parameters(), lr=1))
-    with pytest.raises(AccelError, match=r"No gradient reached spare\.w on rank 0"):
+    with pytest.raises(AccelError, match=r"No gradient reached spare\.table\.weight on rank 0"):
         feed(acc, model["used"], 1)
 
 
@@ -247,7 +246,7 @@ def test_freezing_unfreezing_and_adding_parameters_later(make):
     model = nn.ModuleList([Toy(), Toy().requires_grad_(False), Toy()])
     optimizer = torch.optim.SGD(model[:2].parameters(), lr=1)
     acc.set_up(model, optimizer)
-    warnings.filterwarnings("ignore", "2.w got gradients")
+    warnings.filterwarnings("ignore", "2.table.weight got gradients")
 
     def two_updates():
         feed(acc, lambda x: sum(part(x) for part in model), *[(1, 3)[acc.rank]] * 2)
@@ -257,8 +256,20 @@ def test_freezing_unfreezing_and_adding_parameters_later(make):
     model[1].requires_grad_(True)
     assert two_updates() == near([-8, -4, 0])
     model[0].requires_grad_(False)
-    optimizer.add_param_group({"params": [model[2].w]})
+    optimizer.add_param_group({"params": [model[2].rows]})
     assert two_updates() == near([-8, -8, -4])
+
+
+@pytest.mark.parametrize("call", ["save", "load"])
+@on(1, 2)
+def test_a_parameter_group_that_is_added_just_before_a_checkpoint_trains(make, tmp_path, call):
+    for action in dict.fromkeys(["save", call]):
+        acc, model = make(), nn.ModuleList([Toy(), Toy()])
+        _, optimizer, _ = acc.set_up(model, torch.optim.SGD(model[0].parameters(), lr=1))
+        optimizer.add_param_group({"params": model[1].parameters()})
+        getattr(acc, action)(tmp_path)
+    feed(acc, lambda x: model[0](x) + model[1](x), 1, 2)
+    assert [part.w.item() for part in model] == near([-3, -3])
 
 
 @on(2)
@@ -361,7 +372,7 @@ def test_a_frozen_model_gets_its_optimizer_later(make):
     student, student_optimizer = toy(acc)
     acc.backward_step(student(1) + teacher(1))
     acc.optimizer_step()
-    assert teacher.w.grad is None
+    assert teacher.grad is None
     with pytest.raises(AccelError, match="reaches none of this optimizer's parameters"):
         acc.backward_step(teacher(1), student_optimizer)
 
@@ -378,8 +389,8 @@ def test_finished_gradients_can_be_edited(make):
     for x, gain in ((1, 2), (3, 2), (1, 9), (3, 9), (1, 1), (3, INF if acc.is_main else 1)):
         acc.backward_step(model(x))
         if acc.finish_gradients():
-            assert model.w.grad.item() == near(2)
-            model.w.grad.mul_(gain)
+            assert model.grad == near(2)
+            model.rows.grad.mul_(gain)
         step = acc.optimizer_step()
     assert step.skipped
     assert model.w.item() == near(-9)
@@ -434,7 +445,7 @@ def test_parameters_that_would_never_train_are_reported(make):
     acc = make()
     model = nn.ModuleDict({"body": Toy(), "head": Toy()})
     acc.set_up(model, torch.optim.SGD(model["body"].parameters(), lr=1))
-    with pytest.warns(UserWarning, match=r"head\.w got gradients, but no optimizer"):
+    with pytest.warns(UserWarning, match=r"head\.table\.weight got gradients, but no optimizer"):
         acc.backward_step(model["body"](1) + model["head"](1))
 
 

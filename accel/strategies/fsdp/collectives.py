@@ -106,6 +106,9 @@ class CollectiveScheduler(TransportWrapper):
         unit.reached.clear()
         if self.training is None:  # the script's own backward, as for a saliency map: it must not reach an update
             output.fill_(math.nan)
+            # fully_shard adds that to an open window's gradients without counting the write, which the guard goes by.
+            gradients = (unit.shards[index].grad for index in reached)
+            torch.autograd.graph.increment_version([gradient for gradient in gradients if gradient is not None])
             return
         parameters, counts = self.training
         if isinstance(counts, Tensor):

@@ -1,0 +1,45 @@
+"""`accel check`, on accel's own backends and on the one in docs/new-backend.md."""
+
+import json
+
+import pytest
+
+from accel.check.scenarios import SCENARIOS
+from tests.end_to_end.test_package import PIP
+from tests.manual.test_docs import blocks
+from tests.support.jobs import ACCEL, ROOT, run
+
+(CODE,), (PROJECT,) = (blocks(each, [ROOT / "docs" / "new-backend.md"])[0].values for each in ("python", "toml"))
+
+
+@pytest.mark.xla
+def test_the_command_lists_every_backend():
+    report = json.loads(run(*ACCEL, "check", "--json", "--nproc", 1, env={"ACCEL_ACCUMULATION_STEPS": "7"})[0])
+    assert report["passed"]
+    assert [each["backend"] for each in report["backends"]] == ["cpu", "ddp", "apex", "xla", "fsdp"]
+    for each in report["backends"]:
+        assert len(each["results"]) == len(SCENARIOS) * each["available"]
+        assert each["available"] or "se backend: " in each["detail"]
+    assert set(report["backends"][0]["results"][0]) == {"scenario", "difference", "tolerance", "error", "passed"}
+
+
+def test_the_guides_package_installs_and_passes_the_check(tmp_path):
+    assert len((CODE + PROJECT).splitlines()) < 60
+    (project := tmp_path / "project").mkdir()
+    (project / "accel_chip.py").write_text(CODE)
+    (project / "pyproject.toml").write_text(PROJECT)
+    run(*PIP, "install", "--target", tmp_path / "installed", project)
+    out, _ = run(*ACCEL, "check", "--backend", "Chip", "--json", env={"PYTHONPATH": str(tmp_path / "installed")})
+    (report,) = json.loads(out)["backends"]
+    assert (report["backend"], report["detail"][:11]) == ("chip", "2 processes")
+    assert [each["passed"] for each in report["results"]] == [True] * len(SCENARIOS)
+
+
+def test_the_check_catches_a_registered_backend_that_is_wrong(tmp_path):
+    wrong = "ChipRuntime.all_sum = lambda *_: None\naccel.register_backend('chip', ChipAccelerator)\n"
+    (tmp_path / "mine.py").write_text(CODE + wrong)
+    out, _ = run(*ACCEL, "check", "--import", "mine", "--backend", "chip", cwd=tmp_path, status=1)
+    lines = out.splitlines()
+    assert lines[0] == "chip: available. 2 processes, device cpu, over shared memory"
+    assert lines[1].split() == ["scenario", "difference", "tolerance", "verdict"]
+    assert next(line for line in lines if "unequal token counts" in line).endswith("1e-05  FAIL")
