@@ -59,7 +59,7 @@ class Replicas:
         self._shared_versions = self._buffer_versions()
 
     def learning_rates(self) -> tuple[float, ...]:
-        """Those that can be read without waiting for the device."""
+        """The learning rates that can be read without waiting for the device."""
         rates = (param_group.get("lr") for optimizer in self._optimizers for param_group in optimizer.param_groups)
         return tuple(float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True))
 

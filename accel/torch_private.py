@@ -36,7 +36,7 @@ def norms(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """True after `torch.compile(module)` or `module.compile()`."""
+    """Whether the module has been through `torch.compile(module)` or `module.compile()`."""
     return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
 
 
@@ -46,7 +46,7 @@ def plain_name(name: str) -> str:
 
 
 def backward_may_follow() -> bool:
-    """False under `no_grad`, but true in the first pass of reentrant checkpointing, which also has grad off."""
+    """Whether this forward can have a backward. In reentrant checkpointing it can, although grad is off."""
     return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
@@ -99,7 +99,7 @@ def mark_as_stepped(optimizer: Optimizer) -> None:
 
 
 def is_initialising(scheduler: object) -> bool:
-    """True during the call to `step` that a scheduler's `__init__` makes."""
+    """Whether the scheduler is in the call to `step` that its `__init__` makes."""
     return bool(getattr(scheduler, "_is_initial", False))
 
 

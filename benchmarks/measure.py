@@ -98,8 +98,10 @@ def _paired(baseline: list[float], other: list[float]) -> list[float]:
 
 def _gap(model: nn.Module, reference: nn.Module, start: nn.Module) -> float:
     """The distance between two runs' weights, as a share of the distance that they have trained."""
-    wholes = ([getattr(p, "full_tensor", p.detach)() for p in each.parameters()] for each in (model, reference, start))
-    ours, theirs, first = (torch.cat([whole.detach().cpu().flatten() for whole in each]) for each in wholes)
+    gathered = (
+        [getattr(p, "full_tensor", p.detach)() for p in each.parameters()] for each in (model, reference, start)
+    )
+    ours, theirs, first = (torch.cat([full.detach().cpu().flatten() for full in each]) for each in gathered)
     return ((ours - theirs).norm() / (theirs - first).norm()).item()
 
 

@@ -108,8 +108,8 @@ def _odd_parameters(make: Make) -> float:
     model = nn.ModuleList(parts)
     model.direct = nn.Parameter(torch.zeros(()))
     used = [*first.parameters(), *late.parameters(), model.direct]
-    groups: list[dict[str, Any]] = [{"params": used}, {"params": unused.parameters(), "weight_decay": 1}]
-    acc.set_up(model, torch.optim.SGD(groups, lr=1))
+    param_groups: list[dict[str, Any]] = [{"params": used}, {"params": unused.parameters(), "weight_decay": 1}]
+    acc.set_up(model, torch.optim.SGD(param_groups, lr=1))
     for turn in range(4):
         late.requires_grad_(turn >= 2)
         only_on_main = first(float(acc.world_size)) if acc.is_main else 0

@@ -75,7 +75,7 @@ class SharedMemoryTransport(GlooTransport):
                     tensor.copy_(total)
 
     def _sum(self, pieces: list[Tensor], slots: Tensor) -> None:
-        """Each process fills its slot, adds up one stretch of all slots in rank order, and copies the whole out."""
+        """Sums `pieces`: each process fills its slot, adds up one stretch of all slots, and copies the total out."""
         rank, count = self._topology.rank, self._topology.world_size
         sizes = [piece.numel() for piece in pieces]
         length = sum(sizes)

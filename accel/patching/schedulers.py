@@ -114,7 +114,7 @@ class _StepPatch(MethodPatch):
         return {"advanced_at": self._advanced_at, "streak": self._streak}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        """Also makes the step of a per-update scheduler that was saved between the update and that step."""
+        """Restores the pace, and steps a per-update scheduler that was saved between the update and its step."""
         self._advanced_at, self._streak = state["advanced_at"], state["streak"]
         if self._advanced_at == self._gate.updates - 1 and self._streak >= max(1, min(2, self._advanced_at)):
             warn(

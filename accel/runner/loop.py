@@ -194,7 +194,7 @@ class Runner:
         try:
             for root in modules_of(self.evaluated_model):
                 root.eval()
-            # A stand-in, such as an average, has not been set up, so it has no precision of its own.
+            # Another model, such as an average, has not been set up, so it has no precision of its own.
             with torch.no_grad(), nullcontext() if self.evaluated_model is self.model else self.acc.autocast():
                 for batch in batches:
                     for task in self._tasks:
