@@ -112,9 +112,10 @@ class Accelerator(ABC):
             model: A module, or a list of them. It must not be wrapped in DDP.
             optimizer: An optimizer, or a list of them. With none, the model is frozen until a later call gives it one.
             lr_scheduler: A scheduler, or a list of them. Its `step()` then advances only once per update.
-            local_rank: Only for a process that no launcher started, and that gave `get_accelerator` no ranks.
-            world_size: Likewise.
-            rank: Likewise.
+            local_rank: This process's number on its host. Like the next two, it is only for a process that no launcher
+                started, and that gave `get_accelerator` no ranks.
+            world_size: The number of processes.
+            rank: This process's number in the job.
 
         Returns:
             The very three objects that it was given, so there is nothing to unwrap.
@@ -148,8 +149,8 @@ class Accelerator(ABC):
             loss: One number, which is a mean over `weight` things.
             optimizer: Says which update group is meant, if there are several.
             weight: What the loss is a mean over. By default that is the samples in the training loader's batch, or 1
-                with no loader. At 0 the batch is left out, even if its loss is NaN. A tensor on a GPU is never read
-                back.
+                with no loader. At 0 the batch is left out, even if its loss is NaN. A tensor on a GPU adds no wait
+                per micro-batch.
             retain_graph: Keeps the graph for another backward, as in `Tensor.backward`.
 
         Raises:
@@ -397,6 +398,8 @@ class Accelerator(ABC):
     def state_dict(self, model_or_optimizer: nn.Module | Optimizer) -> dict[str, Any]:
         """Copies a model's or an optimizer's whole state to the CPU, also on `fsdp`. Every process must call it.
 
+        First it gives every process rank 0's buffers, and checks that their weights are alike.
+
         Args:
             model_or_optimizer: One that has been set up.
 
@@ -574,7 +577,7 @@ class Accelerator(ABC):
         """Checks, without claiming a device, that the backend can run here. A backend may override it.
 
         Raises:
-            BackendUnavailableError: It cannot. The message names the cause and the fix.
+            BackendUnavailableError: The backend cannot run here. The message names the cause and the fix.
         """
         return
 

@@ -5,6 +5,7 @@ import traceback
 import warnings
 from collections.abc import Iterable, Sequence
 
+OPTIMIZER_STEP = "optimizer_step()"  # the call that errors name for whatever an update does
 RESUME_ADVICE = "Resume with the same script, or start from the weights alone with load_weights()."
 
 

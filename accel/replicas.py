@@ -9,10 +9,9 @@ from torch.optim import Optimizer
 from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.devices.base import Device
-from accel.errors import AccelError, differ
+from accel.errors import OPTIMIZER_STEP, AccelError, differ
 
 UPDATES_BETWEEN_CHECKS = 100
-_CALL = "optimizer_step()"
 
 
 def named_parameters(models: Sequence[nn.Module], optimizers: Sequence[Optimizer] = ()) -> dict[str, Tensor]:
@@ -70,20 +69,20 @@ class Replicas:
     def broadcast_changed_buffers(self, changed_by_rank: Sequence[list[str]]) -> None:
         """Gives every process rank 0's values for the buffers that any process has changed."""
         if paths := sorted({path for paths in changed_by_rank for path in paths}):
-            self._comm.broadcast_tensors(_CALL, {path: getattr(*self._watched[path]) for path in paths})
+            self._comm.broadcast_tensors(OPTIMIZER_STEP, {path: getattr(*self._watched[path]) for path in paths})
             self._shared_versions = self._buffer_versions()
 
     @torch.no_grad()
     def reconcile_weights(self) -> None:
         """Compares the processes' weights by checksum. A difference of rounding is mended, and any other raises."""
         named = named_parameters(self._models, self._optimizers)
-        self._comm.check_shards(_CALL, named)
+        self._comm.check_shards(OPTIMIZER_STEP, named)
         parameters = {name: each for name, each in named.items() if not self._comm.is_shard(each)}
         # A sum alone would miss changes that cancel.
         sums = [t.float().sum() for p in parameters.values() for t in (p.real if p.is_complex() else p, p.abs())]
         numbers = [*map(repr, self._device.read(sums))]  # as text, since NaN is not equal to itself
         own = dict(zip(parameters, zip(numbers[::2], numbers[1::2], strict=True), strict=True))
-        checksums = self._comm.all_gather_object(_CALL, own)
+        checksums = self._comm.all_gather_object(OPTIMIZER_STEP, own)
         for name in dict.fromkeys(name for each in checksums for name in each):
             if differ([each.get(name) for each in checksums]):
                 self._mend_rounding(name, parameters.get(name, torch.empty(0)))
@@ -91,9 +90,9 @@ class Replicas:
     def _mend_rounding(self, name: str, mine: Tensor) -> None:
         """Takes rank 0's values if all are close to them, since hosts of different makes round differently."""
         theirs = mine.clone()
-        self._comm.broadcast_tensors(_CALL, {name: theirs})
+        self._comm.broadcast_tensors(OPTIMIZER_STEP, {name: theirs})
         gap, size = self._device.read([(mine - theirs).abs().max(), theirs.abs().max()])
-        gaps = self._comm.all_gather_object(_CALL, gap / (size or 1.0))
+        gaps = self._comm.all_gather_object(OPTIMIZER_STEP, gap / (size or 1.0))
         if not all(each <= 1e-5 for each in gaps):
             ranks = ", ".join(str(rank) for rank, each in enumerate(gaps) if not each <= 1e-5)
             raise AccelError(

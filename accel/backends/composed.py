@@ -33,7 +33,8 @@ _MEMBERS = {
 class ComposedRuntime(Runtime):
     """Connects a device to the other processes, and starts a strategy on it.
 
-    A subclass of a built-in accelerator may read or set `DistributedRuntime`'s members on it.
+    accel itself uses only its parts. `_MEMBERS` is for subclasses of the built-in accelerators, which may read or set
+    the members of docs/new-backend.md on what `super().open_runtime` returns.
     """
 
     def __init__(self, config: Config, ranks: Topology, device: Device, strategy: type[Strategy]) -> None:

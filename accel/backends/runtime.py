@@ -149,8 +149,11 @@ class _RuntimeDevice(Device):
 
     def __init__(self, runtime: DistributedRuntime) -> None:
         self._runtime = runtime
-        self.torch_device, self.dist_backend = runtime.device, runtime.transport
-        self.fused_updates, self.matmul_rounding = runtime.fused_updates, runtime.matmul_rounding
+
+    # A runtime may change these at any time.
+    torch_device = property(lambda self: self._runtime.device)
+    fused_updates = property(lambda self: self._runtime.fused_updates)
+    matmul_rounding = property(lambda self: self._runtime.matmul_rounding)
 
     def peak_memory(self) -> int | None:
         return self._runtime.peak_memory()

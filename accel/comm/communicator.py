@@ -2,7 +2,7 @@
 
 import pickle
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -21,9 +21,9 @@ T = TypeVar("T")
 class Communicator:
     """Collectives over Python objects and tensors, on any transport.
 
-    Each starts with `all_gather_object`, whose message names the call. So processes that make different calls get an
-    error, where gloo or NCCL would hang or mix their buffers. Code that has just made such a call may go on to
-    `transport` directly.
+    Nearly all start with `all_gather_object`, whose message names the call. So processes that make different calls
+    get an error, where gloo or NCCL would hang or mix their buffers. Code that has just made such a call may
+    go on to `transport` directly.
     """
 
     def __init__(
@@ -66,7 +66,10 @@ class Communicator:
             self.open_evaluations -= 1
 
     def all_gather_object(self, call: str, value: T, timeout: float | None = None) -> list[T]:
-        """Waits for every process to make the same call, and returns their values in rank order."""
+        """Waits for every process to make the same call, and returns their values in rank order.
+
+        Meanwhile a strategy's transport may take part in collectives that other processes are waiting in.
+        """
         self.check_usable(call)
         if self.world_size == 1:
             return [value]
@@ -88,6 +91,11 @@ class Communicator:
     def barrier(self, call: str, timeout: float | None = None) -> None:
         """Waits for every process to make the same call."""
         self.all_gather_object(call, None, timeout)
+
+    def sum_over_data_ranks(self, call: str, tensors: Sequence[Tensor]) -> None:
+        """Sums dense tensors in place, counting each batch once. No message comes first to name a mismatch."""
+        if self.topology.data_size > 1:
+            self.transport.all_reduce(call, tensors)
 
     def run_or_raise_on_all(self, call: str, action: Callable[[], T]) -> T:
         """Runs `action` on every process. If it fails on any, all raise, so that none is left waiting."""

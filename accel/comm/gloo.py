@@ -26,6 +26,8 @@ _ROLL_CALL_SECONDS = 1.0
 
 
 class GlooTransport(Transport):
+    """Carries messages and CPU tensors over two gloo process groups of its own."""
+
     def __init__(self, session: dist.Store, topology: Topology, timeout: float) -> None:
         self._session, self._topology, self._timeout = session, topology, timeout
         self._failure: str | None = None

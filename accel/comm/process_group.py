@@ -68,7 +68,7 @@ class ProcessGroupTransport(TransportWrapper):
 class GradientProcessGroup:
     """The process group that torch's DDP or FSDP runs on, as `handle`. None stands for the default one.
 
-    On the CPU it is a new one, which has accel's timeout and is sure to be gloo. NCCL is safest with only one.
+    Off CUDA it is a new one, which has accel's timeout and is sure to be gloo. NCCL is safest with only one.
     """
 
     def __init__(self, topology: Topology, device: torch.device, timeout: float) -> None:

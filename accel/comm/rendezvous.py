@@ -65,7 +65,7 @@ def _find_store(topology: Topology, timeout: float) -> dist.Store:
 def _new_session(store: dist.Store, topology: Topology, timeout: float) -> dist.Store:
     """A part of `store` that only these very processes use, and only this once.
 
-    The store outlives restarts and earlier accelerators, whose addresses would send a new process group to dead sockets.
+    The store outlives restarts and earlier accelerators, whose addresses would lead new processes to dead sockets.
     So each process posts a fresh ticket, and rank 0 answers tickets until every rank has joined.
     """
     store = dist.PrefixStore("accel", store)

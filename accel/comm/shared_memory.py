@@ -35,7 +35,7 @@ _LENGTH = struct.Struct("!Q")
 
 
 class SharedMemoryTransport(GlooTransport):
-    """Uses one host's memory. All processes fall back on gloo if any is on another host, or memory is short."""
+    """A transport in one host's memory. All fall back on gloo if a process is elsewhere, or memory is short."""
 
     def __init__(self, session: dist.Store, topology: Topology, timeout: float) -> None:
         super().__init__(session, topology, timeout)

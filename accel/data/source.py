@@ -116,6 +116,7 @@ class _SetEpochPatch(MethodPatch):
     """Notes the epoch that the script gives a sampler or a dataset itself."""
 
     method = "set_epoch"
+    bypasses_setattr = True
     chosen_epoch: int | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

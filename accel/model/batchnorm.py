@@ -124,7 +124,7 @@ def _define_all_reduce() -> None:
     @torch.library.custom_op("accel::all_reduce", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
     def all_reduce(tensor: Tensor, comm: int) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
-        _COMMUNICATORS[comm].transport.all_reduce(_CALL, [total])
+        _COMMUNICATORS[comm].sum_over_data_ranks(_CALL, [total])
         return total
 
     all_reduce.register_fake(lambda tensor, comm: tensor.new_empty(tensor.shape))

@@ -17,6 +17,7 @@ class MethodPatch:
     """
 
     method: ClassVar[str]
+    bypasses_setattr: ClassVar[bool] = False  # for owners that may forbid or redirect assignment, as frozen datasets do
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
@@ -45,7 +46,7 @@ class MethodPatch:
 
     def is_outermost(self) -> bool:
         """Whether a call of the owner's method comes straight to this patch."""
-        current = vars(self.owner).get(self.method)
+        current = getattr(self.owner, self.method, None)
         return current is self or getattr(current, "__func__", None) is self
 
 
@@ -61,7 +62,8 @@ class PatchRegistry:
 
     def install(self, patch: Patch) -> Patch:
         """Puts `patch` in place of its method, and returns it."""
-        vars(patch.owner).update(patch.attributes())
+        for name, value in patch.attributes().items():
+            _assign(patch, name, value)
         self._latest[id(patch.owner), patch.method] = patch
         return patch
 
@@ -109,11 +111,18 @@ class PatchRegistry:
         return [patch for patch in found if patch is not None and patch.is_active]
 
 
-def _put_original_back(patch: MethodPatch) -> None:
-    if patch.was_on_instance:
-        vars(patch.owner)[patch.method] = patch.original
+def _assign(patch: MethodPatch, name: str, value: object) -> None:
+    if patch.bypasses_setattr:
+        vars(patch.owner)[name] = value
     else:
+        setattr(patch.owner, name, value)
+
+
+def _put_original_back(patch: MethodPatch) -> None:
+    if patch.method in vars(patch.owner) and not patch.was_on_instance:
         del vars(patch.owner)[patch.method]
+    else:
+        _assign(patch, patch.method, patch.original)
 
 
 # One for the process, since patches outlive their accelerator, and the next must find them.

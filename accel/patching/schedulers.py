@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from accel import torch_private
-from accel.errors import warn
+from accel.errors import AccelError, warn
 from accel.patching.registry import MethodPatch, patches
 
 
@@ -21,7 +21,8 @@ class SchedulerGate:
         self.expects_new_scheduler = True
         self._optimizers = optimizers
         self._given = schedulers  # these are kept alive; those found later are not
-        self._step_patches: list[weakref.ref[_StepPatch]] = []
+        self._schedulers: list[weakref.ref[Any]] = []
+        self._patches: list[weakref.ref[MethodPatch]] = []
         for scheduler in schedulers:
             self._patch(scheduler)
 
@@ -43,48 +44,57 @@ class SchedulerGate:
 
     def release(self) -> None:
         """Makes the schedulers ordinary again."""
-        for patch in self._alive():
-            if patch.is_active and (state_patch := patches.find(patch.owner, _StateDictPatch)):
-                patches.undo(state_patch)
-            patches.undo(patch)
+        for reference in reversed(self._patches):
+            if (patch := reference()) is not None:
+                patches.undo(patch)
 
     def class_names(self) -> list[str]:
         """The classes of the schedulers in `state_dict`, in its order."""
-        return [type(patch.owner).__name__ for patch in self._with_own_state()]
+        return [type(scheduler).__name__ for scheduler in self._with_own_state()]
 
     def state_dict(self) -> list[dict[str, Any]]:
         return [
-            {"class": type(patch.owner).__name__, "state": patch.owner.state_dict(), "pace": patch.state_dict()}
-            for patch in self._with_own_state()
+            {"class": type(each).__name__, "state": each.state_dict(), "pace": _step_patch_of(each).state_dict()}
+            for each in self._with_own_state()
         ]
 
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:
-        for patch, saved in zip(self._with_own_state(), state, strict=True):
-            patch.owner.load_state_dict(saved["state"])
-            patch.load_state_dict(saved["pace"])
+        for scheduler, saved in zip(self._with_own_state(), state, strict=True):
+            scheduler.load_state_dict(saved["state"])
+            _step_patch_of(scheduler).load_state_dict(saved["pace"])
 
     def _patch(self, scheduler: Any) -> None:
-        if any(patch.owner is scheduler for patch in self._alive()):
+        if getattr(scheduler.step, "gate", None) is self:
             return
-        self._step_patches.append(weakref.ref(patches.install(_StepPatch(scheduler, self))))
+        self._schedulers.append(weakref.ref(scheduler))
+        self._patches.append(weakref.ref(patches.install(_StepPatch(scheduler, self))))
         if hasattr(scheduler, "state_dict"):
-            patches.install(_StateDictPatch(scheduler))
+            self._patches.append(weakref.ref(patches.install(_StateDictPatch(scheduler))))
 
-    def _alive(self) -> "list[_StepPatch]":
-        return [patch for reference in self._step_patches if (patch := reference()) is not None]
+    def _alive(self) -> list[Any]:
+        return [scheduler for reference in self._schedulers if (scheduler := reference()) is not None]
 
-    def _with_own_state(self) -> "list[_StepPatch]":
-        """Leaves out the parts of a SequentialLR, say, whose state is within its own."""
-        alive = self._alive()
-        held = (value for patch in alive for value in vars(patch.owner).values())
+    def _with_own_state(self) -> list[Any]:
+        """The schedulers to save. That leaves out the parts of a SequentialLR, say, whose state is within its own."""
+        schedulers = self._alive()
+        held = (value for each in schedulers for value in vars(each).values())
         parts = {id(part) for value in held for part in (value if isinstance(value, list | tuple) else [value])}
-        outermost = [patch for patch in alive if id(patch.owner) not in parts and hasattr(patch.owner, "state_dict")]
+        outermost = [each for each in schedulers if id(each) not in parts and hasattr(each, "state_dict")]
         places = {id(optimizer): place for place, optimizer in enumerate(self._optimizers)}
+        # Late ones are found in no set order.
+        return sorted(
+            outermost, key=lambda each: (places.get(id(getattr(each, "optimizer", None)), 0), type(each).__name__)
+        )
 
-        def order(patch: _StepPatch) -> tuple[int, str]:  # late ones are found in no set order
-            return places.get(id(getattr(patch.owner, "optimizer", None)), 0), type(patch.owner).__name__
 
-        return sorted(outermost, key=order)
+def _step_patch_of(scheduler: object) -> "_StepPatch":
+    patch = patches.find(scheduler, _StepPatch)
+    if patch is None:
+        raise AccelError(
+            f"{type(scheduler).__name__}.step was replaced after set_up(), so its pace cannot be saved or loaded. "
+            "Replace it before set_up()."
+        )
+    return patch
 
 
 class _StepPatch(MethodPatch):
@@ -92,14 +102,14 @@ class _StepPatch(MethodPatch):
 
     def __init__(self, scheduler: Any, gate: SchedulerGate) -> None:
         super().__init__(scheduler)
-        self._gate = gate
+        self.gate = gate
         self._advanced_at = gate.updates
         self._streak = 0  # advances, without arguments, that each came one update after the last
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_active:
             return self.original(*args, **kwargs)
-        gate = self._gate
+        gate = self.gate
         updates, self._advanced_at = gate.updates - self._advanced_at, gate.updates
         if updates:
             self._streak = self._streak + 1 if updates == 1 and not (args or kwargs) else 0
@@ -116,7 +126,7 @@ class _StepPatch(MethodPatch):
     def load_state_dict(self, state: dict[str, int]) -> None:
         """Restores the pace, and steps a per-update scheduler that was saved between the update and its step."""
         self._advanced_at, self._streak = state["advanced_at"], state["streak"]
-        if self._advanced_at == self._gate.updates - 1 and self._streak >= max(1, min(2, self._advanced_at)):
+        if self._advanced_at == self.gate.updates - 1 and self._streak >= max(1, min(2, self._advanced_at)):
             warn(
                 "This checkpoint was saved between optimizer_step() and scheduler.step(), so load() makes that step. "
                 "Save after scheduler.step() to leave no doubt."

@@ -35,7 +35,7 @@ class Runner:
         acc: The accelerator to run on.
         model: A module or a list of them, or a mapping of those, as for a GAN.
         optimizer: An optimizer or a list of them, or a mapping with those of `model`'s keys that are trained.
-        scheduler: Likewise. A `ReduceLROnPlateau` gets each history row's `val_loss`, or else its `loss`.
+        scheduler: Schedulers, in the same forms. A `ReduceLROnPlateau` gets each row's `val_loss`, or else its `loss`.
         step: `step(model, batch)` returns the loss, or a mapping with `loss`, an optional `weight`, and other metrics.
             With a mapping of optimizers, it is a mapping of such functions, which run in its order.
         hooks: Instances of `accel.runner.Hook`. A `Progress` is added unless there is one.

@@ -1,1 +1,1 @@
-"""How gradients and weights travel between processes: all-reduce, DDP, Apex and FSDP."""
+"""How gradients and weights travel between processes: all-reduce, DDP, Apex, FSDP and XLA."""

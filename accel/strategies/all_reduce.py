@@ -11,7 +11,7 @@ from accel.strategies.engine import Engine
 
 
 class AllReduceStrategy(Strategy):
-    """Needs nothing but the transport, so it runs on any device."""
+    """Sums gradients over the transport, and so runs on any device."""
 
     def create_engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
         return Engine(self.config, self.device, comm, models, optimizers)

@@ -13,12 +13,12 @@ from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.devices.base import Device
+from accel.errors import OPTIMIZER_STEP
 from accel.strategies.fp32_step import Fp32Step, needs_fp32
 from accel.strategies.gradients import GradientGuard, UnfinishedGradient, cloned_after, elements, scale
 from accel.strategies.optimizer_step import OptimizerStep
 from accel.tensors import Scalar
 
-CALL = "optimizer_step()"
 # What a parameter's gradient is on one process. Over all processes, the largest wins.
 UNUSED, SPARSE, DENSE = range(3)
 
@@ -27,12 +27,12 @@ class BackwardPass(NamedTuple):
     """What an engine may need to know about one backward pass."""
 
     is_in_last_micro_batch: bool
-    counts: bool | Tensor  # if not, its gradients are zeros; a tensor where the weight is on the device
+    has_weight: bool | Tensor  # if not, its gradients are zeros; a tensor where the weight is on the device
 
     @property
     def is_weightless(self) -> bool:
-        """Whether the pass is known not to count, so that it does not count as using a parameter either."""
-        return self.counts is False
+        """Whether the pass is known to have no weight, so that it does not count as using a parameter either."""
+        return self.has_weight is False
 
 
 class Engine:
@@ -44,7 +44,10 @@ class Engine:
         finish_local                    once the window's last pass has run
         reduce                          once the processes have exchanged what `finish_local` returned
         step                            unless the update is skipped
-        reset                           always, also after an error
+        reset                           as the window closes, even if `reduce` or `step` raised
+
+    Between `reduce` and `step`, the update measures and clips the gradients, and the script may edit them. An engine
+    whose reduced gradients are not in its parameters' `.grad` overrides the methods for that too.
     """
 
     unfinished_types: Mapping[type, type] = {Tensor: UnfinishedGradient}  # for the guard, by a gradient's own class
@@ -79,7 +82,7 @@ class Engine:
         return loss
 
     def end_backward(self, backward_pass: BackwardPass) -> None:
-        """Follows a backward pass that did not raise."""
+        """Completes a backward pass that did not raise. A weightless one leaves no gradient where there was none."""
         for parameter in self._unused_before_pass:
             parameter.grad = None
 
@@ -89,12 +92,12 @@ class Engine:
         gradients = (parameter.grad for parameter in self.parameters)
         return bytes(UNUSED if each is None else SPARSE if each.is_sparse else DENSE for each in gradients), None
 
-    def reduce(self, usages: Sequence[bytes], metadata: Sequence[Any]) -> float:
+    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
         """Combines the processes' gradients, given what `finish_local` returned on each.
 
-        Returns the factor that turns the result into their sum.
+        Returns the factor that turns the result into their sum: 1, or for a mean the number of its terms.
         """
-        self._all_reduce(self._merge_usages(usages))
+        self._all_reduce(self._merge_kinds(kinds_by_rank))
         return 1.0
 
     def step(self, factor: Scalar) -> None:
@@ -183,19 +186,20 @@ class Engine:
     def _current_optimizer_steps(self) -> list[OptimizerStep]:
         return self._optimizer_steps
 
-    def _merge_usages(self, usages: Sequence[bytes]) -> list[tuple[Tensor, int]]:
+    def _merge_kinds(self, kinds_by_rank: Sequence[bytes]) -> list[tuple[Tensor, int]]:
         """Each parameter, with the kind that its gradient has over all processes."""
-        distinct = set(usages)
-        merged = bytes(map(max, *distinct)) if len(distinct) > 1 else usages[0]
+        distinct = set(kinds_by_rank)
+        merged = bytes(map(max, *distinct)) if len(distinct) > 1 else kinds_by_rank[0]
         return list(zip(self.parameters, merged, strict=True))
 
     def _all_reduce(self, parameters: Sequence[tuple[Tensor, int]]) -> None:
         """Sums these parameters' gradients, of these kinds, over the processes."""
         sparse = [parameter for parameter, kind in parameters if kind == SPARSE]
-        if self.comm.world_size > 1:
+        if self.comm.topology.data_size > 1:
             self._all_reduce_dense({each: _densify_gradient(each) for each, kind in parameters if kind == DENSE})
             if sparse:
-                shares = self.comm.all_gather_nested(CALL, [parameter.grad for parameter in sparse])
+                by_rank = self.comm.all_gather_nested(OPTIMIZER_STEP, [parameter.grad for parameter in sparse])
+                shares = self.comm.topology.per_data_rank(by_rank)
                 for parameter, parts in zip(sparse, zip(*shares, strict=True), strict=True):
                     first, *rest = (part for part in parts if part is not None)
                     parameter.grad = sum(rest, first)
@@ -205,7 +209,7 @@ class Engine:
 
     def _all_reduce_dense(self, gradients: dict[Tensor, Tensor]) -> None:
         """Sums gradients in place. They are keyed by parameter, with the same keys on every process."""
-        self.comm.transport.all_reduce(CALL, list(gradients.values()))
+        self.comm.sum_over_data_ranks(OPTIMIZER_STEP, list(gradients.values()))
 
 
 def optimizer_parameters(optimizers: Sequence[Optimizer]) -> list[Tensor]:

@@ -46,9 +46,9 @@ def discarded(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 
 @contextmanager
-def zeroed_unless(counts: bool | Tensor, parameters: Sequence[Tensor]) -> Iterator[None]:
-    """Turns the gradients that these parameters get inside the block into zeros, NaNs too, unless `counts`."""
-    hook = functools.partial(_keep_if, counts)
+def zeroed_unless(has_weight: bool | Tensor, parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Turns the gradients that these parameters get inside the block into zeros, NaNs too, unless `has_weight`."""
+    hook = functools.partial(_keep_if, has_weight)
     handles = [parameter.register_hook(hook) for parameter in parameters if parameter.requires_grad]
     try:
         yield
@@ -57,16 +57,16 @@ def zeroed_unless(counts: bool | Tensor, parameters: Sequence[Tensor]) -> Iterat
             handle.remove()
 
 
-def _keep_if(counts: bool | Tensor, gradient: Tensor | None) -> Tensor | None:
+def _keep_if(has_weight: bool | Tensor, gradient: Tensor | None) -> Tensor | None:
     if gradient is None:
         return None
-    if not isinstance(counts, Tensor):
-        return gradient if counts else torch.zeros_like(gradient)
+    if not isinstance(has_weight, Tensor):
+        return gradient if has_weight else torch.zeros_like(gradient)
     if gradient.is_sparse:
         gradient = gradient.coalesce()
-        gradient.values().masked_fill_(~counts, 0)
+        gradient.values().masked_fill_(~has_weight, 0)
         return gradient
-    return torch.where(counts, gradient, 0)
+    return torch.where(has_weight, gradient, 0)
 
 
 @contextmanager

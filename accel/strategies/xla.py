@@ -14,6 +14,8 @@ from accel.strategies.optimizer_step import OptimizerStep
 
 
 class XLAStrategy(Strategy):
+    """Sums gradients once per update, through the XLA device's transport."""
+
     def create_engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
         return _XLAEngine(self.config, self.device, comm, models, optimizers)
 

@@ -48,11 +48,16 @@ class UpdateGroup:
         self.loss_scale = LossScale(backend.config, precision)
         self.overflow = OverflowPolicy(backend.config, self.loss_scale)
         self.optimizer_patches: list[MethodPatch] = []
-        self.outsiders: list[Tensor] = []  # the parameters that are set up, but not in this group's optimizers
+        self.other_parameters: list[Tensor] = []  # the parameters that are set up, but not in this group's optimizers
 
         self.index = 0  # the updates applied so far
         self.window = Window()
         self.unit_weight: float | None = None  # a typical weight, the same on all processes; None before any backward
+
+    def start_new_window(self) -> None:
+        """Drops the window and its gradients."""
+        self.window = Window()
+        self.engine.reset()
 
     def release(self, optimizers: Sequence[Optimizer]) -> None:
         """Makes these optimizers, and all the group's schedulers, ordinary again."""
@@ -62,20 +67,20 @@ class UpdateGroup:
         self.schedulers.release()
 
     def close(self) -> None:
-        self._discard_window()
+        self.start_new_window()
         self.release(self.optimizers)
         self.engine.close()
 
     # Saved state
 
     def refresh(self) -> None:
-        """Catches up with the parameters, schedulers and weights that the script has added or changed."""
+        """Before a save or a load, catches up with the parameters, schedulers and weights that the script changed."""
         self.engine.refresh_parameters()
         self.engine.sync_master_weights()
         self.schedulers.refresh()
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the models' weights, after a `refresh`. Its tensors are the run's own, and may be shards."""
+        """The group's state, less its models' weights, after a `refresh`. Its tensors are not copies."""
         masters, names = self.engine.master_weights(), self._parameter_names()
         return {
             "index": self.index,
@@ -125,7 +130,7 @@ class UpdateGroup:
 
     def prepare_to_load(self) -> None:
         """Drops the window and the optimizers' state, so that the old and the new are never held together."""
-        self._discard_window()
+        self.start_new_window()
         self.engine.prepare_to_load()
         for optimizer in self.optimizers:
             optimizer.state.clear()
@@ -143,10 +148,6 @@ class UpdateGroup:
             optimizer_state.load(optimizer, names, saved)
         self.engine.load_state_dict(state["engine"] if same_layout else {})
         self.schedulers.load_state_dict(state["schedulers"])
-
-    def _discard_window(self) -> None:
-        self.engine.reset()
-        self.window = Window()
 
     @torch.no_grad()
     def _load_weights(self, in_models: Mapping[Tensor, Tensor], loose: Sequence[Tensor]) -> None:

@@ -33,7 +33,9 @@ class UpdateGroups:
         self._backend, self._precision = backend, precision
         self._batch_state, self._stop_request = batch_state, stop_request
         self._ownership = misuse.OwnershipChecks()
-        self._sorted_parameters: dict[UpdateGroup, list[Tensor]] = {}  # each engine's, as they were last sorted
+        self._assigned_parameters: dict[
+            UpdateGroup, list[Tensor]
+        ] = {}  # each engine's, as of the latest _assign_owners
 
     def set_up(self, models: Sequence[Any], optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
         """Prepares the models that are new, and makes an update group if there are optimizers."""
@@ -59,7 +61,7 @@ class UpdateGroups:
         for optimizer, state in zip(optimizers, saved_states, strict=True):
             if state is not None:  # loading moves and casts it to match the parameters
                 optimizer.load_state_dict(state)
-        self._sort_parameters()
+        self._assign_owners()
 
     def find(self, optimizer: object, call: str) -> UpdateGroup:
         """The update group of an optimizer or a list of them. None stands for the only group."""
@@ -80,13 +82,13 @@ class UpdateGroups:
         raise AccelError(f"{call} got an optimizer that has not been set up. {misuse.NO_OPTIMIZER}")
 
     def backward(self, loss: Tensor, optimizer: object, weight: object, retain_graph: bool) -> None:
-        """`backward_step`: catches up with what the script has added since the last, and runs `step.backward`."""
+        """Runs `step.backward` on a group, once that has taken in any new parameters and schedulers."""
         self._backend.comm.check_usable("backward_step()")
         group = self.find(optimizer, "backward_step()")
         self._batch_state.start_backward()
         group.engine.refresh_parameters()
-        if group.engine.parameters is not self._sorted_parameters.get(group):
-            self._sort_parameters()
+        if group.engine.parameters is not self._assigned_parameters.get(group):
+            self._assign_owners()
         if group.schedulers.expects_new_scheduler:
             group.schedulers.discover()
         self._ownership.before_backward(group, self.groups)
@@ -138,13 +140,13 @@ class UpdateGroups:
         for model in models:
             patch_forward(model, self._precision, self._batch_state, not is_compiled_elsewhere and config.compile)
 
-    def _sort_parameters(self) -> None:
-        in_groups = (
+    def _assign_owners(self) -> None:
+        in_groups = dict.fromkeys(
             each for group in self.groups for each in named_parameters(group.models, group.optimizers).values()
         )
-        everything = dict.fromkeys([*named_parameters(self.models).values(), *in_groups])
+        frozen = [each for each in named_parameters(self.models).values() if each not in in_groups]
         for group in self.groups:
             own = set(group.engine.parameters)
-            group.outsiders = [parameter for parameter in everything if parameter not in own]
-            self._sorted_parameters[group] = group.engine.parameters
-        self._ownership.sort_parameters(self.models, self.groups)
+            group.other_parameters = [parameter for parameter in (*in_groups, *frozen) if parameter not in own]
+            self._assigned_parameters[group] = group.engine.parameters
+        self._ownership.assign_owners(self.groups, frozen)

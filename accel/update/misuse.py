@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from accel.config.values import suggest
 from accel.data.batch_state import UNEQUAL_LOADERS
-from accel.errors import AccelError, by_rank, differ, first_few, warn
+from accel.errors import OPTIMIZER_STEP, AccelError, by_rank, differ, first_few, warn
 from accel.replicas import named_parameters
-from accel.strategies.engine import CALL, UNUSED
+from accel.strategies.engine import UNUSED
 from accel.tensors import Scalar
 from accel.update.group import UpdateGroup
 from accel.update.window import Phase, Report
@@ -78,7 +78,7 @@ def check_optimizer_step(group: UpdateGroup) -> None:
     window = group.window
     if window.phase is Phase.FINISHED:
         return
-    check_micro_batch(group, CALL)
+    check_micro_batch(group, OPTIMIZER_STEP)
     if window.passes == group.batch_state.accumulation_steps > 1:
         warn(
             f"backward_step() ran {window.passes} times in one micro-batch, which is accumulation_steps. "
@@ -131,7 +131,7 @@ def check_reports(group: UpdateGroup, reports: Sequence[Report]) -> None:
 
 
 def _check_alike(reports: Sequence[Report]) -> None:
-    if differ(counts := [len(report.usage) for report in reports]):
+    if differ(counts := [len(report.gradient_kinds) for report in reports]):
         raise AccelError(
             f"The optimizers hold different numbers of parameters ({by_rank(counts)}). "
             "Add parameter groups on every process at the same step."
@@ -150,9 +150,9 @@ def _check_alike(reports: Sequence[Report]) -> None:
 
 def _check_all_used(group: UpdateGroup, reports: Sequence[Report]) -> None:
     for rank, report in enumerate(reports):
-        if report.weight == 0 or UNUSED not in report.usage:
+        if report.weight == 0 or UNUSED not in report.gradient_kinds:
             continue
-        kinds = dict(zip(group.engine.parameters, report.usage, strict=True))
+        kinds = dict(zip(group.engine.parameters, report.gradient_kinds, strict=True))
         named = named_parameters(group.models, group.optimizers)
         if unused := [name for name, each in named.items() if each.requires_grad and kinds.get(each) == UNUSED]:
             raise AccelError(
@@ -204,11 +204,10 @@ class OwnershipChecks:
         self._sharing: dict[UpdateGroup, list[UpdateGroup]] = {}  # the others that have a parameter in common with it
         self._indices_at_opening: dict[UpdateGroup, dict[UpdateGroup, int]] = {}  # all groups', as its window opened
 
-    def sort_parameters(self, models: Sequence[nn.Module], groups: Sequence[UpdateGroup]) -> None:
-        """Learns anew which group trains which parameter."""
+    def assign_owners(self, groups: Sequence[UpdateGroup], frozen: list[Tensor]) -> None:
+        """Learns anew which group trains which parameter. `frozen` are those of the models that have no optimizer."""
+        self._frozen = frozen
         owned = {group: set(group.engine.parameters) for group in groups}
-        in_groups = {each for group in groups for each in named_parameters(group.models, group.optimizers).values()}
-        self._frozen = [each for each in named_parameters(models).values() if each not in in_groups]
         held = set().union(*owned.values())
         named = (item for group in groups for item in named_parameters(group.models).items())
         self._in_no_optimizer = {parameter: name for name, parameter in named if parameter not in held}
@@ -227,14 +226,14 @@ class OwnershipChecks:
         if group.window.phase is Phase.EMPTY:
             self._indices_at_opening[group] = {other: other.index for other in groups}
 
-    def after_backward(self, group: UpdateGroup, reached_outsiders: list[Tensor]) -> None:
-        if reached_outsiders:
-            self._check_outsiders(group, reached_outsiders)
+    def after_backward(self, group: UpdateGroup, others_reached: list[Tensor]) -> None:
+        if others_reached:
+            self._check_others_reached(group, others_reached)
         for other, index in self._indices_at_opening[group].items() if group.window.micro_batches else ():
             theirs = other.engine.parameters
             # A loss may pass through frozen parameters unseen.
             if other.index != index and (
-                not set(reached_outsiders).isdisjoint(theirs) or not any(each.requires_grad for each in theirs)
+                not set(others_reached).isdisjoint(theirs) or not any(each.requires_grad for each in theirs)
             ):
                 warn(
                     "Another group was updated inside this one's window, so its micro-batches saw different weights, "
@@ -242,11 +241,11 @@ class OwnershipChecks:
                     "backward_step() before any optimizer_step(), or do not accumulate."
                 )
 
-    def _check_outsiders(self, group: UpdateGroup, reached: list[Tensor]) -> None:
+    def _check_others_reached(self, group: UpdateGroup, reached: list[Tensor]) -> None:
         if self._in_no_optimizer and (
             names := [self._in_no_optimizer[p] for p in reached if p in self._in_no_optimizer]
         ):
-            self._in_no_optimizer = {}
+            self._in_no_optimizer = {}  # so that it warns once
             warn(
                 f"{first_few(names)} got gradients, but no optimizer that was set up "
                 "holds them, so they will not train. Pass their optimizer to set_up() too, or freeze them."

@@ -29,6 +29,8 @@ def release_from_earlier_accelerators(optimizers: Sequence[Optimizer]) -> None:
 
 
 class _OptimizerPatch(MethodPatch):
+    bypasses_setattr = True
+
     def __init__(self, optimizer: Optimizer, group: UpdateGroup) -> None:
         super().__init__(optimizer)
         self.group = group
@@ -70,7 +72,8 @@ class _StepPatch(_OptimizerPatch):
     def __getattr__(self, name: str) -> bool:
         if name != torch_private.SCHEDULER_MARK:
             raise AttributeError(name)
-        self.group.schedulers.expects_new_scheduler = True  # only a scheduler looks for the mark, as it starts
+        # Only a scheduler looks for the mark, as it is built. That is the one sign of it that torch gives.
+        self.group.schedulers.expects_new_scheduler = True
         return True
 
 

@@ -54,26 +54,25 @@ class OverflowPolicy:
         self._config, self._loss_scale = config, loss_scale
         # A dynamic loss scale finds its range by overflowing, so it needs the check whatever the config says.
         self.must_check = config.on_nonfinite != "ignore" or loss_scale.is_dynamic
-        self._skipped_in_a_row = 0
+        self.skipped_in_a_row = 0  # above 0 if the update last recorded is to be skipped
 
-    def decide_to_skip(self, update: int, *, is_finite: bool) -> bool:
-        """Counts one update's gradient as finite or not, and returns whether to skip it. It may raise instead."""
+    def record(self, update: int, *, is_finite: bool) -> None:
+        """Counts one update's gradient as finite or not, and raises where the config makes that an error."""
         policy = "skip" if self._loss_scale.can_shrink else self._config.on_nonfinite
         self._loss_scale.update(is_finite)
         if is_finite or policy == "ignore":
-            self._skipped_in_a_row = 0
-            return False
-        self._skipped_in_a_row += 1
+            self.skipped_in_a_row = 0
+            return
+        self.skipped_in_a_row += 1
         if policy == "raise":
             raise AccelError(f"Update {update} has an inf or NaN gradient (on_nonfinite: raise). {_ADVICE}")
-        if self._skipped_in_a_row >= self._config.max_skipped_steps:
+        if self.skipped_in_a_row >= self._config.max_skipped_steps:
             raise AccelError(
-                f"{self._skipped_in_a_row} updates in a row had inf or NaN gradients (max_skipped_steps). {_ADVICE}"
+                f"{self.skipped_in_a_row} updates in a row had inf or NaN gradients (max_skipped_steps). {_ADVICE}"
             )
-        return True
 
     def state_dict(self) -> dict[str, Any]:
-        return {"skipped_in_a_row": self._skipped_in_a_row}
+        return {"skipped_in_a_row": self.skipped_in_a_row}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._skipped_in_a_row = state["skipped_in_a_row"]
+        self.skipped_in_a_row = state["skipped_in_a_row"]

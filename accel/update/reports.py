@@ -7,28 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel.strategies.engine import CALL
+from accel.errors import OPTIMIZER_STEP
 from accel.tensors import Scalar
 from accel.update import misuse
 from accel.update.group import UpdateGroup
 from accel.update.window import Report, Totals
 
 
-def exchange(group: UpdateGroup, usage: bytes, metadata: Any) -> list[Report]:
+def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[Report]:
     """Returns every process's report, in rank order. The message also keeps the replicas and `should_stop` alike."""
     window, replicas, has_others = group.window, group.replicas, group.comm.world_size > 1
     own = Report(
         weight=None if isinstance(window.weight, Tensor) else window.weight,
         weighted_loss=None if isinstance(window.weighted_loss, Tensor) else window.weighted_loss,
         micro_batches=window.micro_batches,
-        usage=usage,
+        gradient_kinds=gradient_kinds,
         metadata=metadata,
         learning_rates=replicas.learning_rates() if has_others else (),
         changed_buffers=replicas.changed_buffers() if has_others else [],
         orders=group.batch_state.orders,
         wants_to_stop=group.stop_request.received_at is not None,
     )
-    everyone = group.comm.all_gather_object(CALL if group.number == 1 else f"{CALL} of group {group.number}", own)
+    everyone = group.comm.all_gather_object(
+        OPTIMIZER_STEP if group.number == 1 else f"{OPTIMIZER_STEP} of group {group.number}", own
+    )
     group.stop_request.is_agreed = any(each.wants_to_stop for each in everyone)
     misuse.check_reports(group, everyone)
     if has_others:
@@ -36,24 +38,21 @@ def exchange(group: UpdateGroup, usage: bytes, metadata: Any) -> list[Report]:
     return everyone
 
 
-def add_up(group: UpdateGroup, everyone: Sequence[Report]) -> Totals:
-    """The window's totals, with 1 / weight as their factor. Those that any process has on its device stay there."""
+def reduce_totals(group: UpdateGroup, everyone: Sequence[Report]) -> tuple[Scalar, Scalar, int]:
+    """Sums the window's weight, weighted loss and micro-batches. What any process has on its device is summed there."""
     window, reports = group.window, group.comm.topology.per_data_rank(everyone)
     weight = _start_sum(group, window.weight, [each.weight for each in reports])
     weighted_loss = _start_sum(group, window.weighted_loss, [each.weighted_loss for each in reports])
-    on_device = [each for each in (weight, weighted_loss) if isinstance(each, Tensor)]
-    if on_device and group.comm.world_size > 1:
-        group.comm.transport.all_reduce(CALL, on_device)
-    if isinstance(weight, Tensor):
-        reciprocal: Scalar = torch.where(weight > 0, weight.reciprocal(), 0)
-    else:
-        reciprocal = 1 / weight if weight else 0.0
-    loss = weighted_loss * group.device.scalar(reciprocal)
-    return Totals(weight, loss, sum(each.micro_batches for each in reports), factor=reciprocal)
+    if on_device := [each for each in (weight, weighted_loss) if isinstance(each, Tensor)]:
+        group.comm.sum_over_data_ranks(OPTIMIZER_STEP, on_device)
+    return weight, weighted_loss, sum(each.micro_batches for each in reports)
 
 
-def read_on_host(group: UpdateGroup, totals: Totals, norm: Scalar) -> float:
-    """Reads the norm, and the totals' weight and factor, in one wait. The norm is finite on all processes or none."""
+def read_and_agree_on_norm(group: UpdateGroup, totals: Totals, norm: Scalar) -> float:
+    """Returns the norm as a number, which is finite on all processes or on none.
+
+    The same wait for the device also turns the weight and the factor in `totals` into numbers.
+    """
     before_edits = totals.norm_before_edits
     norm, totals.weight, totals.factor, earlier_norm = group.device.read(
         [norm, totals.weight, totals.factor, 0.0 if before_edits is None else before_edits]
@@ -62,7 +61,7 @@ def read_on_host(group: UpdateGroup, totals: Totals, norm: Scalar) -> float:
         return norm
     # An edit may differ between processes, or hide an overflow from the loss scale.
     is_finite = math.isfinite(norm) and (math.isfinite(earlier_norm) or not group.loss_scale.is_dynamic)
-    return norm if all(group.comm.all_gather_object(CALL, is_finite)) else math.nan
+    return norm if all(group.comm.all_gather_object(OPTIMIZER_STEP, is_finite)) else math.nan
 
 
 def _start_sum(group: UpdateGroup, own: Scalar, reported: list[float | None]) -> Scalar:

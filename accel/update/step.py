@@ -1,29 +1,31 @@
 """One update, in the order in which it runs: weight, sum, normalise, skip, clip, step, drop.
 
-Its gradient is sum(weight * gradient) / sum(weight), over all micro-batches of all processes. `group.engine` does what
-differs between strategies, and `misuse` raises or warns if the script's calls cannot mean this.
+Its gradient is sum(weight * gradient) / sum(weight) over all micro-batches of all processes, where a "weight" is what
+a loss is a mean over. `group.engine` does what differs between strategies, and `misuse` checks the script's calls.
 """
 
 import math
 from contextlib import ExitStack
 
+import torch
 from torch import Tensor
 
 from accel.patching import patches
 from accel.replicas import UPDATES_BETWEEN_CHECKS
 from accel.strategies.engine import BackwardPass
 from accel.strategies.gradients import discarded, zeroed_unless
+from accel.tensors import Scalar
 from accel.update import misuse, reports
 from accel.update.group import UpdateGroup
-from accel.update.window import Phase, Step, Totals, Window
+from accel.update.window import Phase, Step, Totals
 
 
 def backward(group: UpdateGroup, loss: Tensor, weight: object, retain_graph: bool) -> list[Tensor]:
     """Adds one loss's gradients to the window. Returns the parameters outside the group that the loss reached."""
     window, engine, device, batches = group.window, group.engine, group.device, group.batch_state
-    weight = batches.weight_of_loss(weight)  # the script's, or else the batch's size; 0 for a filler
+    weight = batches.weight_of_loss(weight)  # the script's, or else the batch's size; 0 for a batch that is padding
     loss, weight = misuse.checked_backward(group, loss, weight)
-    backward_pass = BackwardPass(batches.is_last_in_window(window.micro_batches), counts=weight > 0)
+    backward_pass = BackwardPass(batches.is_last_in_window(window.micro_batches), has_weight=weight > 0)
 
     # WEIGHT the loss, in units of a typical weight so that token counts do not overflow fp16, and apply the loss scale.
     if group.unit_weight is None:
@@ -34,35 +36,33 @@ def backward(group: UpdateGroup, loss: Tensor, weight: object, retain_graph: boo
     with ExitStack() as scope:
         # DROP what the loss gives to parameters outside the group, and at a weight of 0 everything, NaNs too.
         # Backward runs even then, since other processes may wait for its collectives.
-        reached_outsiders = scope.enter_context(discarded(group.outsiders)) if group.outsiders else []
-        if backward_pass.counts is not True:  # an engine sees to its own shards
-            unsharded = [each for each in engine.parameters if not group.comm.is_shard(each)]
-            scope.enter_context(zeroed_unless(backward_pass.counts, unsharded))
+        reached = scope.enter_context(discarded(group.other_parameters)) if group.other_parameters else []
+        if isinstance(weight, Tensor) or weight == 0:  # a weight on the device may be 0 too, and is not read
+            unsharded = [each for each in engine.parameters if not group.comm.is_shard(each)]  # FSDP masks the rest
+            scope.enter_context(zeroed_unless(backward_pass.has_weight, unsharded))
+        # SUM over the micro-batches: autograd adds to .grad.
         engine.begin_backward(scaled_loss, backward_pass, scope).backward(retain_graph=retain_graph)
-        engine.end_backward(backward_pass)  # this process's gradients now add up in .grad
-    engine.guard.watch(engine.parameters)
-    window.add(loss, weight, device, batches)
-    return [] if backward_pass.is_weightless else reached_outsiders
+        engine.end_backward(backward_pass)
+    engine.guard.watch(engine.parameters)  # from here on, an edit of .grad is misuse
+    window.add(loss, weight, device, batches)  # several losses of one micro-batch count once, at their mean weight
+    return [] if backward_pass.is_weightless else reached
 
 
 def end_micro_batch(group: UpdateGroup, max_norm: float | None = None) -> Step:
-    """`optimizer_step`: closes the window if this was its last micro-batch."""
+    """Ends the micro-batch, as `optimizer_step` does, and closes the window if it was the last."""
     misuse.check_optimizer_step(group)
-    window = group.window
-    if window.phase is Phase.FINISHED or group.batch_state.is_last_in_window(window.micro_batches):
-        return close_window(group, max_norm)
-    window.end_micro_batch()
+    if group.window.phase is Phase.FINISHED or group.batch_state.is_last_in_window(group.window.micro_batches):
+        return _close_window(group, max_norm)
+    group.window.end_micro_batch()
     group.device.sync()
-    return Step(False, False, group.index, loss_scale=group.loss_scale.value)
+    return _outcome(group)
 
 
-def close_window(group: UpdateGroup, max_norm: float | None = None) -> Step:
-    """Makes the update, and starts a new window whether or not that succeeds."""
+def _close_window(group: UpdateGroup, max_norm: float | None) -> Step:
     try:
         step = _update(group, group.window.totals or _reduce(group), max_norm)
     finally:
-        group.engine.reset()  # DROP the window's gradients: they have been applied, or the update was skipped
-        group.window = Window()
+        group.start_new_window()  # DROP the gradients: they have been applied, or the update was skipped
     group.device.sync()
     if step.updated and group.comm.world_size > 1 and group.index % UPDATES_BETWEEN_CHECKS == 0:
         group.replicas.reconcile_weights()
@@ -70,36 +70,41 @@ def close_window(group: UpdateGroup, max_norm: float | None = None) -> Step:
 
 
 def _reduce(group: UpdateGroup) -> Totals:
-    """SUMs the gradients, weights and losses over the processes."""
+    # SUM the gradients, weights and losses over the processes. They first tell each other which gradients they have.
     group.window.end_micro_batch()
-    usage, metadata = group.engine.finish_local()
-    everyone = reports.exchange(group, usage, metadata)  # the update's one message between the processes
-    to_sum = group.engine.reduce([each.usage for each in everyone], [each.metadata for each in everyone])
-    totals = reports.add_up(group, everyone)
+    everyone = reports.exchange(group, *group.engine.finish_local())
+    mean_to_sum = group.engine.reduce([each.gradient_kinds for each in everyone], [each.metadata for each in everyone])
+    weight, weighted_loss, micro_batches = reports.reduce_totals(group, everyone)
 
     # NORMALISE: one factor divides by the summed weight, and takes out the unit and the loss scale. It is applied last.
     assert group.unit_weight is not None
-    totals.factor = totals.factor * (to_sum * group.unit_weight / group.loss_scale.value)
-    return totals
+    if isinstance(weight, Tensor):
+        per_weight: Scalar = torch.where(weight > 0, weight.reciprocal(), 0)
+    else:
+        per_weight = 1 / weight if weight else 0.0
+    factor = per_weight * (mean_to_sum * group.unit_weight / group.loss_scale.value)
+    return Totals(weight, weighted_loss * group.device.scalar(per_weight), micro_batches, factor)
 
 
 def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
     engine, device, config = group.engine, group.device, group.config
-    if group.window.phase is Phase.FINISHED:
+    if totals.norm_before_edits is not None:  # the script has had the gradients, from finish_gradients
         engine.adopt_edits()
     norm = engine.compute_norm() * device.scalar(totals.factor)
     loss, grad_norm = device.as_tensor(totals.loss), device.as_tensor(norm)
 
-    # SKIP an update with no weight, or with an inf or NaN gradient. To know, it waits for the device once.
-    if group.overflow.must_check:
-        norm = reports.read_on_host(group, totals, norm)
+    # SKIP an update with no weight, or with an inf or NaN gradient. What is left on the device cannot be judged.
+    if group.overflow.must_check:  # the update's one wait for the device, which `on_nonfinite: ignore` does without
+        norm = reports.read_and_agree_on_norm(group, totals, norm)
     if not isinstance(totals.weight, Tensor):
-        if not totals.weight:
-            return Step(False, True, group.index, loss, grad_norm, group.loss_scale.value)
-        if totals.weight / totals.micro_batches > 2 * (group.unit_weight or 0):
-            group.unit_weight = totals.weight / totals.micro_batches
-    if not isinstance(norm, Tensor) and group.overflow.decide_to_skip(group.index + 1, is_finite=math.isfinite(norm)):
-        return Step(False, True, group.index, loss, grad_norm, group.loss_scale.value)
+        if totals.weight == 0:
+            return _outcome(group, loss, grad_norm, skipped=True)
+        if (typical_weight := totals.weight / totals.micro_batches) > 2 * (group.unit_weight or 0):
+            group.unit_weight = typical_weight  # so that larger weights still fit fp16
+    if not isinstance(norm, Tensor):
+        group.overflow.record(group.index + 1, is_finite=math.isfinite(norm))  # this moves the loss scale, or raises
+        if group.overflow.skipped_in_a_row:
+            return _outcome(group, loss, grad_norm, skipped=True)
 
     # CLIP by norm, within the same factor, and then by value.
     factor, max_norm = totals.factor, config.clip_grad_norm if max_norm is None else max_norm
@@ -114,22 +119,23 @@ def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
     # STEP on the gradients times the factor, which a fused kernel applies as it reads them.
     with patches.suspended(group.optimizers, "step", "zero_grad"):
         engine.step(device.scalar(factor))
-    group.index = group.schedulers.updates = group.index + 1  # the next scheduler.step() will advance
-    return Step(True, False, group.index, loss, grad_norm, group.loss_scale.value)
+    group.index = group.schedulers.updates = group.index + 1  # so the next scheduler.step() advances
+    return _outcome(group, loss, grad_norm)
 
 
 def finish_gradients(group: UpdateGroup) -> bool:
-    """In a window's last micro-batch, reduces and normalises now, so that the script can edit final gradients."""
+    """In a window's last micro-batch, reduces and normalises early, so that the script can edit final gradients."""
     window, engine = group.window, group.engine
     if window.phase is not Phase.FINISHED:
         misuse.check_micro_batch(group, "finish_gradients()")
         if not group.batch_state.is_last_in_window(window.micro_batches):
             return False
-        totals = _reduce(group)
+    totals = window.totals or window.finish(_reduce(group))
+    if totals.norm_before_edits is None:
         engine.scale(group.device.scalar(totals.factor))
-        totals.factor, totals.norm_before_edits = 1.0, engine.compute_norm()
+        totals.factor = 1.0
+        totals.norm_before_edits = engine.compute_norm()
         engine.expose_gradients()
-        window.finish(totals)
     return True
 
 
@@ -137,6 +143,8 @@ def flush(group: UpdateGroup) -> Step:
     """Closes the window, however few micro-batches it has."""
     if group.window.phase is not Phase.FINISHED:
         misuse.check_gradients(group, "flush()")
-    if group.window.phase is Phase.EMPTY:
-        return Step(False, False, group.index, loss_scale=group.loss_scale.value)
-    return close_window(group)
+    return _outcome(group) if group.window.phase is Phase.EMPTY else _close_window(group, None)
+
+
+def _outcome(group: UpdateGroup, loss: Tensor | None = None, norm: Tensor | None = None, skipped: bool = False) -> Step:
+    return Step(loss is not None and not skipped, skipped, group.index, loss, norm, group.loss_scale.value)

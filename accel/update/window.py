@@ -52,14 +52,14 @@ class Phase(Enum):
 class Report(NamedTuple):
     """What one process tells the others about its window, as that closes."""
 
-    weight: float | None  # None when it is on the device, as is the next
-    weighted_loss: float | None
+    weight: float | None  # None when it is on the device
+    weighted_loss: float | None  # None when it is on the device
     micro_batches: int
-    usage: bytes  # this and the next are for the engines
-    metadata: Any
+    gradient_kinds: bytes  # from `Engine.finish_local`
+    metadata: Any  # from `Engine.finish_local`
     learning_rates: tuple[float, ...]
     changed_buffers: list[str]
-    orders: dict[object, object]  # by training loader, where it is in which order
+    orders: dict[object, object]  # each training loader's place and shuffle, which must be alike on all
     wants_to_stop: bool
 
 
@@ -106,6 +106,7 @@ class Window:
             self.phase, self.micro_batches = Phase.BETWEEN_MICRO_BATCHES, self.micro_batches + 1
             self.passes, self.weight_of_passes = 0, 0.0
 
-    def finish(self, totals: Totals) -> None:
-        """Notes that the gradients are final before the window has closed."""
+    def finish(self, totals: Totals) -> Totals:
+        """Notes that the gradients have been reduced before the window closes, and returns `totals`."""
         self.phase, self.totals = Phase.FINISHED, totals
+        return totals

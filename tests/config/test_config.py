@@ -60,6 +60,15 @@ def test_files_in_any_usual_encoding_and_line_ending(tmp_path, name, encoding, e
     assert read(str(tmp_path / name)).model_dump() == Config(seed=7, clip_grad_norm=1e-4).model_dump()
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "cp1252", "shift_jis"])
+def test_a_short_file_with_symbols_and_no_break_spaces(tmp_path, encoding):
+    """Statistical detectors take some of these for UTF-16."""
+    text = "# 🚀 学習率 ±\naccelerator:\n\xa0\xa0seed:\xa07\n"
+    spaced = text.replace("\xa0", " ") if encoding == "shift_jis" else text
+    (tmp_path / "run.yaml").write_bytes(spaced.encode(encoding, errors="ignore"))
+    assert read(tmp_path / "run.yaml").seed == 7
+
+
 def test_later_sources_win(tmp_path, monkeypatch):
     (tmp_path / "run.yaml").write_text("timeout: 3\nmax_skipped_steps: 3")
     monkeypatch.setenv("ACCEL_CONFIG", str(tmp_path / "run.yaml"))

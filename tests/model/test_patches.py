@@ -95,3 +95,40 @@ def test_a_later_accelerator_takes_over_from_one_that_was_never_closed():
             optimizer.step()
             scheduler.step()
     assert model.w.item() == near(-1.5)
+
+
+def test_a_scheduler_whose_step_the_script_wraps_or_replaces(tmp_path):
+    model, calls = Toy(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    scheduler = ExponentialLR(optimizer, 0.5)
+    with accel.get_accelerator("cpu", accumulation_steps=2) as acc:
+        acc.set_up(model, optimizer, scheduler)
+        patched = scheduler.step
+        scheduler.step = lambda: calls.append(patched())
+        for _ in range(4):
+            feed(acc, model, 1)
+            scheduler.step()
+        acc.load(acc.save(tmp_path))
+    optimizer.step()
+    scheduler.step()
+    assert (len(calls), scheduler.get_last_lr()) == (3, [0.125])
+
+    with accel.get_accelerator("cpu") as acc:
+        acc.set_up(model, optimizer, scheduler)
+        feed(acc, model, 1)
+        scheduler.step = print
+        gc.collect()
+        with pytest.raises(accel.AccelError, match=r"ExponentialLR\.step was replaced after set_up"):
+            acc.save(tmp_path)
+
+
+def test_a_forward_that_is_a_property_gets_its_precision():
+    class Delegating(nn.Module):
+        forward = property(lambda self: self.inner.forward, lambda self, new: setattr(self.inner, "forward", new))
+
+    model, seen = Delegating(), []
+    model.inner = nn.Sequential(nn.Linear(1, 1))
+    model.inner[0].register_forward_hook(lambda *arguments: seen.append(arguments[2].dtype))
+    with accel.get_accelerator("cpu", precision="bf16") as acc:
+        acc.set_up(model)[0](torch.ones(1))
+    assert seen == [torch.bfloat16]

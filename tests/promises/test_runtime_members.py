@@ -79,8 +79,10 @@ def test_a_built_in_backends_runtime_can_be_read_and_changed(make, tmp_path):
 
 
 class Rough(accel.DistributedRuntime):
-    fused_updates = False
     matmul_rounding = 0.25
+
+    def place(self, model):
+        self.fused_updates = False
 
     def resolve_precision(self, name):
         return "fp16" if name == "mixed" else name

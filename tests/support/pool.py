@@ -173,6 +173,8 @@ def _answer(module, name, backend, arguments):
         return made[-1]
 
     try:
+        if backend == "xla" and "torch_xla" not in sys.modules:
+            make().close()  # before a test runs a plain backward, after which autograd would have no thread for XLA
         function = getattr(importlib.import_module(module), name)
         with warnings.catch_warnings():
             result = getattr(function, "__wrapped__", function)(make, **arguments)

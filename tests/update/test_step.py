@@ -396,6 +396,17 @@ def test_finished_gradients_can_be_edited(make):
     assert model.w.item() == near(-9)
 
 
+@on(1)
+def test_finishing_can_be_tried_again_after_it_ran_out_of_memory(make):
+    acc = make(precision="fp16", loss_scale=4)
+    model, _ = toy(acc)
+    acc.backward_step(model(3))
+    with mock.patch("torch.dot", side_effect=torch.OutOfMemoryError), pytest.raises(torch.OutOfMemoryError):
+        acc.finish_gradients()
+    assert (acc.finish_gradients(), model.grad) == (True, 3)
+    assert (acc.optimizer_step().updated, model.w.item()) == (True, -3)
+
+
 @on(2, backends=REPLICATED)
 def test_gradients_cross_only_in_a_windows_last_micro_batch(make):
     acc = make(accumulation_steps=3)

@@ -15,12 +15,12 @@ from accel.comm.topology import Topology
 from accel.comm.transport import Transport
 from accel.config import Config
 from accel.devices.base import Device
-from accel.errors import AccelError
+from accel.errors import OPTIMIZER_STEP, AccelError
 from accel.model.precision import Precision, choose_precision
 from accel.strategies.apex.amp import Amp, choose_level, master_weights_of
 from accel.strategies.base import Strategy
 from accel.strategies.container import ParameterContainer
-from accel.strategies.engine import CALL, BackwardPass, Engine, optimizer_parameters
+from accel.strategies.engine import BackwardPass, Engine, optimizer_parameters
 from accel.strategies.gradients import discarded
 from accel.strategies.optimizer_step import OptimizerStep
 from accel.tensors import Scalar
@@ -29,6 +29,8 @@ _TYPES_THAT_APEX_REDUCES = (torch.float16, torch.float32, torch.float64)
 
 
 class ApexStrategy(Strategy):
+    """Sums gradients once per update through Apex's DDP, and leaves fp16 to `amp`."""
+
     def __init__(self, config: Config, topology: Topology, device: Device, transport: Transport) -> None:
         super().__init__(config, topology, device, transport)
         level = choose_level(config, choose_precision(config, device))
@@ -60,7 +62,7 @@ class _ApexDDPEngine(Engine):
     _ddp: Any = None
 
     def _all_reduce_dense(self, gradients: dict[Tensor, Tensor]) -> None:
-        with self.comm.transport.watch(CALL):
+        with self.comm.transport.watch(OPTIMIZER_STEP):
             if self._ddp is None:
                 self._wrap()
             if self._wrapped:
@@ -110,8 +112,8 @@ class _AmpEngine(_ApexDDPEngine):
         same_loss: Tensor = scope.enter_context(amp.scale_loss(loss, list(self.optimizers), delay_unscale=True))
         return same_loss
 
-    def reduce(self, usages: Sequence[bytes], metadata: Sequence[Any]) -> float:
-        factor = super().reduce(usages, metadata)
+    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
+        factor = super().reduce(kinds_by_rank, metadata)
         with amp.scale_loss(self.parameters[0].new_zeros(()), list(self.optimizers)):
             pass  # leaving it without delay_unscale hands the gradients to the master weights
         return factor

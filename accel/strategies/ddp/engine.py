@@ -13,10 +13,10 @@ from accel.comm.communicator import Communicator
 from accel.comm.process_group import GradientProcessGroup
 from accel.config import Config
 from accel.devices.base import Device
-from accel.errors import AccelError, differ
+from accel.errors import OPTIMIZER_STEP, AccelError, differ
 from accel.model.batchnorm import has_synced_norms
 from accel.strategies.ddp.reducer import Reducer, Reduction
-from accel.strategies.engine import CALL, DENSE, UNUSED, BackwardPass, Engine
+from accel.strategies.engine import DENSE, UNUSED, BackwardPass, Engine
 from accel.strategies.gradients import scale
 
 
@@ -70,6 +70,7 @@ class DDPEngine(Engine):
         return loss
 
     def end_backward(self, backward_pass: BackwardPass) -> None:
+        # Not the base's: DDP needs a weightless pass's zeros, and `_used` leaves them out instead.
         arrivals = self._arrivals.copy()
         reached = dict(arrivals)
         if self.reducer.reduction is Reduction.RUNNING:
@@ -80,13 +81,15 @@ class DDPEngine(Engine):
 
     def finish_local(self) -> tuple[bytes, _Metadata]:
         kinds = zip(self.parameters, super().finish_local()[0], strict=True)
-        usage = bytes(kind if id(parameter) in self._used else UNUSED for parameter, kind in kinds)
+        gradient_kinds = bytes(kind if id(parameter) in self._used else UNUSED for parameter, kind in kinds)
         if self._planned_pass and not self.reducer.has_started():
-            self.reducer.run_alone(CALL)
-        return usage, _Metadata(self._last_passes, self.reducer.reduction is Reduction.OUTDATED, self._cannot_overlap)
+            self.reducer.run_alone(OPTIMIZER_STEP)
+        return gradient_kinds, _Metadata(
+            self._last_passes, self.reducer.reduction is Reduction.OUTDATED, self._cannot_overlap
+        )
 
-    def reduce(self, usages: Sequence[bytes], metadata: Sequence[_Metadata]) -> float:
-        merged = self._merge_usages(usages)
+    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[_Metadata]) -> float:
+        merged = self._merge_kinds(kinds_by_rank)
         for parameter, kind in merged:
             if kind == UNUSED:
                 parameter.grad = None
@@ -112,6 +115,7 @@ class DDPEngine(Engine):
 
     def zero_grad(self) -> None:
         super().zero_grad()
+        # Also what a backward pass that raised has left.
         self._used, self._last_passes, self.reducer.reduction = set(), 0, Reduction.NOT_DUE
 
     def state_dict(self) -> dict[str, Any]:

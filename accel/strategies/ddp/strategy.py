@@ -19,6 +19,8 @@ from accel.strategies.engine import Engine
 
 
 class DDPStrategy(Strategy):
+    """Keeps a whole copy of the weights on every process, and averages gradients during backward."""
+
     transport: "_CatchUpTransport"
 
     def __init__(self, config: Config, topology: Topology, device: Device, transport: Transport) -> None:
@@ -26,7 +28,7 @@ class DDPStrategy(Strategy):
         self._process_group = GradientProcessGroup(topology, device.torch_device, config.timeout)
 
     def create_engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
-        if comm.world_size == 1:
+        if comm.topology.data_size == 1:
             return Engine(self.config, self.device, comm, models, optimizers)
         engine = DDPEngine(self.config, self.device, comm, models, optimizers, self._process_group)
         self.transport.reducers.append(weakref.ref(engine.reducer))

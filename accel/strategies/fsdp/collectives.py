@@ -49,7 +49,7 @@ class TrainingPass(NamedTuple):
     """The backward pass that is running."""
 
     parameters: Collection[Tensor]  # the rest get no gradient from it
-    counts: bool | Tensor
+    has_weight: bool | Tensor
 
 
 class CollectiveScheduler(TransportWrapper):
@@ -110,12 +110,12 @@ class CollectiveScheduler(TransportWrapper):
             gradients = (unit.shards[index].grad for index in reached)
             torch.autograd.graph.increment_version([gradient for gradient in gradients if gradient is not None])
             return
-        parameters, counts = self.training
-        if isinstance(counts, Tensor):
-            input.masked_fill_(~counts, 0)
+        parameters, has_weight = self.training
+        if isinstance(has_weight, Tensor):
+            input.masked_fill_(~has_weight, 0)
         wanted = tuple(index for index in reached if unit.shards[index] in parameters)
-        request = _Request(unit.number, () if counts is False and not self.is_in_lockstep else wanted)
-        self._ask(BACKWARD, _Own(request, output.zero_(), input, () if counts is False else reached))
+        request = _Request(unit.number, () if has_weight is False and not self.is_in_lockstep else wanted)
+        self._ask(BACKWARD, _Own(request, output.zero_(), input, () if has_weight is False else reached))
 
     def _ask(self, call: str, own: _Own) -> None:
         if self.is_in_lockstep:

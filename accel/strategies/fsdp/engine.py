@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.devices.base import Device
-from accel.errors import AccelError
-from accel.strategies.engine import CALL, BackwardPass, Engine
+from accel.errors import OPTIMIZER_STEP, AccelError
+from accel.strategies.engine import BackwardPass, Engine
 from accel.strategies.fsdp import state_hooks
 from accel.strategies.fsdp.collectives import BACKWARD, TrainingPass, in_lockstep
 from accel.strategies.fsdp.guarded import GuardedDTensor, guard_dtensor
@@ -52,7 +52,7 @@ class FSDPEngine(Engine):
         if isinstance(loss, DTensor):
             state_hooks.refuse_direct_use()
         loss = super().begin_backward(loss, backward_pass, scope)
-        self._collectives.training = TrainingPass(set(self.parameters), backward_pass.counts)
+        self._collectives.training = TrainingPass(set(self.parameters), backward_pass.has_weight)
         scope.callback(setattr, self._collectives, "training", None)
         scope.enter_context(in_lockstep(self.config, self.comm, self._collectives, BACKWARD))
         scope.enter_context(self._kept_unsharded)
@@ -67,7 +67,7 @@ class FSDPEngine(Engine):
         for unit in self._collectives.units:
             unit.finish_backward()
 
-    def reduce(self, usages: Sequence[bytes], metadata: Sequence[Any]) -> float:
+    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
         for shard in (each for each in self.parameters if isinstance(each, DTensor)):
             if shard not in self._collectives.used:
                 shard.grad = None
@@ -75,7 +75,9 @@ class FSDPEngine(Engine):
                 part = pending[: local(shard).numel()].view_as(local(shard))
                 part = part if shard.grad is None else part + local(shard.grad)
                 shard.grad = as_shard(part, shard.shape, shard.device_mesh)
-        self._all_reduce([(each, kind) for each, kind in self._merge_usages(usages) if not isinstance(each, DTensor)])
+        self._all_reduce(
+            [(each, kind) for each, kind in self._merge_kinds(kinds_by_rank) if not isinstance(each, DTensor)]
+        )
         return 1.0
 
     def gradients(self) -> list[Tensor]:
@@ -87,9 +89,9 @@ class FSDPEngine(Engine):
         mine = [each for each in super().gradients() if isinstance(each, DTensor) or is_first]
         norm = self.device.norm([elements(part) for each in mine if (part := local(each)).numel()])
         if device.type == "cpu":
-            return math.hypot(*self.comm.all_gather_object(CALL, float(norm)))
+            return math.hypot(*self.comm.all_gather_object(OPTIMIZER_STEP, float(norm)))
         square = (norm if isinstance(norm, Tensor) else torch.zeros((), device=device)).double().square()
-        self.comm.transport.all_reduce(CALL, [square])
+        self.comm.transport.all_reduce(OPTIMIZER_STEP, [square])
         return square.sqrt().float()
 
     def expose_gradients(self) -> None:

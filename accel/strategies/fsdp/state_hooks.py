@@ -38,6 +38,7 @@ def guard_optimizer(optimizer: Optimizer) -> None:
 
 class _RefuseCopy(MethodPatch):
     method = "__reduce_ex__"
+    bypasses_setattr = True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         refuse("A copy or pickle of the model")
@@ -45,6 +46,7 @@ class _RefuseCopy(MethodPatch):
 
 class _RefuseStateDict(MethodPatch):
     method = "state_dict"
+    bypasses_setattr = True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_active:
