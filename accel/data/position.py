@@ -87,7 +87,8 @@ class Cursors:
 
     def positions(self, *, after: bool) -> dict[Cursor, Position]:
         """Where each loader is, before or after its current batch."""
-        return {cursor: cursor.after if after else cursor.before for cursor in self._alive.values()}
+        cursors = [reference() for reference in self._alive.valuerefs()]  # each window asks, and values() is slow
+        return {cursor: cursor.after if after else cursor.before for cursor in cursors if cursor is not None}
 
     def state_dict(self, positions: dict[Cursor, Position]) -> list[dict[str, Any]]:
         """The training loaders at `positions`. One that was set up since those were taken is before its batch."""

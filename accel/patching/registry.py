@@ -5,7 +5,7 @@ import inspect
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, TypeVar
 
 
@@ -80,17 +80,9 @@ class PatchRegistry:
         if patch.is_outermost():
             _put_original_back(patch)
 
-    @contextmanager
-    def suspended(self, owners: Iterable[object], *methods: str) -> Iterator[None]:
+    def suspended(self, owners: Iterable[object], *methods: str) -> AbstractContextManager[None]:
         """Inside the block, these methods of these objects are their originals in all but name."""
-        found = self._patches_of(owners, methods)
-        for patch in found:
-            patch.is_active = False
-        try:
-            yield
-        finally:
-            for patch in found:
-                patch.is_active = True
+        return _Suspension(self._patches_of(owners, methods))
 
     @contextmanager
     def uninstalled(self, owners: Iterable[object], *methods: str) -> Iterator[None]:
@@ -107,8 +99,27 @@ class PatchRegistry:
                 self.install(patch)
 
     def _patches_of(self, owners: Iterable[object], methods: Iterable[str]) -> list[MethodPatch]:
-        found = [self._latest.get((id(owner), method)) for owner in owners for method in methods]
-        return [patch for patch in found if patch is not None and patch.is_active]
+        found = []
+        for owner in owners:
+            for method in methods:
+                if (patch := self._latest.get((id(owner), method))) is not None and patch.is_active:
+                    found.append(patch)
+        return found
+
+
+class _Suspension:
+    """Makes patches inactive for a block. Each update enters one, and a generator would take several times as long."""
+
+    def __init__(self, suspended: list[MethodPatch]) -> None:
+        self._suspended = suspended
+
+    def __enter__(self) -> None:
+        for patch in self._suspended:
+            patch.is_active = False
+
+    def __exit__(self, *exception: object) -> None:
+        for patch in self._suspended:
+            patch.is_active = True
 
 
 def _assign(patch: MethodPatch, name: str, value: object) -> None:

@@ -216,9 +216,9 @@ class OwnershipChecks:
         }
 
     def before_backward(self, group: UpdateGroup, groups: Sequence[UpdateGroup]) -> None:
-        if any(parameter.grad is not None for parameter in self._frozen):
+        if self._frozen and any(parameter.grad is not None for parameter in self._frozen):
             raise AccelError(f"A model that was set up without an optimizer has gradients. {NO_OPTIMIZER}")
-        if any(other.window.phase is not Phase.EMPTY for other in self._sharing[group]):
+        if (sharing := self._sharing[group]) and any(other.window.phase is not Phase.EMPTY for other in sharing):
             raise AccelError(
                 "Two groups share a parameter, and both have a window open, so their gradients would mix. "
                 "Pass both optimizers to one set_up() as a list, or finish each update before the next begins."

@@ -41,11 +41,12 @@ def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[R
 def reduce_totals(group: UpdateGroup, everyone: Sequence[Report]) -> tuple[Scalar, Scalar, int]:
     """Sums the window's weight, weighted loss and micro-batches. What any process has on its device is summed there."""
     window, reports = group.window, group.comm.topology.per_data_rank(everyone)
-    weight = _start_sum(group, window.weight, [each.weight for each in reports])
-    weighted_loss = _start_sum(group, window.weighted_loss, [each.weighted_loss for each in reports])
+    weights, weighted_losses, micro_batches, *_ = zip(*reports, strict=True)
+    weight = _start_sum(group, window.weight, weights)
+    weighted_loss = _start_sum(group, window.weighted_loss, weighted_losses)
     if on_device := [each for each in (weight, weighted_loss) if isinstance(each, Tensor)]:
         group.comm.sum_over_data_ranks(OPTIMIZER_STEP, on_device)
-    return weight, weighted_loss, sum(each.micro_batches for each in reports)
+    return weight, weighted_loss, sum(micro_batches)
 
 
 def read_and_agree_on_norm(group: UpdateGroup, totals: Totals, norm: Scalar) -> float:
@@ -64,10 +65,10 @@ def read_and_agree_on_norm(group: UpdateGroup, totals: Totals, norm: Scalar) -> 
     return norm if all(group.comm.all_gather_object(OPTIMIZER_STEP, is_finite)) else math.nan
 
 
-def _start_sum(group: UpdateGroup, own: Scalar, reported: list[float | None]) -> Scalar:
+def _start_sum(group: UpdateGroup, own: Scalar, reported: Sequence[Any]) -> Scalar:
     """The sum if every process reported its term, and else this process's term on the device, to be all-reduced."""
     if None not in reported:
-        return sum(each for each in reported if each is not None)
+        return float(sum(reported))
     if isinstance(own, Tensor):
         return own.float()
     return torch.full((), own, dtype=torch.float32, device=group.device.torch_device)

@@ -315,7 +315,7 @@ def test_a_change_on_one_process_alone_is_reported(make):
 @on_two
 def test_a_model_that_the_script_compiles(make, when):
     torch.compiler.reset()
-    acc, plain, model = make(), Net(), Net()
+    acc, plain, model = make(), Net(depth=2), Net(depth=2)
     train_plainly(plain, adamw(plain), samples(16), 8)
     compiled = torch.compile(model, backend="aot_eager") if when == "before" else model
     acc.set_up(compiled, adamw(model))

@@ -12,7 +12,7 @@ from tests.support.pool import on
 from tests.support.toys import feed, toy
 
 
-@on(2)
+@on(2, backends=["cpu", "ddp", "fsdp"])  # apex waits as cpu does
 def test_only_rank_0_saves(make, tmp_path):
     watcher, acc = make(), make(timeout=2)
     model, _ = toy(acc)

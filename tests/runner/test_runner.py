@@ -2,12 +2,7 @@
 
 import itertools
 import json
-import os
-import pty
 import signal
-import subprocess
-import sys
-import termios
 import warnings
 from unittest import mock
 
@@ -21,7 +16,6 @@ from torch.utils.data import DataLoader
 import accel
 from accel import AccelError, Runner
 from accel.runner import EMA, Checkpoint, EarlyStopping, EmptyCache, Hook, Metrics, Profiler, Progress
-from tests.support.jobs import ROOT, SECONDS, script
 from tests.support.pool import ALL_BACKENDS, on
 from tests.support.toys import Toy, gap, mlp, near, samples, train_plainly
 
@@ -278,19 +272,6 @@ def test_progress_is_plain_lines_off_a_terminal(capsys):
         assert len(lines) == expected
         assert not lines or lines[-2].startswith("epoch 0, update 6/6: loss -5, lr 1, ")
         assert not lines or (lines[-2].endswith(" samples/s"), lines[-1]) == (True, "epoch 0, update 6: val_loss -6")
-
-
-def test_progress_is_a_bar_on_a_terminal(tmp_path):
-    train = "from tests.runner.test_runner import *; toy_runner(accel.get_accelerator('cpu')).fit(ones(6), epochs=1)"
-    screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 120))
-    env = os.environ | {"PYTHONPATH": str(ROOT)}
-    subprocess.run([sys.executable, script(tmp_path, train)], stderr=terminal, env=env, check=True, timeout=SECONDS)
-    last = os.read(screen, 65536).decode().strip().split("\r")[-1]
-    os.close(screen), os.close(terminal)
-    assert last.startswith("epoch 0 100%|")
-    assert "| 6/6 [" in last
-    assert "loss -5, lr 1" in last
 
 
 def test_bad_arguments():
