@@ -86,7 +86,7 @@ class Checkpointer:
         backend, comm, call, reader = self._backend, self._comm, "load_weights()", 0
         if comm.all_gather_object(call, self._storage.is_file(path))[0]:
             own = comm.run_or_raise_on_all(call, lambda: {} if comm.rank else self._read_weights_file(path))
-            options = [transfer.outline(comm, call, own, reader)]
+            options = [transfer.broadcast_outline(comm, call, own, reader)]
         elif found := self._find(call, path):
             _, content, reader = found
             wanted = {name: each for name, each in content.tensors[STATE_TENSORS].items() if name.startswith("models")}
@@ -151,7 +151,7 @@ class Checkpointer:
             if fault is None:
                 for each in faults if comm.rank == 0 else ():
                     warn(f"Passing over a damaged checkpoint, {each}.")
-                content: Any = transfer.outline(comm, call, outcome, reader)
+                content: Any = transfer.broadcast_outline(comm, call, outcome, reader)
                 return entry, content, reader
             faults[f"{entry.path}: {fault}"] = None
             self._damaged.add(entry.path.absolute())

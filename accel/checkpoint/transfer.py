@@ -14,7 +14,7 @@ from accel.tensors import map_tensors
 T = TypeVar("T")
 
 
-def outline(comm: Communicator, call: str, value: T, source: int) -> T:
+def broadcast_outline(comm: Communicator, call: str, value: T, source: int) -> T:
     """Returns `source`'s value. On the other processes, its dense tensors have their shapes, and no numbers yet."""
     if comm.world_size == 1:
         return value

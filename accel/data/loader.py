@@ -119,7 +119,8 @@ class Loader(Generic[T]):
     def is_filler(self) -> bool:
         """Whether the current batch is a repeat with a weight of zero, which keeps this process in step with the rest.
 
-        Leave such a batch out of the script's own metrics.
+        Leave such a batch out of the script's own metrics. With `drives=False`, give its loss a weight of 0: a filler
+        draws a warning there if the script has never read this.
         """
         self._fillers_known = True
         return self._current is not None and self._current.is_filler

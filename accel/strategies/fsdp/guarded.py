@@ -73,7 +73,7 @@ class GuardedDTensor(DTensor):
             if _DRAWS.fullmatch(name):
                 return _draw(func, guarded[0], args, kwargs)
             result = func(*args, **kwargs)
-            return map_tensors(_guarded_or_full, result) if isinstance(result, Tensor | list | tuple) else result
+            return map_tensors(_guard_or_reduce, result) if isinstance(result, Tensor | list | tuple) else result
 
 
 class ShardProxy(nn.Parameter):
@@ -115,7 +115,7 @@ def _as_plain(tensors: list[Any]) -> Iterator[None]:
             each.__class__ = GuardedDTensor
 
 
-def _guarded_or_full(result: Tensor) -> Tensor:
+def _guard_or_reduce(result: Tensor) -> Tensor:
     """Guards a result that is a shard. Any other, such as a norm, is reduced over the processes to a plain tensor."""
     if not isinstance(result, DTensor) or result.placements[0].is_shard():
         guard_dtensor(result)
