@@ -72,6 +72,25 @@ def test_a_kill_between_the_two_renames_of_a_snapshot(acc, tmp_path):
     assert names(tmp_path) == ["best", "ckpt-000002-step-1"]
 
 
+def test_the_next_save_clears_what_a_kill_left_and_spares_other_files(acc, tmp_path):
+    (best,) = save_steps(acc, tmp_path, 1, name="best")
+    shutil.copytree(best, tmp_path / ".accel-replaced-best")
+    for number, files in enumerate([["model.safetensors", "state.json"], ["state.json", "notes.txt"]]):
+        (scratch := tmp_path / f".accel-scratch-{number:012}").mkdir()
+        for name in files:
+            (scratch / name).write_text("cut off")
+    acc.save(tmp_path)
+    (left,) = tmp_path.glob("left-from-*")
+    assert (names(tmp_path), names(left)) == (["best", "ckpt-000002-step-1", left.name], ["notes.txt"])
+
+
+def test_a_snapshot_that_has_lost_its_manifest_is_no_fresh_start(acc, tmp_path):
+    (best,) = save_steps(acc, tmp_path, 1, name="best")
+    (best / "manifest.json").unlink()
+    with pytest.raises(AccelError, match=r"is damaged .*manifest\.json is missing"):
+        acc.load(tmp_path)
+
+
 def flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[random.Random(0).randrange(len(data) // 2, len(data))] ^= 1

@@ -275,6 +275,7 @@ def test_what_differs_is_named_and_nothing_is_changed(make, tmp_path):
         ({"model": nn.Linear(1, 3)}, r"weight is \(2, 1\) there and \(3, 1\) here"),
         ({"model": Toy()}, r"missing: table\.weight; unexpected: (weight, bias|bias, weight)"),
         ({"optimizer": torch.optim.Adam}, r"optimizers \['SGD'\], and this run has \['Adam'\]"),
+        ({"optimizer": lambda all, lr: torch.optim.SGD([next(all)], lr)}, "Parameter group 0 differs .* by bias"),
         ({"scheduled": True}, r"schedulers \[\], and this run has \['StepLR'\]"),
     ]:
         acc, model, _ = build(**change)

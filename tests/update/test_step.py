@@ -460,6 +460,20 @@ def test_parameters_that_would_never_train_are_reported(make):
         acc.backward_step(model["body"](1) + model["head"](1))
 
 
+@on(1)
+def test_gradients_that_would_go_astray_between_update_groups(make):
+    acc = make(accumulation_steps=2)
+    model, first = toy(acc)
+    _, second, _ = acc.set_up(model, torch.optim.SGD(model.parameters(), lr=1))
+    frozen, _, _ = acc.set_up(Toy())
+    acc.backward_step(model(1), first)
+    with pytest.raises(AccelError, match="share a parameter, and both have a window open"):
+        acc.backward_step(model(1), second)
+    frozen(1).backward()
+    with pytest.raises(AccelError, match="without an optimizer has gradients"):
+        acc.backward_step(model(1), first)
+
+
 @pytest.mark.parametrize(("compression", "sent"), [("off", 1.001), ("bf16", 1.0), ("fp16", 1 + 2**-10)])
 @on(2, backends=["ddp"])
 def test_gradient_compression_rounds_what_ddp_sends(make, compression, sent):
