@@ -2,22 +2,23 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
-PYTEST := -m pytest --numprocesses 2 --dist worksteal
+PYTEST := -m pytest --dist worksteal
 
 .PHONY: demo test test-xla test-all lint bench
 
 demo: .venv/has-accel
 	$(BIN)/python examples/demo.py $(ARGS)
 
+# Three workers keep two cores busy, since many tests wait for a peer or a timeout.
 test: lint
-	$(BIN)/python $(PYTEST) --ignore tests/end_to_end $(ARGS)
+	$(BIN)/python $(PYTEST) -n 3 --ignore tests/end_to_end $(ARGS)
 
 # What needs torch_xla, and what leans on torch's version, on the oldest torch that accel supports.
 test-xla: .venv-xla/has-tools
-	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python $(PYTEST) -m "xla or torch_version" $(ARGS)
+	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python $(PYTEST) -n 2 -m "xla or torch_version" $(ARGS)
 
 test-all: test test-xla
-	$(BIN)/python $(PYTEST) tests/end_to_end $(ARGS)
+	$(BIN)/python $(PYTEST) -n 2 tests/end_to_end $(ARGS)
 
 bench: .venv/has-rivals
 	$(BIN)/python benchmarks/speed.py $(ARGS)
