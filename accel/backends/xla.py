@@ -62,8 +62,8 @@ class XLAAccelerator(Accelerator):
 
     def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
         with _importing_torch_xla():
-            from accel.comm.xla import join
             from accel.devices.xla import XLADevice
+            from accel.devices.xla_replicas import join
         ranks = join(ranks)
         return ComposedRuntime(config, ranks, XLADevice(config, ranks), XLAStrategy)
 

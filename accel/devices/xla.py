@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from accel import torch_private
 from accel.comm.topology import Topology
 from accel.comm.transport import SingleProcessTransport, Transport
-from accel.comm.xla import XLATransport
 from accel.config import Config
 from accel.devices.base import Device, pack_scalars, unpack_scalars
+from accel.devices.xla_replicas import XLATransport
 from accel.errors import AccelError, BackendUnavailableError, ConfigError, warn
 from accel.tensors import Scalar, leaves, map_tensors
 

@@ -59,5 +59,5 @@ def test_only_their_own_parts_import_apex_and_torch_xla():
         "accel.strategies.apex.amp",
         "accel.strategies.apex.strategy",
         "accel.devices.xla",
-        "accel.comm.xla",
+        "accel.devices.xla_replicas",
     }

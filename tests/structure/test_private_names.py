@@ -9,7 +9,7 @@ import torch
 from tests.structure.source import TREES
 
 # By file, the libraries whose private names it may use.
-HOMES = {"torch_private.py": "torch", "strategies/apex/amp.py": "apex", "comm/xla.py": "torch_xla"}
+HOMES = {"torch_private.py": "torch", "strategies/apex/amp.py": "apex", "devices/xla_replicas.py": "torch_xla"}
 OTHER_LIBRARIES = {
     "apex": {"_amp_state", "_amp_stash", "_deactivate", "_enable_caching", "_all_wrappers"},
     "torch_xla": {"_internal"},

@@ -11,12 +11,12 @@ import torch_xla
 
 from accel import XLAAccelerator
 from accel.backends.composed import ComposedRuntime
-from accel.comm import xla
+from accel.devices import xla_replicas
 from accel.devices.xla import XLADevice
 from accel.strategies.xla import XLAStrategy
 
 
-class _Transport(xla.XLATransport):
+class _Transport(xla_replicas.XLATransport):
     def all_reduce(self, call, tensors):
         copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
         self.inner.all_reduce(call, copies)
@@ -25,7 +25,7 @@ class _Transport(xla.XLATransport):
                 tensor.copy_(total)
 
     def broadcast(self, call, tensors, source):
-        with mock.patch.object(xla, "all_reduce", lambda shares: self.all_reduce(call, shares)):
+        with mock.patch.object(xla_replicas, "all_reduce", lambda shares: self.all_reduce(call, shares)):
             super().broadcast(call, tensors, source)
         torch_xla.sync()
 
