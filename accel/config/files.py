@@ -39,10 +39,12 @@ def parse_yaml(text: str) -> Any:
 
 
 def _decode(data: bytes) -> str:
-    # JSON's rule tells UTF-8, -16 and -32 apart. In Windows-1252, what is not ASCII comes out as U+FFFD.
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    # JSON's rule tells UTF-8, -16 and -32 apart. In Windows-1252, a byte that is not ASCII comes out as a surrogate.
+    text = data.decode(json.detect_encoding(data), errors="surrogateescape")
     # No-break spaces come with text that was pasted from a web page, and ^Z from old Windows tools.
-    return re.sub("[\xa0\ufffd]", " ", re.sub("\r\n?", "\n", text)).rstrip("\x1a")
+    text = re.sub("[\xa0\udca0]", " ", re.sub("\r\n?", "\n", text)).rstrip("\x1a")
+    # The other bytes keep their place as U+FFFD, which is harmless in a comment and makes a value invalid.
+    return re.sub("[\udc80-\udcff]", "\ufffd", text)
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {

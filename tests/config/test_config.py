@@ -60,6 +60,14 @@ def test_files_in_any_usual_encoding_and_line_ending(tmp_path, name, encoding, e
     assert read(str(tmp_path / name)).model_dump() == Config(seed=7, clip_grad_norm=1e-4).model_dump()
 
 
+@pytest.mark.parametrize("line", ["seed: \u20131", "accumulation_steps: 4\xbd", "fsdp_blocks: [Block\xe9]"])
+def test_a_windows_1252_symbol_in_a_value_is_not_dropped(tmp_path, line):
+    path = tmp_path / "accel.yaml"
+    path.write_bytes(line.encode("cp1252"))
+    with pytest.raises(ConfigError, match=line.partition(":")[0]):
+        read(path)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "cp1252", "shift_jis"])
 def test_a_short_file_with_symbols_and_no_break_spaces(tmp_path, encoding):
     """Statistical detectors take some of these for UTF-16."""
