@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self, TypeVar, overload
+from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -55,7 +55,7 @@ class Accelerator(ABC):
 
     Args:
         cfg: The config, in any form that `get_accelerator` takes.
-        logger: Gets the start line.
+        logger: Gets the start line, and a line for each update that is skipped.
         rank: This process's number in the job. By default it comes from the launcher, as do the next two.
         local_rank: This process's number on its host.
         world_size: The number of processes.
@@ -127,7 +127,7 @@ class Accelerator(ABC):
         Example:
             >>> model, optimizer, scheduler = acc.set_up(model, optimizer, scheduler)
         """
-        self._settle_ranks(rank=rank, local_rank=local_rank, world_size=world_size)
+        self._settle_ranks("set_up()", rank=rank, local_rank=local_rank, world_size=world_size)
         self._update_groups.set_up(_as_list(model), _as_list(optimizer), _as_list(lr_scheduler))
         self._randomness.seed_per_rank()
         return model, optimizer, lr_scheduler
@@ -139,19 +139,23 @@ class Accelerator(ABC):
         *,
         weight: float | Tensor | None = None,
         retain_graph: bool = False,
+        reduction: Literal["mean", "sum"] = "mean",
     ) -> None:
         """Adds a loss's gradients to the window, in place of `loss.backward()`.
 
         An update's gradient is sum(weight * gradient) / sum(weight), over all micro-batches of all processes. So do
-        not divide the loss by the accumulation steps, or scale it. Several calls in one micro-batch add up.
+        not divide the loss by the accumulation steps, or scale it. Several calls in one micro-batch add up. If
+        backward raises, the update so far is dropped, and the script may catch the exception and go on.
 
         Args:
-            loss: One number, which is a mean over `weight` things.
+            loss: One number, which is a mean over `weight` things, or a sum.
             optimizer: Says which update group is meant, if there are several.
             weight: What the loss is a mean over. By default that is the samples in the training loader's batch, or 1
                 with no loader. At 0 the batch is left out, even if its loss is NaN. A tensor on a GPU adds no wait
                 per micro-batch.
             retain_graph: Keeps the graph for another backward, as in `Tensor.backward`.
+            reduction: `sum` says that the loss is a sum, which has no `weight`. The update's gradient is then the sum
+                over all micro-batches of all processes, with fillers left out.
 
         Raises:
             AccelError: The loss is not one number with a graph, the weight is negative, or the script has made or
@@ -160,7 +164,7 @@ class Accelerator(ABC):
         Example:
             >>> acc.backward_step(model(**batch).loss, weight=(batch["labels"][:, 1:] != -100).sum())
         """
-        self._update_groups.backward(loss, optimizer, weight, retain_graph)
+        self._update_groups.backward(loss, optimizer, weight, reduction, retain_graph)
 
     def optimizer_step(
         self, optimizer: Optimizers | None = None, model: Models | None = None, grad_norm: float | None = None
@@ -208,6 +212,27 @@ class Accelerator(ABC):
         return self._comm.broadcast("broadcast()", value, src)
 
     # The rest of an update
+
+    def skip_batch(self, optimizer: Optimizers | None = None) -> None:
+        """Leaves this process's batch out, in place of `backward_step`. `optimizer_step` follows as usual.
+
+        Any processes may call it, where a `continue` would put them out of step with the rest. If the batch has had a
+        `backward_step` already, or one that raised, the whole update is skipped, on all processes.
+
+        Args:
+            optimizer: Says which update group is meant, if there are several.
+
+        Raises:
+            AccelError: The model has synced BatchNorm, whose forward and backward need every process.
+
+        Example:
+            >>> try:
+            ...     acc.backward_step(F.cross_entropy(model(x), y))
+            ... except torch.OutOfMemoryError:
+            ...     acc.skip_batch()
+            >>> acc.optimizer_step()
+        """
+        self._update_groups.skip_batch(optimizer)
 
     def finish_gradients(self, optimizer: Optimizers | None = None) -> bool:
         """Makes the gradients final, if this is the window's last micro-batch, so that they can be read or edited.
@@ -283,7 +308,7 @@ class Accelerator(ABC):
         Example:
             >>> val_loader = acc.set_up_loader(DataLoader(val_set, batch_size=64), train=False)
         """
-        self._settle_ranks()
+        self._settle_ranks("set_up_loader()")
         role = "evaluation" if not train else "driver" if drives else next(self._side_loaders)
         return Loader(
             loader,
@@ -598,8 +623,8 @@ class Accelerator(ABC):
     def close(self) -> None:
         """Ends the accelerator, as leaving its `with` block or exiting does. A second call does nothing.
 
-        It waits for a background save, makes the optimizers and schedulers ordinary again, and ends the process group
-        if it started that.
+        It waits for a background save, makes the optimizers and schedulers ordinary again, lets go of the models, and
+        ends the process group if it started that.
 
         Raises:
             AccelError: A save with `blocking=False` has failed.
@@ -610,6 +635,7 @@ class Accelerator(ABC):
                 self._checkpointer.wait()
             finally:
                 self._update_groups.close()
+                self._registered.clear()
                 self._stop_request.close()
                 self._runtime.close()
 
@@ -627,7 +653,8 @@ class Accelerator(ABC):
             self._precision = backend.strategy.create_precision()
             self._stop_request = StopRequest(self.config.handle_signals)
             self._batch_state = BatchState(self.config, comm.topology.data_size)
-            self._update_groups = UpdateGroups(backend, self._precision, self._batch_state, self._stop_request)
+            logger = self._logger or logging.getLogger("accel")
+            self._update_groups = UpdateGroups(backend, self._precision, self._batch_state, self._stop_request, logger)
             self._randomness = Randomness(backend.device, comm, self._agree_on_config())
             run = RunState(
                 backend.device, comm, self._batch_state, self._update_groups, self._randomness, self._registered
@@ -651,13 +678,15 @@ class Accelerator(ABC):
         seed: int | None = configs[0]["seed"]
         return seed
 
-    def _settle_ranks(self, **given: int | None) -> None:
+    def _settle_ranks(self, call: str, **given: int | None) -> None:
         """Starts anew if a process that looked alone learns its rank only now. Raises if the ranks clash."""
-        self._comm.check_usable("set_up()")
+        self._comm.check_usable(call)
         if self._comm.topology.source is None and not self._ranks_in_use:
             topology = find_topology(**given)
             if topology != self._comm.topology:
+                registered = dict(self._registered)
                 self.close()
+                self._registered.update(registered)
                 self._start(topology)
         check_clash(self._comm.topology, **given)
         self._ranks_in_use = True

@@ -7,6 +7,10 @@ from collections.abc import Iterable, Sequence
 
 OPTIMIZER_STEP = "optimizer_step()"  # the call that errors name for whatever an update does
 RESUME_ADVICE = "Resume with the same script, or start from the weights alone with load_weights()."
+REMOVE_GRAD_SCALER = "Remove the GradScaler, and set the config key precision: fp16, which scales the loss itself."
+SKIP_ADVICE = (
+    "To leave a batch out on only some processes, call acc.skip_batch() and optimizer_step() in place of `continue`."
+)
 
 
 class AccelError(Exception):
@@ -40,6 +44,12 @@ def by_rank(values: Iterable[object]) -> str:
     for rank, value in enumerate(values):
         ranks.setdefault(str(value), []).append(str(rank))
     return "; ".join(f"rank {first_few(who)}: {what}" for what, who in ranks.items())
+
+
+def skip_advice(*calls: str) -> str:
+    """A sentence to end a message with, if one of the calls that some process missed is part of a training step."""
+    is_training = any(name in call for call in calls for name in (OPTIMIZER_STEP, "backward_step()"))
+    return f" {SKIP_ADVICE}" if is_training else ""
 
 
 def differ(values: Sequence[object]) -> bool:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.devices.base import Device
-from accel.errors import OPTIMIZER_STEP, AccelError, differ
+from accel.errors import OPTIMIZER_STEP, AccelError, differ, warn
 
 UPDATES_BETWEEN_CHECKS = 100
 
@@ -41,7 +41,7 @@ def broadcast_buffers(comm: Communicator, call: str, models: Sequence[nn.Module]
 
 
 class Replicas:
-    """The copies of one update group's models."""
+    """The copies of one update group's models, or with no optimizers, of the models that are frozen."""
 
     def __init__(
         self, comm: Communicator, device: Device, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
@@ -56,6 +56,15 @@ class Replicas:
             if id(buffer) in saved and not isinstance(module, torch_private.RunningNorm)
         }
         self._shared_versions = self._buffer_versions()
+        self._size = 0
+        self.is_check_due = True
+
+    def measure(self, parameters: Sequence[Tensor]) -> int:
+        """Counts the parameters' numbers. A change makes a check due, as each process draws new rows by itself."""
+        with torch_private.without_torch_function():
+            size = sum(map(Tensor.numel, parameters))
+        self._size, self.is_check_due = size, self.is_check_due or size != self._size
+        return size
 
     def learning_rates(self) -> tuple[float, ...]:
         """The learning rates that can be read without waiting for the device."""
@@ -73,33 +82,46 @@ class Replicas:
             self._shared_versions = self._buffer_versions()
 
     @torch.no_grad()
-    def reconcile_weights(self) -> None:
-        """Compares the processes' weights by checksum. A difference of rounding is mended, and any other raises."""
+    def reconcile_weights(self, call: str) -> None:
+        """Compares the processes' weights by checksum. A difference of rounding is mended, any other reported."""
+        self.is_check_due = False
         named = named_parameters(self._models, self._optimizers)
-        self._comm.check_shards(OPTIMIZER_STEP, named)
+        self._comm.check_shards(call, named)
         parameters = {name: each for name, each in named.items() if not self._comm.is_shard(each)}
         # A sum alone would miss changes that cancel.
         sums = [t.float().sum() for p in parameters.values() for t in (p.real if p.is_complex() else p, p.abs())]
         numbers = [*map(repr, self._device.read(sums))]  # as text, since NaN is not equal to itself
         own = dict(zip(parameters, zip(numbers[::2], numbers[1::2], strict=True), strict=True))
-        checksums = self._comm.all_gather_object(OPTIMIZER_STEP, own)
+        checksums = self._comm.all_gather_object(call, own)
         for name in dict.fromkeys(name for each in checksums for name in each):
-            if differ([each.get(name) for each in checksums]):
-                self._mend_rounding(name, parameters.get(name, torch.empty(0)))
+            if differ([each.get(name) for each in checksums]) and (
+                ranks := self._mend_rounding(call, name, parameters.get(name, torch.empty(0)))
+            ):
+                return self._report_drift(name, ranks)
 
-    def _mend_rounding(self, name: str, mine: Tensor) -> None:
-        """Takes rank 0's values if all are close to them, since hosts of different makes round differently."""
+    def _mend_rounding(self, call: str, name: str, mine: Tensor) -> list[str]:
+        """Takes rank 0's values if all are close to them, since hosts of different makes round differently.
+
+        Returns the ranks that are not close.
+        """
         theirs = mine.clone()
-        self._comm.broadcast_tensors(OPTIMIZER_STEP, {name: theirs})
+        self._comm.broadcast_tensors(call, {name: theirs})
         gap, size = self._device.read([(mine - theirs).abs().max(), theirs.abs().max()])
-        gaps = self._comm.all_gather_object(OPTIMIZER_STEP, gap / (size or 1.0))
-        if not all(each <= 1e-5 for each in gaps):
-            ranks = ", ".join(str(rank) for rank, each in enumerate(gaps) if not each <= 1e-5)
+        gaps = self._comm.all_gather_object(call, gap / (size or 1.0))
+        ranks = [str(rank) for rank, each in enumerate(gaps) if not each <= 1e-5]
+        if not ranks:
+            mine.copy_(theirs)
+        return ranks
+
+    def _report_drift(self, name: str, ranks: list[str]) -> None:
+        finding = f"'{name}' on rank {', '.join(ranks)} differs from rank 0's."
+        advice = "on every process alike, or call acc.broadcast(model) after it."
+        if self._optimizers:
             raise AccelError(
-                f"The weights have drifted apart: '{name}' on rank {ranks} differs from rank 0's. Make any change to "
-                "weights or finished gradients on every process alike, or call acc.broadcast(model) after it."
+                f"The weights have drifted apart: {finding} Make any change to weights or finished gradients {advice}"
             )
-        mine.copy_(theirs)
+        # No error, since it may be an average that only rank 0 keeps up and uses.
+        warn(f"In a model with no optimizer, {finding} Load or change its weights {advice}")
 
     def _buffer_versions(self) -> dict[str, tuple[int, int]]:
         buffers = {path: getattr(*place) for path, place in self._watched.items()}

@@ -14,6 +14,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 BatchNorm = batchnorm._BatchNorm
 RunningNorm = batchnorm._NormBase
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+GRAD_SCALER_UNSCALE = torch._amp_foreach_non_finite_check_and_unscale_.__name__
 # A scheduler looks for this on `optimizer.step` when it is built, and wraps the method if it is missing.
 SCHEDULER_MARK = "_wrapped_by_lr_sched"
 
@@ -57,8 +59,10 @@ def cuda_sync_batch_norm(*arguments: Any) -> Tensor:
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+    """Whether a hook runs around the optimizer's `step`. A global one that has `ignores_gradients` does not count."""
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or _global_optimizer_post_hooks:
+        return True
+    return any(not hasattr(hook, "ignores_gradients") for hook in _global_optimizer_pre_hooks.values())
 
 
 def fused_adam(
@@ -103,6 +107,11 @@ def is_initialising(scheduler: object) -> bool:
     return bool(getattr(scheduler, "_is_initial", False))
 
 
+def last_stage(scheduler: lr_scheduler.SequentialLR) -> tuple[int, lr_scheduler.LRScheduler]:
+    """The step at which a SequentialLR's last scheduler takes over, and that scheduler."""
+    return (0, *scheduler._milestones)[-1], scheduler._schedulers[-1]
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that `tensor` is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
@@ -121,6 +130,19 @@ def local_part(shard: Any) -> Tensor:
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def reset_fully_sharded(module: Any) -> None:
+    """Takes one module of `fully_shard` out of a pass that raised. torch's `reset_iter_state` is newer than 2.9."""
+    state = module._get_fsdp_state()
+    state._training_state = idle = type(state._training_state).IDLE
+    if (parameters := state._fsdp_param_group) is not None:
+        parameters._training_state = idle
+        parameters._to_sharded()
+        parameters.finalize_backward()
+    state._state_ctx.post_backward_final_callback_queued = False
+    if state._state_ctx.iter_forward_root is state:
+        state._state_ctx.iter_forward_root = None
 
 
 def forget_process_groups(mesh: Any) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from accel import torch_private
 from accel.comm.topology import Topology
 from accel.comm.transport import Transport
-from accel.errors import AccelError, by_rank, differ, first_few
+from accel.errors import AccelError, by_rank, differ, first_few, skip_advice
 from accel.tensors import copy_to_cpu, leaves, map_tensors
 
 T = TypeVar("T")
@@ -80,7 +80,10 @@ class Communicator:
         messages = self.transport.all_gather_bytes(call, message, self._timeout if timeout is None else timeout)
         calls, values = zip(*map(pickle.loads, messages), strict=True)
         if differ(calls):
-            raise AccelError(f"The processes made different calls ({by_rank(calls)}). All must make the same ones.")
+            raise AccelError(
+                f"The processes made different calls ({by_rank(calls)}). All must make the same ones."
+                + skip_advice(*calls)
+            )
         return list(values)
 
     def all_gather_nested(self, call: str, value: T) -> list[T]:

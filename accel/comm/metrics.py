@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from accel.comm.communicator import Communicator
+from accel.comm.cut_graph import mark_if_cut
 from accel.errors import AccelError, by_rank, differ
 from accel.tensors import join
 
 
 def gather(comm: Communicator, value: object) -> Any:
-    return join(comm.topology.per_data_rank(comm.all_gather_nested("gather()", value)))
+    return mark_if_cut(join(comm.topology.per_data_rank(comm.all_gather_nested("gather()", value))), value)
 
 
 def reduce(comm: Communicator, value: object, op: str, weight: float | Tensor | None) -> Any:
@@ -22,7 +23,8 @@ def reduce(comm: Communicator, value: object, op: str, weight: float | Tensor | 
         raise AccelError(f"reduce() got weight={weight} for {op}. A weight is 0 or more, and for sum or mean.")
     own = (value, None if weight is None else float(weight))
     sent = comm.topology.per_data_rank(comm.all_gather_nested(f"reduce({op})", own))
-    return _combine([value for value, _ in sent], op, [1 if weight is None else weight for _, weight in sent])
+    weights = [1 if weight is None else weight for _, weight in sent]
+    return mark_if_cut(_combine([each for each, _ in sent], op, weights), value)
 
 
 def _combine(values: list[Any], op: str, weights: list[float]) -> Any:

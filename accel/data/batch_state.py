@@ -1,5 +1,6 @@
 """What an update knows about the data."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -33,6 +34,17 @@ class Batch:
     number: int  # in the epoch, counted over all processes
     is_last: bool = False  # no process has a batch after this turn
     is_filler: bool = False
+    next_mark: int | None = None  # of a stream's first item after this turn
+
+
+@dataclass
+class EpochLength:
+    """An epoch of the driving loader, in the units that a script might size a schedule by."""
+
+    batches: int  # over all processes: the plain loader's length
+    turns: int  # the length of the loader that is set up
+    updates: int
+    is_known_to_script: bool = False  # it has read `updates_per_epoch`
 
 
 class BatchState:
@@ -44,11 +56,17 @@ class BatchState:
         self._derived_steps: int | None = None
         self.driver: object = None
         self.batch: Batch | None = None
+        self.turn: int | None = None  # tells that batch from every other
         self.is_trained_on = False  # whether that batch has had a backward
+        self.backward_count = 0
+        self.epoch_length: EpochLength | None = None  # of the driving loader, if that is known
         self.cursors = Cursors()
+        self.place: tuple[int, int] | None = None  # the epoch, and the turn in it, of the driver's latest batch
         self.orders: dict[object, object] = {}  # by training loader; equal where processes deal the same batches
         self.forward = Forward.NONE
-        self._has_run_out = False
+        self.has_run_out = False  # and no backward has come since
+        self._turns = itertools.count()
+        self._expecting_reuse: set[int] = set()
 
     @property
     def accumulation_steps(self) -> int:
@@ -66,10 +84,6 @@ class BatchState:
         if self.batch is not None and (given is None or self.batch.is_filler):
             return self.batch.samples
         return 1 if given is None else given
-
-    def is_last_in_window(self, micro_batches_done: int) -> bool:
-        """Whether the current micro-batch fills its window, or is the driving loader's last."""
-        return micro_batches_done + 1 >= self.accumulation_steps or (self.batch is not None and self.batch.is_last)
 
     def steps_for(self, batch_size: int | None) -> int:
         """A window's length under a driving loader with this batch size."""
@@ -97,28 +111,45 @@ class BatchState:
 
     def drive(self, driver: object, steps: int, batch: Batch | None = None) -> None:
         """Notes that the loader `driver` hands over `batch`, or with none, that it is new or starts a pass."""
-        self.driver, self._derived_steps, self.batch, self._has_run_out = driver, steps, batch, False
-        self.is_trained_on = False
+        self.driver, self._derived_steps, self.batch, self.has_run_out = driver, steps, batch, False
+        self.turn, self.is_trained_on = None if batch is None else next(self._turns), False
         overtakes_forward = batch is not None and self.forward is Forward.AWAITING_BACKWARD
         self.forward = Forward.STALE if overtakes_forward else Forward.NONE
 
     def run_out(self) -> None:
         """Notes that the driving loader's pass has ended."""
-        self.batch, self._has_run_out = None, True
+        self.batch, self.turn, self.has_run_out = None, None, True
         self.forward = Forward.NONE
+        if self._expecting_reuse:
+            self._expecting_reuse.clear()
+            warn(
+                "The loader's last batch was trained on less often than the batch before it, so its window is still "
+                "open. Call acc.flush() when the script is done with that batch."
+            )
+
+    def note_reuse(self, asker: object, *, is_expected: bool) -> None:
+        """Notes whether `asker` keeps a window open because it expects the last batch to be trained on again."""
+        if is_expected:
+            self._expecting_reuse.add(id(asker))
+        else:
+            self._expecting_reuse.discard(id(asker))
+
+    def note_training(self) -> None:
+        """Marks the current batch as trained on, by a backward pass or by a skip in its place."""
+        self.is_trained_on, self.backward_count, self.forward = True, self.backward_count + 1, Forward.NONE
 
     def start_backward(self) -> None:
         """Marks the current batch as trained on, and objects if the loss cannot be that batch's."""
-        self.is_trained_on = True
-        forward, self.forward = self.forward, Forward.NONE
+        forward = self.forward
+        self.note_training()
         if forward is Forward.STALE:
             raise AccelError(
                 "backward_step() got a loss whose forward came before the loader's latest fetch, so the loader's "
                 "weight and last-batch signal belong to another batch. Fetch after optimizer_step(), "
                 "or pass drives=False to set_up_loader and weight= to backward_step (0 for a filler)."
             )
-        if self._has_run_out:
-            self._has_run_out = False
+        if self.has_run_out:
+            self.has_run_out = False
             warn(
                 "backward_step() came after the training loader had run out, so this batch's size, and whether it is a "
                 "filler, are unknown. In place of itertools.cycle(loader), loop over the loader again and again. "

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from torch import nn
 
 from accel.comm.communicator import Communicator
-from accel.data.batch_state import UNEQUAL_LOADERS, Batch, BatchState
+from accel.data.batch_state import UNEQUAL_LOADERS, Batch, BatchState, EpochLength
 from accel.data.indexed import IndexedSource, is_indexed, is_replaceable
 from accel.data.position import Position
 from accel.data.source import ENDED, loader_samplers
@@ -76,7 +76,9 @@ class Loader(Generic[T]):
         self._pass: object = None
         self._resumed: Position | None = None  # where the latest pass began, if a load had chosen that
         self._given = 0
+        self._backward_count: int | None = None  # the run's, as the latest pass gave its first batch
         self._fillers_known = False
+        self._length: EpochLength | None = None
 
         totals = comm.all_gather_object("set_up_loader()", self._source.total())
         if differ(totals) and not sharded:
@@ -88,6 +90,8 @@ class Loader(Generic[T]):
             raise self._empty()
         if self._drives:
             self._steps = batch_state.steps_for(shape.batch_size)
+            if total := self._longest_shard:
+                self._length = EpochLength(total, len(self), math.ceil(len(self) / self._steps))
             if batch_state.batch is None:
                 batch_state.drive(self, self._steps)
 
@@ -99,8 +103,8 @@ class Loader(Generic[T]):
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next loop's epoch, and so its shuffle.
 
-        The epoch advances by itself once every batch has been read. Call this if the script cuts epochs short, or
-        builds a loader for each.
+        The epoch advances by itself once every batch has been read, or when a new loop follows one that was trained
+        on. Call this if the script builds a loader for each epoch, or saves after cutting one short.
 
         Args:
             epoch: Counted from 0. Naming the epoch that a `load` has resumed keeps the position within it.
@@ -137,6 +141,8 @@ class Loader(Generic[T]):
         Raises:
             TypeError: The loader is a stream of unknown length.
         """
+        if self._length is not None:
+            self._length.is_known_to_script = True
         return math.ceil(len(self) / (self._steps if self._drives else self._batch_state.accumulation_steps))
 
     def __len__(self) -> int:
@@ -155,9 +161,8 @@ class Loader(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         """Starts a pass over this process's batches: the epoch's, or after a `load`, those that were left."""
-        self._seed = derive(
-            self._randomness.agree_on_seed("set_up_loader()"), self._role
-        )  # which a load may have changed
+        run_seed = self._randomness.agree_on_seed("set_up_loader()")  # which a load may have changed
+        self._seed = derive(run_seed, self._role)
         start = self._start_pass()
         self._pass = this_pass = object()
         batches = iter(()) if start.done else self._on_device(self._source.batches(self._seed, start))
@@ -196,8 +201,9 @@ class Loader(Generic[T]):
             self._drives and self._given == 1 and not self._batch_state.is_trained_on and cursor.before is self._resumed
         )
         resumed = cursor.before if was_peek else cursor.after if cursor.resumes else None
-        if resumed is None and cursor.after.done:
-            self._finish_epoch()  # all of it was read, by a zip() or a counted loop that never asked for more
+        # It was cut short, or all read by a zip() or a counted loop that never asked for more.
+        if resumed is None and (cursor.after.done or (cursor.after.batches and self._was_trained_on())):
+            self._finish_epoch()
         # An evaluation's draws are the same each time, so that they cannot depend on a resume.
         shuffle = self._source.start_epoch(self.epoch if self._train else 0)
         if resumed is not None:
@@ -206,15 +212,22 @@ class Loader(Generic[T]):
         if start.batches and (resumed is None or start.shuffle != shuffle):
             start = Position(self.epoch)
         cursor.move_to(start)
-        self._resumed, self._current, self._given = resumed, None, 0
+        self._resumed, self._current, self._given, self._backward_count = resumed, None, 0, None
         return dataclasses.replace(start, epoch=shuffle)
+
+    def _was_trained_on(self) -> bool:
+        """Whether a backward has come since the latest pass gave its first batch."""
+        return self._backward_count is not None and self._backward_count < self._batch_state.backward_count
 
     def _training(self, batches: Iterator[Batch], start: Position, this_pass: object) -> Iterator[Any]:
         batch_state, cursor, epoch, own_epoch = self._batch_state, self._cursor, start.epoch, self.epoch
         body_seed = derive(self._seed, epoch, "body")
         if self._drives:
             batch_state.drive(self, self._steps)
+            batch_state.epoch_length = self._length
         for batch in batches:
+            if not self._given:
+                self._backward_count = batch_state.backward_count
             if self._drives:
                 if self._given and batch_state.driver is not self:
                     raise AccelError(
@@ -222,11 +235,8 @@ class Loader(Generic[T]):
                         "Pass drives=False to set_up_loader for the other."
                     )
                 batch_state.drive(self, self._steps, batch)
-                batch_state.orders[self._seed] = (
-                    epoch,
-                    batch.number - self._topology.data_rank,
-                    self._source.fingerprint,
-                )
+                batch_state.place = epoch, (batch.number - self._topology.data_rank) // self._topology.data_size
+                batch_state.orders[self._seed] = self._source.fingerprint
             else:  # processes may read a side loader at different paces
                 batch_state.orders.setdefault(self._seed + epoch, self._source.fingerprint)
                 batch_state.orders.pop(self._seed + epoch - 1, None)
@@ -236,14 +246,17 @@ class Loader(Generic[T]):
             dealt = batch.number - self._topology.data_rank + self._topology.data_size
             ended = batch.is_last or batch.stream_state is ENDED
             stream = self._source.end_state if ended else batch.stream_state
-            cursor.before, cursor.after = cursor.after, Position(own_epoch, dealt, batch.is_last, stream, ended, epoch)
-            yield batch.data
-            if batch.is_filler and not self._drives and not self._fillers_known:
-                self._fillers_known = True
-                warn(
-                    "A loader with drives=False gave a filler, a repeated batch, and it counted as data. "
-                    "Give that batch's loss a weight of 0 when loader.is_filler."
-                )
+            after = Position(own_epoch, dealt, batch.is_last, stream, ended, epoch, self._source.proof_after(batch))
+            cursor.before, cursor.after = cursor.after, after
+            try:
+                yield batch.data
+            except GeneratorExit:
+                # A loader beside the driver ends with the driver's epoch, so that a resume does not go on with it.
+                if not self._drives and cursor.after is after and batch_state.has_run_out and self._was_trained_on():
+                    self._finish_epoch()
+                raise
+            if batch.is_filler and not self._fillers_known:
+                self._warn_of_filler()
             if cursor.resumes:  # a load inside the loop, to roll back
                 yield from self
                 return
@@ -255,6 +268,17 @@ class Loader(Generic[T]):
             self._finish_epoch()
         if self._drives:
             batch_state.run_out()
+
+    def _warn_of_filler(self) -> None:
+        """Warns where accel has had no chance to give a filler a weight of 0."""
+        if not self._was_trained_on() and self._drives:
+            advice = "Nothing was trained on it: for evaluation, pass train=False to set_up_loader."
+        elif not self._drives:
+            advice = "It has drives=False: give that batch's loss a weight of 0 when loader.is_filler."
+        else:
+            return
+        self._fillers_known = True
+        warn(f"A training loader gave a filler, a repeated batch, and it counted as data. {advice}")
 
     def _finish_epoch(self) -> None:
         if self._drives:  # or draws between epochs would depend on which batch this process had last

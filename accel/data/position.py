@@ -10,6 +10,14 @@ from accel.errors import AccelError, warn
 
 
 @dataclass(frozen=True)
+class Proof:
+    """What lets a resume check that a stream is back in its place, and get there from the start of its pass if not."""
+
+    next_mark: int  # a checksum of the item that comes next
+    state_at_start: Any  # the stream's own state_dict as the pass began, if that is known
+
+
+@dataclass(frozen=True)
 class Position:
     """How far a loader has been read."""
 
@@ -19,6 +27,7 @@ class Position:
     stream: Any = None  # the stream's own state_dict at this point, if it has one
     stream_ended: bool = False  # that state is from after its last item, and so belongs to its next pass
     shuffle: int | None = None  # the epoch that ordered the data, which the script's own set_epoch may have chosen
+    proof: Proof | None = None
 
 
 @dataclass(frozen=True)
@@ -41,9 +50,16 @@ class Cursor:
         self.before = self.after = position
         self.resumes = resumes  # the next loop goes on from here, where it would restart the epoch
 
+    def saved(self, position: Position) -> dict[str, Any]:
+        """One of this loader's positions, as a checkpoint holds it."""
+        fields = dict(vars(position))
+        proof = fields.pop("proof")
+        return {"role": self.role, "shape": vars(self.shape), "position": fields, "proof": proof and vars(proof)}
+
     def fitted(self, saved: dict[str, Any]) -> Position:
         """A saved position, for this loader as it is now."""
-        position, then, now = Position(**saved["position"]), Shape(**saved["shape"]), self.shape
+        then, now = Shape(**saved["shape"]), self.shape
+        position = Position(**saved["position"], proof=Proof(**saved["proof"]) if saved.get("proof") else None)
         if then.length != now.length and then.shards == now.shards:
             raise AccelError(
                 f"The checkpoint's {self.role} loader had a dataset of length {then.length}, and this one has "
@@ -65,7 +81,7 @@ class Cursor:
                 f"The checkpoint stopped after {position.batches} batches of size {then.batch_size}, which is no whole "
                 f"number of batches of size {now.batch_size}. Resume with the old batch size, or one that divides."
             )
-        return dataclasses.replace(position, batches=samples // now.batch_size)
+        return dataclasses.replace(position, batches=samples // now.batch_size, proof=None)
 
 
 class Cursors:
@@ -93,7 +109,7 @@ class Cursors:
     def state_dict(self, positions: dict[Cursor, Position]) -> list[dict[str, Any]]:
         """The training loaders at `positions`. One that was set up since those were taken is before its batch."""
         live = [
-            {"role": cursor.role, "shape": vars(cursor.shape), "position": vars(positions.get(cursor, cursor.before))}
+            cursor.saved(positions.get(cursor, cursor.before))
             for cursor in self._alive.values()
             if cursor.role != "evaluation"
         ]

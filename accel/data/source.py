@@ -15,7 +15,7 @@ from accel import signals
 from accel.comm.communicator import Communicator
 from accel.comm.topology import Topology
 from accel.data.batch_state import Batch
-from accel.data.position import Position, Shape
+from accel.data.position import Position, Proof, Shape
 from accel.patching import MethodPatch, patches
 from accel.randomness import seeded
 from accel.tensors import as_bytes, leaves
@@ -29,6 +29,7 @@ class Item(NamedTuple):
     data: Any
     samples: int
     stream_state: Any = None
+    mark: int | None = None  # a checksum, if it is a stream's first item of a turn
 
 
 class Source(ABC):
@@ -69,6 +70,10 @@ class Source(ABC):
     def restore(self, position: Position) -> None:
         """Puts a stream that has a state of its own at `position`, before the first pass after a load."""
         return
+
+    def proof_after(self, batch: Batch) -> Proof | None:
+        """What a resume after this batch can check its place by, where it needs to."""
+        return None
 
     def open(self, loader: Any, seed: int) -> Iterator[Any]:
         """Starts a pass over `loader`, and so its workers."""
@@ -157,6 +162,11 @@ def rebuild(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     return DataLoader(loader.dataset, **(options | changes))
 
 
+def dealt(item: Item, number: int, ahead: Item | None, *, is_last: bool) -> Batch:
+    """The batch that an item becomes. `ahead` is the first item of the next turn."""
+    return Batch(item.data, item.samples, item.stream_state, number, is_last, next_mark=ahead.mark if ahead else None)
+
+
 def turns(items: Iterator[Item], topology: Topology, first_number: int, *, fill: bool) -> Iterator[Batch]:
     """Deals the items in turn, looking one ahead to know the last turn. Yields this process's."""
     ahead = next(items, None)
@@ -167,7 +177,7 @@ def turns(items: Iterator[Item], topology: Topology, first_number: int, *, fill:
             mine = item if place == topology.data_rank else mine
         ahead = next(items, None)
         if mine is not None:
-            yield Batch(mine.data, mine.samples, item.stream_state, number, is_last=ahead is None)
+            yield dealt(mine._replace(stream_state=item.stream_state), number, ahead, is_last=ahead is None)
         elif fill:
             yield Batch(first.data, 0, None, number, is_last=True, is_filler=True)
         number += topology.data_size

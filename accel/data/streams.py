@@ -2,19 +2,24 @@
 
 import copy
 import itertools
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from accel.data.batch_state import Batch
-from accel.data.position import Position
-from accel.data.source import ENDED, Item, Source, rebuild, turns
+from accel.data.position import Position, Proof
+from accel.data.source import ENDED, Item, Source, dealt, rebuild, turns
+from accel.errors import warn
 from accel.randomness import derive, seeded
-from accel.tensors import map_tensors
+from accel.tensors import as_bytes, leaves, map_tensors
 
 _CALL = "the training loader's next batch"
+_MARKED = 256  # numbers of each array in an item's checksum
 
 
 class StreamSource(Source):
@@ -22,7 +27,8 @@ class StreamSource(Source):
 
     def prepare(self) -> None:
         self._stream = loader = self.loader
-        self._is_in_place = False  # its own state has been loaded
+        self._resumed: Position | None = None  # where the next pass goes on, after a load
+        self._state_at_start: Any = None
         if type(loader) is DataLoader and _is_stream(loader) and loader.batch_size:
             batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
             self._stream = rebuild(loader, collate_fn=_CountingCollate(loader.collate_fn), **batching)
@@ -38,19 +44,44 @@ class StreamSource(Source):
         numbers = itertools.count(start.batches + self.topology.data_rank, self.topology.data_size)
         if self.train:
             return self._in_lockstep(items, numbers)
-        return (Batch(*item, number) for item, number in zip(items, numbers, strict=False))
+        return (dealt(item, number, None, is_last=False) for item, number in zip(items, numbers, strict=False))
 
     def restore(self, position: Position) -> None:
-        keeper = self._state_keeper()
-        if keeper is not None and position.stream is not None:
-            keeper.load_state_dict(copy.deepcopy(position.stream))
-            self._is_in_place = True
+        self._resumed = position
         self.end_state = position.stream if position.stream_ended else None
+        if position.stream_ended:  # its pass may have no more to read, and the next must start from this state
+            self._load_state(position.stream)
+
+    def proof_after(self, batch: Batch) -> Proof | None:
+        return None if batch.next_mark is None else Proof(batch.next_mark, self._state_at_start)
 
     def _read(self, seed: int, seen: int, per_turn: int) -> Iterator[Item]:
-        """Goes on after `seen` items: through the stream's own state if it has one, else by reading past them."""
+        """The items after the first `seen`. A resume takes the first way there that leads to the item it expects."""
+        resumed, self._resumed = self._resumed if seen else None, None
+        proof, own_state = (resumed.proof, resumed.stream) if resumed else (None, None)
+        self._state_at_start = proof.state_at_start if proof else self.end_state
+        # Each is a state to load, and the items that it is past. A stream's state may leave out what it has buffered.
+        ways: list[tuple[Any, int]] = [(None, 0)]
+        if own_state is not None and (keeper := self._state_keeper()) is not None:
+            ways = [(own_state, seen)]
+            if proof is not None:
+                ways += [(_state_of(keeper) if self._state_at_start is None else self._state_at_start, 0), *ways]
+        for state, read in ways:
+            self._load_state(state)
+            items = self._read_on(seed, read, seen, per_turn)
+            first = list(itertools.islice(items, 1))
+            if proof is None or [item.mark for item in first] == [proof.next_mark]:
+                break
+        else:
+            warn(
+                "The stream does not go on with the batch that was next when the checkpoint was saved, so this epoch "
+                "may lose or repeat samples. Give it a fixed seed, and the same data and number of workers."
+            )
+        yield from itertools.chain(first, items)
+
+    def _read_on(self, seed: int, read: int, seen: int, per_turn: int) -> Iterator[Item]:
+        """Opens the stream, whose state is past `read` items, and reads on past `seen`."""
         keeper = self._state_keeper() if self.train else None
-        read, self._is_in_place = seen if self._is_in_place else 0, False
         stream = self.open(self._stream, seed)
         for number in itertools.count(read + 1):
             with seeded(seed + number):
@@ -66,8 +97,14 @@ class StreamSource(Source):
             if not isinstance(self._stream, DataLoader | Sequence):
                 item = map_tensors(Tensor.clone, item)  # it is read one ahead, and may refill the same tensors
             data, samples = item if isinstance(item, _Counted) else (item, self.count_samples(item))
+            place = (number - seen - 1) % per_turn
             # Taken now: by the time of a save, the stream has been read further.
-            yield Item(data, samples, _state_of(keeper) if (number - seen) % per_turn == 0 else None)
+            state = _state_of(keeper) if place == per_turn - 1 else None
+            yield Item(data, samples, state, _mark(data) if self.train and place == 0 else None)
+
+    def _load_state(self, state: Any) -> None:
+        if state is not None and (keeper := self._state_keeper()) is not None:
+            keeper.load_state_dict(copy.deepcopy(state))
 
     def _state_keeper(self) -> Any:
         """The loader or dataset that has the stream's own state. A dataset has none if workers read copies of it."""
@@ -92,12 +129,29 @@ class StreamSource(Source):
             else:
                 if ahead is None and any(have):  # copied before the loop body can change it
                     filler, item = copy.deepcopy(item.data), item._replace(stream_state=ENDED)
-                yield Batch(*item, next(numbers), is_last=not any(have))
+                yield dealt(item, next(numbers), ahead, is_last=not any(have))
             item = ahead
 
 
 def _state_of(keeper: Any) -> Any:
     return None if keeper is None else copy.deepcopy(keeper.state_dict())
+
+
+def _mark(data: Any) -> int:
+    """A checksum of a sample of a batch's values on the host, cheap enough to take at every turn."""
+    checksum = 0
+    for leaf in itertools.islice(leaves(data), _MARKED):
+        if isinstance(leaf, Tensor) and leaf.is_cpu and leaf.layout == torch.strided and not leaf.is_nested:
+            checksum = zlib.crc32(as_bytes(_spread(leaf.detach().reshape(-1))).numpy().data, checksum)
+        elif isinstance(leaf, numpy.ndarray) and leaf.dtype != object:
+            checksum = zlib.crc32(_spread(leaf.reshape(-1)).tobytes(), checksum)
+        elif isinstance(leaf, str | bytes | int | float):
+            checksum = zlib.crc32(ascii(_spread(leaf) if isinstance(leaf, str | bytes) else leaf).encode(), checksum)
+    return checksum
+
+
+def _spread(flat: Any) -> Any:
+    return flat[:: len(flat) // _MARKED | 1]  # an odd step, so that it does not keep to one column
 
 
 def _is_stream(loader: DataLoader[Any]) -> bool:

@@ -1,15 +1,19 @@
 """Puts precision and compilation behind the model's own `forward`."""
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from accel import torch_private
 from accel.data.batch_state import BatchState, Forward
+from accel.errors import AccelError
 from accel.model.blocks import has_forward
 from accel.model.precision import Precision
 from accel.patching import MethodPatch, patches
+from accel.tensors import leaves
 
 
 def patch_forward(model: nn.Module, precision: Precision, batch_state: BatchState, compile: object) -> None:
@@ -28,6 +32,18 @@ def compiled(forward: Any, module: nn.Module, compile: object) -> Any:
     return torch.compile(forward, **(compile if isinstance(compile, dict) else {}))
 
 
+def check_devices(device: torch.device, models: Sequence[nn.Module], inputs: object) -> None:
+    """Raises if the script has moved a model, or a tensor among `inputs`, off the device."""
+    parameters = [each for model in models for each in model.parameters()]
+    for what, tensors in (("model", parameters), ("model's input", leaves(inputs))):
+        for tensor in tensors:
+            if isinstance(tensor, Tensor) and tensor.device.type != device.type:
+                raise AccelError(
+                    f"The {what} is on {tensor.device}, but accel trains on {device}. Remove the script's own "
+                    ".to(...), .cpu() or .cuda(), or use acc.device. For weights on the CPU, use acc.state_dict(model)."
+                )
+
+
 class _ForwardPatch(MethodPatch):
     method = "forward"
 
@@ -39,6 +55,11 @@ class _ForwardPatch(MethodPatch):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.owner.training and torch.is_grad_enabled():
             self._batch_state.forward = Forward.AWAITING_BACKWARD
-        if self._precision.dtype is None:
-            return self._run(*args, **kwargs)
-        return self._precision.run(self._run, args, kwargs)
+        try:
+            if self._precision.dtype is None:
+                return self._run(*args, **kwargs)
+            return self._precision.run(self._run, args, kwargs)
+        except RuntimeError as error:
+            if re.search(r"same device|XLA tensor|should be the same|is on cpu", str(error)):
+                check_devices(self._precision.device, [self.owner], (args, kwargs))
+            raise

@@ -28,7 +28,7 @@ class Precision:
         self.name = name
         self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(name[:4])
         self.casts_weights = name.endswith("-true")
-        self._device_type = device.type
+        self.device, self._device_type = device, device.type
 
     def prepare(self, model: nn.Module) -> None:
         """Casts a model's weights, if this precision does."""

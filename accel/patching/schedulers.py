@@ -1,8 +1,11 @@
-"""Makes `scheduler.step()` advance once per update, however often the script calls it."""
+"""Makes a `scheduler.step()` in the loop's body count once per update, however many micro-batches that has."""
 
 import gc
+import inspect
+import traceback
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch.optim import Optimizer
@@ -14,10 +17,17 @@ from accel.patching.registry import MethodPatch, patches
 
 
 class SchedulerGate:
-    """The schedulers of some optimizers. Each advances only if `updates` has changed since it last did."""
+    """The schedulers of some optimizers, and how far the script has come since their last update.
+
+    Until the first micro-batch after an update has ended, every call of `step` goes through, as in PyTorch: one after
+    the update, one before the next, or several that wind the schedule forward. Later ones are the same lines again.
+    """
 
     def __init__(self, optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> None:
         self.updates = 0
+        self.micro_batches = 0  # that have ended since then, also in windows that were skipped
+        self.is_in_micro_batch = False
+        self.unchecked: list[Any] = []  # schedulers that have just shown that they advance at every update
         self.expects_new_scheduler = True
         self._optimizers = optimizers
         self._given = schedulers  # these are kept alive; those found later are not
@@ -26,11 +36,28 @@ class SchedulerGate:
         for scheduler in schedulers:
             self._patch(scheduler)
 
+    def begin_micro_batch(self) -> None:
+        self.is_in_micro_batch = True
+
+    def end_micro_batch(self) -> None:
+        self.micro_batches, self.is_in_micro_batch = self.micro_batches + 1, False
+
+    def end_window(self, updates: int) -> None:
+        """Lets the schedulers advance again. `updates` counts those applied so far."""
+        self.updates, self.micro_batches, self.is_in_micro_batch = updates, 0, False
+
+    def take_unchecked(self) -> list[Any]:
+        """Empties `unchecked`, and returns those of its schedulers that are not part of another."""
+        unchecked, self.unchecked = self.unchecked, []
+        return [each for each in self._with_own_state() if each in unchecked]
+
     def discover(self) -> None:
-        """Patches the schedulers built since `set_up`. They register nowhere, so the garbage collector finds them."""
-        referrers = gc.get_referrers(*self._optimizers)
-        attributes = [each for each in referrers if type(each) is dict and "optimizer" in each]
-        for referrer in [*referrers, *(gc.get_referrers(*attributes) if attributes else ())]:
+        """Patches the schedulers that `set_up` was not given. They register nowhere, so the collector finds them."""
+        with _visible_to_collector(self._optimizers[0]):
+            referrers = gc.get_referrers(*self._optimizers)
+            attributes = [each for each in referrers if type(each) is dict and "optimizer" in each]
+            referrers += gc.get_referrers(*attributes) if attributes else ()
+        for referrer in referrers:
             if issubclass(type(referrer), LRScheduler) and referrer.optimizer in self._optimizers:
                 self._patch(referrer)
         self.expects_new_scheduler = False
@@ -87,6 +114,24 @@ class SchedulerGate:
         )
 
 
+@contextmanager
+def _visible_to_collector(optimizer: Optimizer) -> Iterator[None]:
+    """Undoes a `gc.freeze()` inside the block, if that came after the optimizer and so may hide its schedulers."""
+    if not gc.get_freeze_count() or id(optimizer) in map(id, gc.get_objects()):
+        yield
+        return
+    gc.unfreeze()
+    try:
+        yield
+    finally:
+        gc.freeze()
+
+
+def _place_in_script() -> list[int]:
+    """The line that each function on the stack has reached, outermost first. Of two places, the lesser runs first."""
+    return [line for _, line in traceback.walk_stack(inspect.currentframe())][::-1]
+
+
 def _step_patch_of(scheduler: object) -> "_StepPatch":
     patch = patches.find(scheduler, _StepPatch)
     if patch is None:
@@ -104,34 +149,54 @@ class _StepPatch(MethodPatch):
         super().__init__(scheduler)
         self.gate = gate
         self._advanced_at = gate.updates
+        self._advanced_after: int | None = None  # the gate's `micro_batches` then
         self._streak = 0  # advances, without arguments, that each came one update after the last
+        self._place: list[int] | None = None  # in the script, of the latest of those
+        self._is_ahead = False  # `load` has made the script's next call for it
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_active:
             return self.original(*args, **kwargs)
         gate = self.gate
-        updates, self._advanced_at = gate.updates - self._advanced_at, gate.updates
-        if updates:
-            self._streak = self._streak + 1 if updates == 1 and not (args or kwargs) else 0
-        if not (updates or torch_private.is_initialising(self.owner)):
-            return None
+        if not torch_private.is_initialising(self.owner):
+            updates, is_made, self._is_ahead = gate.updates - self._advanced_at, self._is_ahead, False
+            if not updates and (is_made or self._is_repeat()):
+                return None
+            self._advanced_at, self._advanced_after = gate.updates, gate.micro_batches
+            if updates:
+                self._streak = self._streak + 1 if updates == 1 and not (args or kwargs) else 0
+                self._place = _place_in_script()
+                if self._streak == 1:
+                    gate.unchecked.append(self.owner)
         expected = gate.expects_new_scheduler
         result = self.original(*args, **kwargs)
         gate.expects_new_scheduler = expected  # this one is not new, even if it looked for its optimizer's mark
         return result
 
-    def state_dict(self) -> dict[str, int]:
-        return {"advanced_at": self._advanced_at, "streak": self._streak}
+    def state_dict(self) -> dict[str, Any]:
+        # A script that has passed its scheduler.step() on the way here has left it out on purpose, as after a warm-up.
+        is_passed = self._place is not None and self._place < _place_in_script()
+        streak = 0 if is_passed and self._advanced_at != self.gate.updates else self._streak
+        later = {"advanced_after": self._advanced_after, "micro_batches": self.gate.micro_batches}
+        return {"advanced_at": self._advanced_at, "streak": streak, **later}
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restores the pace, and steps a per-update scheduler that was saved between the update and its step."""
-        self._advanced_at, self._streak = state["advanced_at"], state["streak"]
+        self._advanced_at, self._streak, self._is_ahead = state["advanced_at"], state["streak"], False
+        self._advanced_after, self.gate.micro_batches = state.get("advanced_after", 0), state.get("micro_batches", 0)
         if self._advanced_at == self.gate.updates - 1 and self._streak >= max(1, min(2, self._advanced_at)):
             warn(
                 "This checkpoint was saved between optimizer_step() and scheduler.step(), so load() makes that step. "
                 "Save after scheduler.step() to leave no doubt."
             )
             self()
+            self._place, self._is_ahead = None, True
+
+    def _is_repeat(self) -> bool:
+        """Whether a call with no update since the last is only the loop's body, running for another micro-batch."""
+        if self._advanced_after is None and self.gate.is_in_micro_batch:
+            return False  # the very first, from a script that calls it before its last micro-batch's optimizer_step
+        return self.gate.micro_batches not in (0, self._advanced_after)
 
 
 class _StateDictPatch(MethodPatch):

@@ -154,7 +154,9 @@ class Runner:
 
     def _train_epoch(self) -> None:
         self.epoch = self.loader.epoch
-        self._batches = self._batches or iter(self.loader)  # a later fit() goes on where this one stops
+        if self._batches is None:  # a later fit() goes on where this one stops
+            self.loader.set_epoch(self.epoch)  # after an error, that epoch starts again
+            self._batches = iter(self.loader)
         for batch in self._batches:
             results = [task.train(self.acc, self.model, batch, self.loader.samples_in_batch) for task in self._tasks]
             self._outputs, self.steps = [outputs for outputs, _ in results], [step for _, step in results]

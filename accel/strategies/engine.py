@@ -15,7 +15,8 @@ from accel.config import Config
 from accel.devices.base import Device
 from accel.errors import OPTIMIZER_STEP
 from accel.strategies.fp32_step import Fp32Step, needs_fp32
-from accel.strategies.gradients import GradientGuard, UnfinishedGradient, cloned_after, elements, scale
+from accel.strategies.gradients import cloned_after, elements, scale
+from accel.strategies.guard import GradientGuard, GuardClasses, PartialGradient, UnfinishedGradient
 from accel.strategies.optimizer_step import OptimizerStep
 from accel.tensors import Scalar
 
@@ -41,6 +42,9 @@ class Engine:
     The life cycle, of which a subclass overrides what its library does differently:
 
         begin_backward, end_backward    around each backward pass
+        abort_backward                  in place of `end_backward`, if the pass raised
+        skip_backward                   in place of a pass that only other processes make
+        drop                            if the gradients so far are thrown away, and the window stays open
         finish_local                    once the window's last pass has run
         reduce                          once the processes have exchanged what `finish_local` returned
         step                            unless the update is skipped
@@ -50,7 +54,7 @@ class Engine:
     whose reduced gradients are not in its parameters' `.grad` overrides the methods for that too.
     """
 
-    unfinished_types: Mapping[type, type] = {Tensor: UnfinishedGradient}  # for the guard, by a gradient's own class
+    guard_classes: Mapping[type, GuardClasses] = {Tensor: GuardClasses(UnfinishedGradient, PartialGradient)}
 
     def __init__(
         self,
@@ -62,7 +66,7 @@ class Engine:
     ) -> None:
         self.config, self.device, self.comm, self.models, self.optimizers = config, device, comm, models, optimizers
         self.parameters: list[Tensor] = []  # those that backward gives gradients to, in the optimizers' order
-        self.guard = GradientGuard(self.unfinished_types)
+        self.guard = GradientGuard(self.guard_classes)
         self._listed: list[Tensor] = []  # the same, with one that two optimizers hold listed twice
         self._unused_before_pass: list[Tensor] = []
         self._optimizer_steps = [self._create_optimizer_step(optimizer) for optimizer in optimizers]
@@ -85,6 +89,17 @@ class Engine:
         """Completes a backward pass that did not raise. A weightless one leaves no gradient where there was none."""
         for parameter in self._unused_before_pass:
             parameter.grad = None
+
+    def abort_backward(self) -> None:
+        """Leaves the library ready for another pass, and no other process waiting for this one. `drop` follows."""
+
+    def skip_backward(self, backward_pass: BackwardPass) -> None:
+        """Does what other processes need of this one for a pass that it does not make."""
+
+    def drop(self) -> None:
+        """Throws the window's gradients away. It sends nothing: other processes may do so later, or not at all."""
+        self.guard.release()
+        self.zero_grad()
 
     def finish_local(self) -> tuple[bytes, Any]:
         """Ends this process's part of the window. Returns each gradient's kind, and any metadata for `reduce`."""

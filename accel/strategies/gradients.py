@@ -1,9 +1,8 @@
-"""Tools that work on parameters' `.grad`: scaling it, keeping a backward pass out of it, and noticing edits of it."""
+"""Tools that work on parameters' `.grad`: scaling it, and keeping a backward pass out of it."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -77,58 +76,3 @@ def cloned_after(parameters: Sequence[Tensor]) -> Iterator[None]:
     for parameter in fresh:
         if parameter.grad is not None:
             parameter.grad = parameter.grad.clone()
-
-
-class UnfinishedGradient(Tensor):
-    """A gradient's class while its window is open. It counts edits through `.data`, which leave no trace otherwise."""
-
-    __torch_function__ = torch_private.NO_TORCH_FUNCTION  # type: ignore[assignment]
-
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-        torch.autograd.graph.increment_version(self)
-
-
-class GradientGuard:
-    """Notices when something other than accel has made or changed a window's gradients."""
-
-    def __init__(self, unfinished_types: Mapping[type, type]) -> None:
-        self._unfinished = unfinished_types
-        self._finished = {unfinished: own for own, unfinished in unfinished_types.items()}
-        self._watched: Sequence[Tensor] = ()
-        self._seen: dict[int, tuple[Tensor, int]] = {}  # by the parameter's id: its gradient, and that one's version
-
-    def watch(self, parameters: Sequence[Tensor]) -> None:
-        """Takes these parameters' gradients, as they are now, to be accel's own."""
-        self._watched, self._seen = parameters, {}
-        for parameter in parameters:
-            gradient: Any = parameter.grad
-            if gradient is not None:
-                self._seen[id(parameter)] = (gradient, torch_private.version(gradient))
-                if unfinished := self._unfinished.get(type(gradient)):
-                    gradient.__class__ = unfinished
-
-    def accept_changes(self) -> None:
-        """Watches the same parameters anew, after accel itself has changed their gradients."""
-        self.watch(self._watched)
-
-    def release(self) -> None:
-        """Stops watching, and makes the gradients ordinary tensors again."""
-        for gradient, _ in self._seen.values():
-            if finished := self._finished.get(type(gradient)):
-                gradient.__class__ = finished
-        self._seen = {}
-
-    def first_change(self, parameters: Sequence[Tensor]) -> tuple[Tensor | None, Tensor | None] | None:
-        """The first gradient that is not as accel left it, as (then, now), or None if all are."""
-        for parameter in parameters:
-            gradient = parameter.grad
-            seen, version = self._seen.get(id(parameter), (None, 0))
-            if gradient is not seen or (gradient is not None and torch_private.version(gradient) != version):
-                return seen, gradient
-        return None

@@ -28,21 +28,13 @@ class OptimizerStep:
         self._device = device
         self._may_fuse = may_fuse and device.type in _KERNELS.get(type(optimizer), ())
         self._is_bare_adam = isinstance(optimizer, Adam) and torch_private.is_own_step(optimizer, step)
-        self._state_seen: object = None
-        self._state_fits = False
 
     def prepare(self) -> bool:
         """Readies the state for `step_scaled`, and returns whether that would now give `step_plainly`'s result."""
         optimizer = self.optimizer
         if not self._may_fuse or torch_private.has_step_hooks(optimizer):  # a hook would see unscaled gradients
-            self._state_seen = None
             return False
-        if optimizer.state is not self._state_seen:  # load_state_dict makes a new one
-            self._state_seen, self._state_fits = optimizer.state, self._adopt_state()
-        fits = self._state_fits and all(map(self._can_fuse, optimizer.param_groups))
-        if not fits:  # a plain step may start a state that counts on the CPU
-            self._state_seen = None
-        return fits
+        return all(map(self._can_fuse, optimizer.param_groups)) and self._adopt_state()
 
     def step_scaled(self, factor: Scalar) -> None:
         """Steps as if the gradients had been multiplied by `factor`."""
@@ -104,12 +96,30 @@ class OptimizerStep:
         return all(map(_is_plain_fp32, stepped))
 
     def _adopt_state(self) -> bool:
-        """Moves the step counts beside their parameters. Returns whether all state is laid out like its parameter."""
+        """Lays the state out as the kernels need it, or returns False if that would change its numbers.
+
+        It looks at every step, since the script may replace the state, or change a parameter's type, shape or layout.
+        """
+        misplaced = []
         for parameter, state in self.optimizer.state.items():
-            if "step" in state:
-                state["step"] = torch.as_tensor(state["step"]).to(parameter.device, torch.float32)
-            if not all(_same_layout(parameter, v) for v in state.values() if isinstance(v, Tensor) and v.ndim):
-                return False
+            for key, value in state.items():
+                if key == "step":
+                    if (
+                        not isinstance(value, Tensor)
+                        or value.is_cpu != parameter.is_cpu
+                        or value.dtype != torch.float32
+                    ):
+                        misplaced.append((parameter, state, key))
+                elif isinstance(value, Tensor):
+                    if value.dtype != parameter.dtype or value.shape != parameter.shape:
+                        return False
+                    if not _same_layout(parameter, value):
+                        misplaced.append((parameter, state, key))
+        for parameter, state, key in misplaced:
+            if key == "step":
+                state[key] = torch.as_tensor(state[key]).to(parameter.device, torch.float32)
+            else:
+                state[key] = torch.empty_like(parameter).copy_(state[key])
         return True
 
 

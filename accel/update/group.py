@@ -1,6 +1,7 @@
 """An update group: the parts that an update works with, and their saved state."""
 
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,16 +11,19 @@ from torch.optim import Optimizer
 
 from accel.backend import Backend
 from accel.data import BatchState
-from accel.errors import RESUME_ADVICE, AccelError, first_few, warn
+from accel.errors import OPTIMIZER_STEP, RESUME_ADVICE, AccelError, first_few, warn
 from accel.model.precision import Precision
 from accel.patching import MethodPatch, patches
 from accel.patching.schedulers import SchedulerGate
-from accel.replicas import Replicas, named_parameters
+from accel.replicas import UPDATES_BETWEEN_CHECKS, Replicas, named_parameters
 from accel.signals import StopRequest
+from accel.tensors import Scalar
 from accel.torch_private import plain_name
 from accel.update import optimizer_state
+from accel.update.optimizer_calls import OptimizerCalls
 from accel.update.overflow import LossScale, OverflowPolicy
 from accel.update.window import Window
+from accel.update.window_end import WindowEnd
 
 
 class UpdateGroup:
@@ -32,6 +36,7 @@ class UpdateGroup:
         precision: Precision,
         batch_state: BatchState,
         stop_request: StopRequest,
+        logger: logging.Logger,
         models: Sequence[nn.Module],
         optimizers: Sequence[Optimizer],
         schedulers: Sequence[Any],
@@ -40,24 +45,57 @@ class UpdateGroup:
         self.config, self.device, self.comm = backend.config, backend.device, backend.comm
         self.batch_state, self.stop_request = batch_state, stop_request
         self.models, self.optimizers = models, optimizers
-        self._strategy = backend.strategy
+        self._strategy, self._logger = backend.strategy, logger
         self.engine = backend.strategy.create_engine(backend.comm, models, optimizers)
         self.engine.refresh_parameters()
         self.schedulers = SchedulerGate(optimizers, schedulers)
+        self.window_end = WindowEnd(batch_state)
         self.replicas = Replicas(backend.comm, backend.device, models, optimizers)
         self.loss_scale = LossScale(backend.config, precision)
         self.overflow = OverflowPolicy(backend.config, self.loss_scale)
         self.optimizer_patches: list[MethodPatch] = []
+        self.optimizer_calls = OptimizerCalls(optimizers)
+        self.frozen_replicas: Replicas | None = None  # of the models that have no optimizer
         self.other_parameters: list[Tensor] = []  # the parameters that are set up, but not in this group's optimizers
 
         self.index = 0  # the updates applied so far
         self.window = Window()
         self.unit_weight: float | None = None  # a typical weight, the same on all processes; None before any backward
+        self.restarts = 0  # of windows that had whole micro-batches, since one last closed
+        self.last_kinds: list[bytes] = []  # of the last update's gradients, by rank
+        self.foreign_optimizer: str | None = None  # the class of one that is not set up, and has stepped in this window
+
+    def is_plain(self) -> bool:
+        """Whether a micro-batch's gradient is the update's, with nothing to add to it or to take out."""
+        return self.comm.topology.data_size == self.batch_state.accumulation_steps == self.loss_scale.value == 1
+
+    def unit_for(self, weight: Scalar) -> float:
+        """The unit of a window whose first loss has this weight. Where it can, that leaves the loss as it is."""
+        assert self.unit_weight is not None
+        return weight if isinstance(weight, float) and weight and self.is_plain() else self.unit_weight
+
+    def is_in_last_micro_batch(self) -> bool:
+        return self.window_end.is_next(self.window.micro_batches)
+
+    def restart_window(self) -> None:
+        """Starts the dropped window again from its first micro-batch."""
+        self.restarts += self.window.micro_batches > 0
+        self.window = self.window.restarted()
 
     def start_new_window(self) -> None:
         """Drops the window and its gradients."""
-        self.window = Window()
+        self.window, self.restarts, self.foreign_optimizer = Window(), 0, None
         self.engine.reset()
+
+    def log_skip(self, reason: str) -> None:
+        if self.comm.rank == 0:
+            self._logger.warning("accel: update %d is skipped: %s", self.index + 1, reason)
+
+    def check_replicas_if_due(self) -> None:
+        """Compares the processes' weights after the first update, after a change of shape, and now and then."""
+        if self.replicas.is_check_due or self.index % UPDATES_BETWEEN_CHECKS == 0:
+            for replicas in filter(None, (self.replicas, self.frozen_replicas)):
+                replicas.reconcile_weights(OPTIMIZER_STEP)
 
     def release(self, optimizers: Sequence[Optimizer]) -> None:
         """Makes these optimizers, and all the group's schedulers, ordinary again."""
@@ -85,6 +123,7 @@ class UpdateGroup:
         return {
             "index": self.index,
             **self.overflow.state_dict(),
+            **self.window_end.state_dict(),
             "unit_weight": self.unit_weight,
             "loss_scale": self.loss_scale.state_dict(),
             "frozen": [name for name, each in self._model_parameters().items() if not each.requires_grad],
@@ -137,7 +176,9 @@ class UpdateGroup:
 
     def load_state_dict(self, state: dict[str, Any], weights: Mapping[Tensor, Tensor], *, same_layout: bool) -> None:
         """Restores a `state_dict`, once the models have their `weights`, which are given by parameter as saved."""
-        self.index = self.schedulers.updates = state["index"]
+        self.index = state["index"]
+        self.schedulers.end_window(self.index)
+        self.window_end.load_state_dict(state)
         self.unit_weight = state["unit_weight"]
         self.overflow.load_state_dict(state)
         self.loss_scale.load_state_dict(state["loss_scale"])

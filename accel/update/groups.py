@@ -1,5 +1,8 @@
 """Everything that has been set up: the models, and the update groups that train them."""
 
+import gc
+import logging
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,28 +17,38 @@ from accel.model.activation_checkpointing import checkpoint_blocks
 from accel.model.batchnorm import patch_batch_norms
 from accel.model.forward import patch_forward
 from accel.model.precision import Precision
-from accel.replicas import broadcast_buffers, named_buffers, named_parameters
+from accel.replicas import Replicas, broadcast_buffers, named_buffers, named_parameters
 from accel.signals import StopRequest
-from accel.update import misuse, step
+from accel.update import misuse, schedule_length, step
 from accel.update.group import UpdateGroup
 from accel.update.optimizer_patches import patch_optimizers, release_from_earlier_accelerators
+from accel.update.strays import ForeignOptimizers, StrayGradients
 from accel.update.window import Phase
+
+# A patched model refers to itself, so once the script lets go of it, only the garbage collector frees its memory.
+_closed_models: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 
 
 class UpdateGroups:
     """Sets models up, and hands each call of the script's to its update group."""
 
     def __init__(
-        self, backend: Backend, precision: Precision, batch_state: BatchState, stop_request: StopRequest
+        self,
+        backend: Backend,
+        precision: Precision,
+        batch_state: BatchState,
+        stop_request: StopRequest,
+        logger: logging.Logger,
     ) -> None:
         self.models: list[nn.Module] = []
         self.groups: list[UpdateGroup] = []
         self._backend, self._precision = backend, precision
-        self._batch_state, self._stop_request = batch_state, stop_request
+        self._batch_state, self._stop_request, self._logger = batch_state, stop_request, logger
         self._ownership = misuse.OwnershipChecks()
-        self._assigned_parameters: dict[
-            UpdateGroup, list[Tensor]
-        ] = {}  # each engine's, as of the latest _assign_owners
+        self._stray_gradients, self._foreign_optimizers = StrayGradients(), ForeignOptimizers(self.groups)
+        self._frozen_replicas: Replicas | None = None
+        # Each engine's, as of its latest pass.
+        self._assigned_parameters: dict[UpdateGroup, list[Tensor]] = {}
 
     def set_up(self, models: Sequence[Any], optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
         """Prepares the models that are new, and makes an update group if there are optimizers."""
@@ -43,6 +56,9 @@ class UpdateGroups:
         misuse.check_set_up(self.groups, models, optimizers, schedulers)
         new = [model for model in dict.fromkeys(models) if model not in self.models]
         misuse.check_block_names(new, backend.config.fsdp_blocks)
+        if _closed_models:
+            _closed_models.clear()
+            gc.collect()
 
         parameters = self._place(new, models, optimizers)
         comm.broadcast_tensors("set_up()", parameters | named_buffers(new, saved_only=False))
@@ -55,17 +71,22 @@ class UpdateGroups:
 
         release_from_earlier_accelerators(optimizers)
         if optimizers:
-            shared = backend, self._precision, self._batch_state, self._stop_request
+            shared = backend, self._precision, self._batch_state, self._stop_request, self._logger
             self.groups.append(UpdateGroup(len(self.groups) + 1, *shared, models, optimizers, schedulers))
             patch_optimizers(self.groups[-1])
         for optimizer, state in zip(optimizers, saved_states, strict=True):
             if state is not None:  # loading moves and casts it to match the parameters
                 optimizer.load_state_dict(state)
         self._assign_owners()
+        if comm.topology.data_size > 1:
+            in_training = {each for group in self._assigned_parameters for each in group.engine.parameters}
+            named = named_parameters(new, optimizers).values()
+            self._stray_gradients.watch(each for each in named if each not in in_training and not comm.is_shard(each))
 
     def find(self, optimizer: object, call: str) -> UpdateGroup:
         """The update group of an optimizer or a list of them. None stands for the only group."""
         if not self.groups:
+            self._backend.comm.check_usable(call)
             raise AccelError(
                 f"{call} was called, but no model has been set up with an optimizer. {misuse.NO_OPTIMIZER}"
             )
@@ -81,22 +102,21 @@ class UpdateGroups:
             raise AccelError(f"{call} got a {type(wanted).__name__} where the optimizer goes. Name other arguments.")
         raise AccelError(f"{call} got an optimizer that has not been set up. {misuse.NO_OPTIMIZER}")
 
-    def backward(self, loss: Tensor, optimizer: object, weight: object, retain_graph: bool) -> None:
-        """Runs `step.backward` on a group, once that has taken in any new parameters and schedulers."""
-        self._backend.comm.check_usable("backward_step()")
-        group = self.find(optimizer, "backward_step()")
+    def backward(self, loss: Tensor, optimizer: object, weight: object, reduction: str, retain_graph: bool) -> None:
+        """Runs `step.backward` on the optimizer's update group."""
+        group = self._find_for_pass(optimizer, "backward_step()")
         self._batch_state.start_backward()
-        group.engine.refresh_parameters()
-        if group.engine.parameters is not self._assigned_parameters.get(group):
-            self._assign_owners()
-        if group.schedulers.expects_new_scheduler:
-            group.schedulers.discover()
-        self._ownership.before_backward(group, self.groups)
-        self._ownership.after_backward(group, step.backward(group, loss, weight, retain_graph))
+        self._ownership.after_backward(group, loss, step.backward(group, loss, weight, reduction, retain_graph))
+
+    def skip_batch(self, optimizer: object) -> None:
+        """Runs `step.skip_batch` on the optimizer's update group."""
+        group = self._find_for_pass(optimizer, "skip_batch()")
+        self._batch_state.note_training()
+        step.skip_batch(group)
 
     def open_window_starts(self) -> list[dict[Cursor, Position]]:
         """For each window that is open, where the loaders were as it opened."""
-        return [group.window.start for group in self.groups if group.window.phase is not Phase.EMPTY]
+        return [each.window.start for each in self.groups if each.window.phase not in (Phase.EMPTY, Phase.DROPPED)]
 
     def master_weights(self) -> dict[Tensor, Tensor]:
         """By parameter, the more exact copies, if any, that the optimizers step in its place."""
@@ -106,12 +126,35 @@ class UpdateGroups:
         """Makes sure that any one process's state stands for all. Every process must call it."""
         broadcast_buffers(self._backend.comm, call, self.models)
         if self._backend.comm.world_size > 1:
-            for group in self.groups:
-                group.replicas.reconcile_weights()
+            for replicas in filter(None, (*(group.replicas for group in self.groups), self._frozen_replicas)):
+                replicas.reconcile_weights(call)
 
     def close(self) -> None:
+        """Makes the optimizers and schedulers ordinary again, and lets go of all that was set up."""
         for group in self.groups:
             group.close()
+        self._stray_gradients.close()
+        self._foreign_optimizers.close()
+        _closed_models.update({id(model): model for model in self.models})
+        for held in (self.models, self.groups, self._assigned_parameters):
+            held.clear()
+        self._ownership, self._frozen_replicas = misuse.OwnershipChecks(), None
+
+    def _find_for_pass(self, optimizer: object, call: str) -> UpdateGroup:
+        """Finds the optimizer's update group, which then takes in any new parameters and schedulers."""
+        self._backend.comm.check_usable(call)
+        group = self.find(optimizer, call)
+        group.engine.refresh_parameters()
+        if group.engine.parameters is not self._assigned_parameters.get(group):
+            self._assigned_parameters[group] = group.engine.parameters
+            self._stray_gradients.release(group.engine.parameters)
+            self._assign_owners()
+        if group.schedulers.expects_new_scheduler:
+            group.schedulers.discover()
+        if group.schedulers.unchecked:
+            schedule_length.check(group.schedulers.take_unchecked(), self._batch_state.epoch_length)
+        self._ownership.before_backward(group, self.groups)
+        return group
 
     def _place(
         self, new: Sequence[nn.Module], models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
@@ -145,8 +188,10 @@ class UpdateGroups:
             each for group in self.groups for each in named_parameters(group.models, group.optimizers).values()
         )
         frozen = [each for each in named_parameters(self.models).values() if each not in in_groups]
+        untrained = [model for model in self.models if in_groups.keys().isdisjoint(model.parameters())]
+        self._frozen_replicas = Replicas(self._backend.comm, self._backend.device, untrained, ()) if untrained else None
         for group in self.groups:
             own = set(group.engine.parameters)
             group.other_parameters = [parameter for parameter in (*in_groups, *frozen) if parameter not in own]
-            self._assigned_parameters[group] = group.engine.parameters
+            group.frozen_replicas, group.replicas.is_check_due = self._frozen_replicas, True
         self._ownership.assign_owners(self.groups, frozen)

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ from torch.optim import Optimizer
 
 from accel.config.values import suggest
 from accel.data.batch_state import UNEQUAL_LOADERS
-from accel.errors import OPTIMIZER_STEP, AccelError, by_rank, differ, first_few, warn
+from accel.errors import OPTIMIZER_STEP, SKIP_ADVICE, AccelError, by_rank, differ, first_few, warn
+from accel.model.batchnorm import has_synced_norms
+from accel.model.forward import check_devices
 from accel.replicas import named_parameters
 from accel.strategies.engine import UNUSED
 from accel.tensors import Scalar
@@ -20,6 +23,10 @@ from accel.update.group import UpdateGroup
 from accel.update.window import Phase, Report
 
 NO_OPTIMIZER = "Call set_up(model, optimizer) before training it."
+_MIXED_REDUCTIONS = (
+    "One update has a loss with reduction='sum' and one with reduction='mean'. Give all its losses the same: "
+    "divide the sum by its count, or multiply the mean by it."
+)
 
 
 # set_up
@@ -65,13 +72,53 @@ def check_block_names(models: Sequence[nn.Module], names: Sequence[str]) -> None
 # The calls of one update group
 
 
+def check_reduction(group: UpdateGroup, reduction: object, weight: object) -> None:
+    if reduction not in ("mean", "sum"):
+        raise AccelError(
+            f"backward_step() got reduction={reduction!r:.60}. Say whether the loss is a 'mean' or a 'sum'."
+        )
+    if reduction == "sum" and weight is not None:
+        raise AccelError(
+            "backward_step() got weight= with reduction='sum', but only a mean has a weight. "
+            "Multiply the loss itself; to leave a batch out, call acc.skip_batch()."
+        )
+    if group.window.reduction not in (None, reduction):
+        raise AccelError(_MIXED_REDUCTIONS)
+
+
 def checked_backward(group: UpdateGroup, loss: object, weight: object) -> tuple[Tensor, Scalar]:
     """Returns the loss as a 0-d tensor of at least fp32, and the weight as a number or else a 0-d device tensor."""
-    if group.window.phase is Phase.FINISHED:
-        raise AccelError("backward_step() came after finish_gradients(). Call optimizer_step() between them.")
-    check_gradients(group, "backward_step()")
+    _check_open(group, "backward_step()")
     weight = _checked_weight(weight)
     return _checked_loss(loss, is_weightless=not isinstance(weight, Tensor) and weight == 0), weight
+
+
+def check_skip(group: UpdateGroup) -> None:
+    _check_open(group, "skip_batch()")
+    if group.comm.topology.data_size > 1 and any(map(has_synced_norms, group.models)):
+        raise AccelError(
+            "skip_batch() cannot work with synced BatchNorm, whose forward and backward need every process. "
+            "Run the forward, on zeros if the batch is bad, and pass weight=0 to backward_step()."
+        )
+
+
+def check_pass(group: UpdateGroup) -> None:
+    """Warns if the backward pass that is about to begin gives an update more or fewer batches than the config says."""
+    window, batches = group.window, group.batch_state
+    if window.phase is Phase.DROPPED:
+        if window.micro_batches and (window.is_on_same_batch(batches) or group.restarts):
+            warn(
+                "optimizer.zero_grad() after backward_step(), or an exception in backward, has dropped the window's "
+                "earlier micro-batches too, so updates are smaller than asked for, or never come. For a gradient that "
+                "is not to be trained on, use torch.autograd.grad; or do not accumulate."
+            )
+    elif window.passes and window.turn != batches.turn and None not in (window.turn, batches.turn):
+        key = "accumulation_steps" if group.config.global_batch_size is None else "global_batch_size"
+        if key == "global_batch_size" or batches.accumulation_steps > 1:
+            warn(
+                "backward_step() ran on two batches with no optimizer_step() between them, so updates are larger than "
+                f"{key} says. Call optimizer_step() after each batch, and do not divide the loss; or remove {key}."
+            )
 
 
 def check_optimizer_step(group: UpdateGroup) -> None:
@@ -79,7 +126,7 @@ def check_optimizer_step(group: UpdateGroup) -> None:
     if window.phase is Phase.FINISHED:
         return
     check_micro_batch(group, OPTIMIZER_STEP)
-    if window.passes == group.batch_state.accumulation_steps > 1:
+    if window.turn is None and window.passes == group.batch_state.accumulation_steps > 1:  # no loader tells
         warn(
             f"backward_step() ran {window.passes} times in one micro-batch, which is accumulation_steps. "
             "If that is the script's own accumulation, call optimizer_step() after each, or leave "
@@ -90,11 +137,12 @@ def check_optimizer_step(group: UpdateGroup) -> None:
 def check_micro_batch(group: UpdateGroup, call: str) -> None:
     """Raises unless a micro-batch is running, whose gradients all came from `backward_step`."""
     group.comm.check_usable(call)
+    group.optimizer_calls.check()
     check_gradients(group, call)
-    if group.window.phase is not Phase.IN_MICRO_BATCH:
+    if group.window.phase not in (Phase.IN_MICRO_BATCH, Phase.DROPPED):
         raise AccelError(
             f"{call} has no gradients to work with: call backward_step(loss) first, once per micro-batch. "
-            "To leave a batch out, pass it weight=0. If one loss trains several optimizers, "
+            "To leave a batch out, call acc.skip_batch(). If one loss trains several optimizers, "
             "give them to one set_up() as a list."
         )
 
@@ -105,15 +153,21 @@ def check_gradients(group: UpdateGroup, call: str) -> None:
     if change is None:
         return
     then, now = change
+    if group.foreign_optimizer is not None:
+        raise AccelError(
+            f"{call} found that {group.foreign_optimizer}, which has not been set up, has stepped on this window's "
+            "gradients. Pass every optimizer to set_up(), a new one too, and name it in backward_step()."
+        )
     if then is None:
         raise AccelError(
             f"{call} found that gradients were made by something other than backward_step(), so they have no weight "
             "or loss scale. Replace loss.backward() with acc.backward_step(loss)."
         )
-    if now is None or not now.any():
+    if now is None or _is_zero(now):
         raise AccelError(
             f"{call} found that the window's gradients were cleared before their update. "
-            "Remove model.zero_grad(): optimizer_step() clears gradients itself."
+            "Remove model.zero_grad(): optimizer_step() clears gradients itself. "
+            "To drop an update, call optimizer.zero_grad()."
         )
     raise AccelError(
         f"{call} found that unfinished gradients were changed; they are still scaled, and not summed over the window "
@@ -128,6 +182,19 @@ def check_reports(group: UpdateGroup, reports: Sequence[Report]) -> None:
         _check_alike(reports)
     if not group.config.find_unused_parameters:
         _check_all_used(group, reports)
+    _check_zeros_kept(group, reports)
+
+
+def _check_open(group: UpdateGroup, call: str) -> None:
+    if group.window.phase is Phase.FINISHED:
+        raise AccelError(f"{call} came after finish_gradients(). Call optimizer_step() between them.")
+    group.optimizer_calls.check()
+    check_gradients(group, call)
+
+
+def _is_zero(gradient: Tensor) -> bool:
+    with warnings.catch_warnings(action="ignore"):  # this read is not the script's
+        return not gradient.any()
 
 
 def _check_alike(reports: Sequence[Report]) -> None:
@@ -135,6 +202,16 @@ def _check_alike(reports: Sequence[Report]) -> None:
         raise AccelError(
             f"The optimizers hold different numbers of parameters ({by_rank(counts)}). "
             "Add parameter groups on every process at the same step."
+        )
+    if differ(sizes := [report.size for report in reports]):
+        raise AccelError(f"The parameters' sizes differ between processes ({by_rank(sizes)}). Resize them on all.")
+    if {"sum", "mean"} <= {report.reduction for report in reports}:
+        raise AccelError(_MIXED_REDUCTIONS)
+    if differ(places := [report.place for report in reports]):
+        shown = by_rank("no batch" if each is None else "turn {1} of epoch {0}".format(*each) for each in places)
+        raise AccelError(
+            f"The processes are at different places in the training loader ({shown}). All must train on every batch, "
+            f"and start the same passes and epochs. {SKIP_ADVICE}"
         )
     orders: dict[object, object] = {}
     for report in reports:
@@ -161,6 +238,20 @@ def _check_all_used(group: UpdateGroup, reports: Sequence[Report]) -> None:
             )
 
 
+def _check_zeros_kept(group: UpdateGroup, reports: Sequence[Report]) -> None:
+    """Warns where PyTorch would step a parameter on the zeros that `zero_grad(set_to_none=False)` leaves."""
+    earlier, group.last_kinds = group.last_kinds, [report.gradient_kinds for report in reports]
+    if not group.optimizer_calls.keeps_zeros or not earlier:
+        return
+    then, now = ([any(kinds) for kinds in zip(*each, strict=True)] for each in (earlier, group.last_kinds))
+    if any(was_used and not is_used for was_used, is_used in zip(then, now, strict=False)):
+        warn(
+            "A parameter has no gradient in this update, so it is not stepped. After zero_grad(set_to_none=False), "
+            "PyTorch would step it on zeros, with momentum and decay. Add 0 * its sum to the loss for that, "
+            "or remove set_to_none=False."
+        )
+
+
 def _checked_weight(weight: object) -> Scalar:
     if isinstance(weight, Tensor) and weight.numel() == 1 and not weight.is_cpu:
         return weight.detach().reshape(()).float()
@@ -184,7 +275,7 @@ def _checked_loss(loss: object, *, is_weightless: bool) -> Tensor:
         if not is_weightless:
             raise AccelError(
                 "backward_step() got a loss with no graph. Compute it outside torch.no_grad(), from parameters that "
-                "require grad, and without .item() or .detach()."
+                "require grad, and without .item(), .detach(), acc.gather() or acc.reduce()."
             )
         loss = loss.float().detach().requires_grad_()
     if loss.element_size() < 4:  # it would overflow as it is scaled
@@ -218,15 +309,24 @@ class OwnershipChecks:
     def before_backward(self, group: UpdateGroup, groups: Sequence[UpdateGroup]) -> None:
         if self._frozen and any(parameter.grad is not None for parameter in self._frozen):
             raise AccelError(f"A model that was set up without an optimizer has gradients. {NO_OPTIMIZER}")
-        if (sharing := self._sharing[group]) and any(other.window.phase is not Phase.EMPTY for other in sharing):
+        if (sharing := self._sharing[group]) and any(
+            other.window.phase not in (Phase.EMPTY, Phase.DROPPED) for other in sharing
+        ):
             raise AccelError(
                 "Two groups share a parameter, and both have a window open, so their gradients would mix. "
                 "Pass both optimizers to one set_up() as a list, or finish each update before the next begins."
             )
-        if group.window.phase is Phase.EMPTY:
+        if group.window.phase in (Phase.EMPTY, Phase.DROPPED):
             self._indices_at_opening[group] = {other: other.index for other in groups}
 
-    def after_backward(self, group: UpdateGroup, others_reached: list[Tensor]) -> None:
+    def after_backward(self, group: UpdateGroup, loss: Tensor, others_reached: list[Tensor]) -> None:
+        if (
+            loss.is_cpu
+            and loss.requires_grad
+            and group.device.torch_device.type != "cpu"
+            and not group.engine.has_gradients()
+        ):
+            check_devices(group.device.torch_device, group.models, ())
         if others_reached:
             self._check_others_reached(group, others_reached)
         for other, index in self._indices_at_opening[group].items() if group.window.micro_batches else ():

@@ -1,5 +1,6 @@
 """Gives an optimizer's `step`, `zero_grad` and `add_param_group` their meaning after `set_up`."""
 
+import inspect
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from accel import torch_private
-from accel.errors import AccelError
+from accel.errors import REMOVE_GRAD_SCALER, AccelError
 from accel.patching import MethodPatch, patches
+from accel.strategies.engine import optimizer_parameters
 from accel.update import misuse, step
 from accel.update.group import UpdateGroup
 from accel.update.window import Phase
@@ -19,6 +21,10 @@ def patch_optimizers(group: UpdateGroup) -> None:
     for optimizer in group.optimizers:
         for kind in (_StepPatch, _ZeroGradPatch, _AddParamGroupPatch):
             group.optimizer_patches.append(patches.install(kind(optimizer, group)))
+
+
+def is_set_up(optimizer: Optimizer) -> bool:
+    return patches.find(optimizer, _StepPatch) is not None
 
 
 def release_from_earlier_accelerators(optimizers: Sequence[Optimizer]) -> None:
@@ -52,16 +58,25 @@ class _StepPatch(_OptimizerPatch):
                 "optimizer.step(closure) cannot work after set_up(), as one update spans micro-batches and processes. "
                 "Run the closure's lines in the loop, with acc.backward_step(loss), and then call optimizer.step()."
             )
-        group = self.group
+        if hasattr(optimizer, "found_inf"):  # which GradScaler sets, for a fused optimizer to unscale by itself
+            del optimizer.found_inf
+            raise AccelError(f"A GradScaler cannot step a fused optimizer after set_up(). {REMOVE_GRAD_SCALER}")
+        group, batches = self.group, self.group.batch_state
         has_had_backward = group.unit_weight is not None
-        if group.window.phase in (Phase.EMPTY, Phase.BETWEEN_MICRO_BATCHES) and has_had_backward:
+        has_ended = group.window.phase in (Phase.EMPTY, Phase.BETWEEN_MICRO_BATCHES) and has_had_backward
+        if has_ended:
             misuse.check_gradients(group, "optimizer.step()")
         else:
             step.end_micro_batch(group)
+        torch_private.mark_as_stepped(optimizer)
+        group.optimizer_calls.note_step(
+            optimizer, (batches.turn, batches.backward_count), ends_micro_batch=not has_ended
+        )
         return None
 
     def imitate_original(self) -> None:
         self.__name__ = self.__qualname__ = "step"
+        self.__signature__ = inspect.signature(type(self.owner).step)
 
     def attributes(self) -> dict[str, Any]:
         return {"step": types.MethodType(self, self.owner)}
@@ -78,15 +93,22 @@ class _StepPatch(_OptimizerPatch):
 
 
 class _ZeroGradPatch(_OptimizerPatch):
-    """`optimizer.zero_grad()` leaves an open window's gradients alone."""
+    """`optimizer.zero_grad()` drops the update inside a micro-batch, and elsewhere leaves an open window alone."""
 
     method = "zero_grad"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         if not self.is_active:
             self.original(*args, **kwargs)
-        elif self.group.window.phase is Phase.EMPTY:
-            self.group.engine.zero_grad()
+            return
+        group, calls = self.group, self.group.optimizer_calls
+        calls.note_zero_grad(self.owner, set_to_none=args[0] if args else kwargs.get("set_to_none", True))
+        if group.window.phase in (Phase.EMPTY, Phase.DROPPED):
+            group.engine.zero_grad()
+        elif group.window.phase in (Phase.IN_MICRO_BATCH, Phase.FINISHED):
+            has_gradients = any(each.grad is not None for each in optimizer_parameters([self.owner]))
+            if calls.vote_to_drop(self.owner, has_gradients=has_gradients or bool(group.engine.master_weights())):
+                step.drop(group)
 
 
 class _AddParamGroupPatch(_OptimizerPatch):

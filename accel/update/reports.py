@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel.errors import OPTIMIZER_STEP
+from accel.errors import OPTIMIZER_STEP, differ
 from accel.tensors import Scalar
 from accel.update import misuse
 from accel.update.group import UpdateGroup
@@ -21,10 +21,14 @@ def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[R
         weight=None if isinstance(window.weight, Tensor) else window.weight,
         weighted_loss=None if isinstance(window.weighted_loss, Tensor) else window.weighted_loss,
         micro_batches=window.micro_batches,
+        reduction=window.reduction,
+        drops=None if window.is_given_up else window.drops,
+        size=replicas.measure(group.engine.parameters) if has_others else 0,
         gradient_kinds=gradient_kinds,
         metadata=metadata,
         learning_rates=replicas.learning_rates() if has_others else (),
         changed_buffers=replicas.changed_buffers() if has_others else [],
+        place=group.batch_state.place,
         orders=group.batch_state.orders,
         wants_to_stop=group.stop_request.received_at is not None,
     )
@@ -36,6 +40,14 @@ def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[R
     if has_others:
         replicas.broadcast_changed_buffers([each.changed_buffers for each in everyone])
     return everyone
+
+
+def find_droppers(everyone: Sequence[Report]) -> list[int]:
+    """The ranks whose dropped gradients cost the update. Those that all have dropped alike, and replaced, do not."""
+    drops = [each.drops for each in everyone]
+    if None not in drops and not differ(drops):
+        return []
+    return [rank for rank, each in enumerate(drops) if each != ()]
 
 
 def reduce_totals(group: UpdateGroup, everyone: Sequence[Report]) -> tuple[Scalar, Scalar, int]:
@@ -62,7 +74,9 @@ def read_and_agree_on_norm(group: UpdateGroup, totals: Totals, norm: Scalar) -> 
         return norm
     # An edit may differ between processes, or hide an overflow from the loss scale.
     is_finite = math.isfinite(norm) and (math.isfinite(earlier_norm) or not group.loss_scale.is_dynamic)
-    return norm if all(group.comm.all_gather_object(OPTIMIZER_STEP, is_finite)) else math.nan
+    return (
+        norm if all(group.comm.all_gather_object(f"{OPTIMIZER_STEP} after finish_gradients()", is_finite)) else math.nan
+    )
 
 
 def _start_sum(group: UpdateGroup, own: Scalar, reported: Sequence[Any]) -> Scalar:

@@ -10,8 +10,8 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
+from accel.errors import first_few
 from accel.patching import patches
-from accel.replicas import UPDATES_BETWEEN_CHECKS
 from accel.strategies.engine import BackwardPass
 from accel.strategies.gradients import discarded, zeroed_unless
 from accel.tensors import Scalar
@@ -20,40 +20,89 @@ from accel.update.group import UpdateGroup
 from accel.update.window import Phase, Step, Totals
 
 
-def backward(group: UpdateGroup, loss: Tensor, weight: object, retain_graph: bool) -> list[Tensor]:
+def backward(group: UpdateGroup, loss: Tensor, weight: object, reduction: str, retain_graph: bool) -> list[Tensor]:
     """Adds one loss's gradients to the window. Returns the parameters outside the group that the loss reached."""
-    window, engine, device, batches = group.window, group.engine, group.device, group.batch_state
+    engine, device, batches = group.engine, group.device, group.batch_state
+    misuse.check_reduction(group, reduction, weight)
+    if reduction == "sum":  # each loss counts as one unit, and so does the divisor
+        weight = group.window.unit or group.unit_weight or 1
     weight = batches.weight_of_loss(weight)  # the script's, or else the batch's size; 0 for a batch that is padding
     loss, weight = misuse.checked_backward(group, loss, weight)
-    backward_pass = BackwardPass(batches.is_last_in_window(window.micro_batches), has_weight=weight > 0)
+    backward_pass, window = _begin_pass(group, weight), group.window
 
     # WEIGHT the loss, in units of a typical weight so that token counts do not overflow fp16, and apply the loss scale.
-    if group.unit_weight is None:
-        group.unit_weight = max(group.comm.all_gather_object("the first backward_step()", float(weight))) or 1.0
-    multiplier = device.scalar(weight * (group.loss_scale.value / group.unit_weight))
+    window.reduction, window.unit = reduction, window.unit or group.unit_for(weight)
+    is_one_unit = not isinstance(weight, Tensor) and weight == window.unit
+    window.are_gradients_exact &= is_one_unit and group.is_plain()
+    multiplier = device.scalar(
+        group.loss_scale.value if is_one_unit else weight * (group.loss_scale.value / window.unit)
+    )
     scaled_loss = loss * multiplier if isinstance(multiplier, Tensor) or multiplier != 1 else loss
 
-    with ExitStack() as scope:
-        # DROP what the loss gives to parameters outside the group, and at a weight of 0 everything, NaNs too.
-        # Backward runs even then, since other processes may wait for its collectives.
-        reached = scope.enter_context(discarded(group.other_parameters)) if group.other_parameters else []
-        if isinstance(weight, Tensor) or weight == 0:  # a weight on the device may be 0 too, and is not read
-            unsharded = [each for each in engine.parameters if not group.comm.is_shard(each)]  # FSDP masks the rest
-            scope.enter_context(zeroed_unless(backward_pass.has_weight, unsharded))
-        # SUM over the micro-batches: autograd adds to .grad.
-        engine.begin_backward(scaled_loss, backward_pass, scope).backward(retain_graph=retain_graph)
-        engine.end_backward(backward_pass)
-    engine.guard.watch(engine.parameters)  # from here on, an edit of .grad is misuse
-    window.add(loss, weight, device, batches)  # several losses of one micro-batch count once, at their mean weight
+    try:
+        with ExitStack() as scope:
+            # DROP what the loss gives to parameters outside the group, and at a weight of 0 everything, NaNs too.
+            # Backward runs even then, since other processes may wait for its collectives.
+            reached = scope.enter_context(discarded(group.other_parameters)) if group.other_parameters else []
+            if isinstance(weight, Tensor) or weight == 0:  # a weight on the device may be 0 too, and is not read
+                unsharded = [each for each in engine.parameters if not group.comm.is_shard(each)]  # FSDP masks the rest
+                scope.enter_context(zeroed_unless(backward_pass.has_weight, unsharded))
+            # SUM over the micro-batches: autograd adds to .grad.
+            engine.begin_backward(scaled_loss, backward_pass, scope).backward(retain_graph=retain_graph)
+            engine.end_backward(backward_pass)
+    except BaseException:  # the script may catch it and go on, and a part of the pass is in .grad
+        engine.abort_backward()
+        drop(group)
+        raise
+    engine.guard.watch(engine.parameters, are_exact=window.are_gradients_exact)  # from here on, an edit is misuse
+    window.add(loss, weight, device)  # several losses of one micro-batch count once, at their mean weight
     return [] if backward_pass.is_weightless else reached
+
+
+def skip_batch(group: UpdateGroup) -> None:
+    """Stands in for a backward pass, and adds nothing."""
+    misuse.check_skip(group)
+    window, batches = group.window, group.batch_state
+    is_same_batch = window.turn == batches.turn  # which it is taken to be, where no loader says
+    if is_same_batch and window.passes:  # one of the batch's losses is in .grad, and cannot be taken out alone
+        drop(group)
+    if not (is_same_batch and group.window.phase is Phase.DROPPED):
+        group.engine.skip_backward(_begin_pass(group, 0.0))
+        group.engine.guard.watch(
+            group.engine.parameters, are_exact=group.window.are_gradients_exact and group.is_plain()
+        )
+
+
+def drop(group: UpdateGroup) -> None:
+    """Throws the update so far away. Another backward pass starts it anew, and with none it is skipped."""
+    if group.window.phase is Phase.FINISHED:
+        group.engine.reset()
+    else:
+        group.engine.drop()
+    group.window = group.window.dropped()
+
+
+def _begin_pass(group: UpdateGroup, weight: Scalar) -> BackwardPass:
+    misuse.check_pass(group)
+    if group.window.phase is Phase.DROPPED and not group.window.is_on_same_batch(group.batch_state):
+        group.restart_window()
+    if group.unit_weight is None:
+        group.unit_weight = max(group.comm.all_gather_object("the first backward_step()", float(weight))) or 1.0
+    group.window.begin_pass(group.batch_state)
+    group.schedulers.begin_micro_batch()
+    return BackwardPass(group.is_in_last_micro_batch(), has_weight=weight > 0)
 
 
 def end_micro_batch(group: UpdateGroup, max_norm: float | None = None) -> Step:
     """Ends the micro-batch, as `optimizer_step` does, and closes the window if it was the last."""
     misuse.check_optimizer_step(group)
-    if group.window.phase is Phase.FINISHED or group.batch_state.is_last_in_window(group.window.micro_batches):
+    window, is_finished = group.window, group.window.phase is Phase.FINISHED
+    is_last = is_finished or group.is_in_last_micro_batch()
+    group.window_end.count_micro_batch(window.micro_batches if is_finished else window.micro_batches + 1)
+    group.schedulers.end_micro_batch()
+    if is_last:
         return _close_window(group, max_norm)
-    group.window.end_micro_batch()
+    window.end_micro_batch()
     group.device.sync()
     return _outcome(group)
 
@@ -64,8 +113,8 @@ def _close_window(group: UpdateGroup, max_norm: float | None) -> Step:
     finally:
         group.start_new_window()  # DROP the gradients: they have been applied, or the update was skipped
     group.device.sync()
-    if step.updated and group.comm.world_size > 1 and group.index % UPDATES_BETWEEN_CHECKS == 0:
-        group.replicas.reconcile_weights()
+    if step.updated and group.comm.world_size > 1:
+        group.check_replicas_if_due()
     return step
 
 
@@ -77,13 +126,16 @@ def _reduce(group: UpdateGroup) -> Totals:
     weight, weighted_loss, micro_batches = reports.reduce_totals(group, everyone)
 
     # NORMALISE: one factor divides by the summed weight, and takes out the unit and the loss scale. It is applied last.
-    assert group.unit_weight is not None
-    if isinstance(weight, Tensor):
-        per_weight: Scalar = torch.where(weight > 0, weight.reciprocal(), 0)
+    unit = group.window.unit or group.unit_weight or 1.0
+    if any(each.reduction == "sum" for each in everyone):
+        per_weight: Scalar = 1 / unit
+    elif isinstance(weight, Tensor):
+        per_weight = torch.where(weight > 0, weight.reciprocal(), 0)
     else:
         per_weight = 1 / weight if weight else 0.0
-    factor = per_weight * (mean_to_sum * group.unit_weight / group.loss_scale.value)
-    return Totals(weight, weighted_loss * group.device.scalar(per_weight), micro_batches, factor)
+    factor = per_weight * (mean_to_sum * unit / group.loss_scale.value)
+    loss = weighted_loss * group.device.scalar(per_weight)
+    return group.window.finish(Totals(weight, loss, micro_batches, factor, reports.find_droppers(everyone)))
 
 
 def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
@@ -93,7 +145,11 @@ def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
     norm = engine.compute_norm() * device.scalar(totals.factor)
     loss, grad_norm = device.as_tensor(totals.loss), device.as_tensor(norm)
 
-    # SKIP an update with no weight, or with an inf or NaN gradient. What is left on the device cannot be judged.
+    # SKIP an update that was dropped, or has no weight, or an inf or NaN gradient. What is on the device is not judged.
+    if totals.dropped_by:
+        group.log_skip(f"its gradients were dropped on rank {first_few([*map(str, totals.dropped_by)])}")
+        group.schedulers.end_window(group.index)  # as in PyTorch, where a step on no gradients still counts
+        return _outcome(group, loss, grad_norm, skipped=True)
     if group.overflow.must_check:  # the update's one wait for the device, which `on_nonfinite: ignore` does without
         norm = reports.read_and_agree_on_norm(group, totals, norm)
     if not isinstance(totals.weight, Tensor):
@@ -104,6 +160,7 @@ def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
     if not isinstance(norm, Tensor):
         group.overflow.record(group.index + 1, is_finite=math.isfinite(norm))  # this moves the loss scale, or raises
         if group.overflow.skipped_in_a_row:
+            group.log_skip(group.overflow.describe())
             return _outcome(group, loss, grad_norm, skipped=True)
 
     # CLIP by norm, within the same factor, and then by value.
@@ -119,7 +176,8 @@ def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
     # STEP on the gradients times the factor, which a fused kernel applies as it reads them.
     with patches.suspended(group.optimizers, "step", "zero_grad"):
         engine.step(device.scalar(factor))
-    group.index = group.schedulers.updates = group.index + 1  # so the next scheduler.step() advances
+    group.index += 1
+    group.schedulers.end_window(group.index)  # so the next scheduler.step() advances
     return _outcome(group, loss, grad_norm)
 
 
@@ -128,9 +186,9 @@ def finish_gradients(group: UpdateGroup) -> bool:
     window, engine = group.window, group.engine
     if window.phase is not Phase.FINISHED:
         misuse.check_micro_batch(group, "finish_gradients()")
-        if not group.batch_state.is_last_in_window(window.micro_batches):
+        if not group.is_in_last_micro_batch():
             return False
-    totals = window.totals or window.finish(_reduce(group))
+    totals = window.totals or _reduce(group)
     if totals.norm_before_edits is None:
         engine.scale(group.device.scalar(totals.factor))
         totals.factor = 1.0
@@ -143,6 +201,7 @@ def flush(group: UpdateGroup) -> Step:
     """Closes the window, however few micro-batches it has."""
     if group.window.phase is not Phase.FINISHED:
         misuse.check_gradients(group, "flush()")
+    group.window_end.note_flush()
     return _outcome(group) if group.window.phase is Phase.EMPTY else _close_window(group, None)
 
 

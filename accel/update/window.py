@@ -19,9 +19,9 @@ class Step:
 
     Attributes:
         updated: Whether the weights changed.
-        skipped: Whether the window closed with no update, for having no weight or an inf or NaN gradient.
+        skipped: Whether the window closed with no update: it was dropped, or had no weight, or an inf or NaN gradient.
         index: The number of updates applied so far.
-        loss: The weighted mean over the window and all processes, or None while the window is open.
+        loss: The weighted mean, or the sum, over the window and all processes, or None while the window is open.
         grad_norm: The gradient's norm before clipping, or None while the window is open.
         loss_scale: The loss scale for the next window.
     """
@@ -46,7 +46,8 @@ class Phase(Enum):
     EMPTY = auto()
     IN_MICRO_BATCH = auto()  # after a backward_step, and before its optimizer_step
     BETWEEN_MICRO_BATCHES = auto()
-    FINISHED = auto()  # finish_gradients has made the gradients final, and the script may edit them
+    FINISHED = auto()  # the gradients are reduced; after finish_gradients, the script may edit them
+    DROPPED = auto()  # in a micro-batch, in which zero_grad or an exception has thrown the gradients so far away
 
 
 class Report(NamedTuple):
@@ -55,11 +56,15 @@ class Report(NamedTuple):
     weight: float | None  # None when it is on the device
     weighted_loss: float | None  # None when it is on the device
     micro_batches: int
+    reduction: str | None  # None if it has had no loss
+    drops: tuple[int, ...] | None  # None if the update is given up
+    size: int  # of all its parameters
     gradient_kinds: bytes  # from `Engine.finish_local`
     metadata: Any  # from `Engine.finish_local`
     learning_rates: tuple[float, ...]
     changed_buffers: list[str]
-    orders: dict[object, object]  # each training loader's place and shuffle, which must be alike on all
+    place: tuple[int, int] | None  # the driving loader's epoch and turn
+    orders: dict[object, object]  # each training loader's shuffle, which must be alike on all
     wants_to_stop: bool
 
 
@@ -68,9 +73,10 @@ class Totals:
     """A window over all processes. Its reduced gradients are final once they are multiplied by `factor`."""
 
     weight: Scalar
-    loss: Scalar  # the weighted mean
+    loss: Scalar  # the weighted mean, or the sum
     micro_batches: int
     factor: Scalar
+    dropped_by: list[int]  # the ranks that have dropped gradients which others kept, or given the update up
     norm_before_edits: Scalar | None = None  # if the script has had the gradients
 
 
@@ -81,32 +87,62 @@ class Window:
     phase: Phase = Phase.EMPTY
     start: dict[Cursor, Position] = field(default_factory=dict)  # where the loaders were as it opened
     micro_batches: int = 0  # those that have ended
+    turn: int | None = None  # the driving loader's, at the latest pass
+    reduction: str | None = None  # of its losses
+    unit: float | None = None  # the weight of a loss that goes into backward as it is
+    are_gradients_exact: bool = True  # whether `.grad` holds what it would in one plain process
     weight: Scalar = 0.0
     weighted_loss: Scalar = 0.0
     passes: int = 0  # of backward, in the micro-batch that is running
     weight_of_passes: Scalar = 0.0
     totals: Totals | None = None  # once it is FINISHED
 
-    def add(self, loss: Tensor, weight: Scalar, device: Device, batch_state: BatchState) -> None:
-        """Counts one backward pass. At a weight of 0 its loss counts for nothing, even if it is NaN."""
+    # The processes must have dropped the same passes, or the update is given up.
+    passes_begun: int = 0  # also those that were skipped, raised or dropped
+    drops: tuple[int, ...] = ()  # `passes_begun` at each drop
+    is_given_up: bool = False  # a micro-batch has ended with its gradients dropped
+
+    def begin_pass(self, batch_state: BatchState) -> None:
+        """Notes that a backward pass, or a skip in its place, begins."""
         if self.phase is Phase.EMPTY:
             self.start = batch_state.cursors.positions(after=False)
+        self.phase, self.turn, self.passes_begun = Phase.IN_MICRO_BATCH, batch_state.turn, self.passes_begun + 1
+
+    def add(self, loss: Tensor, weight: Scalar, device: Device) -> None:
+        """Counts one backward pass. At a weight of 0 its loss counts for nothing, even if it is NaN."""
         if isinstance(weight, Tensor):
             weighted_loss: Scalar = torch.where(weight > 0, device.scalar(loss.detach()) * device.scalar(weight), 0)
         else:
             weighted_loss = device.scalar(loss.detach()) * device.scalar(weight) if weight else 0.0
-        self.phase, self.passes = Phase.IN_MICRO_BATCH, self.passes + 1
+        self.passes += 1
         self.weight_of_passes = self.weight_of_passes + weight
         self.weighted_loss = self.weighted_loss + weighted_loss
 
     def end_micro_batch(self) -> None:
         """Counts the running micro-batch once, with its passes' mean weight, so that their losses add up."""
-        if self.phase is Phase.IN_MICRO_BATCH:
-            self.weight = self.weight + self.weight_of_passes / self.passes
+        if self.phase in (Phase.IN_MICRO_BATCH, Phase.DROPPED):
+            self.is_given_up |= self.phase is Phase.DROPPED
+            self.weight = self.weight + self.weight_of_passes / (self.passes or 1)
             self.phase, self.micro_batches = Phase.BETWEEN_MICRO_BATCHES, self.micro_batches + 1
             self.passes, self.weight_of_passes = 0, 0.0
 
     def finish(self, totals: Totals) -> Totals:
-        """Notes that the gradients have been reduced before the window closes, and returns `totals`."""
+        """Notes that the gradients have been reduced, and returns `totals`."""
         self.phase, self.totals = Phase.FINISHED, totals
         return totals
+
+    def dropped(self) -> "Window":
+        """This window with nothing in it, at the same micro-batch."""
+        if self.phase is Phase.FINISHED:  # the processes have just agreed, and start to count anew
+            return Window(Phase.DROPPED, self.start, self.micro_batches - 1, self.turn)
+        window = Window(Phase.DROPPED, self.start, self.micro_batches, self.turn, is_given_up=self.is_given_up)
+        window.passes_begun, window.drops = self.passes_begun, (*self.drops, self.passes_begun)
+        return window
+
+    def restarted(self) -> "Window":
+        """An empty window in place of this dropped one, for a script that has gone on to another batch."""
+        return Window(passes_begun=self.passes_begun, drops=self.drops)
+
+    def is_on_same_batch(self, batch_state: BatchState) -> bool:
+        """Whether the current batch is known to be that of the latest pass, which takes a driving loader."""
+        return self.turn is not None and self.turn == batch_state.turn

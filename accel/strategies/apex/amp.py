@@ -84,9 +84,10 @@ class Amp(Precision):
                 self.optimizer_steps[optimizer] = create_optimizer_step(optimizer, self._config, self._device)
 
     def stop(self) -> None:
-        """Undoes what O1 has done to torch's functions, for the whole process."""
+        """Undoes what O1 has done to torch's functions, for the whole process, and lets go of the models."""
         if self._o1_handle is not None:
             self._o1_handle._deactivate()
+        self._models, self._optimizers, self.optimizer_steps = [], [], {}
 
     def autocast(self) -> AbstractContextManager[Any]:
         self.start()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
@@ -23,7 +24,15 @@ from accel.strategies.gradients import scale
 class _Metadata(NamedTuple):
     last_passes: int  # backward passes in the window's last micro-batch
     is_outdated: bool  # one of them came after DDP's reduction
+    is_aborted: bool  # the pass with the reduction raised, so DDP must be built anew
     cannot_overlap: bool  # as when reentrant checkpoints give a parameter two gradients in one pass
+
+
+class _Hooked(NamedTuple):
+    parameter: Tensor
+    node: Any  # of autograd, which adds to its gradient
+    address: int
+    shape: torch.Size
 
 
 class DDPEngine(Engine):
@@ -41,12 +50,14 @@ class DDPEngine(Engine):
         models: Sequence[nn.Module],
         optimizers: Sequence[Optimizer],
         process_group: GradientProcessGroup,
+        direct_comm: Communicator,
     ) -> None:
         super().__init__(config, device, comm, models, optimizers)
-        self.reducer = Reducer(models, process_group, config.gradient_compression, comm.transport, self.guard)
+        self.reducer = Reducer(models, process_group, config.gradient_compression, direct_comm, self.guard)
         # The plan. Parameters are keyed by id, here and below.
         self._to_wrap: dict[int, Tensor] = {}
         self._planned_pass = 0  # of the last micro-batch, counted from 1; 0 for no plan
+        self._keeps_ddp = True  # building it anew takes all processes, so they decide that together
         # On one NCCL communicator, BatchNorm's collectives and DDP's could start in different orders.
         self._cannot_overlap = device.torch_device.type == "cuda" and any(map(has_synced_norms, models))
         # What this window has shown.
@@ -54,18 +65,13 @@ class DDPEngine(Engine):
         self._last_passes = 0
         # What the running pass has shown: each parameter that it came to, and whether it brought a gradient.
         self._arrivals: list[tuple[int, bool]] = []
-        self._hooked: dict[int, tuple[Tensor, Any, int]] = {}  # the parameter, its autograd node and its address
+        self._hooked: dict[int, _Hooked] = {}
 
     def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
         loss = super().begin_backward(loss, backward_pass, scope)
         self._hook_parameters()
-        self._last_passes += backward_pass.is_in_last_micro_batch
-        if self.reducer.has_started():
-            self.reducer.reduction = Reduction.OUTDATED
-        elif self._planned_pass and backward_pass.is_in_last_micro_batch:
-            self.reducer.reduction = Reduction.DUE
-            if self._last_passes == self._planned_pass:
-                self.reducer.begin("backward_step()", scope)
+        if self._count_pass(backward_pass):
+            self.reducer.begin("backward_step()", scope)
         self._arrivals.clear()
         return loss
 
@@ -79,14 +85,23 @@ class DDPEngine(Engine):
         if not backward_pass.is_weightless:
             self._used.update(key for key, has_gradient in arrivals if has_gradient)
 
+    def abort_backward(self) -> None:
+        if self.reducer.reduction is Reduction.RUNNING:
+            self.reducer.abort(dict(self._arrivals))
+
+    def skip_backward(self, backward_pass: BackwardPass) -> None:
+        if self._count_pass(backward_pass):
+            self.reducer.run_alone("backward_step()")
+
     def finish_local(self) -> tuple[bytes, _Metadata]:
         kinds = zip(self.parameters, super().finish_local()[0], strict=True)
         gradient_kinds = bytes(kind if id(parameter) in self._used else UNUSED for parameter, kind in kinds)
+        self._keeps_ddp = False  # until all have said that theirs is sound
         if self._planned_pass and not self.reducer.has_started():
             self.reducer.run_alone(OPTIMIZER_STEP)
-        return gradient_kinds, _Metadata(
-            self._last_passes, self.reducer.reduction is Reduction.OUTDATED, self._cannot_overlap
-        )
+        is_outdated = self.reducer.reduction is Reduction.OUTDATED
+        is_aborted = is_outdated and not self.reducer.wrapped
+        return gradient_kinds, _Metadata(self._last_passes, is_outdated, is_aborted, self._cannot_overlap)
 
     def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[_Metadata]) -> float:
         merged = self._merge_kinds(kinds_by_rank)
@@ -107,6 +122,10 @@ class DDPEngine(Engine):
 
     def reset(self) -> None:
         super().reset()
+        self._last_passes, self.reducer.reduction = 0, Reduction.NOT_DUE
+        if not self._keeps_ddp:
+            self.reducer.close()
+        self._keeps_ddp = True
         if self._planned_pass and self._to_wrap.keys() != self.reducer.wrapped.keys():
             self.reducer.wrap(self._to_wrap)  # only now, when the memory of the gradients is free
 
@@ -115,8 +134,7 @@ class DDPEngine(Engine):
 
     def zero_grad(self) -> None:
         super().zero_grad()
-        # Also what a backward pass that raised has left.
-        self._used, self._last_passes, self.reducer.reduction = set(), 0, Reduction.NOT_DUE
+        self._used = set()
 
     def state_dict(self) -> dict[str, Any]:
         wrapped = [place for place, parameter in enumerate(self.parameters) if id(parameter) in self._to_wrap]
@@ -127,10 +145,21 @@ class DDPEngine(Engine):
         self._cannot_overlap = self._cannot_overlap or cannot_overlap
         self._planned_pass = 0 if self._cannot_overlap else planned_pass
         self._to_wrap = {id(self.parameters[place]): self.parameters[place] for place in wrapped}
+        self._keeps_ddp = False
         self.reset()
 
     def close(self) -> None:
         self.reducer.close()
+
+    def _count_pass(self, backward_pass: BackwardPass) -> bool:
+        """Returns whether this is the pass that the plan gives the reduction to."""
+        self._last_passes += backward_pass.is_in_last_micro_batch
+        if self.reducer.has_started():
+            self.reducer.reduction = Reduction.OUTDATED
+        elif self._planned_pass and backward_pass.is_in_last_micro_batch:
+            self.reducer.reduction = Reduction.DUE
+            return self._last_passes == self._planned_pass
+        return False
 
     def _plan(self, merged: Sequence[tuple[Tensor, int]], metadata: Sequence[_Metadata]) -> None:
         self._to_wrap = {
@@ -138,6 +167,7 @@ class DDPEngine(Engine):
             for parameter, kind in merged
             if (kind == DENSE or id(parameter) in self._to_wrap) and isinstance(parameter, nn.Parameter)
         }
+        self._keeps_ddp = not any(each.is_aborted for each in metadata)
         passes = [each.last_passes for each in metadata]
         if differ(passes) or any(each.cannot_overlap for each in metadata) or not self._to_wrap:
             self._planned_pass = 0
@@ -147,9 +177,14 @@ class DDPEngine(Engine):
     def _hook_parameters(self) -> None:
         """Hooks the same autograd nodes as DDP does, to know which parameters it has heard from."""
         for parameter in self.parameters:
-            _, known, address = self._hooked.get(id(parameter), (None, None, None))
+            _, known, address, shape = self._hooked.get(id(parameter), (None, None, None, parameter.shape))
             if address == parameter.data_ptr() or not parameter.requires_grad:
                 continue
+            if parameter.shape != shape:
+                raise AccelError(
+                    f"A parameter of shape {tuple(shape)} was resized during training, which DDP cannot follow. "
+                    "Resize it before set_up(), or start a new accelerator for the resized model."
+                )
             node = get_gradient_edge(parameter).node
             if known is not None and node is not known:  # a move or cast makes a new one, which DDP is deaf to
                 if self._planned_pass:
@@ -160,7 +195,7 @@ class DDPEngine(Engine):
                 self._cannot_overlap = True
             if node is not known:
                 node.register_hook(functools.partial(_note_arrival, self._arrivals, id(parameter)))
-            self._hooked[id(parameter)] = (parameter, node, parameter.data_ptr())
+            self._hooked[id(parameter)] = _Hooked(parameter, node, parameter.data_ptr(), parameter.shape)
 
 
 def _note_arrival(arrivals: list[tuple[int, bool]], key: int, _: object, gradients: Sequence[Tensor | None]) -> None:

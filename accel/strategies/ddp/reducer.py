@@ -5,7 +5,7 @@ cannot matter how the loss was made: through another method, from several forwar
 """
 
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from enum import Enum, auto
 from typing import Any
 
@@ -14,10 +14,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from accel.comm.communicator import Communicator
 from accel.comm.process_group import GradientProcessGroup
-from accel.comm.transport import Transport
 from accel.strategies.container import ParameterContainer, force_requires_grad
-from accel.strategies.gradients import GradientGuard, discarded
+from accel.strategies.gradients import discarded
+from accel.strategies.guard import GradientGuard
 
 
 class Reduction(Enum):
@@ -31,20 +32,20 @@ class Reduction(Enum):
 
 
 class Reducer:
-    """torch's DDP over the parameters in `wrapped`, which are keyed by id."""
+    """torch's DDP over the parameters in `wrapped`, which are keyed by id. Its `comm` must set off no `catch_up`."""
 
     def __init__(
         self,
         models: Sequence[nn.Module],
         process_group: GradientProcessGroup,
         compression: str | None,
-        transport: Transport,
+        comm: Communicator,
         guard: GradientGuard,
     ) -> None:
         self.reduction = Reduction.NOT_DUE
         self.wrapped: dict[int, Tensor] = {}
         self._models, self._process_group, self._compression = models, process_group, compression
-        self._transport, self._guard = transport, guard
+        self._comm, self._guard = comm, guard
         self._ddp: DistributedDataParallel | None = None
         self._has_buckets = False
 
@@ -70,8 +71,12 @@ class Reducer:
     def begin(self, call: str, scope: ExitStack) -> None:
         """Arms DDP, so that the next backward pass averages its gradients as they come. `end` must follow."""
         assert self._ddp is not None
+        self.reduction = Reduction.NOT_DUE  # as it stays, if the others turn out to be in another call
+        if next(iter(self.wrapped.values())).is_cpu:
+            # gloo blocks the host, which then could not hear of a process that has gone astray. NCCL does not.
+            self._comm.barrier("backward_step()")
         self.reduction = Reduction.RUNNING
-        scope.enter_context(self._transport.watch(call))
+        scope.enter_context(self._comm.transport.watch(call))
         scope.enter_context(torch.inference_mode(False))
         scope.enter_context(torch.enable_grad())
         if self._has_buckets:
@@ -83,6 +88,16 @@ class Reducer:
         """Completes the reduction with zeros for the parameters whose ids the backward pass has not `reached`."""
         _backward_zeros([parameter for key, parameter in self.wrapped.items() if key not in reached])
         self.reduction = Reduction.DONE
+
+    def abort(self, reached: Collection[int]) -> None:
+        """After a backward pass raised, sends what the others wait for, and takes DDP apart, as it may be stuck."""
+        try:
+            # If the reduction itself has failed, the first error is the one to show.
+            with suppress(RuntimeError):
+                self.end(reached)
+        finally:
+            self.close()
+            self.reduction = Reduction.OUTDATED
 
     def run_alone(self, call: str) -> None:
         """Makes the window's reduction with no backward pass, on the gradients so far."""
@@ -100,7 +115,7 @@ class Reducer:
         """Takes DDP apart: as garbage it would keep its process group, and hang a forked worker that collected it."""
         if self._ddp is not None:
             vars(self._ddp).clear()
-        self._ddp = None
+        self._ddp, self.wrapped = None, {}
 
     def _arm_for_the_first_time(self, ddp: DistributedDataParallel) -> None:
         """Arms DDP after an empty pass, last layer first.

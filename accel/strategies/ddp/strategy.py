@@ -30,7 +30,8 @@ class DDPStrategy(Strategy):
     def create_engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
         if comm.topology.data_size == 1:
             return Engine(self.config, self.device, comm, models, optimizers)
-        engine = DDPEngine(self.config, self.device, comm, models, optimizers, self._process_group)
+        direct = Communicator(self.transport.inner, self.topology, self.device.torch_device, self.config.timeout, ())
+        engine = DDPEngine(self.config, self.device, comm, models, optimizers, self._process_group, direct)
         self.transport.reducers.append(weakref.ref(engine.reducer))
         return engine
 

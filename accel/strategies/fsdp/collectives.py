@@ -20,20 +20,22 @@ from torch import Tensor
 from accel.comm.communicator import Communicator
 from accel.comm.transport import Transport, TransportWrapper
 from accel.config import Config
-from accel.errors import AccelError, differ
-from accel.strategies.fsdp.shards import local
+from accel.errors import AccelError, differ, skip_advice
+from accel.strategies.fsdp.gradients import StrayDTensor
+from accel.strategies.fsdp.shards import as_shard, local
 from accel.strategies.fsdp.unit import Unit
 
 # Renamed in torch 2.13.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-_REQUEST, _MESSAGE, _CLOSING = b"r", b"m", b"f"
+_REQUEST, _OFFER, _MESSAGE, _CLOSING = b"r", b"o", b"m", b"f"
 FORWARD, BACKWARD = "a sharded model's forward", "backward_step()"
 
 
 class _Request(NamedTuple):
     unit: int
     gradients: tuple[int, ...] | None  # those of its parameters to reduce, or None to gather its weights
+    drops: int = 0  # as in `TrainingPass`
 
 
 class _Own(NamedTuple):
@@ -50,6 +52,7 @@ class TrainingPass(NamedTuple):
 
     parameters: Collection[Tensor]  # the rest get no gradient from it
     has_weight: bool | Tensor
+    drops: int  # how often its window has been dropped, which one process may do while another is still in backward
 
 
 class CollectiveScheduler(TransportWrapper):
@@ -59,8 +62,8 @@ class CollectiveScheduler(TransportWrapper):
         super().__init__(inner)
         self.units: list[Unit] = []
         self.training: TrainingPass | None = None
-        self.used: set[Tensor] = set()  # the shards that any process has had a gradient for
-        self.pending_grads: dict[Tensor, Tensor] = {}  # by shard, what it got from passes that did not reach it here
+        # By shard, and then by `drops`: what it got from passes that did not reach it here, or None if all did.
+        self.pending_grads: dict[Tensor, dict[int, Tensor | None]] = {}
         self._process_group, self._timeout = process_group, timeout
         self._shard_size = process_group.size()
         self.is_in_lockstep = False  # all processes are taken to run the same layers, and announce nothing
@@ -81,7 +84,9 @@ class CollectiveScheduler(TransportWrapper):
         messages = self._wait(call, _MESSAGE + self._unannounced.to_bytes(4) + message, timeout)
         self._unannounced = 0
         if gone := [str(rank) for rank, each in enumerate(messages) if each == _CLOSING]:
-            raise AccelError(f"Rank {', '.join(gone)} did not make this call, {call}, but closed its accelerator.")
+            raise AccelError(
+                f"Rank {', '.join(gone)} did not make this call, {call}, but closed its accelerator.{skip_advice(call)}"
+            )
         if differ([each[1:5] for each in messages]):
             raise AccelError(
                 f"{call} found that the processes have run different layers, so their weights got mixed. "
@@ -93,10 +98,20 @@ class CollectiveScheduler(TransportWrapper):
         """Helps the others until they close too: rank 0 may still be running the model, to print a sample say."""
         self._wait("close()", _CLOSING, self._timeout)
 
+    def agree_on_lockstep(self, call: str) -> bool:
+        """Returns whether all processes are starting the same pass. One that skips its batch is not."""
+        messages = self.inner.all_gather_bytes(
+            call, _OFFER + self._unannounced.to_bytes(4) + call.encode(), self._timeout
+        )
+        self._serve(call, _requests(messages), None)
+        return not differ(messages)
+
     def _wait(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        while requests := _requests(messages := self.inner.all_gather_bytes(call, message, timeout)):
-            self._serve(call, requests, None)
-        return messages
+        while True:
+            messages = self.inner.all_gather_bytes(call, message, timeout)
+            if not any(each[:1] in (_REQUEST, _OFFER) for each in messages):
+                return messages
+            self._serve(call, _requests(messages), None)
 
     def _gather(self, unit: Unit, output: Tensor, input: Tensor) -> None:
         self._ask(FORWARD if self.training is None else BACKWARD, _Own(_Request(unit.number, None), output, input))
@@ -106,15 +121,14 @@ class CollectiveScheduler(TransportWrapper):
         unit.reached.clear()
         if self.training is None:  # the script's own backward, as for a saliency map: it must not reach an update
             output.fill_(math.nan)
-            # fully_shard adds that to an open window's gradients without counting the write, which the guard goes by.
-            gradients = (unit.shards[index].grad for index in reached)
-            torch.autograd.graph.increment_version([gradient for gradient in gradients if gradient is not None])
+            for index in reached:
+                _mark_as_stray(unit.shards[index])
             return
-        parameters, has_weight = self.training
+        parameters, has_weight, drops = self.training
         if isinstance(has_weight, Tensor):
             input.masked_fill_(~has_weight, 0)
         wanted = tuple(index for index in reached if unit.shards[index] in parameters)
-        request = _Request(unit.number, () if has_weight is False and not self.is_in_lockstep else wanted)
+        request = _Request(unit.number, () if has_weight is False and not self.is_in_lockstep else wanted, drops)
         self._ask(BACKWARD, _Own(request, output.zero_(), input, () if has_weight is False else reached))
 
     def _ask(self, call: str, own: _Own) -> None:
@@ -127,17 +141,18 @@ class CollectiveScheduler(TransportWrapper):
 
     @torch.no_grad()
     def _serve(self, call: str, requests: Sequence[_Request], own: _Own | None) -> None:
-        reductions: dict[int, set[int]] = {}
+        reductions: dict[tuple[int, int], set[int]] = {}
         for request in requests:
             if request.gradients:
-                reductions.setdefault(request.unit, set()).update(request.gradients)
+                reductions.setdefault((request.unit, request.drops), set()).update(request.gradients)
         with self.watch(call):
             for number in sorted({request.unit for request in requests if request.gradients is None}):
-                is_own = own is not None and own.request == (number, None)
+                is_own = own is not None and own.request == _Request(number, None)
                 buffers = (own.output, own.input) if own and is_own else self._spare_buffers(self.units[number])
                 _all_gather(*buffers, group=self._process_group)
-            for number, indices in sorted(reductions.items()):
-                self._sum(self.units[number], sorted(indices), own if own and own.request.unit == number else None)
+            for (number, drops), indices in sorted(reductions.items()):
+                is_own = own is not None and (own.request.unit, own.request.drops) == (number, drops)
+                self._sum(self.units[number], sorted(indices), drops, own if is_own else None)
 
     def _spare_buffers(self, unit: Unit) -> tuple[Tensor, Tensor]:
         """The output and input for a gather that only other processes need."""
@@ -146,8 +161,9 @@ class CollectiveScheduler(TransportWrapper):
         input = torch.cat(padded).to(unit.gathered_as)
         return input.new_empty(self._shard_size * len(input)), input
 
-    def _sum(self, unit: Unit, indices: list[int], own: _Own | None) -> None:
-        self.used.update(unit.shards[index] for index in indices)
+    def _sum(self, unit: Unit, indices: list[int], drops: int, own: _Own | None) -> None:
+        for index in indices:
+            self.pending_grads.setdefault(unit.shards[index], {}).setdefault(drops, None)
         parts: dict[int, Tensor] = {}
         if own is not None and own.request.gradients and own.reached:
             if list(own.request.gradients) == own.reached == indices:
@@ -160,8 +176,8 @@ class CollectiveScheduler(TransportWrapper):
         output = input.new_empty(input.shape[1])
         _reduce_scatter(output, input.view(-1), group=self._process_group)
         for index, total in zip(indices, output.split([unit.widths[index] for index in indices]), strict=True):
-            shard = unit.shards[index]
-            self.pending_grads[shard] = self.pending_grads[shard] + total if shard in self.pending_grads else total
+            pending = self.pending_grads[unit.shards[index]]
+            pending[drops] = total if (earlier := pending[drops]) is None else earlier + total
         if output.device.type != "cpu":  # this may be any of fully_shard's streams, and the next to read it another
             torch.accelerator.current_stream().synchronize()
 
@@ -172,12 +188,21 @@ def in_lockstep(config: Config, comm: Communicator, collectives: CollectiveSched
     if collectives.is_in_lockstep or comm.open_evaluations or config.find_unused_parameters:
         yield
         return
-    comm.barrier(call)
-    collectives.is_in_lockstep = True
+    comm.check_usable(call)
+    collectives.is_in_lockstep = collectives.agree_on_lockstep(call)
     try:
         yield
     finally:
         collectives.is_in_lockstep = False
+
+
+def _mark_as_stray(shard: Any) -> None:
+    """Prepares the gradient that `fully_shard` is about to add NaN to, without counting the write."""
+    if shard.grad is None:
+        gradient = as_shard(torch.zeros_like(local(shard)), shard.shape, shard.device_mesh)
+        gradient.__class__ = StrayDTensor
+        shard.grad = gradient
+    torch.autograd.graph.increment_version(shard.grad)  # which the guard of an open window goes by
 
 
 def _requests(messages: Sequence[bytes]) -> list[_Request]:

@@ -19,16 +19,21 @@ from accel.errors import OPTIMIZER_STEP, AccelError
 from accel.strategies.engine import BackwardPass, Engine
 from accel.strategies.fsdp import state_hooks
 from accel.strategies.fsdp.collectives import BACKWARD, TrainingPass, in_lockstep
+from accel.strategies.fsdp.gradients import PartialDTensor
 from accel.strategies.fsdp.guarded import GuardedDTensor, guard_dtensor
 from accel.strategies.fsdp.sharder import Sharder
 from accel.strategies.fsdp.shards import as_shard, local
 from accel.strategies.gradients import elements
+from accel.strategies.guard import GuardClasses
 from accel.strategies.optimizer_step import is_elementwise
 from accel.tensors import Scalar
 
 
 class FSDPEngine(Engine):
-    unfinished_types: Mapping[type, type] = {**Engine.unfinished_types, DTensor: GuardedDTensor}
+    guard_classes: Mapping[type, GuardClasses] = {
+        **Engine.guard_classes,
+        DTensor: GuardClasses(GuardedDTensor, PartialDTensor),
+    }
 
     def __init__(
         self,
@@ -42,6 +47,7 @@ class FSDPEngine(Engine):
         super().__init__(config, device, comm, models, optimizers)
         self._sharder, self._collectives = sharder, sharder.collectives
         self._kept_unsharded = ExitStack()
+        self._drops = 0  # in this window
 
     def refresh_parameters(self) -> None:
         for optimizer in self.optimizers:
@@ -52,7 +58,7 @@ class FSDPEngine(Engine):
         if isinstance(loss, DTensor):
             state_hooks.refuse_direct_use()
         loss = super().begin_backward(loss, backward_pass, scope)
-        self._collectives.training = TrainingPass(set(self.parameters), backward_pass.has_weight)
+        self._collectives.training = TrainingPass(set(self.parameters), backward_pass.has_weight, self._drops)
         scope.callback(setattr, self._collectives, "training", None)
         scope.enter_context(in_lockstep(self.config, self.comm, self._collectives, BACKWARD))
         scope.enter_context(self._kept_unsharded)
@@ -67,11 +73,23 @@ class FSDPEngine(Engine):
         for unit in self._collectives.units:
             unit.finish_backward()
 
+    def abort_backward(self) -> None:
+        self._kept_unsharded.close()
+        for unit in (*self._sharder.roots, *self._collectives.units):
+            unit.abort_backward()
+
+    def drop(self) -> None:
+        super().drop()
+        for parameter in self.parameters:
+            self._collectives.pending_grads.get(parameter, {}).pop(self._drops, None)
+        self._drops += 1
+
     def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
         for shard in (each for each in self.parameters if isinstance(each, DTensor)):
-            if shard not in self._collectives.used:
+            by_drops = self._collectives.pending_grads.get(shard, {})
+            if self._drops not in by_drops:  # no process has had a gradient for it
                 shard.grad = None
-            elif (pending := self._collectives.pending_grads.get(shard)) is not None:
+            elif (pending := by_drops[self._drops]) is not None:
                 part = pending[: local(shard).numel()].view_as(local(shard))
                 part = part if shard.grad is None else part + local(shard.grad)
                 shard.grad = as_shard(part, shard.shape, shard.device_mesh)
@@ -119,8 +137,8 @@ class FSDPEngine(Engine):
         super().reset()
         # Not in zero_grad, which may come after another process's backward, whose gradients must stay.
         for parameter in self.parameters:
-            self._collectives.used.discard(parameter)
             self._collectives.pending_grads.pop(parameter, None)
+        self._drops = 0
 
 
 @contextmanager

@@ -38,6 +38,7 @@ class Sharder:
         self._shard_of: dict[Tensor, Tensor] = {}  # by the parameter that it replaced
         self._homes: dict[Tensor, tuple[Unit, list[Place]]] = {}  # by shard
         self._patched: set[nn.Module] = set()
+        self.roots: list[Unit] = []  # one for each call of `shard`
         self._block_of: dict[Unit, nn.Module | None] = {}
 
     def shard(self, models: Sequence[nn.Module], precision: Precision) -> None:
@@ -59,6 +60,7 @@ class Sharder:
         root = Unit({}, self._comm.topology)  # under one root, each unit's gather overlaps with the unit before
         root.add_module("units", nn.ModuleList(units))
         fully_shard(root, mesh=self._mesh, reshard_after_forward=True)
+        self.roots.append(root)
         # What a first forward makes is kept, so it must not be one in inference mode, or with frozen weights.
         with (
             torch.inference_mode(False),

@@ -94,6 +94,7 @@ class FSDPStrategy(Strategy):
             with suppress(AccelError):
                 self.transport.serve_until_all_close()
         self._sharder = None
+        self.transport.units.clear()
         torch_private.forget_process_groups(self._mesh)
         self._process_group.close()
 

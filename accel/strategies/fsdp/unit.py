@@ -37,7 +37,7 @@ class Unit(nn.Module):
         self.inner_outputs: list[Tensor] = []  # of its layers: a loss may start from one, as from a router's
         self.is_in_a_backward_graph = False
         self.reached: set[int] = set()  # the parameters that have had a gradient since they were last reduced
-        self._watched: set[int] = set()
+        self._gathered: dict[int, Tensor] = {}  # the full tensors that have required a gradient
         for index, parameter in enumerate(places):
             self.register_parameter(str(index), parameter)  # type: ignore[arg-type]
 
@@ -49,8 +49,8 @@ class Unit(nn.Module):
         index = int(name)
         for module, own_name in self.places[index]:
             torch_private.put_parameter(module, own_name, value)
-        if index not in self._watched and value.requires_grad and not isinstance(value, DTensor):
-            self._watched.add(index)
+        if index not in self._gathered and value.requires_grad and not isinstance(value, DTensor):
+            self._gathered[index] = value
             value.register_post_accumulate_grad_hook(functools.partial(_note, self.reached, index))
 
     def forward(self, body: Forward, *inputs: Tensor) -> Any:
@@ -85,7 +85,11 @@ class Unit(nn.Module):
                 tensor.register_hook(self._note_backward)
             return list(dict.fromkeys([*outer, *inner]))
 
-        self(body, *inputs)
+        try:
+            self(body, *inputs)
+        except BaseException:  # in `fully_shard` itself, as when there is no memory to gather into
+            torch_private.reset_fully_sharded(self)
+            raise
         if failures:
             raise failures.pop()
         return results.pop()
@@ -106,6 +110,14 @@ class Unit(nn.Module):
         if self.reached or not isinstance(getattr(self, "0"), DTensor):
             with torch.enable_grad():
                 self.run(torch.neg, local(self.shards[0]).new_zeros((), requires_grad=True)).backward()
+
+    def abort_backward(self) -> None:
+        """Reshards after a backward pass that raised, and forgets the gradients that it had not yet reduced."""
+        self.reached.clear()
+        self.is_in_a_backward_graph = False
+        for full in self._gathered.values():
+            full.grad = None
+        torch_private.reset_fully_sharded(self)
 
     def _note_backward(self, _: object) -> None:
         self.is_in_a_backward_graph |= torch.is_grad_enabled() and bool(self.shards)

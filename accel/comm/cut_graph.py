@@ -1,0 +1,47 @@
+"""A collective's result has lost its gradient. That is harmless in a metric, and wrong in a loss."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from accel import torch_private
+from accel.errors import warn
+from accel.tensors import leaves
+
+T = TypeVar("T")
+
+
+def mark_if_cut(result: T, value: object) -> T:
+    """Returns `result`, a collective's new tensors, marked if `value` went into it with a graph."""
+    if torch.is_grad_enabled() and any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in leaves(value)):
+        _mark(result)
+    return result
+
+
+class CutFromGraph(Tensor):
+    """A tensor that stems from such a result. It warns if it joins a graph, and `detach` makes an ordinary one."""
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in ("__reduce_ex__", "__deepcopy__", "__repr__", "__format__"):
+            return func(args[0].detach(), *args[1:], **kwargs)
+        result = torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs)
+        if isinstance(result, Tensor | tuple | list) and name != "detach":
+            with torch_private.without_torch_function():
+                if any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in leaves(result)):
+                    warn(
+                        "The result of acc.gather() or acc.reduce() carries no gradient, so this loss will not train "
+                        "what went into it. Use each process's own tensors; if that is meant, detach() them first."
+                    )
+                elif not any(result is each for each in args):  # in place, it is the script's own tensor
+                    _mark(result)
+        return result
+
+
+def _mark(value: object) -> None:
+    for leaf in leaves(value):
+        if type(leaf) is Tensor and leaf.is_floating_point():
+            leaf.__class__ = CutFromGraph
