@@ -26,6 +26,7 @@ class SchedulerGate:
     def __init__(self, optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> None:
         self.updates = 0
         self.micro_batches = 0  # that have ended since then, also in windows that were skipped
+        self.all_micro_batches = 0
         self.is_in_micro_batch = False
         self.unchecked: list[Any] = []  # schedulers that have just shown that they advance at every update
         self.expects_new_scheduler = True
@@ -41,6 +42,7 @@ class SchedulerGate:
 
     def end_micro_batch(self) -> None:
         self.micro_batches, self.is_in_micro_batch = self.micro_batches + 1, False
+        self.all_micro_batches += 1
 
     def end_window(self, updates: int) -> None:
         """Lets the schedulers advance again. `updates` counts those applied so far."""
@@ -152,6 +154,7 @@ class _StepPatch(MethodPatch):
         self._advanced_after: int | None = None  # the gate's `micro_batches` then
         self._streak = 0  # advances, without arguments, that each came one update after the last
         self._place: list[int] | None = None  # in the script, of the latest of those
+        self._mid_window_at: int | None = None  # the gate's `all_micro_batches`, if the latest came inside a window
         self._is_ahead = False  # `load` has made the script's next call for it
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -160,10 +163,12 @@ class _StepPatch(MethodPatch):
         gate = self.gate
         if not torch_private.is_initialising(self.owner):
             updates, is_made, self._is_ahead = gate.updates - self._advanced_at, self._is_ahead, False
+            self._check_mid_window_advance()
             if not updates and (is_made or self._is_repeat()):
                 return None
             self._advanced_at, self._advanced_after = gate.updates, gate.micro_batches
             if updates:
+                self._mid_window_at = gate.all_micro_batches if gate.micro_batches else None
                 self._streak = self._streak + 1 if updates == 1 and not (args or kwargs) else 0
                 self._place = _place_in_script()
                 if self._streak == 1:
@@ -191,6 +196,15 @@ class _StepPatch(MethodPatch):
             )
             self()
             self._place, self._is_ahead = None, True
+
+    def _check_mid_window_advance(self) -> None:
+        """A call inside a window is taken for a rare one, as at an epoch's end. Warns if it comes again at once."""
+        if self._mid_window_at == self.gate.all_micro_batches - 1:
+            self._mid_window_at = None
+            warn(
+                "scheduler.step() began to come after every micro-batch in the middle of a window, so the schedule is "
+                "one step ahead. Call it only when optimizer_step() returns true."
+            )
 
     def _is_repeat(self) -> bool:
         """Whether a call with no update since the last is only the loop's body, running for another micro-batch."""

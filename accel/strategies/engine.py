@@ -150,7 +150,8 @@ class Engine:
 
     def clamp(self, limit: float) -> None:
         for gradient in self.gradients():
-            elements(gradient).clamp_(-limit, limit)
+            if limit < torch.finfo(gradient.dtype).max:
+                elements(gradient).clamp_(-limit, limit)
 
     def expose_gradients(self) -> None:
         """Puts the reduced gradients in the models' `.grad`, where the script may read or edit them."""

@@ -111,6 +111,7 @@ class UpdateGroups:
     def skip_batch(self, optimizer: object) -> None:
         """Runs `step.skip_batch` on the optimizer's update group."""
         group = self._find_for_pass(optimizer, "skip_batch()")
+        misuse.check_skip(group)
         self._batch_state.note_training()
         step.skip_batch(group)
 

@@ -45,7 +45,8 @@ class _OptimizerPatch(MethodPatch):
 class _StepPatch(_OptimizerPatch):
     """`optimizer.step()` is `optimizer_step`, unless that has already ended the micro-batch.
 
-    It is installed as a bound method, since a scheduler that is built later may take `step` apart.
+    A batch with no backward counts for nothing, as in PyTorch. The patch is installed as a bound method, since a
+    scheduler that is built later may take `step` apart.
     """
 
     method = "step"
@@ -61,17 +62,19 @@ class _StepPatch(_OptimizerPatch):
         if hasattr(optimizer, "found_inf"):  # which GradScaler sets, for a fused optimizer to unscale by itself
             del optimizer.found_inf
             raise AccelError(f"A GradScaler cannot step a fused optimizer after set_up(). {REMOVE_GRAD_SCALER}")
-        group, batches = self.group, self.group.batch_state
+        group, batches, calls = self.group, self.group.batch_state, self.group.optimizer_calls
         has_had_backward = group.unit_weight is not None
         has_ended = group.window.phase in (Phase.EMPTY, Phase.BETWEEN_MICRO_BATCHES) and has_had_backward
         if has_ended:
             misuse.check_gradients(group, "optimizer.step()")
-        else:
+            if calls.step_ends_micro_batches and group.window_end.is_batch_new():  # it has had no backward
+                batches.note_training()
+                step.skip_batch(group)
+                has_ended = False
+        if not has_ended:
             step.end_micro_batch(group)
         torch_private.mark_as_stepped(optimizer)
-        group.optimizer_calls.note_step(
-            optimizer, (batches.turn, batches.backward_count), ends_micro_batch=not has_ended
-        )
+        calls.note_step(optimizer, (batches.turn, batches.backward_count), ends_micro_batch=not has_ended)
         return None
 
     def imitate_original(self) -> None:

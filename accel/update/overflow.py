@@ -73,8 +73,8 @@ class OverflowPolicy:
 
     def describe(self) -> str:
         """Why the update last recorded is skipped, for the log."""
-        scale = f", and the loss scale is now {self._loss_scale.value:g}" if self._loss_scale.is_dynamic else ""
-        return f"its gradient has an inf or NaN{scale}"
+        scale = f" (the loss scale is now {self._loss_scale.value:g})" if self._loss_scale.is_dynamic else ""
+        return f"its gradient has an inf or NaN{scale}, and the schedule waits"
 
     def state_dict(self) -> dict[str, Any]:
         return {"skipped_in_a_row": self.skipped_in_a_row}

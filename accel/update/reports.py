@@ -43,11 +43,9 @@ def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[R
 
 
 def find_droppers(everyone: Sequence[Report]) -> list[int]:
-    """The ranks whose dropped gradients cost the update. Those that all have dropped alike, and replaced, do not."""
+    """The ranks whose dropped gradients cost the update. Those that all have dropped alike, and made anew, do not."""
     drops = [each.drops for each in everyone]
-    if None not in drops and not differ(drops):
-        return []
-    return [rank for rank, each in enumerate(drops) if each != ()]
+    return [rank for rank, each in enumerate(drops) if each != ()] if None in drops or differ(drops) else []
 
 
 def reduce_totals(group: UpdateGroup, everyone: Sequence[Report]) -> tuple[Scalar, Scalar, int]:

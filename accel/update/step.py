@@ -26,6 +26,8 @@ def backward(group: UpdateGroup, loss: Tensor, weight: object, reduction: str, r
     misuse.check_reduction(group, reduction, weight)
     if reduction == "sum":  # each loss counts as one unit, and so does the divisor
         weight = group.window.unit or group.unit_weight or 1
+    elif weight is None:
+        misuse.check_default_weight(group.window, batches)
     weight = batches.weight_of_loss(weight)  # the script's, or else the batch's size; 0 for a batch that is padding
     loss, weight = misuse.checked_backward(group, loss, weight)
     backward_pass, window = _begin_pass(group, weight), group.window
@@ -61,7 +63,6 @@ def backward(group: UpdateGroup, loss: Tensor, weight: object, reduction: str, r
 
 def skip_batch(group: UpdateGroup) -> None:
     """Stands in for a backward pass, and adds nothing."""
-    misuse.check_skip(group)
     window, batches = group.window, group.batch_state
     is_same_batch = window.turn == batches.turn  # which it is taken to be, where no loader says
     if is_same_batch and window.passes:  # one of the batch's losses is in .grad, and cannot be taken out alone
@@ -127,7 +128,8 @@ def _reduce(group: UpdateGroup) -> Totals:
 
     # NORMALISE: one factor divides by the summed weight, and takes out the unit and the loss scale. It is applied last.
     unit = group.window.unit or group.unit_weight or 1.0
-    if any(each.reduction == "sum" for each in everyone):
+    reductions = {each.reduction for each in everyone} - {None}
+    if "sum" in reductions:
         per_weight: Scalar = 1 / unit
     elif isinstance(weight, Tensor):
         per_weight = torch.where(weight > 0, weight.reciprocal(), 0)
@@ -135,7 +137,9 @@ def _reduce(group: UpdateGroup) -> Totals:
         per_weight = 1 / weight if weight else 0.0
     factor = per_weight * (mean_to_sum * unit / group.loss_scale.value)
     loss = weighted_loss * group.device.scalar(per_weight)
-    return group.window.finish(Totals(weight, loss, micro_batches, factor, reports.find_droppers(everyone)))
+    return group.window.finish(
+        Totals(weight, loss, micro_batches, factor, reports.find_droppers(everyone), bool(reductions))
+    )
 
 
 def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
@@ -146,14 +150,16 @@ def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
     loss, grad_norm = device.as_tensor(totals.loss), device.as_tensor(norm)
 
     # SKIP an update that was dropped, or has no weight, or an inf or NaN gradient. What is on the device is not judged.
-    if totals.dropped_by:
-        group.log_skip(f"its gradients were dropped on rank {first_few([*map(str, totals.dropped_by)])}")
+    if totals.dropped_by or not totals.has_loss:
+        if totals.dropped_by:
+            group.log_skip(f"its gradients were dropped on rank {first_few([*map(str, totals.dropped_by)])}")
         group.schedulers.end_window(group.index)  # as in PyTorch, where a step on no gradients still counts
         return _outcome(group, loss, grad_norm, skipped=True)
     if group.overflow.must_check:  # the update's one wait for the device, which `on_nonfinite: ignore` does without
         norm = reports.read_and_agree_on_norm(group, totals, norm)
     if not isinstance(totals.weight, Tensor):
         if totals.weight == 0:
+            group.log_skip("its weight is 0, and the schedule waits")
             return _outcome(group, loss, grad_norm, skipped=True)
         if (typical_weight := totals.weight / totals.micro_batches) > 2 * (group.unit_weight or 0):
             group.unit_weight = typical_weight  # so that larger weights still fit fp16

@@ -77,6 +77,7 @@ class Totals:
     micro_batches: int
     factor: Scalar
     dropped_by: list[int]  # the ranks that have dropped gradients which others kept, or given the update up
+    has_loss: bool  # if not, all its batches were skipped
     norm_before_edits: Scalar | None = None  # if the script has had the gradients
 
 

@@ -24,6 +24,10 @@ class WindowEnd:
         """Whether the current micro-batch ends its window."""
         return micro_batches_done + 1 >= self._batch_state.accumulation_steps or self._ends_the_pass()
 
+    def is_batch_new(self) -> bool:
+        """Whether the driving loader has handed over a batch since the latest micro-batch ended."""
+        return self._batch_state.turn not in (None, self._turn)
+
     def count_micro_batch(self, number: int) -> None:
         """Notes that the current micro-batch ends. `number` is its place in the window, from 1."""
         batch_state, ends_the_pass = self._batch_state, self._ends_the_pass()
