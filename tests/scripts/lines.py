@@ -29,6 +29,10 @@ class Script:
     has_late_scheduler: bool
     bodies: list
 
+    def __str__(self):
+        settings = {key: value for key, value in vars(self).items() if key != "bodies"}
+        return "\n".join([str(settings), *(f"  {number}: {body}" for number, body in enumerate(self.bodies))])
+
     @property
     def global_batch_size(self):
         return self.processes * self.accumulation * BATCH_SIZE

@@ -301,6 +301,11 @@ class AccelRun(Run):
         self.batches = iter(self.loader)
         return self.batches
 
+    def take_losses(self):
+        if self.losses is None:  # on a process that has run past another's `continue`
+            self.forward()
+        return super().take_losses()
+
     def backward(self):
         reduction = self.script.reduction
         self.acc.backward_step(getattr(self.take_losses(), reduction)(), reduction=reduction)

@@ -1,6 +1,8 @@
 """`SCRIPTS=800 pytest tests/scripts -s` runs that many for each layout, and prints how they ended."""
 
 import collections
+import functools
+import math
 import os
 import random
 import re
@@ -18,6 +20,7 @@ from tests.support.pool import layouts
 SCRIPTS = int(os.environ.get("SCRIPTS", "25"))
 FIRST_SEED = int(os.environ.get("FIRST_SEED", "0"))
 TIMEOUT = 20
+SAME = "the same weights, and no message"
 
 
 def valid_script(seed, processes):
@@ -44,52 +47,60 @@ def are_same(acc, model, weights):
     return True
 
 
-def outcome(make, script, history, evaluations, directory):
-    """On this process: the first body with a message and that message, the first with other weights, and any crash."""
-    told, wrong, crash, number = [], [], None, 0
-    run = AccelRun(script, lambda **config: make(timeout=TIMEOUT, **config), directory)
+class Outcome:
+    """What a script did on one process. Each finding has the number of the body in which it came."""
 
-    def note(message, *_):
-        if not re.search(r"lr_scheduler\.step\(\)|Grad strides|stacklevel", str(message)):  # torch's own
-            told.append((number, str(message)))
+    def __init__(self):
+        self.body, self.messages, self.logged, self.wrong, self.crashes = 0, [], [], [], []
 
+    def note_message(self, message, *_):
+        if not re.search(r"lr_scheduler\.step\(\)|Grad strides", str(message)):  # torch's own
+            self.messages.append((self.body, str(message)))
+
+    def warning(self, text, *arguments):  # as the accelerator's logger
+        self.logged.append((self.body, text % arguments))
+
+    def info(self, _):
+        pass
+
+
+def run_script(make, script, history, evaluations, directory):
+    outcome = Outcome()
+    run = AccelRun(script, functools.partial(make, timeout=TIMEOUT, logger=outcome), directory)
     with warnings.catch_warnings(action="always"):
-        warnings.showwarning = note
+        warnings.showwarning = outcome.note_message
         try:
-            with run.acc:
-                for number, (body, (samples, weights)) in enumerate(zip(script.bodies, history, strict=True)):
-                    run.run_body(body, samples)
-                    wrong += [number] * (not are_same(run.acc, run.model, weights))
-                run.acc.barrier()
-        except AccelError as error:
-            note(error)
-            crash = str(error) if re.search(rf"gave up after ({TIMEOUT - 1}|{TIMEOUT})\.", str(error)) else None
-            run.acc.close()
-        except Exception:
-            crash = None if told else traceback.format_exc()
+            for outcome.body, (body, (samples, weights)) in enumerate(zip(script.bodies, history, strict=True)):
+                run.run_body(body, samples)
+                if not are_same(run.acc, run.model, weights):
+                    outcome.wrong.append(outcome.body)
+            run.acc.barrier()
+            if script.accumulation == 1 and run.evaluations != pytest.approx(evaluations, rel=1e-3):
+                outcome.wrong.append(outcome.body)
+        except Exception as error:
+            has_hung = re.search(rf"gave up after ({TIMEOUT - 1}|{TIMEOUT})\.", str(error))
+            if isinstance(error, AccelError) and not has_hung:
+                outcome.note_message(error)
+            elif has_hung or not outcome.messages:
+                outcome.crashes.append(traceback.format_exc())
             run.acc.close()
     run.acc.close()
-    if script.accumulation == 1 and run.evaluations != pytest.approx(evaluations, rel=1e-3):
-        wrong.append(number)
-    return told[:1], wrong[:1], crash
+    return vars(outcome)
 
 
 def run_scripts(make, seeds, directory):
     judge, endings, failures = make(backend="cpu"), collections.Counter(), []
     for seed in seeds:
         script, history, evaluations = valid_script(seed, judge.world_size)
-        outcomes = judge.gather([outcome(make, script, history, evaluations, directory / str(seed))])
-        told = min((each for found, _, _ in outcomes for each in found), default=None)
-        wrong = min((each for _, found, _ in outcomes for each in found), default=None)
-        crashes = [crash for _, _, crash in outcomes if crash]
-        # A message may wait for the next call of accel's, in the next body.
-        if crashes or (wrong is not None and (told is None or told[0] > wrong + 1)):
-            bodies = "\n".join(f"  {number}: {body}" for number, body in enumerate(script.bodies))
-            settings = {key: value for key, value in vars(script).items() if key != "bodies"}
-            failures.append(
-                f"seed {seed}: {settings}\n{bodies}\nwrong after {wrong}, told {told}\n{''.join(crashes[:1])}"
-            )
-        endings["the same weights" if told is None else re.sub(r"\d+", "N", told[1])[:90]] += 1
+        found = judge.gather(run_script(make, script, history, evaluations, directory / seed))
+        messages, wrong = found["messages"], min(found["wrong"], default=math.inf)
+        # A skipped update is logged, which explains only weights that part there.
+        messages += [(body, line) for body, line in found["logged"] if body >= wrong]
+        body, message = min(messages, default=(math.inf, None))
+        if found["crashes"] or body > wrong + 1:  # a message may wait for accel's next call, in the next body
+            lines = [f"seed {seed}: {script}", f"wrong after body {wrong}; told in {body}: {message}"]
+            failures.append("\n".join([*lines, *found["crashes"][:1]]))
+        endings[re.sub(r"\d+", "N", message)[:90] if message else SAME] += 1
     return endings, failures
 
 
@@ -103,4 +114,4 @@ def test_a_script_ends_on_pytorchs_weights_or_in_a_message(pools, tmp_path, proc
         endings, failures = endings + counted, failures + failed
     print("", *(f"{count:5} {ending}" for ending, count in endings.most_common()), sep="\n")
     assert not failures, f"{len(failures)} failed:\n\n" + "\n".join(failures[:12])
-    assert endings["the same weights"] >= 0.4 * SCRIPTS  # so that refusing everything cannot pass
+    assert endings[SAME] >= 0.4 * SCRIPTS  # so that refusing everything cannot pass
