@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
+from accel.config.excerpts import brief, shorten
+
 
 def without_clashes(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     mapping: dict[Any, Any] = {}
     for key, value in pairs:
         if mapping.setdefault(key, value) is not value and mapping[key] != value:
-            raise ValueError(f"'{key}' is given twice, as {mapping[key]!r} and {value!r}. Keep one.")
+            raise ValueError(f"'{shorten(key)}' is given twice, as {brief(mapping[key])} and {brief(value)}. Keep one.")
     return mapping

@@ -2,14 +2,17 @@
 
 import difflib
 import functools
+import itertools
 import json
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, Self, get_type_hints
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from accel.config import values
+from accel.config.excerpts import brief, first_line, shorten
+from accel.config.limits import MAX_VALUES, LimitError, check_size
 from accel.errors import ConfigError
 
 Precision = Literal["fp32", "bf16", "fp16", "mixed", "bf16-true", "fp16-true"]
@@ -126,7 +129,7 @@ class Config(BaseModel):
     )
     timeout: _Positive = Field(600.0, description="Seconds that a process waits for the others.")
 
-    def __init__(self, **settings: object) -> None:
+    def __init__(self, /, **settings: object) -> None:
         try:
             super().__init__(**canonical(settings.items(), "the config"))
         except ValidationError as error:
@@ -144,7 +147,7 @@ class Config(BaseModel):
 
 def plain_key(spelling: object) -> str:
     """A key as typed, without differences of case, spacing and hyphens."""
-    return values.word(spelling).replace("-", "_")
+    return values.word(spelling if isinstance(spelling, str) else brief(spelling)).replace("-", "_")
 
 
 def key_of(spelling: object) -> str | None:
@@ -161,24 +164,34 @@ def canonical(items: Iterable[tuple[Any, Any]], origin: str) -> dict[str, Any]:
     given: dict[str, Any] = {}
     seen: dict[str, tuple[Any, Any]] = {}
     for spelling, value in items:
-        key = key_of(spelling)
+        key, name = key_of(spelling), shorten(spelling)
         if key is None:
-            raise ConfigError(f"Unknown key '{spelling}' in {origin}. {_advice_on_unknown(plain_key(spelling))}")
+            raise ConfigError(f"Unknown key '{name}' in {origin}. {_advice_on_unknown(plain_key(spelling))}")
         if value is None or (isinstance(value, str) and values.word(value) in ("", "none", "null")):
             continue
-        meaning = _validated(key, value, f"{spelling}: {value!r} in {origin}")
-        earlier, earlier_meaning = seen.setdefault(key, (spelling, meaning))
-        if meaning != earlier_meaning:
-            raise ConfigError(f"{earlier}: {given[key]!r} and {spelling}: {value!r} disagree in {origin}. Keep one.")
+        if isinstance(value, Iterator):  # it may be endless, and is read again when the sources are merged
+            value = list(itertools.islice(value, MAX_VALUES))
+        meaning = meaning_of(key, value, name, origin)
+        earlier, earlier_meaning = seen.setdefault(key, (name, meaning))
+        if meaning is not earlier_meaning and meaning != earlier_meaning:
+            raise ConfigError(
+                f"{earlier}: {brief(given[key])} and {name}: {brief(value)} disagree in {origin}. Keep one."
+            )
         given[key] = value
     return given
 
 
-def _validated(key: str, value: object, where: str) -> Any:
+def meaning_of(key: str, value: object, name: str, origin: str) -> Any:
+    """What `value` comes to as a value of `key`. Raises a ConfigError that calls the key `name` if it is not valid."""
     try:
+        check_size(value)
         return _validator(key).validate_python(value)
     except ValidationError as error:
-        raise ConfigError(f"{where} is not valid: {_reason(error)}") from None
+        raise ConfigError(f"{name}: {brief(value)} in {origin} is not valid: {_reason(error)}") from None
+    except LimitError as error:  # such a value is not safe to show
+        raise ConfigError(f"{name} in {origin} is not valid: {error}") from None
+    except Exception as error:  # from the value's own code, as when OmegaConf resolves a part of it
+        raise ConfigError(f"Cannot read '{name}' in {origin}: {first_line(error)}") from None
 
 
 @functools.cache
@@ -187,7 +200,7 @@ def _validator(key: str) -> TypeAdapter[Any]:
 
 
 def _reason(error: ValidationError) -> str:
-    reason = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    reason = shorten(error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should", "it must"), 300)
     return reason if reason.endswith((".", "?")) else f"{reason}."
 
 

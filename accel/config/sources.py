@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from accel.config.files import read_file
+from accel.config.excerpts import first_line, shorten
+from accel.config.files import name_of, read_file
 from accel.config.model import Config, canonical, key_of, plain_key
 from accel.config.values import BACKEND_SPELLINGS, suggest
 from accel.errors import ConfigError, warn
@@ -59,7 +60,7 @@ def read_settings(
     if backends is not None and config.backend not in backends:
         origin = next(layer.origin for layer in reversed(layers) if "backend" in layer.values)
         advice = suggest(config.backend, [*backends, *BACKEND_SPELLINGS], listed=backends)
-        raise ConfigError(f"backend: '{config.backend}' in {origin} is not a known backend. {advice}")
+        raise ConfigError(f"backend: '{shorten(config.backend)}' in {origin} is not a known backend. {advice}")
     picked = [layer for layer in layers if layer.picked]
     keys = tuple({key: None for layer in picked for key in layer.values}) if picked else None
     return Settings(config, keys, tuple(key for layer in picked for key in layer.passed_over))
@@ -68,7 +69,7 @@ def read_settings(
 def _read(cfg: object, strict: bool) -> _Layer:
     origin = "the config"
     if isinstance(cfg, os.PathLike) or (isinstance(cfg, str) and (Path(cfg).suffix or os.sep in cfg)):
-        origin, cfg = str(cfg), read_file(Path(cfg))
+        origin, cfg = name_of(cfg), read_file(Path(cfg))
     elif isinstance(cfg, str):
         cfg = {"backend": cfg}
     mapping = as_mapping({} if cfg is None else cfg)
@@ -87,7 +88,7 @@ def _read(cfg: object, strict: bool) -> _Layer:
         keys = list(mapping)
     picked = not strict or (section is None and isinstance(cfg, argparse.Namespace))
     values = canonical(((key, _value(mapping, key, origin)) for key in keys), origin)
-    return _Layer(origin, values, picked, tuple(str(key) for key in mapping if key not in keys and key_of(key)))
+    return _Layer(origin, values, picked, tuple(shorten(key) for key in mapping if key_of(key) and key not in keys))
 
 
 def as_mapping(cfg: object) -> Mapping[Any, Any] | None:
@@ -115,7 +116,7 @@ def _value(mapping: Mapping[Any, Any], key: object, origin: str) -> Any:
     try:
         return mapping[key]
     except Exception as error:  # OmegaConf resolves a value only now
-        raise ConfigError(f"Cannot read '{key}' in {origin}: {str(error).splitlines()[0]}") from None
+        raise ConfigError(f"Cannot read '{shorten(key)}' in {origin}: {first_line(error)}") from None
 
 
 def _environment(environ: Mapping[str, str], strict: bool) -> Iterator[_Layer]:
@@ -129,6 +130,6 @@ def _environment(environ: Mapping[str, str], strict: bool) -> Iterator[_Layer]:
         if key_of(key) or difflib.get_close_matches(key.lower(), Config.model_fields, cutoff=0.7):
             variables.append((key, environ[name]))
         else:  # not even a typo: it may belong to another program
-            warn(f"The variable {name} is no config key of accel's, so it is ignored.")
+            warn(f"The variable {shorten(name)} is no config key of accel's, so it is ignored.")
     origin = f"the {ENV_PREFIX}* environment variables"
     yield _Layer(origin, canonical(variables, origin))

@@ -8,7 +8,9 @@ from typing import Any, get_args
 
 from pydantic import BeforeValidator
 
+from accel.config.excerpts import shorten
 from accel.config.files import parse_yaml
+from accel.config.limits import check_size
 
 BACKEND_SPELLINGS = {
     "nativeddp": "ddp",
@@ -108,6 +110,7 @@ def none_if_off(value: object) -> object:
 def compile_options(value: object) -> object:
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = parse_yaml(value)
+        check_size(value)
     if not isinstance(value, Mapping):
         try:
             return switch(value)
@@ -115,5 +118,7 @@ def compile_options(value: object) -> object:
             raise ValueError("it must be true, false or a mapping such as {mode: max-autotune}.") from None
     options = {word(key): dict(item) if isinstance(item, Mapping) else item for key, item in value.items()}
     for key in options.keys() - set(_COMPILE_OPTIONS):
-        raise ValueError(f"torch.compile has no option '{key}'. {suggest(key, _COMPILE_OPTIONS)}")
+        raise ValueError(f"torch.compile has no option '{shorten(key)}'. {suggest(key, _COMPILE_OPTIONS)}")
+    if not isinstance(options.get("options") or {}, dict):
+        raise ValueError("its `options` must be a mapping, such as {triton.cudagraphs: true}.")
     return options or True
