@@ -127,7 +127,9 @@ class Config(BaseModel):
     handle_signals: _Switch = Field(
         False, description="SIGTERM, SIGINT or SIGUSR1 to any process sets should_stop on all, at the same update."
     )
-    timeout: _Positive = Field(600.0, description="Seconds that a process waits for the others.")
+    timeout: Annotated[float, Field(gt=0), BeforeValidator(values.timeout)] = Field(
+        600.0, description="Seconds that a process waits for the others. More than 1e9, or 31 years, counts as that."
+    )
 
     def __init__(self, /, **settings: object) -> None:
         try:
@@ -142,6 +144,18 @@ class Config(BaseModel):
                 f"min_loss_scale ({self.min_loss_scale:g}) is above max_loss_scale ({self.max_loss_scale:g}). "
                 "Lower the first or raise the second."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _loss_scale_fits_fp32(self) -> Self:
+        by_opt_level = self.opt_level not in (None, "O0") and "precision" not in self.model_fields_set
+        if not (self.precision.startswith("fp16") or by_opt_level):
+            return self
+        # A dynamic scale is free to stay far from a wide bound.
+        lowest, highest = ("min_loss_scale", "max_loss_scale") if self.loss_scale == "dynamic" else ("loss_scale",) * 2
+        if getattr(self, lowest) > values.FP32_MAX or getattr(self, highest) < values.FP32_TINY:
+            key = lowest if getattr(self, lowest) > 1 else highest
+            raise ValueError(f"{key} ({getattr(self, key):g}) is outside fp32's range. Give a scale such as 1024.")
         return self
 
 

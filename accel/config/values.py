@@ -1,6 +1,7 @@
 """Reads one value as people write it. Each reader raises a ValueError that says what the value must be."""
 
 import difflib
+import math
 import numbers
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +11,7 @@ from pydantic import BeforeValidator
 
 from accel.config.excerpts import shorten
 from accel.config.files import parse_yaml
-from accel.config.limits import check_size
+from accel.config.limits import MAX_DIGITS, check_size
 
 BACKEND_SPELLINGS = {
     "nativeddp": "ddp",
@@ -21,6 +22,10 @@ BACKEND_SPELLINGS = {
     "xladdp": "xla",
     "tpu": "xla",
 }
+# The clocks under gloo and Python's sockets count nanoseconds in 64 bits, and overflow at a few times this.
+LONGEST_TIMEOUT = 1e9
+# Factors and bounds reach torch's kernels as fp32.
+FP32_TINY, FP32_MAX = 2.0**-126, (2 - 2**-23) * 2.0**127
 _YES, _NO = ("true", "yes", "on"), ("false", "no", "off")
 _COMPILE_OPTIONS = ("backend", "disable", "dynamic", "fullgraph", "mode", "options")
 
@@ -40,9 +45,12 @@ def as_number(value: object) -> int | float:
     if isinstance(value, numbers.Real | str) and not isinstance(value, bool):
         for parse in (int, float):
             try:
-                return parse(str(value))
+                number = parse(str(value))
             except ValueError:
                 continue
+            if isinstance(number, int) and abs(number) >= 10**MAX_DIGITS:
+                raise ValueError(f"it has more than {MAX_DIGITS} digits.")
+            return number
     raise ValueError("it must be a number, such as 4, 0.5 or 1e-4.")
 
 
@@ -68,7 +76,7 @@ def backend(value: object) -> str:
 
 def device(value: object) -> str:
     kind, colon, index = word(value).partition(":")
-    if kind in ("auto", "cpu", "cuda", "mps") and (not colon or (kind == "cuda" and index.isdecimal())):
+    if kind in ("auto", "cpu", "cuda", "mps") and (not colon or (kind == "cuda" and re.fullmatch(r"\d{1,9}", index))):
         return word(value)
     raise ValueError("it must be auto, cpu, cuda, cuda:N or mps.")
 
@@ -90,7 +98,15 @@ def loss_scale(value: object) -> object:
 
 
 def limit(value: object) -> object:
-    return None if word(value) in _NO or as_number(value) <= 0 else as_number(value)
+    if word(value) in _NO or (number := as_number(value)) <= 0:
+        return None
+    if number < FP32_TINY:
+        raise ValueError("it rounds to zero in fp32, as every gradient would. Give a larger number, or 0 for off.")
+    return math.inf if number > FP32_MAX else number
+
+
+def timeout(value: object) -> object:
+    return min(as_number(value), LONGEST_TIMEOUT)
 
 
 def class_names(value: object) -> tuple[str, ...]:
