@@ -20,6 +20,12 @@ OptLevel = Literal["O0", "O1", "O2", "O3"]
 OnNonfinite = Literal["skip", "raise", "ignore"]
 Compression = Literal["bf16", "fp16"]
 
+# Never read with strict=False, even in an `accelerator` section: released scripts may keep their own there.
+STRICT_SPELLINGS = {
+    "use_amp": "precision",
+    "accumulate_grad_batches": "accumulation_steps",
+    "gradient_clip_val": "clip_grad_norm",
+}
 SPELLINGS = {
     "accelerator": "backend",
     "mixed_precision": "precision",
@@ -36,7 +42,11 @@ SPELLINGS = {
     "max_grad_norm": "clip_grad_norm",
     "rng_seed": "seed",
     "syncbn": "sync_batchnorm",
+    **STRICT_SPELLINGS,
 }
+_WHOLE_SETTINGS = (
+    "If these are the script's whole settings, put accel's under an `accelerator` section or pass strict=False."
+)
 
 _Count = Annotated[int, BeforeValidator(values.as_number), Field(ge=1)]
 _Positive = Annotated[float, BeforeValidator(values.as_number), Field(gt=0, allow_inf_nan=False)]
@@ -119,7 +129,7 @@ class Config(BaseModel):
         True, description="false makes it an error for a trainable parameter to get no gradient."
     )
     gradient_compression: Annotated[
-        Annotated[Compression, values.one_of(Compression)] | None, BeforeValidator(values.none_if_off)
+        Annotated[Compression, values.one_of(Compression)] | None, BeforeValidator(values.compression)
     ] = Field(None, description="For ddp: gradients cross the network as bf16 or fp16, which rounds them.")
     xla_barrier: _Switch = Field(
         True, description="For xla: sync after each micro-batch. false lets the script place its own syncs."
@@ -221,13 +231,15 @@ def _reason(error: ValidationError) -> str:
 def _advice_on_unknown(key: str) -> str:
     if key in ("rank", "local_rank", "world_size"):
         return "Ranks come from the launcher, or from get_accelerator's keywords: remove it."
-    near = difflib.get_close_matches(key, [*Config.model_fields, *SPELLINGS], n=1, cutoff=0.7)
-    if near:
+    if "clip" in key and ("value" in key or "algorithm" in key):  # the nearest spellings all mean the norm
+        return "Give the limit as clip_grad_value to clip each element, or as clip_grad_norm to clip the norm."
+    if "batch_size" in key and not key.startswith("g"):  # but for a slip in "global"
+        return f"A loader has its own batch size, and global_batch_size is that of a whole update. {_WHOLE_SETTINGS}"
+    # use_amp is as near to use_ema and use_cpu as to any slip of its own.
+    choices = [choice for choice in (*Config.model_fields, *SPELLINGS) if choice != "use_amp"]
+    if near := difflib.get_close_matches(key, choices, n=1, cutoff=0.7):
         return f"Did you mean '{near[0]}'?"
-    return (
-        "`accel config` lists the keys. If these are the script's whole settings, "
-        "put accel's under an `accelerator` section or pass strict=False."
-    )
+    return f"`accel config` lists the keys. {_WHOLE_SETTINGS}"
 
 
 def template() -> str:

@@ -11,8 +11,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 from accel.config.excerpts import first_line, shorten
 from accel.config.files import name_of, read_file
-from accel.config.model import Config, canonical, key_of, plain_key
-from accel.config.values import BACKEND_SPELLINGS, suggest
+from accel.config.model import STRICT_SPELLINGS, Config, canonical, key_of, plain_key
+from accel.config.values import BACKEND_SPELLINGS, suggest_for_slip
 from accel.errors import ConfigError, warn
 
 ENV_PREFIX = "ACCEL_"
@@ -59,7 +59,7 @@ def read_settings(
     config = Config(**{key: value for layer in layers for key, value in layer.values.items()})
     if backends is not None and config.backend not in backends:
         origin = next(layer.origin for layer in reversed(layers) if "backend" in layer.values)
-        advice = suggest(config.backend, [*backends, *BACKEND_SPELLINGS], listed=backends)
+        advice = suggest_for_slip(config.backend, [*backends, *BACKEND_SPELLINGS], listed=backends)
         raise ConfigError(f"backend: '{shorten(config.backend)}' in {origin} is not a known backend. {advice}")
     picked = [layer for layer in layers if layer.picked]
     keys = tuple({key: None for layer in picked for key in layer.values}) if picked else None
@@ -81,7 +81,8 @@ def _read(cfg: object, strict: bool) -> _Layer:
 
     section = _section(mapping, origin)
     if section is not None:
-        mapping, keys = section, [key for key in section if strict or key_of(key)]
+        mapping = section
+        keys = [key for key in section if strict or (key_of(key) and plain_key(key) not in STRICT_SPELLINGS)]
     elif not strict or isinstance(cfg, argparse.Namespace):
         keys = [key for key in mapping if plain_key(key) in Config.model_fields]
     else:

@@ -22,6 +22,15 @@ BACKEND_SPELLINGS = {
     "xladdp": "xla",
     "tpu": "xla",
 }
+_DTYPE_SPELLINGS = {"float16": "fp16", "torch.float16": "fp16", "bfloat16": "bf16", "torch.bfloat16": "bf16"}
+_PRECISION_SPELLINGS = {
+    **dict.fromkeys(["32", "32-true", "fp32-true", "float32", "torch.float32"], "fp32"),
+    **dict.fromkeys(["16", "16-mixed", "fp16-mixed"], "fp16"),
+    "bf16-mixed": "bf16",
+    "16-true": "fp16-true",
+    **_DTYPE_SPELLINGS,
+}
+_DOUBLE = ("64", "64-true", "fp64", "fp64-true", "float64", "torch.float64", "double")
 # The clocks under gloo and Python's sockets count nanoseconds in 64 bits, and overflow at a few times this.
 LONGEST_TIMEOUT = 1e9
 # Factors and bounds reach torch's kernels as fp32.
@@ -35,6 +44,12 @@ def suggest(typed: str, choices: Sequence[str], listed: Iterable[str] | None = N
     by_lower_case = {choice.lower(): choice for choice in choices}
     near = difflib.get_close_matches(typed.lower(), by_lower_case, n=1, cutoff=0.5)
     return f"Did you mean '{by_lower_case[near[0]]}'?" if near else f"Choose from {', '.join(listed or choices)}."
+
+
+def suggest_for_slip(typed: str, choices: Iterable[str], listed: Iterable[str]) -> str:
+    """Like `suggest`, but only for swapped or doubled letters: `gpu` is as near to `cpu` as `fp8` is to `fp16`."""
+    near = [choice for choice in choices if set(choice.lower()) == set(typed.lower())]
+    return suggest(typed, near, listed)
 
 
 def word(value: object) -> str:
@@ -65,7 +80,8 @@ def one_of(choices: Any) -> BeforeValidator:
         for choice in get_args(choices):
             if word(value) == choice.lower():
                 return str(choice)
-        raise ValueError(f"it is not a known choice. {suggest(word(value), get_args(choices))}")
+        advice = suggest_for_slip(word(value), get_args(choices), get_args(choices))
+        raise ValueError(f"it is not a known choice. {advice}")
 
     return BeforeValidator(choose)
 
@@ -82,6 +98,10 @@ def device(value: object) -> str:
 
 
 def precision(value: object) -> object:
+    if word(value) in _DOUBLE:
+        raise ValueError("accel has no 64-bit precision. Call model.double(), and use fp32, which casts nothing.")
+    if word(value) in _PRECISION_SPELLINGS:
+        return _PRECISION_SPELLINGS[word(value)]
     # AUTO_CAST is a switch, and YAML reads `mixed_precision: no` as one.
     return "mixed" if word(value) in (*_YES, "1") else "fp32" if word(value) in (*_NO, "0") else value
 
@@ -119,8 +139,8 @@ def class_names(value: object) -> tuple[str, ...]:
     raise ValueError("it must be a list of class names, such as [EncoderLayer, DecoderLayer].")
 
 
-def none_if_off(value: object) -> object:
-    return None if word(value) in _NO else value
+def compression(value: object) -> object:
+    return None if word(value) in _NO else _DTYPE_SPELLINGS.get(word(value), value)
 
 
 def compile_options(value: object) -> object:

@@ -44,13 +44,18 @@ KEYS = {
 }
 SPELLINGS = {
     "backend": ["accelerator"],
-    "precision": ["mixed_precision", "AUTO_CAST"],
+    "precision": ["mixed_precision", "AUTO_CAST", "USE_AMP"],
     "opt_level": ["FP16_OPT_LEVEL"],
     "loss_scale": ["FP16_LOSS_SCALE"],
     "min_loss_scale": ["FP16_MIN_LOSS_SCALE"],
     "max_loss_scale": ["FP16_MAX_LOSS_SCALE"],
-    "accumulation_steps": ["GRAD_ACCUMULATE_STEPS", "ACCUMULATE_STEP", "gradient_accumulation_steps"],
-    "clip_grad_norm": ["GRADIENT_CLIP", "grad_clip", "max_grad_norm"],
+    "accumulation_steps": [
+        "GRAD_ACCUMULATE_STEPS",
+        "ACCUMULATE_STEP",
+        "gradient_accumulation_steps",
+        "accumulate_grad_batches",
+    ],
+    "clip_grad_norm": ["GRADIENT_CLIP", "grad_clip", "max_grad_norm", "gradient_clip_val"],
     "seed": ["RNG_SEED"],
     "sync_batchnorm": ["SYNCBN"],
 }
