@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter,
 from accel.config import values
 from accel.config.excerpts import brief, first_line, shorten
 from accel.config.limits import MAX_VALUES, LimitError, check_size
-from accel.errors import ConfigError
+from accel.errors import ConfigError, first_few
 
 Precision = Literal["fp32", "bf16", "fp16", "mixed", "bf16-true", "fp16-true"]
 OptLevel = Literal["O0", "O1", "O2", "O3"]
@@ -44,9 +44,6 @@ SPELLINGS = {
     "syncbn": "sync_batchnorm",
     **STRICT_SPELLINGS,
 }
-_WHOLE_SETTINGS = (
-    "If these are the script's whole settings, put accel's under an `accelerator` section or pass strict=False."
-)
 
 _Count = Annotated[int, BeforeValidator(values.as_number), Field(ge=1)]
 _Positive = Annotated[float, BeforeValidator(values.as_number), Field(gt=0, allow_inf_nan=False)]
@@ -187,11 +184,13 @@ def canonical(items: Iterable[tuple[Any, Any]], origin: str) -> dict[str, Any]:
     """
     given: dict[str, Any] = {}
     seen: dict[str, tuple[Any, Any]] = {}
+    items = list(items)
     for spelling, value in items:
         key, name = key_of(spelling), shorten(spelling)
         if key is None:
-            raise ConfigError(f"Unknown key '{name}' in {origin}. {_advice_on_unknown(plain_key(spelling))}")
-        if value is None or (isinstance(value, str) and values.word(value) in ("", "none", "null")):
+            advice = _advice_on_unknown(plain_key(spelling), [plain_key(each) for each, _ in items])
+            raise ConfigError(f"Unknown key '{name}' in {origin}. {advice}")
+        if values.is_unset(value):
             continue
         if isinstance(value, Iterator):  # it may be endless, and is read again when the sources are merged
             value = list(itertools.islice(value, MAX_VALUES))
@@ -228,18 +227,27 @@ def _reason(error: ValidationError) -> str:
     return reason if reason.endswith((".", "?")) else f"{reason}."
 
 
-def _advice_on_unknown(key: str) -> str:
+def _advice_on_unknown(key: str, all_keys: Iterable[str]) -> str:
     if key in ("rank", "local_rank", "world_size"):
         return "Ranks come from the launcher, or from get_accelerator's keywords: remove it."
     if "clip" in key and ("value" in key or "algorithm" in key):  # the nearest spellings all mean the norm
         return "Give the limit as clip_grad_value to clip each element, or as clip_grad_norm to clip the norm."
     if "batch_size" in key and not key.startswith("g"):  # but for a slip in "global"
-        return f"A loader has its own batch size, and global_batch_size is that of a whole update. {_WHOLE_SETTINGS}"
+        return f"A loader has its own batch size, and global_batch_size is that of a whole update. {_way_out(all_keys)}"
     # use_amp is as near to use_ema and use_cpu as to any slip of its own.
     choices = [choice for choice in (*Config.model_fields, *SPELLINGS) if choice != "use_amp"]
     if near := difflib.get_close_matches(key, choices, n=1, cutoff=0.7):
         return f"Did you mean '{near[0]}'?"
-    return f"`accel config` lists the keys. {_WHOLE_SETTINGS}"
+    return f"`accel config` lists the keys. {_way_out(all_keys)}"
+
+
+def _way_out(keys: Iterable[str]) -> str:
+    """How to pass a script's whole settings, and which of `keys` would be lost that way."""
+    lost = [f"{key} (use {SPELLINGS[key]})" for key in dict.fromkeys(keys) if key in SPELLINGS]
+    return (
+        "If these are the script's whole settings, put accel's under an `accelerator` section or pass strict=False, "
+        f"which would not read {first_few(lost) or 'other spellings or nested settings'}."
+    )
 
 
 def template() -> str:

@@ -6,13 +6,16 @@ import difflib
 import os
 import types
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from accel.config.excerpts import first_line, shorten
 from accel.config.files import name_of, read_file
+from accel.config.foreign import foreign_settings, owner_of
 from accel.config.model import STRICT_SPELLINGS, Config, canonical, key_of, plain_key
-from accel.config.values import BACKEND_SPELLINGS, suggest_for_slip
+from accel.config.unread import Unread, fixes_for, warn_of_unread
+from accel.config.values import BACKEND_SPELLINGS, is_unset, suggest_for_slip
 from accel.errors import ConfigError, warn
 
 ENV_PREFIX = "ACCEL_"
@@ -41,6 +44,7 @@ class _Layer(NamedTuple):
     values: dict[str, Any]
     picked: bool = False
     passed_over: tuple[str, ...] = ()
+    unread: tuple[Unread, ...] = ()
 
 
 def read_settings(
@@ -61,6 +65,8 @@ def read_settings(
         origin = next(layer.origin for layer in reversed(layers) if "backend" in layer.values)
         advice = suggest_for_slip(config.backend, [*backends, *BACKEND_SPELLINGS], listed=backends)
         raise ConfigError(f"backend: '{shorten(config.backend)}' in {origin} is not a known backend. {advice}")
+    for layer in layers:
+        warn_of_unread(layer.unread, config, layer.origin)
     picked = [layer for layer in layers if layer.picked]
     keys = tuple({key: None for layer in picked for key in layer.values}) if picked else None
     return Settings(config, keys, tuple(key for layer in picked for key in layer.passed_over))
@@ -79,17 +85,41 @@ def _read(cfg: object, strict: bool) -> _Layer:
             "an accel.Config, a YAML, TOML or JSON path, or a backend's name."
         )
 
+    # A Namespace is a script's own, whatever its options are called.
+    unread = [] if isinstance(cfg, argparse.Namespace) else foreign_settings(mapping)
     section = _section(mapping, origin)
     if section is not None:
         mapping = section
         keys = [key for key in section if strict or (key_of(key) and plain_key(key) not in STRICT_SPELLINGS)]
+        unread += [] if strict else _strict_spellings(section, origin)
     elif not strict or isinstance(cfg, argparse.Namespace):
         keys = [key for key in mapping if plain_key(key) in Config.model_fields]
     else:
         keys = list(mapping)
+        _refuse_foreign(mapping, unread, origin)
     picked = not strict or (section is None and isinstance(cfg, argparse.Namespace))
     values = canonical(((key, _value(mapping, key, origin)) for key in keys), origin)
-    return _Layer(origin, values, picked, tuple(shorten(key) for key in mapping if key_of(key) and key not in keys))
+    passed_over = tuple(shorten(key) for key in mapping if key_of(key) and key not in keys)
+    return _Layer(origin, values, picked, passed_over, tuple(unread))
+
+
+def _strict_spellings(section: Mapping[Any, Any], origin: str) -> Iterator[Unread]:
+    """The settings in an `accelerator` section that strict=False does not read."""
+    for name in section:
+        with suppress(ConfigError):  # what is not read may not fail a run
+            if (key := STRICT_SPELLINGS.get(plain_key(name))) and not is_unset(value := _value(section, name, origin)):
+                yield Unread(shorten(name), key, value)
+
+
+def _refuse_foreign(mapping: Mapping[Any, Any], settings: list[Unread], origin: str) -> None:
+    """Raises for another library's config, where the usual advice on an unknown key would lose its settings."""
+    if owner := owner_of(mapping):
+        unknown = next(key for key in mapping if not key_of(key))
+        raise ConfigError(
+            f"Unknown key '{shorten(unknown)}' in {origin}, which looks like {owner}'s config. accel does not read "
+            f"those, even with strict=False. Give accel's own keys instead: "
+            f"{fixes_for(settings, Config()) or '`accel config` lists them'}."
+        )
 
 
 def as_mapping(cfg: object) -> Mapping[Any, Any] | None:

@@ -56,6 +56,10 @@ def word(value: object) -> str:
     return str(value).strip().lower()
 
 
+def is_unset(value: object) -> bool:
+    return value is None or (isinstance(value, str) and word(value) in ("", "none", "null"))
+
+
 def as_number(value: object) -> int | float:
     if isinstance(value, numbers.Real | str) and not isinstance(value, bool):
         for parse in (int, float):
