@@ -1,6 +1,7 @@
 """Saving and loading, with all processes. One process touches the files, so hosts need not share a file system."""
 
 import functools
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from accel.backend import Backend
-from accel.checkpoint import codec, format, store, tensor_file, transfer, weights
+from accel.checkpoint import codec, config_nodes, format, store, tensor_file, transfer, weights
 from accel.checkpoint.background import BackgroundWriter
 from accel.checkpoint.format import STATE_TENSORS, Content, DamagedError
 from accel.checkpoint.state import RunState, Stateful
@@ -52,9 +53,7 @@ class Checkpointer:
         self._backend.device.sync()
 
         has_a_part = comm.rank == 0 or self._is_sharded
-        content = comm.run_or_raise_on_all(
-            call, lambda: run.capture(processes, dict(extra or {})) if has_a_part else None
-        )
+        content = comm.run_or_raise_on_all(call, lambda: self._capture(processes, extra) if has_a_part else None)
         gatherer = transfer.Gatherer(self._backend, call, leaves(content.tensors if content else []))
 
         def write_or_serve() -> Path | None:
@@ -106,6 +105,13 @@ class Checkpointer:
         """Waits for a background save, and raises its failure."""
         self._writer.wait()
 
+    def _capture(self, processes: list[dict[str, Any]], extra: Mapping[str, Any] | None) -> Content:
+        """Raises for whatever could not be loaded, before anything on the disk has changed."""
+        content = self._run.capture(processes, dict(config_nodes.unwrap(extra) or {}))
+        for tensors in content.tensors.values():
+            tensor_file.check(tensors)
+        return content
+
     def _write(
         self,
         directory: Path,
@@ -151,8 +157,7 @@ class Checkpointer:
             if fault is None:
                 for each in faults if comm.rank == 0 else ():
                     warn(f"Passing over a damaged checkpoint, {each}.")
-                content: Any = transfer.broadcast_outline(comm, call, outcome, reader)
-                return entry, content, reader
+                return entry, self._share_outline(call, outcome, reader), reader
             faults[f"{entry.path}: {fault}"] = None
             self._damaged.add(entry.path.absolute())
         if faults:
@@ -161,6 +166,16 @@ class Checkpointer:
                 "Restore one from a backup, or move them away to start afresh."
             )
         return None
+
+    def _share_outline(self, call: str, content: Any, reader: int) -> Content:
+        """The state travels as text, since walking or pickling a deep one would run out of stack."""
+        is_sender = self._comm.rank == reader and self._comm.world_size > 1
+        own = Content(content.step, json.dumps(content.state), content.tensors) if is_sender else None
+        sent: Any = transfer.broadcast_outline(self._comm, call, own, reader)
+        outline: Content = (
+            content if self._comm.rank == reader else Content(sent.step, json.loads(sent.state), sent.tensors)
+        )
+        return outline
 
     def _list(self, path: Path) -> list[store.Entry]:
         with _explaining_failure("read", path):

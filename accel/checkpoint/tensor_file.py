@@ -10,6 +10,8 @@ from torch import Tensor
 from accel.errors import AccelError
 from accel.tensors import as_bytes
 
+MAX_HEADER_BYTES = 100_000_000  # the library opens no file with more
+_METADATA = "__metadata__"
 _ORIGIN = "_file_and_offset"
 _DTYPES = {
     torch.float64: "F64",
@@ -28,7 +30,25 @@ _DTYPES = {
 
 
 def is_storable(value: object) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in _DTYPES
+    return (
+        isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in _DTYPES and not value.is_nested
+    )
+
+
+def check(tensors: Mapping[str, Tensor]) -> None:
+    """Raises unless these tensors make a file that can be read back."""
+    for name, tensor in tensors.items():
+        if name == _METADATA or not _is_utf_8(name):
+            raise AccelError(f"save() cannot store a tensor named {name!a}, as safetensors cannot read it. Rename it.")
+        if tensor.is_meta and tensor.numel():
+            raise AccelError(
+                f"save() cannot store {name}, which is on the meta device. Give it values, or leave it out."
+            )
+    if len(_header(tensors)) > MAX_HEADER_BYTES:
+        raise AccelError(
+            f"save() cannot store {len(tensors):,} separate tensors, such as {next(reversed([*tensors]))}: their names "
+            f"and shapes pass safetensors' limit of {MAX_HEADER_BYTES:,} bytes. Stack them, or use .tolist()."
+        )
 
 
 def in_file_order(tensors: Mapping[str, Tensor]) -> list[Tensor]:
@@ -41,25 +61,18 @@ def serialise(tensors: Mapping[str, Tensor], numbers: Iterable[Tensor]) -> Itera
 
     `tensors` gives the names, types and shapes, and `numbers` the values, `in_file_order`.
     """
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for name in _names_in_order(tensors):
-        tensor = tensors[name]
-        span = [offset, offset := offset + tensor.numel() * tensor.element_size()]
-        header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
+    header = _header(tensors)
+    yield len(header).to_bytes(8, "little") + header
     for tensor in numbers:
-        yield as_bytes(tensor.detach().cpu()).numpy().data
+        yield as_bytes(tensor.detach().cpu().resolve_neg()).numpy().data
 
 
 def read(path: Path) -> dict[str, Tensor]:
     """A file's tensors by name. They are mapped, not read: copy any that must outlive the file."""
     from safetensors.torch import load_file
 
-    tensors = load_file(path)
     with open(path, "rb") as file:
+        tensors = load_file(path if _is_utf_8(str(path)) else f"/dev/fd/{file.fileno()}")  # it takes no other name
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         for name, tensor in tensors.items():
             vars(tensor)[_ORIGIN] = (path, file.tell() + header[name]["data_offsets"][0])
@@ -76,6 +89,21 @@ def read_alone(tensor: Tensor) -> Tensor:
         if file.readinto(as_bytes(copy).numpy().data) != copy.nbytes:
             raise AccelError(f"{path} was cut short while it was being loaded. Give each job a directory of its own.")
     return copy
+
+
+def _header(tensors: Mapping[str, Tensor]) -> bytes:
+    header: dict[str, object] = {_METADATA: {"format": "pt"}}
+    offset = 0
+    for name in _names_in_order(tensors):
+        tensor = tensors[name]
+        span = [offset, offset := offset + tensor.numel() * tensor.element_size()]
+        header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    return text + b" " * (-len(text) % 8)
+
+
+def _is_utf_8(text: str) -> bool:
+    return text.encode(errors="replace").decode() == text
 
 
 def _names_in_order(tensors: Mapping[str, Tensor]) -> list[str]:
