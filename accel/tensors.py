@@ -2,36 +2,46 @@
 
 import copy
 import dataclasses
+import operator
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from accel.errors import AccelError
+from accel.errors import AccelError, first_few, warn
 
 # A number on the host, or a 0-d tensor that stays on the device because reading it would stall the device.
 Scalar = float | Tensor
 
 
-def map_tensors(change: Callable[[Tensor], Any], value: Any, other: Callable[[Any], Any] | None = None) -> Any:
-    """A copy of `value` in the same containers, with `change` applied to its tensors and `other` to other leaves."""
+def map_tensors(
+    change: Callable[[Tensor], Any], value: Any, other: Callable[[Any], Any] | None = None, as_dicts: bool = False
+) -> Any:
+    """A copy of `value` in the same containers, with `change` applied to its tensors and `other` to other leaves.
+
+    With `as_dicts`, read-only mappings become dicts, which are sure to pickle.
+    """
     if isinstance(value, Tensor):
         return change(value)
 
     def visit(item: Any) -> Any:
-        return map_tensors(change, item, other)
+        return map_tensors(change, item, other, as_dicts)
 
     if isinstance(value, PackedSequence):  # its batch_sizes must stay on the CPU
         return PackedSequence(visit(value.data), value.batch_sizes, *map(visit, value[2:]))
     if isinstance(value, tuple):
-        return type(value)(*map(visit, value)) if hasattr(value, "_fields") else type(value)([*map(visit, value)])
+        return tuple(map(visit, value)) if type(value) is tuple else _map_tuple(visit, value)
     if type(value) is list:
         return [visit(item) for item in value]
-    if type(value) is dict or (isinstance(value, Mapping) and not isinstance(value, MutableMapping)):
+    if type(value) is dict:
         return {key: visit(item) for key, item in value.items()}
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return {key: visit(item) for key, item in value.items()} if as_dicts else _map_read_only(visit, value)
     if isinstance(value, dict | UserDict | list):
         clone = copy.copy(value)
         for key, item in enumerate(value) if isinstance(value, list) else value.items():
@@ -46,6 +56,61 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any, other: Callable[[An
     return value if other is None else other(value)
 
 
+def _map_tuple(visit: Callable[[Any], Any], value: Any) -> Any:
+    """Goes round a subclass's constructor, which may take anything, and may change what it is given."""
+    kind, items = type(value), [*map(visit, value)]
+    if torch.compiler.is_compiling():  # the compiler follows only the constructor
+        return kind(*items) if hasattr(value, "_fields") else kind(items)
+    try:
+        clone = tuple.__new__(kind, items)
+    except TypeError:  # a class written in C
+        return kind(items)
+    if attributes := getattr(value, "__dict__", None):
+        swaps = {id(old): new for old, new in zip(value, items, strict=True)}
+        for name, each in attributes.items():
+            is_another_tensor = isinstance(each, Tensor) and id(each) not in swaps
+            vars(clone)[name] = visit(each) if is_another_tensor else swaps.get(id(each), each)
+    return clone
+
+
+def _map_read_only(visit: Callable[[Any], Any], value: Mapping[Any, Any]) -> Any:
+    """No protocol builds a read-only mapping, so each way is tried, and its result is checked."""
+    old = {key: value[key] for key in value}
+    new = {key: visit(item) for key, item in old.items()}
+    if torch.compiler.is_compiling():  # the compiler can follow none of them
+        return new
+    if all(map(operator.is_, old.values(), new.values())):
+        return value
+    swaps = {id(old[key]): new[key] for key in old}
+    same = {key: swaps[id(item)] for key, item in old.items()}  # an item that is there twice stays one object
+    kind: Any = type(value)
+    ways: list[Callable[[], Any]] = [lambda: _copy_with(value, swaps), lambda: kind(same), lambda: kind(**same)]
+    for build in ways:
+        with suppress(Exception):
+            clone = build()
+            if len(clone) == len(same) and all(clone[key] is item for key, item in same.items()):
+                return clone
+    warn(f"A {kind.__name__} becomes a dict, as accel cannot rebuild it. Let its constructor take a dict.")
+    return new
+
+
+def _copy_with(value: object, swaps: dict[int, Any]) -> Any:
+    """A shallow copy in which `swaps`, by id, replace the attributes and the entries of dicts, lists and tuples."""
+    clone = object.__new__(type(value))
+    state: Any = object.__getstate__(value)
+    for attributes in state if isinstance(state, tuple) else [state]:  # its __dict__, and then any slots
+        for name, each in (attributes or {}).items():
+            if id(each) in swaps:
+                each = swaps[id(each)]
+            elif isinstance(each, dict):
+                each = copy.copy(each)
+                each.update({key: swaps[id(item)] for key, item in each.items() if id(item) in swaps})
+            elif type(each) in (list, tuple):
+                each = type(each)(swaps.get(id(item), item) for item in each)
+            object.__setattr__(clone, name, each)
+    return clone
+
+
 def leaves(value: Any) -> Iterator[Any]:
     """Everything in `value` that is not a container, in order."""
     found: list[Any] = []
@@ -54,13 +119,13 @@ def leaves(value: Any) -> Iterator[Any]:
         found.append(leaf)
         return leaf
 
-    map_tensors(note, value, note)
+    map_tensors(note, value, note, as_dicts=True)
     return iter(found)
 
 
 def copy_to_cpu(value: Any) -> Any:
     """`value` with each tensor replaced by a detached copy of its own on the CPU."""
-    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
+    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value, as_dicts=True)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -70,6 +135,29 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def join(parts: Sequence[Any]) -> Any:
     """Joins like parts end to end: tensors along their first axis, lists, and dicts or tuples of those."""
+    return _join(parts, join)
+
+
+def join_batches(parts: Sequence[Any], batch_size: int | None = None) -> Any:
+    """`join` for one result per batch. It also joins NumPy arrays, and the tuples of text that collation makes.
+
+    Tuples of text whose length does not fit `batch_size` are records, such as (predicted, wanted), and join by column.
+    """
+    if all(isinstance(part, numpy.ndarray) for part in parts):
+        filled = [numpy.atleast_1d(part) for part in parts if part.ndim == 0 or len(part)] or parts[:1]
+        if len({part.shape[1:] for part in filled}) == 1:
+            return (numpy.ma.concatenate if any(map(numpy.ma.isMaskedArray, filled)) else numpy.concatenate)(filled)
+        shapes = first_few([*dict.fromkeys(str(part.shape) for part in filled)])
+        warn(f"Arrays of shapes {shapes} cannot be joined, so they come as a list with one for each batch. Pad them.")
+    if all(type(part) is tuple and all(isinstance(item, str | bytes) for item in part) for part in parts):
+        lengths = {len(part) for part in parts}
+        is_one_short_batch = len(parts) == 1 and len(parts[0]) < (batch_size or 0)
+        if batch_size is None or len(lengths) > 1 or lengths == {batch_size} or is_one_short_batch:
+            return tuple(item for part in parts for item in part)
+    return _join(parts, lambda column: join_batches(column, batch_size))
+
+
+def _join(parts: Sequence[Any], join_column: Callable[[Sequence[Any]], Any]) -> Any:
     first = parts[0]
     if all(isinstance(part, Tensor) for part in parts):
         filled = [torch.atleast_1d(part) for part in parts if part.numel()] or [first]
@@ -80,9 +168,9 @@ def join(parts: Sequence[Any]) -> Any:
     if all(isinstance(part, list) for part in parts):
         return [item for part in parts for item in part]
     if all(isinstance(part, Mapping) and part.keys() == first.keys() for part in parts):
-        return {key: join([part[key] for part in parts]) for key in first}
+        return {key: join_column([part[key] for part in parts]) for key in first}
     if all(isinstance(part, tuple) and len(part) == len(first) for part in parts):
-        columns = [join(column) for column in zip(*parts, strict=True)]
+        columns = [join_column(column) for column in zip(*parts, strict=True)]
         return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
     if any(isinstance(part, Tensor | list | Mapping | tuple) for part in parts):
         kinds = (f"a mapping of {list(part)}" if isinstance(part, Mapping) else type(part).__name__ for part in parts)
