@@ -3,17 +3,20 @@
 import functools
 import inspect
 import operator
+import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, TypeVar
 
+from torch import nn
+
 
 class MethodPatch:
     """Stands in for the method named `method` of `owner`, once installed. A subclass defines `__call__`.
 
-    A deep copy or pickle of the owner gets `original` back. A patch that may be suspended or undone calls `original`
-    while `is_active` is false, since the script may have wrapped it.
+    A deep copy or pickle of the owner gets `original` back, and a module's has no trace of the patch. A patch that
+    may be suspended or undone calls `original` while `is_active` is false, since the script may have wrapped it.
     """
 
     method: ClassVar[str]
@@ -50,6 +53,36 @@ class MethodPatch:
         return current is self or getattr(current, "__func__", None) is self
 
 
+class _CopyWithoutPatches(MethodPatch):
+    """Leaves a module's patches out of its pickles and copies. `weights_only` loading refuses even a bound method."""
+
+    method = "__reduce_ex__"
+    bypasses_setattr = True
+
+    def __init__(self, owner: nn.Module) -> None:
+        super().__init__(owner)
+        if not self.was_on_instance:  # a deep copy binds this anew, and would leave a built-in method on the original
+            self.original = types.MethodType(type(owner).__reduce_ex__, owner)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._without_patches(self.original(*args, **kwargs))
+
+    def _without_patches(self, part: Any) -> Any:
+        """A class's own `__reduce__` may put its attributes among the arguments, and not only in the state."""
+        if type(part) is tuple:
+            return tuple(map(self._without_patches, part))
+        if type(part) is not dict or not any(isinstance(value, MethodPatch) for value in part.values()):
+            return part
+        attributes = dict(part)
+        for name in part:
+            while isinstance(patch := attributes.get(name), MethodPatch) and patch.method == name:
+                if patch.was_on_instance:
+                    attributes[name] = patch.original
+                else:
+                    del attributes[name]
+        return attributes
+
+
 Patch = TypeVar("Patch", bound=MethodPatch)
 
 
@@ -65,6 +98,8 @@ class PatchRegistry:
         for name, value in patch.attributes().items():
             _assign(patch, name, value)
         self._latest[id(patch.owner), patch.method] = patch
+        if isinstance(patch.owner, nn.Module) and not isinstance(patch.owner.__reduce_ex__, MethodPatch):
+            self.install(_CopyWithoutPatches(patch.owner))
         return patch
 
     def find(self, owner: object, kind: type[Patch]) -> Patch | None:

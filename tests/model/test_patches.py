@@ -1,6 +1,8 @@
 """The registry owns every method that accel replaces on a user's object."""
 
+import copy
 import gc
+import io
 import weakref
 
 import pytest
@@ -64,8 +66,8 @@ def test_every_replaced_method_is_registered(make):
     acc.set_up_loader(DataLoader(range(4), sampler=sampler))
     replaced = {key for key, value in own_callables(objects).items() if before.get(key) is not value}
     assert replaced <= set(patches._latest)
-    expected = {"forward", "step", "zero_grad", "add_param_group", "state_dict", "set_epoch"}
-    assert {name for _, name in replaced} == expected | ({"__reduce_ex__"} if acc.is_sharded else set())
+    expected = {"forward", "step", "zero_grad", "add_param_group", "state_dict", "set_epoch", "__reduce_ex__"}
+    assert {name for _, name in replaced} == expected
 
 
 def test_close_frees_an_optimizer_whose_step_the_script_has_wrapped():
@@ -132,3 +134,40 @@ def test_a_forward_that_is_a_property_gets_its_precision():
     with accel.get_accelerator("cpu", precision="bf16") as acc:
         acc.set_up(model)[0](torch.ones(1))
     assert seen == [torch.bfloat16]
+
+
+@pytest.mark.parametrize(
+    "config", [{}, {"precision": "bf16", "activation_checkpointing": True, "sync_batchnorm": True}]
+)
+@on(2, backends=["cpu", "ddp"])
+def test_a_saved_or_copied_model_is_an_ordinary_one(make, config):
+    def build():
+        return nn.Sequential(*(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)) for _ in range(2)))
+
+    acc, model, x = make(**config), build(), torch.randn(4, 2)
+    acc.set_up(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    acc.backward_step(model(x).square().mean())
+    acc.optimizer_step()
+    torch.save(model, file := io.BytesIO())
+    file.seek(0)
+    with torch.serialization.safe_globals([nn.Sequential, nn.Linear, nn.BatchNorm1d]):
+        loaded = torch.load(file, weights_only=True)
+    (plain := build()).load_state_dict(model.state_dict())
+    for clone in (loaded, copy.deepcopy(model)):
+        assert [vars(each).keys() for each in clone.modules()] == [vars(each).keys() for each in plain.modules()]
+        assert torch.equal(clone(x), plain(x))
+    assert isinstance(model.forward, MethodPatch)
+
+
+def test_a_copy_keeps_the_scripts_own_forward():
+    layer = nn.Identity()
+    layer.forward = abs
+    patches.install(Doubling(layer))
+    assert (layer(-1), vars(copy.deepcopy(layer))["forward"]) == (2, abs)
+
+
+def test_copies_of_a_module_that_copies_its_attributes_itself_are_their_own():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(1, 1))
+    patches.install(Doubling(layer))
+    clone = copy.deepcopy(copy.deepcopy(layer))
+    assert clone.forward.__self__ is clone.__reduce_ex__.__self__ is clone
