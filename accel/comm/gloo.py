@@ -1,6 +1,7 @@
 """The transport between any hosts: messages and CPU tensors over gloo, and naming the ranks that failed to answer."""
 
 import atexit
+import json
 import re
 import threading
 import time
@@ -8,7 +9,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,17 @@ from accel.tensors import as_bytes
 _SLOT = 512  # every all-gather starts with this many bytes, so that gloo never sees sizes that differ
 _LENGTH = 8
 _ROLL_CALL_SECONDS = 1.0
+_FOR_EVER = 1e9  # seconds. gloo counts a deadline in nanoseconds, and one much later overflows into the past
+_IF_SLOW = "Every process must make the same calls; if one is only slow, raise the config key timeout."
+_IF_GONE = "The connection closed, so a process has died, raised or finished early: see its output."
+_IF_UNKNOWN = f"{_IF_GONE} If it gave up waiting for this one, raise the config key timeout."
+
+
+class _Wait(NamedTuple):
+    """A rank's wait that failed."""
+
+    call: str
+    timed_out: bool
 
 
 class GlooTransport(Transport):
@@ -80,52 +92,66 @@ class GlooTransport(Transport):
             if not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
                 raise
             waited = time.monotonic() - started
-            if waited >= 0.95 * (self._timeout if timeout is None else timeout):
-                advice = "Every process must make the same calls; if one is only slow, raise the config key timeout."
-            elif re.search("closed|reset|broken pipe|remote process exited", str(error), re.IGNORECASE):
-                advice = "The connection closed, so a process has died, raised or finished early: see its output."
-            else:
+            own = _Wait(call, waited >= 0.95 * (self._timeout if timeout is None else timeout))
+            if not (own.timed_out or re.search("closed|reset|broken pipe|remote process exited", str(error), re.I)):
                 self._failure = str(error)
                 raise AccelError(f"{call} failed in the transport: {error}") from error
-            self._failure = (
-                f"{call} on rank {self._topology.rank} gave up after {waited:.1f} s: {self._roll_call(call)}."
-            )
-            raise AccelError(f"{self._failure} {advice}") from None
+            finding, advice = self._diagnose(own, self._roll_call(own))
+            self._failure = f"{call} on rank {self._topology.rank} gave up after {waited:.1f} s: {finding}. {advice}"
+            raise AccelError(self._failure) from None
 
-    def _roll_call(self, call: str) -> str:
-        """Says which ranks are missing. Each one that was waiting writes to the store as its wait fails."""
-        calls: dict[int, str] = {}
+    def _roll_call(self, own: _Wait) -> dict[int, _Wait] | None:
+        """The ranks that were waiting, each of which writes to the store as its wait fails. None if that is gone."""
+        waits: dict[int, _Wait] = {}
         answered = threading.Event()
 
         def ask() -> None:
             with suppress(RuntimeError):
-                self._session.set(f"waiting/{self._topology.rank}", call)
+                self._session.set(f"waiting/{self._topology.rank}", json.dumps(own))
                 time.sleep(_ROLL_CALL_SECONDS)
                 for rank in range(self._topology.world_size):
                     if self._session.check([f"waiting/{rank}"]):
-                        calls[rank] = self._session.get(f"waiting/{rank}").decode()
+                        waits[rank] = _Wait(*json.loads(self._session.get(f"waiting/{rank}")))
                 answered.set()
 
         asker = threading.Thread(target=ask, daemon=True)  # the store hangs if its host has vanished
         asker.start()
         asker.join(5 * _ROLL_CALL_SECONDS)
-        if not answered.is_set():
-            return "the job's store, which rank 0 or its launcher serves, does not answer"
-        missing = [str(rank) for rank in range(self._topology.world_size) if rank not in calls]
-        findings = [f"rank {rank} was in {theirs}" for rank, theirs in calls.items() if theirs != call][:8]
+        return waits if answered.is_set() else None
+
+    def _diagnose(self, own: _Wait, waits: dict[int, _Wait] | None) -> tuple[str, str]:
+        """What went wrong, and the advice. A rank that times out closes its connections, which is not a death."""
+        if waits is None:
+            finding = "the job's store, which rank 0 or its launcher serves, does not answer"
+            return finding, _IF_SLOW if own.timed_out else _IF_UNKNOWN
+        missing = [rank for rank in range(self._topology.world_size) if rank not in waits]
+        timed_out = [rank for rank, wait in waits.items() if wait.timed_out]
+        late = [rank for rank in waits if rank not in timed_out]
+        findings = [f"rank {rank} was in {wait.call}" for rank, wait in waits.items() if wait.call != own.call][:8]
         if missing:
-            findings.insert(0, f"rank {', '.join(missing[:32])} did not make this call")
-        return "; ".join(findings) or "every rank made this call, but they could not reach each other"
+            findings.insert(0, f"rank {_listed(missing)} did not make this call")
+        elif timed_out and late:
+            findings.insert(0, f"rank {_listed(late)} came late, and rank {_listed(timed_out)} had timed out waiting")
+        finding = "; ".join(findings) or "every rank made this call, but they could not reach each other"
+        return finding, _IF_SLOW if timed_out else _IF_GONE
 
     def _all_gather(self, data: bytes, size: int, timeout: float) -> list[bytes]:
         mine = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
         rows = torch.empty(self._topology.world_size, size, dtype=torch.uint8, device="cpu")
         options = AllgatherOptions()
-        options.timeout = timedelta(seconds=max(timeout, 0.001))
+        options.timeout = _as_timedelta(timeout)
         self._messages.allgather([list(rows)], [mine], options).wait()
         return [row.tobytes() for row in rows.numpy()]
 
     def _new_process_group(self, name: str) -> dist.ProcessGroupGloo:
         store, topology = dist.PrefixStore(name, self._session), self._topology
         with self.watch("get_accelerator()"):
-            return dist.ProcessGroupGloo(store, topology.rank, topology.world_size, timedelta(seconds=self._timeout))
+            return dist.ProcessGroupGloo(store, topology.rank, topology.world_size, _as_timedelta(self._timeout))
+
+
+def _as_timedelta(seconds: float) -> timedelta:
+    return timedelta(seconds=min(max(seconds, 0.001), _FOR_EVER))
+
+
+def _listed(ranks: list[int]) -> str:
+    return ", ".join(map(str, ranks[:32]))

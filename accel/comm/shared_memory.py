@@ -26,6 +26,7 @@ from accel.comm.topology import Topology
 
 SLOT_BYTES = 2 * 2**20  # for each process; small enough to stay in cache between the copy and the sum
 _SPIN_SECONDS = 0.0005
+_LONGEST_WAIT = 2**31 // 1000  # seconds, or 24 days: a socket counts milliseconds in 32 bits
 _ADVICE = (
     "With sync_batchnorm, every process must make each training forward: "
     "put one that only some make, to draw samples say, under torch.no_grad()."
@@ -132,7 +133,7 @@ class SharedMemoryTransport(GlooTransport):
             if rank and offer:
                 try:
                     self._sockets.append(socket.socket(socket.AF_UNIX))
-                    self._sockets[0].settimeout(timeout)
+                    _limit_wait(self._sockets[0], timeout)
                     self._sockets[0].connect(offer)
                     self._sockets[0].sendall(ticket)
                 except OSError:  # on another host
@@ -190,8 +191,12 @@ def _in_runs(flats: list[Tensor], room: int) -> Iterator[list[Tensor]]:
         yield pieces
 
 
+def _limit_wait(connection: socket.socket, seconds: float) -> None:
+    connection.settimeout(max(seconds, 0.001) if seconds < _LONGEST_WAIT else None)
+
+
 def _send(connection: socket.socket, message: bytes, deadline: float) -> None:
-    connection.settimeout(max(deadline - time.monotonic(), 0.001))
+    _limit_wait(connection, deadline - time.monotonic())
     connection.sendall(_LENGTH.pack(len(message)) + message, socket.MSG_NOSIGNAL)
 
 
@@ -201,7 +206,7 @@ def _receive(connection: socket.socket, deadline: float) -> bytes:
     arrival.register(connection, select.POLLIN)
     while not arrival.poll(0) and time.monotonic() < sleep_at:
         os.sched_yield()
-    connection.settimeout(max(deadline - time.monotonic(), 0.001))
+    _limit_wait(connection, deadline - time.monotonic())
     # A peer sends nothing more until it has had an answer, so this cannot read into the next message.
     data = bytearray()
     while len(data) < _LENGTH.size or len(data) < _LENGTH.size + _LENGTH.unpack_from(data)[0]:

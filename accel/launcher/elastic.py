@@ -18,6 +18,7 @@ from accel.errors import AccelError
 
 _WORKER = Path(__file__).with_name("worker.py")
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
+_GRACE_SECONDS = 30  # after a failure, from the agent's SIGTERM to its SIGKILL
 
 
 class JobFailedError(AccelError):
@@ -124,6 +125,22 @@ def _process_left_as_found(threads: str) -> Iterator[None]:
 
 
 def _explain(failures: Mapping[int, Any], folder: Path, attempt: int, printed: bool) -> JobFailedError:
+    """Blames the first failure, and not a process that the agent killed for outliving it."""
+    deadline = min(failure.timestamp for failure in failures.values()) + _GRACE_SECONDS - 1  # they are whole seconds
+    killed = [
+        rank for rank, each in failures.items() if each.exitcode == -signal.SIGKILL and each.timestamp >= deadline
+    ]
+    error = _first_failure({rank: failures[rank] for rank in failures if rank not in killed}, folder, attempt, printed)
+    if not killed:
+        return error
+    return JobFailedError(
+        f"{error}\nRank {', '.join(map(str, killed))} was stopped, stuck or busy: it did not end within "
+        f"{_GRACE_SECONDS} s of SIGTERM, so the launcher killed it.",
+        error.status,
+    )
+
+
+def _first_failure(failures: Mapping[int, Any], folder: Path, attempt: int, printed: bool) -> JobFailedError:
     # SIGTERM is how the agent stops the processes that were still running.
     causes = {rank: failure.exitcode for rank, failure in failures.items() if failure.exitcode != -signal.SIGTERM}
     rank, status = min((causes or dict.fromkeys(failures, -signal.SIGTERM)).items(), key=lambda item: item[1])
