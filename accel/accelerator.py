@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel.backend import Runtime
-from accel.checkpoint import Checkpointer, LoadedKeys, LocalStorage, RunState, Stateful
+from accel.checkpoint import Checkpointer, LoadedKeys, LocalStorage, RunState, Stateful, local_path
 from accel.comm import metrics
 from accel.comm.ranks import check_clash, find_topology
 from accel.comm.topology import Topology
@@ -481,13 +481,13 @@ class Accelerator(ABC):
             >>> if step and step.index % 1000 == 0:
             ...     acc.save("runs/first", keep=3)
         """
-        return self._checkpointer.save(Path(directory).expanduser().absolute(), keep, extra, blocking, name)
+        return self._checkpointer.save(local_path(directory).absolute(), keep, extra, blocking, name)
 
     def load(self, directory_or_checkpoint: str | os.PathLike[str]) -> dict[str, Any] | None:
         """Resumes from the newest whole checkpoint, on any backend and process count. Every process must call it.
 
         Set up and register everything first, as the run that saved it did. A damaged checkpoint is passed over with a
-        warning.
+        warning. Finding none is logged, with a warning if the path looks like a mistake.
 
         Args:
             directory_or_checkpoint: The directory that was given to `save`, or one checkpoint in it.
@@ -496,14 +496,14 @@ class Accelerator(ABC):
             The checkpoint's `extra`, which is `{}` if it has none, or None if there is no checkpoint yet.
 
         Raises:
-            AccelError: The checkpoint does not fit what is set up, or all are damaged.
+            AccelError: The checkpoint does not fit what is set up, all are damaged, or the path is a dangling link.
 
         Example:
             >>> acc.load("runs/first")
             >>> for epoch in range(loader.epoch, epochs):
             ...     train_one_epoch()
         """
-        return self._checkpointer.load(Path(directory_or_checkpoint).expanduser())
+        return self._checkpointer.load(local_path(directory_or_checkpoint), self._log)
 
     def load_weights(self, model: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> LoadedKeys:
         """Loads only weights into a model, running no code from the file. Every process must call it.
@@ -512,7 +512,7 @@ class Accelerator(ABC):
             model: Any module, set up or not.
             path: A checkpoint or a directory of them, a safetensors file, or a `torch.save` file with a `state_dict`.
                 The prefixes `module.` and `_orig_mod.` are taken off its keys.
-            strict: Whether a missing or unexpected key is an error.
+            strict: Whether a missing or unexpected key is an error. Without it, no match at all gives a warning.
 
         Returns:
             The `missing_keys`, which keep their values, and the `unexpected_keys`, which were not used.
@@ -520,7 +520,7 @@ class Accelerator(ABC):
         Raises:
             AccelError: There are no weights at `path`, or they do not fit the model.
         """
-        return self._checkpointer.load_weights(model, Path(path).expanduser(), strict)
+        return self._checkpointer.load_weights(model, local_path(path), strict)
 
     def register(self, name: str, obj: Stateful) -> None:
         """Adds an object to what `save` and `load` cover. Rank 0's state of it is saved.
@@ -659,7 +659,8 @@ class Accelerator(ABC):
             run = RunState(
                 backend.device, comm, self._batch_state, self._update_groups, self._randomness, self._registered
             )
-            self._checkpointer = Checkpointer(backend, run, LocalStorage())
+            storage = LocalStorage(self.config.timeout / 2)  # so that rank 0 gives up before the others do
+            self._checkpointer = Checkpointer(backend, run, storage)
         except BaseException:
             self._runtime.close()
             raise

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from accel.backends import registry, resolve
 from accel.check import check
+from accel.checkpoint import local_path
 from accel.checkpoint.inspection import inspect
 from accel.config import read_settings, template
 from accel.config.model import canonical, key_of
@@ -56,8 +57,8 @@ def _parser() -> argparse.ArgumentParser:
     proof.add_argument("--json", action="store_true", help="print JSON in place of tables")
 
     listing = commands.add_parser("inspect", help="list checkpoints, and whether each is whole")
-    listing.set_defaults(command=lambda arguments: inspect(arguments.path.expanduser()))
-    listing.add_argument("path", type=Path, metavar="PATH", help="a checkpoint, or a directory of them")
+    listing.set_defaults(command=lambda arguments: inspect(local_path(arguments.path)))
+    listing.add_argument("path", metavar="PATH", help="a checkpoint, or a directory of them")
 
     run = commands.add_parser("run", help="run a script on several processes", allow_abbrev=False)
     run.set_defaults(command=_run)

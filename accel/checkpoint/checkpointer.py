@@ -2,17 +2,18 @@
 
 import functools
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from accel.backend import Backend
-from accel.checkpoint import codec, config_nodes, format, store, tensor_file, transfer, weights
+from accel.checkpoint import codec, config_nodes, format, fresh_start, store, tensor_file, transfer, weights
 from accel.checkpoint.background import BackgroundWriter
 from accel.checkpoint.format import STATE_TENSORS, Content, DamagedError
+from accel.checkpoint.other_jobs import OtherJobs
 from accel.checkpoint.state import RunState, Stateful
 from accel.checkpoint.storage import Storage
 from accel.errors import AccelError, warn
@@ -25,6 +26,7 @@ class Checkpointer:
         self._is_sharded = backend.comm.topology.shard_size > 1
         self._next_sequence = 1
         self._damaged: set[Path] = set()
+        self._other_jobs = OtherJobs()
         self._writer = BackgroundWriter()
 
     def register(self, name: str, obj: Stateful) -> None:
@@ -71,10 +73,13 @@ class Checkpointer:
         assert written is not None
         return written
 
-    def load(self, path: Path) -> dict[str, Any] | None:
+    def load(self, path: Path, log: Callable[[str], None]) -> dict[str, Any] | None:
         found = self._find("load()", path)
         if found is None:
+            comm, storage = self._comm, self._storage
+            comm.run_or_raise_on_all("load()", lambda: None if comm.rank else log(fresh_start.announce(storage, path)))
             return None
+        self._other_jobs.note_load()
         entry, content, reader = found
         self._next_sequence = entry.sequence + 1
         targets = self._run.targets(content) if self._is_sharded else {}
@@ -98,6 +103,8 @@ class Checkpointer:
         chosen = weights.without_wrappers(self._best_fit(model, options or [{}]), model)
         advice = "Check the file, or pass strict=False if only keys are missing or unexpected."
         keys = weights.compare(model, chosen, strict=strict, source=path, advice=advice)
+        if comm.rank == 0:
+            weights.warn_if_none_match(chosen, keys, path)
         weights.assign(model, transfer.deliver(backend, call, chosen, reader, weights.targets(model, chosen)))
         return keys
 
@@ -121,20 +128,26 @@ class Checkpointer:
         name: str | None,
         blocking: bool,
     ) -> Path:
-        with _explaining_failure("write", directory):
-            target, sequence = store.reserve(self._storage, directory, content.step, name, self._next_sequence)
+        storage = self._storage
+        with _explaining_failure("write", directory), ExitStack() as held:
+            held.enter_context(storage.lock(directory))
+            target, sequence = store.reserve(storage, directory, content.step, name, self._next_sequence)
+            self._other_jobs.note_save(storage, directory, name, sequence)
+            in_background = not (blocking or self._is_sharded)  # where it is sharded, the copy would be the whole state
+            if in_background:
+                content.tensors = copy_to_cpu(content.tensors)
+            spared, lock = self._damaged | self._other_jobs.checkpoints, held.pop_all()
 
         def commit() -> None:
-            in_files = content.tensors.items()
-            numbers = {file: gatherer.full_tensors(tensor_file.in_file_order(tensors)) for file, tensors in in_files}
-            with _explaining_failure("write", target):
-                store.commit(self._storage, target, format.serialise(content, numbers, sequence), keep, self._damaged)
+            with _explaining_failure("write", target), lock:
+                in_files = content.tensors.items()
+                numbers = {file: gatherer.full_tensors(tensor_file.in_file_order(each)) for file, each in in_files}
+                store.commit(storage, target, format.serialise(content, numbers, sequence), keep, spared)
 
-        if blocking or self._is_sharded:  # where it is sharded, the copy would be the whole state
-            commit()
-        else:
-            content.tensors = copy_to_cpu(content.tensors)
+        if in_background:
             self._writer.start(commit)
+        else:
+            commit()
         return target
 
     def _find(self, call: str, path: Path) -> tuple[store.Entry, Content, int] | None:

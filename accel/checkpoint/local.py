@@ -1,21 +1,32 @@
 """Storage on a file system, where a rename makes a folder appear or vanish at once."""
 
+import errno
 import os
 import re
 import secrets
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from accel.checkpoint import lock
 from accel.checkpoint.storage import Leftover, Parts, Storage
+from accel.errors import AccelError
 
 _SCRATCH = re.compile(r"\.accel-scratch-[0-9a-f]{12}")
 _REPLACED = ".accel-replaced-"  # a folder, between the two renames that replace it
 _LEFT = "left-from-"  # other people's files, which were in a folder that has been removed
+_IDLE_SECONDS = 600  # with no lock to go by, a save that has written nothing for this long has been killed
 
 
 class LocalStorage(Storage):
+    """`patience` is how many seconds a save waits for another job's save to the same directory."""
+
+    def __init__(self, patience: float = 0) -> None:
+        self._patience = patience
+        self._is_alone = False
+
     def locate(self, path: Path) -> Path:
         replaced = path.with_name(_REPLACED + path.name) if path.name else path
         return replaced if not path.exists() and replaced.is_dir() else path
@@ -44,12 +55,25 @@ class LocalStorage(Storage):
     def local_file(self, file: Path) -> Path:
         return file
 
-    def prepare(self, directory: Path) -> list[Leftover]:
+    @contextmanager
+    def lock(self, directory: Path) -> Iterator[None]:
         directory.mkdir(parents=True, exist_ok=True)
+        with lock.hold(directory, self._patience) as self._is_alone:
+            try:
+                yield
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.ESTALE):
+                    raise
+                raise AccelError(
+                    f"Another job or program changed {directory} during this save. Give each job its own directory."
+                ) from error
+
+    def prepare(self, directory: Path) -> list[Leftover]:
         leftovers = []
         for child in self.children(directory):
             if _SCRATCH.fullmatch(child.name):
-                leftovers.append(Leftover(child, is_partial=True))
+                if self._is_alone or _is_idle(child):
+                    leftovers.append(Leftover(child, is_partial=True))
             elif child.name.startswith(_REPLACED):
                 original = child.with_name(child.name.removeprefix(_REPLACED))
                 if original.exists():
@@ -90,6 +114,13 @@ class LocalStorage(Storage):
 
 def _scratch_beside(path: Path) -> Path:
     return path.with_name(f".accel-scratch-{secrets.token_hex(6)}")
+
+
+def _is_idle(folder: Path) -> bool:
+    try:
+        return all(time.time() - each.stat().st_mtime > _IDLE_SECONDS for each in (folder, *folder.iterdir()))
+    except OSError:
+        return False
 
 
 def _write_durably(path: Path, parts: Parts) -> None:

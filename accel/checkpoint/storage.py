@@ -1,6 +1,7 @@
 """The protocol through which checkpoints reach a disk. It knows folders and files, and nothing of their format."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
@@ -40,6 +41,10 @@ class Storage(Protocol):
 
     def local_file(self, file: Path) -> Path:
         """A file on this host with the same content, for readers that map it into memory."""
+
+    def lock(self, directory: Path) -> AbstractContextManager[None]:
+        """Keeps other jobs' saves out of a directory, where it can. `prepare`, `commit` and `remove` run inside it."""
+        return nullcontext()
 
     def prepare(self, directory: Path) -> list[Leftover]:
         """Makes a directory ready for a commit, and returns what killed commits have left in it, to be removed."""

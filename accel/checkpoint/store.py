@@ -12,6 +12,7 @@ from accel.checkpoint.storage import Leftover, Parts, Storage
 from accel.errors import AccelError
 
 _NUMBERED = re.compile(r"ckpt-(\d{6,})-step-\d+")
+_SNAPSHOT = re.compile(r"(?!left-from-)[^./\\\0][^/\\\0]*")  # a folder with that prefix is never read
 _STATE_FILES = (format.STATE, format.STATE_TENSORS)  # which mark a snapshot whose manifest is lost
 
 
@@ -43,17 +44,17 @@ def reserve(storage: Storage, directory: Path, step: int, name: str | None, at_l
 
 
 def commit(
-    storage: Storage, target: Path, files: Iterable[tuple[str, Parts]], keep: int | None, damaged: Collection[Path]
+    storage: Storage, target: Path, files: Iterable[tuple[str, Parts]], keep: int | None, spared: Collection[Path]
 ) -> None:
     """Writes a checkpoint, and then removes all but `keep` whole ones.
 
-    `damaged` holds those whose sizes are right and whose checksums are known not to be.
+    Those in `spared` neither count nor go: they are another job's, or their checksums are known to be wrong.
     """
     for leftover in storage.commit(target, files):
         _remove(storage, leftover)
     if keep is not None:
         numbered = [entry.path for entry in entries(storage, target.parent) if entry.is_numbered]
-        for old in [each for each in numbered if _looks_whole(storage, each) and each not in damaged][keep:]:
+        for old in [each for each in numbered if _looks_whole(storage, each) and each not in spared][keep:]:
             _remove(storage, Leftover(old, is_partial=False))
 
 
@@ -62,7 +63,7 @@ def names_one_checkpoint(path: Path) -> bool:
 
 
 def check_name(name: str) -> None:
-    if not isinstance(name, str) or not re.fullmatch(r"[^./\\\0][^/\\\0]*", name) or _NUMBERED.fullmatch(name):
+    if not isinstance(name, str) or not _SNAPSHOT.fullmatch(name) or _NUMBERED.fullmatch(name):
         raise AccelError(f"save() got name={name!r}. Use a plain folder name, such as 'best'.")
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from accel.checkpoint import tensor_file
-from accel.errors import AccelError, first_few
+from accel.errors import AccelError, first_few, warn
 from accel.torch_private import plain_name
 
 
@@ -64,7 +64,7 @@ def without_wrappers(weights: Mapping[str, Any], model: nn.Module) -> dict[str, 
     """Takes off DDP's `module.` only where that fits better, since a model may have a child of that name."""
     own = own_entries(model).keys()
     best = {plain_name(key): value for key, value in weights.items()}
-    while all(key.startswith("module.") for key in best):
+    while best and all(key.startswith("module.") for key in best):
         stripped = {key.removeprefix("module."): value for key, value in best.items()}
         if len(own & best.keys()) >= max(1, len(own & stripped.keys())):
             break
@@ -91,6 +91,15 @@ def compare(model: nn.Module, weights: Mapping[str, Any], *, strict: bool, sourc
         listed = (f"{kind}: {first_few(each)}" for kind, each in faults.items() if each)
         raise AccelError(f"The weights in {source} do not fit the model ({'; '.join(listed)}). {advice}")
     return keys
+
+
+def warn_if_none_match(weights: Mapping[str, Any], keys: LoadedKeys, source: object) -> None:
+    if keys.missing_keys and len(keys.unexpected_keys) == len(weights):
+        theirs, ours = first_few(keys.unexpected_keys) or "it has none", first_few(keys.missing_keys)
+        warn(
+            f"load_weights() loaded nothing: no key in {source} ({theirs}) is one of the model's ({ours}). "
+            "Pass the module that they belong to, or rename them."
+        )
 
 
 def assign(model: nn.Module, weights: Mapping[str, Any]) -> None:

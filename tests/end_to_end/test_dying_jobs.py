@@ -104,7 +104,7 @@ def test_sigkill_at_random_moments_of_saving(tmp_path):
     out, err = run(sys.executable, script(tmp_path, kills), tmp_path / "out", os.environ.get("KILLS", 10))
     assert int(out) > 0
     assert "damaged" not in err
-    assert len(list((tmp_path / "out").iterdir())) <= 3
+    assert len([path for path in (tmp_path / "out").iterdir() if path.name != ".accel-lock"]) <= 3
 
 
 @pytest.mark.parametrize(
