@@ -62,7 +62,7 @@ class RunState:
         state = {
             "seed": self.randomness.agree_on_seed("save()"),
             "models": leftovers,
-            "groups": [group.state_dict() for group in groups],
+            "groups": self.update_groups.state_dict(),
             "processes": processes,
             "registered": {name: each.state_dict() for name, each in self.registered.items()},
             "extra": extra,
@@ -78,7 +78,7 @@ class RunState:
         for number, model in enumerate(self.update_groups.models):
             found |= weights.targets(model, outline.tensors.get(model_file(number), {}))
         groups, registered = (codec.outline(outline.state[key], tensors) for key in ("groups", "registered"))
-        for group, saved in zip(self.update_groups.groups, groups, strict=False):
+        for group, saved in zip(self.update_groups.groups, self.update_groups.in_use(groups), strict=False):
             found |= group.owners_of_state(saved)
         for name in self.registered.keys() & registered.keys():
             found |= dict(_pairs(registered[name], self.registered[name].state_dict()))
@@ -89,11 +89,12 @@ class RunState:
         models, groups, tensors = self.update_groups.models, self.update_groups.groups, content.tensors[STATE_TENSORS]
         mapped = {key: codec.decode(content.state[key], tensors.__getitem__) for key in ("models", "groups")}
         _check_count("model", len(mapped["models"]), len(models), source)
-        _check_count("group", len(mapped["groups"]), len(groups), source)
+        saved_groups = self.update_groups.in_use(mapped["groups"])
+        _check_count("group", len(saved_groups), len(groups), source)
         all_weights = [content.tensors[model_file(number)] | rest for number, rest in enumerate(mapped["models"])]
         for model, saved in zip(models, all_weights, strict=True):
             weights.compare(model, saved, strict=True, source=source, advice=RESUME_ADVICE)
-        for group, saved in zip(groups, mapped["groups"], strict=True):
+        for group, saved in zip(groups, saved_groups, strict=True):
             group.refresh()
             group.check_state_dict(saved, source)
 
@@ -111,14 +112,12 @@ class RunState:
         for model, saved in zip(models, all_weights, strict=True):
             weights.assign(model, saved)
             by_parameter |= {each: saved[name] for name, each in weights.parameters(model).items() if name in saved}
-        for group, saved in zip(groups, copied("groups"), strict=True):
-            group.load_state_dict(saved, by_parameter, same_layout=same_layout)
+        self.update_groups.load_state_dict(copied("groups"), by_parameter, same_layout=same_layout)
         self._restore_registered(copied("registered"))
         self.batch_state.load_state_dict(loaders)
         self.device.sync()
-        self.randomness.load_state_dict(
-            mine["random"], copied("seed"), same_layout=same_layout
-        )  # last: a sync may draw
+        # Last, since a sync may draw.
+        self.randomness.load_state_dict(mine["random"], copied("seed"), same_layout=same_layout)
         extra: dict[str, Any] = copied("extra")
         return extra
 

@@ -18,7 +18,7 @@ from torch.distributed.distributed_c10d import AllgatherOptions
 
 from accel.comm.topology import Topology
 from accel.comm.transport import Transport, in_chunks
-from accel.errors import AccelError
+from accel.errors import AccelError, skip_advice
 from accel.tensors import as_bytes
 
 _SLOT = 512  # every all-gather starts with this many bytes, so that gloo never sees sizes that differ
@@ -98,6 +98,7 @@ class GlooTransport(Transport):
                 raise AccelError(f"{call} failed in the transport: {error}") from error
             finding, advice = self._diagnose(own, self._roll_call(own))
             self._failure = f"{call} on rank {self._topology.rank} gave up after {waited:.1f} s: {finding}. {advice}"
+            self._failure += skip_advice(call)
             raise AccelError(self._failure) from None
 
     def _roll_call(self, own: _Wait) -> dict[int, _Wait] | None:

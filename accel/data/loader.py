@@ -18,7 +18,7 @@ from accel.devices.base import Device
 from accel.errors import AccelError, by_rank, differ, warn
 from accel.randomness import Randomness, derive
 from accel.replicas import broadcast_buffers
-from accel.tensors import join, map_tensors
+from accel.tensors import join_batches, map_tensors
 
 T = TypeVar("T")
 
@@ -172,7 +172,8 @@ class Loader(Generic[T]):
         """Joins the results of the last evaluation loop from all processes. Every process must call it.
 
         Args:
-            results: One for each batch that this process had: tensors, lists, or tuples or dicts of those.
+            results: One for each batch that this process had: tensors, arrays, lists, collated text, or tuples or dicts
+                of those.
 
         Returns:
             The results in the same structure, joined along their first axis in the loader's order.
@@ -192,7 +193,7 @@ class Loader(Generic[T]):
         shares = self._topology.per_data_rank(self._comm.all_gather_nested("loader.gather()", list(results)))
         gap = object()
         in_order = [part for turn in itertools.zip_longest(*shares, fillvalue=gap) for part in turn if part is not gap]
-        return join(in_order) if in_order else []
+        return join_batches(in_order, getattr(self, "batch_size", None)) if in_order else []
 
     def _start_pass(self) -> Position:
         """Moves the cursor to where the pass begins. In the result, `epoch` is the one that orders the data."""

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,8 +32,9 @@ def patch_batch_norms(
                 patches.install(_BatchNormPatch(layer, device, comm, batch_state, is_synced))
 
 
-def has_synced_norms(model: nn.Module) -> bool:
-    return any(isinstance(layer.forward, _BatchNormPatch) and layer.forward.is_synced for layer in model.modules())
+def has_synced_norms(models: Sequence[nn.Module], *, sync_all: bool) -> bool:
+    kind = torch_private.BatchNorm if sync_all else nn.SyncBatchNorm
+    return any(isinstance(layer, kind) for model in models for layer in model.modules())
 
 
 class _BatchNormPatch(MethodPatch):
@@ -43,7 +44,7 @@ class _BatchNormPatch(MethodPatch):
         self, layer: nn.Module, device: Device, comm: Communicator, batch_state: BatchState, is_synced: bool
     ) -> None:
         super().__init__(layer)
-        self._device, self._comm, self._batch_state, self.is_synced = device, comm, batch_state, is_synced
+        self._device, self._comm, self._batch_state = device, comm, batch_state
         self._has_others = is_synced and comm.topology.data_size > 1
         if self._has_others:
             _define_all_reduce()

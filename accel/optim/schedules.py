@@ -56,4 +56,5 @@ def warmup_schedule(
         done = min(1.0, (step - warmup_steps) / max(1, total_steps - warmup_steps))
         return floor + (1 - floor) * shapes[decay](done)
 
+    vars(factor)["total_steps"] = total_steps  # for the check of its length
     return LambdaLR(optimizer, factor)

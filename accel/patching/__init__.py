@@ -5,6 +5,7 @@
 | a model's `forward`                         | `model/forward`                     | for good          |
 | a BatchNorm layer's `forward`               | `model/batchnorm`                   | for good          |
 | a block's `forward`                         | `model/activation_checkpointing`    | for good          |
+| a patched module's `__reduce_ex__`          | `patching/registry`                 | for good          |
 | a sharded module's `forward`                | `strategies/fsdp/forward`           | for good          |
 | a sharded module's `__reduce_ex__`          | `strategies/fsdp/state_hooks`       | for good          |
 | a sharded optimizer's `state_dict`          | `strategies/fsdp/state_hooks`       | for good          |

@@ -11,12 +11,13 @@ import torch
 
 from accel.accelerator import Accelerator, Models, Optimizers, Schedulers
 from accel.data import Loader
+from accel.data.batch_state import EpochLength
 from accel.errors import AccelError
 from accel.runner.hook import Hook, positive
 from accel.runner.measures import Means, Outputs
 from accel.runner.progress import Progress
 from accel.runner.task import StepFunction, modules_of, set_up_tasks, with_total_loss
-from accel.update import Step
+from accel.update import Step, schedule_length
 
 
 class SaveOptions(TypedDict, total=False):
@@ -134,6 +135,9 @@ class Runner:
         self.total_updates = max_steps
         with suppress(TypeError):  # a stream of unknown length
             self.total_updates = min(filter(None, (max_steps, (epochs or 0) * self.loader.updates_per_epoch)))
+            if max_steps is None and self._scheduler_interval == "update":
+                length = EpochLength(len(train_loader), len(self.loader), self.loader.updates_per_epoch)  # type: ignore[arg-type]
+                schedule_length.check((each for task in self._tasks for each in task.schedulers), length, epochs)
 
         with ExitStack() as stack:
             for hook in self._hooks:

@@ -3,7 +3,7 @@
 import gc
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from accel.backend import Backend
 from accel.data import BatchState
 from accel.data.position import Cursor, Position
-from accel.errors import AccelError, differ
+from accel.errors import AccelError, differ, warn
 from accel.model.activation_checkpointing import checkpoint_blocks
 from accel.model.batchnorm import patch_batch_norms
 from accel.model.forward import patch_forward
@@ -46,6 +46,7 @@ class UpdateGroups:
         self._batch_state, self._stop_request, self._logger = batch_state, stop_request, logger
         self._ownership = misuse.OwnershipChecks()
         self._stray_gradients, self._foreign_optimizers = StrayGradients(), ForeignOptimizers(self.groups)
+        self._loaded_in_part_at: int | None = None  # the count of backward passes, at a load that left groups out
         self._frozen_replicas: Replicas | None = None
         # Each engine's, as of its latest pass.
         self._assigned_parameters: dict[UpdateGroup, list[Tensor]] = {}
@@ -56,6 +57,11 @@ class UpdateGroups:
         misuse.check_set_up(self.groups, models, optimizers, schedulers)
         new = [model for model in dict.fromkeys(models) if model not in self.models]
         misuse.check_block_names(new, backend.config.fsdp_blocks)
+        if optimizers and self._loaded_in_part_at == self._batch_state.backward_count:
+            warn(
+                "load() gave the checkpoint's latest optimizer state to an earlier optimizer, and this one starts "
+                "afresh. Set up the optimizer that was in use before load()."
+            )
         if _closed_models:
             _closed_models.clear()
             gc.collect()
@@ -119,6 +125,28 @@ class UpdateGroups:
         """For each window that is open, where the loaders were as it opened."""
         return [each.window.start for each in self.groups if each.window.phase not in (Phase.EMPTY, Phase.DROPPED)]
 
+    def state_dict(self) -> list[dict[str, Any]]:
+        """Each update group's state, with the numbers of its models."""
+        return [group.state_dict() | {"models": [*map(self.models.index, group.models)]} for group in self.groups]
+
+    def in_use(self, state: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """A saved state without the groups whose optimizers were replaced, where this run has not set those up."""
+        replaced = [
+            each
+            for number, each in enumerate(state)
+            if any(self._overlap(each, later) for later in state[number + 1 :])
+        ]
+        left_out = replaced[: max(0, len(state) - len(self.groups))]
+        return [each for each in state if not any(each is other for other in left_out)]
+
+    def load_state_dict(
+        self, state: list[dict[str, Any]], weights: Mapping[Tensor, Tensor], *, same_layout: bool
+    ) -> None:
+        """Restores a `state_dict`, once the models have their `weights`."""
+        for group, saved in zip(self.groups, self.in_use(state), strict=True):
+            group.load_state_dict(saved, weights, same_layout=same_layout)
+        self._loaded_in_part_at = self._batch_state.backward_count if len(state) > len(self.groups) else None
+
     def master_weights(self) -> dict[Tensor, Tensor]:
         """By parameter, the more exact copies, if any, that the optimizers step in its place."""
         return {each: master for group in self.groups for each, master in group.engine.master_weights().items()}
@@ -140,6 +168,15 @@ class UpdateGroups:
         for held in (self.models, self.groups, self._assigned_parameters):
             held.clear()
         self._ownership, self._frozen_replicas = misuse.OwnershipChecks(), None
+
+    def _overlap(self, first: dict[str, Any], second: dict[str, Any]) -> bool:
+        """Whether two saved groups train a parameter in common. An older checkpoint does not number their models."""
+        are_same_models = first["models"] == second["models"] if "models" in first else len(self.models) == 1
+        names = [
+            {name for each in saved["optimizers"] for listed in each["names"] for name in listed}
+            for saved in (first, second)
+        ]
+        return are_same_models and not names[0].isdisjoint(names[1])
 
     def _find_for_pass(self, optimizer: object, call: str) -> UpdateGroup:
         """Finds the optimizer's update group, which then takes in any new parameters and schedulers."""

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from accel.config.values import suggest
-from accel.data.batch_state import UNEQUAL_LOADERS, BatchState
+from accel.data.batch_state import UNEQUAL_LOADERS
 from accel.errors import OPTIMIZER_STEP, SKIP_ADVICE, AccelError, by_rank, differ, first_few, warn
 from accel.model.batchnorm import has_synced_norms
 from accel.model.forward import check_devices
@@ -20,7 +20,7 @@ from accel.replicas import named_parameters
 from accel.strategies.engine import UNUSED
 from accel.tensors import Scalar
 from accel.update.group import UpdateGroup
-from accel.update.window import Phase, Report, Window
+from accel.update.window import Phase, Report
 
 NO_OPTIMIZER = "Call set_up(model, optimizer) before training it."
 _MIXED_REDUCTIONS = (
@@ -95,22 +95,29 @@ def checked_backward(group: UpdateGroup, loss: object, weight: object) -> tuple[
 
 def check_skip(group: UpdateGroup) -> None:
     _check_open(group, "skip_batch()")
-    if group.comm.topology.data_size > 1 and any(map(has_synced_norms, group.models)):
+    if group.comm.topology.data_size > 1 and has_synced_norms(group.models, sync_all=group.config.sync_batchnorm):
         raise AccelError(
             "skip_batch() cannot work with synced BatchNorm, whose forward and backward need every process. "
             "Run the forward, on zeros if the batch is bad, and pass weight=0 to backward_step()."
         )
 
 
-def check_default_weight(window: Window, batches: BatchState) -> None:
+def check_default_weight(group: UpdateGroup, *, is_skipped: bool) -> None:
     """Warns where a script that accumulates by itself gets another sum than in PyTorch, which weights nothing."""
-    if not window.passes or batches.batch is None or window.turn == batches.turn:
+    window, batch = group.window, group.batch_state.batch
+    if window.phase is not Phase.IN_MICRO_BATCH or batch is None or window.is_on_same_batch(group.batch_state):
         return
-    if isinstance(window.weight_of_passes, float) and window.weight_of_passes != window.passes * batches.batch.samples:
+    if is_skipped or not window.passes:  # other processes may have had a batch for that turn
+        is_uneven = group.comm.topology.data_size > 1 and window.reduction != "sum"
+    else:
+        is_uneven = (
+            isinstance(window.weight_of_passes, float) and window.weight_of_passes != window.passes * batch.samples
+        )
+    if is_uneven:
         warn(
             "The script accumulates over batches of different sizes. accel weights each loss by its samples, as in one "
-            "large batch, where PyTorch would add them as they are. Pass weight= to backward_step() to choose, "
-            "or set accumulation_steps in place of the script's own."
+            "large batch, where PyTorch would add them as they are. Set accumulation_steps in place of the script's "
+            "own, or say what is meant with weight= in backward_step()."
         )
 
 

@@ -27,7 +27,7 @@ def backward(group: UpdateGroup, loss: Tensor, weight: object, reduction: str, r
     if reduction == "sum":  # each loss counts as one unit, and so does the divisor
         weight = group.window.unit or group.unit_weight or 1
     elif weight is None:
-        misuse.check_default_weight(group.window, batches)
+        misuse.check_default_weight(group, is_skipped=False)
     weight = batches.weight_of_loss(weight)  # the script's, or else the batch's size; 0 for a batch that is padding
     loss, weight = misuse.checked_backward(group, loss, weight)
     backward_pass, window = _begin_pass(group, weight), group.window
@@ -63,6 +63,7 @@ def backward(group: UpdateGroup, loss: Tensor, weight: object, reduction: str, r
 
 def skip_batch(group: UpdateGroup) -> None:
     """Stands in for a backward pass, and adds nothing."""
+    misuse.check_default_weight(group, is_skipped=True)
     window, batches = group.window, group.batch_state
     is_same_batch = window.turn == batches.turn  # which it is taken to be, where no loader says
     if is_same_batch and window.passes:  # one of the batch's losses is in .grad, and cannot be taken out alone

@@ -32,9 +32,11 @@ def run(make, directory, stop_at=None, dropout=0.2, workers=0, save_early=False,
         for x, y in loader:
             acc.backward_step(F.cross_entropy(model(x), y))
             step = acc.optimizer_step()
-            if not (save_early and step.index == stop_at):
-                each_update.step()
             events += [step.index] * step.updated
+            if save_early and step.index == stop_at:
+                acc.save(directory, extra={"events": events})
+                return acc.close()
+            each_update.step()
             if step.index == stop_at:
                 acc.save(directory, extra={"events": events})
                 return acc.close()

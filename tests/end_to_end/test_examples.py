@@ -3,9 +3,16 @@
 import re
 import sys
 
+import pytest
+
 from tests.support.jobs import ACCEL, ROOT, run
 
 EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture(autouse=True)
+def _warnings_are_errors(monkeypatch):
+    monkeypatch.setenv("PYTHONWARNINGS", "error::UserWarning")
 
 
 def test_digits_passes_97_percent(tmp_path):

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import sys
+import warnings
 from unittest import mock
 
 import pytest
@@ -21,6 +22,8 @@ from accel import cli
 from accel.data import Loader
 from tests.support.jobs import ROOT
 from tests.support.toys import gap, mlp, samples, train_plainly
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -97,6 +100,7 @@ def test_python(names, code):
 
 def run_adopted(make, diff):
     names = {"accel": accel, "torch": torch, "F": F, "DataLoader": DataLoader, "Net": mlp, "dataset": samples(24)}
+    warnings.simplefilter("error", UserWarning)
     with mock.patch.dict(os.environ, ACCEL_DEVICE="cpu"):
         exec(side(diff, "+"), names := names | {"epochs": 2})
     plain = mlp()

@@ -146,7 +146,7 @@ class PlainRun(Run):
         self.build()
         self.scheduler = ExponentialLR(self.optimizer, 0.8)
         self.epoch = self.place = 0
-        self.is_pass_trained_on = self.is_batch_trained_on = False
+        self.is_pass_trained_on = self.is_batch_trained_on = self.awaits_step = False
         self.saved = self.resumed_at = None
 
     def run(self):
@@ -164,6 +164,7 @@ class PlainRun(Run):
 
     def fetch(self):
         if self.place >= self.script.samples:
+            self.resumed_at = None
             self.new_iter()
         order = Order(self.script.samples)
         order.set_epoch(self.epoch)
@@ -172,6 +173,7 @@ class PlainRun(Run):
         self.losses = None
 
     def note_training(self):
+        self.awaits_step = True
         self.is_batch_trained_on, self.is_pass_trained_on = True, self.place > self.place_of_batch
 
     def ranks_of_samples(self):
@@ -190,7 +192,7 @@ class PlainRun(Run):
     def failing_forward(self, failure):
         ranks, _, handler = failure
         self.forward()
-        if handler == "skip_batch":
+        if handler == "skip_batch" or (handler == "pass" and len(ranks) < self.script.processes):
             self.backward(left_out=ranks)
         else:
             self.losses = None
@@ -215,7 +217,9 @@ class PlainRun(Run):
         if self.script.clip:
             nn.utils.clip_grad_norm_(self.model.parameters(), self.script.clip)
         self.optimizer.step()
-        self.note_training()
+        if not self.awaits_step:  # then it is this batch's
+            self.note_training()
+        self.awaits_step = False
         self.zero_grad()  # an update clears its gradients
 
     optimizer_step = step
@@ -252,7 +256,7 @@ class PlainRun(Run):
         for parameter, is_trained in zip(self.model.parameters(), trained, strict=True):
             parameter.requires_grad_(is_trained)
         self.zero_grad()
-        self.resumed_at, self.is_pass_trained_on = self.place, False
+        self.resumed_at, self.is_pass_trained_on, self.awaits_step = self.place, False, False
         raise _Leave
 
     restart = load

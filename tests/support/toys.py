@@ -1,5 +1,9 @@
 """Small models, and plain PyTorch runs to compare with."""
 
+import contextlib
+import re
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -126,3 +130,15 @@ def gap(first, second):
     assert list(first) == list(second)
     differences = [(first[key].cpu().double() - second[key].cpu().double()).abs().max() for key in first]
     return torch.stack(differences).max().item()
+
+
+@contextlib.contextmanager
+def told(message):
+    """Expects a warning on this process. Others that the same lines draw are let pass."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield
+    assert any(re.search(message, str(each.message)) for each in caught), [str(each.message) for each in caught]
+
+
+def forbid_warnings():
+    warnings.simplefilter("error", UserWarning)

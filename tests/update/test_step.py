@@ -310,11 +310,14 @@ def test_a_script_that_accumulates_by_itself(make):
     acc = make()
     model, _ = toy(acc)
     loader = acc.set_up_loader(DataLoader(torch.tensor([1.0, 2, 3, 4, 5, 6, 14]), batch_size=2))
-    for _ in range(2):
-        for x in loader:
-            acc.backward_step(model(x) / len(loader))
-        acc.optimizer_step()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            for x in loader:
+                acc.backward_step(model(x) / len(loader))
+            acc.optimizer_step()
     assert model.w.item() == near(-10)
+    has_short_batch = acc.rank == acc.world_size - 1
+    assert ["batches of different sizes" in str(each.message) for each in caught] == [True] * 2 * has_short_batch
 
 
 @on(1)

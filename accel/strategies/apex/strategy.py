@@ -61,6 +61,11 @@ class _ApexDDPEngine(Engine):
 
     _ddp: Any = None
 
+    def close(self) -> None:
+        if self._ddp is not None:  # its hooks hold it from inside autograd, where the garbage collector does not look
+            vars(self._ddp).clear()
+            self._ddp.disable_allreduce()
+
     def _all_reduce_dense(self, gradients: dict[Tensor, Tensor]) -> None:
         with self.comm.transport.watch(OPTIMIZER_STEP):
             if self._ddp is None:

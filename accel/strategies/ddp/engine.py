@@ -59,7 +59,8 @@ class DDPEngine(Engine):
         self._planned_pass = 0  # of the last micro-batch, counted from 1; 0 for no plan
         self._keeps_ddp = True  # building it anew takes all processes, so they decide that together
         # On one NCCL communicator, BatchNorm's collectives and DDP's could start in different orders.
-        self._cannot_overlap = device.torch_device.type == "cuda" and any(map(has_synced_norms, models))
+        is_on_nccl = device.torch_device.type == "cuda"
+        self._cannot_overlap = is_on_nccl and has_synced_norms(models, sync_all=config.sync_batchnorm)
         # What this window has shown.
         self._used: set[int] = set()
         self._last_passes = 0
@@ -83,7 +84,10 @@ class DDPEngine(Engine):
             self.reducer.end(reached)
         self._cannot_overlap = self._cannot_overlap or len(arrivals) != len(reached)
         if not backward_pass.is_weightless:
-            self._used.update(key for key, has_gradient in arrivals if has_gradient)
+            # One that was frozen after the forward has an arrival, which autograd has thrown away.
+            self._used.update(
+                key for key, has_gradient in arrivals if has_gradient and self._hooked[key].parameter.requires_grad
+            )
 
     def abort_backward(self) -> None:
         if self.reducer.reduction is Reduction.RUNNING:

@@ -1,0 +1,164 @@
+"""Loops that do not read a loader once from start to end, and streams whose state leaves something out."""
+
+import itertools
+import random
+
+import numpy
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from tests.support.pool import on
+from tests.support.toys import feed, forbid_warnings, near, told, toy
+
+
+@on(1, 2, backends=["cpu", "ddp"])
+def test_a_batch_that_serves_for_several_micro_batches(make, tmp_path):
+    forbid_warnings()
+    acc = make(accumulation_steps=2)
+    model, _ = toy(acc)
+    loader = acc.set_up_loader(DataLoader(torch.ones(2 * acc.world_size)))
+    assert [int(step.updated) for x in loader for step in feed(acc, model, *[x] * 4)] == [0, 1] * 4
+
+    acc = make(accumulation_steps=4)
+    model, _ = toy(acc)
+    batches = iter(acc.set_up_loader(DataLoader(torch.ones(2 * acc.world_size))))
+    feed(acc, model, *[next(batches)] * 3)
+    acc.flush(), acc.save(tmp_path)
+    acc = make(accumulation_steps=4)
+    model, _ = toy(acc)
+    acc.load(tmp_path)
+    (x,) = itertools.islice(acc.set_up_loader(DataLoader(torch.ones(2 * acc.world_size))), 1)
+    assert [step.updated for step in feed(acc, model, x, x, x)] == [False, False, True]
+
+
+@pytest.mark.parametrize(("uses", "message"), [((1, 3), "trained on again"), ((4, 1), "its window is still open")])
+@on(1)
+def test_a_last_batch_that_serves_for_another_number(make, uses, message):
+    acc = make(accumulation_steps=4)
+    model, _ = toy(acc)
+    with told(message):
+        for x, count in zip(acc.set_up_loader(DataLoader(torch.ones(2))), uses, strict=True):
+            feed(acc, model, *[x] * count)
+
+
+@on(1, 2, backends=["cpu"])
+def test_each_new_pass_after_training_has_a_new_shuffle(make):
+    forbid_warnings()
+    acc = make(seed=0)
+    model, _ = toy(acc)
+    loader = acc.set_up_loader(DataLoader(torch.arange(1000.0), batch_size=4, shuffle=True))
+    peeked, seen = next(iter(loader)).tolist(), []
+    for _ in range(5):
+        feed(acc, model, x := next(iter(loader)))
+        seen.append(x.tolist())
+    assert (seen[0], len(set(map(tuple, seen))), loader.epoch) == (peeked, 5, 4)
+    loader.set_epoch(2)
+    assert next(iter(loader)).tolist() == seen[2]
+
+
+@on(1, 2, backends=["cpu"])
+def test_the_longer_of_two_zipped_loaders(make, tmp_path):
+    def run(directory, epochs):
+        acc, seen = make(seed=0), []
+        model, _ = toy(acc)
+        short = acc.set_up_loader(DataLoader(torch.ones(8), batch_size=2))
+        long = acc.set_up_loader(DataLoader(torch.arange(32.0), batch_size=2, shuffle=True), drives=False)
+        acc.load(directory)
+        for _ in range(short.epoch, epochs):
+            for x, y in zip(short, long, strict=False):
+                feed(acc, model, x + y)
+                seen += acc.gather(y).tolist()
+            acc.save(directory)
+        return seen
+
+    forbid_warnings()
+    unbroken = run(tmp_path / "a" / "run", 6)
+    assert len(set(unbroken)) > 20
+    assert run(tmp_path / "b" / "run", 2) + run(tmp_path / "b" / "run", 6) == unbroken
+
+
+@on(1, 2, backends=["cpu"])
+def test_epochs_that_are_cut_short_resume(make, tmp_path):
+    def run(epochs):
+        acc = make(seed=0)
+        model, _ = toy(acc)
+        loader = acc.set_up_loader(DataLoader(torch.ones(20), shuffle=True))
+        acc.load(tmp_path)
+        for epoch in range(loader.epoch, epochs):
+            for x in itertools.islice(loader, 5):
+                feed(acc, model, x)
+            loader.set_epoch(epoch + 1)
+            acc.save(tmp_path)
+        return model.w.item()
+
+    assert (run(2), run(4)) == near((-10, -20))
+
+
+@on(2, backends=["cpu"])
+def test_a_validation_loader_without_train_false(make):
+    acc = make()
+    loader = acc.set_up_loader(DataLoader(torch.ones(6), batch_size=2))
+    if acc.rank:
+        with told("for evaluation, pass train=False"):
+            list(loader)
+
+
+@on(1, 2, backends=["cpu"])
+def test_text_and_arrays_are_gathered_in_order(make):
+    acc, rows = make(), [(number, f"n{number}") for number in range(7)]
+    loader = acc.set_up_loader(DataLoader(rows, batch_size=2), train=False)
+    numbers, names = loader.gather([(x.numpy(), name) for x, name in loader])
+    assert (type(numbers), [*zip(numbers.tolist(), names, strict=True)]) == (numpy.ndarray, rows)
+
+
+class Buffered(IterableDataset):
+    """Shuffles through a buffer, which its state leaves out, as that of the `datasets` library does."""
+
+    def __init__(self, seed=0, size=10):
+        self.seed, self.size, self.place, self.passes, self.reads = seed, size, 0, 0, 0
+
+    def __iter__(self):
+        buffer, draws = [], random.Random(self.seed + self.passes)
+        while self.place < 40 or buffer:
+            while self.place < 40 and len(buffer) < self.size:
+                buffer.append(float(self.place))
+                self.place, self.reads = self.place + 1, self.reads + 1
+            yield buffer.pop(draws.randrange(len(buffer)))
+        self.place, self.passes = 0, self.passes + 1
+
+    def state_dict(self):
+        return {"place": self.place, "passes": self.passes}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def read_two_epochs(make, stream, directory, stop_at=None, **options):
+    acc, seen = make(), []
+    model, _ = toy(acc)
+    loader = acc.set_up_loader(DataLoader(stream, batch_size=2), **options)
+    acc.load(directory)
+    for _ in range(loader.epoch, 2):
+        for x in loader:
+            seen += x.tolist()
+            if feed(acc, model, x)[0].index == stop_at:
+                acc.save(directory)
+                return seen
+    return seen
+
+
+@pytest.mark.parametrize(("stop_at", "sharded"), [(3, None), (9, None), (14, None), (23, True)])
+@on(1, 2, backends=["cpu"])
+def test_a_stream_whose_state_omits_its_buffer_loses_no_row(make, tmp_path, stop_at, sharded):
+    forbid_warnings()
+    unbroken = read_two_epochs(make, Buffered(), tmp_path / "none", sharded=sharded)
+    parts = [read_two_epochs(make, Buffered(), tmp_path / "run", each, sharded=sharded) for each in (stop_at, None)]
+    assert parts[0] + parts[1] == unbroken
+
+
+@on(1)
+def test_a_stream_that_does_not_repeat_itself(make, tmp_path):
+    read_two_epochs(make, Buffered(), tmp_path, 3)
+    with told("may lose or repeat samples"):
+        read_two_epochs(make, Buffered(seed=5), tmp_path)
