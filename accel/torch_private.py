@@ -2,11 +2,12 @@
 
 import types
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import pyfunctorch
 from torch.nn.modules import _functions, batchnorm
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -18,6 +19,7 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 GRAD_SCALER_UNSCALE = torch._amp_foreach_non_finite_check_and_unscale_.__name__
 # A scheduler looks for this on `optimizer.step` when it is built, and wraps the method if it is missing.
 SCHEDULER_MARK = "_wrapped_by_lr_sched"
+CONVERT_MODULE = "_apply"  # the method behind a module's `to`, `half`, `cpu` and the like
 
 
 def version(tensor: Tensor) -> int:
@@ -159,3 +161,18 @@ def offer_generator(device_type: str, get_state: Callable[[], Any], set_state: C
         set_rng_state=lambda state, index=None: set_state(state),
     )
     vars(torch).setdefault(device_type, module)
+
+
+def is_in_transform() -> bool:
+    """Whether the caller runs inside one of torch.func's transforms, such as `vmap` or `jvp`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_in_dual_level() -> bool:
+    """Whether forward-mode AD is on."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    """Hides the block's ops from torch.func's transforms, to which their results are then constants."""
+    return pyfunctorch.temporarily_clear_interpreter_stack()

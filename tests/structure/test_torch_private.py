@@ -26,6 +26,28 @@ def test_tensor_helpers():
     assert layer.weight is tensors[0]
 
 
+def test_transforms_are_seen_and_can_be_left():
+    def look(x):
+        with torch_private.outside_transforms():
+            seen.append(torch_private.is_in_transform())
+            captured.add_(1)  # which a transform refuses
+        seen.extend([torch_private.is_in_transform(), torch_private.is_in_dual_level()])
+        return x * 2
+
+    seen, captured = [], torch.zeros(1)
+    torch.func.jvp(look, (torch.ones(1),), (torch.ones(1),))
+    look(1)
+    assert seen == [False, True, True, False, False, False]
+
+
+def test_conversions_go_through_one_method():
+    seen, layer = [], nn.Linear(1, 1)
+    vars(layer)[torch_private.CONVERT_MODULE] = lambda fn: seen.append(fn(torch.ones(1)).dtype)
+    layer.half()
+    nn.Sequential(layer).to(torch.float64)
+    assert seen == [torch.float16, torch.float64]
+
+
 def test_norm_classes():
     assert issubclass(nn.BatchNorm2d, torch_private.BatchNorm)
     assert issubclass(nn.InstanceNorm2d, torch_private.RunningNorm)
