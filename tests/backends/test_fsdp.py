@@ -127,7 +127,7 @@ def test_optimizers_that_look_at_whole_tensors(make, tmp_path, optimizer_class):
 def test_an_optimizer_that_cannot_step_shards_is_named(make):
     class Unusual(torch.optim.SGD):
         def step(self):
-            self.param_groups[0]["params"][-1].grad.unique()
+            self.param_groups[0]["params"][-1].grad.numpy()
 
     acc, model = make(), Net()
     acc.set_up(model, Unusual(model.parameters()))

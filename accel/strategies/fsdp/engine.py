@@ -1,7 +1,6 @@
 """Backward leaves each process with its shard of the summed gradients. Unsharded ones are all-reduced afterwards."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -17,7 +16,7 @@ from accel.config import Config
 from accel.devices.base import Device
 from accel.errors import OPTIMIZER_STEP, AccelError
 from accel.strategies.engine import BackwardPass, Engine
-from accel.strategies.fsdp import state_hooks
+from accel.strategies.fsdp import state_hooks, whole
 from accel.strategies.fsdp.collectives import BACKWARD, TrainingPass, in_lockstep
 from accel.strategies.fsdp.gradients import PartialDTensor
 from accel.strategies.fsdp.guarded import GuardedDTensor, guard_dtensor
@@ -26,7 +25,7 @@ from accel.strategies.fsdp.shards import as_shard, local
 from accel.strategies.gradients import elements
 from accel.strategies.guard import GuardClasses
 from accel.strategies.optimizer_step import is_elementwise
-from accel.tensors import Scalar
+from accel.tensors import Scalar, leaves
 
 
 class FSDPEngine(Engine):
@@ -117,18 +116,20 @@ class FSDPEngine(Engine):
             guard_dtensor(parameter.grad)
 
     def step(self, factor: Scalar) -> None:
-        if not all(map(is_elementwise, self.optimizers)):  # its code may be the script's own
+        if others := [each for each in self.optimizers if not is_elementwise(each)]:  # their code may be the script's
             self.expose_gradients()
+            for value in leaves([list(each.state.values()) for each in state_hooks.with_wrapped(others)]):
+                guard_dtensor(value)  # a loaded state is not guarded yet
         with ExitStack() as stack:
             stack.enter_context(implicit_replication())  # an optimizer's own small tensors are the same on all
             for optimizer in filter(is_elementwise, self.optimizers):
                 stack.enter_context(_on_local_parts(optimizer))
             try:
                 super().step(factor)
-            except RuntimeError as error:
-                if not re.search("sharding|DTensor", str(error), re.IGNORECASE):
+            except Exception as error:
+                if not (others and (isinstance(error, whole.ShardError) or whole.is_dtensor_error(error))):
                     raise
-                names = " or ".join(type(each).__name__ for each in self.optimizers if not is_elementwise(each))
+                names = " or ".join(type(each).__name__ for each in others)
                 raise AccelError(
                     f"{names} cannot step sharded parameters (DTensors). Use AdamW, SGD or LAMB, or backend: ddp."
                 ) from error
@@ -158,6 +159,8 @@ def _on_local_parts(optimizer: Optimizer) -> Iterator[None]:
     finally:
         for param_group, listed in zip(param_groups, originals, strict=True):
             param_group["params"] = listed
+        # A write to a part does not count as one to its shard.
+        torch.autograd.graph.increment_version([shard for shard, part in parts.items() if part.grad is not None])
         for shard, part in parts.items():
             for key, value in state.pop(part).items():
                 if value is not local(entries[shard].get(key)):

@@ -1,5 +1,7 @@
 """What a script does with sharded state by hand: loading a full one works, and saving or copying is refused."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -33,7 +35,17 @@ def guard_module(module: nn.Module) -> None:
 
 def guard_optimizer(optimizer: Optimizer) -> None:
     patches.install(_RefuseStateDict(optimizer))
-    optimizer.register_load_state_dict_pre_hook(_shard_state)
+    for each in with_wrapped([optimizer]):
+        with suppress(AttributeError):  # a wrapper may skip Optimizer.__init__, and then runs no hooks
+            each.register_load_state_dict_pre_hook(_shard_state)
+
+
+def with_wrapped(optimizers: Iterable[Optimizer]) -> Iterator[Optimizer]:
+    """The optimizers, and those that they wrap, as Lookahead does."""
+    found = list(optimizers)
+    for optimizer in found:
+        found += [each for each in vars(optimizer).values() if isinstance(each, Optimizer) and each not in found]
+        yield optimizer
 
 
 class _RefuseCopy(MethodPatch):
