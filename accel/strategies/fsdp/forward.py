@@ -7,15 +7,15 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.errors import AccelError
 from accel.model.forward import compiled
 from accel.patching import MethodPatch
 from accel.strategies.fsdp.collectives import FORWARD, CollectiveScheduler, in_lockstep
+from accel.strategies.fsdp.copies import needs_copies, on_copies, replaced
 from accel.strategies.fsdp.unit import Unit, starts_of_backward
 
 
@@ -71,6 +71,11 @@ class GatherPatch(MethodPatch):
     def _gather_and_run(self, units: list[Unit], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._comm.is_closed:
             raise AccelError("A sharded model cannot run after close(). Take acc.state_dict(model) before closing.")
+        if needs_copies(units):
+            with on_copies(self._comm, units):
+                return run(*args, **kwargs)
+        if not torch.is_autocast_enabled(self._device_type):
+            run = functools.partial(_run_widened, units, run)
         for unit in reversed(units):
             run = functools.partial(unit.run, run)
         trains = self.owner.training and torch.is_grad_enabled()
@@ -78,14 +83,25 @@ class GatherPatch(MethodPatch):
             return run(*args, **kwargs)
 
     def _run_in_fp32(self, /, *args: Any, **kwargs: Any) -> Any:
-        weights = {name: getattr(self.owner, name) for name in self._lowered}
-        try:
-            for name, weight in weights.items():
-                torch_private.put_parameter(self.owner, name, weight.float())
+        weights = {(self.owner, name): getattr(self.owner, name) for name in self._lowered}
+        # A caller that turned autocast off may have cast the input to the dtype that it saw the weight in.
+        seen = {weight.dtype for weight in weights.values()}
+        args = tuple(each.float() if isinstance(each, Tensor) and each.dtype in seen else each for each in args)
+        with replaced({place: weight.float() for place, weight in weights.items()}):
             return self._run(*args, **kwargs)
-        finally:
-            for name, weight in weights.items():
-                torch_private.put_parameter(self.owner, name, weight)
+
+
+def _run_widened(units: list[Unit], run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Runs with all the units' weights in fp32, since any layer may read another's weight or its dtype."""
+    lowered = [unit for unit in units if unit.shards and unit.gathered_as != unit.shards[0].dtype]
+    weights = {place: getattr(*place) for unit in lowered for places in unit.places for place in places}
+    widened = {weight: weight.float() for weight in set(weights.values())}
+    try:
+        with replaced({place: widened[weight] for place, weight in weights.items()}):
+            return run(*args, **kwargs)
+    finally:
+        for weight, copy in widened.items():  # the forward may have written to it
+            weight.data.copy_(copy.data)
 
 
 def _inside_compiled_block(module: Any, /, *args: Any, **kwargs: Any) -> Any:

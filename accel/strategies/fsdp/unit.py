@@ -128,7 +128,8 @@ class Unit(nn.Module):
                 if getattr(module, name, None) is not own:
                     raise AccelError(
                         f"{type(module).__name__}.{name} was replaced after set_up(), but fsdp holds the earlier one. "
-                        "Replace it before set_up(), or load into it without assign=True."
+                        "Replace it before set_up(), or load into it without assign=True. For functional_call(), "
+                        "detach() it."
                     )
 
     @contextmanager
