@@ -54,7 +54,7 @@ class UpdateGroups:
     def set_up(self, models: Sequence[Any], optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
         """Prepares the models that are new, and makes an update group if there are optimizers."""
         backend, comm = self._backend, self._backend.comm
-        misuse.check_set_up(self.groups, models, optimizers, schedulers)
+        misuse.check_set_up(comm, self.groups, models, optimizers, schedulers)
         new = [model for model in dict.fromkeys(models) if model not in self.models]
         misuse.check_block_names(new, backend.config.fsdp_blocks)
         if optimizers and self._loaded_in_part_at == self._batch_state.backward_count:

@@ -20,6 +20,7 @@ from accel.patching import patches
 from accel.strategies.container import force_requires_grad
 from accel.strategies.fsdp import state_hooks
 from accel.strategies.fsdp.collectives import CollectiveScheduler
+from accel.strategies.fsdp.conversions import guard_conversions
 from accel.strategies.fsdp.forward import GatherPatch
 from accel.strategies.fsdp.guarded import COMMUNICATORS, ShardProxy, guard_dtensor
 from accel.strategies.fsdp.plan import Place, UnitKey, places_of, plan
@@ -77,6 +78,9 @@ class Sharder:
         for param_group in optimizer.param_groups:
             if any(parameter in self._shard_of for parameter in param_group["params"]):
                 param_group["params"] = [self._shard_of.get(each, each) for each in param_group["params"]]
+                for owner in state_hooks.with_wrapped([optimizer]):  # a wrapper may have noted the first weights
+                    for parameter in [each for each in owner.state if each in self._shard_of]:
+                        owner.state[self._shard_of[parameter]] = owner.state.pop(parameter)
 
     def _tie_to_shard(self, parameter: Tensor, owners: list[Place]) -> None:
         shard = self._shard_of.get(parameter, parameter)
@@ -112,6 +116,7 @@ class Sharder:
             return
         self._patched.add(module)
         state_hooks.guard_module(module)
+        guard_conversions(module)
         if has_forward(module):
             inside = set(module.modules()) - {module}
             units = [unit for unit in beneath if self._block_of[unit] not in inside]
