@@ -1,9 +1,10 @@
 """The collectives that the rest of accel calls."""
 
+import os
 import pickle
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -57,11 +58,28 @@ class Communicator:
             )
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Refuses collectives during a loop in which the processes may have different numbers of batches."""
+    def evaluating(self, call: str) -> Iterator[None]:
+        """Refuses collectives during a loop in which the processes may have different numbers of batches.
+
+        A process that leaves the loop goes on helping with the others' forwards, since what comes next may be a
+        torch.distributed call, from which it could not.
+        """
+        process = os.getpid()
+
+        def serve() -> None:
+            # A loader's forked worker may collect an iterator that was left unfinished.
+            if self.open_evaluations == 1 and not self.is_closed and os.getpid() == process:
+                self.transport.serve_until_idle(f"the end of {call}")
+
         self.open_evaluations += 1
         try:
             yield
+        except GeneratorExit:  # a `break`, which no error can reach: the next call reports a lost process
+            with suppress(AccelError):
+                serve()
+            raise
+        else:
+            serve()
         finally:
             self.open_evaluations -= 1
 

@@ -39,6 +39,10 @@ class Transport(ABC):
     def close(self) -> None:
         """Ends the connections. A second call does nothing."""
 
+    def serve_until_idle(self, call: str) -> None:
+        """Takes part in the collectives of other processes' forwards, if those have any, until none is running one."""
+        return
+
 
 class SingleProcessTransport(Transport):
     """A job of one process, in which every collective is already done."""

@@ -296,7 +296,7 @@ class Loader(Generic[T]):
             if not any(has_batch for _, has_batch in starts):
                 raise self._empty()
             broadcast_buffers(self._comm, _EVALUATION, self._models)
-        with self._comm.evaluating():
+        with self._comm.evaluating(_EVALUATION):
             for batch in itertools.chain(first, batches):
                 self._current, self._given = batch, self._given + 1
                 yield batch.data

@@ -28,7 +28,11 @@ from accel.strategies.fsdp.unit import Unit
 # Renamed in torch 2.13.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-_REQUEST, _OFFER, _MESSAGE, _CLOSING = b"r", b"o", b"m", b"f"
+_REQUEST, _OFFER, _MESSAGE, _CLOSING, _IDLE = b"r", b"o", b"m", b"f", b"i"
+_NO_HELP = (
+    "A process cannot help with a forward from inside a torch.distributed call, such as torchmetrics' compute() "
+    "makes: call acc.barrier() on every process before that."
+)
 FORWARD, BACKWARD = "a sharded model's forward", "backward_step()"
 
 
@@ -98,18 +102,22 @@ class CollectiveScheduler(TransportWrapper):
         """Helps the others until they close too: rank 0 may still be running the model, to print a sample say."""
         self._wait("close()", _CLOSING, self._timeout)
 
+    def serve_until_idle(self, call: str) -> None:
+        while requests := _requests(self.inner.all_gather_bytes(call, _IDLE, self._timeout)):
+            self._serve(call, requests, None)
+
     def agree_on_lockstep(self, call: str) -> bool:
         """Returns whether all processes are starting the same pass. One that skips its batch is not."""
-        messages = self.inner.all_gather_bytes(
-            call, _OFFER + self._unannounced.to_bytes(4) + call.encode(), self._timeout
-        )
+        offer = _OFFER + self._unannounced.to_bytes(4) + call.encode()
+        messages = self.inner.all_gather_bytes(call, offer, self._timeout)
         self._serve(call, _requests(messages), None)
         return not differ(messages)
 
     def _wait(self, call: str, message: bytes, timeout: float) -> list[bytes]:
+        """Sends `message` until every process is waiting with one of its own."""
         while True:
             messages = self.inner.all_gather_bytes(call, message, timeout)
-            if not any(each[:1] in (_REQUEST, _OFFER) for each in messages):
+            if all(each[:1] in (_MESSAGE, _CLOSING) for each in messages):
                 return messages
             self._serve(call, _requests(messages), None)
 
@@ -136,7 +144,11 @@ class CollectiveScheduler(TransportWrapper):
             self._unannounced = zlib.crc32(repr(own.request).encode(), self._unannounced)
             self._serve(call, [own.request], own)
         else:
-            messages = self.inner.all_gather_bytes(call, _REQUEST + pickle.dumps(tuple(own.request)), self._timeout)
+            try:
+                messages = self.inner.all_gather_bytes(call, _REQUEST + pickle.dumps(tuple(own.request)), self._timeout)
+            except AccelError as error:
+                error.args = (f"{error} {_NO_HELP}",) if call == FORWARD else error.args
+                raise
             self._serve(call, _requests(messages), own)
 
     @torch.no_grad()
