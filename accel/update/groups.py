@@ -22,6 +22,8 @@ from accel.signals import StopRequest
 from accel.update import misuse, schedule_length, step
 from accel.update.group import UpdateGroup
 from accel.update.optimizer_patches import patch_optimizers, release_from_earlier_accelerators
+from accel.update.ownership import OwnershipChecks
+from accel.update.set_up_checks import check_block_names, check_set_up
 from accel.update.strays import ForeignOptimizers, StrayGradients
 from accel.update.window import Phase
 
@@ -44,7 +46,7 @@ class UpdateGroups:
         self.groups: list[UpdateGroup] = []
         self._backend, self._precision = backend, precision
         self._batch_state, self._stop_request, self._logger = batch_state, stop_request, logger
-        self._ownership = misuse.OwnershipChecks()
+        self._ownership = OwnershipChecks()
         self._stray_gradients, self._foreign_optimizers = StrayGradients(), ForeignOptimizers(self.groups)
         self._loaded_in_part_at: int | None = None  # the count of backward passes, at a load that left groups out
         self._frozen_replicas: Replicas | None = None
@@ -54,9 +56,9 @@ class UpdateGroups:
     def set_up(self, models: Sequence[Any], optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
         """Prepares the models that are new, and makes an update group if there are optimizers."""
         backend, comm = self._backend, self._backend.comm
-        misuse.check_set_up(comm, self.groups, models, optimizers, schedulers)
+        check_set_up(comm, self.groups, models, optimizers, schedulers)
         new = [model for model in dict.fromkeys(models) if model not in self.models]
-        misuse.check_block_names(new, backend.config.fsdp_blocks)
+        check_block_names(new, backend.config.fsdp_blocks)
         if optimizers and self._loaded_in_part_at == self._batch_state.backward_count:
             warn(
                 "load() gave the checkpoint's latest optimizer state to an earlier optimizer, and this one starts "
@@ -167,7 +169,7 @@ class UpdateGroups:
         _closed_models.update({id(model): model for model in self.models})
         for held in (self.models, self.groups, self._assigned_parameters):
             held.clear()
-        self._ownership, self._frozen_replicas = misuse.OwnershipChecks(), None
+        self._ownership, self._frozen_replicas = OwnershipChecks(), None
 
     def _overlap(self, first: dict[str, Any], second: dict[str, Any]) -> bool:
         """Whether two saved groups train a parameter in common. An older checkpoint does not number their models."""

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from accel.errors import OPTIMIZER_STEP, differ
 from accel.tensors import Scalar
-from accel.update import misuse
 from accel.update.group import UpdateGroup
+from accel.update.report_checks import check_reports
 from accel.update.window import Report, Totals
 
 
@@ -36,7 +36,7 @@ def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[R
         OPTIMIZER_STEP if group.number == 1 else f"{OPTIMIZER_STEP} of group {group.number}", own
     )
     group.stop_request.is_agreed = any(each.wants_to_stop for each in everyone)
-    misuse.check_reports(group, everyone)
+    check_reports(group, everyone)
     if has_others:
         replicas.broadcast_changed_buffers([each.changed_buffers for each in everyone])
     return everyone

@@ -87,6 +87,25 @@ def test_backward_may_follow():
     assert seen == [True, True, False, False]
 
 
+def test_grad_scaler_and_sequential_lr():
+    class Seen(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            names.append(func.__name__)
+            return torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs or {})
+
+    names, parameter, scaler = [], torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD([parameter])
+    scaler.scale(parameter.sum()).backward()
+    parameter.grad.__class__ = Seen
+    with torch_private.without_torch_function():
+        parameter.grad.sum()
+    scaler.unscale_(optimizer)
+    assert (torch_private.GRAD_SCALER_UNSCALE in names, "sum" in names) == (True, False)
+    stages = [torch.optim.lr_scheduler.StepLR(optimizer, 1) for _ in range(2)]
+    assert torch_private.last_stage(torch.optim.lr_scheduler.SequentialLR(optimizer, stages, [4])) == (4, stages[1])
+
+
 def test_optimizer_and_scheduler_marks(recwarn):
     class Watching(torch.optim.lr_scheduler.StepLR):
         def step(self):

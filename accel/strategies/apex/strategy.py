@@ -63,8 +63,8 @@ class _ApexDDPEngine(Engine):
 
     def close(self) -> None:
         if self._ddp is not None:  # its hooks hold it from inside autograd, where the garbage collector does not look
-            vars(self._ddp).clear()
-            self._ddp.disable_allreduce()
+            self._ddp.module = None
+            self._ddp.grad_accs.clear()
 
     def _all_reduce_dense(self, gradients: dict[Tensor, Tensor]) -> None:
         with self.comm.transport.watch(OPTIMIZER_STEP):

@@ -18,13 +18,13 @@ from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.strategies.fsdp import state_hooks, whole
 from accel.strategies.fsdp.shards import shard_like
+from accel.strategies.guard import METADATA
 from accel.tensors import leaves, map_tensors
 
 # By the names of their mesh, which is all that a DTensor knows of its job.
 COMMUNICATORS: "weakref.WeakValueDictionary[Any, Communicator]" = weakref.WeakValueDictionary()
 
 _REDUCTION = "a sum, norm or maximum of a sharded tensor"
-_METADATA = {"__get__", "__set__", "__len__", "numel", "size", "dim", "is_inference", "is_complex", "is_floating_point"}
 _SUMS = re.compile(r"(nan)?(sum|mean)|var|std|(linalg_|linalg_vector_|_foreach_)?norm")
 _DRAWS = re.compile(r"\w*(uniform|normal|bernoulli|orthogonal|random|exponential)_")
 _READ = "Indexing or reading a sharded tensor", "Edit it whole, or take its values from acc.state_dict(model)"
@@ -71,7 +71,7 @@ class GuardedDTensor(DTensor):
         if (name, attribute) == ("__set__", "grad") and args[1] is not None and not isinstance(args[1], DTensor):
             whole.check_fits("Assigning .grad", args[1], args[0])
             args = args[0], _guard_or_reduce(shard_like(args[1], args[0]))
-        if name in _METADATA and attribute not in ("T", "mT"):
+        if name in METADATA and attribute not in ("T", "mT"):
             return torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs)
         guarded = [each for each in leaves((args, kwargs)) if type(each) is cls]
         if not guarded:  # torch found one where accel does not look

@@ -10,6 +10,7 @@ class DistributedDataParallel(nn.Module):
         super().__init__()
         assert delay_allreduce, "the overlapping mode needs every parameter in every backward"
         self.module, self._averages, self._is_disabled = module, gradient_average, False
+        self.grad_accs = []
         for parameter in module.parameters():
             dist.broadcast(parameter.data, 0)
             if parameter.requires_grad:

@@ -1,0 +1,75 @@
+"""The checks on what the processes report as a window closes."""
+
+from collections.abc import Sequence
+
+from accel.data.batch_state import UNEQUAL_LOADERS
+from accel.errors import SKIP_ADVICE, AccelError, by_rank, differ, first_few, warn
+from accel.replicas import named_parameters
+from accel.strategies.engine import UNUSED
+from accel.update.group import UpdateGroup
+from accel.update.misuse import MIXED_REDUCTIONS
+from accel.update.window import Report
+
+
+def check_reports(group: UpdateGroup, reports: Sequence[Report]) -> None:
+    """Raises, on all processes alike, if they are not making the same update."""
+    if len(reports) > 1:
+        _check_alike(reports)
+    if not group.config.find_unused_parameters:
+        _check_all_used(group, reports)
+    _check_zeros_kept(group, reports)
+
+
+def _check_alike(reports: Sequence[Report]) -> None:
+    if differ(counts := [len(report.gradient_kinds) for report in reports]):
+        raise AccelError(
+            f"The optimizers hold different numbers of parameters ({by_rank(counts)}). "
+            "Add parameter groups on every process at the same step."
+        )
+    if differ(sizes := [report.size for report in reports]):
+        raise AccelError(f"The parameters' sizes differ between processes ({by_rank(sizes)}). Resize them on all.")
+    if {"sum", "mean"} <= {report.reduction for report in reports}:
+        raise AccelError(MIXED_REDUCTIONS)
+    if differ(places := [report.place for report in reports]):
+        shown = by_rank("no batch" if each is None else "turn {1} of epoch {0}".format(*each) for each in places)
+        raise AccelError(
+            f"The processes are at different places in the training loader ({shown}). All must train on every batch, "
+            f"and start the same passes and epochs. {SKIP_ADVICE}"
+        )
+    orders: dict[object, object] = {}
+    for report in reports:
+        if any(orders.setdefault(loader, order) != order for loader, order in report.orders.items()):
+            raise AccelError(f"The processes' training loaders are not dealing the same batches. {UNEQUAL_LOADERS}")
+    if differ(rates := [report.learning_rates for report in reports]):
+        shown = by_rank(", ".join(map(repr, each)) for each in rates)
+        raise AccelError(
+            f"The learning rates differ between processes ({shown}). Step the scheduler on every process, "
+            "and give a plateau scheduler the same metric on all, from acc.reduce(metric, 'mean')."
+        )
+
+
+def _check_all_used(group: UpdateGroup, reports: Sequence[Report]) -> None:
+    for rank, report in enumerate(reports):
+        if report.weight == 0 or UNUSED not in report.gradient_kinds:
+            continue
+        kinds = dict(zip(group.engine.parameters, report.gradient_kinds, strict=True))
+        named = named_parameters(group.models, group.optimizers)
+        if unused := [name for name, each in named.items() if each.requires_grad and kinds.get(each) == UNUSED]:
+            raise AccelError(
+                f"No gradient reached {first_few(unused)} on rank {rank}. "
+                "Freeze what is not used, or set find_unused_parameters: true."
+            )
+
+
+def _check_zeros_kept(group: UpdateGroup, reports: Sequence[Report]) -> None:
+    """Warns where PyTorch would step a parameter on the zeros that `zero_grad(set_to_none=False)` leaves."""
+    earlier, group.last_kinds = group.last_kinds, [report.gradient_kinds for report in reports]
+    if not group.optimizer_calls.keeps_zeros or not earlier:
+        return
+    then, now = ([any(kinds) for kinds in zip(*each, strict=True)] for each in (earlier, group.last_kinds))
+    if any(was_used and not is_used for was_used, is_used in zip(then, now, strict=False)):
+        warn(
+            "A parameter has no gradient in this update, so it is not stepped. After zero_grad(set_to_none=False), "
+            "PyTorch would step it on zeros, with momentum and decay. Add 0 * its sum to the loss for that, "
+            "or remove set_to_none=False."
+        )
