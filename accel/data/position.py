@@ -54,12 +54,13 @@ class Cursor:
         """One of this loader's positions, as a checkpoint holds it."""
         fields = dict(vars(position))
         proof = fields.pop("proof")
-        return {"role": self.role, "shape": vars(self.shape), "position": fields, "proof": proof and vars(proof)}
+        saved = {"role": self.role, "shape": vars(self.shape), "position": fields}
+        return saved if proof is None else saved | {"proof": vars(proof)}
 
     def fitted(self, saved: dict[str, Any]) -> Position:
         """A saved position, for this loader as it is now."""
         then, now = Shape(**saved["shape"]), self.shape
-        position = Position(**saved["position"], proof=Proof(**saved["proof"]) if saved.get("proof") else None)
+        position = Position(**saved["position"], proof=Proof(**saved["proof"]) if "proof" in saved else None)
         if then.length != now.length and then.shards == now.shards:
             raise AccelError(
                 f"The checkpoint's {self.role} loader had a dataset of length {then.length}, and this one has "

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from accel.config.limits import LimitError, check_size
 from accel.config.model import plain_key
 from accel.config.sources import SettingsObject, as_mapping
 from accel.config.values import as_number, suggest
@@ -150,6 +151,10 @@ def _checked(
             raise ConfigError(f"Unknown key '{key}' in the {section}'s settings. {suggest(key, known)}")
     beside = {plain_key(key): siblings[key] for key in siblings if plain_key(key) in known and plain_key(key) != "name"}
     merged = {key: value for key, value in (beside | options).items() if value is not None}
+    try:
+        check_size(merged)
+    except LimitError as error:
+        raise ConfigError(f"The {section}'s settings cannot be read: {error}") from None
     return {key: value if key in ("exempt", "freeze") else _plain(value) for key, value in merged.items()}
 
 

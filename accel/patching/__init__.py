@@ -8,6 +8,7 @@
 | a patched module's `__reduce_ex__`          | `patching/registry`                 | for good          |
 | a sharded module's `forward`                | `strategies/fsdp/forward`           | for good          |
 | a sharded module's `__reduce_ex__`          | `strategies/fsdp/state_hooks`       | for good          |
+| a sharded module's `_apply`                 | `strategies/fsdp/conversions`       | for good          |
 | a sharded optimizer's `state_dict`          | `strategies/fsdp/state_hooks`       | for good          |
 | an optimizer's `step`, `zero_grad`          | `update/optimizer_patches`          | until `close()`   |
 | an optimizer's `add_param_group`            | `update/optimizer_patches`          | until `close()`   |

@@ -183,7 +183,7 @@ class _StepPatch(MethodPatch):
         is_passed = self._place is not None and self._place < _place_in_script()
         streak = 0 if is_passed and self._advanced_at != self.gate.updates else self._streak
         later = {"advanced_after": self._advanced_after, "micro_batches": self.gate.micro_batches}
-        return {"advanced_at": self._advanced_at, "streak": streak, **later}
+        return {"advanced_at": self._advanced_at, "streak": streak} | {key: n for key, n in later.items() if n != 0}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restores the pace, and steps a per-update scheduler that was saved between the update and its step."""

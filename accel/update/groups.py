@@ -128,8 +128,12 @@ class UpdateGroups:
         return [each.window.start for each in self.groups if each.window.phase not in (Phase.EMPTY, Phase.DROPPED)]
 
     def state_dict(self) -> list[dict[str, Any]]:
-        """Each update group's state, with the numbers of its models."""
-        return [group.state_dict() | {"models": [*map(self.models.index, group.models)]} for group in self.groups]
+        """Each update group's state. Where groups have the same models, each also has the numbers of its own."""
+        numbers = [tuple(map(self.models.index, group.models)) for group in self.groups]
+        states = [group.state_dict() for group in self.groups]
+        if len(set(numbers)) == len(numbers):
+            return states
+        return [state | {"models": own} for state, own in zip(states, numbers, strict=True)]
 
     def in_use(self, state: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """A saved state without the groups whose optimizers were replaced, where this run has not set those up."""
@@ -172,7 +176,7 @@ class UpdateGroups:
         self._ownership, self._frozen_replicas = OwnershipChecks(), None
 
     def _overlap(self, first: dict[str, Any], second: dict[str, Any]) -> bool:
-        """Whether two saved groups train a parameter in common. An older checkpoint does not number their models."""
+        """Whether two saved groups train a parameter in common. A checkpoint may not number their models."""
         are_same_models = first["models"] == second["models"] if "models" in first else len(self.models) == 1
         names = [
             {name for each in saved["optimizers"] for listed in each["names"] for name in listed}

@@ -49,7 +49,8 @@ class WindowEnd:
         self._batch_state.note_reuse(self, is_expected=False)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"uses_of_a_batch": self._uses or self._earlier_uses}
+        uses = self._uses or self._earlier_uses
+        return {} if uses == 1 else {"uses_of_a_batch": uses}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._turn, self._uses, self._earlier_uses = None, 0, state.get("uses_of_a_batch", 1)

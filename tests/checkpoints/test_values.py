@@ -40,7 +40,7 @@ def picture(value):
     if isinstance(value, dict):
         return type(value), [(picture(key), picture(item)) for key, item in value.items()]
     if isinstance(value, set | frozenset):
-        return type(value), collections.Counter(repr(picture(item)) for item in value)
+        return type(value), sorted(repr(picture(item)) for item in value)
     if isinstance(value, list | tuple | collections.deque):
         return type(value), getattr(value, "maxlen", None), [picture(item) for item in value]
     return type(value), hex(value) if type(value) is int else repr(value)

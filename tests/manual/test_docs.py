@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 import accel
 from accel import cli
 from accel.data import Loader
+from tests.manual.test_recipes import RECIPES
 from tests.support.jobs import ROOT
 from tests.support.toys import gap, mlp, samples, train_plainly
 
@@ -78,7 +79,10 @@ def names(tmp_path, monkeypatch):
         }
 
 
-@pytest.mark.parametrize("code", blocks("python", [page for page in PAGES if page.stem != "new-backend"]))
+SNIPPETS = blocks("python", [page for page in PAGES if page.stem != "new-backend"])
+
+
+@pytest.mark.parametrize("code", [each for each in SNIPPETS if each.values[0] not in RECIPES.values()])
 def test_python(names, code):
     acc, model = names["acc"], names["model"]
     if "build_optimizer" in code:

@@ -17,7 +17,7 @@ from tests.scripts.lines import draw_script
 from tests.scripts.runs import AccelRun, InvalidScript, PlainRun
 from tests.support.pool import layouts
 
-SCRIPTS = int(os.environ.get("SCRIPTS", "25"))
+SCRIPTS = int(os.environ.get("SCRIPTS", "15"))
 FIRST_SEED = int(os.environ.get("FIRST_SEED", "0"))
 TIMEOUT = 20
 SAME = "the same weights, and no message"

@@ -22,12 +22,12 @@ pytestmark = pytest.mark.torch_version
 INF = float("inf")
 
 
-def sam_step(model, optimizer, backward, x, y, finish=lambda: None):
+def sam_step(model, optimizer, backward, x, y, finish=lambda: None, radius=0.5):
     backward(F.cross_entropy(model(x), y))
     finish()
     with torch.no_grad():
         norm = torch.stack([each.grad.norm() for each in model.parameters()]).norm()
-        moves = [0.5 * each.grad / norm for each in model.parameters()]
+        moves = [radius * each.grad / norm for each in model.parameters()]
         for parameter, move in zip(model.parameters(), moves, strict=True):
             parameter += move
     optimizer.zero_grad()

@@ -70,7 +70,8 @@ class CollectiveScheduler(TransportWrapper):
         self.pending_grads: dict[Tensor, dict[int, Tensor | None]] = {}
         self._process_group, self._timeout = process_group, timeout
         self._shard_size = process_group.size()
-        self.is_in_lockstep = False  # all processes are taken to run the same layers, and announce nothing
+        # Whether all processes are taken to run the same layers, and announce nothing. None outside a training pass.
+        self.is_in_lockstep: bool | None = None
         self._unannounced = 0  # a checksum of the collectives made in lockstep
 
     def add_unit(self, unit: Any) -> None:
@@ -106,9 +107,9 @@ class CollectiveScheduler(TransportWrapper):
         while requests := _requests(self.inner.all_gather_bytes(call, _IDLE, self._timeout)):
             self._serve(call, requests, None)
 
-    def agree_on_lockstep(self, call: str) -> bool:
+    def agree_on_lockstep(self, call: str, subject: object) -> bool:
         """Returns whether all processes are starting the same pass. One that skips its batch is not."""
-        offer = _OFFER + self._unannounced.to_bytes(4) + call.encode()
+        offer = _OFFER + self._unannounced.to_bytes(4) + repr((call, subject)).encode()
         messages = self.inner.all_gather_bytes(call, offer, self._timeout)
         self._serve(call, _requests(messages), None)
         return not differ(messages)
@@ -195,17 +196,22 @@ class CollectiveScheduler(TransportWrapper):
 
 
 @contextmanager
-def in_lockstep(config: Config, comm: Communicator, collectives: CollectiveScheduler, call: str) -> Iterator[None]:
-    """With `find_unused_parameters: false`, lets one message stand for all those of a training pass."""
-    if collectives.is_in_lockstep or comm.open_evaluations or config.find_unused_parameters:
+def in_lockstep(
+    config: Config, comm: Communicator, collectives: CollectiveScheduler, call: str, subject: object
+) -> Iterator[None]:
+    """With `find_unused_parameters: false`, lets one message stand for all those of a training pass.
+
+    `subject` tells the pass from one through another model.
+    """
+    if collectives.is_in_lockstep is not None or comm.open_evaluations or config.find_unused_parameters:
         yield
         return
     comm.check_usable(call)
-    collectives.is_in_lockstep = collectives.agree_on_lockstep(call)
+    collectives.is_in_lockstep = collectives.agree_on_lockstep(call, subject)
     try:
         yield
     finally:
-        collectives.is_in_lockstep = False
+        collectives.is_in_lockstep = None
 
 
 def _mark_as_stray(shard: Any) -> None:

@@ -46,6 +46,7 @@ class FSDPEngine(Engine):
         super().__init__(config, device, comm, models, optimizers)
         self._sharder, self._collectives = sharder, sharder.collectives
         self._kept_unsharded = ExitStack()
+        self._number = len(sharder.roots)  # of its call of set_up
         self._drops = 0  # in this window
 
     def refresh_parameters(self) -> None:
@@ -59,7 +60,7 @@ class FSDPEngine(Engine):
         loss = super().begin_backward(loss, backward_pass, scope)
         self._collectives.training = TrainingPass(set(self.parameters), backward_pass.has_weight, self._drops)
         scope.callback(setattr, self._collectives, "training", None)
-        scope.enter_context(in_lockstep(self.config, self.comm, self._collectives, BACKWARD))
+        scope.enter_context(in_lockstep(self.config, self.comm, self._collectives, BACKWARD, self._number))
         scope.enter_context(self._kept_unsharded)
         for unit in self._collectives.units:
             if unit.is_in_a_backward_graph:

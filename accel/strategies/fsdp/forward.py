@@ -38,6 +38,7 @@ class GatherPatch(MethodPatch):
         super().__init__(module)
         self._units, self._config, self._device_type = units, config, device_type
         self._comm, self._collectives = comm, collectives
+        self._subject = type(module).__name__, [unit.number for unit in units]
         self._run: Callable[..., Any] = compiled(self.original, module, compiles and config.compile)
         is_plain = getattr(self.original, "__func__", None) is type(module).forward
         is_outermost = any(not unit.shards for unit in units)
@@ -79,7 +80,11 @@ class GatherPatch(MethodPatch):
         for unit in reversed(units):
             run = functools.partial(unit.run, run)
         trains = self.owner.training and torch.is_grad_enabled()
-        with in_lockstep(self._config, self._comm, self._collectives, FORWARD) if trains else nullcontext():
+        with (
+            in_lockstep(self._config, self._comm, self._collectives, FORWARD, self._subject)
+            if trains
+            else nullcontext()
+        ):
             return run(*args, **kwargs)
 
     def _run_in_fp32(self, /, *args: Any, **kwargs: Any) -> Any:

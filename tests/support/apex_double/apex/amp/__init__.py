@@ -1,5 +1,6 @@
 import contextlib
 import types
+import weakref
 
 import torch
 import torch.nn.functional as F
@@ -40,7 +41,7 @@ def initialize(models, optimizers=None, opt_level="O1", loss_scale=None, verbosi
     loss_scale = loss_scale or ("dynamic" if opt_level in ("O1", "O2") else 1.0)
     _amp_state.dynamic = loss_scale == "dynamic"
     _amp_state.scale = 2.0**16 if _amp_state.dynamic else loss_scale
-    _amp_state.optimizers = list(optimizers or ())
+    _amp_state.optimizers = weakref.WeakSet(optimizers or ())  # Apex keeps none alive
     for optimizer in _amp_state.optimizers:
         assert not hasattr(optimizer, "_amp_stash"), "an optimizer goes through amp.initialize only once"
         optimizer._amp_stash = types.SimpleNamespace(already_patched=False, delayed=False)
