@@ -4,6 +4,7 @@ import copy
 import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy
@@ -58,26 +59,34 @@ class StreamSource(Source):
     def _read(self, seed: int, seen: int, per_turn: int) -> Iterator[Item]:
         """The items after the first `seen`. A resume takes the first way there that leads to the item it expects."""
         resumed, self._resumed = self._resumed if seen else None, None
-        proof, own_state = (resumed.proof, resumed.stream) if resumed else (None, None)
+        proof, keeper = resumed.proof if resumed else None, self._state_keeper()
+        own_state = resumed.stream if resumed and keeper is not None else None
         self._state_at_start = proof.state_at_start if proof else self.end_state
-        # Each is a state to load, and the items that it is past. A stream's state may leave out what it has buffered.
-        ways: list[tuple[Any, int]] = [(None, 0)]
-        if own_state is not None and (keeper := self._state_keeper()) is not None:
-            ways = [(own_state, seen)]
-            if proof is not None:
-                ways += [(_state_of(keeper) if self._state_at_start is None else self._state_at_start, 0), *ways]
-        for state, read in ways:
+
+        def start_from(state: Any, read: int) -> tuple[bool, Iterator[Item]]:
+            """Loads a state that is past `read` items. Returns whether the expected item comes next, and the items."""
             self._load_state(state)
             items = self._read_on(seed, read, seen, per_turn)
             first = list(itertools.islice(items, 1))
-            if proof is None or [item.mark for item in first] == [proof.next_mark]:
-                break
-        else:
+            return proof is None or [item.mark for item in first] == [proof.next_mark], itertools.chain(first, items)
+
+        is_in_place = False
+        if proof is not None and own_state is not None:
+            # A state may leave out what the stream has buffered, or fail to load. The pass is then read from its start.
+            at_start = _state_of(keeper) if self._state_at_start is None else self._state_at_start
+            for way in ((own_state, seen), (at_start, 0), (None, 0)):
+                with suppress(Exception):
+                    is_in_place, items = start_from(*way)
+                if is_in_place:
+                    break
+        if not is_in_place:
+            is_in_place, items = start_from(own_state, 0 if own_state is None else seen)
+        if not is_in_place:
             warn(
                 "The stream does not go on with the batch that was next when the checkpoint was saved, so this epoch "
                 "may lose or repeat samples. Give it a fixed seed, and the same data and number of workers."
             )
-        yield from itertools.chain(first, items)
+        yield from items
 
     def _read_on(self, seed: int, read: int, seen: int, per_turn: int) -> Iterator[Item]:
         """Opens the stream, whose state is past `read` items, and reads on past `seen`."""
