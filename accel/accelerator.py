@@ -190,8 +190,7 @@ class Accelerator(ABC):
             >>> if step := acc.optimizer_step():
             ...     print(step.index, step.loss.item())
         """
-        group = self._update_groups.find(optimizer, "optimizer_step()")
-        return step.end_micro_batch(group, None if grad_norm is None else float(grad_norm))
+        return self._update_groups.optimizer_step(optimizer, None if grad_norm is None else float(grad_norm))
 
     def broadcast(self, value: T, src: int = 0) -> T:
         """Gives every process the value of one. Every process must call it.
@@ -216,8 +215,8 @@ class Accelerator(ABC):
     def skip_batch(self, optimizer: Optimizers | None = None) -> None:
         """Leaves this process's batch out, in place of `backward_step`. `optimizer_step` follows as usual.
 
-        Any processes may call it, where a `continue` would put them out of step with the rest. If the batch has had a
-        `backward_step` already, or one that raised, the whole update is skipped, on all processes.
+        Any processes may call it, where a `continue` would put them out of step with the rest. If a loader's batch has
+        had a `backward_step`, or one that raised, the whole update is skipped, on all processes.
 
         Args:
             optimizer: Says which update group is meant, if there are several.
@@ -633,6 +632,7 @@ class Accelerator(ABC):
             self._comm.is_closed = True
             try:
                 self._checkpointer.wait()
+                self._update_groups.check_schedules()
             finally:
                 self._update_groups.close()
                 self._registered.clear()

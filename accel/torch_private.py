@@ -15,6 +15,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 BatchNorm = batchnorm._BatchNorm
 RunningNorm = batchnorm._NormBase
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+not_compiled = torch._disable_dynamo  # `torch.compiler.disable`, which does not import the compiler until it is called
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 GRAD_SCALER_UNSCALE = torch._amp_foreach_non_finite_check_and_unscale_.__name__
 # A scheduler looks for this on `optimizer.step` when it is built, and wraps the method if it is missing.

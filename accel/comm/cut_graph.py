@@ -21,15 +21,23 @@ def mark_if_cut(result: T, value: object) -> T:
 
 
 class CutFromGraph(Tensor):
-    """A tensor that stems from such a result. It warns if it joins a graph, and `detach` makes an ordinary one."""
+    """A tensor that stems from such a result. It warns if it joins a graph, and `detach` makes it ordinary."""
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in ("__reduce_ex__", "__deepcopy__", "__repr__", "__format__"):
-            return func(args[0].detach(), *args[1:], **kwargs)
+        if torch.compiler.is_compiling():
+            with torch_private.without_torch_function():
+                return func(*args, **kwargs)
+        if name in ("detach", "__reduce_ex__", "__deepcopy__", "__repr__", "__format__"):  # these go by its class
+            args[0].__class__ = Tensor
+            try:
+                return func(*args, **kwargs)
+            finally:
+                if name != "detach":  # nn.Parameter wants a tensor and its detach() to have one class
+                    args[0].__class__ = cls
         result = torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs)
-        if isinstance(result, Tensor | tuple | list) and name != "detach":
+        if isinstance(result, Tensor | tuple | list):
             with torch_private.without_torch_function():
                 if any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in leaves(result)):
                     warn(

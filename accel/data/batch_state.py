@@ -1,6 +1,7 @@
 """What an update knows about the data."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -44,6 +45,7 @@ class EpochLength:
     batches: int  # over all processes: the plain loader's length
     turns: int  # the length of the loader that is set up
     updates: int
+    is_accumulation_derived: bool = False  # from global_batch_size
     is_known_to_script: bool = False  # it has read `updates_per_epoch`
 
 
@@ -60,6 +62,7 @@ class BatchState:
         self.is_trained_on = False  # whether that batch has had a backward
         self.backward_count = 0
         self.epoch_length: EpochLength | None = None  # of the driving loader, if that is known
+        self.is_length_read = False  # whether the script has called len() on a driving loader
         self.cursors = Cursors()
         self.place: tuple[int, int] | None = None  # the epoch, and the turn in it, of the driver's latest batch
         self.orders: dict[object, object] = {}  # by training loader; equal where processes deal the same batches
@@ -108,6 +111,10 @@ class BatchState:
                 f"global_batch_size {wanted} means accumulation_steps {steps} ({sums}), not {given_steps}. Keep one."
             )
         return steps
+
+    def measure_epoch(self, batches: int, turns: int, steps: int) -> EpochLength:
+        """An epoch of a driving loader whose windows have `steps` turns."""
+        return EpochLength(batches, turns, math.ceil(turns / steps), self._config.global_batch_size is not None)
 
     def drive(self, driver: object, steps: int, batch: Batch | None = None) -> None:
         """Notes that the loader `driver` hands over `batch`, or with none, that it is new or starts a pass."""

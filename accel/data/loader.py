@@ -91,7 +91,7 @@ class Loader(Generic[T]):
         if self._drives:
             self._steps = batch_state.steps_for(shape.batch_size)
             if total := self._longest_shard:
-                self._length = EpochLength(total, len(self), math.ceil(len(self) / self._steps))
+                self._length = batch_state.measure_epoch(total, self._count_turns(), self._steps)
             if batch_state.batch is None:
                 batch_state.drive(self, self._steps)
 
@@ -147,6 +147,10 @@ class Loader(Generic[T]):
 
     def __len__(self) -> int:
         """How often the loop body runs on this process."""
+        self._batch_state.is_length_read |= self._drives
+        return self._count_turns()
+
+    def _count_turns(self) -> int:
         total = self._longest_shard if self._source.sharded and self._train else self._source.total()
         if total is None:
             raise _NoLengthError("This loader is a stream of unknown length. Give its dataset a __len__.")
@@ -199,7 +203,7 @@ class Loader(Generic[T]):
         """Moves the cursor to where the pass begins. In the result, `epoch` is the one that orders the data."""
         cursor = self._cursor
         was_peek = (
-            self._drives and self._given == 1 and not self._batch_state.is_trained_on and cursor.before is self._resumed
+            self._drives and self._given <= 1 and not self._batch_state.is_trained_on and cursor.before is self._resumed
         )
         resumed = cursor.before if was_peek else cursor.after if cursor.resumes else None
         # It was cut short, or all read by a zip() or a counted loop that never asked for more.
@@ -217,7 +221,9 @@ class Loader(Generic[T]):
         return dataclasses.replace(start, epoch=shuffle)
 
     def _was_trained_on(self) -> bool:
-        """Whether a backward has come since the latest pass gave its first batch."""
+        """Whether a backward has come since the latest pass gave its first batch, or before a load that resumed it."""
+        if self._resumed is not None and self._resumed.batches:
+            return True
         return self._backward_count is not None and self._backward_count < self._batch_state.backward_count
 
     def _training(self, batches: Iterator[Batch], start: Position, this_pass: object) -> Iterator[Any]:

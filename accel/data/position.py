@@ -14,6 +14,7 @@ class Proof:
     """What lets a resume check that a stream is back in its place, and get there from the start of its pass if not."""
 
     next_mark: int  # a checksum of the item that comes next
+    first_mark: int | None  # and of the pass's first, which shows at once whether the stream repeats itself
     state_at_start: Any  # the stream's own state_dict as the pass began, if that is known
 
 

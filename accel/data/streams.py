@@ -30,6 +30,7 @@ class StreamSource(Source):
         self._stream = loader = self.loader
         self._resumed: Position | None = None  # where the next pass goes on, after a load
         self._state_at_start: Any = None
+        self._first_mark: int | None = None
         if type(loader) is DataLoader and _is_stream(loader) and loader.batch_size:
             batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
             self._stream = rebuild(loader, collate_fn=_CountingCollate(loader.collate_fn), **batching)
@@ -54,19 +55,21 @@ class StreamSource(Source):
             self._load_state(position.stream)
 
     def proof_after(self, batch: Batch) -> Proof | None:
-        return None if batch.next_mark is None else Proof(batch.next_mark, self._state_at_start)
+        return None if batch.next_mark is None else Proof(batch.next_mark, self._first_mark, self._state_at_start)
 
     def _read(self, seed: int, seen: int, per_turn: int) -> Iterator[Item]:
         """The items after the first `seen`. A resume takes the first way there that leads to the item it expects."""
         resumed, self._resumed = self._resumed if seen else None, None
         proof, keeper = resumed.proof if resumed else None, self._state_keeper()
         own_state = resumed.stream if resumed and keeper is not None else None
-        self._state_at_start = proof.state_at_start if proof else self.end_state
+        self._first_mark, self._state_at_start = (
+            (proof.first_mark, proof.state_at_start) if proof else (None, self.end_state)
+        )
 
         def start_from(state: Any, read: int) -> tuple[bool, Iterator[Item]]:
             """Loads a state that is past `read` items. Returns whether the expected item comes next, and the items."""
             self._load_state(state)
-            items = self._read_on(seed, read, seen, per_turn)
+            items = self._read_on(seed, read, seen, per_turn, must_repeat=own_state is not None)
             first = list(itertools.islice(items, 1))
             return proof is None or [item.mark for item in first] == [proof.next_mark], itertools.chain(first, items)
 
@@ -88,8 +91,11 @@ class StreamSource(Source):
             )
         yield from items
 
-    def _read_on(self, seed: int, read: int, seen: int, per_turn: int) -> Iterator[Item]:
-        """Opens the stream, whose state is past `read` items, and reads on past `seen`."""
+    def _read_on(self, seed: int, read: int, seen: int, per_turn: int, *, must_repeat: bool) -> Iterator[Item]:
+        """Opens the stream, whose state is past `read` items, and reads on past `seen`.
+
+        With `must_repeat`, it ends at once if the pass does not begin as it did before the resume.
+        """
         keeper = self._state_keeper() if self.train else None
         stream = self.open(self._stream, seed)
         for number in itertools.count(read + 1):
@@ -101,6 +107,10 @@ class StreamSource(Source):
                     return
             if number == read + 1 and self.sharded is None:
                 self.fingerprint = self.digest(item)
+            if number == 1 and self.train:
+                if must_repeat and self._first_mark not in (None, _mark(item)):
+                    return
+                self._first_mark = _mark(item)
             if number <= seen:
                 continue
             if not isinstance(self._stream, DataLoader | Sequence):
@@ -150,8 +160,15 @@ def _mark(data: Any) -> int:
     """A checksum of a sample of a batch's values on the host, cheap enough to take at every turn."""
     checksum = 0
     for leaf in itertools.islice(leaves(data), _MARKED):
-        if isinstance(leaf, Tensor) and leaf.is_cpu and leaf.layout == torch.strided and not leaf.is_nested:
-            checksum = zlib.crc32(as_bytes(_spread(leaf.detach().reshape(-1))).numpy().data, checksum)
+        if (
+            isinstance(leaf, Tensor)
+            and leaf.is_cpu
+            and leaf.layout == torch.strided
+            and not (leaf.is_nested or leaf.is_quantized)
+        ):
+            checksum = zlib.crc32(
+                as_bytes(_spread(leaf.detach().reshape(-1)).resolve_conj().resolve_neg()).numpy().data, checksum
+            )
         elif isinstance(leaf, numpy.ndarray) and leaf.dtype != object:
             checksum = zlib.crc32(_spread(leaf.reshape(-1)).tobytes(), checksum)
         elif isinstance(leaf, str | bytes | int | float):

@@ -30,12 +30,21 @@ class SchedulerGate:
         self.is_in_micro_batch = False
         self.unchecked: list[Any] = []  # schedulers that have just shown that they advance at every update
         self.expects_new_scheduler = True
+        self.is_built_after_len = False  # whether the script had called len() on its loader by the newest scheduler
         self._optimizers = optimizers
         self._given = schedulers  # these are kept alive; those found later are not
         self._schedulers: list[weakref.ref[Any]] = []
         self._patches: list[weakref.ref[MethodPatch]] = []
         for scheduler in schedulers:
             self._patch(scheduler)
+
+    def note_new_scheduler(self, is_length_read: bool) -> None:
+        self.expects_new_scheduler, self.is_built_after_len = True, is_length_read
+
+    def per_update(self) -> list[Any]:
+        """The schedulers that have advanced with each of the latest updates."""
+        found = ((each, patches.find(each, _StepPatch)) for each in self._with_own_state())
+        return [each for each, patch in found if patch is not None and patch.streak > 1]
 
     def begin_micro_batch(self) -> None:
         self.is_in_micro_batch = True
@@ -152,7 +161,7 @@ class _StepPatch(MethodPatch):
         self.gate = gate
         self._advanced_at = gate.updates
         self._advanced_after: int | None = None  # the gate's `micro_batches` then
-        self._streak = 0  # advances, without arguments, that each came one update after the last
+        self.streak = 0  # advances, without arguments, that each came one update after the last
         self._place: list[int] | None = None  # in the script, of the latest of those
         self._mid_window_at: int | None = None  # the gate's `all_micro_batches`, if the latest came inside a window
         self._is_ahead = False  # `load` has made the script's next call for it
@@ -169,27 +178,28 @@ class _StepPatch(MethodPatch):
             self._advanced_at, self._advanced_after = gate.updates, gate.micro_batches
             if updates:
                 self._mid_window_at = gate.all_micro_batches if gate.micro_batches else None
-                self._streak = self._streak + 1 if updates == 1 and not (args or kwargs) else 0
+                self.streak = self.streak + 1 if updates == 1 and not (args or kwargs) else 0
                 self._place = _place_in_script()
-                if self._streak == 1:
+                if self.streak == 1:
                     gate.unchecked.append(self.owner)
-        expected = gate.expects_new_scheduler
+        before = gate.expects_new_scheduler, gate.is_built_after_len
         result = self.original(*args, **kwargs)
-        gate.expects_new_scheduler = expected  # this one is not new, even if it looked for its optimizer's mark
+        # This one is not new, even if it looked for its optimizer's mark.
+        gate.expects_new_scheduler, gate.is_built_after_len = before
         return result
 
     def state_dict(self) -> dict[str, Any]:
         # A script that has passed its scheduler.step() on the way here has left it out on purpose, as after a warm-up.
         is_passed = self._place is not None and self._place < _place_in_script()
-        streak = 0 if is_passed and self._advanced_at != self.gate.updates else self._streak
+        streak = 0 if is_passed and self._advanced_at != self.gate.updates else self.streak
         later = {"advanced_after": self._advanced_after, "micro_batches": self.gate.micro_batches}
         return {"advanced_at": self._advanced_at, "streak": streak} | {key: n for key, n in later.items() if n != 0}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restores the pace, and steps a per-update scheduler that was saved between the update and its step."""
-        self._advanced_at, self._streak, self._is_ahead = state["advanced_at"], state["streak"], False
+        self._advanced_at, self.streak, self._is_ahead = state["advanced_at"], state["streak"], False
         self._advanced_after, self.gate.micro_batches = state.get("advanced_after", 0), state.get("micro_batches", 0)
-        if self._advanced_at == self.gate.updates - 1 and self._streak >= max(1, min(2, self._advanced_at)):
+        if self._advanced_at == self.gate.updates - 1 and self.streak >= max(1, min(2, self._advanced_at)):
             warn(
                 "This checkpoint was saved between optimizer_step() and scheduler.step(), so load() makes that step. "
                 "Save after scheduler.step() to leave no doubt."

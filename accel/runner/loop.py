@@ -135,9 +135,9 @@ class Runner:
         self.total_updates = max_steps
         with suppress(TypeError):  # a stream of unknown length
             self.total_updates = min(filter(None, (max_steps, (epochs or 0) * self.loader.updates_per_epoch)))
-            if max_steps is None and self._scheduler_interval == "update":
+            if epochs and max_steps is None and self._scheduler_interval == "update":
                 length = EpochLength(len(train_loader), len(self.loader), self.loader.updates_per_epoch)  # type: ignore[arg-type]
-                schedule_length.check((each for task in self._tasks for each in task.schedulers), length, epochs)
+                schedule_length.check((each for task in self._tasks for each in task.schedulers), length, float(epochs))
 
         with ExitStack() as stack:
             for hook in self._hooks:

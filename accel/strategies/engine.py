@@ -41,6 +41,7 @@ class Engine:
 
     The life cycle, of which a subclass overrides what its library does differently:
 
+        announce_backward               before each backward pass, or a skip in its place
         begin_backward, end_backward    around each backward pass
         abort_backward                  in place of `end_backward`, if the pass raised
         skip_backward                   in place of a pass that only other processes make
@@ -76,6 +77,9 @@ class Engine:
         self._set_parameters(optimizer_parameters(self.optimizers))
 
     # The life cycle
+
+    def announce_backward(self, backward_pass: BackwardPass) -> None:
+        """Does what must come while other update groups' gradients are in place, which a pass hides."""
 
     def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
         """Returns the tensor to run backward from. What it enters on `scope` ends after `end_backward`, or an error."""
@@ -165,6 +169,14 @@ class Engine:
         """Whether a loss has reached any parameter in this window."""
         return any(parameter.grad is not None for parameter in self.parameters)
 
+    def read_local_norm(self) -> float:
+        """Stops guarding this process's unfinished gradients, and waits for their norm. It needs no other process."""
+        self.guard.release()
+        parts = [self._local_part(each.grad) for each in self.parameters if each.grad is not None]
+        return float(
+            self.device.norm([elements(each.coalesce() if each.is_sparse else each) for each in parts if each.numel()])
+        )
+
     def zero_grad(self) -> None:
         """Drops this process's gradients. Between windows, other processes may already be in the next."""
         for parameter in self.parameters:
@@ -195,6 +207,9 @@ class Engine:
     def _set_parameters(self, listed: list[Tensor]) -> None:
         if len(listed) != len(self._listed) or not all(map(operator.is_, listed, self._listed)):
             self._listed, self.parameters = listed, list(dict.fromkeys(listed))
+
+    def _local_part(self, gradient: Tensor) -> Tensor:
+        return gradient
 
     def _create_optimizer_step(self, optimizer: Optimizer) -> OptimizerStep:
         return create_optimizer_step(optimizer, self.config, self.device)

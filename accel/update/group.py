@@ -19,7 +19,7 @@ from accel.replicas import UPDATES_BETWEEN_CHECKS, Replicas, named_parameters
 from accel.signals import StopRequest
 from accel.tensors import Scalar
 from accel.torch_private import plain_name
-from accel.update import optimizer_state
+from accel.update import optimizer_state, schedule_length
 from accel.update.optimizer_calls import OptimizerCalls
 from accel.update.overflow import LossScale, OverflowPolicy
 from accel.update.window import Window
@@ -49,6 +49,7 @@ class UpdateGroup:
         self.engine = backend.strategy.create_engine(backend.comm, models, optimizers)
         self.engine.refresh_parameters()
         self.schedulers = SchedulerGate(optimizers, schedulers)
+        self.schedulers.note_new_scheduler(batch_state.is_length_read)
         self.window_end = WindowEnd(batch_state)
         self.replicas = Replicas(backend.comm, backend.device, models, optimizers)
         self.loss_scale = LossScale(backend.config, precision)
@@ -64,6 +65,16 @@ class UpdateGroup:
         self.restarts = 0  # of windows that had whole micro-batches, since one last closed
         self.last_kinds: list[bytes] = []  # of the last update's gradients, by rank
         self.foreign_optimizer: str | None = None  # the class of one that is not set up, and has stepped in this window
+
+    def catch_up_with_script(self) -> None:
+        """Takes in the parameters and schedulers that the script has added since the last backward pass."""
+        self.engine.refresh_parameters()
+        if self.schedulers.expects_new_scheduler:
+            self.schedulers.discover()
+        if self.schedulers.unchecked:
+            schedule_length.check_early(
+                self.schedulers.take_unchecked(), self.batch_state.epoch_length, self.schedulers.is_built_after_len
+            )
 
     def is_plain(self) -> bool:
         """Whether a micro-batch's gradient is the update's, with nothing to add to it or to take out."""

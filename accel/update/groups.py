@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from accel import torch_private
 from accel.backend import Backend
 from accel.data import BatchState
 from accel.data.position import Cursor, Position
@@ -25,7 +26,7 @@ from accel.update.optimizer_patches import patch_optimizers, release_from_earlie
 from accel.update.ownership import OwnershipChecks
 from accel.update.set_up_checks import check_block_names, check_set_up
 from accel.update.strays import ForeignOptimizers, StrayGradients
-from accel.update.window import Phase
+from accel.update.window import Phase, Step
 
 # A patched model refers to itself, so once the script lets go of it, only the garbage collector frees its memory.
 _closed_models: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
@@ -110,12 +111,21 @@ class UpdateGroups:
             raise AccelError(f"{call} got a {type(wanted).__name__} where the optimizer goes. Name other arguments.")
         raise AccelError(f"{call} got an optimizer that has not been set up. {misuse.NO_OPTIMIZER}")
 
+    @torch_private.not_compiled
     def backward(self, loss: Tensor, optimizer: object, weight: object, reduction: str, retain_graph: bool) -> None:
         """Runs `step.backward` on the optimizer's update group."""
         group = self._find_for_pass(optimizer, "backward_step()")
         self._batch_state.start_backward()
         self._ownership.after_backward(group, loss, step.backward(group, loss, weight, reduction, retain_graph))
 
+    @torch_private.not_compiled
+    def optimizer_step(self, optimizer: object, max_norm: float | None) -> Step:
+        """Runs `step.end_micro_batch` on the optimizer's update group."""
+        group = self.find(optimizer, "optimizer_step()")
+        group.optimizer_calls.has_optimizer_step = True
+        return step.end_micro_batch(group, max_norm)
+
+    @torch_private.not_compiled
     def skip_batch(self, optimizer: object) -> None:
         """Runs `step.skip_batch` on the optimizer's update group."""
         group = self._find_for_pass(optimizer, "skip_batch()")
@@ -164,6 +174,13 @@ class UpdateGroups:
             for replicas in filter(None, (*(group.replicas for group in self.groups), self._frozen_replicas)):
                 replicas.reconcile_weights(call)
 
+    def check_schedules(self) -> None:
+        """As the run ends, warns of a schedule that would have ended with it, had each batch been an update."""
+        epoch = self._batch_state.epoch_length
+        if epoch is not None and not epoch.is_known_to_script:
+            for group in self.groups:
+                schedule_length.check(group.schedulers.per_update(), epoch, group.index / epoch.updates)
+
     def close(self) -> None:
         """Makes the optimizers and schedulers ordinary again, and lets go of all that was set up."""
         for group in self.groups:
@@ -188,15 +205,11 @@ class UpdateGroups:
         """Finds the optimizer's update group, which then takes in any new parameters and schedulers."""
         self._backend.comm.check_usable(call)
         group = self.find(optimizer, call)
-        group.engine.refresh_parameters()
+        group.catch_up_with_script()
         if group.engine.parameters is not self._assigned_parameters.get(group):
             self._assigned_parameters[group] = group.engine.parameters
             self._stray_gradients.release(group.engine.parameters)
             self._assign_owners()
-        if group.schedulers.expects_new_scheduler:
-            group.schedulers.discover()
-        if group.schedulers.unchecked:
-            schedule_length.check(group.schedulers.take_unchecked(), self._batch_state.epoch_length)
         self._ownership.before_backward(group, self.groups)
         return group
 

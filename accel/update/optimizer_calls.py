@@ -17,7 +17,7 @@ class OptimizerCalls:
         self._stepped: dict[Optimizer, object] = {}  # and not zeroed since, with the moment of the call
         self._unstepped: list[Optimizer] = []  # those that another's `step` has ended a micro-batch for
         self._zeroed: dict[Optimizer, bool] = {}  # inside the micro-batch, and whether each had gradients
-        self.step_ends_micro_batches = False  # in this script, which then has no `optimizer_step`
+        self.has_optimizer_step = False  # whether the script calls that, so that `step` need not end a micro-batch
         self.keeps_zeros = False  # whether the latest `zero_grad` had `set_to_none=False`
 
     def note_step(self, optimizer: Optimizer, moment: object, *, ends_micro_batch: bool) -> None:
@@ -28,7 +28,6 @@ class OptimizerCalls:
                 "an update clears its gradients. Call backward_step(loss) before each."
             )
         self._stepped[optimizer] = moment
-        self.step_ends_micro_batches |= ends_micro_batch
         waiting = self._optimizers if ends_micro_batch else self._unstepped
         self._unstepped = [each for each in waiting if each is not optimizer]
 

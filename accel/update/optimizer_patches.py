@@ -51,6 +51,7 @@ class _StepPatch(_OptimizerPatch):
 
     method = "step"
 
+    @torch_private.not_compiled
     def __call__(self, /, optimizer: Optimizer, closure: object = None) -> Any:
         if not self.is_active:
             return self.original() if closure is None else self.original(closure)
@@ -63,14 +64,17 @@ class _StepPatch(_OptimizerPatch):
             del optimizer.found_inf
             raise AccelError(f"A GradScaler cannot step a fused optimizer after set_up(). {REMOVE_GRAD_SCALER}")
         group, batches, calls = self.group, self.group.batch_state, self.group.optimizer_calls
-        has_had_backward = group.unit_weight is not None
-        has_ended = group.window.phase in (Phase.EMPTY, Phase.BETWEEN_MICRO_BATCHES) and has_had_backward
-        if has_ended:
+        # A first step with no backward is an error where the script's loss may have been meant for another group too.
+        may_skip = group.unit_weight is not None or not group.other_parameters
+        is_idle = group.window.phase in (Phase.EMPTY, Phase.BETWEEN_MICRO_BATCHES)
+        if is_idle:
             misuse.check_gradients(group, "optimizer.step()")
-            if calls.step_ends_micro_batches and group.window_end.is_batch_new():  # it has had no backward
-                batches.note_training()
-                step.skip_batch(group)
-                has_ended = False
+        if is_idle and may_skip and not calls.has_optimizer_step and group.window_end.is_batch_new():
+            group.catch_up_with_script()
+            batches.note_training()
+            step.skip_batch(group)
+            is_idle = False
+        has_ended = is_idle and group.unit_weight is not None
         if not has_ended:
             step.end_micro_batch(group)
         torch_private.mark_as_stepped(optimizer)
@@ -91,7 +95,7 @@ class _StepPatch(_OptimizerPatch):
         if name != torch_private.SCHEDULER_MARK:
             raise AttributeError(name)
         # Only a scheduler looks for the mark, as it is built. That is the one sign of it that torch gives.
-        self.group.schedulers.expects_new_scheduler = True
+        self.group.schedulers.note_new_scheduler(self.group.batch_state.is_length_read)
         return True
 
 
@@ -100,6 +104,7 @@ class _ZeroGradPatch(_OptimizerPatch):
 
     method = "zero_grad"
 
+    @torch_private.not_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         if not self.is_active:
             self.original(*args, **kwargs)
@@ -111,7 +116,7 @@ class _ZeroGradPatch(_OptimizerPatch):
         elif group.window.phase in (Phase.IN_MICRO_BATCH, Phase.FINISHED):
             has_gradients = any(each.grad is not None for each in optimizer_parameters([self.owner]))
             if calls.vote_to_drop(self.owner, has_gradients=has_gradients or bool(group.engine.master_weights())):
-                step.drop(group)
+                step.zero_grad(group)
 
 
 class _AddParamGroupPatch(_OptimizerPatch):

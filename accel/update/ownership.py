@@ -55,7 +55,7 @@ class OwnershipChecks:
             check_devices(group.device.torch_device, group.models, ())
         if others_reached:
             self._check_others_reached(group, others_reached)
-        for other, index in self._indices_at_opening[group].items() if group.window.micro_batches else ():
+        for other, index in self._indices_at_opening.get(group, {}).items() if group.window.micro_batches else ():
             theirs = other.engine.parameters
             # A loss may pass through frozen parameters unseen.
             if other.index != index and (

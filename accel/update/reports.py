@@ -23,6 +23,7 @@ def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[R
         micro_batches=window.micro_batches,
         reduction=window.reduction,
         drops=None if window.is_given_up else window.drops,
+        has_dropped_overflow=window.has_dropped_overflow,
         size=replicas.measure(group.engine.parameters) if has_others else 0,
         gradient_kinds=gradient_kinds,
         metadata=metadata,

@@ -9,19 +9,36 @@ from accel.data.batch_state import EpochLength
 from accel.errors import warn
 
 
-def check(schedulers: Iterable[object], epoch: EpochLength | None, epochs: int | None = None) -> None:
-    """Warns of each per-update scheduler that lasts a whole number of `epochs`, if batches are taken for updates."""
-    if epoch is None or epoch.is_known_to_script:
-        return
+def check(schedulers: Iterable[object], epoch: EpochLength, epochs: float) -> None:
+    """Warns of each per-update scheduler that lasts for the batches, not the updates, of a run of so many epochs."""
     for scheduler in schedulers:
-        length = length_of(scheduler)
-        counts = [each for each in (epoch.batches, epoch.turns) if each != epoch.updates and length % each == 0]
-        if length and (counts := [each for each in counts if epochs in (None, length // each)]):
-            warn(
-                f"{type(scheduler).__name__} lasts {length} steps, which is {length // counts[0]} x len(loader). But "
-                f"it advances once per update, and an epoch has {epoch.updates} of those, not {counts[0]}, so the run "
-                "may end before it does. Take its length from loader.updates_per_epoch, after set_up_loader()."
-            )
+        for count in {epoch.batches, epoch.turns} - {epoch.updates}:
+            if epochs.is_integer() and length_of(scheduler) == epochs * count > 0:
+                _warn(scheduler, epoch, count)
+
+
+def check_early(schedulers: Iterable[object], epoch: EpochLength | None, is_built_after_len: bool) -> None:
+    """Warns before the number of epochs is known, where the script cannot have known an epoch's updates.
+
+    `is_built_after_len` says that it had asked the loader that is set up for its length, and so knew the turns.
+    """
+    if epoch is None or epoch.is_known_to_script or epoch.updates == 1:
+        return
+    count = epoch.turns if is_built_after_len else epoch.batches
+    # A script that has set accumulation_steps may have divided by it.
+    if count != epoch.updates and (epoch.is_accumulation_derived or count != epoch.turns):
+        for scheduler in schedulers:
+            if (length := length_of(scheduler)) and length % count == 0:
+                _warn(scheduler, epoch, count)
+
+
+def _warn(scheduler: object, epoch: EpochLength, count: int) -> None:
+    length = length_of(scheduler)
+    warn(
+        f"{type(scheduler).__name__} lasts {length} steps, which is {length // count} x len(loader). But it advances "
+        f"once per update, and an epoch has {epoch.updates} of those, not {count}, so the run ends before it does. "
+        "Take its length from loader.updates_per_epoch, after set_up_loader()."
+    )
 
 
 def length_of(scheduler: object) -> int:

@@ -65,14 +65,24 @@ def skip_batch(group: UpdateGroup) -> None:
     """Stands in for a backward pass, and adds nothing."""
     misuse.check_default_weight(group, is_skipped=True)
     window, batches = group.window, group.batch_state
-    is_same_batch = window.turn == batches.turn  # which it is taken to be, where no loader says
-    if is_same_batch and window.passes:  # one of the batch's losses is in .grad, and cannot be taken out alone
+    if window.passes and window.is_on_same_batch(batches):  # one of its losses is in .grad, and cannot be taken out
         drop(group)
-    if not (is_same_batch and group.window.phase is Phase.DROPPED):
+    if group.window.phase is Phase.DROPPED and window.turn == batches.turn:
+        group.window.is_given_up = True
+    else:
         group.engine.skip_backward(_begin_pass(group, 0.0))
-        group.engine.guard.watch(
-            group.engine.parameters, are_exact=group.window.are_gradients_exact and group.is_plain()
-        )
+        are_exact = group.window.are_gradients_exact and group.is_plain()
+        group.engine.guard.watch(group.engine.parameters, are_exact=are_exact)
+
+
+def zero_grad(group: UpdateGroup) -> None:
+    """Drops the update so far for the script, which may have found an overflow that the loss scale must hear of."""
+    window, totals = group.window, group.window.totals
+    if group.loss_scale.is_dynamic and totals is None:
+        window.has_dropped_overflow |= not math.isfinite(group.engine.read_local_norm())
+    elif group.loss_scale.is_dynamic and totals and not math.isfinite(totals.norm_before_edits or 0):
+        group.overflow.record(group.index + 1, is_finite=False)  # every process has the same norm
+    drop(group)
 
 
 def drop(group: UpdateGroup) -> None:
@@ -92,7 +102,9 @@ def _begin_pass(group: UpdateGroup, weight: Scalar) -> BackwardPass:
         group.unit_weight = max(group.comm.all_gather_object("the first backward_step()", float(weight))) or 1.0
     group.window.begin_pass(group.batch_state)
     group.schedulers.begin_micro_batch()
-    return BackwardPass(group.is_in_last_micro_batch(), has_weight=weight > 0)
+    backward_pass = BackwardPass(group.is_in_last_micro_batch(), has_weight=weight > 0)
+    group.engine.announce_backward(backward_pass)
+    return backward_pass
 
 
 def end_micro_batch(group: UpdateGroup, max_norm: float | None = None) -> Step:
@@ -138,8 +150,12 @@ def _reduce(group: UpdateGroup) -> Totals:
         per_weight = 1 / weight if weight else 0.0
     factor = per_weight * (mean_to_sum * unit / group.loss_scale.value)
     loss = weighted_loss * group.device.scalar(per_weight)
+    droppers, has_dropped_overflow = (
+        reports.find_droppers(everyone),
+        any(each.has_dropped_overflow for each in everyone),
+    )
     return group.window.finish(
-        Totals(weight, loss, micro_batches, factor, reports.find_droppers(everyone), bool(reductions))
+        Totals(weight, loss, micro_batches, factor, droppers, has_dropped_overflow, bool(reductions))
     )
 
 
@@ -152,6 +168,8 @@ def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
 
     # SKIP an update that was dropped, or has no weight, or an inf or NaN gradient. What is on the device is not judged.
     if totals.dropped_by or not totals.has_loss:
+        if totals.has_dropped_overflow:
+            group.overflow.record(group.index + 1, is_finite=False)
         if totals.dropped_by:
             group.log_skip(f"its gradients were dropped on rank {first_few([*map(str, totals.dropped_by)])}")
         group.schedulers.end_window(group.index)  # as in PyTorch, where a step on no gradients still counts

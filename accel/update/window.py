@@ -1,5 +1,6 @@
 """The micro-batches that make one update, and what `optimizer_step` says about them."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -58,6 +59,7 @@ class Report(NamedTuple):
     micro_batches: int
     reduction: str | None  # None if it has had no loss
     drops: tuple[int, ...] | None  # None if the update is given up
+    has_dropped_overflow: bool
     size: int  # of all its parameters
     gradient_kinds: bytes  # from `Engine.finish_local`
     metadata: Any  # from `Engine.finish_local`
@@ -77,6 +79,7 @@ class Totals:
     micro_batches: int
     factor: Scalar
     dropped_by: list[int]  # the ranks that have dropped gradients which others kept, or given the update up
+    has_dropped_overflow: bool
     has_loss: bool  # if not, all its batches were skipped
     norm_before_edits: Scalar | None = None  # if the script has had the gradients
 
@@ -101,7 +104,8 @@ class Window:
     # The processes must have dropped the same passes, or the update is given up.
     passes_begun: int = 0  # also those that were skipped, raised or dropped
     drops: tuple[int, ...] = ()  # `passes_begun` at each drop
-    is_given_up: bool = False  # a micro-batch has ended with its gradients dropped
+    is_given_up: bool = False  # a micro-batch has ended, or been skipped, with its gradients dropped
+    has_dropped_overflow: bool = False  # the loss scale must hear of it, or would never shrink
 
     def begin_pass(self, batch_state: BatchState) -> None:
         """Notes that a backward pass, or a skip in its place, begins."""
@@ -138,11 +142,12 @@ class Window:
             return Window(Phase.DROPPED, self.start, self.micro_batches - 1, self.turn)
         window = Window(Phase.DROPPED, self.start, self.micro_batches, self.turn, is_given_up=self.is_given_up)
         window.passes_begun, window.drops = self.passes_begun, (*self.drops, self.passes_begun)
+        window.has_dropped_overflow = self.has_dropped_overflow
         return window
 
     def restarted(self) -> "Window":
         """An empty window in place of this dropped one, for a script that has gone on to another batch."""
-        return Window(passes_begun=self.passes_begun, drops=self.drops)
+        return dataclasses.replace(self, phase=Phase.EMPTY, micro_batches=0)
 
     def is_on_same_batch(self, batch_state: BatchState) -> bool:
         """Whether the current batch is known to be that of the latest pass, which takes a driving loader."""

@@ -53,7 +53,7 @@ class WindowEnd:
         return {} if uses == 1 else {"uses_of_a_batch": uses}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._turn, self._uses, self._earlier_uses = None, 0, state.get("uses_of_a_batch", 1)
+        self._turn, self._uses, self._earlier_uses = self._batch_state.turn, 0, state.get("uses_of_a_batch", 1)
         self._has_closed_early = False
 
     def _ends_the_pass(self) -> bool:

@@ -34,7 +34,8 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, source):
     assert (target / "accel" / "py.typed").exists()
 
 
-def test_the_demo_gives_the_same_run_twice(tmp_path):
+def test_the_demo_gives_the_same_run_twice(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONWARNINGS", "error::UserWarning")
     (tmp_path / "text.txt").write_text("Change one key, and get the same run. " * 600)
     out, _ = run(
         sys.executable, ROOT / "examples" / "demo.py", "--data", tmp_path / "text.txt", "--epochs", 2, "--resume"

@@ -57,8 +57,9 @@ def test_each_new_pass_after_training_has_a_new_shuffle(make):
     assert next(iter(loader)).tolist() == seen[2]
 
 
+@pytest.mark.parametrize("saves", ["after the loop", "on the last batch"])
 @on(1, 2, backends=["cpu"])
-def test_the_longer_of_two_zipped_loaders(make, tmp_path):
+def test_the_longer_of_two_zipped_loaders(make, tmp_path, saves):
     def run(directory, epochs):
         acc, seen = make(seed=0), []
         model, _ = toy(acc)
@@ -69,7 +70,9 @@ def test_the_longer_of_two_zipped_loaders(make, tmp_path):
             for x, y in zip(short, long, strict=False):
                 feed(acc, model, x + y)
                 seen += acc.gather(y).tolist()
-            acc.save(directory)
+                acc.save(directory, keep=1)
+            if saves == "after the loop":
+                acc.save(directory, keep=1)
         return seen
 
     forbid_warnings()
@@ -159,6 +162,7 @@ def test_a_stream_whose_state_omits_its_buffer_loses_no_row(make, tmp_path, stop
 
 @on(1)
 def test_a_stream_that_does_not_repeat_itself(make, tmp_path):
-    read_two_epochs(make, Buffered(), tmp_path, 3)
+    read_two_epochs(make, Buffered(), tmp_path, 10)
     with told("may lose or repeat samples"):
-        read_two_epochs(make, Buffered(seed=5), tmp_path)
+        read_two_epochs(make, stream := Buffered(seed=5), tmp_path, 11)
+    assert stream.reads < 75  # a look or two along each of four ways; one reading past what was seen would add 20

@@ -83,7 +83,9 @@ def _draw_body(random, usual, processes, accumulation):
             else:
                 place = random.randint(0, len(body))
                 body[place:place] = _draw_lines(random, processes)
-        if accumulation == 1 or _is_one_update(body):
+        # If only some processes had one of a batch's two losses, no plain script would be its match.
+        has_uneven_losses = "'pass'" in repr(body) and sum(line.name in BACKWARDS for line in body) > 1
+        if not has_uneven_losses and (accumulation == 1 or _is_one_update(body)):
             return body
 
 

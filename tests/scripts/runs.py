@@ -233,7 +233,9 @@ class PlainRun(Run):
 
     def new_iter(self):
         if not (self.resumed_at == self.place_of_batch and not self.is_pass_trained_on):  # a peek keeps the place
-            self.epoch += self.is_pass_trained_on or self.place >= self.script.samples  # and the shuffle
+            self.epoch += (
+                self.is_pass_trained_on or bool(self.resumed_at) or self.place >= self.script.samples
+            )  # and the shuffle
             self.place_of_batch, self.resumed_at = 0, None
         self.place, self.is_pass_trained_on = self.place_of_batch, False
 

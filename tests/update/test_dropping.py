@@ -1,5 +1,6 @@
 """Batches that a script leaves out: by zero_grad, by skip_batch, or by catching an exception."""
 
+import itertools
 import logging
 from unittest import mock
 
@@ -224,3 +225,60 @@ def test_continue_on_one_process_is_named_at_once(make, skipped):
     with pytest.raises(AccelError, match=r"call acc\.skip_batch\(\) .* in place of `continue`") as caught:
         train()
     assert "seed" not in str(caught.value)
+
+
+@on(2)
+def test_skipping_groups_that_have_unequal_numbers_of_losses(make):
+    acc = make()
+    (first, first_optimizer), (second, second_optimizer) = toy(acc), toy(acc)
+    for turn in range(4):
+        if (turn, acc.rank) == (2, 1):
+            acc.skip_batch(first_optimizer), acc.skip_batch(second_optimizer)
+        else:
+            for model, optimizer, x in (
+                (first, first_optimizer, 1),
+                (first, first_optimizer, 2),
+                (second, second_optimizer, 7),
+            ):
+                acc.backward_step(model(x), optimizer)
+        acc.optimizer_step(first_optimizer), acc.optimizer_step(second_optimizer)
+    assert (first.w.item(), second.w.item()) == near((-12, -28))
+
+
+@on(1)
+def test_skip_batch_inside_the_scripts_own_accumulation(make):
+    acc = make()
+    model, _ = toy(acc)
+    acc.backward_step(model(1)), acc.skip_batch(), feed(acc, model, 2)
+    assert model.w.item() == near(-3)
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+@on(1, 2)
+def test_the_loss_scale_shrinks_though_the_script_drops_each_overflow(make, finishes):
+    acc = make(precision="fp16")
+    model, optimizer = toy(acc)
+    for _ in range(3):
+        acc.backward_step(model(float("inf")))
+        if finishes:
+            acc.finish_gradients()
+        optimizer.zero_grad()
+        step = acc.optimizer_step()
+    assert (step.loss_scale, model.w.item()) == (2**13, 0)
+
+
+@on(1, 2)
+def test_a_step_with_no_backward_as_a_run_starts_or_resumes(make, tmp_path):
+    def run(stop_at):
+        acc = make(global_batch_size=4)
+        model, optimizer = toy(acc)
+        loader = acc.set_up_loader(DataLoader(torch.tensor([1000.0, 1, 2, 3, 1000, 2, 4, 6])))
+        acc.load(tmp_path)
+        for x in itertools.islice(loader, stop_at):
+            if x < 1000:
+                acc.backward_step(model(x))
+            optimizer.step()
+        acc.save(tmp_path)
+        return model.w.item()
+
+    assert (run(4 // make().world_size), run(None)) == near((-2, -6))

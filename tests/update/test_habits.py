@@ -257,7 +257,7 @@ def test_a_collectives_result_inside_a_loss(make, collective, tmp_path):
     embeddings = nn.Linear(2, 2)(torch.ones(3, 2))
     joined = getattr(acc, collective)(embeddings)
     torch.save(joined, tmp_path / f"{acc.rank}.pt")
-    for metric in (torch.load(tmp_path / f"{acc.rank}.pt"), copy.deepcopy(joined), joined.detach()):
+    for metric in (torch.load(tmp_path / f"{acc.rank}.pt"), copy.deepcopy(joined), joined.clone().detach()):
         assert (type(metric), metric.tolist()) == (torch.Tensor, joined.numpy().tolist())
     assert f"{joined.mean():.1f} {joined}".count("tensor(") == 1
     getattr(acc, collective)(embeddings.detach()) * temperature
@@ -406,3 +406,21 @@ def test_the_scripts_own_move_to_the_cpu(make):
         model(acc.to_device(x))
     with pytest.raises(AccelError, match="The model is on cpu"):
         acc.backward_step(model(x).mean())
+
+
+@on(1)
+def test_a_training_step_that_the_script_compiles(make):
+    acc = make()
+    model, optimizer = toy(acc)
+
+    @torch.compile(backend="eager")
+    def train(x):
+        optimizer.zero_grad()
+        acc.backward_step(model(x))
+        optimizer.step()
+
+    for x in torch.tensor([[1.0], [2.0]]):
+        train(x)
+    total = acc.reduce(model(x))
+    doubled = torch.compile(lambda value: 2 * value, backend="eager", fullgraph=True)(total)
+    assert (model.w.item(), doubled.item(), nn.Parameter(total).item()) == near((-3, -12, -6))

@@ -1,5 +1,6 @@
 """A scheduler's calls mean what they do in one plain process."""
 
+import contextlib
 import gc
 import warnings
 
@@ -158,3 +159,17 @@ def test_the_runner_knows_how_long_its_schedule_should_be(make):
         run(12)
     forbid_warnings()
     run(6)
+
+
+@pytest.mark.parametrize("divides", [True, False])
+@on(1, 2, backends=["cpu"])
+def test_a_script_that_may_have_divided_by_accumulation_steps(make, divides):
+    forbid_warnings()
+    acc = make(accumulation_steps=2)
+    (model, optimizer), loader = toy(acc), acc.set_up_loader(DataLoader(torch.ones(8)))
+    scheduler = lr_scheduler.CosineAnnealingLR(optimizer, 4 * len(loader) // (2 if divides else 1))
+    for x in (x for _ in range(4) for x in loader):
+        feed(acc, model, x)
+        scheduler.step()
+    with contextlib.nullcontext() if divides else told(r"which is 4 x len\(loader\)"):
+        acc.close()

@@ -1,6 +1,7 @@
 """Decides which backward pass of a window DDP reduces, and sums what that missed."""
 
 import functools
+import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -51,9 +52,10 @@ class DDPEngine(Engine):
         optimizers: Sequence[Optimizer],
         process_group: GradientProcessGroup,
         direct_comm: Communicator,
+        reducers: "list[weakref.ref[Reducer]]",
     ) -> None:
         super().__init__(config, device, comm, models, optimizers)
-        self.reducer = Reducer(models, process_group, config.gradient_compression, direct_comm, self.guard)
+        self.reducer = Reducer(models, process_group, config.gradient_compression, direct_comm, self.guard, reducers)
         # The plan. Parameters are keyed by id, here and below.
         self._to_wrap: dict[int, Tensor] = {}
         self._planned_pass = 0  # of the last micro-batch, counted from 1; 0 for no plan
@@ -67,6 +69,10 @@ class DDPEngine(Engine):
         # What the running pass has shown: each parameter that it came to, and whether it brought a gradient.
         self._arrivals: list[tuple[int, bool]] = []
         self._hooked: dict[int, _Hooked] = {}
+
+    def announce_backward(self, backward_pass: BackwardPass) -> None:
+        if self._planned_pass and backward_pass.is_in_last_micro_batch:
+            self.reducer.fall_due()
 
     def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
         loss = super().begin_backward(loss, backward_pass, scope)
@@ -161,7 +167,6 @@ class DDPEngine(Engine):
         if self.reducer.has_started():
             self.reducer.reduction = Reduction.OUTDATED
         elif self._planned_pass and backward_pass.is_in_last_micro_batch:
-            self.reducer.reduction = Reduction.DUE
             return self._last_passes == self._planned_pass
         return False
 
@@ -173,7 +178,10 @@ class DDPEngine(Engine):
         }
         self._keeps_ddp = not any(each.is_aborted for each in metadata)
         passes = [each.last_passes for each in metadata]
-        if differ(passes) or any(each.cannot_overlap for each in metadata) or not self._to_wrap:
+        if all(each.is_outdated and each.last_passes == self._planned_pass for each in metadata) and self._keeps_ddp:
+            # Something between the passes sets the reduction off early, so it would be made twice each time.
+            self._cannot_overlap = True
+        if differ(passes) or self._cannot_overlap or any(each.cannot_overlap for each in metadata) or not self._to_wrap:
             self._planned_pass = 0
         elif passes[0]:  # a flush says nothing about the next window
             self._planned_pass = passes[0]

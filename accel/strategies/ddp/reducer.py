@@ -4,6 +4,7 @@ DDP wraps a container of the parameters, not the model, and is armed just before
 cannot matter how the loss was made: through another method, from several forwards, or after a forward on one rank.
 """
 
+import weakref
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from enum import Enum, auto
@@ -41,7 +42,14 @@ class Reducer:
         compression: str | None,
         comm: Communicator,
         guard: GradientGuard,
+        reducers: "list[weakref.ref[Reducer]]",
     ) -> None:
+        """Adds itself to `reducers`, which are those of all the job's update groups."""
+        reducers.append(weakref.ref(self))
+        self._reducers, self._call = (
+            reducers,
+            "backward_step()" + (f" of group {len(reducers)}" if reducers[1:] else ""),
+        )
         self.reduction = Reduction.NOT_DUE
         self.wrapped: dict[int, Tensor] = {}
         self._models, self._process_group, self._compression = models, process_group, compression
@@ -52,6 +60,12 @@ class Reducer:
     def has_started(self) -> bool:
         """Whether this window has had its reduction, or is in it."""
         return self.reduction not in (Reduction.NOT_DUE, Reduction.DUE)
+
+    def fall_due(self) -> None:
+        """Notes that the last micro-batch has begun. Other groups' reductions come first, so all keep one order."""
+        if self.reduction is Reduction.NOT_DUE:
+            catch_up(self._reducers)
+            self.reduction = Reduction.DUE
 
     def wrap(self, parameters: dict[int, Tensor]) -> None:
         """Builds DDP anew, for these parameters."""
@@ -74,7 +88,7 @@ class Reducer:
         self.reduction = Reduction.NOT_DUE  # as it stays, if the others turn out to be in another call
         if next(iter(self.wrapped.values())).is_cpu:
             # gloo blocks the host, which then could not hear of a process that has gone astray. NCCL does not.
-            self._comm.barrier("backward_step()")
+            self._comm.barrier(self._call)
         self.reduction = Reduction.RUNNING
         scope.enter_context(self._comm.transport.watch(call))
         scope.enter_context(torch.inference_mode(False))
@@ -106,10 +120,9 @@ class Reducer:
             self.end(())
 
     def catch_up(self) -> None:
-        """Makes the reduction now if other processes may be waiting in it."""
-        if self.reduction is Reduction.DUE:
-            self.run_alone("backward_step()")
-            self._guard.accept_changes()
+        """Makes the reduction now, though another backward pass may follow."""
+        self.run_alone("backward_step()")
+        self._guard.accept_changes()
 
     def close(self) -> None:
         """Takes DDP apart: as garbage it would keep its process group, and hang a forked worker that collected it."""
@@ -131,6 +144,13 @@ class Reducer:
                 _backward_zeros([parameter])
             ddp()
         self._has_buckets = True
+
+
+def catch_up(reducers: "Sequence[weakref.ref[Reducer]]") -> None:
+    """Makes any reduction that other processes may be waiting in."""
+    for reference in reducers:
+        if (reducer := reference()) is not None and reducer.reduction is Reduction.DUE:
+            reducer.catch_up()
 
 
 def _backward_zeros(parameters: list[Tensor]) -> None:

@@ -14,7 +14,7 @@ from accel.config import Config
 from accel.devices.base import Device
 from accel.strategies.base import Strategy
 from accel.strategies.ddp.engine import DDPEngine
-from accel.strategies.ddp.reducer import Reducer
+from accel.strategies.ddp.reducer import Reducer, catch_up
 from accel.strategies.engine import Engine
 
 
@@ -31,9 +31,8 @@ class DDPStrategy(Strategy):
         if comm.topology.data_size == 1:
             return Engine(self.config, self.device, comm, models, optimizers)
         direct = Communicator(self.transport.inner, self.topology, self.device.torch_device, self.config.timeout, ())
-        engine = DDPEngine(self.config, self.device, comm, models, optimizers, self._process_group, direct)
-        self.transport.reducers.append(weakref.ref(engine.reducer))
-        return engine
+        shared = self._process_group, direct, self.transport.reducers
+        return DDPEngine(self.config, self.device, comm, models, optimizers, *shared)
 
     def describe(self) -> list[str]:
         compression = self.config.gradient_compression
@@ -51,7 +50,5 @@ class _CatchUpTransport(TransportWrapper):
         self.reducers: list[weakref.ref[Reducer]] = []  # weak, as an open transport lives until exit
 
     def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        for reference in self.reducers:
-            if (reducer := reference()) is not None:
-                reducer.catch_up()
+        catch_up(self.reducers)
         return self.inner.all_gather_bytes(call, message, timeout)

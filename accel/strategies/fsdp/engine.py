@@ -142,6 +142,9 @@ class FSDPEngine(Engine):
             self._collectives.pending_grads.pop(parameter, None)
         self._drops = 0
 
+    def _local_part(self, gradient: Tensor) -> Tensor:
+        return local(gradient)
+
 
 @contextmanager
 def _on_local_parts(optimizer: Optimizer) -> Iterator[None]:
