@@ -20,7 +20,7 @@ from accel.model.forward import patch_forward
 from accel.model.precision import Precision
 from accel.replicas import Replicas, broadcast_buffers, named_buffers, named_parameters
 from accel.signals import StopRequest
-from accel.update import misuse, schedule_length, step
+from accel.update import misuse, passes, schedule_length, step
 from accel.update.group import UpdateGroup
 from accel.update.optimizer_patches import patch_optimizers, release_from_earlier_accelerators
 from accel.update.ownership import OwnershipChecks
@@ -127,11 +127,11 @@ class UpdateGroups:
 
     @torch_private.not_compiled
     def skip_batch(self, optimizer: object) -> None:
-        """Runs `step.skip_batch` on the optimizer's update group."""
+        """Runs `passes.skip_batch` on the optimizer's update group."""
         group = self._find_for_pass(optimizer, "skip_batch()")
         misuse.check_skip(group)
         self._batch_state.note_training()
-        step.skip_batch(group)
+        passes.skip_batch(group)
 
     def open_window_starts(self) -> list[dict[Cursor, Position]]:
         """For each window that is open, where the loaders were as it opened."""

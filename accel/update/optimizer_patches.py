@@ -12,7 +12,7 @@ from accel import torch_private
 from accel.errors import REMOVE_GRAD_SCALER, AccelError
 from accel.patching import MethodPatch, patches
 from accel.strategies.engine import optimizer_parameters
-from accel.update import misuse, step
+from accel.update import misuse, passes, step
 from accel.update.group import UpdateGroup
 from accel.update.window import Phase
 
@@ -72,7 +72,7 @@ class _StepPatch(_OptimizerPatch):
         if is_idle and may_skip and not calls.has_optimizer_step and group.window_end.is_batch_new():
             group.catch_up_with_script()
             batches.note_training()
-            step.skip_batch(group)
+            passes.skip_batch(group)
             is_idle = False
         has_ended = is_idle and group.unit_weight is not None
         if not has_ended:
@@ -116,7 +116,7 @@ class _ZeroGradPatch(_OptimizerPatch):
         elif group.window.phase in (Phase.IN_MICRO_BATCH, Phase.FINISHED):
             has_gradients = any(each.grad is not None for each in optimizer_parameters([self.owner]))
             if calls.vote_to_drop(self.owner, has_gradients=has_gradients or bool(group.engine.master_weights())):
-                step.zero_grad(group)
+                passes.zero_grad(group)
 
 
 class _AddParamGroupPatch(_OptimizerPatch):

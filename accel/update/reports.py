@@ -11,7 +11,7 @@ from accel.errors import OPTIMIZER_STEP, differ
 from accel.tensors import Scalar
 from accel.update.group import UpdateGroup
 from accel.update.report_checks import check_reports
-from accel.update.window import Report, Totals
+from accel.update.window import LeftOut, Report, Totals
 
 
 def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[Report]:
@@ -43,10 +43,13 @@ def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[R
     return everyone
 
 
-def find_droppers(everyone: Sequence[Report]) -> list[int]:
-    """The ranks whose dropped gradients cost the update. Those that all have dropped alike, and made anew, do not."""
+def find_left_out(everyone: Sequence[Report]) -> LeftOut | None:
+    """Returns None if the update is to be made, as it is when all have dropped alike and then made new gradients."""
     drops = [each.drops for each in everyone]
-    return [rank for rank, each in enumerate(drops) if each != ()] if None in drops or differ(drops) else []
+    if None in drops or differ(drops):
+        ranks = [rank for rank, each in enumerate(drops) if each != ()]
+        return LeftOut(ranks, any(each.has_dropped_overflow for each in everyone))
+    return None if any(each.reduction for each in everyone) else LeftOut([], has_overflowed=False)
 
 
 def reduce_totals(group: UpdateGroup, everyone: Sequence[Report]) -> tuple[Scalar, Scalar, int]:

@@ -1,7 +1,8 @@
 """One update, in the order in which it runs: weight, sum, normalise, skip, clip, step, drop.
 
 Its gradient is sum(weight * gradient) / sum(weight) over all micro-batches of all processes, where a "weight" is what
-a loss is a mean over. `group.engine` does what differs between strategies, and `misuse` checks the script's calls.
+a loss is a mean over. `group.engine` does what differs between strategies, `misuse` checks the script's calls, and
+`passes` handles the batches and updates that it leaves out.
 """
 
 import math
@@ -10,12 +11,10 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from accel.errors import first_few
 from accel.patching import patches
-from accel.strategies.engine import BackwardPass
 from accel.strategies.gradients import discarded, zeroed_unless
 from accel.tensors import Scalar
-from accel.update import misuse, reports
+from accel.update import misuse, passes, reports
 from accel.update.group import UpdateGroup
 from accel.update.window import Phase, Step, Totals
 
@@ -30,15 +29,14 @@ def backward(group: UpdateGroup, loss: Tensor, weight: object, reduction: str, r
         misuse.check_default_weight(group, is_skipped=False)
     weight = batches.weight_of_loss(weight)  # the script's, or else the batch's size; 0 for a batch that is padding
     loss, weight = misuse.checked_backward(group, loss, weight)
-    backward_pass, window = _begin_pass(group, weight), group.window
+    backward_pass, window = passes.begin_pass(group, weight), group.window
 
     # WEIGHT the loss, in units of a typical weight so that token counts do not overflow fp16, and apply the loss scale.
     window.reduction, window.unit = reduction, window.unit or group.unit_for(weight)
     is_one_unit = not isinstance(weight, Tensor) and weight == window.unit
     window.are_gradients_exact &= is_one_unit and group.is_plain()
-    multiplier = device.scalar(
-        group.loss_scale.value if is_one_unit else weight * (group.loss_scale.value / window.unit)
-    )
+    loss_scale = group.loss_scale.value
+    multiplier = device.scalar(loss_scale if is_one_unit else weight * (loss_scale / window.unit))
     scaled_loss = loss * multiplier if isinstance(multiplier, Tensor) or multiplier != 1 else loss
 
     try:
@@ -54,57 +52,11 @@ def backward(group: UpdateGroup, loss: Tensor, weight: object, reduction: str, r
             engine.end_backward(backward_pass)
     except BaseException:  # the script may catch it and go on, and a part of the pass is in .grad
         engine.abort_backward()
-        drop(group)
+        passes.drop(group)
         raise
     engine.guard.watch(engine.parameters, are_exact=window.are_gradients_exact)  # from here on, an edit is misuse
     window.add(loss, weight, device)  # several losses of one micro-batch count once, at their mean weight
     return [] if backward_pass.is_weightless else reached
-
-
-def skip_batch(group: UpdateGroup) -> None:
-    """Stands in for a backward pass, and adds nothing."""
-    misuse.check_default_weight(group, is_skipped=True)
-    window, batches = group.window, group.batch_state
-    if window.passes and window.is_on_same_batch(batches):  # one of its losses is in .grad, and cannot be taken out
-        drop(group)
-    if group.window.phase is Phase.DROPPED and window.turn == batches.turn:
-        group.window.is_given_up = True
-    else:
-        group.engine.skip_backward(_begin_pass(group, 0.0))
-        are_exact = group.window.are_gradients_exact and group.is_plain()
-        group.engine.guard.watch(group.engine.parameters, are_exact=are_exact)
-
-
-def zero_grad(group: UpdateGroup) -> None:
-    """Drops the update so far for the script, which may have found an overflow that the loss scale must hear of."""
-    window, totals = group.window, group.window.totals
-    if group.loss_scale.is_dynamic and totals is None:
-        window.has_dropped_overflow |= not math.isfinite(group.engine.read_local_norm())
-    elif group.loss_scale.is_dynamic and totals and not math.isfinite(totals.norm_before_edits or 0):
-        group.overflow.record(group.index + 1, is_finite=False)  # every process has the same norm
-    drop(group)
-
-
-def drop(group: UpdateGroup) -> None:
-    """Throws the update so far away. Another backward pass starts it anew, and with none it is skipped."""
-    if group.window.phase is Phase.FINISHED:
-        group.engine.reset()
-    else:
-        group.engine.drop()
-    group.window = group.window.dropped()
-
-
-def _begin_pass(group: UpdateGroup, weight: Scalar) -> BackwardPass:
-    misuse.check_pass(group)
-    if group.window.phase is Phase.DROPPED and not group.window.is_on_same_batch(group.batch_state):
-        group.restart_window()
-    if group.unit_weight is None:
-        group.unit_weight = max(group.comm.all_gather_object("the first backward_step()", float(weight))) or 1.0
-    group.window.begin_pass(group.batch_state)
-    group.schedulers.begin_micro_batch()
-    backward_pass = BackwardPass(group.is_in_last_micro_batch(), has_weight=weight > 0)
-    group.engine.announce_backward(backward_pass)
-    return backward_pass
 
 
 def end_micro_batch(group: UpdateGroup, max_norm: float | None = None) -> Step:
@@ -141,8 +93,7 @@ def _reduce(group: UpdateGroup) -> Totals:
 
     # NORMALISE: one factor divides by the summed weight, and takes out the unit and the loss scale. It is applied last.
     unit = group.window.unit or group.unit_weight or 1.0
-    reductions = {each.reduction for each in everyone} - {None}
-    if "sum" in reductions:
+    if any(each.reduction == "sum" for each in everyone):
         per_weight: Scalar = 1 / unit
     elif isinstance(weight, Tensor):
         per_weight = torch.where(weight > 0, weight.reciprocal(), 0)
@@ -150,13 +101,7 @@ def _reduce(group: UpdateGroup) -> Totals:
         per_weight = 1 / weight if weight else 0.0
     factor = per_weight * (mean_to_sum * unit / group.loss_scale.value)
     loss = weighted_loss * group.device.scalar(per_weight)
-    droppers, has_dropped_overflow = (
-        reports.find_droppers(everyone),
-        any(each.has_dropped_overflow for each in everyone),
-    )
-    return group.window.finish(
-        Totals(weight, loss, micro_batches, factor, droppers, has_dropped_overflow, bool(reductions))
-    )
+    return group.window.finish(Totals(weight, loss, micro_batches, factor, reports.find_left_out(everyone)))
 
 
 def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
@@ -167,12 +112,8 @@ def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
     loss, grad_norm = device.as_tensor(totals.loss), device.as_tensor(norm)
 
     # SKIP an update that was dropped, or has no weight, or an inf or NaN gradient. What is on the device is not judged.
-    if totals.dropped_by or not totals.has_loss:
-        if totals.has_dropped_overflow:
-            group.overflow.record(group.index + 1, is_finite=False)
-        if totals.dropped_by:
-            group.log_skip(f"its gradients were dropped on rank {first_few([*map(str, totals.dropped_by)])}")
-        group.schedulers.end_window(group.index)  # as in PyTorch, where a step on no gradients still counts
+    if totals.left_out is not None:
+        passes.leave_out(group, totals.left_out)
         return _outcome(group, loss, grad_norm, skipped=True)
     if group.overflow.must_check:  # the update's one wait for the device, which `on_nonfinite: ignore` does without
         norm = reports.read_and_agree_on_norm(group, totals, norm)

@@ -70,6 +70,13 @@ class Report(NamedTuple):
     wants_to_stop: bool
 
 
+class LeftOut(NamedTuple):
+    """How the script has left an update out."""
+
+    dropped_by: list[int]  # the ranks that dropped gradients; none, if all its batches were skipped
+    has_overflowed: bool  # in any of the gradients that were dropped
+
+
 @dataclass
 class Totals:
     """A window over all processes. Its reduced gradients are final once they are multiplied by `factor`."""
@@ -78,9 +85,7 @@ class Totals:
     loss: Scalar  # the weighted mean, or the sum
     micro_batches: int
     factor: Scalar
-    dropped_by: list[int]  # the ranks that have dropped gradients which others kept, or given the update up
-    has_dropped_overflow: bool
-    has_loss: bool  # if not, all its batches were skipped
+    left_out: LeftOut | None
     norm_before_edits: Scalar | None = None  # if the script has had the gradients
 
 
