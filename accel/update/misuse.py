@@ -35,6 +35,12 @@ def check_reduction(group: UpdateGroup, reduction: object, weight: object) -> No
 def checked_backward(group: UpdateGroup, loss: object, weight: object) -> tuple[Tensor, Scalar]:
     """Returns the loss as a 0-d tensor of at least fp32, and the weight as a number or else a 0-d device tensor."""
     _check_open(group, "backward_step()")
+    window = group.window
+    if window.phase is Phase.IN_MICRO_BATCH and not window.passes and window.is_on_same_batch(group.batch_state):
+        warn(
+            "backward_step() came after skip_batch() on the same batch, which now counts after all. "
+            "Skip all of a batch's losses; to leave out one, multiply it by 0."
+        )
     weight = _checked_weight(weight)
     return _checked_loss(loss, is_weightless=not isinstance(weight, Tensor) and weight == 0), weight
 

@@ -251,6 +251,10 @@ def test_skip_batch_inside_the_scripts_own_accumulation(make):
     model, _ = toy(acc)
     acc.backward_step(model(1)), acc.skip_batch(), feed(acc, model, 2)
     assert model.w.item() == near(-3)
+    x = next(iter(acc.set_up_loader([torch.ones(1)])))
+    acc.skip_batch()
+    with told("now counts after all"):
+        acc.backward_step(model(x))
 
 
 @pytest.mark.parametrize("finishes", [True, False])
