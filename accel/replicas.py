@@ -59,12 +59,16 @@ class Replicas:
         self._size = 0
         self.is_check_due = True
 
-    def measure(self, parameters: Sequence[Tensor]) -> int:
-        """Counts the parameters' numbers. A change makes a check due, as each process draws new rows by itself."""
+    def measure(self, parameters: Sequence[Tensor]) -> tuple[int, int]:
+        """Counts the parameters' numbers, and those that are frozen.
+
+        A change of size makes a check due, as each process draws new rows by itself.
+        """
         with torch_private.without_torch_function():
             size = sum(map(Tensor.numel, parameters))
+            frozen = sum(each.numel() for each in parameters if not each.requires_grad)
         self._size, self.is_check_due = size, self.is_check_due or size != self._size
-        return size
+        return size, frozen
 
     def learning_rates(self) -> tuple[float, ...]:
         """The learning rates that can be read without waiting for the device."""

@@ -92,6 +92,7 @@ class UpdateGroup:
         """Starts the dropped window again from its first micro-batch."""
         self.restarts += self.window.micro_batches > 0
         self.window = self.window.restarted()
+        self.schedulers.end_window(self.index)
 
     def start_new_window(self) -> None:
         """Drops the window and its gradients."""

@@ -26,8 +26,13 @@ def _check_alike(reports: Sequence[Report]) -> None:
             f"The optimizers hold different numbers of parameters ({by_rank(counts)}). "
             "Add parameter groups on every process at the same step."
         )
-    if differ(sizes := [report.size for report in reports]):
+    if differ(sizes := [report.sizes[0] for report in reports]):
         raise AccelError(f"The parameters' sizes differ between processes ({by_rank(sizes)}). Resize them on all.")
+    if differ(frozen := [report.sizes[1] for report in reports]):
+        warn(
+            f"The processes have frozen different parameters (numbers by {by_rank(frozen)}), so those train on a part "
+            "of the batch. Freeze and unfreeze on every process at the same step."
+        )
     if {"sum", "mean"} <= {report.reduction for report in reports}:
         raise AccelError(MIXED_REDUCTIONS)
     if differ(places := [report.place for report in reports]):

@@ -24,7 +24,7 @@ def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[R
         reduction=window.reduction,
         drops=None if window.is_given_up else window.drops,
         has_dropped_overflow=window.has_dropped_overflow,
-        size=replicas.measure(group.engine.parameters) if has_others else 0,
+        sizes=replicas.measure(group.engine.parameters) if has_others else (0, 0),
         gradient_kinds=gradient_kinds,
         metadata=metadata,
         learning_rates=replicas.learning_rates() if has_others else (),

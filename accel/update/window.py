@@ -60,7 +60,7 @@ class Report(NamedTuple):
     reduction: str | None  # None if it has had no loss
     drops: tuple[int, ...] | None  # None if the update is given up
     has_dropped_overflow: bool
-    size: int  # of all its parameters
+    sizes: tuple[int, int]  # of all its parameters, and of the frozen ones
     gradient_kinds: bytes  # from `Engine.finish_local`
     metadata: Any  # from `Engine.finish_local`
     learning_rates: tuple[float, ...]

@@ -139,8 +139,8 @@ def _is_one_update(body):
         return False
     if len(steps) > 1 or any(name in ONCE for name in names[work[0] : work[-1]]):
         return False
-    if "break" in names[work[-1] : min(steps, default=len(names))] and "backward" not in names:
-        return False  # a window of skipped batches that is left open
+    if "break" in names[work[-1] : min(steps, default=len(names))]:
+        return False  # it would leave a part of a global batch in the window
     if "new_iter" in names[: max(work + steps) + 1]:
         return False
     # With no step in a micro-batch, each of its calls of scheduler.step() counts, as in PyTorch.

@@ -424,3 +424,12 @@ def test_a_training_step_that_the_script_compiles(make):
     total = acc.reduce(model(x))
     doubled = torch.compile(lambda value: 2 * value, backend="eager", fullgraph=True)(total)
     assert (model.w.item(), doubled.item(), nn.Parameter(total).item()) == near((-3, -12, -6))
+
+
+@on(2)
+def test_freezing_on_only_one_process(make):
+    acc, model = make(), nn.ModuleList([Toy(), Toy()])
+    acc.set_up(model, torch.optim.SGD(model.parameters()))
+    model[0].requires_grad_(acc.is_main)
+    with told("frozen different parameters"):
+        feed(acc, lambda x: model[0](x) + model[1](x), 1)
