@@ -4,20 +4,24 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 PYTEST := -m pytest --dist worksteal
 
-.PHONY: demo test test-xla test-all lint bench
+.PHONY: demo test test-cuda test-xla test-all lint bench
 
 demo: .venv/has-accel
 	$(BIN)/python examples/demo.py $(ARGS)
 
 # Three workers keep two cores busy, since many tests wait for a peer or a timeout.
 test: lint
-	$(BIN)/python $(PYTEST) -n 3 --ignore tests/end_to_end $(ARGS)
+	$(BIN)/python $(PYTEST) -n 3 --ignore tests/end_to_end --ignore tests/cuda $(ARGS)
+
+# On GPUs if there are any, and else on a simulated CUDA device, which g++ builds once.
+test-cuda: .venv/has-tools
+	$(BIN)/python $(PYTEST) -n 2 tests/cuda $(ARGS)
 
 # What needs torch_xla, and what leans on torch's version, on the oldest torch that accel supports.
 test-xla: .venv-xla/has-tools
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python $(PYTEST) -n 2 -m "xla or torch_version" $(ARGS)
 
-test-all: test test-xla
+test-all: test test-cuda test-xla
 	$(BIN)/python $(PYTEST) -n 2 tests/end_to_end $(ARGS)
 
 bench: .venv/has-rivals

@@ -25,11 +25,17 @@ import torch
 import torch.distributed as dist
 
 import accel
+from tests.support import simulated_cuda
 
 REPLICATED = ("cpu", "ddp", "apex")
 BACKENDS = (*REPLICATED, "fsdp")
 # XLA compiles each new graph, so it runs only the tests that name it. "xla-spmd" is one process with four devices.
 ALL_BACKENDS = (*BACKENDS, "xla", "xla-spmd") if importlib.util.find_spec("torch_xla") else BACKENDS
+# These run on a GPU for each process, or where there is no GPU at all, on the simulated device.
+CUDA_BACKENDS = ("ddp-cuda", "apex-cuda", "fsdp-cuda")
+GPUS = torch.cuda.device_count()
+simulated_only = pytest.mark.skipif(bool(GPUS), reason="counts on the simulated CUDA device")
+gpu_only = pytest.mark.skipif(not GPUS, reason="needs a GPU")
 TEST_SECONDS = 240
 # Workers are forked from a server that has imported these, which would take each of them seconds.
 PRELOADED = [__name__, "torch._dynamo", "accel.strategies.fsdp.strategy"]
@@ -42,11 +48,14 @@ def layouts(counts, backends=None):
     only `cpu` runs there. SPMD is always one process, and fsdp needs several.
     """
     pairs = [(count, backend) for count in counts for backend in backends or (BACKENDS if count > 1 else ["cpu"])]
-    possible = [(count, backend) for count, backend in pairs if backend != ("xla-spmd" if count > 1 else "fsdp")]
-    return [pytest.param(*pair, marks=marks_for(pair[1])) for pair in possible]
+    possible = [pair for pair in pairs if not pair[1].startswith("xla-spmd" if pair[0] > 1 else "fsdp")]
+    return [pytest.param(count, backend, marks=marks_for(backend, count)) for count, backend in possible]
 
 
-def marks_for(backend):
+def marks_for(backend, count=1):
+    if backend in CUDA_BACKENDS:
+        reason = (f"needs {count} GPUs" if count > GPUS else None) if GPUS else simulated_cuda.why_unavailable()
+        return [pytest.mark.skip(reason=reason)] if reason else []
     return [pytest.mark.xla] if backend.startswith("xla") else []
 
 
@@ -80,8 +89,10 @@ class Pools:
         multiprocessing.forkserver.ensure_running()  # now, before a test changes the environment
 
     def run(self, count, module, name, backend, arguments):
-        key = count, {"xla": 1, "xla-spmd": 4}.get(backend)
+        key = count, {"xla": 1, "xla-spmd": 4}.get(backend), backend in CUDA_BACKENDS and not GPUS
         if key not in self._pools:
+            if key[-1]:
+                simulated_cuda.build()  # here, where its failure is the test's
             self._pools[key] = _Pool(*key)
         try:
             results = self._pools[key].run((module, name, backend.removesuffix("-spmd"), arguments))
@@ -98,7 +109,7 @@ class Pools:
 
 
 class _Pool:
-    def __init__(self, count, xla_devices):
+    def __init__(self, count, *devices):
         listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
         self._store = dist.TCPStore(
@@ -108,7 +119,7 @@ class _Pool:
         self._pipes, self._workers = [], []
         for rank in range(count):
             ours, theirs = context.Pipe()
-            self._workers.append(context.Process(target=_serve, args=(theirs, rank, count, port, xla_devices)))
+            self._workers.append(context.Process(target=_serve, args=(theirs, rank, count, port, *devices)))
             self._workers[-1].start()
             self._pipes.append(ours)
             theirs.close()
@@ -132,7 +143,7 @@ class _Pool:
             worker.join(10)
 
 
-def _serve(pipe, rank, count, port, xla_devices):
+def _serve(pipe, rank, count, port, xla_devices, simulates_cuda):
     multiprocessing.set_start_method("fork", force=True)  # for loader workers: spawning each takes seconds
     torch.set_num_threads(1)
     os.environ["CPU_NUM_DEVICES"] = str(xla_devices or 1)
@@ -140,6 +151,8 @@ def _serve(pipe, rank, count, port, xla_devices):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
 
+    if simulates_cuda:
+        simulated_cuda.install()
     gc.freeze()
 
     class Server:
@@ -162,10 +175,11 @@ def _freeze_garbage_collector():
 
 def _answer(module, name, backend, arguments):
     made = []
+    backend, _, device = backend.partition("-")
     faulthandler.dump_traceback_later(TEST_SECONDS - 5, file=sys.__stderr__)  # where it hangs, if it does
 
     def make(cfg=None, **config):
-        config = {"backend": backend, "device": "cpu", "timeout": 60, **config}
+        config = {"backend": backend, "device": device or "cpu", "timeout": 60, **config}
         if backend == "xla" and "RANK" in os.environ:
             made.append(importlib.import_module("tests.support.xla_over_gloo").XLAOverGloo(config))
         else:

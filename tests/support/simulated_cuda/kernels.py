@@ -1,0 +1,140 @@
+"""Gives each of torch's CPU ops a CUDA kernel, which checks devices, counts, and runs the CPU's on the same memory."""
+
+import contextlib
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tests.support.simulated_cuda import batch_norm, meter
+
+generators = tuple(torch.Generator() for _ in range(8))
+on_host = torch.ops.simulated_cuda.on_host
+
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_VIEWS = {
+    "as_strided",
+    "view",
+    "_reshape_alias",
+    "unfold",
+    "view_as_real",
+    "view_as_complex",
+    "set_",
+    "resize_",
+    "is_set_to",
+}
+_READS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2"}  # the host needs their result
+_libraries = {space: torch.library.Library(space, "IMPL") for space in ("aten", "c10d")}
+
+
+def register():
+    with warnings.catch_warnings(action="ignore"):  # of replacing c10d's kernels
+        for full_name in torch._C._dispatch_get_all_op_names():
+            space, _, overload_name = full_name.partition("::")
+            if space in _libraries and (kernel := _kernel_for(full_name)) is not None:
+                _libraries[space].impl(overload_name, kernel, "CUDA", allow_override=True)
+
+
+def _kernel_for(full_name):
+    space, _, overload_name = full_name.partition("::")
+    name, _, overload = overload_name.partition(".")
+    has_cpu, has_cuda = (torch._C._dispatch_has_kernel_for_dispatch_key(full_name, key) for key in ("CPU", "CUDA"))
+    is_simulated = has_cpu or name.startswith("_foreach") or overload_name in ("copy_", *batch_norm.KERNELS)
+    if not (has_cpu and has_cuda if space == "c10d" else is_simulated and not has_cuda):
+        return None
+    op = getattr(getattr(getattr(torch.ops, space), name), overload or "default")
+    if space == "c10d":
+        return lambda *args, **kwargs: _run_collective(op, name, args, kwargs)
+    if name in _VIEWS:
+        return lambda *args, **kwargs: op.redispatch(_CPU, *args, **kwargs)
+    compute, draws = batch_norm.KERNELS.get(overload_name, op), torch.Tag.nondeterministic_seeded in op.tags
+    return lambda *args, **kwargs: _run(compute, name, draws, args, kwargs)
+
+
+def _run(compute, name, draws, args, kwargs):
+    tensors = _tensors((args, kwargs))
+    if name == "copy_" and args[0].is_cpu != args[1].is_cpu and args[0].data_ptr() == args[1].data_ptr():
+        return args[0]  # gloo hands back the host view that it was given
+    _check_and_count(name, args, tensors)
+    device = next((each.device for each in tensors if each.is_cuda), kwargs.get("device"))
+    originals = {}  # by the id of a host view: the tensor that it stands for, and the view, to keep the id in use
+
+    def to_host(tensor):
+        host = on_host(tensor) if tensor.is_cuda else tensor
+        originals[id(host)] = tensor, host
+        return host
+
+    def to_device(host):
+        if id(host) not in originals:
+            result = torch.empty_strided(host.shape, host.stride(), dtype=host.dtype, device=device)
+            on_host(result).copy_(host)
+            return result
+        original = originals[id(host)][0]
+        if original.shape != host.shape:  # an `out` that the op has resized
+            on_host(original.resize_(host.shape)).copy_(host)
+        return original
+
+    args, kwargs = tree_map_only(Tensor, to_host, (args, kwargs))
+    if "device" in kwargs:
+        kwargs["device"] = torch.device("cpu")
+    with (
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        torch.autocast("cpu", enabled=False),
+        _drawing_from(generators[device.index or 0]) if draws else contextlib.nullcontext(),
+    ):
+        return tree_map_only(Tensor, to_device, compute(*args, **kwargs))
+
+
+def _check_and_count(name, args, tensors):
+    devices = {each.device for each in tensors if each.is_cuda}
+    # A 0-d tensor on the CPU passes for a number, except in the fused optimizers.
+    on_cpu = [each for each in tensors if each.is_cpu and (each.ndim or name.startswith("_fused_"))]
+    if name == "copy_":
+        host, is_non_blocking = [each for each in args[:2] if each.is_cpu], any(args[2:])
+        if host and not (is_non_blocking and host[0].is_pinned()):
+            meter.count_wait("a copy")
+    elif name.startswith("index") and not any(each.is_floating_point() for each in on_cpu):
+        if on_cpu or any(each.dtype == torch.bool for each in tensors[1:]):
+            meter.count_wait(name)
+    elif len(devices) > 1 or on_cpu:
+        found = ", ".join(sorted({*map(str, devices), *["cpu"] * bool(on_cpu)}))
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got {found}")
+    if name in _READS:
+        meter.count_wait(name)
+    else:
+        meter.count_launches(name, _launches(name, args))
+
+
+def _launches(name, args):
+    """An op over lists takes one launch if its first list and its scalar tensors have one dtype, and else one each."""
+    if not name.startswith(("_foreach", "_fused_")):
+        return 1
+    dtypes = {each.dtype for each in (*args[0], *(each for each in args[1:] if isinstance(each, Tensor)))}
+    return 1 if len(dtypes) == 1 else len(args[0])
+
+
+@contextlib.contextmanager
+def _drawing_from(generator):
+    """The CPU's kernels draw from the CPU's generator, so that stands in for a device's inside the block."""
+    own_state = torch.get_rng_state()
+    torch.set_rng_state(generator.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(torch.get_rng_state())
+        torch.set_rng_state(own_state)
+
+
+def _run_collective(op, name, args, kwargs):
+    """Runs it over gloo, and waits, since the host views do not keep their memory alive."""
+    meter.count_collective(name, max((each.numel() for each in _tensors(args)), default=0))
+    result = op(*tree_map_only(Tensor, lambda each: on_host(each) if each.is_cuda else each, args), **kwargs)
+    work = result[-1] if isinstance(result, tuple) else result
+    dist.Work.unbox(work).wait()
+    return (args[0], work) if isinstance(result, tuple) else work
+
+
+def _tensors(value):
+    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
