@@ -66,7 +66,7 @@ class Replicas:
         """
         with torch_private.without_torch_function():
             size = sum(map(Tensor.numel, parameters))
-            frozen = sum(each.numel() for each in parameters if not each.requires_grad)
+            frozen = sum([each.numel() for each in parameters if not each.requires_grad])
         self._size, self.is_check_due = size, self.is_check_due or size != self._size
         return size, frozen
 

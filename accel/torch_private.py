@@ -15,12 +15,19 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 BatchNorm = batchnorm._BatchNorm
 RunningNorm = batchnorm._NormBase
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
-not_compiled = torch._disable_dynamo  # `torch.compiler.disable`, which does not import the compiler until it is called
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 GRAD_SCALER_UNSCALE = torch._amp_foreach_non_finite_check_and_unscale_.__name__
 # A scheduler looks for this on `optimizer.step` when it is built, and wraps the method if it is missing.
 SCHEDULER_MARK = "_wrapped_by_lr_sched"
 CONVERT_MODULE = "_apply"  # the method behind a module's `to`, `half`, `cpu` and the like
+
+
+def never_compile(*functions: Callable[..., Any]) -> None:
+    """Makes `torch.compile` run these functions as they are. Unlike `torch.compiler.disable`, it slows no call."""
+    from torch._dynamo.eval_frame import skip_code  # slow to import, until an optimizer has been made
+
+    for function in functions:
+        skip_code(function.__code__)
 
 
 def version(tensor: Tensor) -> int:

@@ -28,13 +28,22 @@ class OptimizerStep:
         self._device = device
         self._may_fuse = may_fuse and device.type in _KERNELS.get(type(optimizer), ())
         self._is_bare_adam = isinstance(optimizer, Adam) and torch_private.is_own_step(optimizer, step)
+        self._adopted_state: object = None
+        self._adopted_outline: object = None
 
     def prepare(self) -> bool:
         """Readies the state for `step_scaled`, and returns whether that would now give `step_plainly`'s result."""
         optimizer = self.optimizer
         if not self._may_fuse or torch_private.has_step_hooks(optimizer):  # a hook would see unscaled gradients
             return False
-        return all(map(self._can_fuse, optimizer.param_groups)) and self._adopt_state()
+        if not all(map(self._can_fuse, optimizer.param_groups)):
+            return False
+        # The script may replace the state, or change a parameter's shape or layout, at any time.
+        if optimizer.state is self._adopted_state and self._outline() == self._adopted_outline:
+            return True
+        fits = self._adopt_state()
+        self._adopted_state, self._adopted_outline = optimizer.state if fits else None, self._outline()
+        return fits
 
     def step_scaled(self, factor: Scalar) -> None:
         """Steps as if the gradients had been multiplied by `factor`."""
@@ -95,11 +104,12 @@ class OptimizerStep:
                 return False
         return all(map(_is_plain_fp32, stepped))
 
-    def _adopt_state(self) -> bool:
-        """Lays the state out as the kernels need it, or returns False if that would change its numbers.
+    def _outline(self) -> list[tuple[object, ...]]:
+        """What tells, at little cost, whether the state is still the one that was adopted."""
+        return [(each.shape, each.stride(), *map(id, state.values())) for each, state in self.optimizer.state.items()]
 
-        It looks at every step, since the script may replace the state, or change a parameter's type, shape or layout.
-        """
+    def _adopt_state(self) -> bool:
+        """Lays the state out as the kernels need it, or returns False if that would change its numbers."""
         misplaced = []
         for parameter, state in self.optimizer.state.items():
             for key, value in state.items():

@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accel import torch_private
 from accel.backend import Backend
 from accel.data import BatchState
 from accel.data.position import Cursor, Position
@@ -111,21 +110,18 @@ class UpdateGroups:
             raise AccelError(f"{call} got a {type(wanted).__name__} where the optimizer goes. Name other arguments.")
         raise AccelError(f"{call} got an optimizer that has not been set up. {misuse.NO_OPTIMIZER}")
 
-    @torch_private.not_compiled
     def backward(self, loss: Tensor, optimizer: object, weight: object, reduction: str, retain_graph: bool) -> None:
         """Runs `step.backward` on the optimizer's update group."""
         group = self._find_for_pass(optimizer, "backward_step()")
         self._batch_state.start_backward()
         self._ownership.after_backward(group, loss, step.backward(group, loss, weight, reduction, retain_graph))
 
-    @torch_private.not_compiled
     def optimizer_step(self, optimizer: object, max_norm: float | None) -> Step:
         """Runs `step.end_micro_batch` on the optimizer's update group."""
         group = self.find(optimizer, "optimizer_step()")
         group.optimizer_calls.has_optimizer_step = True
         return step.end_micro_batch(group, max_norm)
 
-    @torch_private.not_compiled
     def skip_batch(self, optimizer: object) -> None:
         """Runs `passes.skip_batch` on the optimizer's update group."""
         group = self._find_for_pass(optimizer, "skip_batch()")

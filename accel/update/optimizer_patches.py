@@ -51,7 +51,6 @@ class _StepPatch(_OptimizerPatch):
 
     method = "step"
 
-    @torch_private.not_compiled
     def __call__(self, /, optimizer: Optimizer, closure: object = None) -> Any:
         if not self.is_active:
             return self.original() if closure is None else self.original(closure)
@@ -104,7 +103,6 @@ class _ZeroGradPatch(_OptimizerPatch):
 
     method = "zero_grad"
 
-    @torch_private.not_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         if not self.is_active:
             self.original(*args, **kwargs)

@@ -408,7 +408,7 @@ def test_the_scripts_own_move_to_the_cpu(make):
         acc.backward_step(model(x).mean())
 
 
-@on(1)
+@on(1, 2, backends=["cpu"])
 def test_a_training_step_that_the_script_compiles(make):
     acc = make()
     model, optimizer = toy(acc)
