@@ -1,6 +1,7 @@
 """The errors and warnings that accel gives, and the phrases that their messages share."""
 
 import inspect
+import sys
 import traceback
 import warnings
 from collections.abc import Iterable, Sequence
@@ -31,6 +32,12 @@ def warn(message: str) -> None:
     packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
     outside = (level for level, package in enumerate(packages, 1) if package not in ("accel", "torch", "contextlib"))
     warnings.warn(message, stacklevel=next(outside, 2))
+
+
+def is_failing() -> bool:
+    """Whether this process is on its way out with an error, so that it must not wait for the others."""
+    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 
 def first_few(names: Sequence[str]) -> str:

@@ -155,6 +155,11 @@ def reset_fully_sharded(module: Any) -> None:
         state._state_ctx.iter_forward_root = None
 
 
+def abort_process_groups() -> None:
+    """Like `destroy_process_group`, but it ends the collectives that are running, and waits for no other process."""
+    torch.distributed.distributed_c10d._abort_process_group()
+
+
 def forget_process_groups(mesh: Any) -> None:
     """Makes a mesh let go of its process groups and their threads, since DTensor's caches keep the mesh for good."""
     getattr(mesh, "_pg_registry", {}).clear()

@@ -9,10 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from accel import torch_private
 from accel.comm.rendezvous import open_session
 from accel.comm.shared_memory import SharedMemoryTransport
 from accel.comm.topology import Topology
 from accel.comm.transport import SingleProcessTransport, TransportWrapper, in_chunks
+from accel.errors import is_failing
 from accel.tensors import as_bytes
 
 
@@ -61,7 +63,9 @@ class ProcessGroupTransport(TransportWrapper):
         atexit.unregister(self.close)
         self.inner.close()
         if self._started is not None and self._started is dist.group.WORLD:
-            dist.destroy_process_group()
+            # NCCL's orderly end waits for the other processes, which may be waiting for this one in a collective.
+            must_abort = self._dist_backend == "nccl" and is_failing()
+            (torch_private.abort_process_groups if must_abort else dist.destroy_process_group)()
         self._started = None
 
 

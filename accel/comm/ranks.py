@@ -12,6 +12,7 @@ from accel.errors import AccelError
 _LAUNCHERS = {
     "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
     "OpenMPI": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    "MPICH": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),  # and Intel MPI
     "SLURM": ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
 }
 
@@ -49,12 +50,23 @@ def check_clash(in_use: Topology, **given: int | None) -> None:
             )
 
 
+def _is_typed_into_srun() -> bool:
+    """Whether the shell of an `srun --pty bash` has started this process, which its other tasks then have not."""
+    try:
+        # An interactive shell gives each command a group of processes of its own, and a script does not.
+        return "SLURM_PTY_PORT" in os.environ and os.getpgid(int(os.environ["SLURM_TASK_PID"])) != os.getpgid(0)
+    except (KeyError, ValueError, OSError):
+        return False
+
+
 def _from_environment() -> Topology:
     for source, names in _LAUNCHERS.items():
         rank, world_size, local_rank = (os.environ.get(name) for name in names)
+        if source == "MPICH" and local_rank is None and os.environ.get("SLURM_STEP_ID"):
+            continue  # srun sets the other two itself
         if source == "SLURM":
             # A batch script has these variables too, but only srun starts the other tasks.
-            if not (os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEP_NUM_TASKS")):
+            if not (os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEP_NUM_TASKS")) or _is_typed_into_srun():
                 continue
             world_size = os.environ.get("SLURM_STEP_NUM_TASKS", world_size)
         if rank and world_size:

@@ -44,6 +44,8 @@ def _find_store(topology: Topology, timeout: float) -> dist.Store:
         on_one_host = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(topology.world_size)
         host = host or ("127.0.0.1" if on_one_host else None)
         port = port or _port_from("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+    elif topology.source == "MPICH":
+        host = host or ("127.0.0.1" if os.environ.get("MPI_LOCALNRANKS") == str(topology.world_size) else None)
     elif not host and not port and multiprocessing.parent_process() is not None:
         return _file_store(topology.world_size)
     elif port:

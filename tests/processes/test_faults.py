@@ -3,11 +3,13 @@
 import gc
 import multiprocessing
 import signal
+from unittest import mock
 
 import pytest
+import torch
 
 import accel
-from accel import AccelError
+from accel import AccelError, torch_private
 from tests.support.pool import on
 from tests.support.toys import feed, toy
 
@@ -58,3 +60,17 @@ def test_a_forked_worker_can_collect_an_earlier_accelerators_garbage(make, close
     finally:
         gc.enable()
     assert child.exitcode == 0
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize(("error", "aborts"), [(KeyError(), True), (SystemExit(1), True), (SystemExit(0), False)])
+@on(2, backends=["ddp"])
+def test_a_process_that_fails_does_not_wait_for_nccl_to_end(make, error, aborts):
+    """gloo stands in for NCCL, so this shows only which end is chosen, and that another accelerator can follow."""
+    acc = make()
+    acc._runtime._transport._dist_backend = "nccl"
+    abort = mock.patch.object(torch_private, "abort_process_groups", wraps=torch_private.abort_process_groups)
+    with abort as aborted, pytest.raises(type(error)), acc:
+        raise error
+    assert (aborted.called, torch.distributed.is_initialized()) == (aborts, False)
+    assert make().reduce(1, "sum") == 2

@@ -5,11 +5,13 @@ import pytest
 from accel import AccelError
 from accel.comm.ranks import find_topology
 from accel.comm.rendezvous import first_host
+from tests.support.jobs import started
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1"}
 SBATCH = {"SLURM_PROCID": "2", "SLURM_NTASKS": "4", "SLURM_LOCALID": "0"}
 SRUN = {**SBATCH, "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "3"}
 MPIRUN = {"OMPI_COMM_WORLD_RANK": "6", "OMPI_COMM_WORLD_SIZE": "7", "OMPI_COMM_WORLD_LOCAL_RANK": "2"}
+MPICH = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1"}
 
 
 @pytest.mark.parametrize(
@@ -24,6 +26,9 @@ MPIRUN = {"OMPI_COMM_WORLD_RANK": "6", "OMPI_COMM_WORLD_SIZE": "7", "OMPI_COMM_W
         (SRUN, {}, (2, 3, 0)),
         (SRUN | TORCHRUN, {}, (5, 8, 1)),
         (SRUN | MPIRUN, {}, (6, 7, 2)),
+        (MPICH, {}, (3, 4, 1)),
+        (SRUN | MPICH, {}, (3, 4, 1)),
+        (SRUN | {"PMI_RANK": "2", "PMI_SIZE": "3"}, {}, (2, 3, 0)),
     ],
 )
 def test_where_ranks_come_from(monkeypatch, variables, keywords, expected):
@@ -31,6 +36,14 @@ def test_where_ranks_come_from(monkeypatch, variables, keywords, expected):
         monkeypatch.setenv(name, value)
     ranks = find_topology(**keywords)
     assert (ranks.rank, ranks.world_size, ranks.local_rank) == expected
+
+
+@pytest.mark.parametrize(("is_interactive", "world_size"), [(True, 1), (False, 3)])
+def test_a_command_under_srun_with_a_terminal(monkeypatch, is_interactive, world_size):
+    with started("sleep", 60, process_group=0 if is_interactive else None) as shell:
+        for name, value in (SRUN | {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(shell.pid)}).items():
+            monkeypatch.setenv(name, value)
+        assert find_topology().world_size == world_size
 
 
 def test_ranks_that_cannot_be():

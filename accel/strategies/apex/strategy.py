@@ -70,10 +70,12 @@ class _ApexDDPEngine(Engine):
         with self.comm.transport.watch(OPTIMIZER_STEP):
             if self._ddp is None:
                 self._wrap()
-            if self._wrapped:
-                with discarded([parameter for parameter in self._wrapped if parameter not in gradients]):
+            # Apex's kernel copies the sum back as flat memory, which would scramble a channels_last gradient.
+            by_apex = {each for each in gradients if each in self._wrapped and each.is_contiguous()}
+            if by_apex:
+                with discarded([parameter for parameter in self._wrapped if parameter not in by_apex]):
                     self._ddp.allreduce_fallback()
-        super()._all_reduce_dense({each: gradient for each, gradient in gradients.items() if each not in self._wrapped})
+        super()._all_reduce_dense({each: gradient for each, gradient in gradients.items() if each not in by_apex})
 
     def _wrap(self) -> None:
         fitting = (each for each in self.parameters if isinstance(each, nn.Parameter))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import sys
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,7 +21,7 @@ from accel.comm.topology import Topology
 from accel.comm.transport import Transport
 from accel.config import Config
 from accel.devices.base import Device
-from accel.errors import AccelError
+from accel.errors import AccelError, is_failing
 from accel.model.precision import Precision
 from accel.patching import patches
 from accel.strategies.base import Strategy
@@ -89,8 +88,7 @@ class FSDPStrategy(Strategy):
             return optimizer.state_dict()
 
     def close(self) -> None:
-        has_failed = sys.exc_info()[0] is not None or hasattr(sys, "last_value")
-        if self._sharder is not None and not has_failed:
+        if self._sharder is not None and not is_failing():
             with suppress(AccelError):
                 self.transport.serve_until_all_close()
         self._sharder = None

@@ -30,4 +30,4 @@ class DistributedDataParallel(nn.Module):
                 dist.all_reduce(flat)
                 flat /= dist.get_world_size() if self._averages else 1
                 for gradient, part in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
-                    gradient.copy_(part.view(gradient.shape))
+                    gradient.as_strided(part.shape, (1,)).copy_(part)  # as its kernel does, whatever the strides
