@@ -68,6 +68,7 @@ class Report(NamedTuple):
     place: tuple[int, int] | None  # the driving loader's epoch and turn
     orders: dict[object, object]  # each training loader's shuffle, which must be alike on all
     wants_to_stop: bool
+    wants_check: bool  # of the replicas' weights
 
 
 class LeftOut(NamedTuple):

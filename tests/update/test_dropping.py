@@ -286,3 +286,14 @@ def test_a_step_with_no_backward_as_a_run_starts_or_resumes(make, tmp_path):
         return model.w.item()
 
     assert (run(4 // make().world_size), run(None)) == near((-2, -6))
+
+
+@on(2)
+def test_a_process_whose_first_backward_comes_an_update_late(make):
+    acc = make()
+    model, optimizer = toy(acc)
+    for x in acc.set_up_loader(DataLoader(torch.tensor([1000.0, 1, 2, 4, 5, 7]))):
+        if x < 1000:
+            acc.backward_step(model(x))
+        optimizer.step()
+    assert model.w.item() == near(-10)
