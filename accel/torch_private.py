@@ -23,11 +23,15 @@ CONVERT_MODULE = "_apply"  # the method behind a module's `to`, `half`, `cpu` an
 
 
 def never_compile(*functions: Callable[..., Any]) -> None:
-    """Makes `torch.compile` run these functions as they are. Unlike `torch.compiler.disable`, it slows no call."""
-    from torch._dynamo.eval_frame import skip_code  # slow to import, until an optimizer has been made
+    """Makes `torch.compile` run these functions, and all that they call, as they are.
+
+    Unlike `torch.compiler.disable`, it slows no call.
+    """
+    from torch._dynamo import eval_frame  # slow to import, until an optimizer has been made
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
 
     for function in functions:
-        skip_code(function.__code__)
+        eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 def version(tensor: Tensor) -> int:

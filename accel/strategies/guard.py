@@ -77,7 +77,6 @@ class GradientGuard:
         """`classes` goes by a gradient's own class."""
         self._own_class = {guarded: own for own, pair in classes.items() for guarded in pair}
         self._classes = {**classes, **{guarded: classes[own] for guarded, own in self._own_class.items()}}
-        torch_private.never_compile(GradientGuard.watch, GradientGuard.first_change)  # which it fails on
         self._watched: Sequence[Tensor] = ()
         self._seen: dict[int, tuple[Tensor, int]] = {}  # by the parameter's id: its gradient, and that one's version
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from accel import torch_private
 from accel.backend import Backend
 from accel.data import BatchState
 from accel.data.position import Cursor, Position
@@ -82,6 +83,8 @@ class UpdateGroups:
             shared = backend, self._precision, self._batch_state, self._stop_request, self._logger
             self.groups.append(UpdateGroup(len(self.groups) + 1, *shared, models, optimizers, schedulers))
             patch_optimizers(self.groups[-1])
+            # A script may compile its whole training step, and the compiler fails on an update's bookkeeping.
+            torch_private.never_compile(UpdateGroups.backward, UpdateGroups.optimizer_step, UpdateGroups.skip_batch)
         for optimizer, state in zip(optimizers, saved_states, strict=True):
             if state is not None:  # loading moves and casts it to match the parameters
                 optimizer.load_state_dict(state)

@@ -18,6 +18,7 @@ from accel.update.window import Phase
 
 
 def patch_optimizers(group: UpdateGroup) -> None:
+    torch_private.never_compile(_StepPatch.__call__, _ZeroGradPatch.__call__)
     for optimizer in group.optimizers:
         for kind in (_StepPatch, _ZeroGradPatch, _AddParamGroupPatch):
             group.optimizer_patches.append(patches.install(kind(optimizer, group)))
