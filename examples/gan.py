@@ -45,7 +45,8 @@ def main() -> None:
     average = EMA(0.98)
     steps = {"critic": critic_step, "generator": generator_step}
     runner = accel.Runner(acc, models, optimizers, step=steps, hooks=[average])
-    runner.fit(DataLoader(ring, batch_size=64, shuffle=True), max_steps=1000)
+    # With no accumulation, the whole batch sees the same critic, on any number of processes.
+    runner.fit(DataLoader(ring, batch_size=128 // acc.world_size, shuffle=True), max_steps=1000)
 
     if acc.is_main:
         points = draw(average.model["generator"], 2000, acc.device).cpu()
