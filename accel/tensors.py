@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import operator
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ from accel.errors import AccelError, first_few, warn
 
 # A number on the host, or a 0-d tensor that stays on the device because reading it would stall the device.
 Scalar = float | Tensor
+_PORTIONS, _SMALLEST_PORTION = 3, 2**16
 
 
 def map_tensors(
@@ -131,6 +132,29 @@ def copy_to_cpu(value: Any) -> Any:
 def as_bytes(tensor: Tensor) -> Tensor:
     """Flat, and a view wherever `tensor` is contiguous. A lone element counts as that, whatever its stride."""
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def by_dtype(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """The tensors in lists of one dtype each, since an op over a mixed list takes a launch for each tensor."""
+    lists: dict[torch.dtype, list[Tensor]] = {}
+    for tensor in tensors:
+        lists.setdefault(tensor.dtype, []).append(tensor)
+    return list(lists.values())
+
+
+def in_portions(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """The tensors in a few lists of one dtype each, for ops whose temporaries must stay small beside a model."""
+    limit = max(_SMALLEST_PORTION, sum(map(Tensor.numel, tensors)) / _PORTIONS)
+    for alike in by_dtype(tensors):
+        portion: list[Tensor] = []
+        size = 0
+        for tensor in alike:
+            if size >= limit:
+                yield portion
+                portion, size = [], 0
+            portion.append(tensor)
+            size += tensor.numel()
+        yield portion
 
 
 def join(parts: Sequence[Any]) -> Any:

@@ -22,6 +22,18 @@ SCHEDULER_MARK = "_wrapped_by_lr_sched"
 CONVERT_MODULE = "_apply"  # the method behind a module's `to`, `half`, `cpu` and the like
 
 
+class _ForeachOps:
+    """torch's ops over lists, by their plain names. On a GPU each takes one launch, if its tensors have one dtype."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        op: Callable[..., Any] = getattr(torch, f"_foreach_{name}")
+        vars(self)[name] = op
+        return op
+
+
+foreach = _ForeachOps()
+
+
 def never_compile(*functions: Callable[..., Any]) -> None:
     """Makes `torch.compile` run these functions, and all that they call, as they are.
 
@@ -37,10 +49,6 @@ def never_compile(*functions: Callable[..., Any]) -> None:
 def version(tensor: Tensor) -> int:
     """Counts the in-place writes to `tensor`."""
     return 0 if tensor.is_inference() else tensor._version
-
-
-def multiply_all(tensors: list[Tensor], factor: Any) -> None:
-    torch._foreach_mul_(tensors, factor)
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -72,17 +80,21 @@ def cuda_sync_batch_norm(*arguments: Any) -> Tensor:
     return output
 
 
+def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
+    """The optimizer's own hooks that run around its `step`."""
+    return [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
+
+
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    """Whether a hook runs around the optimizer's `step`. A global one that has `ignores_gradients` does not count."""
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or _global_optimizer_post_hooks:
-        return True
-    return any(not hasattr(hook, "ignores_gradients") for hook in _global_optimizer_pre_hooks.values())
+    """Whether a hook runs around the optimizer's `step`. One that has `ignores_gradients` does not count."""
+    hooks = (*step_hooks(optimizer), *_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values())
+    return any(not hasattr(hook, "ignores_gradients") for hook in hooks)
 
 
 def fused_adam(
     param_group: dict[str, Any], parameters: list[Tensor], states: list[dict[str, Any]], grad_scale: Tensor | None
 ) -> None:
-    """The kernel behind `Adam(fused=True)`, for fp32 parameters on one device whose state exists."""
+    """The kernel behind `Adam(fused=True)`, for parameters of one dtype and device whose state exists."""
     steps = [state["step"] for state in states]
     # On the CPU, a plain 1 would be made a tensor anew for each.
     torch._foreach_add_(steps, [torch.ones_like(steps[0])] * len(steps) if steps[0].is_cpu else 1)
@@ -144,6 +156,10 @@ def local_part(shard: Any) -> Tensor:
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def has_post_accumulate_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
 
 
 def reset_fully_sharded(module: Any) -> None:

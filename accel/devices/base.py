@@ -22,6 +22,7 @@ class Device:
     torch_device = torch.device("cpu")
     dist_backend = "gloo"  # the torch.distributed backend that carries its tensors
     fused_updates = True  # whether torch's fused optimizers run on it
+    has_foreach_kernels = False  # whether an op over a list of tensors takes one launch
     matmul_rounding = 0.0  # how far `accel check` lets fp32 matmuls stray, if they are not really fp32
     half_precision = "fp16"  # what an Apex opt_level comes nearest to
     prefetches = False  # whether each batch should leave for the device one step early

@@ -73,6 +73,8 @@ class MPSDevice(_GPUDevice):
 class CUDADevice(_GPUDevice):
     """An NVIDIA or AMD GPU, whose tensors go over NCCL."""
 
+    has_foreach_kernels = True
+
     def __init__(self, index: int, config: Config, topology: Topology) -> None:
         self.torch_device = torch.device("cuda", index)
         self.replays_graphs = asks_for_cuda_graphs(config)

@@ -6,6 +6,8 @@ import torch
 from torch.optim import Optimizer
 
 from accel.errors import ConfigError
+from accel.tensors import by_dtype
+from accel.torch_private import foreach
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
@@ -54,6 +56,8 @@ def decouple_weight_decay(optimizer: AnyOptimizer) -> AnyOptimizer:
             param_group, weight_decay = hidden.pop()
             param_group["weight_decay"] = weight_decay
 
+    for hook in (before_step, restore):
+        vars(hook)["ignores_gradients"] = True  # so that the fused step stays on
     optimizer.register_step_pre_hook(before_step)
     optimizer.register_step_post_hook(restore)
     optimizer.register_state_dict_pre_hook(restore)
@@ -66,6 +70,6 @@ def _decay(optimizer: Optimizer, pending: list[tuple[dict[str, Any], float]]) ->
     skipped = getattr(optimizer, "found_inf", None)  # how a GradScaler tells a fused optimizer to skip
     while pending:
         param_group, weight_decay = pending.pop()
-        for parameter in param_group["params"]:
-            if parameter.grad is not None and parameter.requires_grad:
-                parameter.mul_(1 - param_group["lr"] * weight_decay * (1 if skipped is None else skipped == 0))
+        factor = 1 - param_group["lr"] * weight_decay * (1 if skipped is None else skipped == 0)
+        for alike in by_dtype(each for each in param_group["params"] if each.grad is not None and each.requires_grad):
+            foreach.mul_(alike, factor)

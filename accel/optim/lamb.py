@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from accel.errors import AccelError, ConfigError
+from accel.tensors import in_portions
+from accel.torch_private import foreach
 
 
 class LAMB(Optimizer):
@@ -56,23 +58,63 @@ class LAMB(Optimizer):
         loss = None if closure is None else closure()
         with torch.no_grad():
             for param_group in self.param_groups:
-                for parameter in param_group["params"]:
-                    if parameter.grad is not None:
-                        self._update(parameter, parameter.grad, param_group)
+                stepped: dict[object, list[Tensor]] = {}
+                for parameter in (each for each in param_group["params"] if each.grad is not None):
+                    stepped.setdefault((parameter.device, _sharding(parameter)), []).append(parameter)
+                for alike in stepped.values():
+                    for parameters in in_portions(alike):
+                        self._update(parameters, param_group)
         return loss
 
-    def _update(self, parameter: Tensor, gradient: Tensor, param_group: dict[str, Any]) -> None:
-        if gradient.is_sparse:
+    def _update(self, parameters: list[Any], param_group: dict[str, Any]) -> None:
+        """Steps parameters of one dtype, device and sharding. Only the last product takes a launch for each."""
+        if any(parameter.grad.is_sparse for parameter in parameters):
             raise AccelError("LAMB needs dense gradients. Build the embedding with sparse=False.")
-        state, (first, second) = self.state[parameter], param_group["betas"]
-        if not state:
-            state.update(step=0, exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
-        state["step"] += 1
-        mean = state["exp_avg"].lerp_(gradient, 1 - first)
-        square = state["exp_avg_sq"].mul_(second).addcmul_(gradient, gradient, value=1 - second)
-        if param_group["bias_correction"]:
-            mean, square = mean / (1 - first ** state["step"]), square / (1 - second ** state["step"])
-        direction = (mean / (square.sqrt() + param_group["eps"])).add_(parameter, alpha=param_group["weight_decay"])
-        own_norm, direction_norm = torch.linalg.vector_norm(parameter), torch.linalg.vector_norm(direction)
-        trust = torch.where((own_norm > 0) & (direction_norm > 0), own_norm / direction_norm, 1)
-        parameter.sub_(direction.mul_(trust * param_group["lr"]))
+        states, (first, second) = [self.state[each] for each in parameters], param_group["betas"]
+        for parameter, state in zip(parameters, states, strict=True):
+            if not state:
+                state.update(step=0, exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
+            state["step"] += 1
+        weights, gradients = [*map(_local, parameters)], [_local(each.grad) for each in parameters]
+        means, squares = ([_local(state[key]) for state in states] for key in ("exp_avg", "exp_avg_sq"))
+        foreach.lerp_(means, gradients, 1 - first)
+        foreach.mul_(squares, second)
+        foreach.addcmul_(squares, gradients, gradients, value=1 - second)
+
+        def corrections(beta: float) -> list[float]:
+            return [1 - beta ** float(state["step"]) if param_group["bias_correction"] else 1.0 for state in states]
+
+        directions, roots = foreach.div(means, corrections(first)), foreach.div(squares, corrections(second))
+        foreach.sqrt_(roots)
+        foreach.add_(roots, param_group["eps"])
+        foreach.div_(directions, roots)
+        foreach.add_(directions, weights, alpha=param_group["weight_decay"])
+        own_norms, direction_norms = _norms([*weights, *directions], _sharding(parameters[0])).chunk(2)
+        trusts = torch.where((own_norms > 0) & (direction_norms > 0), own_norms / direction_norms, 1)
+        for direction, rate in zip(directions, trusts * param_group["lr"], strict=True):
+            direction.mul_(rate)
+        foreach.sub_(weights, directions)
+        if _sharding(parameters[0]):  # a write to its part does not count as one to a shard
+            torch.autograd.graph.increment_version(parameters)
+
+
+def _sharding(tensor: Any) -> tuple[Any, Any] | None:
+    """A DTensor's mesh and placements, or None for any other tensor."""
+    return (tensor.device_mesh, tensor.placements) if hasattr(tensor, "device_mesh") else None
+
+
+def _local(tensor: Any) -> Tensor:
+    part: Tensor = tensor.to_local() if hasattr(tensor, "device_mesh") else tensor
+    return part
+
+
+def _norms(parts: list[Tensor], sharding: tuple[Any, Any] | None) -> Tensor:
+    """The norms of the full tensors that these are this process's parts of, from one collective for them all."""
+    norms = torch.stack(foreach.norm(parts, 2, dtype=torch.promote_types(parts[0].dtype, torch.float32)))
+    if sharding is None:
+        return norms
+    mesh, placements = sharding
+    squares = norms.double().square()
+    for axis in (axis for axis, placement in enumerate(placements) if not placement.is_replicate()):
+        torch.distributed.all_reduce(squares, group=mesh.get_group(axis))
+    return squares.sqrt().to(norms.dtype)

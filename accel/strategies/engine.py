@@ -17,6 +17,7 @@ from accel.errors import OPTIMIZER_STEP
 from accel.strategies.fp32_step import Fp32Step, needs_fp32
 from accel.strategies.gradients import cloned_after, elements, scale
 from accel.strategies.guard import GradientGuard, GuardClasses, PartialGradient, UnfinishedGradient
+from accel.strategies.masking import Mask, MaskedPass, masked_one_by_one
 from accel.strategies.optimizer_step import OptimizerStep
 from accel.tensors import Scalar
 
@@ -82,9 +83,11 @@ class Engine:
         """Does what must come while other update groups' gradients are in place, which a pass hides."""
 
     def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
-        """Returns the tensor to run backward from. What it enters on `scope` ends after `end_backward`, or an error."""
-        if self.device.replays_graphs:
-            scope.enter_context(cloned_after(self.parameters))
+        """Returns the tensor to run backward from. What it enters on `scope` ends after `end_backward`, or an error.
+
+        Unless the pass `has_weight`, it must add nothing to the gradients, even if its own are NaN.
+        """
+        self._isolate(self.parameters, backward_pass, scope)
         is_weightless = backward_pass.is_weightless
         self._unused_before_pass = [each for each in self.parameters if each.grad is None] if is_weightless else []
         return loss
@@ -208,6 +211,26 @@ class Engine:
         if len(listed) != len(self._listed) or not all(map(operator.is_, listed, self._listed)):
             self._listed, self.parameters = listed, list(dict.fromkeys(listed))
 
+    def _isolate(self, parameters: Sequence[Tensor], backward_pass: BackwardPass, scope: ExitStack) -> None:
+        """Keeps these parameters' gradients safe from a pass of weight 0, and from the next replay of a CUDA graph."""
+        if self.device.replays_graphs:
+            scope.enter_context(cloned_after(parameters))
+        if (mask := self._mask_for(backward_pass)) is not None:
+            scope.enter_context(MaskedPass(mask, parameters).merging())
+        elif backward_pass.has_weight is not True:
+            scope.enter_context(masked_one_by_one(backward_pass.has_weight, parameters))
+
+    def _mask_for(self, backward_pass: BackwardPass) -> Mask | None:
+        """The mask for many gradients at once, if the pass needs one and can have one."""
+        if not (isinstance(backward_pass.has_weight, Tensor) and self.device.has_foreach_kernels):
+            return None
+        # Such a hook would miss the earlier gradients, which are held aside.
+        return (
+            None
+            if any(map(torch_private.has_post_accumulate_hooks, self.parameters))
+            else Mask(backward_pass.has_weight)
+        )
+
     def _local_part(self, gradient: Tensor) -> Tensor:
         return gradient
 
@@ -252,9 +275,8 @@ def optimizer_parameters(optimizers: Sequence[Optimizer]) -> list[Tensor]:
 
 def create_optimizer_step(optimizer: Optimizer, config: Config, device: Device) -> OptimizerStep:
     """Chooses how to run the optimizer's `step`, which must not be patched at this moment."""
-    if needs_fp32(optimizer):
-        return Fp32Step(optimizer, optimizer.step, device.torch_device)
-    return OptimizerStep(optimizer, optimizer.step, device.torch_device, may_fuse=config.fused and device.fused_updates)
+    kind = Fp32Step if needs_fp32(optimizer) else OptimizerStep
+    return kind(optimizer, optimizer.step, device.torch_device, may_fuse=config.fused and device.fused_updates)
 
 
 def _densify_gradient(parameter: Tensor) -> Tensor:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from accel.strategies.gradients import scale
+from accel.strategies.gradients import copies, scale
 from accel.strategies.optimizer_step import OptimizerStep
 from accel.tensors import Scalar
+from accel.torch_private import foreach
 
 
 def needs_fp32(optimizer: Optimizer) -> bool:
@@ -23,8 +24,8 @@ def needs_fp32(optimizer: Optimizer) -> bool:
 class Fp32Step(OptimizerStep):
     """Steps fp32 copies of the weights, which it drops afterwards. The optimizer's state stays fp32."""
 
-    def __init__(self, optimizer: Optimizer, step: Callable[[], Any], device: torch.device) -> None:
-        super().__init__(optimizer, step, device, may_fuse=False)
+    def __init__(self, optimizer: Optimizer, step: Callable[[], Any], device: torch.device, *, may_fuse: bool) -> None:
+        super().__init__(optimizer, step, device, may_fuse=may_fuse and device.type != "cpu")
         self._loading: dict[str, Any] = {}
         optimizer.register_load_state_dict_pre_hook(lambda _, state_dict: self._loading.update(state_dict))
         optimizer.register_load_state_dict_post_hook(self._undo_cast_of_loaded_state)
@@ -36,22 +37,30 @@ class Fp32Step(OptimizerStep):
     def step_scaled(self, factor: Scalar) -> None:
         param_groups, state = self.optimizer.param_groups, self.optimizer.state
         originals = [param_group["params"] for param_group in param_groups]
-        copies = {each: each.float() for listed in originals for each in listed if each.grad is not None}
-        for parameter, copy in copies.items():
-            assert parameter.grad is not None
-            copy.grad = parameter.grad.float()
+        gradients = {each: each.grad for listed in originals for each in listed if each.grad is not None}
+        narrow = [each for each in gradients if each.dtype == torch.float16]
+        widened = dict(zip(narrow, copies(narrow, torch.float32), strict=True))
+        for parameter, gradient in zip(
+            narrow, copies([gradients[each] for each in narrow], torch.float32), strict=True
+        ):
+            copy = widened[parameter].requires_grad_(parameter.requires_grad)
+            copy.grad = gradients[parameter] = gradient
             state[copy] = {key: _widened(value) for key, value in state.pop(parameter, {}).items()}
-        scale([copy.grad for copy in copies.values() if copy.grad is not None], factor)
         try:
             for param_group, listed in zip(param_groups, originals, strict=True):
-                param_group["params"] = [copies.get(parameter, parameter) for parameter in listed]
-            self.step_plainly()
+                param_group["params"] = [widened.get(parameter, parameter) for parameter in listed]
+            if super().prepare():
+                super().step_scaled(factor)
+            else:
+                scale(list(gradients.values()), factor)
+                self.step_plainly()
         finally:
             for param_group, listed in zip(param_groups, originals, strict=True):
                 param_group["params"] = listed
-            for parameter, copy in copies.items():
+            for parameter, copy in widened.items():
                 state[parameter] = state.pop(copy)
-                parameter.copy_(copy)
+            if narrow:
+                foreach.copy_(narrow, list(widened.values()))
 
     def _undo_cast_of_loaded_state(self, optimizer: Optimizer) -> None:
         loaded, self._loading = self._loading, {}

@@ -1,14 +1,13 @@
 """Tools that work on parameters' `.grad`: scaling it, and keeping a backward pass out of it."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from accel import torch_private
-from accel.tensors import Scalar
+from accel.tensors import Scalar, by_dtype
+from accel.torch_private import foreach
 
 
 def elements(gradient: Tensor) -> Tensor:
@@ -19,8 +18,10 @@ def elements(gradient: Tensor) -> Tensor:
 
 def scale(gradients: list[Tensor], factor: Scalar) -> None:
     """Multiplies the gradients in place, in one pass over them, or in none if `factor` is the number 1."""
-    if gradients and (isinstance(factor, Tensor) or factor != 1):
-        torch_private.multiply_all([elements(gradient) for gradient in gradients], factor)
+    for alike in by_dtype(map(elements, gradients)) if isinstance(factor, Tensor) or factor != 1 else ():
+        # A factor of another dtype takes a launch for each gradient. fp16 has too little range to hold one.
+        dtype = alike[0].dtype
+        foreach.mul_(alike, factor.to(dtype) if isinstance(factor, Tensor) and dtype != torch.float16 else factor)
 
 
 @contextmanager
@@ -45,34 +46,20 @@ def discarded(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 
 @contextmanager
-def zeroed_unless(has_weight: bool | Tensor, parameters: Sequence[Tensor]) -> Iterator[None]:
-    """Turns the gradients that these parameters get inside the block into zeros, NaNs too, unless `has_weight`."""
-    hook = functools.partial(_keep_if, has_weight)
-    handles = [parameter.register_hook(hook) for parameter in parameters if parameter.requires_grad]
-    try:
-        yield
-    finally:
-        for handle in handles:
-            handle.remove()
-
-
-def _keep_if(has_weight: bool | Tensor, gradient: Tensor | None) -> Tensor | None:
-    if gradient is None:
-        return None
-    if not isinstance(has_weight, Tensor):
-        return gradient if has_weight else torch.zeros_like(gradient)
-    if gradient.is_sparse:
-        gradient = gradient.coalesce()
-        gradient.values().masked_fill_(~has_weight, 0)
-        return gradient
-    return torch.where(has_weight, gradient, 0)
-
-
-@contextmanager
 def cloned_after(parameters: Sequence[Tensor]) -> Iterator[None]:
     """Copies the first gradients made inside the block. Autograd does not, and a CUDA graph would overwrite them."""
     fresh = [parameter for parameter in parameters if parameter.grad is None]
     yield
-    for parameter in fresh:
-        if parameter.grad is not None:
-            parameter.grad = parameter.grad.clone()
+    new = {each: each.grad for each in fresh if each.grad is not None}
+    for parameter, copy in zip(new, copies(list(new.values())), strict=True):
+        parameter.grad = copy
+
+
+def copies(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
+    """Copies the tensors, as `dtype` or else their own, with a launch for each dtype that they have."""
+    made = {
+        each: each.to(dtype, copy=True) if each.is_sparse else torch.empty_like(each, dtype=dtype) for each in tensors
+    }
+    for alike in by_dtype(each for each in tensors if not each.is_sparse):
+        foreach.copy_([made[each] for each in alike], alike)
+    return [made[each] for each in tensors]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from accel import torch_private
-from accel.tensors import Scalar
+from accel.tensors import Scalar, by_dtype
 
 _KERNELS: dict[type, tuple[str, ...]] = {
     Adam: ("cpu", "cuda"),
@@ -27,6 +27,8 @@ class OptimizerStep:
         self.step_plainly = step
         self._device = device
         self._may_fuse = may_fuse and device.type in _KERNELS.get(type(optimizer), ())
+        # On the CPU a fused 16-bit step gains nothing, and would round differently.
+        self._dtypes = (torch.float32,) if device.type == "cpu" else (torch.float32, torch.bfloat16, torch.float16)
         self._is_bare_adam = isinstance(optimizer, Adam) and torch_private.is_own_step(optimizer, step)
         self._adopted_state: object = None
         self._adopted_outline: object = None
@@ -62,9 +64,11 @@ class OptimizerStep:
             torch.autograd.graph.increment_version(parameters)
 
     def _call_adam_kernel(self, stepped: list[list[Tensor]], grad_scale: Tensor | None) -> bool:
-        """Skips the Python in `step`, which outlasts a small model's kernel. False if `step` must start a state."""
+        """Skips the Python in `step`, which outlasts a small model's kernel. False if `step` has more to do."""
         states: list[list[Any]] = [[*map(self.optimizer.state.get, parameters)] for parameters in stepped]
-        if not all(map(all, states)):
+        if not all(map(all, states)) or torch_private.step_hooks(self.optimizer):
+            return False
+        if len(self._dtypes) > 1 and any(len(by_dtype(parameters)) > 1 for parameters in stepped):
             return False
         with torch.no_grad():
             for param_group, parameters, own_states in zip(self.optimizer.param_groups, stepped, states, strict=True):
@@ -102,7 +106,7 @@ class OptimizerStep:
             state = self.optimizer.state
             if len({state.get(parameter, {}).get("momentum_buffer") is None for parameter in stepped}) > 1:
                 return False
-        return all(map(_is_plain_fp32, stepped))
+        return all(each.dtype in self._dtypes and _is_plain(each) for each in stepped)
 
     def _outline(self) -> list[tuple[object, ...]]:
         """What tells, at little cost, whether the state is still the one that was adopted."""
@@ -138,11 +142,10 @@ def is_elementwise(optimizer: Optimizer) -> bool:
     return type(optimizer) in _KERNELS and not torch_private.has_step_hooks(optimizer)
 
 
-def _is_plain_fp32(parameter: Tensor) -> bool:
+def _is_plain(parameter: Tensor) -> bool:
     gradient = parameter.grad
     return (
         type(parameter) in (torch.nn.Parameter, Tensor)
-        and parameter.dtype == torch.float32
         and gradient is not None
         and not gradient.is_sparse
         and _same_layout(parameter, gradient)

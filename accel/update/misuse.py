@@ -3,6 +3,7 @@
 import math
 import warnings
 
+import torch
 from torch import Tensor
 
 from accel.errors import OPTIMIZER_STEP, AccelError, warn
@@ -161,7 +162,7 @@ def _is_zero(gradient: Tensor) -> bool:
 
 def _checked_weight(weight: object) -> Scalar:
     if isinstance(weight, Tensor) and weight.numel() == 1 and not weight.is_cpu:
-        return weight.detach().reshape(()).float()
+        return weight.detach().reshape(()).to(torch.float32, copy=True)  # it may be all-reduced in place
     try:
         number = float(weight.detach() if isinstance(weight, Tensor) else weight)  # type: ignore[arg-type]
     except (TypeError, ValueError, RuntimeError):

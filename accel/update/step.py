@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from accel.patching import patches
-from accel.strategies.gradients import discarded, zeroed_unless
+from accel.strategies.gradients import discarded
 from accel.tensors import Scalar
 from accel.update import misuse, passes, reports
 from accel.update.group import UpdateGroup
@@ -41,12 +41,9 @@ def backward(group: UpdateGroup, loss: Tensor, weight: object, reduction: str, r
 
     try:
         with ExitStack() as scope:
-            # DROP what the loss gives to parameters outside the group, and at a weight of 0 everything, NaNs too.
-            # Backward runs even then, since other processes may wait for its collectives.
+            # DROP what the loss gives to parameters outside the group. At a weight of 0 the engine drops everything,
+            # NaNs too. Backward runs even then, since other processes may wait for its collectives.
             reached = scope.enter_context(discarded(group.other_parameters)) if group.other_parameters else []
-            if isinstance(weight, Tensor) or weight == 0:  # a weight on the device may be 0 too, and is not read
-                unsharded = [each for each in engine.parameters if not group.comm.is_shard(each)]  # FSDP masks the rest
-                scope.enter_context(zeroed_unless(backward_pass.has_weight, unsharded))
             # SUM over the micro-batches: autograd adds to .grad.
             engine.begin_backward(scaled_loss, backward_pass, scope).backward(retain_graph=retain_graph)
             engine.end_backward(backward_pass)
@@ -55,7 +52,9 @@ def backward(group: UpdateGroup, loss: Tensor, weight: object, reduction: str, r
         passes.drop(group)
         raise
     engine.guard.watch(engine.parameters, are_exact=window.are_gradients_exact)  # from here on, an edit is misuse
-    window.add(loss, weight, device)  # several losses of one micro-batch count once, at their mean weight
+    window.add(
+        loss, weight, backward_pass.has_weight, device
+    )  # several losses of one micro-batch count once, at their mean weight
     return [] if backward_pass.is_weightless else reached
 
 

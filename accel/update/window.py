@@ -119,21 +119,23 @@ class Window:
             self.start = batch_state.cursors.positions(after=False)
         self.phase, self.turn, self.passes_begun = Phase.IN_MICRO_BATCH, batch_state.turn, self.passes_begun + 1
 
-    def add(self, loss: Tensor, weight: Scalar, device: Device) -> None:
+    def add(self, loss: Tensor, weight: Scalar, has_weight: bool | Tensor, device: Device) -> None:
         """Counts one backward pass. At a weight of 0 its loss counts for nothing, even if it is NaN."""
-        if isinstance(weight, Tensor):
-            weighted_loss: Scalar = torch.where(weight > 0, device.scalar(loss.detach()) * device.scalar(weight), 0)
+        if isinstance(has_weight, Tensor):
+            weighted_loss: Scalar = torch.where(has_weight, device.scalar(loss.detach()) * device.scalar(weight), 0)
         else:
             weighted_loss = device.scalar(loss.detach()) * device.scalar(weight) if weight else 0.0
         self.passes += 1
-        self.weight_of_passes = self.weight_of_passes + weight
-        self.weighted_loss = self.weighted_loss + weighted_loss
+        self.weight_of_passes = _plus(self.weight_of_passes, weight)
+        self.weighted_loss = _plus(self.weighted_loss, weighted_loss)
 
     def end_micro_batch(self) -> None:
         """Counts the running micro-batch once, with its passes' mean weight, so that their losses add up."""
         if self.phase in (Phase.IN_MICRO_BATCH, Phase.DROPPED):
             self.is_given_up |= self.phase is Phase.DROPPED
-            self.weight = self.weight + self.weight_of_passes / (self.passes or 1)
+            self.weight = _plus(
+                self.weight, self.weight_of_passes / self.passes if self.passes > 1 else self.weight_of_passes
+            )
             self.phase, self.micro_batches = Phase.BETWEEN_MICRO_BATCHES, self.micro_batches + 1
             self.passes, self.weight_of_passes = 0, 0.0
 
@@ -158,3 +160,8 @@ class Window:
     def is_on_same_batch(self, batch_state: BatchState) -> bool:
         """Whether the current batch is known to be that of the latest pass, which takes a driving loader."""
         return self.turn is not None and self.turn == batch_state.turn
+
+
+def _plus(total: Scalar, term: Scalar) -> Scalar:
+    """Adds with no launch where the total is still the number 0. The result may be `term` itself."""
+    return total + term if isinstance(total, Tensor) or total else term

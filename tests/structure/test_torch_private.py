@@ -15,7 +15,7 @@ pytestmark = pytest.mark.torch_version
 def test_tensor_helpers():
     tensors = [torch.ones(4), torch.ones(9, dtype=torch.float16)]
     before = torch_private.version(tensors[0])
-    torch_private.multiply_all(tensors, 2)
+    torch_private.foreach.mul_(tensors, 2)
     assert torch_private.version(tensors[0]) > before
     assert [norm.item() for norm in torch_private.norms(tensors, torch.float32)] == [4, 6]
     torch_private.copy_all(tensors[:1], [torch.zeros(4)])

@@ -23,7 +23,8 @@ from accel.strategies.container import ParameterContainer
 from accel.strategies.engine import BackwardPass, Engine, optimizer_parameters
 from accel.strategies.gradients import discarded
 from accel.strategies.optimizer_step import OptimizerStep
-from accel.tensors import Scalar
+from accel.strategies.rounded import adopt_writes
+from accel.tensors import Scalar, in_portions
 
 _TYPES_THAT_APEX_REDUCES = (torch.float16, torch.float32, torch.float64)
 
@@ -156,10 +157,9 @@ class _AmpEngine(_ApexDDPEngine):
     def master_weights(self) -> dict[Tensor, Tensor]:
         return self._masters
 
-    @torch.no_grad()
     def sync_master_weights(self) -> None:
-        for parameter, master in self._masters.items():
-            torch.where(parameter == master.to(parameter.dtype), master, parameter.to(master.dtype), out=master)
+        for parameters in in_portions(list(self._masters)):
+            adopt_writes([self._masters[each] for each in parameters], parameters)
 
     def prepare_to_load(self) -> None:
         self._amp.start()  # or the master weights would be made later, from rounded weights

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -17,9 +17,11 @@ from accel.config import Config
 from accel.devices.base import Device
 from accel.errors import OPTIMIZER_STEP, AccelError, differ
 from accel.model.batchnorm import has_synced_norms
+from accel.strategies.ddp.lookahead import Lookahead
 from accel.strategies.ddp.reducer import Reducer, Reduction
 from accel.strategies.engine import DENSE, UNUSED, BackwardPass, Engine
 from accel.strategies.gradients import scale
+from accel.strategies.masking import MaskedPass, masked_one_by_one
 
 
 class _Metadata(NamedTuple):
@@ -55,9 +57,9 @@ class DDPEngine(Engine):
         reducers: "list[weakref.ref[Reducer]]",
     ) -> None:
         super().__init__(config, device, comm, models, optimizers)
-        self.reducer = Reducer(models, process_group, config.gradient_compression, direct_comm, self.guard, reducers)
+        self.reducer = Reducer(process_group, config.gradient_compression, direct_comm, self.guard, reducers)
         # The plan. Parameters are keyed by id, here and below.
-        self._to_wrap: dict[int, Tensor] = {}
+        self._to_wrap: dict[int, Tensor] = {}  # in the order in which their gradients come
         self._planned_pass = 0  # of the last micro-batch, counted from 1; 0 for no plan
         self._keeps_ddp = True  # building it anew takes all processes, so they decide that together
         # On one NCCL communicator, BatchNorm's collectives and DDP's could start in different orders.
@@ -66,27 +68,31 @@ class DDPEngine(Engine):
         # What this window has shown.
         self._used: set[int] = set()
         self._last_passes = 0
+        self._last_reached: Collection[int] = ()  # by its latest pass, in order
         # What the running pass has shown: each parameter that it came to, and whether it brought a gradient.
         self._arrivals: list[tuple[int, bool]] = []
         self._hooked: dict[int, _Hooked] = {}
+        self._lookahead = Lookahead()
 
     def announce_backward(self, backward_pass: BackwardPass) -> None:
         if self._planned_pass and backward_pass.is_in_last_micro_batch:
             self.reducer.fall_due()
 
     def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
-        loss = super().begin_backward(loss, backward_pass, scope)
         self._hook_parameters()
         if self._count_pass(backward_pass):
-            self.reducer.begin("backward_step()", scope)
+            self._begin_reduction(loss, backward_pass, scope)
+        else:
+            self._isolate(self.parameters, backward_pass, scope)
         self._arrivals.clear()
         return loss
 
     def end_backward(self, backward_pass: BackwardPass) -> None:
         # Not the base's: DDP needs a weightless pass's zeros, and `_used` leaves them out instead.
         arrivals = self._arrivals.copy()
-        reached = dict(arrivals)
+        self._last_reached = reached = dict(arrivals)
         if self.reducer.reduction is Reduction.RUNNING:
+            self._lookahead.learn(reached, self.reducer.wrapped)
             self.reducer.end(reached)
         self._cannot_overlap = self._cannot_overlap or len(arrivals) != len(reached)
         if not backward_pass.is_weightless:
@@ -118,17 +124,15 @@ class DDPEngine(Engine):
         for parameter, kind in merged:
             if kind == UNUSED:
                 parameter.grad = None
-        is_averaged = self.reducer.has_started() and not any(each.is_outdated for each in metadata)
-        # After an outdated reduction each process holds the mean plus its own extra, and those add up to the sum.
-        averaged = self.reducer.wrapped if is_averaged else {}
-        rest = [(parameter, kind) for parameter, kind in merged if id(parameter) not in averaged]
+        if any(each.is_outdated for each in metadata) and self.reducer.has_started():
+            self.reducer.outdate()
+        is_reduced = self.reducer.reduction is Reduction.DONE
+        rest = [(each, kind) for each, kind in merged if not (is_reduced and id(each) in self.reducer.wrapped)]
         self._all_reduce(rest)
         self._plan(merged, metadata)
-        if not is_averaged:
-            return 1.0
-        data_size = self.comm.topology.data_size
-        scale([parameter.grad for parameter, _ in rest if parameter.grad is not None], 1 / data_size)
-        return data_size
+        terms = self.reducer.terms if is_reduced else 1
+        scale([parameter.grad for parameter, _ in rest if parameter.grad is not None], 1 / terms)
+        return terms
 
     def reset(self) -> None:
         super().reset()
@@ -147,35 +151,50 @@ class DDPEngine(Engine):
         self._used = set()
 
     def state_dict(self) -> dict[str, Any]:
-        wrapped = [place for place, parameter in enumerate(self.parameters) if id(parameter) in self._to_wrap]
-        return {"ddp": [wrapped, self._planned_pass, self._cannot_overlap]}
+        places = {id(parameter): place for place, parameter in enumerate(self.parameters)}
+        order = [places[key] for key in self._to_wrap if key in places]
+        return {"ddp": [sorted(order), self._planned_pass, self._cannot_overlap], "ddp_order": order}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         wrapped, planned_pass, cannot_overlap = state.get("ddp", ([], 0, False))
         self._cannot_overlap = self._cannot_overlap or cannot_overlap
         self._planned_pass = 0 if self._cannot_overlap else planned_pass
-        self._to_wrap = {id(self.parameters[place]): self.parameters[place] for place in wrapped}
+        first = [id(self.parameters[place]) for place in state.get("ddp_order", ())]
+        self._to_wrap = self._in_order({id(self.parameters[place]): self.parameters[place] for place in wrapped}, first)
         self._keeps_ddp = False
         self.reset()
 
     def close(self) -> None:
         self.reducer.close()
 
+    def _begin_reduction(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> None:
+        reducer, mask = self.reducer, self._mask_for(backward_pass)
+        reducer.begin("backward_step()", scope)
+        self._isolate([each for each in self.parameters if id(each) not in reducer.wrapped], backward_pass, scope)
+        if mask is not None:
+            reducer.mask(MaskedPass(mask, list(reducer.wrapped.values())))
+        elif backward_pass.has_weight is not True:
+            scope.enter_context(masked_one_by_one(backward_pass.has_weight, list(reducer.wrapped.values())))
+        if missed := self._lookahead.find_missed(loss, self._hooked, reducer.wrapped):
+            reducer.fill(missed)
+
     def _count_pass(self, backward_pass: BackwardPass) -> bool:
         """Returns whether this is the pass that the plan gives the reduction to."""
         self._last_passes += backward_pass.is_in_last_micro_batch
         if self.reducer.has_started():
-            self.reducer.reduction = Reduction.OUTDATED
+            self.reducer.outdate()
         elif self._planned_pass and backward_pass.is_in_last_micro_batch:
             return self._last_passes == self._planned_pass
         return False
 
     def _plan(self, merged: Sequence[tuple[Tensor, int]], metadata: Sequence[_Metadata]) -> None:
-        self._to_wrap = {
+        wanted: dict[int, Tensor] = {
             id(parameter): parameter
             for parameter, kind in merged
             if (kind == DENSE or id(parameter) in self._to_wrap) and isinstance(parameter, nn.Parameter)
         }
+        if wanted.keys() != self._to_wrap.keys():
+            self._to_wrap = self._in_order(wanted, [*self._last_reached, *self._to_wrap])
         self._keeps_ddp = not any(each.is_aborted for each in metadata)
         passes = [each.last_passes for each in metadata]
         if all(each.is_outdated and each.last_passes == self._planned_pass for each in metadata) and self._keeps_ddp:
@@ -185,6 +204,11 @@ class DDPEngine(Engine):
             self._planned_pass = 0
         elif passes[0]:  # a flush says nothing about the next window
             self._planned_pass = passes[0]
+
+    def _in_order(self, parameters: dict[int, Tensor], first: Sequence[int]) -> dict[int, Tensor]:
+        """Sorts parameters as their gradients are expected: those in `first`, and then the last declared."""
+        declared = dict.fromkeys([*(id(each) for model in self.models for each in model.parameters()), *parameters])
+        return {key: parameters[key] for key in (*first, *reversed(declared)) if key in parameters}
 
     def _hook_parameters(self) -> None:
         """Hooks the same autograd nodes as DDP does, to know which parameters it has heard from."""

@@ -8,18 +8,19 @@ import weakref
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from enum import Enum, auto
-from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.comm.process_group import GradientProcessGroup
 from accel.strategies.container import ParameterContainer, force_requires_grad
-from accel.strategies.gradients import discarded
+from accel.strategies.ddp.buckets import BucketHook
+from accel.strategies.gradients import discarded, scale
 from accel.strategies.guard import GradientGuard
+from accel.strategies.masking import MaskedPass
 
 
 class Reduction(Enum):
@@ -37,7 +38,6 @@ class Reducer:
 
     def __init__(
         self,
-        models: Sequence[nn.Module],
         process_group: GradientProcessGroup,
         compression: str | None,
         comm: Communicator,
@@ -52,10 +52,16 @@ class Reducer:
         )
         self.reduction = Reduction.NOT_DUE
         self.wrapped: dict[int, Tensor] = {}
-        self._models, self._process_group, self._compression = models, process_group, compression
+        self._process_group, self._hook = process_group, BucketHook(process_group.handle, compression)
         self._comm, self._guard = comm, guard
         self._ddp: DistributedDataParallel | None = None
         self._has_buckets = False
+        self._filled: set[int] = set()  # with zeros, ahead of the running pass
+
+    @property
+    def terms(self) -> int:
+        """What the gradients of a reduction that is DONE are multiplied by to give their sum."""
+        return self._hook.terms
 
     def has_started(self) -> bool:
         """Whether this window has had its reduction, or is in it."""
@@ -68,7 +74,7 @@ class Reducer:
             self.reduction = Reduction.DUE
 
     def wrap(self, parameters: dict[int, Tensor]) -> None:
-        """Builds DDP anew, for these parameters."""
+        """Builds DDP anew, for these parameters, in the order in which their gradients are expected."""
         self.close()
         self.wrapped, self._has_buckets = parameters, False
         # DDP must hear from each of its parameters, also from those that have been frozen since.
@@ -79,11 +85,10 @@ class Reducer:
                 init_sync=False,
                 gradient_as_bucket_view=True,
             )
-        if self._compression:
-            self._ddp.register_comm_hook((self._compression, self._process_group.handle), _compress)
+        self._ddp.register_comm_hook(self._hook, BucketHook.reduce)
 
     def begin(self, call: str, scope: ExitStack) -> None:
-        """Arms DDP, so that the next backward pass averages its gradients as they come. `end` must follow."""
+        """Arms DDP, so that the next backward pass reduces its gradients as they come. `end` must follow."""
         assert self._ddp is not None
         self.reduction = Reduction.NOT_DUE  # as it stays, if the others turn out to be in another call
         if next(iter(self.wrapped.values())).is_cpu:
@@ -93,15 +98,46 @@ class Reducer:
         scope.enter_context(self._comm.transport.watch(call))
         scope.enter_context(torch.inference_mode(False))
         scope.enter_context(torch.enable_grad())
-        if self._has_buckets:
-            self._ddp()
-        else:
-            self._arm_for_the_first_time(self._ddp)
+        if not self._has_buckets:
+            self._lay_out_buckets(self._ddp)
+        # All that DDP's forward has left to do, but for a log of timings for which it would wait for the device.
+        self._ddp.reducer.prepare_for_forward()
+        self._ddp.reducer.prepare_for_backward([])
+        self._filled = set()
+
+    def mask(self, masked_pass: MaskedPass) -> None:
+        """Has each bucket of the coming pass masked, and joined with the earlier gradients, before it travels."""
+        self._hook.masked_pass = masked_pass
+
+    def fill(self, missed: set[int]) -> None:
+        """Gives zeros to the parameters that the coming pass will miss, so that no bucket waits for them."""
+        self._filled = missed
+        _backward_zeros([parameter for key, parameter in self.wrapped.items() if key in missed])
 
     def end(self, reached: Collection[int]) -> None:
         """Completes the reduction with zeros for the parameters whose ids the backward pass has not `reached`."""
-        _backward_zeros([parameter for key, parameter in self.wrapped.items() if key not in reached])
+        masked_pass = self._hook.masked_pass
+        try:
+            _backward_zeros(
+                [each for key, each in self.wrapped.items() if key not in reached and key not in self._filled]
+            )
+        finally:
+            self._hook.masked_pass = None
+        self._hook.wait()
         self.reduction = Reduction.DONE
+        if masked_pass is not None and masked_pass.earlier:  # autograd came to these with no gradient to add them to
+            self.outdate()
+            for parameter, earlier in masked_pass.earlier.items():
+                with torch_private.without_torch_function():
+                    parameter.grad = earlier if parameter.grad is None else parameter.grad.add_(earlier)
+
+    def outdate(self) -> None:
+        """Leaves each process an equal share of what was reduced, so that it may add more and all-reduce again."""
+        if self.reduction is Reduction.DONE:
+            with torch_private.without_torch_function():
+                reduced = [each.grad for each in self.wrapped.values() if each.grad is not None]
+                scale(reduced, self.terms / self._comm.topology.data_size)
+        self.reduction = Reduction.OUTDATED
 
     def abort(self, reached: Collection[int]) -> None:
         """After a backward pass raised, sends what the others wait for, and takes DDP apart, as it may be stuck."""
@@ -130,19 +166,23 @@ class Reducer:
             vars(self._ddp).clear()
         self._ddp, self.wrapped = None, {}
 
-    def _arm_for_the_first_time(self, ddp: DistributedDataParallel) -> None:
-        """Arms DDP after an empty pass, last layer first.
+    def _lay_out_buckets(self, ddp: DistributedDataParallel) -> None:
+        """Shows DDP the order of the gradients in an empty pass, after which it lays its buckets out by rank 0's.
 
-        DDP lays out its buckets anew after its first pass, which changes how sums round. This way all real passes round
-        alike, which keeps a resume bit-exact.
+        Left to do that after the first real pass, it would round that one's sums differently, and a resume with it.
         """
-        in_models = [each for model in self._models for each in model.parameters() if id(each) in self.wrapped]
-        parameters = list(dict.fromkeys([*in_models, *self.wrapped.values()]))
-        with discarded(parameters):
-            ddp()
-            for parameter in reversed(parameters):
-                _backward_zeros([parameter])
-            ddp()
+        parameters = list(self.wrapped.values())
+        self._hook.is_rehearsal = True
+        try:
+            with discarded(parameters):
+                ddp()
+                for parameter in parameters:
+                    _backward_zeros([parameter])
+                for parameter in parameters:
+                    parameter.grad = None  # or this view would keep the first bucket beside the new ones
+                ddp()
+        finally:
+            self._hook.is_rehearsal = False
         self._has_buckets = True
 
 
@@ -157,11 +197,3 @@ def _backward_zeros(parameters: list[Tensor]) -> None:
     if parameters:
         with force_requires_grad(parameters):
             torch.autograd.backward(parameters, [each.new_zeros(()).expand_as(each) for each in parameters])
-
-
-def _compress(state: tuple[str, Any], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """Calls DDP's compression hook. Under that hook's own name, DDP would refuse bf16 on gloo, which can sum it."""
-    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook, fp16_compress_hook
-
-    compression, process_group = state
-    return (bf16_compress_hook if compression == "bf16" else fp16_compress_hook)(process_group, bucket)

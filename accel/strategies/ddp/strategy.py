@@ -19,7 +19,7 @@ from accel.strategies.engine import Engine
 
 
 class DDPStrategy(Strategy):
-    """Keeps a whole copy of the weights on every process, and averages gradients during backward."""
+    """Keeps a whole copy of the weights on every process, and reduces gradients during backward."""
 
     transport: "_CatchUpTransport"
 

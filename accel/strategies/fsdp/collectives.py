@@ -10,6 +10,7 @@ import pickle
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -42,20 +43,22 @@ class _Request(NamedTuple):
     drops: int = 0  # as in `TrainingPass`
 
 
-class _Own(NamedTuple):
+@dataclass
+class _Own:
     """This process's request, with the buffers that `fully_shard` has made for it."""
 
     request: _Request
     output: Tensor
     input: Tensor
     reached: Sequence[int] = ()  # `input` has a row for each process, with its part of each of these gradients
+    is_answered: bool = False  # whether `output` has got their sums
 
 
 class TrainingPass(NamedTuple):
     """The backward pass that is running."""
 
     parameters: Collection[Tensor]  # the rest get no gradient from it
-    has_weight: bool | Tensor
+    is_weightless: bool | Tensor  # a tensor where the weight is on the device
     drops: int  # how often its window has been dropped, which one process may do while another is still in backward
 
 
@@ -133,12 +136,15 @@ class CollectiveScheduler(TransportWrapper):
             for index in reached:
                 _mark_as_stray(unit.shards[index])
             return
-        parameters, has_weight, drops = self.training
-        if isinstance(has_weight, Tensor):
-            input.masked_fill_(~has_weight, 0)
+        parameters, is_weightless, drops = self.training
+        if isinstance(is_weightless, Tensor):
+            input.masked_fill_(is_weightless, 0)
         wanted = tuple(index for index in reached if unit.shards[index] in parameters)
-        request = _Request(unit.number, () if has_weight is False and not self.is_in_lockstep else wanted, drops)
-        self._ask(BACKWARD, _Own(request, output.zero_(), input, () if has_weight is False else reached))
+        request = _Request(unit.number, () if is_weightless is True and not self.is_in_lockstep else wanted, drops)
+        own = _Own(request, output, input, () if is_weightless is True else reached)
+        self._ask(BACKWARD, own)
+        if not own.is_answered:  # its sums, if it has any, are in `pending_grads`
+            output.zero_()
 
     def _ask(self, call: str, own: _Own) -> None:
         if self.is_in_lockstep:
@@ -181,6 +187,7 @@ class CollectiveScheduler(TransportWrapper):
         if own is not None and own.request.gradients and own.reached:
             if list(own.request.gradients) == own.reached == indices:
                 _reduce_scatter(own.output, own.input, group=self._process_group)
+                own.is_answered = True
                 return
             columns = own.input.view(self._shard_size, -1).split([unit.widths[index] for index in own.reached], 1)
             parts = {index: columns[own.reached.index(index)] for index in own.request.gradients}

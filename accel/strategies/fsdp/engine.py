@@ -58,7 +58,9 @@ class FSDPEngine(Engine):
         if isinstance(loss, DTensor):
             state_hooks.refuse_direct_use()
         loss = super().begin_backward(loss, backward_pass, scope)
-        self._collectives.training = TrainingPass(set(self.parameters), backward_pass.has_weight, self._drops)
+        has_weight = backward_pass.has_weight
+        is_weightless = ~has_weight if isinstance(has_weight, Tensor) else not has_weight
+        self._collectives.training = TrainingPass(set(self.parameters), is_weightless, self._drops)
         scope.callback(setattr, self._collectives, "training", None)
         scope.enter_context(in_lockstep(self.config, self.comm, self._collectives, BACKWARD, self._number))
         scope.enter_context(self._kept_unsharded)
@@ -122,6 +124,7 @@ class FSDPEngine(Engine):
             for value in leaves([list(each.state.values()) for each in state_hooks.with_wrapped(others)]):
                 guard_dtensor(value)  # a loaded state is not guarded yet
         with ExitStack() as stack:
+            stack.enter_context(self.comm.transport.watch(OPTIMIZER_STEP))  # an optimizer may sum over the shards
             stack.enter_context(implicit_replication())  # an optimizer's own small tensors are the same on all
             for optimizer in filter(is_elementwise, self.optimizers):
                 stack.enter_context(_on_local_parts(optimizer))
@@ -142,6 +145,10 @@ class FSDPEngine(Engine):
             self._collectives.pending_grads.pop(parameter, None)
         self._drops = 0
 
+    def _isolate(self, parameters: Sequence[Tensor], backward_pass: BackwardPass, scope: ExitStack) -> None:
+        # The others are masked as they are reduced, a unit at a time.
+        super()._isolate([each for each in parameters if not isinstance(each, DTensor)], backward_pass, scope)
+
     def _local_part(self, gradient: Tensor) -> Tensor:
         return local(gradient)
 
@@ -154,7 +161,7 @@ def _on_local_parts(optimizer: Optimizer) -> Iterator[None]:
     parts = {each: local(each).detach() for listed in originals for each in listed if isinstance(each, DTensor)}
     entries = {shard: state.pop(shard, {}) for shard in parts}
     for shard, part in parts.items():
-        part.grad = None if shard.grad is None else local(shard.grad)
+        part.requires_grad_(shard.requires_grad).grad = None if shard.grad is None else local(shard.grad)
         state[part] = {key: local(value) for key, value in entries[shard].items()}
     try:
         for param_group, listed in zip(param_groups, originals, strict=True):

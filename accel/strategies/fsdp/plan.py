@@ -50,7 +50,22 @@ def plan(
             is_lowered = is_trained and all(_is_lowered(*place) for place in owners)
             gathered_as = autocast if autocast is not None and is_lowered else parameter.dtype
             units.setdefault(UnitKey(home, parameter.dtype, gathered_as), []).append(parameter)
-    return units
+    return _without_side_units(units)
+
+
+def _without_side_units(units: dict[UnitKey, list[Tensor]]) -> dict[UnitKey, list[Tensor]]:
+    """Leaves whole the biases and norms that would be a second unit of their block, for being gathered in fp32.
+
+    Each unit has its own collectives, and its reduction waits for the one before. So a block's largest unit is put
+    first, where it is reduced last, and only a small one can hold its backward up.
+    """
+    lowered = {key.block for key in units if key.gathered_as != key.dtype}
+    kept = {
+        key: parameters
+        for key, parameters in units.items()
+        if key.block not in lowered or key.gathered_as != key.dtype or any(each.ndim > 1 for each in parameters)
+    }
+    return dict(sorted(kept.items(), key=lambda unit: -sum(each.numel() for each in unit[1] if each.requires_grad)))
 
 
 def _can_shard(parameter: Tensor, owner: nn.Module, *, in_block: bool) -> bool:

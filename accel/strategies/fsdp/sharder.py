@@ -94,7 +94,8 @@ class Sharder:
             parameter.data = parameter.data.contiguous()
         unit = Unit(places, self._comm.topology, key.gathered_as)
         policy = MixedPrecisionPolicy(key.gathered_as, key.dtype, cast_forward_inputs=False)
-        fully_shard(unit, mesh=self._mesh, reshard_after_forward=True, mp_policy=policy)
+        unit.keeps_for_backward = key.block is None
+        fully_shard(unit, mesh=self._mesh, reshard_after_forward=not unit.keeps_for_backward, mp_policy=policy)
         self.collectives.add_unit(unit)
         self._block_of[unit] = key.block
         for parameter, shard in zip(places, unit.shards, strict=True):
@@ -120,6 +121,7 @@ class Sharder:
         if has_forward(module):
             inside = set(module.modules()) - {module}
             units = [unit for unit in beneath if self._block_of[unit] not in inside]
+            units.sort(key=lambda unit: unit.number)  # the plan's order
             # The gathers would break a graph, so each block is compiled alone.
             compiles = module in blocks or (is_outermost and inside.isdisjoint(blocks))
             units, device_type = [root, *units] if is_outermost else units, self._device.torch_device.type

@@ -18,7 +18,9 @@ from accel.comm.topology import Topology
 from accel.errors import AccelError
 from accel.strategies.fsdp.plan import Place
 from accel.strategies.fsdp.shards import local, local_rows
+from accel.strategies.rounded import adopt_writes
 from accel.tensors import leaves, map_tensors
+from accel.torch_private import foreach
 
 Forward = Callable[..., Any]
 
@@ -36,6 +38,8 @@ class Unit(nn.Module):
         self.is_open = False  # a forward that has gathered it is running
         self.inner_outputs: list[Tensor] = []  # of its layers: a loss may start from one, as from a router's
         self.is_in_a_backward_graph = False
+        self.keeps_for_backward = False  # as `fully_shard`'s root does, since backward needs it again at once
+        self._is_kept = False  # it is gathered for a backward that has not begun, and the modules hold the shards
         self.reached: set[int] = set()  # the parameters that have had a gradient since they were last reduced
         self._gathered: dict[int, Tensor] = {}  # the full tensors that have required a gradient
         for index, parameter in enumerate(places):
@@ -63,7 +67,9 @@ class Unit(nn.Module):
         """
         if self.is_open:
             return forward(*args, **kwargs)
-        self._check_places()
+        self._check_places(self.shards if self._is_kept else self.parameters(recurse=False))
+        self._let_go()
+        was_sharded = isinstance(getattr(self, "0", None), DTensor)  # it is not, when backward recomputes a forward
         has_graph = torch.is_grad_enabled()
         inputs = list(dict.fromkeys(_with_graph([*args, *kwargs.values()]))) if has_graph else []
         results: list[Any] = []
@@ -86,10 +92,12 @@ class Unit(nn.Module):
             return list(dict.fromkeys([*outer, *inner]))
 
         try:
-            self(body, *inputs)
+            starts = self(body, *inputs)
         except BaseException:  # in `fully_shard` itself, as when there is no memory to gather into
             torch_private.reset_fully_sharded(self)
             raise
+        if self.keeps_for_backward and was_sharded:
+            self._keep_for(starts)
         if failures:
             raise failures.pop()
         return results.pop()
@@ -98,6 +106,7 @@ class Unit(nn.Module):
     def kept_unsharded(self: Any) -> Iterator[None]:
         """Keeps the unit gathered for a backward through a gradient penalty, say, which uses it with no warning."""
         self.is_in_a_backward_graph = False
+        self._let_go()
         self.set_reshard_after_backward(False)
         self.unshard()
         try:
@@ -107,6 +116,7 @@ class Unit(nn.Module):
 
     def finish_backward(self) -> None:
         """Reduces and reshards by an empty pass, if backward has not: it does not after two reentrant checkpoints."""
+        self._let_go()
         if self.reached or not isinstance(getattr(self, "0"), DTensor):
             with torch.enable_grad():
                 self.run(torch.neg, local(self.shards[0]).new_zeros((), requires_grad=True)).backward()
@@ -114,16 +124,41 @@ class Unit(nn.Module):
     def abort_backward(self) -> None:
         """Reshards after a backward pass that raised, and forgets the gradients that it had not yet reduced."""
         self.reached.clear()
-        self.is_in_a_backward_graph = False
+        self.is_in_a_backward_graph = self._is_kept = False
         for full in self._gathered.values():
             full.grad = None
         torch_private.reset_fully_sharded(self)
 
+    def _keep_for(self, starts: Sequence[Tensor]) -> None:
+        """Stays gathered for a backward from these tensors, if there are any. Meanwhile the script sees the shards."""
+        self._is_kept = True
+        if not starts:
+            return self._let_go()
+        self._give_modules(self.shards)
+        for tensor in starts:
+            tensor.register_hook(self._take_up_kept)
+
+    def _take_up_kept(self, _: object) -> None:
+        if self._is_kept:
+            self._is_kept = False
+            self._give_modules(self.parameters(recurse=False))
+
+    def _let_go(self: Any) -> None:
+        """Frees what was kept for a backward. It may be stale by now, and that backward can gather it again."""
+        if self._is_kept:
+            self._is_kept = False
+            self.reshard()
+
+    def _give_modules(self, parameters: Iterable[Tensor]) -> None:
+        for parameter, places in zip(parameters, self.places, strict=True):
+            for module, name in places:
+                torch_private.put_parameter(module, name, parameter)
+
     def _note_backward(self, _: object) -> None:
         self.is_in_a_backward_graph |= torch.is_grad_enabled() and bool(self.shards)
 
-    def _check_places(self) -> None:
-        for own, places in zip(self.parameters(recurse=False), self.places, strict=True):
+    def _check_places(self, parameters: Iterable[Tensor]) -> None:
+        for own, places in zip(parameters, self.places, strict=True):
             for module, name in places:
                 if getattr(module, name, None) is not own:
                     raise AccelError(
@@ -141,12 +176,15 @@ class Unit(nn.Module):
         try:
             yield
         finally:  # a recomputation ends in an exception, as soon as it has what it needs
+            parts, rows = [], []
             for full, own, shard, version in zip(gathered, memory, self.shards, versions, strict=True):
                 if full.data_ptr() != own.data_ptr():  # it would miss every later gather
                     full.data = own.copy_(full.data)
                 if torch_private.version(shard) == version:
-                    part, rows = local(shard).data, local_rows(own, self.topology.shard_rank, self.topology.shard_size)
-                    part.copy_(rows if rows.dtype == part.dtype else part.where(part.to(rows.dtype) == rows, rows))
+                    parts.append(local(shard).data)
+                    rows.append(local_rows(own, self.topology.shard_rank, self.topology.shard_size))
+            if parts:
+                (foreach.copy_ if parts[0].dtype == rows[0].dtype else adopt_writes)(parts, rows)
 
     def _apart_from_weights(self, output: Any) -> Any:
         """`output`, with a copy in place of any view of a weight, which resharding would leave with no memory."""

@@ -25,6 +25,8 @@ _VIEWS = {
     "resize_",
     "is_set_to",
 }
+# CUDA has one kernel for each of these, where the CPU makes them of other ops.
+_OWN_KERNELS = ("copy_", "_chunk_cat.out", "split_with_sizes_copy.out")
 _READS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2"}  # the host needs their result
 _libraries = {space: torch.library.Library(space, "IMPL") for space in ("aten", "c10d")}
 
@@ -41,7 +43,7 @@ def _kernel_for(full_name):
     space, _, overload_name = full_name.partition("::")
     name, _, overload = overload_name.partition(".")
     has_cpu, has_cuda = (torch._C._dispatch_has_kernel_for_dispatch_key(full_name, key) for key in ("CPU", "CUDA"))
-    is_simulated = has_cpu or name.startswith("_foreach") or overload_name in ("copy_", *batch_norm.KERNELS)
+    is_simulated = has_cpu or name.startswith("_foreach") or overload_name in (*_OWN_KERNELS, *batch_norm.KERNELS)
     if not (has_cpu and has_cuda if space == "c10d" else is_simulated and not has_cuda):
         return None
     op = getattr(getattr(getattr(torch.ops, space), name), overload or "default")
@@ -108,11 +110,20 @@ def _check_and_count(name, args, tensors):
 
 
 def _launches(name, args):
-    """An op over lists takes one launch if its first list and its scalar tensors have one dtype, and else one each."""
+    """An op over lists takes one launch if its tensors have one dtype and are laid out alike, and else one each."""
     if not name.startswith(("_foreach", "_fused_")):
         return 1
-    dtypes = {each.dtype for each in (*args[0], *(each for each in args[1:] if isinstance(each, Tensor)))}
-    return 1 if len(dtypes) == 1 else len(args[0])
+    lists = [each for each in args if isinstance(each, list) and each and isinstance(each[0], Tensor)]
+    if name.startswith("_fused_"):  # its step counts are of another dtype and shape
+        lists = lists[:1]
+    operands = lists if name == "_foreach_copy_" else [_tensors(lists if name.startswith("_fused_") else args)]
+    has_one_dtype = all(len({each.dtype for each in tensors}) == 1 for tensors in operands)
+    are_alike = all(len({_layout(each) for each in row}) == 1 for row in zip(*lists, strict=True))
+    return 1 if has_one_dtype and are_alike else len(args[0])
+
+
+def _layout(tensor):
+    return tensor.shape, tensor.is_contiguous() or tensor.stride()
 
 
 @contextlib.contextmanager

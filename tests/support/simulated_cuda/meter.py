@@ -46,4 +46,4 @@ def count_wait(cause):
 
 def count_collective(op, size):
     for reading in _readings:
-        reading.collectives.append((op, size, reading.launches.total()))
+        reading.collectives.append((op, size, reading.launches.copy()))

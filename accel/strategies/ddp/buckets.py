@@ -1,0 +1,49 @@
+"""What happens to each of DDP's buckets once it is full."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from accel.strategies.masking import MaskedPass
+
+
+class BucketHook:
+    """The state of DDP's communication hook, which masks a bucket and starts its all-reduce.
+
+    DDP keeps it from C++, where the garbage collector does not look, so it must not refer back to DDP.
+    """
+
+    def __init__(self, process_group: Any, compression: str | None) -> None:
+        self._process_group: Any = process_group or dist.group.WORLD
+        self._compression = compression
+        # What a reduced bucket is multiplied by to give the sum. torch's compression takes the mean, to stay in range.
+        self.terms: int = self._process_group.size() if compression else 1
+        self.masked_pass: MaskedPass | None = None
+        self.is_rehearsal = False  # the buckets hold only zeros, and need not travel
+        self._in_flight: list[Any] = []
+
+    def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        """Starts a bucket's all-reduce. Its numbers must not be touched before `wait`."""
+        buffer = bucket.buffer()
+        if not self.is_rehearsal:
+            if self.masked_pass is not None:
+                self.masked_pass.merge_into_bucket(buffer, bucket.parameters())
+            if self._compression:
+                return self._reduce_compressed(bucket)
+            self._in_flight.append(self._process_group.allreduce([buffer]))
+        # The collective's own future would need a Python callback, on the transport's thread, to unpack it.
+        done: torch.futures.Future[Tensor] = torch.futures.Future()
+        done.set_result(buffer)
+        return done
+
+    def wait(self) -> None:
+        """Makes all later work come after the all-reduces. On a GPU the host does not wait."""
+        while self._in_flight:
+            self._in_flight.pop(0).wait()
+
+    def _reduce_compressed(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook, fp16_compress_hook
+
+        return (bf16_compress_hook if self._compression == "bf16" else fp16_compress_hook)(self._process_group, bucket)
