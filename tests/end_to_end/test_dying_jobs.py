@@ -5,66 +5,13 @@ import os
 import signal
 import subprocess
 import sys
-import textwrap
-from unittest import mock
 
 import pytest
 import torch
 
-from tests.support.jobs import ACCEL, finish, run, script, started, wait_until
+from tests.end_to_end.resumable import TRAIN, final_weights, paused_workers
+from tests.support.jobs import ACCEL, finish, run, script, started
 from tests.support.toys import gap
-
-TRAIN = """
-    import os, pathlib, signal, sys, time, torch, accel
-    from torch.utils.data import DataLoader
-
-    out, mode = pathlib.Path(sys.argv[1]), sys.argv[2]
-    acc = accel.get_accelerator("ddp", device="cpu", seed=0, global_batch_size=8, handle_signals=mode == "signal")
-    model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
-    acc.set_up(model, torch.optim.AdamW(model.parameters()))
-    loader = acc.set_up_loader(DataLoader(torch.randn(78, 3), 2, shuffle=True, num_workers=mode == "signal"))
-    is_fresh = acc.load(out) is None
-    for epoch in range(loader.epoch, 2):
-        for x in loader:
-            acc.backward_step(model(x).square().mean())
-            step = acc.optimizer_step()
-            if acc.should_stop or (step and mode == "kill"):
-                acc.save(out, keep=1)
-            if acc.should_stop:
-                sys.exit()
-            if step and step.index == 13 and is_fresh and mode != "unbroken":
-                if mode in ("kill", "die") and acc.rank == 1:
-                    os.kill(os.getpid(), signal.SIGKILL)
-                (out.parent / f"rank{acc.rank}-{os.getpid()}.ready").touch()
-                deadline = time.monotonic() + 60
-                while mode in ("signal", "pause") and not (out.parent / "go").exists() and time.monotonic() < deadline:
-                    time.sleep(0.01)
-    if acc.is_main:
-        torch.save(model.state_dict(), out.parent / "weights.pt")
-"""
-
-
-def train_to_the_end(make, folder):
-    """The script again, in a worker that has already started."""
-    with mock.patch.object(sys, "argv", ["train.py", str(folder / "out"), "unbroken"]):
-        exec(textwrap.dedent(TRAIN), names := {})
-    names["acc"].close()
-
-
-def final_weights(pools, folder):
-    """Resumes from the checkpoint in `folder`, if it has one."""
-    pools.run(2, __name__, "train_to_the_end", "ddp", {"folder": folder})
-    return torch.load(folder / "weights.pt")
-
-
-@pytest.fixture(scope="module")
-def unbroken(pools, tmp_path_factory):
-    return final_weights(pools, tmp_path_factory.mktemp("unbroken"))
-
-
-def paused_workers(folder):
-    wait_until(lambda: len(list(folder.glob("*.ready"))) == 2)
-    return [int(path.stem.partition("-")[2]) for path in sorted(folder.glob("*.ready"))]
 
 
 def test_sigkill_at_random_moments_of_saving(tmp_path):
@@ -146,28 +93,6 @@ def test_a_dead_process_is_named_with_no_launcher_to_help(tmp_path):
         _, err = finish(first, 1)
     assert "backward_step() on rank 0 gave up" in err
     assert "rank 1 did not make this call. The connection closed" in err
-
-
-@pytest.fixture
-def hosts():
-    """Two network namespaces, joined by a cable. Each item is the prefix that runs a command on one."""
-    names = [f"accel-{os.getpid()}-{number}" for number in (0, 1)]
-
-    def ip(command):
-        subprocess.run(["ip", *command.split()], check=True, capture_output=True, timeout=30)
-
-    with contextlib.ExitStack() as stack:
-        try:
-            for name in names:
-                ip(f"netns add {name}")
-                stack.callback(ip, f"netns delete {name}")
-            ip(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("making network namespaces needs root and iproute2")
-        for number, name in enumerate(names):
-            for command in (f"address add 10.77.0.{number + 1}/24 dev cable", "link set cable up", "link set lo up"):
-                ip(f"-netns {name} {command}")
-        yield [["ip", "netns", "exec", name, "env", "--unset=GLOO_SOCKET_IFNAME"] for name in names]
 
 
 def on_host(hosts, number, tmp_path, mode, *options):
