@@ -1,6 +1,8 @@
 """Finds this process's place in the job, without touching the network."""
 
 import os
+import re
+from collections.abc import Iterator
 
 import torch.distributed as dist
 
@@ -15,11 +17,17 @@ _LAUNCHERS = {
     "MPICH": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),  # and Intel MPI
     "SLURM": ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
 }
+_LOCAL_WORLD_SIZES = {
+    "torchrun": "LOCAL_WORLD_SIZE",
+    "OpenMPI": "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPICH": "MPI_LOCALNRANKS",
+    "SLURM": "SLURM_STEP_TASKS_PER_NODE",
+}
 
 
 def find_topology(rank: int | None = None, local_rank: int | None = None, world_size: int | None = None) -> Topology:
     """Ranks from the keywords, a running process group or the environment, in that order."""
-    found = _from_environment()
+    found = next(_launchers(), Topology())
     if dist.is_initialized():
         running = Topology(dist.get_rank(), dist.get_world_size(), source="the running process group")
         check_clash(running, rank=rank, world_size=world_size)
@@ -38,6 +46,20 @@ def find_topology(rank: int | None = None, local_rank: int | None = None, world_
         local_rank = found.local_rank if found.source and found.rank == rank and found.local_rank >= 0 else rank
     same = (rank, world_size) == (found.rank, found.world_size)
     return Topology(rank, world_size, int(local_rank), found.source if same else "keywords")
+
+
+def find_local_world_size(topology: Topology) -> int | None:
+    """How many of the job's processes are on this host, or None if its launcher does not say."""
+    # The script may have made RANK and WORLD_SIZE from an outer launcher's, so any with this job's size will do.
+    for launched in _launchers():
+        if launched.source is not None and launched.world_size == topology.world_size:
+            text = os.environ.get(_LOCAL_WORLD_SIZES[launched.source], "")
+            runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)  # SLURM lists every host's: 4(x2),3 is 4, 4 and 3
+            counts = [int(count) for count, hosts in runs for _ in range(int(hosts or 1))]
+            host = int(os.environ.get("SLURM_NODEID", 0)) if launched.source == "SLURM" else 0
+            if host < len(counts):
+                return counts[host]
+    return None
 
 
 def check_clash(in_use: Topology, **given: int | None) -> None:
@@ -59,7 +81,8 @@ def _is_typed_into_srun() -> bool:
         return False
 
 
-def _from_environment() -> Topology:
+def _launchers() -> Iterator[Topology]:
+    """This process's place according to each launcher around it, the innermost first."""
     for source, names in _LAUNCHERS.items():
         rank, world_size, local_rank = (os.environ.get(name) for name in names)
         if source == "MPICH" and local_rank is None and os.environ.get("SLURM_STEP_ID"):
@@ -71,9 +94,8 @@ def _from_environment() -> Topology:
             world_size = os.environ.get("SLURM_STEP_NUM_TASKS", world_size)
         if rank and world_size:
             try:
-                return Topology(int(rank), int(world_size), int(local_rank or -1), source)
+                yield Topology(int(rank), int(world_size), int(local_rank or -1), source)
             except ValueError:
                 raise AccelError(
                     f"The variables {', '.join(names)} must be whole numbers. Fix or unset them."
                 ) from None
-    return Topology()

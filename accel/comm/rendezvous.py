@@ -6,9 +6,6 @@ import multiprocessing
 import os
 import re
 import secrets
-import socket
-import struct
-import sys
 import tempfile
 import time
 import zlib
@@ -18,34 +15,42 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from accel.comm.interfaces import NetworkView, choose_gloo_interface
+from accel.comm.ranks import find_local_world_size
 from accel.comm.topology import Topology
 from accel.errors import AccelError
 
-_GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
+
+def open_session(topology: Topology, timeout: float, master: tuple[str, str] | None = None) -> dist.Store:
+    """Waits for all processes of the job, and returns a store through which they can connect.
+
+    `master` is rank 0's host and port, from a caller that knows them better than the environment does.
+    """
+    store = _find_store(topology, timeout, master)
+    own = NetworkView.of_process(_host_of(store))
+    session, job = _new_session(store, topology, timeout, own)
+    if topology.world_size > 1:
+        choose_gloo_interface(own, job)
+    return session
 
 
-def open_session(topology: Topology, timeout: float) -> dist.Store:
-    """Waits for all processes of the job, and returns a store through which they can connect."""
-    return _new_session(_find_store(topology, timeout), topology, timeout)
-
-
-def _find_store(topology: Topology, timeout: float) -> dist.Store:
+def _find_store(topology: Topology, timeout: float, master: tuple[str, str] | None) -> dist.Store:
     """The store that all processes of the job can reach."""
     if dist.is_initialized():
         assert dist.group.WORLD is not None
         return dist.group.WORLD.get_group_store()
-    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    host, port = master or (os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"))
     if topology.world_size == 1:
         return dist.HashStore()
     if topology.source == "SLURM":
         host = host or first_host(os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_NODELIST", ""))
-        port = port or _port_from("SLURM_JOB_ID", "SLURM_STEP_ID")
+        port = port or _port_from(*_values_of("SLURM_JOB_ID", "SLURM_STEP_ID"))
     elif topology.source == "OpenMPI":
-        on_one_host = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(topology.world_size)
-        host = host or ("127.0.0.1" if on_one_host else None)
-        port = port or _port_from("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+        host = host or ("127.0.0.1" if find_local_world_size(topology) == topology.world_size else None)
+        port = port or _port_from(*_values_of("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"))
     elif topology.source == "MPICH":
-        host = host or ("127.0.0.1" if os.environ.get("MPI_LOCALNRANKS") == str(topology.world_size) else None)
+        if find_local_world_size(topology) == topology.world_size:
+            host, port = host or "127.0.0.1", port or _port_from(_hydra_proxy())
     elif not host and not port and multiprocessing.parent_process() is not None:
         return _file_store(topology.world_size)
     elif port:
@@ -55,7 +60,6 @@ def _find_store(topology: Topology, timeout: float) -> dist.Store:
             f"Rank {topology.rank} of {topology.world_size} does not know where to find rank 0. "
             "Set MASTER_ADDR and MASTER_PORT, or start the script with `accel run`."
         )
-    _choose_interface(host)
     serves = topology.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
         return _tcp_store(host, int(port), serves, timeout)
@@ -64,8 +68,17 @@ def _find_store(topology: Topology, timeout: float) -> dist.Store:
         raise AccelError(f"Rank {topology.rank} cannot use {host}:{port}: {str(error).splitlines()[0]} {fix}") from None
 
 
-def _new_session(store: dist.Store, topology: Topology, timeout: float) -> dist.Store:
-    """A part of `store` that only these very processes use, and only this once.
+def _host_of(store: dist.Store) -> str | None:
+    """The host that serves `store`, if one does."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store.host if isinstance(store, dist.TCPStore) else None
+
+
+def _new_session(
+    store: dist.Store, topology: Topology, timeout: float, own: NetworkView
+) -> tuple[dist.Store, NetworkView]:
+    """A part of `store` that only these very processes use, and only this once, and their joint view of the network.
 
     The store outlives restarts and earlier accelerators, whose addresses would lead new processes to dead sockets.
     So each process posts a fresh ticket, and rank 0 answers tickets until every rank has joined.
@@ -77,11 +90,11 @@ def _new_session(store: dist.Store, topology: Topology, timeout: float) -> dist.
         try:
             store.wait([f"answer/{ticket}"], timedelta(seconds=timeout))
             session = dist.PrefixStore(store.get(f"answer/{ticket}").decode(), store)
-            session.set(f"joined/{topology.rank}", "")
+            session.set(f"joined/{topology.rank}", own.encode())
             session.wait(["complete"], timedelta(seconds=timeout))
+            return session, NetworkView.decode(session.get("complete"))
         except RuntimeError:
             raise _never_came("rank 0, or a rank that it is waiting for,", timeout) from None
-        return session
 
     session, missing = dist.PrefixStore(ticket, store), list(range(1, topology.world_size))
     deadline = time.monotonic() + timeout
@@ -92,8 +105,10 @@ def _new_session(store: dist.Store, topology: Topology, timeout: float) -> dist.
             if store.check([f"ticket/{rank}"]):
                 store.set(f"answer/{store.get(f'ticket/{rank}').decode()}", ticket)
         time.sleep(0.005)
-    session.set("complete", "")
-    return session
+    others = (NetworkView.decode(session.get(f"joined/{rank}")) for rank in range(1, topology.world_size))
+    job = NetworkView.of_job([own, *others])
+    session.set("complete", job.encode())
+    return session, job
 
 
 def first_host(node_list: str) -> str:
@@ -101,19 +116,18 @@ def first_host(node_list: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
-def _choose_interface(master: str) -> None:
-    """Points gloo at the interface that reaches `master`. Its own choice is often loopback, which no host reaches."""
-    if sys.platform != "linux" or "GLOO_SOCKET_IFNAME" in os.environ:
-        return
-    import fcntl
+def _hydra_proxy() -> str | None:
+    """The id of the process that started this host's MPICH ranks, since no variable names their job.
 
-    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((master, 9))  # this only looks up the route, and sends nothing
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):
-                address = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode()))[20:24]
-                if socket.inet_ntoa(address) == probe.getsockname()[0] and address[0] != 127:
-                    os.environ["GLOO_SOCKET_IFNAME"] = name
+    It is the nearest ancestor that has no rank itself, so a shell script or a wrapper may stand in between.
+    """
+    pid = os.getppid()
+    with suppress(OSError):
+        while pid > 1:
+            if b"\0MPI_LOCALRANKID=" not in b"\0" + Path(f"/proc/{pid}/environ").read_bytes():
+                return str(pid)
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    return None
 
 
 def _never_came(who: str, timeout: float) -> AccelError:
@@ -123,10 +137,13 @@ def _never_came(who: str, timeout: float) -> AccelError:
     )
 
 
-def _port_from(*variables: str) -> str | None:
-    """A port that differs between jobs, below the range that the system hands out."""
-    job = [os.environ[name] for name in variables if name in os.environ]
-    return str(15000 + zlib.crc32(repr(job).encode()) % 15000) if job else None
+def _values_of(*variables: str) -> list[str]:
+    return [os.environ[name] for name in variables if name in os.environ]
+
+
+def _port_from(*job: str | None) -> str | None:
+    """A port that differs between jobs, below the range that the system hands out. None if nothing names the job."""
+    return str(15000 + zlib.crc32(repr(list(job)).encode()) % 15000) if any(job) else None
 
 
 # Both are kept for good: rank 0 must not stop serving while others make their next accelerator.

@@ -3,8 +3,9 @@
 import pytest
 
 from accel import AccelError
-from accel.comm.ranks import find_topology
-from accel.comm.rendezvous import first_host
+from accel.comm.interfaces import matches_nccl_pattern
+from accel.comm.ranks import find_local_world_size, find_topology
+from accel.comm.rendezvous import first_host, open_session
 from tests.support.jobs import started
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1"}
@@ -38,12 +39,40 @@ def test_where_ranks_come_from(monkeypatch, variables, keywords, expected):
     assert (ranks.rank, ranks.world_size, ranks.local_rank) == expected
 
 
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, None),
+        (TORCHRUN, None),
+        (TORCHRUN | {"LOCAL_WORLD_SIZE": "4"}, 4),
+        (MPIRUN | {"OMPI_COMM_WORLD_LOCAL_SIZE": "3"}, 3),
+        (MPICH | {"MPI_LOCALNRANKS": "2"}, 2),
+        (SRUN | {"SLURM_STEP_NUM_TASKS": "11", "SLURM_STEP_TASKS_PER_NODE": "4(x2),3", "SLURM_NODEID": "1"}, 4),
+        (SRUN | {"SLURM_STEP_NUM_TASKS": "11", "SLURM_STEP_TASKS_PER_NODE": "4(x2),3", "SLURM_NODEID": "2"}, 3),
+        (SRUN | TORCHRUN | {"SLURM_STEP_TASKS_PER_NODE": "1(x3)"}, None),  # srun started torchrun
+        (SRUN | TORCHRUN | {"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_TASKS_PER_NODE": "4(x2)"}, 4),  # RANK by hand
+    ],
+)
+def test_how_many_processes_share_the_host(monkeypatch, variables, expected):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert find_local_world_size(find_topology()) == expected
+
+
 @pytest.mark.parametrize(("is_interactive", "world_size"), [(True, 1), (False, 3)])
 def test_a_command_under_srun_with_a_terminal(monkeypatch, is_interactive, world_size):
     with started("sleep", 60, process_group=0 if is_interactive else None) as shell:
         for name, value in (SRUN | {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(shell.pid)}).items():
             monkeypatch.setenv(name, value)
         assert find_topology().world_size == world_size
+
+
+@pytest.mark.parametrize("variables", [MPIRUN | {"OMPI_COMM_WORLD_LOCAL_SIZE": "3"}, MPICH | {"MPI_LOCALNRANKS": "2"}])
+def test_mpi_on_several_hosts_asks_for_the_master(monkeypatch, variables):
+    for name, value in (variables | {"MASTER_ADDR": "", "MASTER_PORT": ""}).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(AccelError, match="Set MASTER_ADDR and MASTER_PORT"):
+        open_session(find_topology(), timeout=1)
 
 
 def test_ranks_that_cannot_be():
@@ -58,3 +87,24 @@ def test_ranks_that_cannot_be():
 )
 def test_slurms_first_host(node_list, host):
     assert first_host(node_list) == host
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("", "eth1 eth10 ib0 docker0"),
+        ("eth", "eth1 eth10"),
+        ("eth1", "eth1 eth10"),
+        ("=eth1", "eth1"),
+        ("=eth", ""),
+        ("ib,eth10,", "eth10 ib0"),
+        ("=ib0,eth1", "eth1 ib0"),
+        ("^docker,eth1", "ib0"),
+        ("^=docker0,eth1", "eth10 ib0"),
+        ("ib0:1", "ib0"),
+    ],
+)
+def test_nccl_socket_ifname_is_read_as_nccl_reads_it(pattern, expected):
+    assert [
+        name for name in ("eth1", "eth10", "ib0", "docker0") if matches_nccl_pattern(name, pattern)
+    ] == expected.split()
