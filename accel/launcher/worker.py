@@ -31,11 +31,13 @@ def main(folder: Path) -> None:
     threading.Thread(target=_end_with_launcher, args=(job["launcher"], folder), daemon=True).start()
     try:
         _run(job, folder)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
-    except Exception as error:
+    except BaseException as error:
+        sys.last_value = error  # exit handlers read this, so as not to wait for the other processes after a failure
+        if isinstance(error, KeyboardInterrupt):
+            sys.exit(128 + signal.SIGINT)
+        if not isinstance(error, Exception):
+            raise
         _report(error, folder, job)
-        sys.last_value = error  # as Python sets it, so that nothing waits for the other processes at exit
         sys.exit(1)
 
 

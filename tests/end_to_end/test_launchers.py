@@ -105,6 +105,26 @@ def test_the_failing_processs_traceback_comes_first(tmp_path):
     assert len(err.splitlines()) == 7
 
 
+def test_exit_handlers_know_which_ways_out_are_failures(tmp_path):
+    train = """
+        import atexit, os, pathlib, signal, sys, time
+        from accel.errors import is_failing
+
+        def note():
+            pathlib.Path(f"{os.environ['RANK']}-{is_failing()}.left").touch()
+
+        atexit.register(note)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which the launcher sends after the first failure
+        pathlib.Path(f"{os.environ['RANK']}.ready").touch()
+        deadline = time.monotonic() + 90
+        while len(list(pathlib.Path().glob("*.ready"))) < 4 and time.monotonic() < deadline:
+            time.sleep(0.02)
+        raise [SystemExit(0), SystemExit(3), KeyboardInterrupt(), MemoryError()][int(os.environ["RANK"])]
+    """
+    run(*ACCEL, "run", "--nproc", 4, script(tmp_path, train), status=1, cwd=tmp_path)
+    assert sorted(path.stem for path in tmp_path.glob("*.left")) == ["0-False", "1-True", "2-True", "3-True"]
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_no_worker_outlives_the_launcher(tmp_path, number):
     train = """
