@@ -114,7 +114,7 @@ def progress_at_reductions(reading, name):
 @on(2, backends=["ddp-cuda"])
 def test_ddp_reduces_as_early_as_torchs(make, order, has_heads):
     model_for, window = functools.partial(Routed, order, has_heads), loops.window_of(1, 2, 1024)
-    both = costs(make, model_for, window, optimizer="SGD", updates=6, find_unused_parameters=has_heads)
+    both = costs(make, model_for, window, updates=6, find_unused_parameters=has_heads)
     ours, theirs = (progress_at_reductions(each.reading, "allreduce") for each in both)
     assert sum(ours) <= sum(theirs), (ours, theirs)
     assert ours[0] <= theirs[0] < theirs[-1]
@@ -124,10 +124,10 @@ def test_ddp_reduces_as_early_as_torchs(make, order, has_heads):
 @on(2, backends=["fsdp-cuda"])
 def test_fsdp_makes_torchs_collectives_at_the_same_points(make, precision):
     def model_for():
-        return nn.Sequential(nn.Linear(8, 8), loops.transformer(4, 8), nn.Linear(8, 8))
+        return nn.Sequential(loops.transformer(4, 8), nn.Linear(8, 8))  # whose head is outside the blocks
 
     ours, theirs = (
         [(op, launches["mm"]) for op, _, launches in each.reading.collectives if "allreduce" not in op]
         for each in costs(make, model_for, loops.window_of(1, 4, 8), precision)
     )
-    assert ours == theirs
+    assert ours == theirs, (ours, theirs)

@@ -57,7 +57,8 @@ class Sharder:
         for layer in (each for model in models for each in model.modules() if isinstance(each, nn.RNNBase)):
             layer.flatten_parameters()
 
-        _prefetch_in_order([[unit for unit in units if self._block_of[unit] is block] for block in (None, *blocks)])
+        outer, *by_block = ([unit for unit in units if self._block_of[unit] is block] for block in (None, *blocks))
+        _prefetch_in_order(outer, by_block)
         root = Unit({}, self._comm.topology)  # under one root, each unit's gather overlaps with the unit before
         root.add_module("units", nn.ModuleList(units))
         fully_shard(root, mesh=self._mesh, reshard_after_forward=True)
@@ -132,9 +133,12 @@ class Sharder:
             self._patch_modules(child, root, blocks, is_outermost=is_outermost and not has_forward(module))
 
 
-def _prefetch_in_order(units_by_block: Sequence[list[Any]]) -> None:
-    """Fixes the order of backward's gathers. torch's own follows earlier forwards, which evaluation makes differ."""
-    stages = [units for units in units_by_block if units]
-    for earlier, units in zip([stages[0], *stages], stages, strict=False) if stages else ():
+def _prefetch_in_order(outer: list[Any], units_by_block: Sequence[list[Any]]) -> None:
+    """Fixes the order of backward's gathers. torch's own follows earlier forwards, which evaluation makes differ.
+
+    Backward enters the `outer` units first, and then the blocks from the last to the first.
+    """
+    stages = [units for units in (outer, *reversed(units_by_block)) if units]
+    for units, following in zip(stages, [*stages[1:], *stages[-1:]], strict=True):
         for unit in units:
-            unit.set_modules_to_backward_prefetch(earlier)
+            unit.set_modules_to_backward_prefetch(following)

@@ -38,8 +38,9 @@ def count_launches(op, count):
 
 def count_wait(cause):
     for reading in _readings:
-        caller = next(each for each in reversed(traceback.extract_stack()) if not each.filename.startswith(_HERE))
-        reading.waits.append(f"{cause} at {Path(caller.filename).name}:{caller.lineno}")
+        callers = (each for each in reversed(traceback.extract_stack()) if not each.filename.startswith(_HERE))
+        places = (f"{Path(each.filename).name}:{each.lineno}" for each in callers)
+        reading.waits.append(f"{cause} at {next(places, 'a thread of autograd')}")
     if warns_of_waits:
         warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
 

@@ -14,9 +14,10 @@ class DistributedDataParallel(nn.Module):
         for parameter in module.parameters():
             dist.broadcast(parameter.data, 0)
             if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(self._on_gradient)
+                self.grad_accs.append(torch.autograd.graph.get_gradient_edge(parameter).node)
+                self.grad_accs[-1].register_hook(self._on_gradient)
 
-    def _on_gradient(self, _):
+    def _on_gradient(self, *_):
         assert self._is_disabled, "an all-reduce inside a window: call disable_allreduce()"
 
     def disable_allreduce(self):
@@ -29,5 +30,6 @@ class DistributedDataParallel(nn.Module):
                 flat = torch.cat([gradient.reshape(-1) for gradient in bucket])
                 dist.all_reduce(flat)
                 flat /= dist.get_world_size() if self._averages else 1
-                for gradient, part in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
-                    gradient.as_strided(part.shape, (1,)).copy_(part)  # as its kernel does, whatever the strides
+                # As its kernel does: in one launch, and whatever the strides.
+                flats = [gradient.as_strided((gradient.numel(),), (1,)) for gradient in bucket]
+                torch._foreach_copy_(flats, flat.split([each.numel() for each in bucket]))
