@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 PYTEST := -m pytest --dist worksteal
 
-.PHONY: demo test test-cuda test-xla test-all lint bench
+.PHONY: demo test test-cuda test-gpu test-xla test-all lint bench
 
 demo: .venv/has-accel
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -16,6 +16,10 @@ test: lint
 # On GPUs if there are any, and else on a simulated CUDA device, which g++ builds once.
 test-cuda: .venv/has-tools
 	$(BIN)/python $(PYTEST) -n 2 tests/cuda $(ARGS)
+
+# For whoever has a GPU. It runs on $(PYTHON) and its torch as they are, and installs nothing.
+test-gpu:
+	$(PYTHON) benchmarks/gpu_report.py $(ARGS)
 
 # What needs torch_xla, and what leans on torch's version, on the oldest torch that accel supports.
 test-xla: .venv-xla/has-tools

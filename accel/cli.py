@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="accel", description="One PyTorch training script for every backend.")
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("accel-torch"))
+    parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     config = commands.add_parser("config", help="print a config template that describes every key")
@@ -71,6 +71,13 @@ def _parser() -> argparse.ArgumentParser:
         torchrun.add_argument(option, dest=option, metavar="VALUE", help=meaning)
     run.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT", help="the script, and its own arguments")
     return parser
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("accel-torch")
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
 
 
 def _check(arguments: argparse.Namespace) -> int:

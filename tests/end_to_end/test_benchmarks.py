@@ -2,11 +2,13 @@
 
 import importlib.util
 import json
+import re
 import sys
 
 import pytest
 
-from tests.support.jobs import ROOT, run
+from accel.check.scenarios import SCENARIOS
+from tests.support.jobs import ROOT, run, started
 
 
 @pytest.mark.xla
@@ -20,3 +22,27 @@ def test_every_backend_is_run_or_listed_as_not_run(tmp_path):
     for row in (row for row in rows if "not_run" not in row):
         assert row["contenders"]["accel"]["weight_gap"] < 1e-3
         assert (row["contenders"]["accel"]["collectives"] > 0) == (row["processes"] > 1)
+
+
+def test_the_gpu_report_in_rehearsal(tmp_path):
+    command = [sys.executable, ROOT / "benchmarks" / "gpu_report.py", "--rehearse", "--out", tmp_path]
+    with started(*command) as process:
+        out, _ = process.communicate(timeout=590)
+    report = (tmp_path / "report.md").read_text()
+    assert (process.returncode, report in out) == (0, True), report
+    assert report.startswith("# accel on the CPU, as a rehearsal")
+    assert f"| `ddp` | 2 processes, device cpu, over gloo | {len(SCENARIOS)} of {len(SCENARIOS)} |" in report
+    assert re.search(r"\n(1 passed, 0 failed, 0|0 passed, 0 failed, 1) skipped", report)
+    assert re.search(r"\| `ddp` \| fp32 \| tiny \| [\d.]+ \| [\d.]+ \(", report)
+
+
+def test_the_gpu_report_says_what_is_missing(tmp_path):
+    command = [ROOT / "benchmarks" / "gpu_report.py", "--out", tmp_path]
+    assert "lacks torch cloudpickle" in run(sys.executable, "-S", *command, status=2)[1]
+    assert "sees no GPU" in run(sys.executable, *command, env={"CUDA_VISIBLE_DEVICES": ""}, status=2)[1]
+
+
+def test_the_command_runs_from_a_tree_that_is_not_installed():
+    hide = "import importlib.metadata as m; m.Distribution.discover = lambda **_: []"
+    out, _ = run(sys.executable, "-c", f"{hide}; from accel.cli import main; main(['config'])")
+    assert out.startswith("accelerator:")
