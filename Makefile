@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 PYTEST := -m pytest --dist worksteal
 
-.PHONY: demo test test-cuda test-xla test-all lint bench
+.PHONY: demo test test-cuda test-xla test-latest test-all lint bench
 
 demo: .venv/has-accel
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -20,6 +20,14 @@ test-cuda: .venv/has-tools
 # What needs torch_xla, and what leans on torch's version, on the oldest torch that accel supports.
 test-xla: .venv-xla/has-tools
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python $(PYTEST) -n 2 -m "xla or torch_version" $(ARGS)
+
+# What leans on torch's version, on the newest that pip offers. Not in test-all, which a release must not break.
+test-latest:
+	$(PYTHON) -m venv .venv-latest
+	.venv-latest/bin/python $(INSTALL) --upgrade torch --editable ".[test]"
+	.venv-latest/bin/python -c "import torch; print('torch', torch.__version__)"
+	.venv-latest/bin/python $(PYTEST) -n 2 -m torch_version $(ARGS)
+	.venv-latest/bin/python $(PYTEST) tests/structure
 
 test-all: test test-cuda test-xla
 	$(BIN)/python $(PYTEST) -n 2 tests/end_to_end $(ARGS)
