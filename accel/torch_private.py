@@ -66,7 +66,7 @@ def backward_may_follow() -> bool:
     return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def cuda_sync_batch_norm(*arguments: Any) -> Tensor:
+def sync_batch_norm(*arguments: Any) -> Tensor:
     """The kernel behind `nn.SyncBatchNorm`."""
     output: Tensor = _functions.SyncBatchNorm.apply(*arguments)
     return output
@@ -193,3 +193,12 @@ def is_in_dual_level() -> bool:
 def outside_transforms() -> AbstractContextManager[Any]:
     """Hides the block's ops from torch.func's transforms, to which their results are then constants."""
     return pyfunctorch.temporarily_clear_interpreter_stack()
+
+
+def has_kernel(op: str, device_type: str) -> bool:
+    """Whether a type of device has its own kernel for an ATen op. A fallback to the CPU does not count."""
+    key = torch._C._dispatch_key_for_device(device_type)
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key)
+
+
+FUSED_KERNELS = {torch.optim.Adam: "_fused_adam_", torch.optim.AdamW: "_fused_adamw_", torch.optim.SGD: "_fused_sgd_"}

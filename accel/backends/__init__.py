@@ -2,12 +2,12 @@
 
 import logging
 
-import torch
-
 from accel.accelerator import Accelerator
 from accel.backends import registry
-from accel.backends.xla import is_tpu_host
+from accel.backends.xla import is_tpu_host, torch_xla_version
 from accel.config import Config, ConfigSource, read_settings
+from accel.devices.choice import available_type
+from accel.errors import warn
 
 
 def get_accelerator(
@@ -55,8 +55,13 @@ def resolve(config: Config) -> str:
     """The name of the backend that the config comes to on this host: never `auto`."""
     if config.backend != "auto":
         return config.backend
-    if config.device == "auto" and is_tpu_host():
+    if config.device != "auto":  # it goes to the backend that can use it, or say why not
+        return "cpu" if config.device == "cpu" else "ddp"
+    has_tpus = is_tpu_host()
+    if has_tpus and torch_xla_version() is not None:
         return "xla"
-    # A device that was named goes to the backend that can use it, or say why not.
-    wants_gpu = torch.cuda.is_available() if config.device == "auto" else config.device != "cpu"
-    return "ddp" if wants_gpu else "cpu"
+    if available_type() is not None:
+        return "ddp"
+    if has_tpus:
+        warn("This host has TPUs, but training runs on its CPU. Install TorchTPU or torch_xla, or set backend: cpu.")
+    return "cpu"

@@ -8,7 +8,7 @@ from accel.backends.composed import ComposedRuntime
 from accel.backends.gpu import GPUAccelerator
 from accel.comm.topology import Topology
 from accel.config import Config
-from accel.devices.gpu import choose_device
+from accel.devices.choice import choose_device
 from accel.errors import BackendUnavailableError
 from accel.strategies.ddp.strategy import DDPStrategy
 
@@ -51,8 +51,11 @@ class ApexDDPAccelerator(GPUAccelerator):
     def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
         if not {"amp", "parallel"} <= (installed_parts() or set()):
             return ComposedRuntime(config, ranks, choose_device(config, ranks), _WithoutAmp)
+        device = choose_device(config, ranks)
+        if device.torch_device.type not in ("cuda", "cpu"):
+            raise BackendUnavailableError(f"Apex's amp and DDP need CUDA, not {device.torch_device}. Use backend: ddp.")
         try:
             from accel.strategies.apex.strategy import ApexStrategy
         except (ImportError, AttributeError, OSError) as error:
             raise BackendUnavailableError(f"Apex is installed but does not load: {error}. {_HOW_TO_GET_IT}") from error
-        return ComposedRuntime(config, ranks, choose_device(config, ranks), ApexStrategy)
+        return ComposedRuntime(config, ranks, device, ApexStrategy)

@@ -5,7 +5,7 @@ from accel.backends.composed import ComposedRuntime
 from accel.backends.gpu import GPUAccelerator
 from accel.comm.topology import Topology
 from accel.config import Config
-from accel.devices.gpu import choose_device
+from accel.devices.choice import choose_device
 from accel.strategies.ddp.strategy import DDPStrategy
 
 

@@ -2,12 +2,12 @@
 
 from accel.accelerator import Accelerator
 from accel.config import Config
-from accel.devices.gpu import count_gpus
+from accel.devices.choice import count_devices
 
 
 class GPUAccelerator(Accelerator):
-    """Runs a process on each GPU by default, and on the CPU where there is none."""
+    """Runs a process on each of `torch.accelerator`'s devices by default, and on the CPU where there is none."""
 
     @classmethod
     def device_count(cls, config: Config) -> int | None:
-        return count_gpus(config)
+        return count_devices(config)

@@ -33,6 +33,14 @@ def is_tpu_host() -> bool:
     return named.upper().startswith("TPU") if named else tpu_chips() > 0
 
 
+def torch_xla_version() -> str | None:
+    """The installed version, found without importing it."""
+    try:
+        return importlib.metadata.version("torch_xla")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
 class XLAAccelerator(Accelerator):
     """Trains on torch_xla: on one device, on a host's devices under SPMD, or with a process per chip."""
 
@@ -41,15 +49,12 @@ class XLAAccelerator(Accelerator):
     @classmethod
     def check_available(cls) -> None:
         series = ".".join(torch.__version__.split(".")[:2])
-        try:
-            installed = importlib.metadata.version("torch_xla")
-        except importlib.metadata.PackageNotFoundError:
-            installed = None
+        installed = torch_xla_version()
         if installed is None or not installed.startswith(f"{series}."):
             cause = "is not installed" if installed is None else f"{installed} does not work with torch {series}"
             raise BackendUnavailableError(
                 f"backend: xla needs torch_xla, which {cause}. The two must be of one release: "
-                "pip install torch==2.9.0 'torch_xla[tpu]==2.9.0'. Or use backend: cpu or ddp."
+                "pip install torch==2.9.0 'torch_xla[tpu]==2.9.0'. Or use backend: cpu, or ddp for TorchTPU."
             )
         if not os.environ.get("PJRT_DEVICE") and not tpu_chips():
             raise BackendUnavailableError(

@@ -18,6 +18,18 @@ from accel.errors import is_failing
 from accel.tensors import as_bytes
 
 
+def dist_backend_for(device_type: str) -> str | None:
+    """The backend that carries this type's tensors in the default process group, or would. None if there is none."""
+    if dist.is_initialized():
+        pairs = (pair.partition(":") for pair in dist.get_backend_config().split(","))
+        return next((backend for carried, _, backend in pairs if carried == device_type), None)
+    # torch names gloo for Apple's GPUs, which it cannot serve, and NCCL for CUDA, which Windows lacks.
+    for backend in (dist.Backend.default_device_backend_map.get(device_type, "gloo"), "gloo"):
+        if device_type in dist.Backend.backend_capability.get(backend, ()) and dist.is_backend_available(backend):
+            return backend
+    return None
+
+
 class ProcessGroupTransport(TransportWrapper):
     """Sends a device's tensors over the default process group, and messages and CPU tensors on the host.
 
@@ -63,8 +75,8 @@ class ProcessGroupTransport(TransportWrapper):
         atexit.unregister(self.close)
         self.inner.close()
         if self._started is not None and self._started is dist.group.WORLD:
-            # NCCL's orderly end waits for the other processes, which may be waiting for this one in a collective.
-            must_abort = self._dist_backend == "nccl" and is_failing()
+            # The orderly end of NCCL and its like waits for the others, which may be waiting for this process.
+            must_abort = self._dist_backend not in ("gloo", "mpi") and is_failing()
             (torch_private.abort_process_groups if must_abort else dist.destroy_process_group)()
         self._started = None
 
@@ -72,13 +84,13 @@ class ProcessGroupTransport(TransportWrapper):
 class GradientProcessGroup:
     """The process group that torch's DDP or FSDP runs on, as `handle`. None stands for the default one.
 
-    Off CUDA it is a new one, which has accel's timeout and is sure to be gloo. NCCL is safest with only one.
+    On the CPU it is a new one, which has accel's timeout and is sure to be gloo. A device's backend is safest with one.
     """
 
     def __init__(self, topology: Topology, device: torch.device, timeout: float) -> None:
         self.handle: Any = None
         self._parent: object = None
-        if topology.world_size > 1 and device.type != "cuda":
+        if topology.world_size > 1 and device.type == "cpu":
             self.handle = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
             self._parent = dist.group.WORLD
 

@@ -68,11 +68,14 @@ class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     backend: Annotated[str, BeforeValidator(values.backend)] = Field(
-        "auto", description="cpu, ddp, apex, xla, fsdp, or auto: xla on a TPU host, ddp with a GPU, else cpu."
+        "auto",
+        description="cpu, ddp, apex, xla, fsdp, or auto: xla on a TPU host with torch_xla, ddp with a GPU or another "
+        "accelerator, else cpu.",
     )
     device: Annotated[str, BeforeValidator(values.device)] = Field(
         "auto",
-        description="cpu, cuda, cuda:N or mps. auto takes this process's GPU if there is one. For ddp, apex and fsdp.",
+        description="cpu, or the type that torch.accelerator reports (cuda, xpu, mps, tpu, npu, ...), with or without "
+        "an index. auto takes that device if there is one. For ddp, apex and fsdp.",
     )
     precision: Annotated[Precision, values.one_of(Precision), BeforeValidator(values.precision)] = Field(
         "fp32",

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_args
 
+import torch
 from pydantic import BeforeValidator
 
 from accel.config.excerpts import shorten
@@ -22,6 +23,8 @@ BACKEND_SPELLINGS = {
     "xladdp": "xla",
     "tpu": "xla",
 }
+# These are valid on any host, so that one file serves all. So is whichever type torch.accelerator reports.
+_DEVICE_TYPES = ("cuda", "xpu", "mps", "tpu", "npu", "hpu", "mtia")
 _DTYPE_SPELLINGS = {"float16": "fp16", "torch.float16": "fp16", "bfloat16": "bf16", "torch.bfloat16": "bf16"}
 _PRECISION_SPELLINGS = {
     **dict.fromkeys(["32", "32-true", "fp32-true", "float32", "torch.float32"], "fp32"),
@@ -96,9 +99,16 @@ def backend(value: object) -> str:
 
 def device(value: object) -> str:
     kind, colon, index = word(value).partition(":")
-    if kind in ("auto", "cpu", "cuda", "mps") and (not colon or (kind == "cuda" and re.fullmatch(r"\d{1,9}", index))):
+    own = torch.accelerator.current_accelerator()
+    types = [*dict.fromkeys([*_DEVICE_TYPES, *([own.type] if own else [])])]
+    if word(value) in ("auto", "cpu") or (kind in types and (not colon or re.fullmatch(r"\d{1,9}", index))):
         return word(value)
-    raise ValueError("it must be auto, cpu, cuda, cuda:N or mps.")
+    if kind == "xla":
+        raise ValueError("torch_xla is chosen by backend: xla, and TorchTPU by device: tpu.")
+    raise ValueError(
+        f"it must be auto, cpu, or one of {', '.join(types)}, with or without an index, as in cuda:1. "
+        "For another type of device, import its package first."
+    )
 
 
 def precision(value: object) -> object:

@@ -1,1 +1,1 @@
-"""Where tensors live: the CPU, a GPU, or XLA."""
+"""Where tensors live: the CPU, any device of `torch.accelerator`, or XLA."""

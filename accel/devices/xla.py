@@ -2,8 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
@@ -19,9 +18,10 @@ from accel import torch_private
 from accel.comm.topology import Topology
 from accel.comm.transport import SingleProcessTransport, Transport
 from accel.config import Config
+from accel.devices import swapping
 from accel.devices.base import Device, pack_scalars, unpack_scalars
 from accel.devices.xla_replicas import XLATransport
-from accel.errors import AccelError, BackendUnavailableError, ConfigError, warn
+from accel.errors import BackendUnavailableError, ConfigError, warn
 from accel.tensors import Scalar, leaves, map_tensors
 
 _WATCHED_SYNCS = 24
@@ -63,14 +63,10 @@ class XLADevice(Device):
         return super().resolve_precision(precision)
 
     def place(self, model: nn.Module) -> None:
-        with _parameters_stay_themselves():
-            model.to(self.torch_device)
+        swapping.move_model(model, self.torch_device)
 
     def place_parameter(self, parameter: Tensor) -> None:
-        if parameter.device != self.torch_device:
-            moved = parameter.detach().to(self.torch_device).requires_grad_(parameter.requires_grad)
-            is_parameter = isinstance(parameter, nn.Parameter)
-            torch.utils.swap_tensors(parameter, nn.Parameter(moved, moved.requires_grad) if is_parameter else moved)
+        swapping.move_parameter(parameter, self.torch_device)
 
     def to_device(self, tensor: Tensor) -> Tensor:
         if not tensor.is_cpu or tensor.requires_grad:
@@ -146,21 +142,3 @@ def _spmd_mesh() -> Any:
     if not xr.is_spmd():
         xr.use_spmd()
     return spmd.Mesh(numpy.arange(count), (count,), ("batch",))
-
-
-@contextmanager
-def _parameters_stay_themselves() -> Iterator[None]:
-    """Keeps a move from making new parameters, which would untie weights and orphan an earlier optimizer."""
-    before = torch.__future__.get_swap_module_params_on_conversion()
-    torch.__future__.set_swap_module_params_on_conversion(True)
-    try:
-        yield
-    except RuntimeError as error:
-        if "swap" not in str(error):
-            raise
-        raise AccelError(
-            "set_up() cannot move the model to XLA while an earlier forward's output still refers to its weights. "
-            "Delete that output, or run that forward under torch.no_grad()."
-        ) from error
-    finally:
-        torch.__future__.set_swap_module_params_on_conversion(before)

@@ -66,7 +66,9 @@ class EmptyCache(Hook):
         self._every = every
 
     def on_update(self, runner: "Runner") -> None:
-        empty_cache = getattr(getattr(torch, runner.acc.device.type, None), "empty_cache", None)
+        device_type, accelerator = runner.acc.device.type, torch.accelerator.current_accelerator()
+        generic = torch.accelerator.empty_cache if accelerator and accelerator.type == device_type else None
+        empty_cache = getattr(getattr(torch, device_type, None), "empty_cache", generic)
         if empty_cache is not None and runner.updates % self._every == 0:
             empty_cache()
 

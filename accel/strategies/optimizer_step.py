@@ -9,14 +9,10 @@ from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from accel import torch_private
+from accel.devices.fused_kernels import has_fused_kernel
 from accel.tensors import Scalar
 
-_KERNELS: dict[type, tuple[str, ...]] = {
-    Adam: ("cpu", "cuda"),
-    AdamW: ("cpu", "cuda"),
-    SGD: ("cpu", "cuda"),
-    Adagrad: ("cpu",),
-}
+_ELEMENTWISE = (Adam, AdamW, SGD, Adagrad)
 
 
 class OptimizerStep:
@@ -26,7 +22,7 @@ class OptimizerStep:
         self.optimizer = optimizer
         self.step_plainly = step
         self._device = device
-        self._may_fuse = may_fuse and device.type in _KERNELS.get(type(optimizer), ())
+        self._may_fuse = may_fuse and has_fused_kernel(type(optimizer), device)
         self._is_bare_adam = isinstance(optimizer, Adam) and torch_private.is_own_step(optimizer, step)
         self._adopted_state: object = None
         self._adopted_outline: object = None
@@ -135,7 +131,7 @@ class OptimizerStep:
 
 def is_elementwise(optimizer: Optimizer) -> bool:
     """Whether the optimizer is known to step each number by itself, with no hook looking on."""
-    return type(optimizer) in _KERNELS and not torch_private.has_step_hooks(optimizer)
+    return type(optimizer) in _ELEMENTWISE and not torch_private.has_step_hooks(optimizer)
 
 
 def _is_plain_fp32(parameter: Tensor) -> bool:

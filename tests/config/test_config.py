@@ -126,7 +126,9 @@ def test_strict_off_passes_over_a_scripts_own_keys():
         ("clip_grad_norm: 1,5", "must be a number"),
         ("clip_grad_norm: .nan", "clip_grad_norm: nan in"),
         ("loss_scale: -1", "'dynamic' or a number above 0"),
-        ("device: gpu", "auto, cpu, cuda, cuda:N or mps"),
+        ("device: gpu", "auto, cpu, or one of cuda, xpu, mps, tpu"),
+        ("device: xpu:first", "with or without an index"),
+        ("device: xla", "backend: xla"),
         ("fused: maybe", "true or false"),
         ("compile: {mod: x}", "no option 'mod'. Did you mean 'mode'"),
         ("seed: 1\nRNG_SEED: 2", "seed: 1 and RNG_SEED: 2 disagree"),
@@ -157,6 +159,14 @@ def test_other_bad_configs(monkeypatch):
     monkeypatch.setenv("ACCEL_BAKEND", "cpu")
     with pytest.raises(ConfigError, match=r"environment variables\. Did you mean 'backend'"):
         read()
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a host with no accelerator")
+@pytest.mark.parametrize("device", ["xpu", "XPU:1", "mps:0", "tpu", "npu:7", torch.device("xpu", 0)])
+def test_any_accelerator_may_be_named_and_must_be_there_to_be_used(device):
+    assert read(argparse.Namespace(backend="cpu", device=device)).device == str(device).lower()
+    with pytest.raises(BackendUnavailableError, match=f"device: {str(device).lower()} cannot be used: .*device: cpu"):
+        read(device=device)
 
 
 def test_a_device_that_is_missing_is_never_replaced_in_silence():

@@ -1,1 +1,1 @@
-"""The CUDA code: on GPUs where there are any, and else on the simulated device. `make test-cuda` runs them."""
+"""The code for devices: CUDA on GPUs or else simulated, and another simulated type. `make test-cuda` runs them."""

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import accel
-from accel.devices.gpu import asks_for_cuda_graphs
+from accel.devices.torch_accelerator import asks_for_graphs
 from tests.support.pool import REPLICATED, on
 from tests.support.toys import gap, mlp, near, samples, train, train_plainly
 
@@ -88,4 +88,4 @@ def test_gradients_outlive_the_next_replay(make, replays_graphs):
 def test_the_options_that_turn_cuda_graphs_on():
     on_ = [{"mode": "reduce-overhead"}, {"mode": "max-autotune"}, {"options": {"triton.cudagraphs": True}}]
     off = [True, False, {"mode": "max-autotune-no-cudagraphs"}]
-    assert [asks_for_cuda_graphs(accel.Config(compile=each)) for each in [*on_, *off]] == [True] * 3 + [False] * 3
+    assert [asks_for_graphs(accel.Config(compile=each)) for each in [*on_, *off]] == [True] * 3 + [False] * 3

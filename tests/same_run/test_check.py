@@ -70,5 +70,11 @@ def test_auto_finds_a_tpu_without_the_network(tmp_path, monkeypatch):
     assert tpu_chips(tmp_path) == 1
     monkeypatch.setattr("accel.backends.xla.tpu_chips", lambda: 4)
     monkeypatch.delenv("PJRT_DEVICE")
-    assert resolve(accel.Config()) == "xla"
-    assert resolve(accel.Config(device="cpu")) == "cpu"
+    monkeypatch.setattr("accel.backends.available_type", lambda: "tpu")
+    monkeypatch.setattr("accel.backends.torch_xla_version", lambda: "2.9.0")
+    assert [resolve(accel.Config(device=each)) for each in ("auto", "cpu", "tpu")] == ["xla", "cpu", "ddp"]
+    monkeypatch.setattr("accel.backends.torch_xla_version", lambda: None)
+    assert [resolve(accel.Config(backend=each)) for each in ("auto", "tpu")] == ["ddp", "xla"]
+    monkeypatch.setattr("accel.backends.available_type", lambda: None)
+    with pytest.warns(UserWarning, match="Install TorchTPU or torch_xla"):
+        assert resolve(accel.Config()) == "cpu"

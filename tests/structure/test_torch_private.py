@@ -123,3 +123,9 @@ def test_optimizer_and_scheduler_marks(recwarn):
     assert not torch_private.has_step_hooks(optimizer)
     optimizer.register_step_post_hook(print)
     assert torch_private.has_step_hooks(optimizer)
+
+
+def test_kernels_are_found_by_device_type():
+    assert all(torch_private.has_kernel(op, "cpu") for op in torch_private.FUSED_KERNELS.values())
+    assert not torch_private.has_kernel("batch_norm_stats", "cpu")
+    assert not torch_private.has_kernel("_fused_adam_", "privateuseone")

@@ -33,6 +33,8 @@ BACKENDS = (*REPLICATED, "fsdp")
 ALL_BACKENDS = (*BACKENDS, "xla", "xla-spmd") if importlib.util.find_spec("torch_xla") else BACKENDS
 # These run on a GPU for each process, or where there is no GPU at all, on the simulated device.
 CUDA_BACKENDS = ("ddp-cuda", "apex-cuda", "fsdp-cuda")
+# These run on the simulation under another device type, on which accel may not touch torch.cuda.
+CHIP_BACKENDS = ("ddp-chip", "fsdp-chip")
 GPUS = torch.cuda.device_count()
 simulated_only = pytest.mark.skipif(bool(GPUS), reason="counts on the simulated CUDA device")
 gpu_only = pytest.mark.skipif(not GPUS, reason="needs a GPU")
@@ -53,6 +55,8 @@ def layouts(counts, backends=None):
 
 
 def marks_for(backend, count=1):
+    if backend in CHIP_BACKENDS and (reason := simulated_cuda.why_unavailable("chip")):
+        return [pytest.mark.skip(reason=reason)]
     if backend in CUDA_BACKENDS:
         reason = (f"needs {count} GPUs" if count > GPUS else None) if GPUS else simulated_cuda.why_unavailable()
         return [pytest.mark.skip(reason=reason)] if reason else []
@@ -89,10 +93,11 @@ class Pools:
         multiprocessing.forkserver.ensure_running()  # now, before a test changes the environment
 
     def run(self, count, module, name, backend, arguments):
-        key = count, {"xla": 1, "xla-spmd": 4}.get(backend), backend in CUDA_BACKENDS and not GPUS
+        simulated = "chip" if backend in CHIP_BACKENDS else "cuda" if backend in CUDA_BACKENDS and not GPUS else None
+        key = count, {"xla": 1, "xla-spmd": 4}.get(backend), simulated
         if key not in self._pools:
-            if key[-1]:
-                simulated_cuda.build()  # here, where its failure is the test's
+            if simulated:
+                simulated_cuda.build(simulated)  # here, where its failure is the test's
             self._pools[key] = _Pool(*key)
         try:
             results = self._pools[key].run((module, name, backend.removesuffix("-spmd"), arguments))
@@ -143,7 +148,7 @@ class _Pool:
             worker.join(10)
 
 
-def _serve(pipe, rank, count, port, xla_devices, simulates_cuda):
+def _serve(pipe, rank, count, port, xla_devices, simulated):
     multiprocessing.set_start_method("fork", force=True)  # for loader workers: spawning each takes seconds
     torch.set_num_threads(1)
     os.environ["CPU_NUM_DEVICES"] = str(xla_devices or 1)
@@ -151,8 +156,8 @@ def _serve(pipe, rank, count, port, xla_devices, simulates_cuda):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
 
-    if simulates_cuda:
-        simulated_cuda.install()
+    if simulated:
+        simulated_cuda.install(simulated)
     gc.freeze()
 
     class Server:

@@ -60,9 +60,9 @@ class DDPEngine(Engine):
         self._to_wrap: dict[int, Tensor] = {}
         self._planned_pass = 0  # of the last micro-batch, counted from 1; 0 for no plan
         self._keeps_ddp = True  # building it anew takes all processes, so they decide that together
-        # On one NCCL communicator, BatchNorm's collectives and DDP's could start in different orders.
-        is_on_nccl = device.torch_device.type == "cuda"
-        self._cannot_overlap = is_on_nccl and has_synced_norms(models, sync_all=config.sync_batchnorm)
+        # On one process group, BatchNorm's collectives and DDP's could start in different orders.
+        shares_process_group = process_group.handle is None
+        self._cannot_overlap = shares_process_group and has_synced_norms(models, sync_all=config.sync_batchnorm)
         # What this window has shown.
         self._used: set[int] = set()
         self._last_passes = 0

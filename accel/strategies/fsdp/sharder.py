@@ -52,9 +52,13 @@ class Sharder:
         blocks = dict.fromkeys(each for model in models for each in find_blocks(model, self._config.fsdp_blocks))
         planned = plan(places, blocks, None if precision.casts_weights else precision.dtype)
         units = [self._make_unit(key, {each: places[each] for each in held}) for key, held in planned.items()]
+        rnns = [each for model in models for each in model.modules() if isinstance(each, nn.RNNBase)]
+        for layer in rnns:
+            if not any(map(self._comm.is_shard, layer.parameters())):
+                self._device.place(layer)  # as a whole, since its weak references keep a weight from being swapped
         for parameter in places.keys() - self._shard_of.keys():
             self._device.place_parameter(parameter)
-        for layer in (each for model in models for each in model.modules() if isinstance(each, nn.RNNBase)):
+        for layer in rnns:
             layer.flatten_parameters()
 
         _prefetch_in_order([[unit for unit in units if self._block_of[unit] is block] for block in (None, *blocks)])
@@ -90,16 +94,19 @@ class Sharder:
             torch_private.put_parameter(*place, shard)
 
     def _make_unit(self, key: UnitKey, places: dict[Tensor, list[Place]]) -> Unit:
-        for parameter in places:
-            parameter.data = parameter.data.contiguous()
-        unit = Unit(places, self._comm.topology, key.gathered_as)
+        # `fully_shard` would move them through `.data`, which not every device allows.
+        moved: dict[Tensor, list[Place]] = {
+            nn.Parameter(each.detach().to(self._device.torch_device).contiguous(), each.requires_grad): owners
+            for each, owners in places.items()
+        }
+        unit = Unit(moved, self._comm.topology, key.gathered_as)
         policy = MixedPrecisionPolicy(key.gathered_as, key.dtype, cast_forward_inputs=False)
         fully_shard(unit, mesh=self._mesh, reshard_after_forward=True, mp_policy=policy)
         self.collectives.add_unit(unit)
         self._block_of[unit] = key.block
         for parameter, shard in zip(places, unit.shards, strict=True):
             vars(shard).update({name: value for name, value in vars(parameter).items() if name not in vars(shard)})
-            parameter.data = parameter.new_empty(0, device="cpu")  # whoever still holds it must not hold its memory
+            parameter.data = parameter.new_empty(0)  # whoever still holds it must not hold its memory
             parameter.__class__ = ShardProxy
             vars(parameter)["shard"] = shard
             self._shard_of[parameter], self._homes[shard] = shard, (unit, places[parameter])

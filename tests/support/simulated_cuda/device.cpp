@@ -1,8 +1,9 @@
-// The parts of a CUDA device that torch asks for in C++: a current device, memory, and pinned memory.
-// The kernels are in kernels.py.
+// The parts of a device that torch asks for in C++: a current device, memory, and pinned memory.
+// The kernels are in kernels.py. It is built as CUDA, or with -DCHIP as the device of another package.
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
@@ -15,12 +16,21 @@ using namespace c10;
 
 namespace {
 
+#ifdef CHIP
+#define KEY PrivateUse1
+using HooksInterface = at::PrivateUse1HooksInterface;
+#else
+#define KEY CUDA
+using HooksInterface = at::CUDAHooksInterface;
+#endif
+
+constexpr DeviceType kType = DeviceType::KEY;
 constexpr DeviceIndex kDeviceCount = 8;
 thread_local DeviceIndex this_threads_device = 0;
 
 // Streams and events do nothing here, since every kernel has finished by the time it returns.
-struct DeviceGuardImpl : impl::NoOpDeviceGuardImpl<kCUDA> {
-  Device getDevice() const override { return {kCUDA, this_threads_device}; }
+struct DeviceGuardImpl : impl::NoOpDeviceGuardImpl<kType> {
+  Device getDevice() const override { return {kType, this_threads_device}; }
   void setDevice(Device device) const override { uncheckedSetDevice(device); }
   void uncheckedSetDevice(Device device) const noexcept override {
     if (device.has_index()) this_threads_device = device.index();
@@ -79,7 +89,7 @@ Arena& pinned_arena = *new Arena;
 struct DeviceAllocator : Allocator {
   DataPtr allocate(size_t bytes) override {
     void* block = device_arena.allocate(bytes);
-    return {block, block, [](void* each) { device_arena.release(each); }, Device(kCUDA, this_threads_device)};
+    return {block, block, [](void* each) { device_arena.release(each); }, Device(kType, this_threads_device)};
   }
   void copy_data(void* to, const void* from, size_t bytes) const override { memcpy(to, from, bytes); }
 } device_allocator;
@@ -91,11 +101,13 @@ struct PinnedAllocator : DeviceAllocator {
   }
 } pinned_allocator;
 
-struct Hooks : at::CUDAHooksInterface {
+struct Hooks : HooksInterface {
   void init() const override {}
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
+#ifndef CHIP
   bool hasCUDA() const override { return true; }
+#endif
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   DeviceIndex deviceCount() const override { return kDeviceCount; }
   DeviceIndex getCurrentDevice() const override { return this_threads_device; }
@@ -106,14 +118,14 @@ struct Hooks : at::CUDAHooksInterface {
 at::Tensor empty(IntArrayRef size, std::optional<ScalarType> dtype, std::optional<Layout>, std::optional<Device> device,
                  std::optional<bool>, std::optional<MemoryFormat> format) {
   OptionalDeviceGuard guard(device);
-  return at::detail::empty_generic(size, &device_allocator, DispatchKeySet(DispatchKey::CUDA), dtype_or_default(dtype),
+  return at::detail::empty_generic(size, &device_allocator, DispatchKeySet(DispatchKey::KEY), dtype_or_default(dtype),
                                    format);
 }
 
 at::Tensor empty_strided(IntArrayRef size, IntArrayRef stride, std::optional<ScalarType> dtype, std::optional<Layout>,
                          std::optional<Device> device, std::optional<bool>) {
   OptionalDeviceGuard guard(device);
-  return at::detail::empty_strided_generic(size, stride, &device_allocator, DispatchKeySet(DispatchKey::CUDA),
+  return at::detail::empty_strided_generic(size, stride, &device_allocator, DispatchKeySet(DispatchKey::KEY),
                                            dtype_or_default(dtype));
 }
 
@@ -137,16 +149,20 @@ void resize_storage(Storage storage, int64_t bytes) {
 }
 
 [[maybe_unused]] const bool is_installed = [] {
-  impl::registerDeviceGuard(kCUDA, new DeviceGuardImpl);
-  SetAllocator(kCUDA, &device_allocator);
+  impl::registerDeviceGuard(kType, new DeviceGuardImpl);
+  SetAllocator(kType, &device_allocator);
+#ifdef CHIP
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+#else
   // torch has cached its stub by now, so these hooks are built in its place.
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
+#endif
   return true;
 }();
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(aten, CUDA, library) {
+TORCH_LIBRARY_IMPL(aten, KEY, library) {
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
 }

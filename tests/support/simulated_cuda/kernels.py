@@ -1,4 +1,4 @@
-"""Gives each of torch's CPU ops a CUDA kernel, which checks devices, counts, and runs the CPU's on the same memory."""
+"""Gives each CPU op of torch a device kernel, which checks devices, counts, and runs the CPU's on the same memory."""
 
 import contextlib
 import warnings
@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.support.simulated_cuda import batch_norm, meter
+from tests.support.simulated_cuda import meter
 
 generators = tuple(torch.Generator() for _ in range(8))
 on_host = torch.ops.simulated_cuda.on_host
@@ -29,27 +29,28 @@ _READS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2"
 _libraries = {space: torch.library.Library(space, "IMPL") for space in ("aten", "c10d")}
 
 
-def register():
+def register(dispatch_key, own_kernels):
+    """`own_kernels` take CPU tensors, and run in place of the CPU's kernels or where it has none."""
     with warnings.catch_warnings(action="ignore"):  # of replacing c10d's kernels
         for full_name in torch._C._dispatch_get_all_op_names():
             space, _, overload_name = full_name.partition("::")
-            if space in _libraries and (kernel := _kernel_for(full_name)) is not None:
-                _libraries[space].impl(overload_name, kernel, "CUDA", allow_override=True)
+            if space in _libraries and (kernel := _kernel_for(full_name, dispatch_key, own_kernels)) is not None:
+                _libraries[space].impl(overload_name, kernel, dispatch_key, allow_override=True)
 
 
-def _kernel_for(full_name):
+def _kernel_for(full_name, dispatch_key, own_kernels):
     space, _, overload_name = full_name.partition("::")
     name, _, overload = overload_name.partition(".")
-    has_cpu, has_cuda = (torch._C._dispatch_has_kernel_for_dispatch_key(full_name, key) for key in ("CPU", "CUDA"))
-    is_simulated = has_cpu or name.startswith("_foreach") or overload_name in ("copy_", *batch_norm.KERNELS)
-    if not (has_cpu and has_cuda if space == "c10d" else is_simulated and not has_cuda):
+    has_cpu, has_own = (torch._C._dispatch_has_kernel_for_dispatch_key(full_name, key) for key in ("CPU", dispatch_key))
+    is_simulated = has_cpu or name.startswith("_foreach") or overload_name in ("copy_", *own_kernels)
+    if not (has_cpu and has_own if space == "c10d" else is_simulated and not has_own):
         return None
     op = getattr(getattr(getattr(torch.ops, space), name), overload or "default")
     if space == "c10d":
         return lambda *args, **kwargs: _run_collective(op, name, args, kwargs)
     if name in _VIEWS:
         return lambda *args, **kwargs: op.redispatch(_CPU, *args, **kwargs)
-    compute, draws = batch_norm.KERNELS.get(overload_name, op), torch.Tag.nondeterministic_seeded in op.tags
+    compute, draws = own_kernels.get(overload_name, op), torch.Tag.nondeterministic_seeded in op.tags
     return lambda *args, **kwargs: _run(compute, name, draws, args, kwargs)
 
 
@@ -58,11 +59,11 @@ def _run(compute, name, draws, args, kwargs):
     if name == "copy_" and args[0].is_cpu != args[1].is_cpu and args[0].data_ptr() == args[1].data_ptr():
         return args[0]  # gloo hands back the host view that it was given
     _check_and_count(name, args, tensors)
-    device = next((each.device for each in tensors if each.is_cuda), kwargs.get("device"))
+    device = next((each.device for each in tensors if _is_simulated(each)), kwargs.get("device"))
     originals = {}  # by the id of a host view: the tensor that it stands for, and the view, to keep the id in use
 
     def to_host(tensor):
-        host = on_host(tensor) if tensor.is_cuda else tensor
+        host = on_host(tensor) if _is_simulated(tensor) else tensor
         originals[id(host)] = tensor, host
         return host
 
@@ -88,7 +89,7 @@ def _run(compute, name, draws, args, kwargs):
 
 
 def _check_and_count(name, args, tensors):
-    devices = {each.device for each in tensors if each.is_cuda}
+    devices = {each.device for each in tensors if _is_simulated(each)}
     # A 0-d tensor on the CPU passes for a number, except in the fused optimizers.
     on_cpu = [each for each in tensors if each.is_cpu and (each.ndim or name.startswith("_fused_"))]
     if name == "copy_":
@@ -129,11 +130,18 @@ def _drawing_from(generator):
 
 def _run_collective(op, name, args, kwargs):
     """Runs it over gloo, and waits, since the host views do not keep their memory alive."""
+    group = dist.ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject)))
+    for device in {each.device for each in _tensors(args)}:
+        group._get_backend(device)  # which raises if the process group cannot carry that device's tensors
     meter.count_collective(name, max((each.numel() for each in _tensors(args)), default=0))
-    result = op(*tree_map_only(Tensor, lambda each: on_host(each) if each.is_cuda else each, args), **kwargs)
+    result = op(*tree_map_only(Tensor, lambda each: on_host(each) if _is_simulated(each) else each, args), **kwargs)
     work = result[-1] if isinstance(result, tuple) else result
     dist.Work.unbox(work).wait()
     return (args[0], work) if isinstance(result, tuple) else work
+
+
+def _is_simulated(tensor):
+    return not (tensor.is_cpu or tensor.is_meta)
 
 
 def _tensors(value):

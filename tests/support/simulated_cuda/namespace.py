@@ -1,4 +1,4 @@
-"""What `torch.cuda` answers for the simulated devices. Streams and events only count the waits that they cause."""
+"""What a simulated device's module answers. Streams and events only count the waits that they cause."""
 
 import contextlib
 
@@ -54,39 +54,54 @@ def _exchange_device(index):
     return before
 
 
-def replace_torch_cuda():
+def device_module(device_type):
+    """What torch needs of any device's module."""
     default_stream = Stream()
+    return {
+        "_initialized": True,
+        "_lazy_init": lambda: None,
+        "_exchange_device": _exchange_device,
+        "_maybe_exchange_device": _exchange_device,
+        "is_available": lambda: True,
+        "device_count": lambda: len(generators),
+        "current_device": _native.get_device,
+        "set_device": lambda device: _native.set_device(_index(device)),
+        "default_generators": generators,
+        "get_rng_state": lambda device=device_type: generators[_index(device)].get_state(),
+        "set_rng_state": lambda state, device=device_type: generators[_index(device)].set_state(state),
+        "synchronize": lambda device=None: meter.count_wait("the device"),
+        "Event": Event,
+        "Stream": Stream,
+        "stream": contextlib.nullcontext,
+        "current_stream": lambda device=None: default_stream,
+    }
+
+
+def replace_torch_cuda():
     vars(torch.cuda).update(
-        _initialized=True,
-        _lazy_init=lambda: None,
-        _exchange_device=_exchange_device,
-        _maybe_exchange_device=_exchange_device,
-        is_available=lambda: True,
-        device_count=lambda: len(generators),
-        current_device=_native.get_device,
-        set_device=lambda device: _native.set_device(_index(device)),
+        device_module("cuda"),
         get_device_capability=lambda device=None: (9, 0),
         get_device_name=lambda device=None: "simulated",
         is_bf16_supported=lambda including_emulation=True: True,
-        default_generators=generators,
-        get_rng_state=lambda device="cuda": generators[_index(device)].get_state(),
-        set_rng_state=lambda state, device="cuda": generators[_index(device)].set_state(state),
         max_memory_allocated=lambda device=None: _native.peak_memory(False),
         reset_peak_memory_stats=lambda device=None: _native.peak_memory(True),
-        synchronize=lambda device=None: meter.count_wait("the device"),
         set_sync_debug_mode=lambda mode: setattr(meter, "warns_of_waits", mode == "warn"),
-        Event=Event,
-        Stream=Stream,
-        stream=contextlib.nullcontext,
-        current_stream=lambda device=None: default_stream,
         is_current_stream_capturing=lambda: False,
     )
-    torch.accelerator.current_stream = torch.cuda.current_stream
+    complete_torch(torch.cuda.current_stream)
+
+
+def complete_torch(current_stream):
+    """Stands in for what torch would ask of the device's C++ that device.cpp lacks."""
+    torch.accelerator.current_stream = current_stream
+    torch._C._accelerator_isAllocatorInitialized = lambda: True
+    torch._C._accelerator_getDeviceStats = lambda _: {"allocated_bytes": {"all": {"peak": _native.peak_memory(False)}}}
     dist.Logger.set_runtime_stats_and_log = lambda self: None  # DDP's CUDA timer is not in this build
 
     resize_on_host = torch.UntypedStorage.resize_
 
     def resize(storage, size):
-        return _native.resize_storage(storage, size) if storage.device.type == "cuda" else resize_on_host(storage, size)
+        is_simulated = storage.device.type not in ("cpu", "meta")
+        return _native.resize_storage(storage, size) if is_simulated else resize_on_host(storage, size)
 
     torch.UntypedStorage.resize_ = resize
