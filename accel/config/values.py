@@ -103,11 +103,11 @@ def device(value: object) -> str:
     types = [*dict.fromkeys([*_DEVICE_TYPES, *([own.type] if own else [])])]
     if word(value) in ("auto", "cpu") or (kind in types and (not colon or re.fullmatch(r"\d{1,9}", index))):
         return word(value)
-    if kind == "xla":
-        raise ValueError("torch_xla is chosen by backend: xla, and TorchTPU by device: tpu.")
+    if kind in types:
+        raise ValueError(f"its index must be a small number, as in {kind}:1.")
     raise ValueError(
         f"it must be auto, cpu, or one of {', '.join(types)}, with or without an index, as in cuda:1. "
-        "For another type of device, import its package first."
+        "For another type of device, import its package first. For torch_xla, set backend: xla."
     )
 
 

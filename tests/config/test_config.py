@@ -127,7 +127,7 @@ def test_strict_off_passes_over_a_scripts_own_keys():
         ("clip_grad_norm: .nan", "clip_grad_norm: nan in"),
         ("loss_scale: -1", "'dynamic' or a number above 0"),
         ("device: gpu", "auto, cpu, or one of cuda, xpu, mps, tpu"),
-        ("device: xpu:first", "with or without an index"),
+        ("device: xpu:first", "index must be a small number, as in xpu:1"),
         ("device: xla", "backend: xla"),
         ("fused: maybe", "true or false"),
         ("compile: {mod: x}", "no option 'mod'. Did you mean 'mode'"),
