@@ -9,14 +9,10 @@ from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from accel import torch_private
+from accel.devices.fused_kernels import has_fused_kernel
 from accel.tensors import Scalar, by_dtype
 
-_KERNELS: dict[type, tuple[str, ...]] = {
-    Adam: ("cpu", "cuda"),
-    AdamW: ("cpu", "cuda"),
-    SGD: ("cpu", "cuda"),
-    Adagrad: ("cpu",),
-}
+_ELEMENTWISE = (Adam, AdamW, SGD, Adagrad)
 
 
 class OptimizerStep:
@@ -26,7 +22,7 @@ class OptimizerStep:
         self.optimizer = optimizer
         self.step_plainly = step
         self._device = device
-        self._may_fuse = may_fuse and device.type in _KERNELS.get(type(optimizer), ())
+        self._may_fuse = may_fuse and has_fused_kernel(type(optimizer), device)
         # On the CPU a fused 16-bit step gains nothing, and would round differently.
         self._dtypes = (torch.float32,) if device.type == "cpu" else (torch.float32, torch.bfloat16, torch.float16)
         self._is_bare_adam = isinstance(optimizer, Adam) and torch_private.is_own_step(optimizer, step)
@@ -139,7 +135,7 @@ class OptimizerStep:
 
 def is_elementwise(optimizer: Optimizer) -> bool:
     """Whether the optimizer is known to step each number by itself, with no hook looking on."""
-    return type(optimizer) in _KERNELS and not torch_private.has_step_hooks(optimizer)
+    return type(optimizer) in _ELEMENTWISE and not torch_private.has_step_hooks(optimizer)
 
 
 def _is_plain(parameter: Tensor) -> bool:
