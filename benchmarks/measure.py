@@ -80,12 +80,12 @@ def _repeater(update: Callable, windows: itertools.cycle, job: Job) -> Callable[
         started = time.perf_counter()
         for window in itertools.islice(windows, count):
             update(window)
-        if job.device.type == "cuda":
-            torch.cuda.synchronize()
-        elif job.device.type == "xla":
+        if job.device.type == "xla":
             import torch_xla.core.xla_model as xm
 
             xm.wait_device_ops()
+        elif job.device.type != "cpu":
+            torch.accelerator.synchronize()
         return (time.perf_counter() - started) / count
 
     return repeat

@@ -1,7 +1,9 @@
 """torch.distributed's process groups: the default one, which carries a device's tensors, and a strategy's own."""
 
 import atexit
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +18,8 @@ from accel.comm.topology import Topology
 from accel.comm.transport import SingleProcessTransport, TransportWrapper, in_chunks
 from accel.errors import is_failing
 from accel.tensors import as_bytes
+
+CLOSING_SECONDS = 10.0
 
 
 def dist_backend_for(device_type: str) -> str | None:
@@ -42,7 +46,8 @@ class ProcessGroupTransport(TransportWrapper):
         self._started: object = None  # the process group, if it is this transport's to end
         if topology.source is None:
             return
-        session = open_session(topology, timeout)
+        self._world_size = topology.world_size
+        self._session = session = open_session(topology, timeout)
         if not dist.is_initialized():
             dist.init_process_group(
                 dist_backend,
@@ -76,9 +81,23 @@ class ProcessGroupTransport(TransportWrapper):
         self.inner.close()
         if self._started is not None and self._started is dist.group.WORLD:
             # The orderly end of NCCL and its like waits for the others, which may be waiting for this process.
-            must_abort = self._dist_backend not in ("gloo", "mpi") and is_failing()
+            must_abort = self._dist_backend not in ("gloo", "mpi") and (
+                is_failing() or not self._wait_for_all_to_close()
+            )
             (torch_private.abort_process_groups if must_abort else dist.destroy_process_group)()
         self._started = None
+
+    def _wait_for_all_to_close(self) -> bool:
+        """Returns whether they do so soon. An exit handler cannot tell `sys.exit(1)` from the end of the script."""
+        deadline = time.monotonic() + CLOSING_SECONDS
+        with suppress(RuntimeError):  # the store has gone with rank 0
+            self._session.add("closing", 1)
+            while time.monotonic() < deadline:
+                if self._session.add("closing", 0) == self._world_size:
+                    return True
+                time.sleep(0.02)
+            self._session.add("closing", -1)  # so that those who come later abort too
+        return False
 
 
 class GradientProcessGroup:

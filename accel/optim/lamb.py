@@ -114,7 +114,7 @@ def _norms(parts: list[Tensor], sharding: tuple[Any, Any] | None) -> Tensor:
     if sharding is None:
         return norms
     mesh, placements = sharding
-    squares = norms.double().square()
+    squares = norms.square()
     for axis in (axis for axis, placement in enumerate(placements) if not placement.is_replicate()):
         torch.distributed.all_reduce(squares, group=mesh.get_group(axis))
-    return squares.sqrt().to(norms.dtype)
+    return squares.sqrt()

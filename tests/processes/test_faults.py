@@ -2,7 +2,10 @@
 
 import gc
 import multiprocessing
+import os
 import signal
+import time
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -74,3 +77,19 @@ def test_a_process_that_fails_does_not_wait_for_nccl_to_end(make, error, aborts)
         raise error
     assert (aborted.called, torch.distributed.is_initialized()) == (aborts, False)
     assert make().reduce(1, "sum") == 2
+
+
+@on(2, backends=["ddp"])
+def test_a_process_that_leaves_alone_does_not_wait_for_nccl_to_end(make):
+    """As after `sys.exit(1)`, which an exit handler cannot see. Rank 1 stays until rank 0 has gone."""
+    store = torch.distributed.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=60))
+    acc = make()
+    key = acc.broadcast(f"gone-{time.time()}")
+    acc._runtime._transport._dist_backend = "nccl"
+    abort = mock.patch.object(torch_private, "abort_process_groups", wraps=torch_private.abort_process_groups)
+    with abort as aborted, mock.patch("accel.comm.process_group.CLOSING_SECONDS", 0.2):
+        if not acc.is_main:
+            store.wait([key])
+        acc.close()
+        store.set(key, "")
+    assert aborted.called

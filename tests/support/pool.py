@@ -168,7 +168,9 @@ def _serve(pipe, rank, count, port, xla_devices, simulated):
                 if len(sys.modules) > modules:
                     _freeze_garbage_collector()
 
-    pytest.main(["-q", "-s", "-p", "no:cacheprovider", "-p", "no:hypothesispytest", "--timeout=0"], plugins=[Server()])
+    pytest.main(
+        ["-q", "-s", "-p", "no:cacheprovider", "-p", "no:hypothesispytest", "-p", "no:timeout"], plugins=[Server()]
+    )
     sys.exit()
 
 

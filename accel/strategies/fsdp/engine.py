@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
+from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.devices.base import Device
@@ -110,9 +111,9 @@ class FSDPEngine(Engine):
         norm = self.device.norm([elements(part) for each in mine if (part := local(each)).numel()])
         if device.type == "cpu":
             return math.hypot(*self.comm.all_gather_object(OPTIMIZER_STEP, float(norm)))
-        square = (norm if isinstance(norm, Tensor) else torch.zeros((), device=device)).double().square()
+        square = (norm if isinstance(norm, Tensor) else torch.zeros((), device=device)).square()
         self.comm.transport.all_reduce(OPTIMIZER_STEP, [square])
-        return square.sqrt().float()
+        return square.sqrt()
 
     def expose_gradients(self) -> None:
         for parameter in self.parameters:
@@ -158,11 +159,12 @@ def _on_local_parts(optimizer: Optimizer) -> Iterator[None]:
     """Gives an optimizer plain tensors inside the block. The fused kernels take those, and they skip DTensor."""
     param_groups, state = optimizer.param_groups, optimizer.state
     originals = [param_group["params"] for param_group in param_groups]
-    parts = {each: local(each).detach() for listed in originals for each in listed if isinstance(each, DTensor)}
-    entries = {shard: state.pop(shard, {}) for shard in parts}
-    for shard, part in parts.items():
-        part.requires_grad_(shard.requires_grad).grad = None if shard.grad is None else local(shard.grad)
-        state[part] = {key: local(value) for key, value in entries[shard].items()}
+    with torch_private.without_torch_function():  # a guarded shard is slow to ask
+        parts = {each: local(each).detach() for listed in originals for each in listed if isinstance(each, DTensor)}
+        entries = {shard: state.pop(shard, {}) for shard in parts}
+        for shard, part in parts.items():
+            part.requires_grad_(shard.requires_grad).grad = local(shard.grad)
+            state[part] = {key: local(value) for key, value in entries[shard].items()}
     try:
         for param_group, listed in zip(param_groups, originals, strict=True):
             param_group["params"] = [parts.get(parameter, parameter) for parameter in listed]

@@ -5,6 +5,7 @@ through which method: each one that has parameters beneath it gathers them, unle
 """
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -47,10 +48,10 @@ class Unit(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Makes the user's modules follow as `fully_shard` swaps each parameter between its shard and full tensor."""
-        super().__setattr__(name, value)
-        if not name.isdecimal():
-            return
+        if not name.isdecimal():  # nor is it a module or a buffer, for which nn.Module's slow method would be needed
+            return object.__setattr__(self, name, value)
         index = int(name)
+        torch_private.put_parameter(self, name, value)
         for module, own_name in self.places[index]:
             torch_private.put_parameter(module, own_name, value)
         if index not in self._gathered and value.requires_grad and not isinstance(value, DTensor):
@@ -172,19 +173,24 @@ class Unit(nn.Module):
         """Copies the weights back to the shards, as a forward may change them, and through `.data` nothing tells."""
         gathered = list(self.parameters(recurse=False))
         memory = [full.data for full in gathered]
-        versions = [*map(torch_private.version, self.shards)]
+        versions = self._count_writes()
         try:
             yield
         finally:  # a recomputation ends in an exception, as soon as it has what it needs
             parts, rows = [], []
-            for full, own, shard, version in zip(gathered, memory, self.shards, versions, strict=True):
+            are_untouched = map(operator.eq, versions, self._count_writes())  # a forward may write to a shard itself
+            for full, own, shard, is_untouched in zip(gathered, memory, self.shards, are_untouched, strict=True):
                 if full.data_ptr() != own.data_ptr():  # it would miss every later gather
                     full.data = own.copy_(full.data)
-                if torch_private.version(shard) == version:
+                if is_untouched:
                     parts.append(local(shard).data)
                     rows.append(local_rows(own, self.topology.shard_rank, self.topology.shard_size))
             if parts:
                 (foreach.copy_ if parts[0].dtype == rows[0].dtype else adopt_writes)(parts, rows)
+
+    def _count_writes(self) -> list[int]:
+        with torch_private.without_torch_function():  # a guarded shard is slow to ask
+            return [*map(torch_private.version, self.shards)]
 
     def _apart_from_weights(self, output: Any) -> Any:
         """`output`, with a copy in place of any view of a weight, which resharding would leave with no memory."""
