@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from accel.comm.process_group import GradientProcessGroup
 from accel.strategies.masking import MaskedPass
 
 
@@ -15,11 +16,10 @@ class BucketHook:
     DDP keeps it from C++, where the garbage collector does not look, so it must not refer back to DDP.
     """
 
-    def __init__(self, process_group: Any, compression: str | None) -> None:
-        self._process_group: Any = process_group or dist.group.WORLD
-        self._compression = compression
+    def __init__(self, process_group: GradientProcessGroup, compression: str | None, data_size: int) -> None:
+        self._process_group, self._compression = process_group, compression
         # What a reduced bucket is multiplied by to give the sum. torch's compression takes the mean, to stay in range.
-        self.terms: int = self._process_group.size() if compression else 1
+        self.terms = data_size if compression else 1
         self.masked_pass: MaskedPass | None = None
         self.is_rehearsal = False  # the buckets hold only zeros, and need not travel
         self._in_flight: list[Any] = []
@@ -32,7 +32,8 @@ class BucketHook:
                 self.masked_pass.merge_into_bucket(buffer, bucket.parameters())
             if self._compression:
                 return self._reduce_compressed(bucket)
-            self._in_flight.append(self._process_group.allreduce([buffer]))
+            handle: Any = self._process_group.handle or dist.group.WORLD
+            self._in_flight.append(handle.allreduce([buffer]))
         # The collective's own future would need a Python callback, on the transport's thread, to unpack it.
         done: torch.futures.Future[Tensor] = torch.futures.Future()
         done.set_result(buffer)
@@ -46,4 +47,5 @@ class BucketHook:
     def _reduce_compressed(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook, fp16_compress_hook
 
-        return (bf16_compress_hook if self._compression == "bf16" else fp16_compress_hook)(self._process_group, bucket)
+        hook = bf16_compress_hook if self._compression == "bf16" else fp16_compress_hook
+        return hook(self._process_group.handle, bucket)

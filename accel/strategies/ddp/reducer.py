@@ -52,7 +52,7 @@ class Reducer:
         )
         self.reduction = Reduction.NOT_DUE
         self.wrapped: dict[int, Tensor] = {}
-        self._process_group, self._hook = process_group, BucketHook(process_group.handle, compression)
+        self._process_group, self._hook = process_group, BucketHook(process_group, compression, comm.topology.data_size)
         self._comm, self._guard = comm, guard
         self._ddp: DistributedDataParallel | None = None
         self._has_buckets = False
