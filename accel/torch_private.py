@@ -79,6 +79,15 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
     return any(not hasattr(hook, "ignores_gradients") for hook in _global_optimizer_pre_hooks.values())
 
 
+def has_foreign_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether a hook that is not accel's own runs around the optimizer's `step`."""
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    hooks = (
+        hook for each in (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks) for hook in each.values()
+    )
+    return any(not str(getattr(hook, "__module__", "")).startswith("accel.") for hook in hooks)
+
+
 def fused_adam(
     param_group: dict[str, Any], parameters: list[Tensor], states: list[dict[str, Any]], grad_scale: Tensor | None
 ) -> None:
@@ -105,10 +114,10 @@ def fused_adam(
 
 
 def is_own_step(optimizer: Optimizer, step: Any) -> bool:
-    """Whether `step` is torch's own method, bare or in the wrapper with which a scheduler notes that it ran."""
+    """Whether `step` is torch's or accel's own method, bare or in the wrapper with which a scheduler notes its run."""
     is_schedulers = getattr(getattr(step, "__code__", None), "co_filename", None) == lr_scheduler.__file__
     function = getattr(step, "__wrapped__" if is_schedulers else "__func__", None)
-    return function is type(optimizer).step and function.__module__.startswith("torch.")
+    return function is type(optimizer).step and function.__module__.startswith(("torch.", "accel."))
 
 
 def mark_as_stepped(optimizer: Optimizer) -> None:

@@ -12,6 +12,7 @@
 | a sharded optimizer's `state_dict`          | `strategies/fsdp/state_hooks`       | for good          |
 | an optimizer's `step`, `zero_grad`          | `update/optimizer_patches`          | until `close()`   |
 | an optimizer's `add_param_group`            | `update/optimizer_patches`          | until `close()`   |
+| on XLA, what saves or loads an optimizer    | `update/optimizer_patches`          | until `close()`   |
 | a scheduler's `step`, `state_dict`          | `patching/schedulers`               | until `close()`   |
 | a sampler's or dataset's `set_epoch`        | `data/source`                       | for good          |
 """

@@ -4,7 +4,7 @@ import gc
 import inspect
 import traceback
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,6 +31,7 @@ class SchedulerGate:
         self.unchecked: list[Any] = []  # schedulers that have just shown that they advance at every update
         self.expects_new_scheduler = True
         self.is_built_after_len = False  # whether the script had called len() on its loader by the newest scheduler
+        self._undecided: tuple[Callable[[], bool], int, int] | None = None  # from `end_window_if`
         self._optimizers = optimizers
         self._given = schedulers  # these are kept alive; those found later are not
         self._schedulers: list[weakref.ref[Any]] = []
@@ -56,6 +57,20 @@ class SchedulerGate:
     def end_window(self, updates: int) -> None:
         """Lets the schedulers advance again. `updates` counts those applied so far."""
         self.updates, self.micro_batches, self.is_in_micro_batch = updates, 0, False
+        self._undecided = None
+
+    def end_window_if(self, is_applied: Callable[[], bool], updates: int) -> None:
+        """Is `end_window` if `is_applied()`, which waits for the device, and so is asked only when that matters."""
+        self.catch_up()
+        self._undecided = is_applied, updates, self.all_micro_batches
+
+    def catch_up(self) -> None:
+        """Makes `updates` and `micro_batches` right after an `end_window_if`."""
+        if self._undecided is not None:
+            is_applied, updates, micro_batches_then = self._undecided
+            if is_applied():
+                self.updates, self.micro_batches = updates, self.all_micro_batches - micro_batches_then
+            self._undecided = None
 
     def take_unchecked(self) -> list[Any]:
         """Empties `unchecked`, and returns those of its schedulers that are not part of another."""
@@ -91,6 +106,7 @@ class SchedulerGate:
         return [type(scheduler).__name__ for scheduler in self._with_own_state()]
 
     def state_dict(self) -> list[dict[str, Any]]:
+        self.catch_up()
         return [
             {"class": type(each).__name__, "state": each.state_dict(), "pace": _step_patch_of(each).state_dict()}
             for each in self._with_own_state()
@@ -104,6 +120,7 @@ class SchedulerGate:
     def _patch(self, scheduler: Any) -> None:
         if getattr(scheduler.step, "gate", None) is self:
             return
+        self.catch_up()
         self._schedulers.append(weakref.ref(scheduler))
         self._patches.append(weakref.ref(patches.install(_StepPatch(scheduler, self))))
         if hasattr(scheduler, "state_dict"):
@@ -170,6 +187,7 @@ class _StepPatch(MethodPatch):
         if not self.is_active:
             return self.original(*args, **kwargs)
         gate = self.gate
+        gate.catch_up()  # a step that was taken back later would already have shown the script a wrong rate
         if not torch_private.is_initialising(self.owner):
             updates, is_made, self._is_ahead = gate.updates - self._advanced_at, self._is_ahead, False
             self._check_mid_window_advance()

@@ -1,7 +1,7 @@
 """A strategy's life cycle: what happens to one update group's gradients. `update/step.py` says when, and why."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -49,6 +49,7 @@ class Engine:
         finish_local                    once the window's last pass has run
         reduce                          once the processes have exchanged what `finish_local` returned
         step                            unless the update is skipped
+        step_if                         in place of `step`, where the device is to decide on a skip
         reset                           as the window closes, even if `reduce` or `step` raised
 
     Between `reduce` and `step`, the update measures and clips the gradients, and the script may edit them. An engine
@@ -56,6 +57,7 @@ class Engine:
     """
 
     guard_classes: Mapping[type, GuardClasses] = {Tensor: GuardClasses(UnfinishedGradient, PartialGradient)}
+    has_step_if = False  # whether `can_step_if` is ever true
 
     def __init__(
         self,
@@ -133,6 +135,17 @@ class Engine:
             else:
                 optimizer_step.step_plainly()
             torch_private.mark_as_stepped(optimizer_step.optimizer)
+
+    def can_step_if(self) -> bool:
+        """Whether `step_if` can make this update. The answer is the same on every process."""
+        return False
+
+    def step_if(self, condition: Tensor, factor: Scalar) -> list[Callable[[], None]]:
+        """Steps as `step` does if `condition` holds on the device, and does not read it.
+
+        What the optimizers count on the host advances anyway. Returns the calls that take that back.
+        """
+        raise NotImplementedError
 
     def reset(self) -> None:
         """Ends the window: drops its gradients, and all that is known about them."""

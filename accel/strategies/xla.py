@@ -1,16 +1,20 @@
 """The XLA strategy: all-reduce, with what XLA's autograd and optimizers need. It does not import torch_xla."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.errors import AccelError
 from accel.strategies.base import Strategy
 from accel.strategies.engine import BackwardPass, Engine
 from accel.strategies.optimizer_step import OptimizerStep
+from accel.strategies.xla_step import XLAStep
+from accel.tensors import Scalar
 
 
 class XLAStrategy(Strategy):
@@ -24,24 +28,29 @@ class XLAStrategy(Strategy):
 
 
 class _XLAEngine(Engine):
+    has_step_if = True
+
+    def __init__(self, *arguments: Any) -> None:
+        self._xla_steps: list[XLAStep] = []
+        super().__init__(*arguments)
+
     def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
         scope.enter_context(_explaining_a_late_import())
         return super().begin_backward(loss, backward_pass, scope)
 
+    def can_step_if(self) -> bool:
+        # Without the barrier, nothing says that an update's graph has been started by the time its result is read.
+        return self.config.xla_barrier and all(each.can_step_if() for each in self._xla_steps)
+
+    def step_if(self, condition: Tensor, factor: Scalar) -> list[Callable[[], None]]:
+        self.scale(factor)
+        for optimizer in self.optimizers:
+            torch_private.mark_as_stepped(optimizer)
+        return [each.step_if(condition) for each in self._xla_steps]
+
     def _create_optimizer_step(self, optimizer: Optimizer) -> OptimizerStep:
-        own_step = optimizer.step
-
-        def step_unfused() -> None:  # a script that asks for fused=True, for its GPU, must run here too
-            fused = [param_group for param_group in optimizer.param_groups if param_group.get("fused")]
-            try:
-                for param_group in fused:
-                    param_group["fused"] = False
-                own_step()
-            finally:
-                for param_group in fused:
-                    param_group["fused"] = True
-
-        return OptimizerStep(optimizer, step_unfused, self.device.torch_device, may_fuse=False)
+        self._xla_steps.append(XLAStep(optimizer, may_fuse=self.config.fused))
+        return OptimizerStep(optimizer, self._xla_steps[-1].step, self.device.torch_device, may_fuse=False)
 
 
 @contextmanager

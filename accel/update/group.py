@@ -22,6 +22,7 @@ from accel.torch_private import plain_name
 from accel.update import optimizer_state, schedule_length
 from accel.update.optimizer_calls import OptimizerCalls
 from accel.update.overflow import LossScale, OverflowPolicy
+from accel.update.verdict import Verdict
 from accel.update.window import Window
 from accel.update.window_end import WindowEnd
 
@@ -59,7 +60,8 @@ class UpdateGroup:
         self.frozen_replicas: Replicas | None = None  # of the models that have no optimizer
         self.other_parameters: list[Tensor] = []  # the parameters that are set up, but not in this group's optimizers
 
-        self.index = 0  # the updates applied so far
+        self.index = 0  # the updates applied so far, and the one whose `verdict` is unread
+        self.verdict: Verdict | None = None  # on the latest update, until it is read
         self.window = Window()
         self.unit_weight: float | None = None  # a typical weight, the same on all processes; None before any backward
         self.restarts = 0  # of windows that had whole micro-batches, since one last closed
@@ -88,8 +90,14 @@ class UpdateGroup:
     def is_in_last_micro_batch(self) -> bool:
         return self.window_end.is_next(self.window.micro_batches)
 
+    def settle(self) -> None:
+        """Reads any verdict, after which `index`, `overflow` and the optimizers' counters are right."""
+        if self.verdict is not None:
+            self.verdict.read()
+
     def restart_window(self) -> None:
         """Starts the dropped window again from its first micro-batch."""
+        self.settle()
         self.restarts += self.window.micro_batches > 0
         self.window = self.window.restarted()
         self.schedulers.end_window(self.index)
@@ -103,14 +111,17 @@ class UpdateGroup:
         if self.comm.rank == 0:
             self._logger.warning("accel: update %d is skipped: %s", self.index + 1, reason)
 
-    def check_replicas_if_due(self) -> None:
-        """Compares the processes' weights after the first update, after a change of shape, and now and then."""
-        if self.replicas.is_check_due or self.index % UPDATES_BETWEEN_CHECKS == 0:
-            for replicas in filter(None, (self.replicas, self.frozen_replicas)):
-                replicas.reconcile_weights(OPTIMIZER_STEP)
+    def is_replica_check_due(self) -> bool:
+        """Whether to compare the processes' weights: after the first update, a change of shape, and now and then."""
+        return self.replicas.is_check_due or self.index % UPDATES_BETWEEN_CHECKS == 0
+
+    def check_replicas(self) -> None:
+        for replicas in filter(None, (self.replicas, self.frozen_replicas)):
+            replicas.reconcile_weights(OPTIMIZER_STEP)
 
     def release(self, optimizers: Sequence[Optimizer]) -> None:
         """Makes these optimizers, and all the group's schedulers, ordinary again."""
+        self.settle()
         for patch in self.optimizer_patches:
             if any(patch.owner is optimizer for optimizer in optimizers):
                 patches.undo(patch)
@@ -125,6 +136,7 @@ class UpdateGroup:
 
     def refresh(self) -> None:
         """Before a save or a load, catches up with the parameters, schedulers and weights that the script changed."""
+        self.settle()
         self.engine.refresh_parameters()
         self.engine.sync_master_weights()
         self.schedulers.refresh()

@@ -178,6 +178,7 @@ class UpdateGroups:
         epoch = self._batch_state.epoch_length
         if epoch is not None and not epoch.is_known_to_script:
             for group in self.groups:
+                group.settle()
                 schedule_length.check(group.schedulers.per_update(), epoch, group.index / epoch.updates)
 
     def close(self) -> None:

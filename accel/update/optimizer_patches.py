@@ -19,8 +19,9 @@ from accel.update.window import Phase
 
 def patch_optimizers(group: UpdateGroup) -> None:
     torch_private.never_compile(_StepPatch.__call__, _ZeroGradPatch.__call__)
+    settling = (_StateDictPatch, _LoadStateDictPatch, _GetStatePatch) if group.engine.has_step_if else ()
     for optimizer in group.optimizers:
-        for kind in (_StepPatch, _ZeroGradPatch, _AddParamGroupPatch):
+        for kind in (_StepPatch, _ZeroGradPatch, _AddParamGroupPatch, *settling):
             group.optimizer_patches.append(patches.install(kind(optimizer, group)))
 
 
@@ -133,3 +134,23 @@ class _AddParamGroupPatch(_OptimizerPatch):
             named = {f"parameter {number}": each for number, each in enumerate(parameters)}
             self.group.comm.broadcast_tensors("add_param_group()", named)
         self.original(param_group)
+
+
+class _SettlingPatch(_OptimizerPatch):
+    """Reads the verdict on the latest update first, since until then its step is counted even if it was skipped."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.group.settle()
+        return self.original(*args, **kwargs)
+
+
+class _StateDictPatch(_SettlingPatch):
+    method = "state_dict"
+
+
+class _LoadStateDictPatch(_SettlingPatch):
+    method = "load_state_dict"
+
+
+class _GetStatePatch(_SettlingPatch):
+    method = "__getstate__"  # for a copy or a pickle

@@ -56,6 +56,10 @@ class OverflowPolicy:
         self.must_check = config.on_nonfinite != "ignore" or loss_scale.is_dynamic
         self.skipped_in_a_row = 0  # above 0 if the update last recorded is to be skipped
 
+    def may_raise(self) -> bool:
+        """Whether the next inf or NaN gradient may be an error."""
+        return self._config.on_nonfinite == "raise" or self.skipped_in_a_row + 1 >= self._config.max_skipped_steps
+
     def record(self, update: int, *, is_finite: bool) -> None:
         """Counts one update's gradient as finite or not, and raises where the config makes that an error."""
         policy = "skip" if self._loss_scale.can_shrink else self._config.on_nonfinite

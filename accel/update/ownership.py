@@ -58,7 +58,7 @@ class OwnershipChecks:
         for other, index in self._indices_at_opening.get(group, {}).items() if group.window.micro_batches else ():
             theirs = other.engine.parameters
             # A loss may pass through frozen parameters unseen.
-            if other.index != index and (
+            if other.index > index and (
                 not set(others_reached).isdisjoint(theirs) or not any(each.requires_grad for each in theirs)
             ):
                 warn(

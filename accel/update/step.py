@@ -5,7 +5,9 @@ a loss is a mean over. `group.engine` does what differs between strategies, `mis
 `passes` handles the batches and updates that it leaves out.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
@@ -16,7 +18,10 @@ from accel.strategies.gradients import discarded, zeroed_unless
 from accel.tensors import Scalar
 from accel.update import misuse, passes, reports
 from accel.update.group import UpdateGroup
+from accel.update.verdict import Verdict
 from accel.update.window import Phase, Step, Totals
+
+_NO_WEIGHT = "its weight is 0, and the schedule waits"
 
 
 def backward(group: UpdateGroup, loss: Tensor, weight: object, reduction: str, retain_graph: bool) -> list[Tensor]:
@@ -79,8 +84,10 @@ def _close_window(group: UpdateGroup, max_norm: float | None) -> Step:
     finally:
         group.start_new_window()  # DROP the gradients: they have been applied, or the update was skipped
     group.device.sync()
-    if step.updated and group.comm.world_size > 1:
-        group.check_replicas_if_due()
+    if group.verdict is not None and group.overflow.may_raise():  # so that an error comes from this very call
+        group.settle()
+    if group.comm.world_size > 1 and group.is_replica_check_due() and step.updated:
+        group.check_replicas()
     return step
 
 
@@ -110,16 +117,19 @@ def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
         engine.adopt_edits()
     norm = engine.compute_norm() * device.scalar(totals.factor)
     loss, grad_norm = device.as_tensor(totals.loss), device.as_tensor(norm)
+    group.settle()  # the update before this one, which the device has had until now to finish
 
-    # SKIP an update that was dropped, or has no weight, or an inf or NaN gradient. What is on the device is not judged.
+    # SKIP an update that was dropped, or has no weight, or an inf or NaN gradient.
     if totals.left_out is not None:
         passes.leave_out(group, totals.left_out)
         return _outcome(group, loss, grad_norm, skipped=True)
-    if group.overflow.must_check:  # the update's one wait for the device, which `on_nonfinite: ignore` does without
-        norm = reports.read_and_agree_on_norm(group, totals, norm)
+    # What stays on the device is judged there, as it steps, or with `on_nonfinite: ignore` not at all.
+    device_decides = engine.has_step_if and _can_device_decide(group, totals)
+    if group.overflow.must_check and not device_decides:
+        norm = reports.read_and_agree_on_norm(group, totals, norm)  # the update's one wait for the device
     if not isinstance(totals.weight, Tensor):
         if totals.weight == 0:
-            group.log_skip("its weight is 0, and the schedule waits")
+            group.log_skip(_NO_WEIGHT)
             return _outcome(group, loss, grad_norm, skipped=True)
         if (typical_weight := totals.weight / totals.micro_batches) > 2 * (group.unit_weight or 0):
             group.unit_weight = typical_weight  # so that larger weights still fit fp16
@@ -133,7 +143,7 @@ def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
     factor, max_norm = totals.factor, config.clip_grad_norm if max_norm is None else max_norm
     if max_norm is not None and max_norm > 0:
         ratio = max_norm / (norm + 1e-6)  # as in torch's clip_grad_norm_
-        factor = factor * (ratio.clamp(max=1.0) if isinstance(ratio, Tensor) else min(ratio, 1.0))
+        factor = device.scalar(factor) * ratio.clamp(max=1.0) if isinstance(ratio, Tensor) else factor * min(ratio, 1.0)
     if config.clip_grad_value is not None:
         engine.scale(device.scalar(factor))
         engine.clamp(config.clip_grad_value)
@@ -141,10 +151,43 @@ def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
 
     # STEP on the gradients times the factor, which a fused kernel applies as it reads them.
     with patches.suspended(group.optimizers, "step", "zero_grad"):
-        engine.step(device.scalar(factor))
-    group.index += 1
-    group.schedulers.end_window(group.index)  # so the next scheduler.step() advances
+        if device_decides:
+            _step_unless_skipped(group, device.scalar(factor), grad_norm, totals.weight)
+        else:
+            engine.step(device.scalar(factor))
+            group.index += 1
+            group.schedulers.end_window(group.index)  # so the next scheduler.step() advances
     return _outcome(group, loss, grad_norm)
+
+
+def _can_device_decide(group: UpdateGroup, totals: Totals) -> bool:
+    """A loss scale must move before the next backward pass, and the script's edits may differ between processes."""
+    is_host_needed = group.loss_scale.is_dynamic or totals.norm_before_edits is not None
+    return group.overflow.must_check and not is_host_needed and group.engine.can_step_if()
+
+
+def _step_unless_skipped(group: UpdateGroup, factor: Scalar, norm: Tensor, weight: Scalar) -> None:
+    """Leaves SKIP to the device. The host counts the update as applied, until something reads the verdict."""
+    is_finite = norm.isfinite()
+    has_weight = weight != 0 if isinstance(weight, Tensor) else torch.ones_like(is_finite)
+    take_back = group.engine.step_if(is_finite & has_weight, factor)
+    group.index += 1
+    group.verdict = Verdict(is_finite, has_weight, functools.partial(_settle, group, take_back))
+    group.schedulers.end_window_if(group.verdict.read, group.index)
+
+
+def _settle(group: UpdateGroup, take_back: list[Callable[[], None]], is_finite: bool, has_weight: bool) -> None:
+    """The host's part of SKIP, once the verdict is read. `unit_weight` stays, as processes read at different times."""
+    group.verdict = None
+    update = group.index
+    if not (is_finite and has_weight):
+        group.index -= 1
+        for each in take_back:
+            each()
+    if has_weight:
+        group.overflow.record(update, is_finite=is_finite)
+    if not (is_finite and has_weight):
+        group.log_skip(group.overflow.describe() if has_weight else _NO_WEIGHT)
 
 
 def finish_gradients(group: UpdateGroup) -> bool:
@@ -172,4 +215,5 @@ def flush(group: UpdateGroup) -> Step:
 
 
 def _outcome(group: UpdateGroup, loss: Tensor | None = None, norm: Tensor | None = None, skipped: bool = False) -> Step:
-    return Step(loss is not None and not skipped, skipped, group.index, loss, norm, group.loss_scale.value)
+    step = Step(loss is not None and not skipped, skipped, group.index, loss, norm, group.loss_scale.value)
+    return step if group.verdict is None else group.verdict.defer(step)

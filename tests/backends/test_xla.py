@@ -56,9 +56,9 @@ def test_spmd_splits_each_batch_over_the_devices(make):
 
 
 @pytest.mark.parametrize("weight_on_device", [False, True])
-@pytest.mark.parametrize(("on_nonfinite", "runs_per_update"), [("skip", 4), ("ignore", 3)])
+@pytest.mark.parametrize("on_nonfinite", ["skip", "raise", "ignore"])
 @on_xla
-def test_no_recompiles_as_the_rate_and_the_token_counts_change(make, on_nonfinite, runs_per_update, weight_on_device):
+def test_no_recompiles_as_the_rate_and_the_token_counts_change(make, on_nonfinite, weight_on_device):
     acc = make(accumulation_steps=3, clip_grad_norm=0.9, on_nonfinite=on_nonfinite, seed=0)
     model = mlp(dropout=0.1)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
@@ -75,7 +75,7 @@ def test_no_recompiles_as_the_rate_and_the_token_counts_change(make, on_nonfinit
     compiles, runs = count("UncachedCompile"), count("CachedCompile")
     epoch()
     assert count("UncachedCompile") == compiles
-    assert count("CachedCompile") - runs == runs_per_update * loader.updates_per_epoch  # no graph runs twice
+    assert count("CachedCompile") - runs == 3 * loader.updates_per_epoch  # no graph runs twice
 
 
 @on(1, backends=["xla"])

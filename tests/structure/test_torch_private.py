@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from accel import torch_private
+from accel.optim import decouple_weight_decay
 
 pytestmark = pytest.mark.torch_version
 
@@ -121,5 +122,8 @@ def test_optimizer_and_scheduler_marks(recwarn):
     scheduler.step()
     assert (seen, len(recwarn)) == ([True, False], 0)
     assert not torch_private.has_step_hooks(optimizer)
-    optimizer.register_step_post_hook(print)
+    decouple_weight_decay(optimizer)
     assert torch_private.has_step_hooks(optimizer)
+    assert not torch_private.has_foreign_step_hooks(optimizer)
+    optimizer.register_step_post_hook(print)
+    assert torch_private.has_foreign_step_hooks(optimizer)
