@@ -1,6 +1,7 @@
 """XLA's device primitives. Ops are recorded, and run at each sync; a graph of a new form is compiled first."""
 
 import itertools
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -37,6 +38,7 @@ class XLADevice(Device):
     half_precision = "bf16"
 
     def __init__(self, config: Config, topology: Topology) -> None:
+        _turn_off_xnnpack()
         self._mesh = _spmd_mesh() if topology.world_size == 1 else None
         self.torch_device = torch_xla.device()
         torch_private.offer_generator("xla", xm.get_rng_state, xm.set_rng_state)
@@ -131,6 +133,13 @@ class XLADevice(Device):
                 f"XLA compiled in {compiled} of the last {_WATCHED_SYNCS} steps, and each compile is slow. The likely "
                 "cause is tensor shapes that change: pad batches to a few fixed lengths."
             )
+
+
+def _turn_off_xnnpack() -> None:
+    """XLA's CPU devices would go on multiplying by a large weight's old values, after an update has changed it."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if os.environ.get("PJRT_DEVICE", "").upper() == "CPU" and "xla_cpu_use_xnnpack" not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_xnnpack=false".strip()
 
 
 def _spmd_mesh() -> Any:

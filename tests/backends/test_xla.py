@@ -44,6 +44,22 @@ def test_matches_plain_pytorch_with_batches_that_do_not_divide(make, on_nonfinit
     torch.testing.assert_close([(each.loss.item(), float(each)) for each in steps if each], history, atol=1e-5, rtol=0)
 
 
+@on(1, backends=["xla"])
+def test_wide_layers_multiply_by_their_latest_weights(make):
+    def run(**config):
+        torch.manual_seed(0)
+        acc, model = make(**config), nn.Sequential(nn.Linear(1024, 1024), nn.GELU(), nn.Linear(1024, 1024))
+        acc.set_up(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        x, y = acc.to_device((torch.randn(64, 1024), torch.randint(1024, (64,))))
+        for _ in range(5):
+            acc.backward_step(F.cross_entropy(model(x), y))
+            acc.finish_gradients()  # so that backward has a graph of its own, which only reads the weights
+            acc.optimizer_step()
+        return model
+
+    assert gap(run(), run(backend="cpu")) < 1e-5
+
+
 @on(1, backends=["xla-spmd"])
 def test_spmd_splits_each_batch_over_the_devices(make):
     import torch_xla
