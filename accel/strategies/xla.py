@@ -48,6 +48,11 @@ class _XLAEngine(Engine):
             torch_private.mark_as_stepped(optimizer)
         return [each.step_if(condition) for each in self._xla_steps]
 
+    def scale(self, factor: Scalar) -> None:
+        if isinstance(factor, Tensor) or factor != 1:
+            for gradient in self.gradients():
+                gradient.copy_(gradient * factor)  # several times quicker to record than a multiplication in place
+
     def _create_optimizer_step(self, optimizer: Optimizer) -> OptimizerStep:
         self._xla_steps.append(XLAStep(optimizer, may_fuse=self.config.fused))
         return OptimizerStep(optimizer, self._xla_steps[-1].step, self.device.torch_device, may_fuse=False)
