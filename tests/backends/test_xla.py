@@ -28,7 +28,7 @@ on_xla = on(1, backends=["xla", "xla-spmd"])
 def count(name):
     import torch_xla.debug.metrics as metrics
 
-    return (metrics.counter_value(name) or 0) if name.endswith("Compile") else metrics.metric_data(name)[0]
+    return (metrics.counter_value(name) or 0) if name.endswith("Compile") else (metrics.metric_data(name) or [0])[0]
 
 
 @pytest.mark.parametrize("on_nonfinite", ["skip", "ignore"])
