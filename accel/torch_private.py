@@ -117,10 +117,10 @@ def fused_adam(
 
 
 def is_own_step(optimizer: Optimizer, step: Any) -> bool:
-    """Whether `step` is torch's own method, bare or in the wrapper with which a scheduler notes that it ran."""
+    """Whether `step` is torch's or accel's own method, bare or in the wrapper with which a scheduler notes its run."""
     is_schedulers = getattr(getattr(step, "__code__", None), "co_filename", None) == lr_scheduler.__file__
     function = getattr(step, "__wrapped__" if is_schedulers else "__func__", None)
-    return function is type(optimizer).step and function.__module__.startswith("torch.")
+    return function is type(optimizer).step and function.__module__.startswith(("torch.", "accel."))
 
 
 def mark_as_stepped(optimizer: Optimizer) -> None:

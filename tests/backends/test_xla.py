@@ -28,7 +28,7 @@ on_xla = on(1, backends=["xla", "xla-spmd"])
 def count(name):
     import torch_xla.debug.metrics as metrics
 
-    return (metrics.counter_value(name) or 0) if name.endswith("Compile") else metrics.metric_data(name)[0]
+    return (metrics.counter_value(name) or 0) if name.endswith("Compile") else (metrics.metric_data(name) or [0])[0]
 
 
 @pytest.mark.parametrize("on_nonfinite", ["skip", "ignore"])
@@ -44,6 +44,22 @@ def test_matches_plain_pytorch_with_batches_that_do_not_divide(make, on_nonfinit
     torch.testing.assert_close([(each.loss.item(), float(each)) for each in steps if each], history, atol=1e-5, rtol=0)
 
 
+@on(1, backends=["xla"])
+def test_wide_layers_multiply_by_their_latest_weights(make):
+    def run(**config):
+        torch.manual_seed(0)
+        acc, model = make(**config), nn.Sequential(nn.Linear(1024, 1024), nn.GELU(), nn.Linear(1024, 1024))
+        acc.set_up(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        x, y = acc.to_device((torch.randn(64, 1024), torch.randint(1024, (64,))))
+        for _ in range(5):
+            acc.backward_step(F.cross_entropy(model(x), y))
+            acc.finish_gradients()  # so that backward has a graph of its own, which only reads the weights
+            acc.optimizer_step()
+        return model
+
+    assert gap(run(), run(backend="cpu")) < 1e-5
+
+
 @on(1, backends=["xla-spmd"])
 def test_spmd_splits_each_batch_over_the_devices(make):
     import torch_xla
@@ -56,9 +72,9 @@ def test_spmd_splits_each_batch_over_the_devices(make):
 
 
 @pytest.mark.parametrize("weight_on_device", [False, True])
-@pytest.mark.parametrize(("on_nonfinite", "runs_per_update"), [("skip", 4), ("ignore", 3)])
+@pytest.mark.parametrize("on_nonfinite", ["skip", "raise", "ignore"])
 @on_xla
-def test_no_recompiles_as_the_rate_and_the_token_counts_change(make, on_nonfinite, runs_per_update, weight_on_device):
+def test_no_recompiles_as_the_rate_and_the_token_counts_change(make, on_nonfinite, weight_on_device):
     acc = make(accumulation_steps=3, clip_grad_norm=0.9, on_nonfinite=on_nonfinite, seed=0)
     model = mlp(dropout=0.1)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
@@ -75,7 +91,7 @@ def test_no_recompiles_as_the_rate_and_the_token_counts_change(make, on_nonfinit
     compiles, runs = count("UncachedCompile"), count("CachedCompile")
     epoch()
     assert count("UncachedCompile") == compiles
-    assert count("CachedCompile") - runs == runs_per_update * loader.updates_per_epoch  # no graph runs twice
+    assert count("CachedCompile") - runs == 3 * loader.updates_per_epoch  # no graph runs twice
 
 
 @on(1, backends=["xla"])

@@ -1,6 +1,8 @@
 """The private names of torch's that accel relies on still mean what they did."""
 
+import ast
 import inspect
+import re
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from accel import torch_private
+from accel.optim import decouple_weight_decay
+from tests.structure.source import TREES
 
 pytestmark = pytest.mark.torch_version
 
@@ -121,6 +125,8 @@ def test_optimizer_and_scheduler_marks(recwarn):
     scheduler.step()
     assert (seen, len(recwarn)) == ([True, False], 0)
     assert not torch_private.has_step_hooks(optimizer)
+    decouple_weight_decay(optimizer)
+    assert (len(torch_private.step_hooks(optimizer)), torch_private.has_step_hooks(optimizer)) == (2, False)
     optimizer.register_step_post_hook(print)
     assert torch_private.has_step_hooks(optimizer)
 
@@ -129,3 +135,28 @@ def test_kernels_are_found_by_device_type():
     assert all(torch_private.has_kernel(op, "cpu") for op in torch_private.FUSED_KERNELS.values())
     assert not torch_private.has_kernel("batch_norm_stats", "cpu")
     assert not torch_private.has_kernel("_fused_adam_", "privateuseone")
+
+
+def test_post_accumulate_hooks_are_seen():
+    parameter = nn.Parameter(torch.ones(1))
+    handle = parameter.register_post_accumulate_grad_hook(print)
+    assert torch_private.has_post_accumulate_hooks(parameter)
+    handle.remove()
+    assert not torch_private.has_post_accumulate_hooks(parameter)
+
+
+def test_every_foreach_op_in_the_source_exists():
+    names = {name for tree in TREES.values() for name in re.findall(r"\bforeach\.(\w+)", ast.unparse(tree))}
+    assert "mul_" in names
+    assert all(callable(getattr(torch_private.foreach, name)) for name in names)
+
+
+def test_a_function_can_be_kept_from_the_compiler():
+    def outer(x):
+        return inner(x * 2) + 1
+
+    def inner(x):
+        return x + torch.compiler.is_compiling()
+
+    torch_private.never_compile(outer)
+    assert torch.compile(outer, backend="eager")(torch.ones(())) == 3
