@@ -82,7 +82,8 @@ class XLAStep:
 
     def _can_fuse(self) -> bool:
         optimizer = self._optimizer
-        if not self._may_fuse or torch_private.has_step_hooks(optimizer) or not self._has_state():
+        skips_hooks = torch_private.step_hooks(optimizer) or torch_private.has_step_hooks(optimizer)
+        if not self._may_fuse or skips_hooks or not self._has_state():
             return False
         return all(
             param_group["fused"] is not False
