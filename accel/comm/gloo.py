@@ -1,30 +1,34 @@
 """The transport between any hosts: messages and CPU tensors over gloo, and naming the ranks that failed to answer."""
 
 import atexit
+import itertools
 import json
 import re
 import threading
 import time
+import traceback
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import AllgatherOptions
 
+from accel.comm import open_files
+from accel.comm.gloo_gather import FEW, all_gather, as_timedelta
 from accel.comm.topology import Topology
 from accel.comm.transport import Transport, in_chunks
 from accel.errors import AccelError, skip_advice
 from accel.tensors import as_bytes
 
-_SLOT = 512  # every all-gather starts with this many bytes, so that gloo never sees sizes that differ
+# Every all-gather starts with this many bytes from each process, so that gloo never sees sizes that it does not expect.
+_SLOT_AMONG_FEW, _SLOT_AMONG_MANY = 4096, 512
 _LENGTH = 8
+_SMALL_SUM = 2**17  # bytes, of all other processes' terms together
+_MESSAGES, _SUMS = range(2)  # tags
 _ROLL_CALL_SECONDS = 1.0
-_FOR_EVER = 1e9  # seconds. gloo counts a deadline in nanoseconds, and one much later overflows into the past
 _IF_SLOW = "Every process must make the same calls; if one is only slow, raise the config key timeout."
 _IF_GONE = "The connection closed, so a process has died, raised or finished early: see its output."
 _IF_UNKNOWN = f"{_IF_GONE} If it gave up waiting for this one, raise the config key timeout."
@@ -38,14 +42,16 @@ class _Wait(NamedTuple):
 
 
 class GlooTransport(Transport):
-    """Carries messages and CPU tensors over two gloo process groups of its own."""
+    """Carries messages and CPU tensors over gloo process groups of its own."""
 
     def __init__(self, session: dist.Store, topology: Topology, timeout: float) -> None:
         self._session, self._topology, self._timeout = session, topology, timeout
         self._failure: str | None = None
-        # Apart, so that a message can never be taken for part of a tensor.
+        self._slot = _SLOT_AMONG_FEW if topology.world_size <= FEW else _SLOT_AMONG_MANY
+        # A message must never be taken for part of a tensor. Among many processes tags see to that, which saves each
+        # a second socket to every other.
         self._messages: Any = self._new_process_group("messages")
-        self._tensors: Any = self._new_process_group("tensors")
+        self._tensors: Any = self._new_process_group("tensors") if topology.world_size <= FEW else self._messages
         # This also keeps the process groups from becoming garbage: a forked loader worker that collects one hangs.
         atexit.register(self.close)
 
@@ -57,24 +63,21 @@ class GlooTransport(Transport):
         self._messages = self._tensors = None
 
     def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        room = _SLOT - _LENGTH - 1
-        packed = zlib.compress(message, 1) if room < len(message) < 2**16 else None
-        body = b"\0" + message if packed is None else b"\1" + packed
+        slot, room = self._slot, self._slot - _LENGTH
+        body = b"\1" + zlib.compress(message, 1) if room <= len(message) < 2**16 else b"\0" + message
         with self.watch(call, timeout):
-            received = self._all_gather(len(body).to_bytes(_LENGTH) + body[: room + 1], _SLOT, timeout)
-            lengths = [int.from_bytes(slot[:_LENGTH]) for slot in received]
-            if max(lengths) > room + 1:
-                bodies = self._all_gather(body, max(lengths), timeout)
-            else:
-                bodies = [slot[_LENGTH:] for slot in received]
-        return [
-            zlib.decompress(body[1:length]) if body[0] else body[1:length]
-            for body, length in zip(bodies, lengths, strict=True)
-        ]
+            head = (len(body).to_bytes(_LENGTH) + body[:room]).ljust(slot, b"\0")
+            heads = self._all_gather(head, [slot] * self._topology.world_size, timeout)
+            lengths = [int.from_bytes(each[:_LENGTH]) for each in heads]
+            bodies = [each[_LENGTH : _LENGTH + length] for each, length in zip(heads, lengths, strict=True)]
+            if max(lengths) > room:
+                tails = self._all_gather(body[room:], [max(0, length - room) for length in lengths], timeout)
+                bodies = [start + tail for start, tail in zip(bodies, tails, strict=True)]
+        return [zlib.decompress(each[1:]) if each[0] else each[1:] for each in bodies]
 
     def all_reduce(self, call: str, tensors: Sequence[Tensor]) -> None:
         with self.watch(call):
-            in_chunks(tensors, lambda flat: self._tensors.allreduce([flat]).wait())
+            in_chunks(tensors, self._sum_flat)
 
     def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
         with self.watch(call):
@@ -96,6 +99,9 @@ class GlooTransport(Transport):
             if not (own.timed_out or re.search("closed|reset|broken pipe|remote process exited", str(error), re.I)):
                 self._failure = str(error)
                 raise AccelError(f"{call} failed in the transport: {error}") from error
+            # Ranks that wait for this one must fail too, to answer the roll call. The frames hold the connections.
+            self._messages = self._tensors = None
+            traceback.clear_frames(error.__traceback__)
             finding, advice = self._diagnose(own, self._roll_call(own))
             self._failure = f"{call} on rank {self._topology.rank} gave up after {waited:.1f} s: {finding}. {advice}"
             self._failure += skip_advice(call)
@@ -108,11 +114,12 @@ class GlooTransport(Transport):
 
         def ask() -> None:
             with suppress(RuntimeError):
-                self._session.set(f"waiting/{self._topology.rank}", json.dumps(own))
+                line = json.dumps([self._topology.rank, *own]) + "\n"
+                # Under one key, since a key for each rank would take the store n * n requests.
+                self._session.append("waiting", line)  # type: ignore[attr-defined]
                 time.sleep(_ROLL_CALL_SECONDS)
-                for rank in range(self._topology.world_size):
-                    if self._session.check([f"waiting/{rank}"]):
-                        waits[rank] = _Wait(*json.loads(self._session.get(f"waiting/{rank}")))
+                for rank, *wait in sorted(map(json.loads, self._session.get("waiting").splitlines())):
+                    waits[rank] = _Wait(*wait)
                 answered.set()
 
         asker = threading.Thread(target=ask, daemon=True)  # the store hangs if its host has vanished
@@ -136,22 +143,27 @@ class GlooTransport(Transport):
         finding = "; ".join(findings) or "every rank made this call, but they could not reach each other"
         return finding, _IF_SLOW if timed_out else _IF_GONE
 
-    def _all_gather(self, data: bytes, size: int, timeout: float) -> list[bytes]:
-        mine = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
-        rows = torch.empty(self._topology.world_size, size, dtype=torch.uint8, device="cpu")
-        options = AllgatherOptions()
-        options.timeout = _as_timedelta(timeout)
-        self._messages.allgather([list(rows)], [mine], options).wait()
-        return [row.tobytes() for row in rows.numpy()]
+    def _all_gather(self, own: bytes, sizes: list[int], timeout: float) -> list[bytes]:
+        joined = all_gather(self._messages, own, sizes, _MESSAGES, timeout).numpy().tobytes()
+        return [joined[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
+
+    def _sum_flat(self, flat: Tensor) -> None:
+        """gloo's ring takes 2(n - 1) hops, so small terms go to every process instead, and each adds them up."""
+        count = self._topology.world_size
+        if flat.nbytes * (count - 1) > _SMALL_SUM:
+            self._tensors.allreduce([flat]).wait()
+            return
+        terms = all_gather(self._tensors, as_bytes(flat).numpy().tobytes(), [flat.nbytes] * count, _SUMS, self._timeout)
+        first, second, *rest = terms.view(flat.dtype).view(count, -1).unbind()
+        torch.add(first, second, out=flat)  # in rank order, so that all get the same bits
+        for other in rest:
+            flat += other
 
     def _new_process_group(self, name: str) -> dist.ProcessGroupGloo:
         store, topology = dist.PrefixStore(name, self._session), self._topology
+        open_files.make_room(topology.world_size)
         with self.watch("get_accelerator()"):
-            return dist.ProcessGroupGloo(store, topology.rank, topology.world_size, _as_timedelta(self._timeout))
-
-
-def _as_timedelta(seconds: float) -> timedelta:
-    return timedelta(seconds=min(max(seconds, 0.001), _FOR_EVER))
+            return dist.ProcessGroupGloo(store, topology.rank, topology.world_size, as_timedelta(self._timeout))
 
 
 def _listed(ranks: list[int]) -> str:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accel import torch_private
+from accel.comm import open_files
 from accel.comm.rendezvous import open_session
 from accel.comm.shared_memory import SharedMemoryTransport
 from accel.comm.topology import Topology
@@ -32,6 +33,7 @@ class ProcessGroupTransport(TransportWrapper):
             return
         session = open_session(topology, timeout)
         if not dist.is_initialized():
+            open_files.make_room(topology.world_size)
             dist.init_process_group(
                 dist_backend,
                 store=dist.PrefixStore("default", session),
@@ -79,6 +81,7 @@ class GradientProcessGroup:
         self.handle: Any = None
         self._parent: object = None
         if topology.world_size > 1 and device.type != "cuda":
+            open_files.make_room(topology.world_size)
             self.handle = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
             self._parent = dist.group.WORLD
 

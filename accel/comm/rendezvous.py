@@ -18,6 +18,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from accel.comm import open_files
 from accel.comm.topology import Topology
 from accel.errors import AccelError
 
@@ -57,6 +58,8 @@ def _find_store(topology: Topology, timeout: float) -> dist.Store:
         )
     _choose_interface(host)
     serves = topology.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    if serves:
+        open_files.make_room(topology.world_size)
     try:
         return _tcp_store(host, int(port), serves, timeout)
     except (RuntimeError, ValueError) as error:

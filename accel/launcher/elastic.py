@@ -14,6 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from accel.comm import open_files
 from accel.errors import AccelError
 
 _WORKER = Path(__file__).with_name("worker.py")
@@ -45,6 +46,8 @@ def run_job(folder: Path, nproc: int, job: Mapping[str, Any], options: Sequence[
         raise AccelError(f"nproc must be 1 or more, not {nproc}.")
     arguments = torchrun.parse_args([f"--nproc-per-node={nproc}", f"--log-dir={folder / 'logs'}", *options, "worker"])
     environment = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, available_cores() // nproc))}
+    if (hosts := arguments.nnodes.rpartition(":")[2]).isdecimal():  # one host's agent serves every process's store
+        open_files.raise_limit(nproc * int(hosts))
     store = None
     if arguments.nnodes in ("1", "1:1") and not arguments.rdzv_endpoint and arguments.rdzv_backend == "static":
         wants_port = any(option.startswith("--master-port") for option in options)
