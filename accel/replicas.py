@@ -96,7 +96,7 @@ class Replicas:
         sums = [t.float().sum() for p in parameters.values() for t in (p.real if p.is_complex() else p, p.abs())]
         numbers = [*map(repr, self._device.read(sums))]  # as text, since NaN is not equal to itself
         own = dict(zip(parameters, zip(numbers[::2], numbers[1::2], strict=True), strict=True))
-        checksums = self._comm.all_gather_object(call, own)
+        checksums = self._comm.all_gather_distinct(call, own)
         for name in dict.fromkeys(name for each in checksums for name in each):
             if differ([each.get(name) for each in checksums]) and (
                 ranks := self._mend_rounding(call, name, parameters.get(name, torch.empty(0)))

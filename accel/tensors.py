@@ -1,6 +1,7 @@
 """Tensors inside the containers that batches, outputs and results come in."""
 
 import copy
+import ctypes
 import dataclasses
 import operator
 from collections import UserDict
@@ -131,6 +132,13 @@ def copy_to_cpu(value: Any) -> Any:
 def as_bytes(tensor: Tensor) -> Tensor:
     """Flat, and a view wherever `tensor` is contiguous. A lone element counts as that, whatever its stride."""
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def from_bytes(raw: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """A CPU tensor with a copy of these bytes."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")  # one that is made from a buffer could not be resized
+    ctypes.memmove(tensor.data_ptr(), raw, min(len(raw), tensor.nbytes))
+    return tensor
 
 
 def join(parts: Sequence[Any]) -> Any:

@@ -1,5 +1,7 @@
 """The collectives that the rest of accel calls."""
 
+import hashlib
+import io
 import os
 import pickle
 import zlib
@@ -14,7 +16,7 @@ from accel import torch_private
 from accel.comm.topology import Topology
 from accel.comm.transport import Transport
 from accel.errors import AccelError, by_rank, differ, first_few, skip_advice
-from accel.tensors import copy_to_cpu, leaves, map_tensors
+from accel.tensors import as_bytes, copy_to_cpu, from_bytes, leaves, map_tensors
 
 T = TypeVar("T")
 
@@ -40,7 +42,7 @@ class Communicator:
         self.key = id(self)  # for compiled code, which can hold only numbers
         self.is_closed = False
         self.open_evaluations = 0
-        self._device, self._timeout, self._shard_types = device, timeout, shard_types
+        self.device, self._timeout, self._shard_types = device, timeout, shard_types
 
     def is_shard(self, value: object) -> bool:
         """Whether `value` has a full tensor's shape, and only this process's part of its numbers."""
@@ -91,10 +93,7 @@ class Communicator:
         self.check_usable(call)
         if self.world_size == 1:
             return [value]
-        try:
-            message = pickle.dumps((call, value))
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise AccelError(f"{call} can only send values that pickle: {error}") from error
+        message = _pickled(call, (call, value))
         messages = self.transport.all_gather_bytes(call, message, self._timeout if timeout is None else timeout)
         calls, values = zip(*map(pickle.loads, messages), strict=True)
         if differ(calls):
@@ -103,6 +102,26 @@ class Communicator:
                 + skip_advice(*calls)
             )
         return list(values)
+
+    def all_gather_distinct(self, call: str, value: T) -> list[T]:
+        """`all_gather_object` for plain data that should be the same on all. Returns each different value once.
+
+        Only a digest travels. If those differ, the first process with each then sends its value.
+        """
+        digests = self.all_gather_object(call, digest_of(value))
+        if not differ(digests):
+            return [value]
+        senders = sorted(map(digests.index, set(digests)))
+        values: list[Any] = self.all_gather_object(call, value if self.rank in senders else None)
+        return [values[rank] for rank in senders]
+
+    def gather_nested(self, call: str, value: T) -> list[T]:
+        """Returns every process's value on rank 0, and an empty list on the others, which so unpickle none."""
+        self._refuse_shards(call, value)
+        if self.world_size == 1:
+            return [copy_to_cpu(value)]
+        sent = self.all_gather_object(call, _pickled(call, copy_to_cpu(value)))
+        return [] if self.rank else [pickle.loads(each) for each in sent]
 
     def all_gather_nested(self, call: str, value: T) -> list[T]:
         """Gathers values that hold tensors. Those arrive detached, and on the device if they left from it."""
@@ -160,6 +179,13 @@ class Communicator:
 
     def broadcast_tensors(self, call: str, tensors: Mapping[str, Tensor], source: int = 0) -> None:
         """Gives every process the values that `source` has for these named tensors. Shards are left as they are."""
+        self.check_layout(call, tensors)
+        if self.world_size > 1:
+            dense = [tensor for tensor in tensors.values() if tensor.layout == torch.strided]
+            self.transport.broadcast(call, [each for each in dense if not self.is_shard(each)], source)
+
+    def check_layout(self, call: str, tensors: Mapping[str, Tensor]) -> None:
+        """Raises unless these tensors have the same names, shapes and types on all processes."""
         layout = [f"{name} {tuple(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()]
         if differ(self.all_gather_object(call, zlib.crc32(repr(layout).encode()))):
             layouts = self.all_gather_object(call, [*layout, "nothing more"])
@@ -168,14 +194,11 @@ class Communicator:
                 f"{call} found different models ({by_rank(first)}). Build the same one on every process, "
                 "and register a cache whose shape varies with persistent=False."
             )
-        if self.world_size > 1:
-            dense = [tensor for tensor in tensors.values() if tensor.layout == torch.strided]
-            self.transport.broadcast(call, [each for each in dense if not self.is_shard(each)], source)
 
     def check_shards(self, call: str, tensors: Mapping[str, Tensor]) -> None:
         """Raises unless all processes have written to each shard equally often, as it has no copy to compare with."""
         writes = {name: torch_private.version(each) for name, each in tensors.items() if self.is_shard(each)}
-        counts = self.all_gather_object(call, writes) if writes else []
+        counts = self.all_gather_distinct(call, writes) if writes else []
         if changed := [name for name in writes if differ([each.get(name) for each in counts])]:
             raise AccelError(
                 f"{call} found that only some processes have changed {first_few(changed)}, and each holds only a "
@@ -191,4 +214,30 @@ class Communicator:
 
     def _unpack(self, packed: Any) -> Any:
         value, was_on_cpu = packed[0], iter(packed[1])
-        return map_tensors(lambda tensor: tensor if next(was_on_cpu) else tensor.to(self._device), value)
+        return map_tensors(lambda tensor: tensor if next(was_on_cpu) else tensor.to(self.device), value)
+
+
+def digest_of(value: object) -> bytes:
+    """A few bytes that stand for plain data, in a message that only has to show whether all have the same."""
+    return hashlib.blake2b(repr(value).encode(errors="backslashreplace"), digest_size=16).digest()
+
+
+class _Pickler(pickle.Pickler):
+    """Writes an ordinary CPU tensor as its bytes. torch's own way takes about ten times as long to read back."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is not Tensor or not obj.is_cpu or obj.layout != torch.strided or obj.is_nested:
+            return NotImplemented
+        if obj.is_quantized or obj.requires_grad or obj.is_conj() or obj.is_neg() or vars(obj):
+            return NotImplemented
+        if not (obj.numel() and obj.is_contiguous()):
+            return NotImplemented
+        return from_bytes, (as_bytes(obj).numpy().tobytes(), obj.dtype, tuple(obj.shape))
+
+
+def _pickled(call: str, value: object) -> bytes:
+    try:
+        _Pickler(file := io.BytesIO()).dump(value)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise AccelError(f"{call} can only send values that pickle: {error}") from error
+    return file.getvalue()

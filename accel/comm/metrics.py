@@ -1,15 +1,23 @@
 """`acc.reduce` and `acc.gather`: metrics and results over the processes, in which each batch counts once."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
-from accel.comm.communicator import Communicator
+from accel.comm.communicator import Communicator, digest_of
 from accel.comm.cut_graph import mark_if_cut
 from accel.errors import AccelError, by_rank, differ
-from accel.tensors import join
+from accel.tensors import as_bytes, from_bytes, join
+
+_MOST_GATHERED = 16 * 2**20  # bytes of one tensor from all processes. Beyond that, a sum of them is an all-reduce
+_COMMON_DTYPES = {
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
+    *(torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool),
+}
 
 
 def gather(comm: Communicator, value: object) -> Any:
@@ -21,10 +29,83 @@ def reduce(comm: Communicator, value: object, op: str, weight: float | Tensor | 
         raise AccelError(f"reduce() has no op {op!r}. Choose from sum, mean, min, max.")
     if weight is not None and (op in ("min", "max") or not float(weight) >= 0):
         raise AccelError(f"reduce() got weight={weight} for {op}. A weight is 0 or more, and for sum or mean.")
-    own = (value, None if weight is None else float(weight))
-    sent = comm.topology.per_data_rank(comm.all_gather_nested(f"reduce({op})", own))
-    weights = [1 if weight is None else weight for _, weight in sent]
-    return mark_if_cut(_combine([each for each, _ in sent], op, weights), value)
+    call, own_weight = f"reduce({op})", None if weight is None else float(weight)
+    # Nearly always all have the same form, and then only the numbers travel, to be combined a tensor at a time.
+    own: list[Any] = []
+    form = _form_of(comm, value, own)
+    is_gathered = [op in ("min", "max") or not _is_large(comm, leaf) for leaf in own]
+    numbers = [_numbers_of(leaf) if gathered else None for leaf, gathered in zip(own, is_gathered, strict=True)]
+    digest = None if form is None else digest_of((form, weight is None))
+    digests, given, rows = zip(*comm.all_gather_object(call, (digest, own_weight, numbers)), strict=True)
+    weights = [1 if each is None else each for each in comm.topology.per_data_rank(given)]
+    if digest is None or differ(digests):
+        result = _combine([*comm.topology.per_data_rank(comm.all_gather_nested(call, value))], op, weights)
+    else:
+        columns = zip(own, zip(*comm.topology.per_data_rank(rows), strict=True), strict=True)
+        result = _rebuild(value, (_combine_alike(comm, call, leaf, column, op, weights) for leaf, column in columns))
+    return mark_if_cut(result, value)
+
+
+def _form_of(comm: Communicator, value: object, leaves: list[Any]) -> object:
+    """The keys, shapes and types in `value`, whose leaves are added to `leaves`. None if it has anything unusual."""
+    if isinstance(value, Mapping):
+        forms = [(key, _form_of(comm, item, leaves)) for key, item in value.items()]
+        return forms if all(type(key) in (str, int) and form is not None for key, form in forms) else None
+    if isinstance(value, int | float | numpy.number):
+        leaves.append(value)
+        return "a number"
+    if not isinstance(value, Tensor) or comm.is_shard(value) or type(tensor := value.detach()) is not Tensor:
+        return None
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.dtype not in _COMMON_DTYPES or not tensor.numel():
+        return None
+    leaves.append(tensor)
+    return tensor.dtype, tuple(tensor.shape), tensor.is_cpu
+
+
+def _is_large(comm: Communicator, leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and comm.world_size > 1 and leaf.nbytes * comm.world_size > _MOST_GATHERED
+
+
+def _numbers_of(leaf: object) -> object:
+    return as_bytes(leaf.cpu().resolve_neg()).numpy().tobytes() if isinstance(leaf, Tensor) else leaf
+
+
+def _rebuild(value: object, leaves: Iterator[Any]) -> Any:
+    return {key: _rebuild(item, leaves) for key, item in value.items()} if isinstance(value, Mapping) else next(leaves)
+
+
+def _combine_alike(comm: Communicator, call: str, own: Any, column: Any, op: str, weights: list[float]) -> Any:
+    """What `_combine` gives for one leaf, from each process's `_numbers_of` it. Only the result goes to the device."""
+    if not isinstance(own, Tensor):
+        return _combine_numbers(column, op, weights)
+    device = own.device if own.is_cpu else comm.device
+    if op in ("sum", "mean") and not any(weights):
+        return 0 if op == "sum" else own.to(device) * math.nan
+    if column[0] is None:  # too large to gather
+        weight = weights[comm.topology.data_rank]
+        total = (own.cpu() if weight else torch.zeros_like(own, device="cpu")) * weight
+        comm.sum_over_data_ranks(call, [total])
+    else:
+        stacked = from_bytes(b"".join(column), own.dtype, (len(column), *own.shape))
+        if op in ("min", "max"):
+            return (stacked.amin(0) if op == "min" else stacked.amax(0)).to(device)
+        total = _weighted_sum(stacked, weights)
+    return total.to(device) if op == "sum" else total.to(device) / sum(weights)
+
+
+def _weighted_sum(stacked: Tensor, weights: list[float]) -> Tensor:
+    """Rounds as `sum(row * weight)` does, which adds in rank order. `Tensor.sum` has an order of its own."""
+    dtype = torch.result_type(stacked, weights[0])
+    if isinstance(weights[0], float):
+        factors = torch.from_numpy(numpy.array(weights)).view(-1, *[1] * (stacked.ndim - 1))
+        exact = torch.promote_types(dtype, torch.float32)
+        stacked = (stacked.to(exact) * factors.to(exact))[factors.flatten() != 0]
+    terms = stacked.to(dtype)
+    if dtype == torch.bfloat16:  # which NumPy lacks
+        return sum(terms.unbind(), torch.zeros_like(terms[0]))
+    with numpy.errstate(all="ignore"):
+        sums = numpy.add.accumulate(terms.numpy(), dtype=terms.numpy().dtype)
+    return 0 + torch.from_numpy(sums)[-1]
 
 
 def _combine(values: list[Any], op: str, weights: list[float]) -> Any:
@@ -39,13 +120,18 @@ def _combine(values: list[Any], op: str, weights: list[float]) -> Any:
     if differ([tensor.shape for tensor in tensors]):
         shapes = by_rank(tuple(getattr(value, "shape", ())) for value in values)
         raise AccelError(f"reduce() got tensors of different shapes ({shapes}). Pad them, or use gather().")
-    if op in ("min", "max"):
-        if not tensors:  # NaN wins, as it does among tensors
-            return next((value for value in values if value != value), (min if op == "min" else max)(values))
+    if tensors and op in ("min", "max"):
         stacked = torch.stack(torch.broadcast_tensors(*(torch.as_tensor(v, device=tensors[0].device) for v in values)))
         return stacked.amin(0) if op == "min" else stacked.amax(0)
+    return _combine_numbers(values, op, weights)
+
+
+def _combine_numbers(values: list[Any], op: str, weights: list[float]) -> Any:
+    """Python's own arithmetic, which for a sum or a mean serves tensors too."""
+    if op in ("min", "max"):  # NaN wins, as it does among tensors
+        return next((value for value in values if value != value), (min if op == "min" else max)(values))
     # A weight of zero leaves a process out, even if its value is the NaN of an empty mean.
     total = sum(value * weight for value, weight in zip(values, weights, strict=True) if weight)
     if op == "sum":
         return total
-    return total / sum(weights) if sum(weights) else values[0] * float("nan")
+    return total / sum(weights) if sum(weights) else values[0] * math.nan

@@ -54,9 +54,11 @@ def _check_alike(reports: Sequence[Report]) -> None:
 
 
 def _check_all_used(group: UpdateGroup, reports: Sequence[Report]) -> None:
+    passed: set[bytes] = set()  # most ranks report the same, and frozen parameters are unused on all
     for rank, report in enumerate(reports):
-        if report.weight == 0 or UNUSED not in report.gradient_kinds:
+        if report.weight == 0 or report.gradient_kinds in passed or UNUSED not in report.gradient_kinds:
             continue
+        passed.add(report.gradient_kinds)
         kinds = dict(zip(group.engine.parameters, report.gradient_kinds, strict=True))
         named = named_parameters(group.models, group.optimizers)
         if unused := [name for name, each in named.items() if each.requires_grad and kinds.get(each) == UNUSED]:
@@ -71,7 +73,7 @@ def _check_zeros_kept(group: UpdateGroup, reports: Sequence[Report]) -> None:
     earlier, group.last_kinds = group.last_kinds, [report.gradient_kinds for report in reports]
     if not group.optimizer_calls.keeps_zeros or not earlier:
         return
-    then, now = ([any(kinds) for kinds in zip(*each, strict=True)] for each in (earlier, group.last_kinds))
+    then, now = ([any(kinds) for kinds in zip(*set(each), strict=True)] for each in (earlier, group.last_kinds))
     if any(was_used and not is_used for was_used, is_used in zip(then, now, strict=False)):
         warn(
             "A parameter has no gradient in this update, so it is not stepped. After zero_grad(set_to_none=False), "
