@@ -61,6 +61,14 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
+def has_own_loading(module: nn.Module) -> bool:
+    """Whether `load_state_dict` runs code for this module, other than accel's, before it copies the weights."""
+    hooks = (getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values())
+    if not all(getattr(hook, "__module__", "").startswith("accel.") for hook in hooks):
+        return True
+    return getattr(module._load_from_state_dict, "__func__", None) is not nn.Module._load_from_state_dict
+
+
 def backward_may_follow() -> bool:
     """Whether this forward can have a backward. In reentrant checkpointing it can, although grad is off."""
     return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

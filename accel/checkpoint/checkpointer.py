@@ -50,7 +50,7 @@ class Checkpointer:
         comm.run_or_raise_on_all(call, self.wait)
         random_state = run.randomness.state_dict()
         run.randomness.agree_on_seed(call)
-        processes = comm.all_gather_nested(call, comm.run_or_raise_on_all(call, run.of_this_process))
+        processes = comm.gather_nested(call, comm.run_or_raise_on_all(call, run.of_this_process))
         run.update_groups.align_replicas(call)
         self._backend.device.sync()
 
@@ -82,9 +82,7 @@ class Checkpointer:
         self._other_jobs.note_load()
         entry, content, reader = found
         self._next_sequence = entry.sequence + 1
-        targets = self._run.targets(content) if self._is_sharded else {}
-        content.tensors = transfer.deliver(self._backend, "load()", content.tensors, reader, targets)
-        return self._run.restore(content, entry.path)
+        return self._run.restore(content, transfer.Courier(self._backend, "load()", reader), entry.path)
 
     def load_weights(self, model: nn.Module, path: Path, strict: bool) -> weights.LoadedKeys:
         backend, comm, call, reader = self._backend, self._comm, "load_weights()", 0
@@ -94,18 +92,20 @@ class Checkpointer:
         elif found := self._find(call, path):
             _, content, reader = found
             wanted = {name: each for name, each in content.tensors[STATE_TENSORS].items() if name.startswith("models")}
-            rests = codec.decode(
-                content.state["models"], transfer.deliver(backend, call, wanted, reader, {}).__getitem__
-            )
+            tensors = transfer.Courier(backend, call, reader).deliver(wanted)
+            rests = codec.decode(content.state["models"], tensors.__getitem__)
             options = [content.tensors[format.model_file(number)] | rest for number, rest in enumerate(rests)]
         else:
             raise AccelError(f"There are no weights at {path}. Give a checkpoint, a directory of them, or a file.")
         chosen = weights.without_wrappers(self._best_fit(model, options or [{}]), model)
         advice = "Check the file, or pass strict=False if only keys are missing or unexpected."
-        keys = weights.compare(model, chosen, strict=strict, source=path, advice=advice)
+        keys = comm.run_or_raise_on_all(
+            call, lambda: weights.compare(model, chosen, strict=strict, source=path, advice=advice)
+        )
         if comm.rank == 0:
             weights.warn_if_none_match(chosen, keys, path)
-        weights.assign(model, transfer.deliver(backend, call, chosen, reader, weights.targets(model, chosen)))
+        received = weights.receive(comm, transfer.Courier(backend, call, reader), model, chosen)
+        comm.run_or_raise_on_all(call, lambda: weights.assign(model, received))
         return keys
 
     def wait(self) -> None:

@@ -1,12 +1,13 @@
 """A run's state, as the `state_dict`s of its parts, turned into a checkpoint's content and back."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from accel.checkpoint import codec, weights
+from accel.checkpoint import codec, transfer, weights
 from accel.checkpoint.format import STATE_TENSORS, Content, model_file
 from accel.checkpoint.tensor_file import is_storable
 from accel.comm.communicator import Communicator
@@ -71,55 +72,83 @@ class RunState:
         tree = {key: codec.encode(value, key, files[STATE_TENSORS]) for key, value in state.items()}
         return Content(groups[0].index if groups else 0, tree, files)
 
-    def targets(self, outline: Content) -> dict[Tensor, Tensor]:
-        """For a checkpoint's tensors, those of the run that they should be laid out like. `restore` checks the fit."""
+    def restore(self, outline: Content, courier: transfer.Courier, source: object) -> dict[str, Any]:
+        """Checks everything first, so that a checkpoint which does not fit changes nothing. Returns its `extra`.
+
+        The large tensors come only after that, each straight to its place.
+        """
+        comm, call, state = self.comm, "load()", outline.state
+        models, groups, saved_tensors = self.update_groups.models, self.update_groups.groups, outline.tensors
+        owners = comm.run_or_raise_on_all(call, lambda: self._owners(outline))
+        # All must expect the same tensors in the same order, even if the checkpoint fits only some of them.
+        own = [name for name, each in saved_tensors[STATE_TENSORS].items() if each in owners]
+        later = {name for names in comm.all_gather_distinct(call, own) for name in names}
+        tensors = saved_tensors[STATE_TENSORS]
+        tensors = tensors | courier.deliver({name: each for name, each in tensors.items() if name not in later})
+
+        def decoded(node: Any) -> Any:
+            return codec.decode(node, tensors.__getitem__)
+
+        same_layout = len(state["processes"]) == comm.world_size
+        mine = decoded(state["processes"][comm.rank if same_layout else 0])
+        rests = decoded(state["models"])
+        comm.run_or_raise_on_all(call, lambda: self._check(outline, rests, decoded(state["groups"]), source))
+        loaders = comm.run_or_raise_on_all(call, lambda: self.batch_state.fit_state_dict(mine["loaders"]))
+
+        def prepare() -> None:
+            for group in groups:
+                group.prepare_to_load()
+
+        comm.run_or_raise_on_all(call, prepare)
+        masters = self.update_groups.master_weights()
+        by_parameter: dict[Tensor, Tensor] = {}
+        for number, (model, rest) in enumerate(zip(models, rests, strict=True)):
+            saved = weights.receive(comm, courier, model, saved_tensors[model_file(number)], masters) | rest
+            comm.run_or_raise_on_all(call, functools.partial(weights.assign, model, saved))
+            named = weights.parameters(model)
+            by_parameter |= {named[name]: saved[name] for name in saved if named.get(name) in masters}
+            del saved  # it may hold weights that waited on the host
+        large = {name: each for name, each in saved_tensors[STATE_TENSORS].items() if name in later}
+        tensors |= courier.deliver(large, like={each: masters.get(owner, owner) for each, owner in owners.items()})
+
+        def load_the_rest() -> None:
+            self.update_groups.load_state_dict(decoded(state["groups"]), by_parameter, same_layout=same_layout)
+            self._restore_registered(decoded(state["registered"]))
+            self.batch_state.load_state_dict(loaders)
+            self.device.sync()
+            # Last, since a sync may draw.
+            self.randomness.load_state_dict(mine["random"], decoded(state["seed"]), same_layout=same_layout)
+
+        comm.run_or_raise_on_all(call, load_the_rest)
+        extra: dict[str, Any] = decoded(state["extra"])
+        return extra
+
+    def _owners(self, outline: Content) -> dict[Tensor, Tensor]:
+        """For the optimizers' saved tensors, their parameters; and for a registered object's, the shards among its own.
+
+        `_check` has yet to say whether they fit.
+        """
         tensors = outline.tensors[STATE_TENSORS]
         found: dict[Tensor, Tensor] = {}
-        for number, model in enumerate(self.update_groups.models):
-            found |= weights.targets(model, outline.tensors.get(model_file(number), {}))
         groups, registered = (codec.outline(outline.state[key], tensors) for key in ("groups", "registered"))
         for group, saved in zip(self.update_groups.groups, self.update_groups.in_use(groups), strict=False):
             found |= group.owners_of_state(saved)
-        for name in self.registered.keys() & registered.keys():
-            found |= dict(_pairs(registered[name], self.registered[name].state_dict()))
+        for name in self.registered.keys() & registered.keys() if self.comm.topology.shard_size > 1 else ():
+            pairs = _pairs(registered[name], self.registered[name].state_dict())
+            found |= {saved: own for saved, own in pairs if self.comm.is_shard(own)}
         return found
 
-    def restore(self, content: Content, source: object) -> dict[str, Any]:
-        """Checks everything first, so that a checkpoint which does not fit changes nothing. Returns its `extra`."""
-        models, groups, tensors = self.update_groups.models, self.update_groups.groups, content.tensors[STATE_TENSORS]
-        mapped = {key: codec.decode(content.state[key], tensors.__getitem__) for key in ("models", "groups")}
-        _check_count("model", len(mapped["models"]), len(models), source)
-        saved_groups = self.update_groups.in_use(mapped["groups"])
-        _check_count("group", len(saved_groups), len(groups), source)
-        all_weights = [content.tensors[model_file(number)] | rest for number, rest in enumerate(mapped["models"])]
-        for model, saved in zip(models, all_weights, strict=True):
-            weights.compare(model, saved, strict=True, source=source, advice=RESUME_ADVICE)
-        for group, saved in zip(groups, saved_groups, strict=True):
+    def _check(self, outline: Content, rests: list[Any], groups: list[Any], source: object) -> None:
+        """Raises unless the saved models, of which `rests` are the entries outside their files, and groups fit."""
+        _check_count("model", len(rests), len(self.update_groups.models), source)
+        saved_groups = self.update_groups.in_use(groups)
+        _check_count("group", len(saved_groups), len(self.update_groups.groups), source)
+        for number, (model, rest) in enumerate(zip(self.update_groups.models, rests, strict=True)):
+            saved_weights = outline.tensors[model_file(number)] | rest
+            weights.compare(model, saved_weights, strict=True, source=source, advice=RESUME_ADVICE)
+        for group, saved in zip(self.update_groups.groups, saved_groups, strict=True):
             group.refresh()
             group.check_state_dict(saved, source)
-
-        def copied(key: str) -> Any:
-            return codec.decode(content.state[key], lambda name: tensors[name].clone())
-
-        processes = copied("processes")
-        same_layout = len(processes) == self.comm.world_size
-        mine = processes[self.comm.rank if same_layout else 0]
-        loaders = self.comm.run_or_raise_on_all("load()", lambda: self.batch_state.fit_state_dict(mine["loaders"]))
-
-        for group in groups:
-            group.prepare_to_load()
-        by_parameter: dict[Tensor, Tensor] = {}
-        for model, saved in zip(models, all_weights, strict=True):
-            weights.assign(model, saved)
-            by_parameter |= {each: saved[name] for name, each in weights.parameters(model).items() if name in saved}
-        self.update_groups.load_state_dict(copied("groups"), by_parameter, same_layout=same_layout)
-        self._restore_registered(copied("registered"))
-        self.batch_state.load_state_dict(loaders)
-        self.device.sync()
-        # Last, since a sync may draw.
-        self.randomness.load_state_dict(mine["random"], copied("seed"), same_layout=same_layout)
-        extra: dict[str, Any] = copied("extra")
-        return extra
 
     def _restore_registered(self, saved: dict[str, Any]) -> None:
         for name in sorted(saved.keys() ^ self.registered.keys()):

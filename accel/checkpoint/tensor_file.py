@@ -1,12 +1,15 @@
 """Files of tensors, in the safetensors format."""
 
 import json
+import os
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from accel.comm.stream import copy_rows
 from accel.errors import AccelError
 from accel.tensors import as_bytes
 
@@ -68,27 +71,43 @@ def serialise(tensors: Mapping[str, Tensor], numbers: Iterable[Tensor]) -> Itera
 
 
 def read(path: Path) -> dict[str, Tensor]:
-    """A file's tensors by name. They are mapped, not read: copy any that must outlive the file."""
+    """A file's tensors by name. They are mapped, not read: `read_rows` gets their numbers."""
     from safetensors.torch import load_file
 
     with open(path, "rb") as file:
         tensors = load_file(path if _is_utf_8(str(path)) else f"/dev/fd/{file.fileno()}")  # it takes no other name
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        kept = _OpenFile(path, os.dup(file.fileno()))
         for name, tensor in tensors.items():
-            vars(tensor)[_ORIGIN] = (path, file.tell() + header[name]["data_offsets"][0])
+            vars(tensor)[_ORIGIN] = (kept, file.tell() + header[name]["data_offsets"][0])
     return tensors
 
 
-def read_alone(tensor: Tensor) -> Tensor:
-    """Copies a tensor that `read` gave. Pages read through the mapping would stay, and add up to the whole file."""
-    if _ORIGIN not in vars(tensor) or not tensor.numel():
-        return tensor
-    (path, offset), copy = vars(tensor)[_ORIGIN], torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    with open(path, "rb") as file:
-        file.seek(offset)
-        if file.readinto(as_bytes(copy).numpy().data) != copy.nbytes:
-            raise AccelError(f"{path} was cut short while it was being loaded. Give each job a directory of its own.")
-    return copy
+def read_rows(tensor: Tensor, first_row: int, out: Tensor) -> None:
+    """Fills `out` with rows of a tensor. Pages read through `read`'s mapping would stay, and add up to the file."""
+    if _ORIGIN in vars(tensor):
+        file, offset = vars(tensor)[_ORIGIN]
+        file.read_into(out, offset + first_row * out[0].nbytes)
+    else:
+        copy_rows(tensor, first_row, out)
+
+
+class _OpenFile:
+    """A file that stays readable for as long as its tensors live, even if another job's save removes it."""
+
+    def __init__(self, path: Path, descriptor: int) -> None:
+        self._path, self._file = path, os.fdopen(descriptor, "rb")
+        weakref.finalize(self, self._file.close)
+
+    def read_into(self, out: Tensor, offset: int) -> None:
+        try:
+            self._file.seek(offset)
+            if self._file.readinto(as_bytes(out).numpy().data) == out.nbytes:
+                return
+            fault = "it was cut short. Give each job a directory of its own"
+        except OSError as error:
+            fault = f"reading it failed ({error.strerror or error}). Check the disk"
+        raise AccelError(f"{self._path} could be loaded only in part, as {fault}, and load again.")
 
 
 def _header(tensors: Mapping[str, Tensor]) -> bytes:

@@ -1,15 +1,16 @@
-"""Moves a checkpoint's tensors between the one process that touches the files and the rest, a tensor at a time."""
+"""Moves a checkpoint's tensors between the one process that touches the files and the rest, a few at a time."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from accel.backend import Backend
-from accel.checkpoint.tensor_file import read_alone
+from accel.checkpoint.tensor_file import read_rows
 from accel.comm.communicator import Communicator
-from accel.tensors import map_tensors
+from accel.comm.stream import PIECE_BYTES, stream
+from accel.tensors import leaves, map_tensors
 
 T = TypeVar("T")
 
@@ -24,27 +25,59 @@ def broadcast_outline(comm: Communicator, call: str, value: T, source: int) -> T
     return value if comm.rank == source else sent
 
 
-def deliver(backend: Backend, call: str, value: T, source: int, targets: Mapping[Tensor, Tensor]) -> T:
-    """Fills in an outline. Of a tensor whose target is a shard, each process keeps only its part."""
-    comm = backend.comm
+class Courier:
+    """Fills in outlines from the files of rank `source`. No process holds a tensor but in its final place."""
 
-    def fill(tensor: Tensor) -> Tensor:
-        if not _is_dense(tensor):
-            return tensor
-        if comm.rank == source:
-            full = read_alone(tensor) if comm.topology.shard_size > 1 else tensor
-        else:
-            full = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        comm.transport.broadcast(call, [full], source)
-        target = targets.get(tensor, tensor)
-        return backend.strategy.shard(full) if comm.is_shard(target) and target.shape == full.shape else full
+    def __init__(self, backend: Backend, call: str, source: int) -> None:
+        self._strategy, self._comm, self._call, self._source = backend.strategy, backend.comm, call, source
+        # Such a device would compile each piece's copies anew, so it takes whole tensors from the host.
+        self._is_on_host = backend.device.compiles_every_step
+        self._carrier = torch.device("cpu") if self._is_on_host else backend.device.torch_device
 
-    filled: T = value if comm.world_size == 1 else map_tensors(fill, value)
-    return filled
+    def deliver(
+        self,
+        outline: T,
+        *,
+        into: Mapping[Tensor, Tensor] = {},
+        like: Mapping[Tensor, Tensor] = {},
+        unwanted: Collection[Tensor] = (),
+    ) -> T:
+        """Returns `outline` with its numbers. Every process must pass the same one, and if one fails, all raise.
+
+        Args:
+            outline: From `broadcast_outline`.
+            into: For some of its tensors, one of the same shape to overwrite, which takes its place in the result.
+            like: For some, one that it is going to be loaded into or kept beside. It arrives as a shard if that is
+                one, on that one's device if the types are equal too, and else on the host.
+            unwanted: A set of its tensors that this process leaves as they are.
+        """
+        tensors = [*dict.fromkeys(each for each in leaves(outline) if isinstance(each, Tensor) and _is_dense(each))]
+
+        def find_homes() -> dict[Tensor, Tensor]:
+            return {each: self._home(each, into, like) for each in tensors if each not in unwanted}
+
+        homes = self._comm.run_or_raise_on_all(self._call, find_homes)
+        sent = tensors if self._comm.world_size > 1 else homes
+        routes = [(each, self._strategy.destination(homes[each]) if each in homes else None) for each in sent]
+        stream(self._comm, self._call, routes, self._source, self._carrier, read_rows)
+        filled: T = map_tensors(lambda each: homes.get(each, each), outline)
+        return filled
+
+    def _home(self, saved: Tensor, into: Mapping[Tensor, Tensor], like: Mapping[Tensor, Tensor]) -> Tensor:
+        if saved in into and not self._is_on_host:
+            return into[saved]
+        model: Any = like.get(saved)
+        # A 0-d tensor may be a count of steps, which belongs on the host even beside a 0-d parameter.
+        if model is not None and model.shape == saved.shape and saved.ndim and not self._is_on_host:
+            if self._comm.is_shard(model):
+                return self._strategy.shard(torch.empty((), dtype=saved.dtype, device=model.device).expand(saved.shape))
+            if model.dtype == saved.dtype:
+                return torch.empty(saved.shape, dtype=saved.dtype, device=model.device)
+        return torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
 
 
 class Gatherer:
-    """Brings `tensors`, of which some may be shards, to rank 0 in full, as it asks for each.
+    """Brings `tensors`, of which some may be shards, to rank 0 in full, as it asks for them.
 
     Rank 0 calls `full_tensors` and then `finish`, while the other processes are in `serve`.
     """
@@ -55,20 +88,32 @@ class Gatherer:
         self._numbers = {shard: number for number, shard in enumerate(self._shards)}
 
     def full_tensors(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
-        """Gathers each tensor only when the one before has been used. One that is no shard needs no other process."""
-        for tensor in tensors:
-            if tensor in self._numbers:
-                self._comm.all_gather_object(self._call, self._numbers[tensor])
-                yield self._strategy.full_tensor(self._call, tensor)
-            else:
-                yield tensor
+        """Gathers a few tensors only when those before have been used. One that is no shard needs no other process."""
+        for batch in _in_batches(tensors):
+            if numbers := [self._numbers[each] for each in batch if each in self._numbers]:
+                self._comm.all_gather_object(self._call, numbers)
+            yield from [self._strategy.full_tensor(self._call, each) for each in batch]
 
     def finish(self) -> None:
         self._comm.all_gather_object(self._call, None)
 
     def serve(self) -> None:
-        while (number := self._comm.all_gather_object(self._call, None)[0]) is not None:
-            self._strategy.full_tensor(self._call, self._shards[number])
+        while (numbers := self._comm.all_gather_object(self._call, None)[0]) is not None:
+            for number in numbers:
+                self._strategy.full_tensor(self._call, self._shards[number])
+
+
+def _in_batches(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Small tensors together, since each request is a message among all processes."""
+    batch: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        size += (own := tensor.numel() * tensor.element_size())
+        if batch and size > PIECE_BYTES // 4:
+            yield batch
+            batch, size = [], own
+        batch.append(tensor)
+    yield batch
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from accel.checkpoint import tensor_file
+from accel import torch_private
+from accel.checkpoint import tensor_file, transfer
+from accel.comm.communicator import Communicator
 from accel.errors import AccelError, first_few, warn
+from accel.tensors import leaves
 from accel.torch_private import plain_name
 
 
@@ -32,9 +35,51 @@ def parameters(model: nn.Module) -> dict[str, Tensor]:
     return {plain_name(name): each for name, each in model.named_parameters(remove_duplicate=False)}
 
 
-def targets(model: nn.Module, weights: Mapping[str, Any]) -> dict[Tensor, Tensor]:
-    """For each tensor of `weights`, the model's own that it is to be loaded into."""
-    return {weights[key]: own for key, own in own_entries(model).items() if isinstance(weights.get(key), Tensor)}
+def receive(
+    comm: Communicator,
+    courier: transfer.Courier,
+    model: nn.Module,
+    outline: Mapping[str, Any],
+    masters: Mapping[Tensor, Tensor] = {},
+) -> dict[str, Any]:
+    """Fills in the outline of a model's weights, for `assign`. Every process must call it.
+
+    Wherever `load_state_dict` would only copy a weight, that goes straight into the model's own tensor, or its master
+    weight, and so takes no memory. The rest wait on the host, or as shards, for the layers that load themselves.
+    """
+    own = {key: each for key, each in own_entries(model).items() if key in outline}
+    tensors = {key: each for key, each in own.items() if isinstance(each, Tensor) and isinstance(outline[key], Tensor)}
+    plain = _plainly_loaded(comm, model)
+    in_place = {key: each for key, each in tensors.items() if each in plain and each.shape == outline[key].shape}
+    last_key = {each: key for key, each in in_place.items()}  # of a tied weight, that is the one that torch keeps
+    passed_over = [key for key in outline if key not in own or (key in in_place and last_key[in_place[key]] != key)]
+    filled = courier.deliver(
+        dict(outline),
+        into={outline[key]: masters.get(each, each) for each, key in last_key.items()},
+        like={outline[key]: each for key, each in tensors.items() if comm.is_shard(each)},
+        unwanted={each for each in leaves([outline[key] for key in passed_over]) if isinstance(each, Tensor)},
+    )
+    return {key: filled[last_key[in_place[key]] if key in in_place else key] for key in own}
+
+
+def _plainly_loaded(comm: Communicator, model: nn.Module) -> set[Tensor]:
+    """The parameters and buffers whose loading no code of the script's can see or change."""
+    if type(model).load_state_dict is not nn.Module.load_state_dict or "load_state_dict" in vars(model):
+        return set()
+
+    def tensors_of(module: nn.Module) -> set[Tensor]:
+        return {*module.parameters(), *module.buffers()}
+
+    found = tensors_of(model)
+    for module in model.modules():
+        if torch_private.has_own_loading(module):
+            found -= tensors_of(module)
+    return {each for each in found if comm.is_shard(each) or _is_ordinary(each)}
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_inference())
+    return type(tensor) in (Tensor, nn.Parameter) and is_dense
 
 
 def read_weights_file(path: Path) -> dict[str, Any]:
@@ -57,7 +102,8 @@ def read_weights_file(path: Path) -> dict[str, Any]:
             content = content[key]
     if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
         raise AccelError(f"{path} holds no state_dict, either bare or under the key 'model'.")
-    return {str(key): value for key, value in content.items()}
+    # A tensor is told from another by its identity, and a tied weight may be one object under two keys.
+    return {str(key): value.detach() if isinstance(value, Tensor) else value for key, value in content.items()}
 
 
 def without_wrappers(weights: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """The part of a strategy that serves a whole job: where the weights are, and how the processes talk."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel.comm.communicator import Communicator
+from accel.comm.stream import Destination
 from accel.comm.topology import Topology
 from accel.comm.transport import Transport
 from accel.config import Config
@@ -45,10 +47,16 @@ class Strategy(ABC):
         """Moves as much of a model to the device as should be there before `distribute`."""
         self.device.place(model)
 
+    @contextmanager
+    def weights_of_rank_0(self, comm: Communicator, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+        """Gives every process rank 0's values for these tensors, by the end of a block that calls `distribute`."""
+        comm.broadcast_tensors("set_up()", tensors)
+        yield
+
     def distribute(  # noqa: B027
         self, comm: Communicator, precision: Precision, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
     ) -> None:
-        """Leaves each process with its part of the weights, which are alike on all, in the models and optimizers."""
+        """Leaves each process with its part of the weights, in the models and optimizers."""
 
     def full_tensor(self, call: str, tensor: Tensor) -> Tensor:
         """Gathers a shard, for which every process must ask. Any other tensor is returned as it is."""
@@ -57,6 +65,10 @@ class Strategy(ABC):
     def shard(self, full_tensor: Tensor) -> Tensor:
         """Returns this process's shard of a full tensor, in memory of its own."""
         return full_tensor
+
+    def destination(self, tensor: Tensor) -> Destination:
+        """The memory of a tensor or a shard, for writing to it with no collective."""
+        return Destination(tensor.data)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """The optimizer's `state_dict`, in which tensors may be shards."""

@@ -70,11 +70,11 @@ class UpdateGroups:
             gc.collect()
 
         parameters = self._place(new, models, optimizers)
-        comm.broadcast_tensors("set_up()", parameters | named_buffers(new, saved_only=False))
-        saved_states = [optimizer.state_dict() if optimizer.state else None for optimizer in optimizers]
-        if differ(comm.all_gather_object("set_up()", [len(optimizer.state) for optimizer in optimizers])):
-            saved_states = comm.broadcast("set_up()", saved_states)  # loaded on rank 0 alone, say
-        backend.strategy.distribute(comm, self._precision, new, optimizers)
+        with backend.strategy.weights_of_rank_0(comm, parameters | named_buffers(new, saved_only=False)):
+            saved_states = [optimizer.state_dict() if optimizer.state else None for optimizer in optimizers]
+            if differ(comm.all_gather_object("set_up()", [len(optimizer.state) for optimizer in optimizers])):
+                saved_states = comm.broadcast("set_up()", saved_states)  # loaded on rank 0 alone, say
+            backend.strategy.distribute(comm, self._precision, new, optimizers)
         self._patch_forwards(new)
         self.models += new
 

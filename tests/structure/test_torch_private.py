@@ -26,6 +26,13 @@ def test_tensor_helpers():
     assert layer.weight is tensors[0]
 
 
+def test_a_module_that_loads_itself_is_seen():
+    hooked = nn.Linear(1, 1)
+    hooked.register_load_state_dict_pre_hook(lambda *_: None)
+    modules = [nn.Linear(1, 1), nn.Sequential(hooked), hooked, nn.BatchNorm1d(1)]
+    assert [*map(torch_private.has_own_loading, modules)] == [False, False, True, True]
+
+
 def test_transforms_are_seen_and_can_be_left():
     def look(x):
         with torch_private.outside_transforms():

@@ -2,9 +2,10 @@
 
 import dataclasses
 import itertools
+import math
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.optim import Optimizer
 from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.comm.process_group import GradientProcessGroup
+from accel.comm.stream import Destination, stream
 from accel.comm.topology import Topology
 from accel.comm.transport import Transport
 from accel.config import Config
@@ -31,7 +33,7 @@ from accel.strategies.fsdp.collectives import CollectiveScheduler
 from accel.strategies.fsdp.engine import FSDPEngine
 from accel.strategies.fsdp.guarded import ShardProxy
 from accel.strategies.fsdp.sharder import Sharder
-from accel.strategies.fsdp.shards import shard_tensor
+from accel.strategies.fsdp.shards import local, shard_tensor
 
 # A sharded model keeps its process group after that has ended. As garbage, it would hang a forked worker.
 _kept_process_groups: list[Any] = []
@@ -66,6 +68,17 @@ class FSDPStrategy(Strategy):
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.device.torch_device))
 
+    @contextmanager
+    def weights_of_rank_0(self, comm: Communicator, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+        """Shards first. Then rank 0's weights cross the devices a piece at a time, and each process keeps its rows."""
+        comm.check_layout("set_up()", tensors)
+        dense = [each for each in tensors.values() if each.layout == torch.strided and not comm.is_shard(each)]
+        # Sharding lets go of the full tensors, so rank 0 holds on to them, on the host.
+        sent = [each.detach().to("meta" if comm.rank else "cpu") for each in dense]
+        yield
+        destinations = [self.destination(each) if comm.rank else None for each in dense]
+        stream(comm, "set_up()", [*zip(sent, destinations, strict=True)], 0, self.device.torch_device)
+
     def distribute(
         self, comm: Communicator, precision: Precision, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
     ) -> None:
@@ -82,6 +95,13 @@ class FSDPStrategy(Strategy):
 
     def shard(self, full_tensor: Tensor) -> Tensor:
         return shard_tensor(full_tensor, self._mesh, self.device.torch_device)
+
+    def destination(self, tensor: Tensor) -> Destination:
+        tensor = tensor.shard if isinstance(tensor, ShardProxy) else tensor
+        if not isinstance(tensor, DTensor):
+            return super().destination(tensor)
+        rows = math.ceil(tensor.shape[0] / self.topology.shard_size)
+        return Destination(local(tensor).data, self.topology.shard_rank * rows)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         with patches.suspended([optimizer], "state_dict"):
