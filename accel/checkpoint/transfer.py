@@ -104,14 +104,15 @@ class Gatherer:
 
 
 def _in_batches(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Small tensors together, since each request is a message among all processes."""
+    """Small tensors together, since each request is a message among all processes. None outgrows the largest."""
+    sizes = [tensor.numel() * tensor.element_size() for tensor in tensors]
+    room, used = min(PIECE_BYTES, max(sizes, default=0)), 0
     batch: list[Tensor] = []
-    size = 0
-    for tensor in tensors:
-        size += (own := tensor.numel() * tensor.element_size())
-        if batch and size > PIECE_BYTES // 4:
+    for tensor, size in zip(tensors, sizes, strict=True):
+        if batch and used + size > room:
             yield batch
-            batch, size = [], own
+            batch, used = [], 0
+        used += size
         batch.append(tensor)
     yield batch
 

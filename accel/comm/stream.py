@@ -56,6 +56,8 @@ def stream(
         carrier: The device whose collective carries them.
         read: How `source` gets at them.
     """
+    if comm.world_size == 1:
+        tensors = [route for route in tensors if not _read_directly(*route, read)]
     pieces = list(_in_pieces([tensor for tensor, _ in tensors]))
     if not pieces:
         return
@@ -103,6 +105,16 @@ def stream(
             comm.transport.broadcast(call, [buffer[: piece[-1].span.stop]], source)
         attempt(hand_out, piece)
     comm.run_or_raise_on_all(call, raise_failure)
+
+
+def _read_directly(tensor: Tensor, destination: Destination | None, read: Reader) -> bool:
+    """Saves a lone process one copy, where the destination is laid out as a piece would be. Returns whether it is."""
+    if destination is None or not tensor.numel():
+        return True
+    own = destination.rows
+    if is_alike := own.is_cpu and own.is_contiguous() and (own.dtype, own.shape) == (tensor.dtype, tensor.shape):
+        read(tensor, 0, torch.atleast_1d(own))
+    return is_alike
 
 
 def _in_pieces(tensors: Sequence[Tensor]) -> Iterator[list[_Run]]:
