@@ -1,6 +1,7 @@
 """Tensors inside the containers that batches, outputs and results come in."""
 
 import copy
+import ctypes
 import dataclasses
 import operator
 from collections import UserDict
@@ -155,6 +156,13 @@ def in_portions(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
             portion.append(tensor)
             size += tensor.numel()
         yield portion
+
+
+def from_bytes(raw: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """A CPU tensor with a copy of these bytes."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")  # one that is made from a buffer could not be resized
+    ctypes.memmove(tensor.data_ptr(), raw, min(len(raw), tensor.nbytes))
+    return tensor
 
 
 def join(parts: Sequence[Any]) -> Any:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from accel.comm import open_files
 from accel.comm.interfaces import NetworkView, choose_gloo_interface
 from accel.comm.ranks import find_local_world_size
 from accel.comm.topology import Topology
@@ -61,6 +62,8 @@ def _find_store(topology: Topology, timeout: float, master: tuple[str, str] | No
             "Set MASTER_ADDR and MASTER_PORT, or start the script with `accel run`."
         )
     serves = topology.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    if serves:
+        open_files.make_room(topology.world_size)
     try:
         return _tcp_store(host, int(port), serves, timeout)
     except (RuntimeError, ValueError) as error:
