@@ -62,11 +62,6 @@ class _ApexDDPEngine(Engine):
 
     _ddp: Any = None
 
-    def close(self) -> None:
-        if self._ddp is not None:  # its hooks hold it from inside autograd, where the garbage collector does not look
-            self._ddp.module = None
-            self._ddp.grad_accs.clear()
-
     def _all_reduce_dense(self, gradients: dict[Tensor, Tensor]) -> None:
         with self.comm.transport.watch(OPTIMIZER_STEP):
             if self._ddp is None:
@@ -84,6 +79,7 @@ class _ApexDDPEngine(Engine):
         container = ParameterContainer(list(self._wrapped))
         self._ddp = DistributedDataParallel(container, delay_allreduce=True, gradient_average=False)
         self._ddp.disable_allreduce()
+        self._ddp.grad_accs.clear()  # the autograd nodes with its hooks, which would outlive a change of shape
 
 
 class _AmpEngine(_ApexDDPEngine):

@@ -141,7 +141,7 @@ class DDPEngine(Engine):
             self.reducer.close()
         self._keeps_ddp = True
         if self._planned_pass and self._to_wrap.keys() != self.reducer.wrapped.keys():
-            self.reducer.wrap(self._to_wrap)  # only now, when the memory of the gradients is free
+            self.reducer.wrap(self._to_wrap, self.parameters)  # only now, when the memory of the gradients is free
 
     def has_gradients(self) -> bool:
         return bool(self._used)
@@ -153,7 +153,9 @@ class DDPEngine(Engine):
     def state_dict(self) -> dict[str, Any]:
         places = {id(parameter): place for place, parameter in enumerate(self.parameters)}
         order = [places[key] for key in self._to_wrap if key in places]
-        return {"ddp": [sorted(order), self._planned_pass, self._cannot_overlap], "ddp_order": order}
+        state: dict[str, Any] = {"ddp": [sorted(order), self._planned_pass, self._cannot_overlap]}
+        is_as_declared = list(self._to_wrap) == list(self._in_order(self._to_wrap, ()))
+        return state if is_as_declared else state | {"ddp_order": order}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         wrapped, planned_pass, cannot_overlap = state.get("ddp", ([], 0, False))

@@ -73,14 +73,17 @@ class Reducer:
             catch_up(self._reducers)
             self.reduction = Reduction.DUE
 
-    def wrap(self, parameters: dict[int, Tensor]) -> None:
-        """Builds DDP anew, for these parameters, in the order in which their gradients are expected."""
+    def wrap(self, parameters: dict[int, Tensor], common_order: Sequence[Tensor]) -> None:
+        """Builds DDP anew, for these parameters, in the order in which this process expects their gradients.
+
+        DDP's processes know a parameter by its place in `common_order`, which may list more.
+        """
         self.close()
         self.wrapped, self._has_buckets = parameters, False
         # DDP must hear from each of its parameters, also from those that have been frozen since.
         with force_requires_grad(list(parameters.values())), torch.enable_grad():
             self._ddp = DistributedDataParallel(
-                ParameterContainer(list(parameters.values())),
+                ParameterContainer([each for each in common_order if id(each) in parameters]),
                 process_group=self._process_group.handle,
                 init_sync=False,
                 gradient_as_bucket_view=True,
