@@ -135,6 +135,14 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def add_in_order(terms: Sequence[Tensor], out: Tensor) -> None:
+    """Sums two or more tensors from the first to the last, so that every process that does gets the same bits."""
+    first, second, *rest = terms
+    torch.add(first, second, out=out)
+    for term in rest:
+        out += term
+
+
 def by_dtype(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     """The tensors in lists of one dtype each, since an op over a mixed list takes a launch for each tensor."""
     lists: dict[torch.dtype, list[Tensor]] = {}

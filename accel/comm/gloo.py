@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 import zlib
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -17,16 +18,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accel.comm import open_files
-from accel.comm.gloo_gather import FEW, all_gather, as_timedelta
+from accel.comm.gloo_gather import FEW, all_gather, as_timedelta, small_sum_bytes
 from accel.comm.topology import Topology
 from accel.comm.transport import Transport, in_chunks
 from accel.errors import AccelError, skip_advice
-from accel.tensors import as_bytes
+from accel.tensors import add_in_order, as_bytes
 
-# Every all-gather starts with this many bytes from each process, so that gloo never sees sizes that it does not expect.
+# Every all-gather starts with at least this many bytes from each process: gloo must never see a size it did not expect.
 _SLOT_AMONG_FEW, _SLOT_AMONG_MANY = 4096, 512
 _LENGTH = 8
-_SMALL_SUM = 2**17  # bytes, of all other processes' terms together
+_REMEMBERED_LENGTHS = 8
 _MESSAGES, _SUMS = range(2)  # tags
 _ROLL_CALL_SECONDS = 1.0
 _IF_SLOW = "Every process must make the same calls; if one is only slow, raise the config key timeout."
@@ -47,7 +48,9 @@ class GlooTransport(Transport):
     def __init__(self, session: dist.Store, topology: Topology, timeout: float) -> None:
         self._session, self._topology, self._timeout = session, topology, timeout
         self._failure: str | None = None
-        self._slot = _SLOT_AMONG_FEW if topology.world_size <= FEW else _SLOT_AMONG_MANY
+        self._least_slot = _SLOT_AMONG_FEW if topology.world_size <= FEW else _SLOT_AMONG_MANY
+        # The slots that the latest messages would have fitted. All know those, and the next is likely to be alike.
+        self._slots_needed: deque[int] = deque(maxlen=_REMEMBERED_LENGTHS)
         # A message must never be taken for part of a tensor. Among many processes tags see to that, which saves each
         # a second socket to every other.
         self._messages: Any = self._new_process_group("messages")
@@ -58,18 +61,23 @@ class GlooTransport(Transport):
     def describe(self, device: torch.device) -> str:
         return "gloo"
 
+    def room_in_message(self) -> int:
+        return small_sum_bytes(self._topology.world_size) if self._topology.world_size <= FEW else 0
+
     def close(self) -> None:
         atexit.unregister(self.close)
         self._messages = self._tensors = None
 
     def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        slot, room = self._slot, self._slot - _LENGTH
-        body = b"\1" + zlib.compress(message, 1) if room <= len(message) < 2**16 else b"\0" + message
+        slot, largest = max([self._least_slot, *self._slots_needed]), self._least_slot + self.room_in_message()
+        room = slot - _LENGTH
+        body = b"\1" + zlib.compress(message, 1) if largest - _LENGTH <= len(message) < 2**16 else b"\0" + message
         with self.watch(call, timeout):
             head = (len(body).to_bytes(_LENGTH) + body[:room]).ljust(slot, b"\0")
             heads = self._all_gather(head, [slot] * self._topology.world_size, timeout)
             lengths = [int.from_bytes(each[:_LENGTH]) for each in heads]
             bodies = [each[_LENGTH : _LENGTH + length] for each, length in zip(heads, lengths, strict=True)]
+            self._slots_needed.append(needed if (needed := _LENGTH + max(lengths)) <= largest else 0)
             if max(lengths) > room:
                 tails = self._all_gather(body[room:], [max(0, length - room) for length in lengths], timeout)
                 bodies = [start + tail for start, tail in zip(bodies, tails, strict=True)]
@@ -150,14 +158,11 @@ class GlooTransport(Transport):
     def _sum_flat(self, flat: Tensor) -> None:
         """gloo's ring takes 2(n - 1) hops, so small terms go to every process instead, and each adds them up."""
         count = self._topology.world_size
-        if flat.nbytes * (count - 1) > _SMALL_SUM:
+        if flat.nbytes > small_sum_bytes(count):
             self._tensors.allreduce([flat]).wait()
             return
         terms = all_gather(self._tensors, as_bytes(flat).numpy().tobytes(), [flat.nbytes] * count, _SUMS, self._timeout)
-        first, second, *rest = terms.view(flat.dtype).view(count, -1).unbind()
-        torch.add(first, second, out=flat)  # in rank order, so that all get the same bits
-        for other in rest:
-            flat += other
+        add_in_order(terms.view(flat.dtype).view(count, -1).unbind(), out=flat)
 
     def _new_process_group(self, name: str) -> dist.ProcessGroupGloo:
         store, topology = dist.PrefixStore(name, self._session), self._topology

@@ -12,6 +12,7 @@ from torch.distributed.distributed_c10d import AllToAllOptions
 
 FEW = 16  # processes, among which each sends to every other at once
 _MOST_AT_ONCE = 2**20  # bytes, since that takes a copy for each process
+_SMALL_SUM = 2**17  # bytes, of all other processes' terms together
 _FOR_EVER = 1e9  # seconds. gloo counts a deadline in nanoseconds, and one much later overflows into the past
 
 
@@ -28,6 +29,11 @@ def all_gather(process_group: Any, own: bytes, sizes: Sequence[int], tag: int, t
     copies = torch.frombuffer(bytearray(own * count), dtype=torch.uint8) if own else _empty(0)
     process_group.alltoall_base(gathered, copies, sizes, [len(own)] * count, options).wait()
     return gathered
+
+
+def small_sum_bytes(count: int) -> int:
+    """The largest term that each of `count` processes should send to all the others, and not round gloo's ring."""
+    return _SMALL_SUM // (count - 1)
 
 
 def as_timedelta(seconds: float) -> timedelta:

@@ -75,6 +75,9 @@ class ProcessGroupTransport(TransportWrapper):
             with self.watch(call):
                 in_chunks(on_device, lambda flat: dist.broadcast(as_bytes(flat), source))
 
+    def room_in_message(self) -> int:
+        return self.inner.room_in_message()
+
     def describe(self, device: torch.device) -> str:
         return self.inner.describe(device) if device.type == "cpu" else self._dist_backend
 

@@ -23,6 +23,7 @@ from torch import Tensor
 from accel import torch_private
 from accel.comm.gloo import GlooTransport
 from accel.comm.topology import Topology
+from accel.tensors import add_in_order
 
 SLOT_BYTES = 2 * 2**20  # for each process; small enough to stay in cache between the copy and the sum
 _SPIN_SECONDS = 0.0005
@@ -49,6 +50,9 @@ class SharedMemoryTransport(GlooTransport):
 
     def describe(self, device: torch.device) -> str:
         return "shared memory" if self.is_shared else super().describe(device)
+
+    def room_in_message(self) -> int:
+        return 0 if self.is_shared else super().room_in_message()
 
     def close(self) -> None:
         self._disconnect()
@@ -82,10 +86,8 @@ class SharedMemoryTransport(GlooTransport):
         length = sum(sizes)
         torch.cat(pieces, out=slots[rank, :length])
         self._barrier(length)
-        first, second, *rest, total = slots[:, length * rank // count : length * (rank + 1) // count].unbind()
-        torch.add(first, second, out=total)
-        for other in rest:
-            total += other
+        *terms, total = slots[:, length * rank // count : length * (rank + 1) // count].unbind()
+        add_in_order(terms, out=total)
         self._barrier(length)
         torch_private.copy_all(pieces, list(slots[count, :length].split_with_sizes(sizes)))
 

@@ -39,6 +39,10 @@ class Transport(ABC):
     def close(self) -> None:
         """Ends the connections. A second call does nothing."""
 
+    def room_in_message(self) -> int:
+        """The most bytes of CPU tensors that are quicker sent with a message than summed by a collective after it."""
+        return 0
+
     def serve_until_idle(self, call: str) -> None:
         """Takes part in the collectives of other processes' forwards, if those have any, until none is running one."""
         return

@@ -1,13 +1,23 @@
 """What happens to each of DDP's buckets once it is full."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from accel.comm.gloo_gather import FEW, small_sum_bytes
 from accel.comm.process_group import GradientProcessGroup
 from accel.strategies.masking import MaskedPass
+from accel.tensors import add_in_order
+
+
+class _Sum(NamedTuple):
+    """A bucket's collective that has been started."""
+
+    work: Any
+    buffer: Tensor
+    terms: Tensor | None  # a row from each process, if they are still to be added
 
 
 class BucketHook:
@@ -22,7 +32,7 @@ class BucketHook:
         self.terms = data_size if compression else 1
         self.masked_pass: MaskedPass | None = None
         self.is_rehearsal = False  # the buckets hold only zeros, and need not travel
-        self._in_flight: list[Any] = []
+        self._in_flight: list[_Sum] = []
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         """Starts a bucket's all-reduce. Its numbers must not be touched before `wait`."""
@@ -32,8 +42,7 @@ class BucketHook:
                 self.masked_pass.merge_into_bucket(buffer, bucket.parameters())
             if self._compression:
                 return self._reduce_compressed(bucket)
-            handle: Any = self._process_group.handle or dist.group.WORLD
-            self._in_flight.append(handle.allreduce([buffer]))
+            self._in_flight.append(self._start_sum(buffer))
         # The collective's own future would need a Python callback, on the transport's thread, to unpack it.
         done: torch.futures.Future[Tensor] = torch.futures.Future()
         done.set_result(buffer)
@@ -42,7 +51,20 @@ class BucketHook:
     def wait(self) -> None:
         """Makes all later work come after the all-reduces. On a GPU the host does not wait."""
         while self._in_flight:
-            self._in_flight.pop(0).wait()
+            work, buffer, terms = self._in_flight.pop(0)
+            work.wait()
+            if terms is not None:
+                add_in_order(terms.unbind(), out=buffer)
+
+    def _start_sum(self, buffer: Tensor) -> _Sum:
+        """gloo's ring takes 2(n - 1) hops, so a small bucket goes to every process instead, and each adds them up."""
+        handle: Any = self._process_group.handle or dist.group.WORLD
+        count = handle.size()
+        if not buffer.is_cpu or count > FEW or buffer.nbytes > small_sum_bytes(count):
+            return _Sum(handle.allreduce([buffer]), buffer, None)
+        copies = buffer.expand(count, -1).contiguous()
+        terms = torch.empty_like(copies)
+        return _Sum(handle.alltoall_base(terms, copies, [], []), buffer, terms)
 
     def _reduce_compressed(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook, fp16_compress_hook

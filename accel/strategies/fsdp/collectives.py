@@ -25,6 +25,7 @@ from accel.errors import AccelError, differ, skip_advice
 from accel.strategies.fsdp.gradients import StrayDTensor
 from accel.strategies.fsdp.shards import as_shard, local
 from accel.strategies.fsdp.unit import Unit
+from accel.tensors import add_in_order
 
 # Renamed in torch 2.13.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -186,7 +187,7 @@ class CollectiveScheduler(TransportWrapper):
         parts: dict[int, Tensor] = {}
         if own is not None and own.request.gradients and own.reached:
             if list(own.request.gradients) == own.reached == indices:
-                _reduce_scatter(own.output, own.input, group=self._process_group)
+                self._reduce_scatter(own.output, own.input)
                 own.is_answered = True
                 return
             columns = own.input.view(self._shard_size, -1).split([unit.widths[index] for index in own.reached], 1)
@@ -194,12 +195,24 @@ class CollectiveScheduler(TransportWrapper):
         zeros = local(unit.shards[0]).new_zeros
         input = torch.cat([parts[i] if i in parts else zeros(self._shard_size, unit.widths[i]) for i in indices], 1)
         output = input.new_empty(input.shape[1])
-        _reduce_scatter(output, input.view(-1), group=self._process_group)
+        self._reduce_scatter(output, input.view(-1))
         for index, total in zip(indices, output.split([unit.widths[index] for index in indices]), strict=True):
             pending = self.pending_grads[unit.shards[index]]
             pending[drops] = total if (earlier := pending[drops]) is None else earlier + total
         if output.device.type != "cpu":  # this may be any of fully_shard's streams, and the next to read it another
             torch.accelerator.current_stream().synchronize()
+
+    def _reduce_scatter(self, output: Tensor, input: Tensor) -> None:
+        if input.is_cpu:  # gloo's own is an all-reduce, which sends twice as much, in more hops
+            add_in_order(self._all_to_all(input).unbind(), out=output)
+        else:
+            _reduce_scatter(output, input, group=self._process_group)
+
+    def _all_to_all(self, input: Tensor) -> Tensor:
+        """Sends each process its share of `input`, and returns a row from each."""
+        rows = torch.empty_like(input)
+        dist.all_to_all_single(rows, input, group=self._process_group)
+        return rows.view(self._shard_size, -1)
 
 
 @contextmanager
