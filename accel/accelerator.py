@@ -693,15 +693,11 @@ class Accelerator(ABC):
         self._ranks_in_use = True
 
     def _start_line(self) -> str:
-        settings, opt_level = self._settings, self.config.opt_level
+        opt_level = self.config.opt_level
         processes = "1 process" if self.world_size == 1 else f"{self.world_size} processes"
         precision = f"precision {self._precision.name}" + (f" (opt_level {opt_level})" if opt_level else "")
         line = ", ".join([f"accel: backend {self.backend}", processes, *self._runtime.describe(), precision])
-        if settings.picked is not None:
-            line += f"; keys read from the script's settings: {', '.join(settings.picked) or 'none'}"
-        if settings.passed_over:
-            line += f"; not read, being other spellings: {', '.join(settings.passed_over)}"
-        return line
+        return "; ".join([line, *self._settings.describe()])
 
     def _log(self, line: str) -> None:
         logger = self._logger or logging.getLogger("accel")

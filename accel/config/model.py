@@ -26,6 +26,8 @@ STRICT_SPELLINGS = {
     "accumulate_grad_batches": "accumulation_steps",
     "gradient_clip_val": "clip_grad_norm",
 }
+# Nor are these read from a Namespace.
+STRICT_KEYS = ("batches_per_update", "bitwise", "threads", "shard_optimizer", "record")
 SPELLINGS = {
     "accelerator": "backend",
     "mixed_precision": "precision",
@@ -44,6 +46,8 @@ SPELLINGS = {
     "syncbn": "sync_batchnorm",
     **STRICT_SPELLINGS,
 }
+
+MAX_THREADS = 4096
 
 _Count = Annotated[int, BeforeValidator(values.as_number), Field(ge=1)]
 _Positive = Annotated[float, BeforeValidator(values.as_number), Field(gt=0, allow_inf_nan=False)]
@@ -96,8 +100,23 @@ class Config(BaseModel):
     accumulation_steps: _Count = Field(1, description="Micro-batches per process per update.")
     global_batch_size: _Count | None = Field(
         None,
-        description="Samples per update over all processes. Derives accumulation_steps from the training loader's "
-        "batch size and the process count.",
+        description="Samples per update over all processes: a multiple of the training loader's batch size. It takes "
+        "the place of accumulation_steps.",
+    )
+    batches_per_update: _Count | None = Field(
+        None, description="Loader batches per update over all processes. It takes the place of accumulation_steps."
+    )
+    bitwise: _Switch = Field(
+        False, description="The same weights to the last bit on cpu, ddp and fsdp, on any number of processes."
+    )
+    threads: Annotated[_Count, Field(le=MAX_THREADS)] | None = Field(
+        None, description="torch's CPU threads in each process. Unset, they are left as they are, or 1 with bitwise."
+    )
+    shard_optimizer: _Switch = Field(
+        False, description="For cpu and ddp: each process keeps and steps only its part of the optimizer's state."
+    )
+    record: Annotated[str, BeforeValidator(values.path)] | None = Field(
+        None, description="A file to which each update appends a fingerprint of the run, for `accel diff`."
     )
     clip_grad_norm: _Limit = Field(
         None, description="The largest gradient norm, taken over all parameter groups. Zero or less is off."

@@ -13,13 +13,14 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from accel.config.excerpts import first_line, shorten
 from accel.config.files import name_of, read_file
 from accel.config.foreign import foreign_settings, owner_of
-from accel.config.model import STRICT_SPELLINGS, Config, canonical, key_of, plain_key
+from accel.config.model import STRICT_KEYS, STRICT_SPELLINGS, Config, canonical, key_of, plain_key
 from accel.config.unread import Unread, fixes_for, warn_of_unread
 from accel.config.values import BACKEND_SPELLINGS, is_unset, suggest_for_slip
 from accel.errors import ConfigError, warn
 
 ENV_PREFIX = "ACCEL_"
 ENV_FILE = "ACCEL_CONFIG"
+_STRICT_NAMES = STRICT_SPELLINGS | {key: key for key in STRICT_KEYS}
 
 
 class Settings(NamedTuple):
@@ -27,7 +28,17 @@ class Settings(NamedTuple):
 
     config: Config
     picked: tuple[str, ...] | None  # the keys taken from a script's whole settings, for the start line
-    passed_over: tuple[str, ...] = ()  # other spellings of keys, in those settings
+    passed_over: tuple[str, ...] = ()  # other spellings of keys, and `STRICT_KEYS`, in those settings
+
+    def describe(self) -> list[str]:
+        """Clauses for the start line, which say what was and was not read from a script's whole settings."""
+        strict = [name for name in self.passed_over if plain_key(name) in STRICT_KEYS]
+        listed = {
+            "keys read from the script's settings": None if self.picked is None else self.picked or ["none"],
+            "not read, being other spellings": [name for name in self.passed_over if name not in strict],
+            "passed over, unless given as keywords": strict,
+        }
+        return [f"{what}: {', '.join(names)}" for what, names in listed.items() if names]
 
 
 class _Dataclass(Protocol):
@@ -90,10 +101,10 @@ def _read(cfg: object, strict: bool) -> _Layer:
     section = _section(mapping, origin)
     if section is not None:
         mapping = section
-        keys = [key for key in section if strict or (key_of(key) and plain_key(key) not in STRICT_SPELLINGS)]
+        keys = [key for key in section if strict or (key_of(key) and plain_key(key) not in _STRICT_NAMES)]
         unread += [] if strict else _strict_spellings(section, origin)
     elif not strict or isinstance(cfg, argparse.Namespace):
-        keys = [key for key in mapping if plain_key(key) in Config.model_fields]
+        keys = [key for key in mapping if plain_key(key) in Config.model_fields.keys() - STRICT_KEYS]
     else:
         keys = list(mapping)
         _refuse_foreign(mapping, unread, origin)
@@ -107,7 +118,7 @@ def _strict_spellings(section: Mapping[Any, Any], origin: str) -> Iterator[Unrea
     """The settings in an `accelerator` section that strict=False does not read."""
     for name in section:
         with suppress(ConfigError):  # what is not read may not fail a run
-            if (key := STRICT_SPELLINGS.get(plain_key(name))) and not is_unset(value := _value(section, name, origin)):
+            if (key := _STRICT_NAMES.get(plain_key(name))) and not is_unset(value := _value(section, name, origin)):
                 yield Unread(shorten(name), key, value)
 
 

@@ -7,8 +7,8 @@ from accel.config.excerpts import brief
 from accel.config.model import Config, meaning_of
 from accel.errors import ConfigError, warn
 
-# Setting either key of a pair settles the other.
-_ALTERNATIVES = ({"precision", "opt_level"}, {"accumulation_steps", "global_batch_size"})
+# Setting one key of a set settles the others.
+_ALTERNATIVES = ({"precision", "opt_level"}, {"accumulation_steps", "global_batch_size", "batches_per_update"})
 
 
 class Unread(NamedTuple):
@@ -39,7 +39,7 @@ def _fix(setting: Unread, config: Config) -> str | None:
     name, key, value = setting
     if key is None:
         return "copy its settings to accel's keys"
-    if config.model_fields_set & next((pair for pair in _ALTERNATIVES if key in pair), {key}):
+    if config.model_fields_set & next((keys for keys in _ALTERNATIVES if key in keys), {key}):
         return None
     if "loss_scale" in key and "precision" in config.model_fields_set and not config.precision.startswith("fp16"):
         return None

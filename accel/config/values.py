@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_args
@@ -141,6 +142,12 @@ def limit(value: object) -> object:
 
 def timeout(value: object) -> object:
     return min(as_number(value), LONGEST_TIMEOUT)
+
+
+def path(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or word(value) in (*_YES, *_NO):
+        raise ValueError("it must be the path of a file, such as runs/first.record.")
+    return os.fsdecode(value)
 
 
 def class_names(value: object) -> tuple[str, ...]:

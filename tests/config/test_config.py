@@ -16,6 +16,7 @@ from omegaconf import OmegaConf
 import accel
 from accel import BackendUnavailableError, Config, ConfigError
 from accel.cli import main
+from accel.config import read_settings
 
 
 def read(*args, **kwargs):
@@ -214,3 +215,23 @@ def test_the_start_line_names_spellings_that_were_passed_over(caplog):
     with caplog.at_level("INFO", "accel"):
         accel.get_accelerator({"backend": "cpu", "grad_clip": 1.0, "epochs": 3}, strict=False).close()
     assert caplog.messages[-1].endswith("settings: backend; not read, being other spellings: grad_clip")
+
+
+NEW_KEYS = {"batches_per_update": 2, "bitwise": True, "threads": 3, "shard_optimizer": True, "record": "own.mp4"}
+
+
+@pytest.mark.parametrize("whole", [argparse.Namespace, dict])
+def test_keys_that_a_released_script_may_have_of_its_own_are_passed_over(caplog, whole):
+    caplog.set_level(logging.INFO, "accel")
+    with accel.get_accelerator(whole(backend="cpu", **NEW_KEYS), strict=whole is not dict) as acc:
+        assert acc.config == accel.Config(backend="cpu")
+    assert caplog.messages[-1].endswith(f"passed over, unless given as keywords: {', '.join(NEW_KEYS)}")
+
+
+def test_those_keys_are_read_from_every_other_source():
+    variables = {f"ACCEL_{key.upper()}": str(value) for key, value in NEW_KEYS.items()}
+    for source in ({"cfg": NEW_KEYS}, {"cfg": {"accelerator": NEW_KEYS}}, {"overrides": NEW_KEYS}):
+        assert read_settings(**source, environ={}).config == accel.Config(**NEW_KEYS)
+    assert read_settings(argparse.Namespace(), environ=variables).config == accel.Config(**NEW_KEYS)
+    with pytest.warns(UserWarning, match=r"bitwise \(set bitwise=True\)"):
+        assert not read_settings({"accelerator": {"bitwise": True}}, strict=False).config.bitwise

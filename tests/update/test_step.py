@@ -424,7 +424,7 @@ def test_gradients_cross_only_in_a_windows_last_micro_batch(make):
         ):
             action()
         # The call, since gloo's own event ends on another thread, and may miss the profile.
-        by_torch = sum(event.name == "c10d::allreduce_" for event in profile.events())
+        by_torch = sum(event.name in ("c10d::allreduce_", "c10d::alltoall_base_") for event in profile.events())
         return by_torch + sum(bool(call.args[1]) for call in shared.call_args_list)
 
     for micro_batch in range(9):
