@@ -302,14 +302,15 @@ class Accelerator(ABC):
 
         Raises:
             AccelError: The loader is empty or already set up, or its length differs between processes.
-            ConfigError: `global_batch_size` is no multiple of its batch size times the process count.
+            ConfigError: `global_batch_size` is no multiple of its batch size.
 
         Example:
             >>> val_loader = acc.set_up_loader(DataLoader(val_set, batch_size=64), train=False)
         """
         self._settle_ranks("set_up_loader()")
         role = "evaluation" if not train else "driver" if drives else next(self._side_loaders)
-        return Loader(
+        earlier_dealer = self._batch_state.dealer
+        share = Loader(
             loader,
             self._backend.device,
             self._comm,
@@ -322,6 +323,10 @@ class Accelerator(ABC):
             role=role,
             handles_signals=self.config.handle_signals,
         )
+        if self.is_main and self._batch_state.dealer != earlier_dealer:  # the start line could not know the batch size
+            for clause in self._describe_fillers():
+                self._log(f"accel: {clause}")
+        return share
 
     def to_device(self, batch: T) -> T:
         """Moves a batch that does not come from a loader that is set up.
@@ -655,7 +660,7 @@ class Accelerator(ABC):
             self._batch_state = BatchState(self.config, comm.topology.data_size)
             logger = self._logger or logging.getLogger("accel")
             self._update_groups = UpdateGroups(backend, self._precision, self._batch_state, self._stop_request, logger)
-            self._randomness = Randomness(backend.device, comm, self._agree_on_config())
+            self._randomness = Randomness(backend.device, comm, self._agree_on_config(), is_bitwise=self.config.bitwise)
             run = RunState(
                 backend.device, comm, self._batch_state, self._update_groups, self._randomness, self._registered
             )
@@ -697,7 +702,11 @@ class Accelerator(ABC):
         processes = "1 process" if self.world_size == 1 else f"{self.world_size} processes"
         precision = f"precision {self._precision.name}" + (f" (opt_level {opt_level})" if opt_level else "")
         line = ", ".join([f"accel: backend {self.backend}", processes, *self._runtime.describe(), precision])
-        return "; ".join([line, *self._settings.describe()])
+        return "; ".join([line, *self._describe_fillers(), *self._settings.describe()])
+
+    def _describe_fillers(self) -> list[str]:
+        dealer = self._batch_state.dealer
+        return [dealer.describe()] if dealer and dealer.fillers_per_update else []
 
     def _log(self, line: str) -> None:
         logger = self._logger or logging.getLogger("accel")

@@ -50,8 +50,8 @@ def seeded(seed: int) -> Iterator[None]:
 class Randomness:
     """The run's seed and generators. Those are equal on all processes until `set_up`, and then torch's differ."""
 
-    def __init__(self, device: Device, comm: Communicator, seed: int | None) -> None:
-        self._device, self._comm = device, comm
+    def __init__(self, device: Device, comm: Communicator, seed: int | None, *, is_bitwise: bool) -> None:
+        self._device, self._comm, self.is_bitwise = device, comm, is_bitwise
         self._seed = seed
         self._is_seeded_per_rank = False
         if seed is not None:
@@ -79,6 +79,18 @@ class Randomness:
         set_host_state(self._comm.broadcast("set_up()", host_state()))
         if data_rank := self._comm.topology.data_rank:  # rank 0 goes on as a lone process would
             self.seed_torch(derive(seed, "rank", data_rank))
+
+    def seed_batch(self, seed: int) -> None:
+        """Seeds the draws of the loop's body. With `bitwise` also Python's and NumPy's, which else are alike on all."""
+        if self.is_bitwise:
+            seed_host(seed)
+        self.seed_torch(seed)
+
+    def seed_between_epochs(self, loader_seed: int, epoch: int) -> None:
+        """Seeds the draws that follow an epoch."""
+        if self.is_bitwise:
+            seed_host(derive(loader_seed, epoch, "end"))
+        self.seed_torch(derive(loader_seed, epoch, "end", self._comm.topology.data_rank))
 
     def seed_torch(self, seed: int) -> None:
         """Seeds torch's generators for the CPU and the device."""

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import Any
 
 from accel.config import Config
+from accel.data.dealer import Dealer, dealer_for, update_size_key
 from accel.data.position import Cursor, Cursors, FittedState, Position
 from accel.errors import AccelError, ConfigError, warn
 
@@ -33,6 +34,7 @@ class Batch:
     samples: int
     stream_state: Any  # the stream's own state_dict after this turn, if it has one
     number: int  # in the epoch, counted over all processes
+    turn: range  # the numbers that its turn deals, which need not include a filler's
     is_last: bool = False  # no process has a batch after this turn
     is_filler: bool = False
     next_mark: int | None = None  # of a stream's first item after this turn
@@ -45,7 +47,7 @@ class EpochLength:
     batches: int  # over all processes: the plain loader's length
     turns: int  # the length of the loader that is set up
     updates: int
-    is_accumulation_derived: bool = False  # from global_batch_size
+    is_accumulation_derived: bool = False  # from global_batch_size or batches_per_update
     is_known_to_script: bool = False  # it has read `updates_per_epoch`
 
 
@@ -55,12 +57,16 @@ class BatchState:
     def __init__(self, config: Config, data_size: int) -> None:
         self._config = config
         self._data_size = data_size
-        self._derived_steps: int | None = None
+        # The driving loader's. Before there is one, the config's, if that needs no batch size.
+        self.dealer = None if config.global_batch_size else dealer_for(config, data_size, None)
+        self.update_size_key = update_size_key(config)
         self.driver: object = None
         self.batch: Batch | None = None
         self.turn: int | None = None  # tells that batch from every other
         self.is_trained_on = False  # whether that batch has had a backward
+        self.is_finished_with = False  # whether a micro-batch on that batch has ended
         self.backward_count = 0
+        self.weighted_backward_count = 0  # of those that were not on a filler
         self.epoch_length: EpochLength | None = None  # of the driving loader, if that is known
         self.is_length_read = False  # whether the script has called len() on a driving loader
         self.cursors = Cursors()
@@ -73,14 +79,12 @@ class BatchState:
 
     @property
     def accumulation_steps(self) -> int:
-        if self._config.global_batch_size is None:
-            return self._config.accumulation_steps
-        if self._derived_steps is None:
+        if self.dealer is None:
             raise ConfigError(
                 "global_batch_size needs the training loader's batch size. "
-                "Call set_up_loader(loader) before training, or set accumulation_steps instead."
+                "Call set_up_loader(loader) before training, or set batches_per_update instead."
             )
-        return self._derived_steps
+        return self.dealer.turns_per_update
 
     def weight_of_loss(self, given: object) -> object:
         """The weight that the script has given, or else the batch's sample count, or else 1. A filler's is always 0."""
@@ -88,37 +92,19 @@ class BatchState:
             return self.batch.samples
         return 1 if given is None else given
 
-    def steps_for(self, batch_size: int | None) -> int:
-        """A window's length under a driving loader with this batch size."""
-        wanted, given_steps = self._config.global_batch_size, self._config.accumulation_steps
-        if wanted is None:
-            return given_steps
-        if batch_size is None:
-            raise ConfigError(
-                "global_batch_size is set, but the training loader has no batch_size. "
-                "Give it one, or set accumulation_steps instead."
-            )
-        per_turn = batch_size * self._data_size
-        steps, remainder = divmod(wanted, per_turn)
-        sums = f"batch size {batch_size} x {self._data_size} process(es) = {per_turn}"
-        if remainder:
-            nearest = max(1, round(wanted / per_turn)) * per_turn
-            raise ConfigError(
-                f"global_batch_size {wanted} is not a multiple of {sums}. Use {nearest}, or change one of those."
-            )
-        if given_steps not in (1, steps):
-            raise ConfigError(
-                f"global_batch_size {wanted} means accumulation_steps {steps} ({sums}), not {given_steps}. Keep one."
-            )
-        return steps
+    def dealer_for(self, batch_size: int | None) -> Dealer:
+        """The dealer of a driving loader with this batch size."""
+        return dealer_for(self._config, self._data_size, batch_size)
 
-    def measure_epoch(self, batches: int, turns: int, steps: int) -> EpochLength:
-        """An epoch of a driving loader whose windows have `steps` turns."""
-        return EpochLength(batches, turns, math.ceil(turns / steps), self._config.global_batch_size is not None)
+    def measure_epoch(self, batches: int, turns: int, dealer: Dealer) -> EpochLength:
+        """An epoch of a driving loader with this dealer."""
+        updates = math.ceil(turns / dealer.turns_per_update)
+        return EpochLength(batches, turns, updates, self.update_size_key != "accumulation_steps")
 
-    def drive(self, driver: object, steps: int, batch: Batch | None = None) -> None:
+    def drive(self, driver: object, dealer: Dealer, batch: Batch | None = None) -> None:
         """Notes that the loader `driver` hands over `batch`, or with none, that it is new or starts a pass."""
-        self.driver, self._derived_steps, self.batch, self.has_run_out = driver, steps, batch, False
+        self.driver, self.dealer, self.batch, self.has_run_out = driver, dealer, batch, False
+        self.is_finished_with = False
         self.turn, self.is_trained_on = None if batch is None else next(self._turns), False
         overtakes_forward = batch is not None and self.forward is Forward.AWAITING_BACKWARD
         self.forward = Forward.STALE if overtakes_forward else Forward.NONE
@@ -144,6 +130,13 @@ class BatchState:
     def note_training(self) -> None:
         """Marks the current batch as trained on, by a backward pass or by a skip in its place."""
         self.is_trained_on, self.backward_count, self.forward = True, self.backward_count + 1, Forward.NONE
+        self.weighted_backward_count += self.batch is None or not self.batch.is_filler
+        if self.batch is None and self.dealer is not None and self.dealer.fillers_per_update:
+            raise AccelError(
+                f"{self.dealer.per_update} batches per update do not divide among {self._data_size} processes, so they "
+                "need fillers, and this batch is not from a loader that deals those. Loop over acc.set_up_loader(...), "
+                f"which takes any iterable, or make {self.update_size_key} a multiple of the process count."
+            )
 
     def start_backward(self) -> None:
         """Marks the current batch as trained on, and objects if the loss cannot be that batch's."""

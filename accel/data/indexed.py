@@ -10,8 +10,9 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from accel.data.batch_state import Batch
+from accel.data.dealer import Dealer
 from accel.data.position import Position
-from accel.data.source import Item, Source, rebuild, samplers_of, turns
+from accel.data.source import Item, Source, deal, rebuild, samplers_of
 from accel.randomness import derive, seed_host, seeded
 
 _SAMPLER_CHUNK = 32  # batches drawn under one seeding, which costs more than drawing one
@@ -42,7 +43,7 @@ class IndexedSource(Source):
         else:
             self._fetcher = rebuild(self.loader, sampler=self._requests, batch_size=None)
 
-    def batches(self, seed: int, start: Position) -> Iterator[Batch]:
+    def batches(self, seed: int, start: Position, dealer: Dealer) -> Iterator[Batch]:
         epoch = start.epoch
         for sampler in filter(is_replaceable, samplers_of(self._sampler)):
             sampler.epoch = epoch  # a copy, which the user's set_epoch does not reach
@@ -52,7 +53,7 @@ class IndexedSource(Source):
 
         def requests() -> Iterator[Any]:
             left = itertools.islice(self._draw(derive(seed, epoch, "order")), start.batches, None)
-            for batch in turns(left, self.topology, start.batches, fill=self.train):
+            for batch in deal(left, dealer.turns(start.batches), self.topology.data_rank, fill=self.train):
                 planned.append(batch)
                 if in_workers:
                     yield _SeedsOnArrival(load_seed + batch.number, batch.data)
@@ -68,7 +69,7 @@ class IndexedSource(Source):
             if data is _END:
                 return
             batch = planned.popleft()
-            batch.samples = batch.samples if self._is_batched else self.count_samples(data)
+            batch.samples = batch.samples if self._is_batched or batch.is_filler else self.count_samples(data)
             batch.data = data
             yield batch
 

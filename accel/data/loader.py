@@ -10,6 +10,7 @@ from torch import nn
 
 from accel.comm.communicator import Communicator
 from accel.data.batch_state import UNEQUAL_LOADERS, Batch, BatchState, EpochLength
+from accel.data.dealer import Dealer
 from accel.data.indexed import IndexedSource, is_indexed, is_replaceable
 from accel.data.position import Position
 from accel.data.source import ENDED, loader_samplers
@@ -64,6 +65,11 @@ class Loader(Generic[T]):
         splitting = [sampler for sampler in loader_samplers(loader) if getattr(sampler, "num_replicas", 1) > 1]
         if sharded is None and any(not (indexed and is_replaceable(sampler)) for sampler in splitting):
             sharded = True
+        if sharded and train and randomness.is_bitwise:
+            raise AccelError(
+                "bitwise cannot work with a loader that splits the data by itself (sharded=True, or a sampler with "
+                "num_replicas), as its batches depend on the process count. Give every process the whole loader."
+            )
         kind = IndexedSource if indexed and not sharded else StreamSource
         self._source = kind(loader, comm, train=train, sharded=sharded, handles_signals=handles_signals)
         self._comm, self._batch_state, self._randomness = comm, batch_state, randomness
@@ -83,17 +89,18 @@ class Loader(Generic[T]):
         totals = comm.all_gather_object("set_up_loader()", self._source.total())
         if differ(totals) and not sharded:
             raise AccelError(f"The loader's length differs between processes ({by_rank(totals)}). {UNEQUAL_LOADERS}")
-        self._longest_shard = None if None in totals else max(total or 0 for total in totals)
+        self._total = _count_places(totals) if sharded and train else self._source.total()
         shape = self._source.shape()
         self._cursor = batch_state.cursors.add("training" if self._drives else "side" if train else "evaluation", shape)
         if all(total == 0 for total in totals):
             raise self._empty()
         if self._drives:
-            self._steps = batch_state.steps_for(shape.batch_size)
-            if total := self._longest_shard:
-                self._length = batch_state.measure_epoch(total, self._count_turns(), self._steps)
+            self._own_dealer = batch_state.dealer_for(shape.batch_size)
+            if self._total:
+                longest = max(total or 0 for total in totals)
+                self._length = batch_state.measure_epoch(longest, self._count_turns(), self._dealer)
             if batch_state.batch is None:
-                batch_state.drive(self, self._steps)
+                batch_state.drive(self, self._dealer)
 
     @property
     def epoch(self) -> int:
@@ -143,7 +150,9 @@ class Loader(Generic[T]):
         """
         if self._length is not None:
             self._length.is_known_to_script = True
-        return math.ceil(len(self) / (self._steps if self._drives else self._batch_state.accumulation_steps))
+        return math.ceil(
+            len(self) / (self._dealer.turns_per_update if self._drives else self._batch_state.accumulation_steps)
+        )
 
     def __len__(self) -> int:
         """How often the loop body runs on this process."""
@@ -151,12 +160,20 @@ class Loader(Generic[T]):
         return self._count_turns()
 
     def _count_turns(self) -> int:
-        total = self._longest_shard if self._source.sharded and self._train else self._source.total()
+        total = self._total if self._source.sharded and self._train else self._source.total()
         if total is None:
             raise _NoLengthError("This loader is a stream of unknown length. Give its dataset a __len__.")
-        if self._source.sharded:
-            return total
-        return len(range(0 if self._train else self._topology.data_rank, total, self._topology.data_size))
+        if self._train:
+            return self._dealer.count_turns(total)
+        return total if self._source.sharded else len(range(self._topology.data_rank, total, self._topology.data_size))
+
+    @property
+    def _dealer(self) -> Dealer:
+        """A loader beside the driver has its fillers where that has, so that their batches pair up on any split."""
+        if self._drives:
+            return self._own_dealer
+        drivers = self._batch_state.dealer if self._train else None
+        return drivers or Dealer(self._topology.data_size, self._topology.data_size)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -169,7 +186,7 @@ class Loader(Generic[T]):
         self._seed = derive(run_seed, self._role)
         start = self._start_pass()
         self._pass = this_pass = object()
-        batches = iter(()) if start.done else self._on_device(self._source.batches(self._seed, start))
+        batches = iter(()) if start.done else self._on_device(self._source.batches(self._seed, start, self._dealer))
         return self._training(batches, start, this_pass) if self._train else self._evaluation(batches)
 
     def gather(self, results: Sequence[object]) -> Any:
@@ -230,7 +247,7 @@ class Loader(Generic[T]):
         batch_state, cursor, epoch, own_epoch = self._batch_state, self._cursor, start.epoch, self.epoch
         body_seed = derive(self._seed, epoch, "body")
         if self._drives:
-            batch_state.drive(self, self._steps)
+            batch_state.drive(self, self._dealer)
             batch_state.epoch_length = self._length
         for batch in batches:
             if not self._given:
@@ -241,20 +258,21 @@ class Loader(Generic[T]):
                         "Two training loaders are being read side by side, but only one can drive the updates. "
                         "Pass drives=False to set_up_loader for the other."
                     )
-                batch_state.drive(self, self._steps, batch)
-                batch_state.place = epoch, (batch.number - self._topology.data_rank) // self._topology.data_size
+                batch_state.drive(self, self._dealer, batch)
+                batch_state.place = epoch, start.batches // self._topology.data_size + self._given
                 batch_state.orders[self._seed] = self._source.fingerprint
             else:  # processes may read a side loader at different paces
                 batch_state.orders.setdefault(self._seed + epoch, self._source.fingerprint)
                 batch_state.orders.pop(self._seed + epoch - 1, None)
             if self._drives or batch_state.driver is None:
-                self._randomness.seed_torch(body_seed + batch.number)
+                self._randomness.seed_batch(body_seed + batch.number)
             self._current, self._given = batch, self._given + 1
-            dealt = batch.number - self._topology.data_rank + self._topology.data_size
             ended = batch.is_last or batch.stream_state is ENDED
             stream = self._source.end_state if ended else batch.stream_state
-            after = Position(own_epoch, dealt, batch.is_last, stream, ended, epoch, self._source.proof_after(batch))
+            proof = self._source.proof_after(batch)
+            after = Position(own_epoch, batch.turn.stop, batch.is_last, stream, ended, epoch, proof)
             cursor.before, cursor.after = cursor.after, after
+            counts = batch_state.backward_count, batch_state.weighted_backward_count
             try:
                 yield batch.data
             except GeneratorExit:
@@ -263,7 +281,7 @@ class Loader(Generic[T]):
                     self._finish_epoch()
                 raise
             if batch.is_filler and not self._fillers_known:
-                self._warn_of_filler()
+                self._warn_of_filler(*counts)
             if cursor.resumes:  # a load inside the loop, to roll back
                 yield from self
                 return
@@ -276,8 +294,11 @@ class Loader(Generic[T]):
         if self._drives:
             batch_state.run_out()
 
-    def _warn_of_filler(self) -> None:
-        """Warns where accel has had no chance to give a filler a weight of 0."""
+    def _warn_of_filler(self, backward_count: int, weighted_backward_count: int) -> None:
+        """Warns where accel has had no chance to give a filler a weight of 0. The counts are from before it."""
+        batches = self._batch_state
+        if batches.backward_count > backward_count and batches.weighted_backward_count == weighted_backward_count:
+            return
         if not self._was_trained_on() and self._drives:
             advice = "Nothing was trained on it: for evaluation, pass train=False to set_up_loader."
         elif not self._drives:
@@ -289,7 +310,7 @@ class Loader(Generic[T]):
 
     def _finish_epoch(self) -> None:
         if self._drives:  # or draws between epochs would depend on which batch this process had last
-            self._randomness.seed_torch(derive(self._seed, self.epoch, "end", self._topology.data_rank))
+            self._randomness.seed_between_epochs(self._seed, self.epoch)
         self._cursor.move_to(Position(self.epoch + 1, stream=self._source.end_state, stream_ended=True))
         self._current = None
 
@@ -322,6 +343,13 @@ class Loader(Generic[T]):
         else:
             advice = "Check that its dataset has samples."
         return AccelError(f"The loader is empty: it has no batch for epoch {self.epoch}. {advice}")
+
+
+def _count_places(totals: Sequence[int | None]) -> int | None:
+    """The batches of an epoch, with the gaps that the shorter of these shards leave when they are dealt in turn."""
+    if None in totals:
+        return None
+    return max((total - 1) * len(totals) + rank + 1 if total else 0 for rank, total in enumerate(totals))
 
 
 def _one_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:

@@ -1,5 +1,6 @@
 """What map-style loaders and streams have in common."""
 
+import dataclasses
 import itertools
 import zlib
 from abc import ABC, abstractmethod
@@ -13,8 +14,8 @@ from torch.utils.data import DataLoader
 
 from accel import signals
 from accel.comm.communicator import Communicator
-from accel.comm.topology import Topology
 from accel.data.batch_state import Batch
+from accel.data.dealer import Dealer
 from accel.data.position import Position, Proof, Shape
 from accel.patching import MethodPatch, patches
 from accel.randomness import seeded
@@ -82,7 +83,7 @@ class Source(ABC):
         return batches
 
     @abstractmethod
-    def batches(self, seed: int, start: Position) -> Iterator[Batch]:
+    def batches(self, seed: int, start: Position, dealer: Dealer) -> Iterator[Batch]:
         """This process's batches of one epoch, from `start` on."""
 
     def start_epoch(self, epoch: int) -> int:
@@ -162,22 +163,26 @@ def rebuild(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     return DataLoader(loader.dataset, **(options | changes))
 
 
-def dealt(item: Item, number: int, ahead: Item | None, *, is_last: bool) -> Batch:
+def dealt(item: Item, number: int, turn: range, ahead: Item | None, *, is_last: bool) -> Batch:
     """The batch that an item becomes. `ahead` is the first item of the next turn."""
-    return Batch(item.data, item.samples, item.stream_state, number, is_last, next_mark=ahead.mark if ahead else None)
+    next_mark = ahead.mark if ahead else None
+    return Batch(item.data, item.samples, item.stream_state, number, turn, is_last, next_mark=next_mark)
 
 
-def turns(items: Iterator[Item], topology: Topology, first_number: int, *, fill: bool) -> Iterator[Batch]:
-    """Deals the items in turn, looking one ahead to know the last turn. Yields this process's."""
+def as_filler(batch: Batch) -> Batch:
+    """The same batch, as one that counts for nothing."""
+    return dataclasses.replace(batch, samples=0, is_filler=True)
+
+
+def deal(items: Iterator[Item], turns: Iterator[range], data_rank: int, *, fill: bool) -> Iterator[Batch]:
+    """Deals the items in these turns, looking one ahead to know the last. Yields this process's."""
     ahead = next(items, None)
-    number = first_number + topology.data_rank
     while ahead is not None:
-        first, mine = ahead, None
-        for place, item in enumerate(itertools.chain([ahead], itertools.islice(items, topology.data_size - 1))):
-            mine = item if place == topology.data_rank else mine
+        turn, first, mine = next(turns), ahead, None
+        for place, item in enumerate(itertools.chain([ahead], itertools.islice(items, len(turn) - 1))):
+            mine = item if place == data_rank else mine
         ahead = next(items, None)
-        if mine is not None:
-            yield dealt(mine._replace(stream_state=item.stream_state), number, ahead, is_last=ahead is None)
-        elif fill:
-            yield Batch(first.data, 0, None, number, is_last=True, is_filler=True)
-        number += topology.data_size
+        if mine is not None or fill:
+            own = (mine or first)._replace(stream_state=item.stream_state)
+            batch = dealt(own, turn.start + data_rank, turn, ahead, is_last=ahead is None)
+            yield batch if mine is not None else as_filler(batch)

@@ -13,13 +13,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from accel.data.batch_state import Batch
+from accel.data.dealer import Dealer
 from accel.data.position import Position, Proof
-from accel.data.source import ENDED, Item, Source, dealt, rebuild, turns
+from accel.data.source import ENDED, Item, Source, as_filler, deal, dealt, rebuild
 from accel.errors import warn
 from accel.randomness import derive, seeded
 from accel.tensors import as_bytes, leaves, map_tensors
 
 _CALL = "the training loader's next batch"
+_ONE_BY_ONE = Dealer(1, 1)
 _MARKED = 256  # numbers of each array in an item's checksum
 
 
@@ -35,18 +37,19 @@ class StreamSource(Source):
             batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
             self._stream = rebuild(loader, collate_fn=_CountingCollate(loader.collate_fn), **batching)
 
-    def batches(self, seed: int, start: Position) -> Iterator[Batch]:
-        seed = derive(seed, start.epoch, "stream", self.topology.data_rank if self.sharded else 0)
+    def batches(self, seed: int, start: Position, dealer: Dealer) -> Iterator[Batch]:
+        rank, count, turns = self.topology.data_rank, self.topology.data_size, dealer.turns(start.batches)
+        seed = derive(seed, start.epoch, "stream", rank if self.sharded else 0)
+        resumed, self._resumed = self._resumed if start.batches else None, None
         if not self.sharded:
-            return turns(
-                self._read(seed, start.batches, self.topology.data_size), self.topology, start.batches, fill=self.train
-            )
+            return deal(self._read(seed, resumed, start.batches, dealer), turns, rank, fill=self.train)
         has_ended = start.batches and start.stream_ended
-        items = iter(()) if has_ended else self._read(seed, start.batches // self.topology.data_size, 1)
-        numbers = itertools.count(start.batches + self.topology.data_rank, self.topology.data_size)
+        items = (
+            iter(()) if has_ended else self._read(seed, resumed, len(range(rank, start.batches, count)), _ONE_BY_ONE)
+        )
         if self.train:
-            return self._in_lockstep(items, numbers)
-        return (dealt(item, number, None, is_last=False) for item, number in zip(items, numbers, strict=False))
+            return self._in_lockstep(items, turns, resumed)
+        return (dealt(item, turn[rank], turn, None, is_last=False) for item, turn in zip(items, turns, strict=False))
 
     def restore(self, position: Position) -> None:
         self._resumed = position
@@ -57,9 +60,8 @@ class StreamSource(Source):
     def proof_after(self, batch: Batch) -> Proof | None:
         return None if batch.next_mark is None else Proof(batch.next_mark, self._first_mark, self._state_at_start)
 
-    def _read(self, seed: int, seen: int, per_turn: int) -> Iterator[Item]:
+    def _read(self, seed: int, resumed: Position | None, seen: int, dealer: Dealer) -> Iterator[Item]:
         """The items after the first `seen`. A resume takes the first way there that leads to the item it expects."""
-        resumed, self._resumed = self._resumed if seen else None, None
         proof, keeper = resumed.proof if resumed else None, self._state_keeper()
         own_state = resumed.stream if resumed and keeper is not None else None
         self._first_mark, self._state_at_start = (
@@ -69,7 +71,7 @@ class StreamSource(Source):
         def start_from(state: Any, read: int) -> tuple[bool, Iterator[Item]]:
             """Loads a state that is past `read` items. Returns whether the expected item comes next, and the items."""
             self._load_state(state)
-            items = self._read_on(seed, read, seen, per_turn, must_repeat=own_state is not None)
+            items = self._read_on(seed, read, seen, dealer, must_repeat=own_state is not None)
             first = list(itertools.islice(items, 1))
             return proof is None or [item.mark for item in first] == [proof.next_mark], itertools.chain(first, items)
 
@@ -91,13 +93,14 @@ class StreamSource(Source):
             )
         yield from items
 
-    def _read_on(self, seed: int, read: int, seen: int, per_turn: int, *, must_repeat: bool) -> Iterator[Item]:
+    def _read_on(self, seed: int, read: int, seen: int, dealer: Dealer, *, must_repeat: bool) -> Iterator[Item]:
         """Opens the stream, whose state is past `read` items, and reads on past `seen`.
 
         With `must_repeat`, it ends at once if the pass does not begin as it did before the resume.
         """
         keeper = self._state_keeper() if self.train else None
         stream = self.open(self._stream, seed)
+        places = ((each == turn[0], each == turn[-1]) for turn in dealer.turns(seen) for each in turn)
         for number in itertools.count(read + 1):
             with seeded(seed + number):
                 try:
@@ -116,10 +119,10 @@ class StreamSource(Source):
             if not isinstance(self._stream, DataLoader | Sequence):
                 item = map_tensors(Tensor.clone, item)  # it is read one ahead, and may refill the same tensors
             data, samples = item if isinstance(item, _Counted) else (item, self.count_samples(item))
-            place = (number - seen - 1) % per_turn
+            opens_turn, ends_turn = next(places)
             # Taken now: by the time of a save, the stream has been read further.
-            state = _state_of(keeper) if place == per_turn - 1 else None
-            yield Item(data, samples, state, _mark(data) if self.train and place == 0 else None)
+            state = _state_of(keeper) if ends_turn else None
+            yield Item(data, samples, state, _mark(data) if self.train and opens_turn else None)
 
     def _load_state(self, state: Any) -> None:
         if state is not None and (keeper := self._state_keeper()) is not None:
@@ -133,22 +136,26 @@ class StreamSource(Source):
             (each for each in candidates if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")), None
         )
 
-    def _in_lockstep(self, items: Iterator[Item], numbers: Iterator[int]) -> Iterator[Batch]:
-        """Evens out streams of unequal length: a process whose stream has ended gets fillers until all have."""
+    def _in_lockstep(self, items: Iterator[Item], turns: Iterator[range], resumed: Position | None) -> Iterator[Batch]:
+        """Takes batch k from the stream of rank k mod n. A process with none in a turn, or none left, gets a filler."""
         item = next(items, None)
         have = self.comm.all_gather_object(_CALL, item is not None)
-        filler = None
+        state, filler = resumed.stream if resumed else self._state_at_start, None
         if any(have) and not all(have):  # one with no batch at all borrows its filler
             filler = self.comm.broadcast(_CALL, item and item.data, have.index(True))
         while any(have):
-            ahead = None if item is None else next(items, None)
+            turn = next(turns)
+            number = turn.start + (self.topology.data_rank - turn.start) % self.topology.data_size
+            ahead = next(items, None) if item is not None and number in turn else item
             have = self.comm.all_gather_object(_CALL, ahead is not None)
-            if item is None:
-                yield Batch(copy.deepcopy(filler), 0, ENDED, next(numbers), is_last=not any(have), is_filler=True)
-            else:
+            if item is not None and number in turn:
                 if ahead is None and any(have):  # copied before the loop body can change it
                     filler, item = copy.deepcopy(item.data), item._replace(stream_state=ENDED)
-                yield dealt(item, next(numbers), ahead, is_last=not any(have))
+                state = item.stream_state
+                yield dealt(item, number, turn, ahead, is_last=not any(have))
+            else:
+                repeat = Item(copy.deepcopy(item.data), 0, state) if item else Item(copy.deepcopy(filler), 0, ENDED)
+                yield as_filler(dealt(repeat, number, turn, ahead, is_last=not any(have)))
             item = ahead
 
 

@@ -85,8 +85,8 @@ def check_pass(group: UpdateGroup) -> None:
                 "is not to be trained on, use torch.autograd.grad; or do not accumulate."
             )
     elif window.passes and window.turn != batches.turn and None not in (window.turn, batches.turn):
-        key = "accumulation_steps" if group.config.global_batch_size is None else "global_batch_size"
-        if key == "global_batch_size" or batches.accumulation_steps > 1:
+        key = batches.update_size_key
+        if key != "accumulation_steps" or batches.accumulation_steps > 1:
             warn(
                 "backward_step() ran on two batches with no optimizer_step() between them, so updates are larger than "
                 f"{key} says. Call optimizer_step() after each batch, and do not divide the loss; or remove {key}."
