@@ -25,6 +25,7 @@ from accel.config import Config, ConfigSource, read_settings
 from accel.data import BatchState, Loader
 from accel.data.loader import to_device
 from accel.errors import ConfigError, by_rank, differ
+from accel.kernels import KernelSettings
 from accel.randomness import Randomness
 from accel.signals import StopRequest
 from accel.tensors import copy_to_cpu, map_tensors
@@ -164,6 +165,8 @@ class Accelerator(ABC):
         Example:
             >>> acc.backward_step(model(**batch).loss, weight=(batch["labels"][:, 1:] != -100).sum())
         """
+        if self.config.bitwise:
+            self._kernel_settings.check_bitwise()
         self._update_groups.backward(loss, optimizer, weight, reduction, retain_graph)
 
     def optimizer_step(
@@ -448,7 +451,7 @@ class Accelerator(ABC):
         if isinstance(model_or_optimizer, nn.Module):
             own = model_or_optimizer.state_dict(keep_vars=True)
         else:
-            own = strategy.optimizer_state(model_or_optimizer)
+            own = strategy.optimizer_state("state_dict()", model_or_optimizer)
         state: dict[str, Any] = map_tensors(lambda each: copy_to_cpu(strategy.full_tensor("state_dict()", each)), own)
         return state
 
@@ -642,6 +645,7 @@ class Accelerator(ABC):
                 self._update_groups.close()
                 self._registered.clear()
                 self._stop_request.close()
+                self._kernel_settings.close()
                 self._runtime.close()
 
     def __enter__(self) -> Self:
@@ -666,6 +670,7 @@ class Accelerator(ABC):
             )
             storage = LocalStorage(self.config.timeout / 2)  # so that rank 0 gives up before the others do
             self._checkpointer = Checkpointer(backend, run, storage)
+            self._kernel_settings = KernelSettings(self.config, comm)
         except BaseException:
             self._runtime.close()
             raise
@@ -701,7 +706,8 @@ class Accelerator(ABC):
         opt_level = self.config.opt_level
         processes = "1 process" if self.world_size == 1 else f"{self.world_size} processes"
         precision = f"precision {self._precision.name}" + (f" (opt_level {opt_level})" if opt_level else "")
-        line = ", ".join([f"accel: backend {self.backend}", processes, *self._runtime.describe(), precision])
+        switches = [key for key in ("bitwise", "shard_optimizer") if getattr(self.config, key)]
+        line = ", ".join([f"accel: backend {self.backend}", processes, *self._runtime.describe(), precision, *switches])
         return "; ".join([line, *self._describe_fillers(), *self._settings.describe()])
 
     def _describe_fillers(self) -> list[str]:

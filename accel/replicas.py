@@ -35,6 +35,24 @@ def named_buffers(models: Sequence[nn.Module], *, saved_only: bool) -> dict[str,
     return buffers
 
 
+def watched_buffers(models: Sequence[nn.Module]) -> dict[str, tuple[nn.Module, str]]:
+    """By path, the module and name of each saved buffer but the running statistics, which every forward changes."""
+    saved = {id(buffer) for buffer in named_buffers(models, saved_only=True).values()}
+    return {
+        f"{path}.{name}": (module, name)
+        for prefix, model in _prefixed(models)
+        for path, module in model.named_modules(prefix=prefix)
+        for name, buffer in module.named_buffers(recurse=False)
+        if id(buffer) in saved and not isinstance(module, torch_private.RunningNorm)
+    }
+
+
+def buffer_versions(places: dict[str, tuple[nn.Module, str]]) -> dict[str, tuple[int, int]]:
+    """By path, what changes when one of these buffers is written to or replaced."""
+    buffers = {path: getattr(*place) for path, place in places.items()}
+    return {path: (id(each), torch_private.version(each)) for path, each in buffers.items() if each is not None}
+
+
 def broadcast_buffers(comm: Communicator, call: str, models: Sequence[nn.Module]) -> None:
     """Gives every process rank 0's saved buffers, such as BatchNorm's statistics."""
     comm.broadcast_tensors(call, named_buffers(models, saved_only=True) if comm.world_size > 1 else {})
@@ -47,15 +65,8 @@ class Replicas:
         self, comm: Communicator, device: Device, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
     ) -> None:
         self._comm, self._device, self._models, self._optimizers = comm, device, models, optimizers
-        saved = {id(buffer) for buffer in named_buffers(models, saved_only=True).values()}
-        self._watched = {
-            f"{path}.{name}": (module, name)
-            for prefix, model in _prefixed(models)
-            for path, module in model.named_modules(prefix=prefix)
-            for name, buffer in module.named_buffers(recurse=False)
-            if id(buffer) in saved and not isinstance(module, torch_private.RunningNorm)
-        }
-        self._shared_versions = self._buffer_versions()
+        self._watched = watched_buffers(models)
+        self._shared_versions = buffer_versions(self._watched)
         self._size = 0
         self.is_check_due = True
 
@@ -77,13 +88,17 @@ class Replicas:
 
     def changed_buffers(self) -> list[str]:
         """The saved buffers, such as a codebook, that this process has written since they were last broadcast."""
-        return [path for path, version in self._buffer_versions().items() if version != self._shared_versions.get(path)]
+        return [
+            path
+            for path, version in buffer_versions(self._watched).items()
+            if version != self._shared_versions.get(path)
+        ]
 
     def broadcast_changed_buffers(self, changed_by_rank: Sequence[list[str]]) -> None:
         """Gives every process rank 0's values for the buffers that any process has changed."""
         if paths := sorted({path for paths in changed_by_rank for path in paths}):
             self._comm.broadcast_tensors(OPTIMIZER_STEP, {path: getattr(*self._watched[path]) for path in paths})
-            self._shared_versions = self._buffer_versions()
+            self._shared_versions = buffer_versions(self._watched)
 
     @torch.no_grad()
     def reconcile_weights(self, call: str) -> None:
@@ -126,10 +141,6 @@ class Replicas:
             )
         # No error, since it may be an average that only rank 0 keeps up and uses.
         warn(f"In a model with no optimizer, {finding} Load or change its weights {advice}")
-
-    def _buffer_versions(self) -> dict[str, tuple[int, int]]:
-        buffers = {path: getattr(*place) for path, place in self._watched.items()}
-        return {path: (id(each), torch_private.version(each)) for path, each in buffers.items() if each is not None}
 
 
 def _prefixed(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:

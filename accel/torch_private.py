@@ -1,7 +1,7 @@
 """Every private name of torch's that accel relies on. tests/structure/test_torch_private.py holds torch to each."""
 
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -49,14 +49,6 @@ def never_compile(*functions: Callable[..., Any]) -> None:
 def version(tensor: Tensor) -> int:
     """Counts the in-place writes to `tensor`."""
     return 0 if tensor.is_inference() else tensor._version
-
-
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
-
-
-def norms(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
-    return torch._foreach_norm(tensors, 2, dtype=dtype)
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -156,9 +148,14 @@ def put_parameter(module: nn.Module, name: str, value: Tensor) -> None:
     module._parameters[name] = value  # type: ignore[assignment]
 
 
-def local_part(shard: Any) -> Tensor:
-    """A DTensor's `to_local()` without autograd, and so much faster."""
-    part: Tensor = shard._local_tensor
+def put_buffer(module: nn.Module, name: str, value: Tensor | None) -> None:
+    """Sets a module's buffer, in a small part of the time that `setattr` takes."""
+    module._buffers[name] = value
+
+
+def local_part(value: Any) -> Tensor:
+    """A DTensor's `to_local()` without autograd, and so much faster. Anything else is returned as it is."""
+    part: Tensor = getattr(value, "_local_tensor", value)
     return part
 
 

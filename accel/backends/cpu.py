@@ -7,6 +7,7 @@ from accel.comm.topology import Topology
 from accel.config import Config
 from accel.devices.base import Device
 from accel.strategies.all_reduce import AllReduceStrategy
+from accel.strategies.partitioned import partitioned_or
 
 
 class CPUAccelerator(Accelerator):
@@ -15,4 +16,4 @@ class CPUAccelerator(Accelerator):
     backend = "cpu"
 
     def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
-        return ComposedRuntime(config, ranks, Device(), AllReduceStrategy)
+        return ComposedRuntime(config, ranks, Device(), partitioned_or(AllReduceStrategy, config))

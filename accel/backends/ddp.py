@@ -7,6 +7,7 @@ from accel.comm.topology import Topology
 from accel.config import Config
 from accel.devices.choice import choose_device
 from accel.strategies.ddp.strategy import DDPStrategy
+from accel.strategies.partitioned import partitioned_or
 
 
 class NativeDDPAccelerator(GPUAccelerator):
@@ -15,4 +16,4 @@ class NativeDDPAccelerator(GPUAccelerator):
     backend = "ddp"
 
     def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
-        return ComposedRuntime(config, ranks, choose_device(config, ranks), DDPStrategy)
+        return ComposedRuntime(config, ranks, choose_device(config, ranks), partitioned_or(DDPStrategy, config))

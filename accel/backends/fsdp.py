@@ -7,6 +7,7 @@ from accel.comm.topology import Topology
 from accel.config import Config
 from accel.devices.choice import choose_device
 from accel.strategies.all_reduce import AllReduceStrategy
+from accel.strategies.partitioned import partitioned_or
 
 
 class FSDPAccelerator(GPUAccelerator):
@@ -16,7 +17,9 @@ class FSDPAccelerator(GPUAccelerator):
 
     def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
         if ranks.world_size == 1:
-            return ComposedRuntime(config, ranks, choose_device(config, ranks), AllReduceStrategy)
+            return ComposedRuntime(
+                config, ranks, choose_device(config, ranks), partitioned_or(AllReduceStrategy, config)
+            )
         from accel.strategies.fsdp.strategy import FSDPStrategy  # torch's part of it takes a second to import
 
         return ComposedRuntime(config, ranks, choose_device(config, ranks), FSDPStrategy)

@@ -17,7 +17,7 @@ from accel.checkpoint.other_jobs import OtherJobs
 from accel.checkpoint.state import RunState, Stateful
 from accel.checkpoint.storage import Storage
 from accel.errors import AccelError, warn
-from accel.tensors import copy_to_cpu, leaves
+from accel.tensors import leaves
 
 
 class Checkpointer:
@@ -54,7 +54,7 @@ class Checkpointer:
         run.update_groups.align_replicas(call)
         self._backend.device.sync()
 
-        has_a_part = comm.rank == 0 or self._is_sharded
+        has_a_part = comm.rank == 0 or bool(self._backend.strategy.shard_types)
         content = comm.run_or_raise_on_all(call, lambda: self._capture(processes, extra) if has_a_part else None)
         gatherer = transfer.Gatherer(self._backend, call, leaves(content.tensors if content else []))
 
@@ -135,7 +135,7 @@ class Checkpointer:
             self._other_jobs.note_save(storage, directory, name, sequence)
             in_background = not (blocking or self._is_sharded)  # where it is sharded, the copy would be the whole state
             if in_background:
-                content.tensors = copy_to_cpu(content.tensors)
+                content.tensors = {file: gatherer.copies_on_host(each) for file, each in content.tensors.items()}
             spared, lock = self._damaged | self._other_jobs.checkpoints, held.pop_all()
 
         def commit() -> None:

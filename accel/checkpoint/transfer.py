@@ -10,7 +10,7 @@ from accel.backend import Backend
 from accel.checkpoint.tensor_file import read_rows
 from accel.comm.communicator import Communicator
 from accel.comm.stream import PIECE_BYTES, stream
-from accel.tensors import leaves, map_tensors
+from accel.tensors import copy_to_cpu, leaves, map_tensors
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ class Courier:
             outline: From `broadcast_outline`.
             into: For some of its tensors, one of the same shape to overwrite, which takes its place in the result.
             like: For some, one that it is going to be loaded into or kept beside. It arrives as a shard if that is
-                one, on that one's device if the types are equal too, and else on the host.
+                one, or its state is; on that one's device if the types are equal too, and else on the host.
             unwanted: A set of its tensors that this process leaves as they are.
         """
         tensors = [*dict.fromkeys(each for each in leaves(outline) if isinstance(each, Tensor) and _is_dense(each))]
@@ -69,8 +69,8 @@ class Courier:
         model: Any = like.get(saved)
         # A 0-d tensor may be a count of steps, which belongs on the host even beside a 0-d parameter.
         if model is not None and model.shape == saved.shape and saved.ndim and not self._is_on_host:
-            if self._comm.is_shard(model):
-                return self._strategy.shard(torch.empty((), dtype=saved.dtype, device=model.device).expand(saved.shape))
+            if (shard := self._strategy.empty_shard_like(model, saved.dtype)) is not None:
+                return shard
             if model.dtype == saved.dtype:
                 return torch.empty(saved.shape, dtype=saved.dtype, device=model.device)
         return torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
@@ -93,6 +93,10 @@ class Gatherer:
             if numbers := [self._numbers[each] for each in batch if each in self._numbers]:
                 self._comm.all_gather_object(self._call, numbers)
             yield from [self._strategy.full_tensor(self._call, each) for each in batch]
+
+    def copies_on_host(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Full copies of these tensors, which stay as they are while the run goes on."""
+        return dict(zip(tensors, map(copy_to_cpu, self.full_tensors([*tensors.values()])), strict=True))
 
     def finish(self) -> None:
         self._comm.all_gather_object(self._call, None)

@@ -10,7 +10,7 @@ import traceback
 import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from torch import Tensor
 from accel.comm import open_files
 from accel.comm.gloo_gather import FEW, all_gather, as_timedelta, small_sum_bytes
 from accel.comm.topology import Topology
-from accel.comm.transport import Transport, in_chunks
+from accel.comm.transport import Exchange, Transport, in_chunks, share_of_chunk
 from accel.errors import AccelError, skip_advice
 from accel.tensors import add_in_order, as_bytes
 
@@ -90,6 +90,13 @@ class GlooTransport(Transport):
     def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
         with self.watch(call):
             in_chunks(tensors, lambda flat: self._tensors.broadcast(as_bytes(flat), source).wait())
+
+    def all_to_all(self, call: str, exchange: Exchange) -> AbstractContextManager[Sequence[Tensor]]:
+        with self.watch(call):
+            return nullcontext(exchange.run(lambda *arguments: self._tensors.alltoall_base(*arguments).wait()))
+
+    def bytes_per_pair(self, device: torch.device) -> int:
+        return share_of_chunk(self._topology.world_size)
 
     @contextmanager
     def watch(self, call: str, timeout: float | None = None) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import atexit
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -16,7 +16,7 @@ from accel.comm import open_files
 from accel.comm.rendezvous import open_session
 from accel.comm.shared_memory import SharedMemoryTransport
 from accel.comm.topology import Topology
-from accel.comm.transport import SingleProcessTransport, TransportWrapper, in_chunks
+from accel.comm.transport import Exchange, SingleProcessTransport, TransportWrapper, in_chunks, share_of_chunk
 from accel.errors import is_failing
 from accel.tensors import as_bytes
 
@@ -43,11 +43,10 @@ class ProcessGroupTransport(TransportWrapper):
 
     def __init__(self, topology: Topology, dist_backend: str, timeout: float) -> None:
         super().__init__(SingleProcessTransport())
-        self._dist_backend = dist_backend
+        self._dist_backend, self._world_size = dist_backend, topology.world_size
         self._started: object = None  # the process group, if it is this transport's to end
         if topology.source is None:
             return
-        self._world_size = topology.world_size
         self._session = session = open_session(topology, timeout)
         if not dist.is_initialized():
             open_files.make_room(topology.world_size)
@@ -75,6 +74,15 @@ class ProcessGroupTransport(TransportWrapper):
             with self.watch(call):
                 in_chunks(on_device, lambda flat: dist.broadcast(as_bytes(flat), source))
 
+    def all_to_all(self, call: str, exchange: Exchange) -> AbstractContextManager[Sequence[Tensor]]:
+        if self._is_for_inner(exchange.device):
+            return self.inner.all_to_all(call, exchange)
+        with self.watch(call):
+            return nullcontext(exchange.run(dist.all_to_all_single))
+
+    def bytes_per_pair(self, device: torch.device) -> int:
+        return self.inner.bytes_per_pair(device) if self._is_for_inner(device) else share_of_chunk(self._world_size)
+
     def room_in_message(self) -> int:
         return self.inner.room_in_message()
 
@@ -91,6 +99,9 @@ class ProcessGroupTransport(TransportWrapper):
             )
             (torch_private.abort_process_groups if must_abort else dist.destroy_process_group)()
         self._started = None
+
+    def _is_for_inner(self, device: torch.device) -> bool:
+        return device.type == "cpu" or self._world_size == 1
 
     def _wait_for_all_to_close(self) -> bool:
         """Returns whether they do so soon. An exit handler cannot tell `sys.exit(1)` from the end of the script."""

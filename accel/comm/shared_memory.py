@@ -14,16 +14,17 @@ import struct
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accel import torch_private
 from accel.comm.gloo import GlooTransport
 from accel.comm.topology import Topology
+from accel.comm.transport import Exchange, in_runs
 from accel.tensors import add_in_order
+from accel.torch_private import foreach
 
 SLOT_BYTES = 2 * 2**20  # for each process; small enough to stay in cache between the copy and the sum
 _SPIN_SECONDS = 0.0005
@@ -70,14 +71,44 @@ class SharedMemoryTransport(GlooTransport):
         with self.watch(call), torch.no_grad():
             dense = [tensor.contiguous() for tensor in tensors]
             for dtype in dict.fromkeys(tensor.dtype for tensor in dense):
-                if dtype not in self._slots:
-                    self._slots[dtype] = self._memory.view(dtype).view(self._topology.world_size + 1, -1)
-                flats = [tensor.view(-1) for tensor in dense if tensor.dtype == dtype]
-                for pieces in _in_runs(flats, self._slots[dtype].shape[1]):
-                    self._sum(pieces, self._slots[dtype])
+                slots, flats = self._slots_as(dtype), [tensor.view(-1) for tensor in dense if tensor.dtype == dtype]
+                for pieces in in_runs(flats, slots.shape[1]):
+                    self._sum(pieces, slots)
             for tensor, total in zip(tensors, dense, strict=True):
                 if total is not tensor:
                     tensor.copy_(total)
+
+    def all_to_all(self, call: str, exchange: Exchange) -> AbstractContextManager[Sequence[Tensor]]:
+        return self._swap(call, exchange) if self.is_shared else super().all_to_all(call, exchange)
+
+    def bytes_per_pair(self, device: torch.device) -> int:
+        return SLOT_BYTES // (self._topology.world_size - 1) if self.is_shared else super().bytes_per_pair(device)
+
+    @contextmanager
+    def _swap(self, call: str, exchange: Exchange) -> Iterator[Sequence[Tensor]]:
+        """Each process's slot has a box for every other, which reads it in place."""
+        rank, count = self._topology.rank, self._topology.world_size
+        with self.watch(call):
+            slots = self._slots_as(exchange.dtype)
+
+            def box(sender: int, receiver: int, size: int) -> Tensor:
+                start = (receiver - sender - 1) % count * (slots.shape[1] // (count - 1))
+                return slots[sender, start : start + size]
+
+            for receiver, flats in enumerate(exchange.outgoing):
+                if flats:
+                    torch.cat(list(flats), out=box(rank, receiver, sum(map(Tensor.numel, flats))))
+            self._barrier(0)
+            yield [box(sender, rank, size) for sender, size in enumerate(exchange.incoming_sizes)]
+            self._barrier(0)
+
+    def _slots_as(self, dtype: torch.dtype) -> Tensor:
+        """A row for each process, and one for a total."""
+        if not self._sockets:
+            raise dist.DistError("Connection closed")
+        if dtype not in self._slots:
+            self._slots[dtype] = self._memory.view(dtype).view(self._topology.world_size + 1, -1)
+        return self._slots[dtype]
 
     def _sum(self, pieces: list[Tensor], slots: Tensor) -> None:
         """Sums `pieces`: each process fills its slot, adds up one stretch of all slots, and copies the total out."""
@@ -89,7 +120,7 @@ class SharedMemoryTransport(GlooTransport):
         *terms, total = slots[:, length * rank // count : length * (rank + 1) // count].unbind()
         add_in_order(terms, out=total)
         self._barrier(length)
-        torch_private.copy_all(pieces, list(slots[count, :length].split_with_sizes(sizes)))
+        foreach.copy_(pieces, list(slots[count, :length].split_with_sizes(sizes)))
 
     def _barrier(self, length: int) -> None:
         if len(set(self._exchange(b"s", _LENGTH.pack(length), self._timeout))) > 1:
@@ -176,21 +207,6 @@ class SharedMemoryTransport(GlooTransport):
                 each.shutdown(socket.SHUT_RDWR)  # forked loader workers hold it open too
             each.close()
         self._sockets, self._slots, self._memory = [], {}, torch.empty(0)
-
-
-def _in_runs(flats: list[Tensor], room: int) -> Iterator[list[Tensor]]:
-    """The flat tensors in runs of at most `room` elements, cut where need be."""
-    pieces: list[Tensor] = []
-    left = room
-    for flat in flats:
-        while flat.numel() >= left:
-            yield [*pieces, flat[:left]]
-            pieces, flat, left = [], flat[left:], room
-        if flat.numel():
-            pieces.append(flat)
-            left -= flat.numel()
-    if pieces:
-        yield pieces
 
 
 def _limit_wait(connection: socket.socket, seconds: float) -> None:

@@ -1,15 +1,35 @@
 """The protocol that carries bytes and tensors between processes."""
 
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from accel import torch_private
+from accel.torch_private import foreach
 
 _CHUNK_BYTES = 32 * 2**20
+_LEAST_BYTES_PER_PAIR = 2**20
+
+
+class Exchange(NamedTuple):
+    """One process's side of an all-to-all. Its entries for itself are empty."""
+
+    outgoing: Sequence[Sequence[Tensor]]  # by rank, the flat tensors that it gets, end to end
+    incoming_sizes: list[int]  # by rank, how many numbers come from it
+    dtype: torch.dtype
+    device: torch.device
+
+    def run(self, all_to_all_single: Callable[[Tensor, Tensor, list[int], list[int]], object]) -> Sequence[Tensor]:
+        """Makes the exchange with a collective of torch.distributed's. Returns what has come from each rank."""
+        received = torch.empty(sum(self.incoming_sizes), dtype=self.dtype, device=self.device)
+        sent = torch.cat([flat for flats in self.outgoing for flat in flats] or [received[:0]])
+        outgoing_sizes = [sum(map(Tensor.numel, flats)) for flats in self.outgoing]
+        all_to_all_single(received, sent, self.incoming_sizes, outgoing_sizes)
+        return received.split_with_sizes(self.incoming_sizes)
 
 
 class Transport(ABC):
@@ -26,6 +46,14 @@ class Transport(ABC):
     @abstractmethod
     def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
         """Overwrites dense tensors with those of rank `source`."""
+
+    @abstractmethod
+    def all_to_all(self, call: str, exchange: Exchange) -> AbstractContextManager[Sequence[Tensor]]:
+        """Gives a block the flat tensor that each rank has sent. It may overwrite those, and must not keep them."""
+
+    @abstractmethod
+    def bytes_per_pair(self, device: torch.device) -> int:
+        """The most that one process may send to another in one `all_to_all`."""
 
     @abstractmethod
     def watch(self, call: str) -> AbstractContextManager[None]:
@@ -60,6 +88,12 @@ class SingleProcessTransport(Transport):
     def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
         return
 
+    def all_to_all(self, call: str, exchange: Exchange) -> AbstractContextManager[Sequence[Tensor]]:
+        return nullcontext(exchange.run(lambda *_: None))
+
+    def bytes_per_pair(self, device: torch.device) -> int:
+        return sys.maxsize
+
     def watch(self, call: str) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -85,6 +119,12 @@ class TransportWrapper(Transport):
     def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
         self.inner.broadcast(call, tensors, source)
 
+    def all_to_all(self, call: str, exchange: Exchange) -> AbstractContextManager[Sequence[Tensor]]:
+        return self.inner.all_to_all(call, exchange)
+
+    def bytes_per_pair(self, device: torch.device) -> int:
+        return self.inner.bytes_per_pair(device)
+
     def watch(self, call: str) -> AbstractContextManager[None]:
         return self.inner.watch(call)
 
@@ -93,6 +133,26 @@ class TransportWrapper(Transport):
 
     def close(self) -> None:
         self.inner.close()
+
+
+def share_of_chunk(count: int) -> int:
+    """The bytes for each of `count` processes in an all-to-all: a small buffer in all, and not too many launches."""
+    return max(_CHUNK_BYTES // count, _LEAST_BYTES_PER_PAIR)
+
+
+def in_runs(flats: Sequence[Tensor], room: int) -> Iterator[list[Tensor]]:
+    """The flat tensors in runs of at most `room` elements, cut where need be."""
+    pieces: list[Tensor] = []
+    left = room
+    for flat in flats:
+        while flat.numel() >= left:
+            yield [*pieces, flat[:left]]
+            pieces, flat, left = [], flat[left:], room
+        if flat.numel():
+            pieces.append(flat)
+            left -= flat.numel()
+    if pieces:
+        yield pieces
 
 
 @torch.no_grad()
@@ -106,7 +166,7 @@ def in_chunks(tensors: Sequence[Tensor], collective: Callable[[Tensor], object])
         flat = torch.cat([tensor.reshape(-1) for tensor in chunk])
         collective(flat)
         parts = flat.split([tensor.numel() for tensor in chunk])
-        torch_private.copy_all(chunk, [part.view(tensor.shape) for part, tensor in zip(parts, chunk, strict=True)])
+        foreach.copy_(chunk, [part.view(tensor.shape) for part, tensor in zip(parts, chunk, strict=True)])
 
     chunks: dict[torch.dtype, list[Tensor]] = {}
     sizes: dict[torch.dtype, int] = {}

@@ -48,6 +48,11 @@ SPELLINGS = {
 }
 
 MAX_THREADS = 4096
+_AGAINST_BITWISE = {
+    "sync_batchnorm": "whose statistics depend on the process count",
+    "compile": "which picks kernels by timing, and fuses other ops on fsdp",
+    "gradient_compression": "whose rounding depends on the process count",
+}
 
 _Count = Annotated[int, BeforeValidator(values.as_number), Field(ge=1)]
 _Positive = Annotated[float, BeforeValidator(values.as_number), Field(gt=0, allow_inf_nan=False)]
@@ -173,6 +178,19 @@ class Config(BaseModel):
                 f"min_loss_scale ({self.min_loss_scale:g}) is above max_loss_scale ({self.max_loss_scale:g}). "
                 "Lower the first or raise the second."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _bitwise_can_hold(self) -> Self:
+        if not self.bitwise:
+            return self
+        if self.batches_per_update is None and self.global_batch_size is None:
+            raise ValueError(
+                "bitwise needs global_batch_size or batches_per_update, or an update would grow with the process count."
+            )
+        for key, reason in _AGAINST_BITWISE.items():
+            if getattr(self, key):
+                raise ValueError(f"bitwise cannot work with {key}, {reason}. Turn one of them off.")
         return self
 
     @model_validator(mode="after")

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from accel import torch_private
 from accel.comm.process_group import ProcessGroupTransport
 from accel.comm.topology import Topology
 from accel.comm.transport import Transport
 from accel.tensors import Scalar
+from accel.torch_private import foreach
 
 
 class Device:
@@ -82,10 +82,21 @@ class Device:
 
     def norm(self, tensors: Sequence[Tensor]) -> Scalar:
         """The 2-norm over all of these real, dense tensors: a number on the CPU, else a tensor on the device."""
+        return self.total_norm(self.partial_norms(tensors))
+
+    def partial_norms(self, tensors: Sequence[Tensor]) -> Sequence[Scalar]:
+        """What `total_norm` needs to know of each tensor. That does not depend on other tensors of the same dtype."""
         if all(tensor.is_cpu for tensor in tensors):
-            return math.sqrt(sum(map(_sum_of_squares, tensors)))
+            return [*map(_sum_of_squares, tensors)]
         dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
-        norm: Tensor = torch.linalg.vector_norm(torch.stack(list(torch_private.norms(list(tensors), dtype))))
+        norms: Sequence[Tensor] = foreach.norm(list(tensors), 2, dtype=dtype)
+        return norms
+
+    def total_norm(self, partial_norms: Sequence[Any]) -> Scalar:
+        """The 2-norm over all the tensors that these have come from."""
+        if not (partial_norms and isinstance(partial_norms[0], Tensor)):
+            return math.sqrt(sum(partial_norms))
+        norm: Tensor = torch.linalg.vector_norm(torch.stack(list(partial_norms)))
         return norm
 
     def sync(self) -> None:

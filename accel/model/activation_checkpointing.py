@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +17,12 @@ from accel.randomness import host_state, set_host_state
 
 _Values = dict[tuple[nn.Module, str], Any]  # attributes and buffers
 _SUPPORT_FLAGS = ("supports_activation_checkpointing", "supports_gradient_checkpointing")
+_is_recomputing = ContextVar("is_recomputing", default=False)
+
+
+def is_recomputing() -> bool:
+    """Whether the caller is part of a block's second run, whose writes to buffers are thrown away."""
+    return _is_recomputing.get()
 
 
 def checkpoint_blocks(models: Sequence[nn.Module], device: Device, class_names: Sequence[str]) -> None:
@@ -118,6 +125,7 @@ class _Repeatable:
         # A GAN may have frozen or unfrozen them since.
         pairs = zip(self._block.parameters(), self._trained, strict=True)
         switched = [parameter for parameter, was_trained in pairs if parameter.requires_grad != was_trained]
+        token = _is_recomputing.set(True)
         try:
             _toggle_requires_grad(switched)
             _set_attributes(earlier)
@@ -125,6 +133,7 @@ class _Repeatable:
             named = {name: containers.get(name, value) for name, value in kwargs.items()}
             return self._forward(*(containers.get(place, value) for place, value in enumerate(args)), **named)
         finally:
+            _is_recomputing.reset(token)
             _toggle_requires_grad(switched)
             _set_attributes({place: value for place, value in own.items() if getattr(*place, None) is not value})
             set_host_state(draws)

@@ -11,6 +11,14 @@ def has_forward(module: nn.Module) -> bool:
     return getattr(module.forward, "__func__", None) is not nn.Module.forward
 
 
+def outermost_with_forward(module: nn.Module) -> Iterator[nn.Module]:
+    """The module, or if it is only a container, the outermost beneath it that can be called."""
+    if has_forward(module):
+        yield module
+    else:
+        yield from (each for child in module.children() for each in outermost_with_forward(child))
+
+
 def find_blocks(model: nn.Module, class_names: Collection[str] = ()) -> list[nn.Module]:
     """The outermost modules of those classes, or if there is none, the outermost that repeat in a container."""
     return list(dict.fromkeys(_named(model, class_names))) or list(dict.fromkeys(_repeated(model)))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from accel import torch_private
 from accel.data.batch_state import BatchState, Forward
 from accel.errors import AccelError
-from accel.model.blocks import has_forward
+from accel.model.blocks import outermost_with_forward
 from accel.model.precision import Precision
 from accel.patching import MethodPatch, patches
 from accel.tensors import leaves
@@ -18,11 +18,8 @@ from accel.tensors import leaves
 
 def patch_forward(model: nn.Module, precision: Precision, batch_state: BatchState, compile: object) -> None:
     """Patches the model, or if it is only a container, its children. `compile` is the config key's value."""
-    if has_forward(model):
-        patches.install(_ForwardPatch(model, precision, batch_state, compile))
-    else:
-        for child in model.children():
-            patch_forward(child, precision, batch_state, compile)
+    for module in outermost_with_forward(model):
+        patches.install(_ForwardPatch(module, precision, batch_state, compile))
 
 
 def compiled(forward: Any, module: nn.Module, compile: object) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -14,6 +15,7 @@ from accel.comm.topology import Topology
 from accel.comm.transport import Transport
 from accel.config import Config
 from accel.devices.base import Device
+from accel.errors import ConfigError, warn
 from accel.model.precision import Precision, choose_precision
 from accel.strategies.engine import Engine
 
@@ -27,9 +29,16 @@ class Strategy(ABC):
 
     shard_types: tuple[type, ...] = ()  # the classes of the tensors of which a process holds only a part
     compiles_blocks = False  # whether `distribute` sees to the `compile` key itself
+    can_partition = False  # whether it sees to the keys `bitwise` and `shard_optimizer`
 
     def __init__(self, config: Config, topology: Topology, device: Device, transport: Transport) -> None:
         self.config, self.topology, self.device, self.transport = config, topology, device, transport
+        if config.bitwise and not self.can_partition:
+            raise ConfigError("This backend has no bitwise. Use backend: cpu, ddp or fsdp, or turn bitwise off.")
+        if config.shard_optimizer and not self.can_partition:
+            warn(
+                "This backend has no shard_optimizer, so each process keeps the whole state. Use backend: ddp or fsdp."
+            )
 
     @abstractmethod
     def create_engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
@@ -62,16 +71,16 @@ class Strategy(ABC):
         """Gathers a shard, for which every process must ask. Any other tensor is returned as it is."""
         return tensor
 
-    def shard(self, full_tensor: Tensor) -> Tensor:
-        """Returns this process's shard of a full tensor, in memory of its own."""
-        return full_tensor
+    def empty_shard_like(self, parameter: Tensor, dtype: torch.dtype) -> Tensor | None:
+        """A shard to load a tensor of the parameter's shape into, or None where this process would keep all of it."""
+        return None
 
     def destination(self, tensor: Tensor) -> Destination:
         """The memory of a tensor or a shard, for writing to it with no collective."""
         return Destination(tensor.data)
 
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        """The optimizer's `state_dict`, in which tensors may be shards."""
+    def optimizer_state(self, call: str, optimizer: Optimizer) -> dict[str, Any]:
+        """The optimizer's `state_dict`, in which tensors may be shards. If there are `shard_types`, all must ask."""
         return optimizer.state_dict()
 
     def close(self) -> None:  # noqa: B027

@@ -1,7 +1,8 @@
 """A strategy's life cycle: what happens to one update group's gradients. `update/step.py` says when, and why."""
 
+import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -47,6 +48,7 @@ class Engine:
         abort_backward                  in place of `end_backward`, if the pass raised
         skip_backward                   in place of a pass that only other processes make
         drop                            if the gradients so far are thrown away, and the window stays open
+        end_turn                        after each micro-batch but the window's last
         finish_local                    once the window's last pass has run
         reduce                          once the processes have exchanged what `finish_local` returned
         step                            unless the update is skipped
@@ -109,6 +111,9 @@ class Engine:
         """Throws the window's gradients away. It sends nothing: other processes may do so later, or not at all."""
         self.guard.release()
         self.zero_grad()
+
+    def end_turn(self, call: str) -> None:
+        """Does what must come between two micro-batches of a window. `call` is the name for any message."""
 
     def finish_local(self) -> tuple[bytes, Any]:
         """Ends this process's part of the window. Returns each gradient's kind, and any metadata for `reduce`."""
@@ -244,6 +249,21 @@ class Engine:
             else Mask(backward_pass.has_weight)
         )
 
+    def _norm_over_processes(self, own_parts: Sequence[Tensor]) -> Scalar:
+        """The 2-norm of gradients of which each number is among the `own_parts` of exactly one process."""
+        norm, device = (
+            self.device.norm([elements(each) for each in own_parts if each.numel()]),
+            self.device.torch_device,
+        )
+        if device.type == "cpu":
+            return math.hypot(*self.comm.all_gather_object(OPTIMIZER_STEP, float(norm)))
+        # Not the norm's own dtype, which goes by the parts that this process happens to have.
+        with torch_private.without_torch_function():
+            dtype = torch.float64 if any(each.dtype == torch.float64 for each in self.parameters) else torch.float32
+        square = self.device.as_tensor(norm).to(dtype).square()
+        self.comm.transport.all_reduce(OPTIMIZER_STEP, [square])
+        return square.sqrt()
+
     def _local_part(self, gradient: Tensor) -> Tensor:
         return gradient
 
@@ -284,6 +304,14 @@ def optimizer_parameters(optimizers: Sequence[Optimizer]) -> list[Tensor]:
     return [
         each for optimizer in optimizers for param_group in optimizer.param_groups for each in param_group["params"]
     ]
+
+
+def with_wrapped(optimizers: Iterable[Optimizer]) -> Iterator[Optimizer]:
+    """The optimizers, and those that they wrap, as Lookahead does."""
+    found = list(optimizers)
+    for optimizer in found:
+        found += [each for each in vars(optimizer).values() if isinstance(each, Optimizer) and each not in found]
+        yield optimizer
 
 
 def create_optimizer_step(optimizer: Optimizer, config: Config, device: Device) -> OptimizerStep:

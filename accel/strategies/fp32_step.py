@@ -9,8 +9,9 @@ from torch.optim import Optimizer
 
 from accel.strategies.gradients import copies, scale
 from accel.strategies.optimizer_step import OptimizerStep
+from accel.strategies.stand_ins import standing_in
 from accel.tensors import Scalar
-from accel.torch_private import foreach
+from accel.torch_private import foreach, local_part
 
 
 def needs_fp32(optimizer: Optimizer) -> bool:
@@ -35,32 +36,27 @@ class Fp32Step(OptimizerStep):
 
     @torch.no_grad()
     def step_scaled(self, factor: Scalar) -> None:
-        param_groups, state = self.optimizer.param_groups, self.optimizer.state
-        originals = [param_group["params"] for param_group in param_groups]
-        gradients = {each: each.grad for listed in originals for each in listed if each.grad is not None}
+        listed = (each for param_group in self.optimizer.param_groups for each in param_group["params"])
+        gradients = {each: each.grad for each in listed if each.grad is not None}
         narrow = [each for each in gradients if each.dtype == torch.float16]
         widened = dict(zip(narrow, copies(narrow, torch.float32), strict=True))
         for parameter, gradient in zip(
             narrow, copies([gradients[each] for each in narrow], torch.float32), strict=True
         ):
-            copy = widened[parameter].requires_grad_(parameter.requires_grad)
-            copy.grad = gradients[parameter] = gradient
-            state[copy] = {key: _widened(value) for key, value in state.pop(parameter, {}).items()}
+            widened[parameter].requires_grad_(parameter.requires_grad).grad = gradients[parameter] = gradient
+            state = self.optimizer.state[parameter]
+            state.update({key: _widened(value) for key, value in state.items()})
         try:
-            for param_group, listed in zip(param_groups, originals, strict=True):
-                param_group["params"] = [widened.get(parameter, parameter) for parameter in listed]
-            if super().prepare():
-                super().step_scaled(factor)
-            else:
-                scale(list(gradients.values()), factor)
-                self.step_plainly()
+            with standing_in(self.optimizer, widened):
+                if super().prepare():
+                    super().step_scaled(factor)
+                else:
+                    scale([*map(local_part, gradients.values())], factor)
+                    self.step_plainly()
         finally:
-            for param_group, listed in zip(param_groups, originals, strict=True):
-                param_group["params"] = listed
-            for parameter, copy in widened.items():
-                state[parameter] = state.pop(copy)
             if narrow:
-                foreach.copy_(narrow, list(widened.values()))
+                foreach.copy_([*map(local_part, narrow)], [*map(local_part, widened.values())])
+                torch.autograd.graph.increment_version(narrow)  # a write to its part does not count as one to a shard
 
     def _undo_cast_of_loaded_state(self, optimizer: Optimizer) -> None:
         loaded, self._loading = self._loading, {}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from accel.tensors import Scalar, by_dtype
-from accel.torch_private import foreach
+from accel.torch_private import foreach, local_part
 
 
 def elements(gradient: Tensor) -> Tensor:
@@ -61,5 +61,5 @@ def copies(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> list[
         each: each.to(dtype, copy=True) if each.is_sparse else torch.empty_like(each, dtype=dtype) for each in tensors
     }
     for alike in by_dtype(each for each in tensors if not each.is_sparse):
-        foreach.copy_([made[each] for each in alike], alike)
+        foreach.copy_([local_part(made[each]) for each in alike], [*map(local_part, alike)])
     return [made[each] for each in tensors]

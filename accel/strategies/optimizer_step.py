@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
+from torch.optim import ASGD, SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, Optimizer, RAdam, RMSprop, Rprop
 
 from accel import torch_private
 from accel.devices.fused_kernels import has_fused_kernel
 from accel.tensors import Scalar, by_dtype
 
-_ELEMENTWISE = (Adam, AdamW, SGD, Adagrad)
+_ELEMENTWISE = (Adam, AdamW, SGD, Adagrad, RMSprop, Adadelta, Adamax, NAdam, RAdam, Rprop, ASGD)
 
 
 class OptimizerStep:

@@ -13,6 +13,7 @@ from accel.backend import Backend
 from accel.data import BatchState
 from accel.errors import OPTIMIZER_STEP, RESUME_ADVICE, AccelError, first_few, warn
 from accel.model.precision import Precision
+from accel.model.running_stats import RunningStatistics
 from accel.patching import MethodPatch, patches
 from accel.patching.schedulers import SchedulerGate
 from accel.replicas import UPDATES_BETWEEN_CHECKS, Replicas, named_parameters
@@ -36,6 +37,7 @@ class UpdateGroup:
         backend: Backend,
         precision: Precision,
         batch_state: BatchState,
+        running_statistics: RunningStatistics,
         stop_request: StopRequest,
         logger: logging.Logger,
         models: Sequence[nn.Module],
@@ -44,7 +46,8 @@ class UpdateGroup:
     ) -> None:
         self.number = number  # counted from 1
         self.config, self.device, self.comm = backend.config, backend.device, backend.comm
-        self.batch_state, self.stop_request = batch_state, stop_request
+        self.batch_state, self.running_statistics, self.stop_request = batch_state, running_statistics, stop_request
+        self.step_call = OPTIMIZER_STEP if number == 1 else f"{OPTIMIZER_STEP} of group {number}"  # names its messages
         self.models, self.optimizers = models, optimizers
         self._strategy, self._logger = backend.strategy, logger
         self.engine = backend.strategy.create_engine(backend.comm, models, optimizers)
@@ -85,7 +88,8 @@ class UpdateGroup:
     def unit_for(self, weight: Scalar) -> float:
         """The unit of a window whose first loss has this weight. Where it can, that leaves the loss as it is."""
         assert self.unit_weight is not None
-        return weight if isinstance(weight, float) and weight and self.is_plain() else self.unit_weight
+        may_choose = self.is_plain() and not self.config.bitwise  # several processes could not do the same
+        return weight if isinstance(weight, float) and weight and may_choose else self.unit_weight
 
     def is_in_last_micro_batch(self) -> bool:
         return self.window_end.is_next(self.window.micro_batches)
@@ -157,7 +161,7 @@ class UpdateGroup:
                 {
                     "class": type(optimizer).__name__,
                     "names": optimizer_state.names_by_param_group(optimizer, names),
-                    "state": self._strategy.optimizer_state(optimizer),
+                    "state": self._strategy.optimizer_state("save()", optimizer),
                 }
                 for optimizer in self.optimizers
             ],

@@ -14,10 +14,12 @@ from accel.backend import Backend
 from accel.data import BatchState
 from accel.data.position import Cursor, Position
 from accel.errors import AccelError, differ, warn
+from accel.model import bitwise
 from accel.model.activation_checkpointing import checkpoint_blocks
 from accel.model.batchnorm import patch_batch_norms
 from accel.model.forward import patch_forward
 from accel.model.precision import Precision
+from accel.model.running_stats import RunningStatistics
 from accel.replicas import Replicas, broadcast_buffers, named_buffers, named_parameters
 from accel.signals import StopRequest
 from accel.update import misuse, passes, schedule_length, step
@@ -47,6 +49,7 @@ class UpdateGroups:
         self.groups: list[UpdateGroup] = []
         self._backend, self._precision = backend, precision
         self._batch_state, self._stop_request, self._logger = batch_state, stop_request, logger
+        self._running_statistics = RunningStatistics(backend.comm, batch_state)
         self._ownership = OwnershipChecks()
         self._stray_gradients, self._foreign_optimizers = StrayGradients(), ForeignOptimizers(self.groups)
         self._loaded_in_part_at: int | None = None  # the count of backward passes, at a load that left groups out
@@ -60,6 +63,8 @@ class UpdateGroups:
         check_set_up(comm, self.groups, models, optimizers, schedulers)
         new = [model for model in dict.fromkeys(models) if model not in self.models]
         check_block_names(new, backend.config.fsdp_blocks)
+        if backend.config.bitwise:
+            bitwise.check_layers(new)
         if optimizers and self._loaded_in_part_at == self._batch_state.backward_count:
             warn(
                 "load() gave the checkpoint's latest optimizer state to an earlier optimizer, and this one starts "
@@ -80,7 +85,14 @@ class UpdateGroups:
 
         release_from_earlier_accelerators(optimizers)
         if optimizers:
-            shared = backend, self._precision, self._batch_state, self._stop_request, self._logger
+            shared = (
+                backend,
+                self._precision,
+                self._batch_state,
+                self._running_statistics,
+                self._stop_request,
+                self._logger,
+            )
             self.groups.append(UpdateGroup(len(self.groups) + 1, *shared, models, optimizers, schedulers))
             patch_optimizers(self.groups[-1])
             # A script may compile its whole training step, and the compiler fails on an update's bookkeeping.
@@ -158,6 +170,7 @@ class UpdateGroups:
         self, state: list[dict[str, Any]], weights: Mapping[Tensor, Tensor], *, same_layout: bool
     ) -> None:
         """Restores a `state_dict`, once the models have their `weights`."""
+        self._running_statistics.discard()
         for group, saved in zip(self.groups, self.in_use(state), strict=True):
             group.load_state_dict(saved, weights, same_layout=same_layout)
         self._loaded_in_part_at = self._batch_state.backward_count if len(state) > len(self.groups) else None
@@ -185,6 +198,7 @@ class UpdateGroups:
         """Makes the optimizers and schedulers ordinary again, and lets go of all that was set up."""
         for group in self.groups:
             group.close()
+        self._running_statistics.close()
         self._stray_gradients.close()
         self._foreign_optimizers.close()
         _closed_models.update({id(model): model for model in self.models})
@@ -223,6 +237,9 @@ class UpdateGroups:
             backend.strategy.place(model)
             sync_all = backend.config.sync_batchnorm
             patch_batch_norms(model, backend.device, backend.comm, self._batch_state, sync_all=sync_all)
+            if backend.config.bitwise:
+                self._running_statistics.patch(model)
+                bitwise.patch_modules(model, backend.comm, self._batch_state)
         parameters = named_parameters(models, optimizers)
         in_models = set(named_parameters([*self.models, *new]).values())
         in_training = {parameter for group in self.groups for parameter in group.engine.parameters}

@@ -93,6 +93,26 @@ def check_pass(group: UpdateGroup) -> None:
             )
 
 
+def check_bitwise_pass(group: UpdateGroup) -> None:
+    """Raises unless the pass that is about to begin has a place in the loader's order that every split agrees on."""
+    window, batches = group.window, group.batch_state
+    if batches.batch is None:
+        fault = (
+            "a batch that is not from a training loader, which numbers the batches and seeds their draws. Loop over "
+            "acc.set_up_loader(loader), or over acc.set_up_loader(range(batches)) if the script draws its own."
+        )
+    elif batches.is_finished_with:
+        fault = (
+            "a backward_step() after its batch's optimizer_step(), as the split would decide which batches see the "
+            "update. Make all of a batch's backward_step() calls first; to reuse a batch, have the loader repeat it."
+        )
+    elif window.phase in (Phase.IN_MICRO_BATCH, Phase.DROPPED) and not window.is_on_same_batch(batches):
+        fault = "a batch that has no optimizer_step(). Call it after each, also after acc.skip_batch() or zero_grad()."
+    else:
+        return
+    raise AccelError(f"bitwise cannot work with {fault}")
+
+
 def check_optimizer_step(group: UpdateGroup) -> None:
     window = group.window
     if window.phase is Phase.FINISHED:

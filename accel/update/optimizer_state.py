@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -24,6 +25,9 @@ def load(optimizer: Optimizer, names: Mapping[Tensor, str], saved: dict[str, Any
         by_name = dict(zip(their_names, theirs["params"], strict=True))
         theirs["params"] = [by_name[names[each]] for each in ours["params"]]
     optimizer.load_state_dict(saved["state"])
+    for parameter, entry in optimizer.state.items():
+        if isinstance(parameter, Tensor) and not parameter.is_contiguous():
+            entry.update({key: _laid_out_like(parameter, value) for key, value in entry.items()})
 
 
 def owners(saved: dict[str, Any], parameters: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
@@ -34,3 +38,15 @@ def owners(saved: dict[str, Any], parameters: Mapping[str, Tensor]) -> dict[Tens
         entries = saved["state"]["state"].get(number, {}).values() if name in parameters else ()
         found |= {value: parameters[name] for value in entries if isinstance(value, Tensor)}
     return found
+
+
+def _laid_out_like(parameter: Tensor, value: Any) -> Any:
+    """A file holds contiguous tensors, on which a channels_last parameter's step would round differently."""
+    if not (isinstance(value, Tensor) and value.layout == torch.strided and value.ndim == parameter.ndim):
+        return value
+    rows = parameter.detach()[: len(value)]  # all of them, unless the state is sharded
+    return (
+        torch.empty_like(rows, dtype=value.dtype, device=value.device).copy_(value)
+        if rows.shape == value.shape
+        else value
+    )

@@ -12,11 +12,14 @@ from accel.update.window import LeftOut, Phase
 
 def begin_pass(group: UpdateGroup, weight: Scalar) -> BackwardPass:
     """Gets the window and the engine ready for a backward pass, or a skip in its place."""
+    if group.config.bitwise:
+        misuse.check_bitwise_pass(group)
     misuse.check_pass(group)
     if group.window.phase is Phase.DROPPED and not group.window.is_on_same_batch(group.batch_state):
         group.restart_window()
     if group.unit_weight is None:
-        group.unit_weight = max(group.comm.all_gather_object("the first backward_step()", float(weight))) or 1.0
+        weights = group.comm.all_gather_object("the first backward_step()", float(weight))
+        group.unit_weight = (weights[0] if group.config.bitwise else max(weights)) or 1.0
     group.window.begin_pass(group.batch_state)
     group.schedulers.begin_micro_batch()
     backward_pass = BackwardPass(group.is_in_last_micro_batch(), has_weight=weight > 0)

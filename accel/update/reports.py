@@ -18,8 +18,8 @@ def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[R
     """Returns every process's report, in rank order. The message also keeps the replicas and `should_stop` alike."""
     window, replicas, has_others = group.window, group.replicas, group.comm.world_size > 1
     own = Report(
-        weight=None if isinstance(window.weight, Tensor) else window.weight,
-        weighted_loss=None if isinstance(window.weighted_loss, Tensor) else window.weighted_loss,
+        weight=_if_on_host(window.weight),
+        weighted_loss=_if_on_host(window.weighted_loss),
         micro_batches=window.micro_batches,
         reduction=window.reduction,
         drops=None if window.is_given_up else window.drops,
@@ -33,10 +33,9 @@ def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[R
         orders=group.batch_state.orders,
         wants_to_stop=group.stop_request.received_at is not None,
         wants_check=replicas.is_check_due,
+        by_batch=[(_if_on_host(w), _if_on_host(loss)) for w, loss in window.by_batch] if group.config.bitwise else [],
     )
-    everyone = group.comm.all_gather_object(
-        OPTIMIZER_STEP if group.number == 1 else f"{OPTIMIZER_STEP} of group {group.number}", own
-    )
+    everyone = group.comm.all_gather_object(group.step_call, own)
     group.stop_request.is_agreed = any(each.wants_to_stop for each in everyone)
     replicas.is_check_due = any(each.wants_check for each in everyone)
     check_reports(group, everyone)
@@ -57,6 +56,8 @@ def find_left_out(everyone: Sequence[Report]) -> LeftOut | None:
 def reduce_totals(group: UpdateGroup, everyone: Sequence[Report]) -> tuple[Scalar, Scalar, int]:
     """Sums the window's weight, weighted loss and micro-batches. What any process has on its device is summed there."""
     window, reports = group.window, group.comm.topology.per_data_rank(everyone)
+    if group.config.bitwise:
+        return _sum_by_batch(group, reports, 0), _sum_by_batch(group, reports, 1), sum(len(r.by_batch) for r in reports)
     weights, weighted_losses, micro_batches, *_ = zip(*reports, strict=True)
     weight = _start_sum(group, window.weight, weights)
     weighted_loss = _start_sum(group, window.weighted_loss, weighted_losses)
@@ -90,3 +91,20 @@ def _start_sum(group: UpdateGroup, own: Scalar, reported: Sequence[Any]) -> Scal
     if isinstance(own, Tensor):
         return own.float()
     return torch.full((), own, dtype=torch.float32, device=group.device.torch_device)
+
+
+def _sum_by_batch(group: UpdateGroup, reports: Sequence[Report], field: int) -> Scalar:
+    """Sums one field of `by_batch`. The terms are sorted first, so that it cannot matter which process had which."""
+    reported: list[Any] = [each[field] for report in reports for each in report.by_batch]
+    if None not in reported:
+        return float(sum(sorted(reported)))
+    terms = torch.zeros(len(reported), dtype=torch.float32, device=group.device.torch_device)
+    if own := [group.device.as_tensor(each[field]).float() for each in group.window.by_batch]:
+        start = sum(len(report.by_batch) for report in reports[: group.comm.topology.data_rank])
+        torch.stack(own, out=terms[start : start + len(own)])
+    group.comm.sum_over_data_ranks(OPTIMIZER_STEP, [terms])
+    return terms.sort().values.sum()
+
+
+def _if_on_host(value: Scalar) -> float | None:
+    return None if isinstance(value, Tensor) else value

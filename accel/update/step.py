@@ -70,9 +70,11 @@ def end_micro_batch(group: UpdateGroup, max_norm: float | None = None) -> Step:
     is_last = is_finished or group.is_in_last_micro_batch()
     group.window_end.count_micro_batch(window.micro_batches if is_finished else window.micro_batches + 1)
     group.schedulers.end_micro_batch()
+    group.batch_state.is_finished_with = True
     if is_last:
         return _close_window(group, max_norm)
     window.end_micro_batch()
+    group.engine.end_turn(group.step_call)
     group.device.sync()
     return _outcome(group)
 
@@ -96,6 +98,7 @@ def _reduce(group: UpdateGroup) -> Totals:
     everyone = reports.exchange(group, *group.engine.finish_local())
     mean_to_sum = group.engine.reduce([each.gradient_kinds for each in everyone], [each.metadata for each in everyone])
     weight, weighted_loss, micro_batches = reports.reduce_totals(group, everyone)
+    group.running_statistics.update()
 
     # NORMALISE: one factor divides by the summed weight, and takes out the unit and the loss scale. It is applied last.
     unit = group.window.unit or group.unit_weight or 1.0

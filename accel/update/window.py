@@ -69,6 +69,7 @@ class Report(NamedTuple):
     orders: dict[object, object]  # each training loader's shuffle, which must be alike on all
     wants_to_stop: bool
     wants_check: bool  # of the replicas' weights
+    by_batch: list[tuple[float | None, float | None]]  # with `bitwise`: the first two fields, for each batch
 
 
 class LeftOut(NamedTuple):
@@ -105,6 +106,11 @@ class Window:
     weighted_loss: Scalar = 0.0
     passes: int = 0  # of backward, in the micro-batch that is running
     weight_of_passes: Scalar = 0.0
+    loss_of_passes: Scalar = 0.0  # weighted
+    is_on_filler: bool = False
+    by_batch: list[tuple[Scalar, Scalar]] = field(
+        default_factory=list
+    )  # each one's weight and weighted loss; no filler's
     totals: Totals | None = None  # once it is FINISHED
 
     # The processes must have dropped the same passes, or the update is given up.
@@ -118,6 +124,7 @@ class Window:
         if self.phase is Phase.EMPTY:
             self.start = batch_state.cursors.positions(after=False)
         self.phase, self.turn, self.passes_begun = Phase.IN_MICRO_BATCH, batch_state.turn, self.passes_begun + 1
+        self.is_on_filler = batch_state.batch is not None and batch_state.batch.is_filler
 
     def add(self, loss: Tensor, weight: Scalar, has_weight: bool | Tensor, device: Device) -> None:
         """Counts one backward pass. At a weight of 0 its loss counts for nothing, even if it is NaN."""
@@ -127,17 +134,19 @@ class Window:
             weighted_loss = device.scalar(loss.detach()) * device.scalar(weight) if weight else 0.0
         self.passes += 1
         self.weight_of_passes = _plus(self.weight_of_passes, weight)
+        self.loss_of_passes = _plus(self.loss_of_passes, weighted_loss)
         self.weighted_loss = _plus(self.weighted_loss, weighted_loss)
 
     def end_micro_batch(self) -> None:
         """Counts the running micro-batch once, with its passes' mean weight, so that their losses add up."""
         if self.phase in (Phase.IN_MICRO_BATCH, Phase.DROPPED):
             self.is_given_up |= self.phase is Phase.DROPPED
-            self.weight = _plus(
-                self.weight, self.weight_of_passes / self.passes if self.passes > 1 else self.weight_of_passes
-            )
+            weight = self.weight_of_passes / self.passes if self.passes > 1 else self.weight_of_passes
+            self.weight = _plus(self.weight, weight)
+            if not self.is_on_filler:
+                self.by_batch.append((weight, self.loss_of_passes))
             self.phase, self.micro_batches = Phase.BETWEEN_MICRO_BATCHES, self.micro_batches + 1
-            self.passes, self.weight_of_passes = 0, 0.0
+            self.passes, self.weight_of_passes, self.loss_of_passes = 0, 0.0, 0.0
 
     def finish(self, totals: Totals) -> Totals:
         """Notes that the gradients have been reduced, and returns `totals`."""

@@ -100,10 +100,10 @@ class Routed(nn.Module):
 
 
 def progress_at_reductions(reading, name):
-    """For each tenth of the gradients, how many of backward's matmuls had been launched as it began to travel."""
+    """How many of backward's matmuls had been launched as the first gradient, and then each tenth, began to travel."""
     started = [(size, launches["mm"]) for op, size, launches in reading.collectives if name in op and size > 10]
     sizes = torch.tensor([size for size, _ in started]).cumsum(0)
-    return [started[index][1] for index in torch.searchsorted(sizes, sizes[-1] * torch.arange(0.05, 1, 0.1))]
+    return [started[index][1] for index in (0, *torch.searchsorted(sizes, sizes[-1] * torch.arange(0.05, 1, 0.1)))]
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_ddp_reduces_as_early_as_torchs(make, order, has_heads):
     model_for, window = functools.partial(Routed, order, has_heads), loops.window_of(1, 2, 1024)
     both = costs(make, model_for, window, updates=6, find_unused_parameters=has_heads)
     ours, theirs = (progress_at_reductions(each.reading, "allreduce") for each in both)
-    assert sum(ours) <= sum(theirs), (ours, theirs)
+    assert sum(ours[1:]) <= sum(theirs[1:]), (ours, theirs)
     assert ours[0] <= theirs[0] < theirs[-1]
 
 

@@ -279,7 +279,7 @@ def test_global_batch_size_errors(make):
     model, _ = toy(acc)
     with pytest.raises(ConfigError, match=r"Call set_up_loader"):
         feed(acc, model, 1)
-    with pytest.raises(ConfigError, match=r"10 is not a multiple of batch size 3 x 2 process\(es\) = 6\. Use 12"):
+    with pytest.raises(ConfigError, match=r"10 is not a multiple of the loader's batch size, 3\. Use 9"):
         acc.set_up_loader(DataLoader(range(20), batch_size=3))
     with pytest.raises(ConfigError, match="means accumulation_steps 5"):
         make(global_batch_size=10, accumulation_steps=2).set_up_loader(DataLoader(range(20)))

@@ -8,7 +8,7 @@ a process with no evaluation batch left keeps the others going.
 import math
 import pickle
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from accel.comm.transport import Transport, TransportWrapper
 from accel.config import Config
 from accel.errors import AccelError, differ, skip_advice
 from accel.strategies.fsdp.gradients import StrayDTensor
+from accel.strategies.fsdp.ordered import OrderedTerms, Sums
 from accel.strategies.fsdp.shards import as_shard, local
 from accel.strategies.fsdp.unit import Unit
 from accel.tensors import add_in_order
@@ -42,6 +43,9 @@ class _Request(NamedTuple):
     unit: int
     gradients: tuple[int, ...] | None  # those of its parameters to reduce, or None to gather its weights
     drops: int = 0  # as in `TrainingPass`
+
+
+_Requests = Mapping[_Request, Sequence[int]]  # each with the ranks that have made it
 
 
 @dataclass
@@ -66,14 +70,16 @@ class TrainingPass(NamedTuple):
 class CollectiveScheduler(TransportWrapper):
     """Runs the gathers and reductions that any process asks for, also while this one waits for a message."""
 
-    def __init__(self, inner: Transport, process_group: Any, timeout: float) -> None:
+    def __init__(self, inner: Transport, process_group: Any, config: Config) -> None:
         super().__init__(inner)
         self.units: list[Unit] = []
         self.training: TrainingPass | None = None
         # By shard, and then by `drops`: what it got from passes that did not reach it here, or None if all did.
-        self.pending_grads: dict[Tensor, dict[int, Tensor | None]] = {}
-        self._process_group, self._timeout = process_group, timeout
+        self.pending_grads: Sums = {}
+        self._process_group, self._timeout = process_group, config.timeout
         self._shard_size = process_group.size()
+        # With `bitwise`, all of a shard's gradient goes through this to `pending_grads`.
+        self.ordered_terms = OrderedTerms(self.pending_grads, self._shard_size) if config.bitwise else None
         # Whether all processes are taken to run the same layers, and announce nothing. None outside a training pass.
         self.is_in_lockstep: bool | None = None
         self._unannounced = 0  # a checksum of the collectives made in lockstep
@@ -145,12 +151,12 @@ class CollectiveScheduler(TransportWrapper):
         own = _Own(request, output, input, () if is_weightless is True else reached)
         self._ask(BACKWARD, own)
         if not own.is_answered:  # its sums, if it has any, are in `pending_grads`
-            output.zero_()
+            output.fill_(-0.0)  # which changes no bit of what it is added to
 
     def _ask(self, call: str, own: _Own) -> None:
         if self.is_in_lockstep:
             self._unannounced = zlib.crc32(repr(own.request).encode(), self._unannounced)
-            self._serve(call, [own.request], own)
+            self._serve(call, {own.request: range(self._shard_size)}, own)
         else:
             try:
                 messages = self.inner.all_gather_bytes(call, _REQUEST + pickle.dumps(tuple(own.request)), self._timeout)
@@ -160,19 +166,19 @@ class CollectiveScheduler(TransportWrapper):
             self._serve(call, _requests(messages), own)
 
     @torch.no_grad()
-    def _serve(self, call: str, requests: Sequence[_Request], own: _Own | None) -> None:
-        reductions: dict[tuple[int, int], set[int]] = {}
-        for request in requests:
+    def _serve(self, call: str, requests: _Requests, own: _Own | None) -> None:
+        reductions: dict[tuple[int, int], dict[_Request, Sequence[int]]] = {}
+        for request, ranks in requests.items():
             if request.gradients:
-                reductions.setdefault((request.unit, request.drops), set()).update(request.gradients)
+                reductions.setdefault((request.unit, request.drops), {})[request] = ranks
         with self.watch(call):
             for number in sorted({request.unit for request in requests if request.gradients is None}):
                 is_own = own is not None and own.request == _Request(number, None)
                 buffers = (own.output, own.input) if own and is_own else self._spare_buffers(self.units[number])
                 _all_gather(*buffers, group=self._process_group)
-            for (number, drops), indices in sorted(reductions.items()):
+            for number, drops in sorted(reductions):
                 is_own = own is not None and (own.request.unit, own.request.drops) == (number, drops)
-                self._sum(self.units[number], sorted(indices), drops, own if is_own else None)
+                self._sum(self.units[number], reductions[number, drops], drops, own if is_own else None)
 
     def _spare_buffers(self, unit: Unit) -> tuple[Tensor, Tensor]:
         """The output and input for a gather that only other processes need."""
@@ -181,26 +187,40 @@ class CollectiveScheduler(TransportWrapper):
         input = torch.cat(padded).to(unit.gathered_as)
         return input.new_empty(self._shard_size * len(input)), input
 
-    def _sum(self, unit: Unit, indices: list[int], drops: int, own: _Own | None) -> None:
+    def _sum(self, unit: Unit, requests: _Requests, drops: int, own: _Own | None) -> None:
+        """Reduces every gradient of the unit that one of the requests has."""
+        indices = sorted({index for request in requests for index in request.gradients or ()})
         for index in indices:
             self.pending_grads.setdefault(unit.shards[index], {}).setdefault(drops, None)
+        is_just_own = own is not None and list(own.request.gradients or ()) == own.reached == indices
+        if own is not None and is_just_own and self.ordered_terms is None:
+            self._reduce_scatter(own.output, own.input)
+            own.is_answered = True
+            return
+        input = own.input if own is not None and is_just_own else self._input_for(unit, indices, own)
+        widths = [unit.widths[index] for index in indices]
+        if self.ordered_terms is not None:
+            rows = [dict(zip(indices, row.split(widths), strict=True)) for row in self._all_to_all(input)]
+            sent = {rank: request.gradients or () for request, ranks in requests.items() for rank in ranks}
+            self.ordered_terms.add(
+                [{(unit.shards[i], drops): row[i] for i in sent.get(rank, ())} for rank, row in enumerate(rows)]
+            )
+        else:
+            self._reduce_scatter(output := input.new_empty(sum(widths)), input)
+            for index, total in zip(indices, output.split(widths), strict=True):
+                pending = self.pending_grads[unit.shards[index]]
+                pending[drops] = total if (earlier := pending[drops]) is None else earlier + total
+        if not (is_just_own or input.is_cpu):  # this may be any of fully_shard's streams, and the next reader's another
+            torch.accelerator.current_stream().synchronize()
+
+    def _input_for(self, unit: Unit, indices: list[int], own: _Own | None) -> Tensor:
+        """This process's terms of these gradients, with -0.0 for those that it has not got."""
         parts: dict[int, Tensor] = {}
         if own is not None and own.request.gradients and own.reached:
-            if list(own.request.gradients) == own.reached == indices:
-                self._reduce_scatter(own.output, own.input)
-                own.is_answered = True
-                return
             columns = own.input.view(self._shard_size, -1).split([unit.widths[index] for index in own.reached], 1)
             parts = {index: columns[own.reached.index(index)] for index in own.request.gradients}
-        zeros = local(unit.shards[0]).new_zeros
-        input = torch.cat([parts[i] if i in parts else zeros(self._shard_size, unit.widths[i]) for i in indices], 1)
-        output = input.new_empty(input.shape[1])
-        self._reduce_scatter(output, input.view(-1))
-        for index, total in zip(indices, output.split([unit.widths[index] for index in indices]), strict=True):
-            pending = self.pending_grads[unit.shards[index]]
-            pending[drops] = total if (earlier := pending[drops]) is None else earlier + total
-        if output.device.type != "cpu":  # this may be any of fully_shard's streams, and the next to read it another
-            torch.accelerator.current_stream().synchronize()
+        nothing = local(unit.shards[0]).new_full((), -0.0).expand
+        return torch.cat([parts.get(i, nothing(self._shard_size, unit.widths[i])) for i in indices], 1).view(-1)
 
     def _reduce_scatter(self, output: Tensor, input: Tensor) -> None:
         if input.is_cpu:  # gloo's own is an all-reduce, which sends twice as much, in more hops
@@ -243,8 +263,12 @@ def _mark_as_stray(shard: Any) -> None:
     torch.autograd.graph.increment_version(shard.grad)  # which the guard of an open window goes by
 
 
-def _requests(messages: Sequence[bytes]) -> list[_Request]:
-    return [_Request(*pickle.loads(each[1:])) for each in messages if each[:1] == _REQUEST]
+def _requests(messages: Sequence[bytes]) -> _Requests:
+    requests: dict[_Request, list[int]] = {}
+    for rank, message in enumerate(messages):
+        if message[:1] == _REQUEST:
+            requests.setdefault(_Request(*pickle.loads(message[1:])), []).append(rank)
+    return requests
 
 
 class _Collective:

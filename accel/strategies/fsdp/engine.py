@@ -1,6 +1,5 @@
 """Backward leaves each process with its shard of the summed gradients. Unsharded ones are all-reduced afterwards."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,16 +15,16 @@ from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.devices.base import Device
 from accel.errors import OPTIMIZER_STEP, AccelError
-from accel.strategies.engine import BackwardPass, Engine
+from accel.strategies.engine import BackwardPass, Engine, optimizer_parameters, with_wrapped
 from accel.strategies.fsdp import state_hooks, whole
 from accel.strategies.fsdp.collectives import BACKWARD, TrainingPass, in_lockstep
 from accel.strategies.fsdp.gradients import PartialDTensor
 from accel.strategies.fsdp.guarded import GuardedDTensor, guard_dtensor
 from accel.strategies.fsdp.sharder import Sharder
 from accel.strategies.fsdp.shards import as_shard, local
-from accel.strategies.gradients import elements
 from accel.strategies.guard import GuardClasses
 from accel.strategies.optimizer_step import is_elementwise
+from accel.strategies.stand_ins import standing_in
 from accel.tensors import Scalar, leaves
 
 
@@ -106,14 +105,8 @@ class FSDPEngine(Engine):
 
     def compute_norm(self) -> Scalar:
         # Each process adds its shards, and the first also the gradients that all have.
-        is_first, device = self.comm.topology.shard_rank == 0, self.device.torch_device
-        mine = [each for each in super().gradients() if isinstance(each, DTensor) or is_first]
-        norm = self.device.norm([elements(part) for each in mine if (part := local(each)).numel()])
-        if device.type == "cpu":
-            return math.hypot(*self.comm.all_gather_object(OPTIMIZER_STEP, float(norm)))
-        square = (norm if isinstance(norm, Tensor) else torch.zeros((), device=device)).square()
-        self.comm.transport.all_reduce(OPTIMIZER_STEP, [square])
-        return square.sqrt()
+        is_first = self.comm.topology.shard_rank == 0
+        return self._norm_over_processes([local(g) for g in super().gradients() if isinstance(g, DTensor) or is_first])
 
     def expose_gradients(self) -> None:
         for parameter in self.parameters:
@@ -122,13 +115,13 @@ class FSDPEngine(Engine):
     def step(self, factor: Scalar) -> None:
         if others := [each for each in self.optimizers if not is_elementwise(each)]:  # their code may be the script's
             self.expose_gradients()
-            for value in leaves([list(each.state.values()) for each in state_hooks.with_wrapped(others)]):
+            for value in leaves([list(each.state.values()) for each in with_wrapped(others)]):
                 guard_dtensor(value)  # a loaded state is not guarded yet
         with ExitStack() as stack:
             stack.enter_context(self.comm.transport.watch(OPTIMIZER_STEP))  # an optimizer may sum over the shards
             stack.enter_context(implicit_replication())  # an optimizer's own small tensors are the same on all
             for optimizer in filter(is_elementwise, self.optimizers):
-                stack.enter_context(_on_local_parts(optimizer))
+                stack.enter_context(self._on_local_parts(optimizer))
             try:
                 super().step(factor)
             except Exception as error:
@@ -153,31 +146,27 @@ class FSDPEngine(Engine):
     def _local_part(self, gradient: Tensor) -> Tensor:
         return local(gradient)
 
-
-@contextmanager
-def _on_local_parts(optimizer: Optimizer) -> Iterator[None]:
-    """Gives an optimizer plain tensors inside the block. The fused kernels take those, and they skip DTensor."""
-    param_groups, state = optimizer.param_groups, optimizer.state
-    originals = [param_group["params"] for param_group in param_groups]
-    with torch_private.without_torch_function():  # a guarded shard is slow to ask
-        parts = {each: local(each).detach() for listed in originals for each in listed if isinstance(each, DTensor)}
-        entries = {shard: state.pop(shard, {}) for shard in parts}
-        for shard, part in parts.items():
-            part.requires_grad_(shard.requires_grad).grad = local(shard.grad)
-            state[part] = {key: local(value) for key, value in entries[shard].items()}
-    try:
-        for param_group, listed in zip(param_groups, originals, strict=True):
-            param_group["params"] = [parts.get(parameter, parameter) for parameter in listed]
-        yield
-    finally:
-        for param_group, listed in zip(param_groups, originals, strict=True):
-            param_group["params"] = listed
-        # A write to a part does not count as one to its shard.
-        torch.autograd.graph.increment_version([shard for shard, part in parts.items() if part.grad is not None])
-        for shard, part in parts.items():
-            for key, value in state.pop(part).items():
-                if value is not local(entries[shard].get(key)):
-                    is_part = isinstance(value, Tensor) and value.shape == part.shape
-                    entries[shard][key] = as_shard(value, shard.shape, shard.device_mesh) if is_part else value
-            if entries[shard]:
-                state[shard] = entries[shard]
+    @contextmanager
+    def _on_local_parts(self, optimizer: Optimizer) -> Iterator[dict[Tensor, Tensor]]:
+        """Gives an optimizer plain tensors inside the block, which it yields by shard. They skip DTensor's dispatch."""
+        state = optimizer.state
+        with torch_private.without_torch_function():  # a guarded shard is slow to ask
+            shards: list[Any] = [each for each in optimizer_parameters([optimizer]) if isinstance(each, DTensor)]
+            parts = {shard: local(shard).detach() for shard in shards}
+            entries = {shard: state.pop(shard, {}) for shard in parts}
+            for shard, part in parts.items():
+                part.requires_grad_(shard.requires_grad).grad = local(shard.grad)
+                state[shard] = {key: local(value) for key, value in entries[shard].items()}
+        try:
+            with standing_in(optimizer, parts):
+                yield parts
+        finally:
+            # A write to a part does not count as one to its shard.
+            torch.autograd.graph.increment_version([shard for shard, part in parts.items() if part.grad is not None])
+            for shard, part in parts.items():
+                for key, value in state.pop(shard).items():
+                    if value is not local(entries[shard].get(key)):
+                        is_part = isinstance(value, Tensor) and value.shape == part.shape
+                        entries[shard][key] = as_shard(value, shard.shape, shard.device_mesh) if is_part else value
+                if entries[shard]:
+                    state[shard] = entries[shard]

@@ -18,6 +18,7 @@ from accel.model.blocks import find_blocks, has_forward
 from accel.model.precision import Precision
 from accel.patching import patches
 from accel.strategies.container import force_requires_grad
+from accel.strategies.engine import with_wrapped
 from accel.strategies.fsdp import state_hooks
 from accel.strategies.fsdp.collectives import CollectiveScheduler
 from accel.strategies.fsdp.conversions import guard_conversions
@@ -50,7 +51,9 @@ class Sharder:
         if any(map(self._comm.is_shard, places)):
             raise AccelError("set_up() got a model that is sharded already. Build it anew, and pass the plain one.")
         blocks = dict.fromkeys(each for model in models for each in find_blocks(model, self._config.fsdp_blocks))
-        planned = plan(places, blocks, None if precision.casts_weights else precision.dtype)
+        # A weight that is gathered in 16 bits would have the gradients of two forwards added in 16 bits too.
+        lowers = not (precision.casts_weights or self._config.bitwise)
+        planned = plan(places, blocks, precision.dtype if lowers else None)
         units = [self._make_unit(key, {each: places[each] for each in held}) for key, held in planned.items()]
         rnns = [each for model in models for each in model.modules() if isinstance(each, nn.RNNBase)]
         for layer in rnns:
@@ -83,7 +86,7 @@ class Sharder:
         for param_group in optimizer.param_groups:
             if any(parameter in self._shard_of for parameter in param_group["params"]):
                 param_group["params"] = [self._shard_of.get(each, each) for each in param_group["params"]]
-                for owner in state_hooks.with_wrapped([optimizer]):  # a wrapper may have noted the first weights
+                for owner in with_wrapped([optimizer]):  # a wrapper may have noted the first weights
                     for parameter in [each for each in owner.state if each in self._shard_of]:
                         owner.state[self._shard_of[parameter]] = owner.state.pop(parameter)
 

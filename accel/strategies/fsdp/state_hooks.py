@@ -1,6 +1,5 @@
 """What a script does with sharded state by hand: loading a full one works, and saving or copying is refused."""
 
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 
 from accel.errors import AccelError
 from accel.patching import MethodPatch, patches
+from accel.strategies.engine import with_wrapped
 from accel.strategies.fsdp.shards import shard_like
 
 
@@ -38,14 +38,6 @@ def guard_optimizer(optimizer: Optimizer) -> None:
     for each in with_wrapped([optimizer]):
         with suppress(AttributeError):  # a wrapper may skip Optimizer.__init__, and then runs no hooks
             each.register_load_state_dict_pre_hook(_shard_state)
-
-
-def with_wrapped(optimizers: Iterable[Optimizer]) -> Iterator[Optimizer]:
-    """The optimizers, and those that they wrap, as Lookahead does."""
-    found = list(optimizers)
-    for optimizer in found:
-        found += [each for each in vars(optimizer).values() if isinstance(each, Optimizer) and each not in found]
-        yield optimizer
 
 
 class _RefuseCopy(MethodPatch):

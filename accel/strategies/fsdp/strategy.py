@@ -29,6 +29,7 @@ from accel.patching import patches
 from accel.strategies.base import Strategy
 from accel.strategies.engine import Engine, optimizer_parameters
 from accel.strategies.fsdp import state_hooks
+from accel.strategies.fsdp.bitwise import BitwiseFSDPEngine, check_shardable
 from accel.strategies.fsdp.collectives import CollectiveScheduler
 from accel.strategies.fsdp.engine import FSDPEngine
 from accel.strategies.fsdp.guarded import ShardProxy
@@ -45,7 +46,7 @@ class FSDPStrategy(Strategy):
 
     transport: CollectiveScheduler
     shard_types = (DTensor, ShardProxy)
-    compiles_blocks = True
+    compiles_blocks = can_partition = True
 
     def __init__(self, config: Config, topology: Topology, device: Device, transport: Transport) -> None:
         self._process_group = GradientProcessGroup(topology, device.torch_device, config.timeout)
@@ -56,11 +57,12 @@ class FSDPStrategy(Strategy):
         self._mesh = DeviceMesh.from_group(handle, device.torch_device.type, mesh_dim_names=(name,))
         self._sharder: Sharder | None = None
         sharded = dataclasses.replace(topology, shard_size=topology.world_size)
-        super().__init__(config, sharded, device, CollectiveScheduler(transport, handle, config.timeout))
+        super().__init__(config, sharded, device, CollectiveScheduler(transport, handle, config))
 
     def create_engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
         assert self._sharder is not None
-        return FSDPEngine(self.config, self.device, comm, models, optimizers, self._sharder)
+        kind = BitwiseFSDPEngine if self.config.bitwise else FSDPEngine
+        return kind(self.config, self.device, comm, models, optimizers, self._sharder)
 
     def place(self, model: nn.Module) -> None:
         """Moves only the buffers. The weights may not fit, and so go to the device as they are sharded."""
@@ -82,6 +84,8 @@ class FSDPStrategy(Strategy):
     def distribute(
         self, comm: Communicator, precision: Precision, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
     ) -> None:
+        if self.config.bitwise:
+            check_shardable(models, optimizers)
         self._sharder = self._sharder or Sharder(self.config, self.device, comm, self._mesh, self.transport)
         self._sharder.shard(models, precision)
         for optimizer in optimizers:
@@ -93,8 +97,11 @@ class FSDPStrategy(Strategy):
         with self.transport.watch(call), torch.no_grad():
             return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
-    def shard(self, full_tensor: Tensor) -> Tensor:
-        return shard_tensor(full_tensor, self._mesh, self.device.torch_device)
+    def empty_shard_like(self, parameter: Tensor, dtype: torch.dtype) -> Tensor | None:
+        if not isinstance(parameter, self.shard_types):
+            return None
+        outline = torch.empty((), dtype=dtype, device=self.device.torch_device).expand(parameter.shape)
+        return shard_tensor(outline, self._mesh, self.device.torch_device)
 
     def destination(self, tensor: Tensor) -> Destination:
         tensor = tensor.shard if isinstance(tensor, ShardProxy) else tensor
@@ -103,7 +110,7 @@ class FSDPStrategy(Strategy):
         rows = math.ceil(tensor.shape[0] / self.topology.shard_size)
         return Destination(local(tensor).data, self.topology.shard_rank * rows)
 
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+    def optimizer_state(self, call: str, optimizer: Optimizer) -> dict[str, Any]:
         with patches.suspended([optimizer], "state_dict"):
             return optimizer.state_dict()
 

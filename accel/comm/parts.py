@@ -1,0 +1,96 @@
+"""A reduce-scatter whose order of addition is fixed, and its all-gather. Both are made of all-to-alls.
+
+A ring adds in another order for each stretch of a tensor and each process count, and so rounds differently.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from accel.comm.communicator import Communicator
+from accel.comm.transport import Exchange, in_runs
+from accel.torch_private import foreach
+
+Parts = Sequence[Sequence[Tensor]]  # by rank, the tensors that it answers for; their shapes are alike on all processes
+
+
+@torch.no_grad()
+def reduce_scatter(comm: Communicator, call: str, parts: Parts, earlier: Sequence[Tensor] = ()) -> None:
+    """Turns this process's own parts into their sums over the processes, added from rank 0 on.
+
+    `earlier`, if given, has a term for each of those parts, which comes before all the others.
+    """
+    rank, dense = comm.rank, _contiguous(parts)
+    for dtype, device in _kinds(dense):
+        room = comm.transport.bytes_per_pair(device) // dtype.itemsize
+        earlier_runs = _runs([each.contiguous() for each in earlier], dtype, room)
+        for runs in itertools.zip_longest(*(_runs(each, dtype, room) for each in dense), fillvalue=()):
+            own, size = runs[rank], _size(runs[rank])
+            outgoing = [() if other == rank else run for other, run in enumerate(runs)]
+            sizes = [0 if other == rank else size for other in range(len(runs))]
+            with comm.transport.all_to_all(call, Exchange(outgoing, sizes, dtype, device)) as terms:
+                if own:
+                    _add_around(own, next(earlier_runs, ()), terms[:rank], terms[rank + 1 :])
+    _copy_back(parts[rank], dense[rank])
+
+
+@torch.no_grad()
+def all_gather(comm: Communicator, call: str, parts: Parts) -> None:
+    """Overwrites each other process's parts with the values that it has for them."""
+    if comm.world_size == 1:
+        return
+    rank, dense = comm.rank, _contiguous(parts)
+    for dtype, device in _kinds(dense):
+        room = comm.transport.bytes_per_pair(device) // dtype.itemsize
+        for runs in itertools.zip_longest(*(_runs(each, dtype, room) for each in dense), fillvalue=()):
+            outgoing = [() if other == rank else runs[rank] for other in range(len(runs))]
+            wanted = [() if other == rank else run for other, run in enumerate(runs)]
+            with comm.transport.all_to_all(call, Exchange(outgoing, [*map(_size, wanted)], dtype, device)) as flats:
+                if targets := [piece for run in wanted for piece in run]:
+                    foreach.copy_(targets, [*itertools.chain(*map(_split, flats, wanted))])
+    for own, copies in zip(parts, dense, strict=True):
+        _copy_back(own, copies)
+
+
+def _add_around(
+    own: Sequence[Tensor], earlier: Sequence[Tensor], before: Sequence[Tensor], after: Sequence[Tensor]
+) -> None:
+    """Leaves in `own` the sum earlier + before + own + after, from left to right. a + b and b + a round alike."""
+    if before:
+        if earlier:
+            foreach.add_(_split(before[0], own), earlier)
+        for term in before[1:]:
+            before[0].add_(term)
+        earlier = _split(before[0], own)
+    if earlier:
+        foreach.add_(own, earlier)
+    for term in after:
+        foreach.add_(own, _split(term, own))
+
+
+def _kinds(parts: Parts) -> list[tuple[torch.dtype, torch.device]]:
+    return [*dict.fromkeys((each.dtype, each.device) for own in parts for each in own)]
+
+
+def _runs(tensors: Sequence[Tensor], dtype: torch.dtype, room: int) -> Iterator[Sequence[Tensor]]:
+    return in_runs([each.view(-1) for each in tensors if each.dtype == dtype], room)
+
+
+def _size(run: Sequence[Tensor]) -> int:
+    return sum(map(Tensor.numel, run))
+
+
+def _split(flat: Tensor, run: Sequence[Tensor]) -> Sequence[Tensor]:
+    return flat.split_with_sizes([piece.numel() for piece in run])
+
+
+def _contiguous(parts: Parts) -> Parts:
+    return [[each.contiguous() for each in own] for own in parts]
+
+
+def _copy_back(tensors: Sequence[Tensor], copies: Sequence[Tensor]) -> None:
+    for tensor, copy in zip(tensors, copies, strict=True):
+        if copy is not tensor:
+            tensor.copy_(copy)
