@@ -18,7 +18,7 @@ from accel.errors import AccelError, first_few, warn
 
 # A number on the host, or a 0-d tensor that stays on the device because reading it would stall the device.
 Scalar = float | Tensor
-_PORTIONS, _SMALLEST_PORTION = 3, 2**16
+_PORTIONS, _SMALLEST_PORTION = 4, 2**16
 
 
 def map_tensors(
@@ -164,6 +164,24 @@ def in_portions(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
             portion.append(tensor)
             size += tensor.numel()
         yield portion
+
+
+def in_batches(tensors: Iterable[Tensor], room: float) -> Iterator[list[Tensor]]:
+    """The tensors in their order, in lists of at most `room` bytes. One that is larger has a list to itself."""
+    batch: list[Tensor] = []
+    used = 0
+    for tensor in tensors:
+        if batch and used + size_in_bytes(tensor) > room:
+            yield batch
+            batch, used = [], 0
+        used += size_in_bytes(tensor)
+        batch.append(tensor)
+    yield batch
+
+
+def size_in_bytes(tensor: Tensor) -> int:
+    """That of the whole tensor, also for a shard or a sparse one."""
+    return tensor.numel() * tensor.element_size()
 
 
 def from_bytes(raw: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:

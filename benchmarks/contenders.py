@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import itertools
+import tempfile
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -40,15 +42,16 @@ class Job:
 Builder = Callable[[nn.Module, Job], Update]
 
 
-def with_accel(model: nn.Module, job: Job, **config: object) -> Update:
+def with_accel(model: nn.Module, job: Job, has_loader: bool = False, **config: object) -> Update:
     settings = {"accumulation_steps": job.accumulation_steps, "precision": job.precision, "compile": job.compile}
     if job.opt_level:
         settings = {"opt_level": job.opt_level}
     acc = accel.get_accelerator({"backend": job.backend, "clip_grad_norm": 1, **settings, **config})
     acc.set_up(model, AdamW(model.parameters()))
+    turns = iter(acc.set_up_loader(range(10**9))) if has_loader else itertools.repeat(None)
 
     def update(window):
-        for x, y in window:
+        for (x, y), _ in zip(window, turns, strict=False):
             acc.backward_step(loss_of(model(x), y))
             acc.optimizer_step()
 
@@ -59,6 +62,27 @@ def with_accel_over_gloo(model: nn.Module, job: Job) -> Update:
     """As between hosts: here, because shared memory is said to be short."""
     with mock.patch("os.posix_fallocate", side_effect=OSError):
         return with_accel(model, job)
+
+
+def with_accel_bitwise(model: nn.Module, job: Job) -> Update:
+    """torch's deterministic kernels are on only for its own turns, or the others would pay for them too."""
+    batches, threads = job.accumulation_steps * job.processes, torch.get_num_threads()
+    exact = with_accel(model, job, has_loader=True, bitwise=True, batches_per_update=batches, threads=threads)
+    torch.use_deterministic_algorithms(False)
+
+    def update(window):
+        torch.use_deterministic_algorithms(True)
+        exact(window)
+        torch.use_deterministic_algorithms(False)
+
+    return update
+
+
+def with_accel_recording(model: nn.Module, job: Job) -> Update:
+    folder = tempfile.TemporaryDirectory()
+    update = with_accel(model, job, has_loader=True, record=f"{folder.name}/run.record")
+    update.folder = folder  # which is removed with it
+    return update
 
 
 def with_accelerate(model: nn.Module, job: Job) -> Update:
@@ -232,7 +256,20 @@ def floor(model: nn.Module, job: Job) -> Update:
     return update
 
 
-def contenders_for(job: Job) -> dict[str, Builder]:
+def contenders_for(job: Job, *, exact: bool = False) -> dict[str, Builder]:
+    """With `exact`, accel's keys for exact runs take the place of its other variations."""
+    usual = _usual_contenders(job)
+    if not exact or job.backend not in ("cpu", "ddp", "fsdp"):
+        return usual
+    keys: dict[str, Builder] = {"accel, record": with_accel_recording}
+    if not job.compile:
+        keys["accel, bitwise"] = with_accel_bitwise
+    if job.backend != "fsdp" and job.processes > 1:
+        keys["accel, shard_optimizer"] = functools.partial(with_accel, shard_optimizer=True)
+    return {"accel": with_accel} | keys | {label: each for label, each in usual.items() if "accel" not in label}
+
+
+def _usual_contenders(job: Job) -> dict[str, Builder]:
     if job.backend == "xla":
         unchecked = functools.partial(with_accel, on_nonfinite="ignore")  # as the hand-written loop is
         return {"accel": with_accel, "accel, no skipping": unchecked, "hand-tuned": by_hand_on_xla, "floor": floor}

@@ -23,7 +23,7 @@ WARM_UP_UPDATES = 3
 TURN_SECONDS = 0.08
 
 
-def measure(backend: str, variant: dict, workloads: list[str], size: int, rounds: int) -> list[dict]:
+def measure(backend: str, variant: dict, workloads: list[str], size: int, rounds: int, exact: bool) -> list[dict]:
     """Runs in every process of the job."""
     if os.environ["WORLD_SIZE"] == "1":  # as `python train.py`, or the others would wrap the model in DDP for nothing
         for name in [
@@ -34,17 +34,17 @@ def measure(backend: str, variant: dict, workloads: list[str], size: int, rounds
     logging.getLogger("accel").setLevel(logging.WARNING)
     acc = accel.get_accelerator(backend)
     job = Job(backend, acc.device, acc.world_size, **variant)
-    return [_one_workload(acc, job, name, size, rounds) for name in workloads]
+    return [_one_workload(acc, job, contenders_for(job, exact=exact), name, size, rounds) for name in workloads]
 
 
-def _one_workload(acc: accel.Accelerator, job: Job, name: str, size: int, rounds: int) -> dict:
+def _one_workload(acc: accel.Accelerator, job: Job, contenders: dict, name: str, size: int, rounds: int) -> dict:
     torch.manual_seed(0)
     start, draw = WORKLOADS[name](size)
     torch.manual_seed(1 + acc.rank)
     windows = [[acc.to_device(draw()) for _ in range(job.accumulation_steps)] for _ in range(4)]
 
     models, runs, results = {}, {}, {}
-    for label, build in contenders_for(job).items():
+    for label, build in contenders.items():
         models[label], compiles = copy.deepcopy(start), _xla_compiles(job)
         with torch.profiler.profile(profile_memory=True) as profile:
             runs[label] = _repeater(build(models[label], job), itertools.cycle(windows), job)
@@ -68,6 +68,8 @@ def _one_workload(acc: accel.Accelerator, job: Job, name: str, size: int, rounds
         result["ms"] = 1e3 * statistics.median(seconds[label])
         result["speed_up"] = _paired(seconds[baseline], seconds[label])
         result["against_hand_tuned"] = _paired(seconds["hand-tuned"], seconds[label])
+        result["against_accel"] = _paired(seconds["accel"], seconds[label])
+        result["against_floor"] = _paired(seconds["floor"], seconds[label]) if "floor" in seconds else None
         if label != "floor":
             result["early_weight_gap"] = early_gaps[label]
             result["weight_gap"] = _gap(models[label], models["hand-tuned"], start)
@@ -122,6 +124,7 @@ def _collectives(run: Callable[[int], float]) -> int:
         if event == "call" and frame.f_code in (
             SharedMemoryTransport.all_gather_bytes.__code__,
             SharedMemoryTransport.all_reduce.__code__,
+            SharedMemoryTransport.all_to_all.__code__,
         ):
             on_one_host.append(frame.f_locals["self"].is_shared and frame.f_locals.get("tensors") != [])
 

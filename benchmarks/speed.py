@@ -30,6 +30,7 @@ def main() -> int:
     parser.add_argument("--workload", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--variant", nargs="+", default=["fp32"], choices=VARIANTS)
     parser.add_argument("--size", type=int, default=1, help="widens models and batches: 4 suits a GPU or TPU")
+    parser.add_argument("--exact", action="store_true", help="time bitwise, shard_optimizer and record")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--out", type=Path, default=Path("runs/speed.json"))
     args = parser.parse_args()
@@ -42,7 +43,7 @@ def main() -> int:
         job = {"backend": backend, "processes": nproc, "variant": variant}
         try:
             results = accel.launch(
-                measure, backend, VARIANTS[variant], args.workload, args.size, args.rounds, nproc=nproc
+                measure, backend, VARIANTS[variant], args.workload, args.size, args.rounds, args.exact, nproc=nproc
             )
         except accel.AccelError as error:
             if "BackendUnavailableError" not in str(error):
@@ -67,14 +68,14 @@ def main() -> int:
 def _print(row: dict) -> None:
     print(f"\n{row['workload']}, {row['variant']}, {row['backend']} on {row['processes']}")
     speed_up = f"speed-up over {row['baseline']}"
-    print(f"{'':19}ms/update  {speed_up:25} peak MB  collectives  compiles  weight gap: early, end")
+    print(f"{'':23}ms/update  {speed_up:25} over accel  peak MB  collectives  compiles  weight gap: early, end")
     for label, each in row["contenders"].items():
         low, median, high = each["speed_up"]
         gap = f"{each['early_weight_gap']:.0e}, {each['weight_gap']:.0e}" if "weight_gap" in each else ""
         peak = "" if each["peak_mb"] is None else f"{each['peak_mb']:.1f}"
-        counts = f"{peak:>7}  {each['collectives']:11}  {each['xla_compiles']:8}"
+        counts = f"{each['against_accel'][1]:10.2f}  {peak:>7}  {each['collectives']:11}  {each['xla_compiles']:8}"
         print(
-            f"{label:19}{each['ms']:9.2f}  {f'{median:.2f} ({low:.2f} to {high:.2f})':25} {counts}  {gap}",
+            f"{label:23}{each['ms']:9.2f}  {f'{median:.2f} ({low:.2f} to {high:.2f})':25} {counts}  {gap}",
             flush=True,
         )
 

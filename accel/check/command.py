@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from accel.backends import registry, resolve
-from accel.check.verdicts import Result, run_all, worst
+from accel.check.verdicts import NOT_OFFERED, Result, run_all, worst
 from accel.config import Config, read_settings
 from accel.config.sources import ENV_PREFIX
 from accel.errors import AccelError, BackendUnavailableError
@@ -58,7 +58,8 @@ def _check(name: str, nproc: int | None) -> Report:
             return Report(name, False, answer)
     finished = [answer for answer in answers if not isinstance(answer, str)]
     detail = finished[0][0].removeprefix(f"accel: backend {name}, ").removesuffix(", precision fp32")
-    return Report(name, True, detail, worst([results for _, results in finished]))
+    results = worst([results for _, results in finished])
+    return Report(name, True, detail, [each for each in results if each.error != NOT_OFFERED])
 
 
 def _run_in_worker(backend: str) -> tuple[str, list[Result]] | str:

@@ -32,14 +32,14 @@ from accel.check.parts import (
 
 class Scenario(NamedTuple):
     name: str
-    run: Callable[[Make], float]
-    arithmetic: str  # what limits its accuracy: "scalar", "matmul" or "half"
+    run: Callable[[Make], float | None]  # None if the backend does not offer what it tries
+    arithmetic: str  # what limits its accuracy: "exact", "scalar", "matmul" or "half"
 
 
 SCENARIOS: list[Scenario] = []
 
 
-def _scenario(name: str, arithmetic: str) -> Callable[[Callable[[Make], float]], None]:
+def _scenario(name: str, arithmetic: str) -> Callable[[Callable[[Make], float | None]], None]:
     return lambda run: SCENARIOS.append(Scenario(name, run, arithmetic))
 
 
@@ -237,3 +237,35 @@ def _resume(make: Make) -> float:
     with tempfile.TemporaryDirectory() as folder:  # each process has its own, as if on hosts that share no disk
         (unbroken, _), _, resumed = (run(Path(folder), stop_at) for stop_at in (None, 4, None))
     return distance(resumed, [unbroken, 2])
+
+
+@_scenario("batches per update that do not divide among the processes", "scalar")
+def _fillers(make: Make) -> float:
+    with make() as first:
+        per_update = first.world_size + 1
+    acc, values = make(batches_per_update=per_update), torch.arange(2.0 * per_update + 1)
+    model = set_up_toy(acc)
+    for x in acc.set_up_loader(DataLoader(TensorDataset(values))):
+        acc.backward_step(model(*x))
+        acc.optimizer_step()
+    return distance([weight_of(acc, model)], [-sum(each.mean() for each in values.split(per_update))])
+
+
+@_scenario("bitwise, with shard_optimizer: the last bit of one process", "exact")
+def _bitwise(make: Make) -> float | None:
+    def run(acc: Accelerator) -> list[Tensor]:
+        layers = ((nn.Linear(width, 50), nn.BatchNorm1d(50), nn.Dropout(0.2), nn.Tanh()) for width in (6, 50))
+        model = nn.Sequential(*(nn.Sequential(*each) for each in layers))
+        acc.set_up(model, torch.optim.AdamW(model.parameters(), lr=0.1))
+        for x, y in acc.set_up_loader(DataLoader(samples(3 * BATCH * config["batches_per_update"] - 1), BATCH, True)):
+            acc.backward_step(F.cross_entropy(model(x), y), weight=(y + 1).sum())
+            acc.optimizer_step()
+        return list(acc.state_dict(model).values())
+
+    with make() as first:
+        if not first._backend.strategy.can_partition:
+            return None
+        config: dict[str, Any] = {"bitwise": True, "batches_per_update": first.world_size + 1, "clip_grad_norm": 0.5}
+    with get_accelerator("ddp", device=str(first.device), rank=0, world_size=1, seed=4, **config) as lone:
+        expected = run(lone)
+    return distance(run(make(seed=4, shard_optimizer=True, **config)), expected)

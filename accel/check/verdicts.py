@@ -13,6 +13,7 @@ from accel.check.parts import Make
 from accel.check.scenarios import SCENARIOS, Scenario
 from accel.errors import BackendUnavailableError
 
+NOT_OFFERED = "not run, as this backend does not offer it"
 _TIMEOUT = 120  # a first compile on a TPU is slow
 
 
@@ -41,8 +42,12 @@ def run_scenario(scenario: Scenario, make: Make) -> Result:
         except Exception as failure:
             difference, error = math.inf, f"{type(failure).__name__}: {failure}"
     rounding = made[-1]._backend.device.matmul_rounding if made else 0.0
-    tolerance = {"scalar": 1e-5, "matmul": max(1e-5, rounding), "half": 1e-2}[scenario.arithmetic]
-    return Result(scenario.name, difference, tolerance, error)
+    tolerance = {"exact": 0.0, "scalar": 1e-5, "matmul": max(1e-5, rounding), "half": 1e-2}[scenario.arithmetic]
+    return (
+        Result(scenario.name, 0.0, tolerance, NOT_OFFERED)
+        if difference is None
+        else Result(scenario.name, difference, tolerance, error)
+    )
 
 
 def run_all(backend: str) -> tuple[str, list[Result]] | str:

@@ -10,7 +10,7 @@ from accel.backend import Backend
 from accel.checkpoint.tensor_file import read_rows
 from accel.comm.communicator import Communicator
 from accel.comm.stream import PIECE_BYTES, stream
-from accel.tensors import copy_to_cpu, leaves, map_tensors
+from accel.tensors import copy_to_cpu, in_batches, leaves, map_tensors, size_in_bytes
 
 T = TypeVar("T")
 
@@ -89,7 +89,8 @@ class Gatherer:
 
     def full_tensors(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
         """Gathers a few tensors only when those before have been used. One that is no shard needs no other process."""
-        for batch in _in_batches(tensors):
+        # Small ones go together, since each request is a message among all processes. No batch outgrows the largest.
+        for batch in in_batches(tensors, min(PIECE_BYTES, max(map(size_in_bytes, tensors), default=0))):
             if numbers := [self._numbers[each] for each in batch if each in self._numbers]:
                 self._comm.all_gather_object(self._call, numbers)
             yield from [self._strategy.full_tensor(self._call, each) for each in batch]
@@ -105,20 +106,6 @@ class Gatherer:
         while (numbers := self._comm.all_gather_object(self._call, None)[0]) is not None:
             for number in numbers:
                 self._strategy.full_tensor(self._call, self._shards[number])
-
-
-def _in_batches(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Small tensors together, since each request is a message among all processes. None outgrows the largest."""
-    sizes = [tensor.numel() * tensor.element_size() for tensor in tensors]
-    room, used = min(PIECE_BYTES, max(sizes, default=0)), 0
-    batch: list[Tensor] = []
-    for tensor, size in zip(tensors, sizes, strict=True):
-        if batch and used + size > room:
-            yield batch
-            batch, used = [], 0
-        used += size
-        batch.append(tensor)
-    yield batch
 
 
 def _is_dense(tensor: Tensor) -> bool:

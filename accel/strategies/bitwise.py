@@ -36,7 +36,6 @@ class BitwiseEngine(Engine):
         self._earlier_kinds = dict(zip(self.parameters, self._with_earlier_turns(own), strict=True))
         self._sum.add_sparse(self._with_kind(SPARSE, kinds_by_rank))
         self._sum.add_dense(self._with_kind(DENSE, kinds_by_rank))
-        self.guard.watch(self.parameters, are_exact=False)
 
     def finish_local(self) -> tuple[bytes, Any]:
         kinds, metadata = super().finish_local()

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from accel.strategies.gradients import copies, scale
+from accel.strategies.gradients import copies, copy_all, scale
 from accel.strategies.optimizer_step import OptimizerStep
 from accel.strategies.stand_ins import standing_in
 from accel.tensors import Scalar
-from accel.torch_private import foreach, local_part
+from accel.torch_private import local_part
 
 
 def needs_fp32(optimizer: Optimizer) -> bool:
@@ -54,9 +54,8 @@ class Fp32Step(OptimizerStep):
                     scale([*map(local_part, gradients.values())], factor)
                     self.step_plainly()
         finally:
-            if narrow:
-                foreach.copy_([*map(local_part, narrow)], [*map(local_part, widened.values())])
-                torch.autograd.graph.increment_version(narrow)  # a write to its part does not count as one to a shard
+            copy_all(narrow, list(widened.values()))
+            torch.autograd.graph.increment_version(narrow)  # a write to its part does not count as one to a shard
 
     def _undo_cast_of_loaded_state(self, optimizer: Optimizer) -> None:
         loaded, self._loading = self._loading, {}

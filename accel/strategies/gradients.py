@@ -60,6 +60,15 @@ def copies(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> list[
     made = {
         each: each.to(dtype, copy=True) if each.is_sparse else torch.empty_like(each, dtype=dtype) for each in tensors
     }
-    for alike in by_dtype(each for each in tensors if not each.is_sparse):
-        foreach.copy_([local_part(made[each]) for each in alike], [*map(local_part, alike)])
+    dense = [each for each in tensors if not each.is_sparse]
+    copy_all([made[each] for each in dense], dense)
     return [made[each] for each in tensors]
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copies dense tensors, or shards, with a launch for each dtype that the sources have."""
+    for dtype in dict.fromkeys(each.dtype for each in sources):
+        pairs = (
+            (local_part(to), local_part(each)) for to, each in zip(targets, sources, strict=True) if each.dtype == dtype
+        )
+        foreach.copy_(*map(list, zip(*pairs, strict=True)))

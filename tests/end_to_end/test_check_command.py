@@ -18,7 +18,8 @@ def test_the_command_lists_every_backend():
     assert report["passed"]
     assert [each["backend"] for each in report["backends"]] == ["cpu", "ddp", "apex", "xla", "fsdp"]
     for each in report["backends"]:
-        assert len(each["results"]) == len(SCENARIOS) * each["available"]
+        lacks_bitwise = each["backend"] in ("apex", "xla")
+        assert len(each["results"]) == (len(SCENARIOS) - lacks_bitwise) * each["available"]
         assert each["available"] or "se backend: " in each["detail"]
     assert set(report["backends"][0]["results"][0]) == {"scenario", "difference", "tolerance", "error", "passed"}
 
@@ -32,7 +33,7 @@ def test_the_guides_package_installs_and_passes_the_check(tmp_path):
     out, _ = run(*ACCEL, "check", "--backend", "Chip", "--json", env={"PYTHONPATH": str(tmp_path / "installed")})
     (report,) = json.loads(out)["backends"]
     assert (report["backend"], report["detail"][:11]) == ("chip", "2 processes")
-    assert [each["passed"] for each in report["results"]] == [True] * len(SCENARIOS)
+    assert [each["passed"] for each in report["results"]] == [True] * (len(SCENARIOS) - 1)  # it has no bitwise
 
 
 def test_the_check_catches_a_registered_backend_that_is_wrong(tmp_path):

@@ -34,7 +34,7 @@ class Block(nn.Module):
     def forward(self, x, memory):
         """Every block uses `memory` twice, so the order in which its gradients are added shows."""
         scores = self.query(self.norm(x)) @ self.key(memory).mT
-        return x + F.dropout(scores.softmax(-1) @ self.value(memory), 0.1, self.training)
+        return x + F.dropout(scores.float().softmax(-1).to(scores.dtype) @ self.value(memory), 0.1, self.training)
 
 
 class Transformer(nn.Module):

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -17,13 +15,15 @@ from accel.replicas import named_parameters
 from accel.strategies.bitwise import BitwiseEngine
 from accel.strategies.fsdp.engine import FSDPEngine
 from accel.strategies.fsdp.shards import local, local_rows
+from accel.strategies.gradients import copies, copy_all
 from accel.strategies.optimizer_step import is_elementwise
 from accel.strategies.partition import VECTOR
 from accel.strategies.stand_ins import standing_in
-from accel.tensors import Scalar
+from accel.tensors import Scalar, by_dtype, in_batches, size_in_bytes
 from accel.torch_private import foreach
 
-_GATHERED_BYTES = 32 * 2**20  # of gradients at once, for their norm
+# For their norm, the gradients are gathered a few at a time: no more bytes than this, nor this share of them all.
+_GATHERED_BYTES, _GATHERED_SHARE = 32 * 2**20, 1 / 8
 
 
 def check_shardable(models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
@@ -70,6 +70,8 @@ class BitwiseFSDPEngine(BitwiseEngine, FSDPEngine):
         """Every process has just sent a message, so none is in backward."""
         terms = self._collectives.ordered_terms
         assert terms is not None
+        for shard in filter(self.comm.is_shard, self.parameters):
+            shard.grad = None  # `fully_shard` has been given only zeros for it
         has_repeat = terms.has_repeat
         terms.end_turn()
         if has_repeat:
@@ -79,14 +81,8 @@ class BitwiseFSDPEngine(BitwiseEngine, FSDPEngine):
             )
 
     def _whole(self, gradients: list[Tensor]) -> Iterator[list[Tensor]]:
-        portion: list[Tensor] = []
-        size = 0
-        for gradient in gradients:
-            portion.append(gradient)
-            size += gradient.numel() * gradient.element_size()
-            if size >= _GATHERED_BYTES or gradient is gradients[-1]:
-                yield self._gather(portion)
-                portion, size = [], 0
+        room = min(_GATHERED_BYTES, sum(map(size_in_bytes, gradients)) * _GATHERED_SHARE)
+        return map(self._gather, in_batches(gradients, room))
 
     def _gather(self, gradients: list[Tensor]) -> list[Tensor]:
         rank, count = self.comm.topology.shard_rank, self.comm.topology.shard_size
@@ -117,26 +113,36 @@ class BitwiseFSDPEngine(BitwiseEngine, FSDPEngine):
 
 
 @contextmanager
-def _padded(optimizer: Optimizer, margins: dict[Tensor, tuple[int, int]]) -> Iterator[list[Any]]:
+def _padded(optimizer: Optimizer, margins: dict[Tensor, tuple[int, int]]) -> Iterator[list[Tensor]]:
     """Gives the optimizer flat copies of these parts and their state, with zeros around. Yields their gradients."""
 
-    def pad(part: Tensor, value: Any) -> Any:
-        return F.pad(value.detach().flatten(), margins[part]) if isinstance(value, Tensor) and value.ndim else value
+    def inside(part: Tensor, flat: Tensor) -> Tensor:
+        return flat.detach()[margins[part][0] :][: part.numel()].view_as(part)
 
-    def cut(part: Tensor, value: Any) -> Any:
-        if not (isinstance(value, Tensor) and value.ndim):
-            return value
-        return value.detach()[margins[part][0] :][: part.numel()].view_as(part).clone()
+    def state_by_number() -> dict[tuple[Tensor, str], Tensor]:
+        entries = ((part, key, value) for part in margins for key, value in optimizer.state[part].items())
+        return {(part, key): value for part, key, value in entries if isinstance(value, Tensor) and value.ndim}
 
-    padded = {part: pad(part, part).requires_grad_(part.requires_grad) for part in margins}
-    for part, copy in padded.items():
-        copy.grad = pad(part, part.grad)
-        optimizer.state[part] = {key: pad(part, value) for key, value in optimizer.state[part].items()}
+    def pad(tensors: list[tuple[Tensor, Any]]) -> list[Tensor]:
+        flats = [value.new_empty(part.numel() + sum(margins[part])) for part, value in tensors]
+        for alike in by_dtype(flats):
+            foreach.zero_(alike)
+        copy_all([*map(inside, (part for part, _ in tensors), flats)], [value.detach() for _, value in tensors])
+        return flats
+
+    weights, gradients = pad([(each, each) for each in margins]), pad([(each, each.grad) for each in margins])
+    for part, weight, gradient in zip(margins, weights, gradients, strict=True):
+        weight.requires_grad_(part.requires_grad).grad = gradient
+    state = state_by_number()
+    for (part, key), flat in zip(state, pad([(part, value) for (part, _), value in state.items()]), strict=True):
+        optimizer.state[part][key] = flat
     try:
-        with standing_in(optimizer, padded):
-            yield [copy.grad for copy in padded.values()]
+        with standing_in(optimizer, dict(zip(margins, weights, strict=True))):
+            yield gradients
     finally:
-        with torch.no_grad():
-            for part, copy in padded.items():
-                part.copy_(cut(part, copy))
-                optimizer.state[part] = {key: cut(part, value) for key, value in optimizer.state[part].items()}
+        copy_all([each.detach() for each in margins], [*map(inside, margins, weights)])
+        state = state_by_number()
+        for (part, key), rows in zip(
+            state, copies([inside(part, flat) for (part, _), flat in state.items()]), strict=True
+        ):
+            optimizer.state[part][key] = rows
