@@ -5,6 +5,9 @@ accel run --nproc 2 --set backend=ddp examples/char_lm.py
 """
 
 import argparse
+import os
+import signal
+import textwrap
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -58,9 +61,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, help="a text file (default: Python's own help text)")
     parser.add_argument("--epochs", type=int, default=1)
-    parser.add_argument("--out", type=Path, help="a file for the weights, the validation loss and the sample")
     parser.add_argument("--resume", type=Path, metavar="FOLDER", help="keep checkpoints here, and go on from the last")
-    parser.add_argument("--stop-at", type=float, metavar="SHARE", help="with --resume, stop this far in: 0.5, say")
+    parser.add_argument("--kill-at", type=float, metavar="SHARE", help="kill the last process this far in: 0.5, say")
     args = parser.parse_args()
     if args.data and not args.data.is_file():
         parser.error(f"there is no file at {args.data}")
@@ -74,16 +76,14 @@ def main() -> None:
     passages = torch.tensor([codes[character] for character in text]).unfold(0, CONTEXT + 1, CONTEXT)
     held_out = torch.arange(len(passages)) % 20 == 0
 
-    config = {"backend": "cpu", "seed": 0, "global_batch_size": 32, "clip_grad_norm": 1.0}
+    config = {"backend": "cpu", "seed": 0, "global_batch_size": 48, "clip_grad_norm": 1.0}
     acc = accel.get_accelerator(config, handle_signals=bool(args.resume))
     train_loader = acc.set_up_loader(DataLoader(passages[~held_out], batch_size=16, shuffle=True))
     val_loader = acc.set_up_loader(DataLoader(passages[held_out], batch_size=64), train=False)
     updates = args.epochs * train_loader.updates_per_epoch
 
     model = CharLM(len(alphabet))
-    # Adam would blow rounding errors up to full steps where the true gradient is zero, as it is for attention's
-    # key bias. An eps above those errors keeps two runs comparable weight by weight.
-    optimizer = torch.optim.AdamW(model.parameters(), lr=6e-3, eps=1e-5)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=6e-3)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: min((done + 1) / 30, 1 - done / updates))
     model, optimizer, scheduler = acc.set_up(model, optimizer, scheduler)
     if args.resume:
@@ -96,23 +96,20 @@ def main() -> None:
             scheduler.step()
             if step and acc.is_main and (step.index % 100 == 0 or step.index == updates):
                 print(f"update {step.index:4}/{updates}  loss {step.loss:.4f}", flush=True)
-            stops = acc.should_stop or step.index == round((args.stop_at or 2) * updates)
-            if step and args.resume and (stops or step.index % 100 == 0):
+            if step and args.resume and (acc.should_stop or step.index % 20 == 0 or step.index == updates):
                 path = acc.save(args.resume, keep=2)
-                if stops:
+                if acc.should_stop:
                     return print(f"stopped, with {path.name} saved") if acc.is_main else None
+            if args.kill_at and step.index == round(args.kill_at * updates) and acc.rank == acc.world_size - 1:
+                os.kill(os.getpid(), signal.SIGKILL)
 
     model.eval()
     with torch.no_grad():
         val_loss = val_loader.gather([losses(model, batch) for batch in val_loader]).mean().item()
-    weights = acc.state_dict(model)
     if acc.is_main:
-        sample = "".join(alphabet[code] for code in write(model, passages[0, :4].to(acc.device), 240))
-        print(f"validation loss {val_loss:.4f}")
-        if args.out:
-            torch.save({"model": weights, "val_loss": val_loss, "sample": sample}, args.out)
-        else:
-            print(sample)
+        sample = "".join(alphabet[code] for code in write(model, passages[0, :4].to(acc.device), 180))
+        print(f"validation loss {val_loss:.4f}, and the model writes:")
+        print(textwrap.fill(sample, 100, initial_indent="  ", subsequent_indent="  "))
 
 
 if __name__ == "__main__":

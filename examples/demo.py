@@ -1,41 +1,42 @@
-"""`make demo`: runs char_lm.py on two backends and compares the results. Other arguments are passed on to it.
+"""`make demo`: one run of char_lm.py, and another that loses a process and changes backend, are the same to the bit.
 
-With --resume, the second run starts on one process, stops half-way, and resumes on two.
+Its arguments are passed on to char_lm.py.
 """
 
 import subprocess
 import sys
 import tempfile
-import textwrap
 from pathlib import Path
-
-import torch
 
 SCRIPT = Path(__file__).with_name("char_lm.py")
 
 
-def train(backend: str, processes: int, *options: object) -> None:
-    launcher = ["run", "--nproc", str(processes), "--set", f"backend={backend}"]
-    print(f"\n$ accel {' '.join(launcher)} examples/{SCRIPT.name}", flush=True)
-    passed_on = [argument for argument in sys.argv[1:] if argument != "--resume"]
-    if status := subprocess.call([sys.executable, "-m", "accel", *launcher, SCRIPT, *map(str, options), *passed_on]):
-        sys.exit(status)
+def accel(*arguments: object, cwd: str, must_fail: bool = False) -> None:
+    shown = " ".join(map(str, arguments)).replace(str(SCRIPT), f"examples/{SCRIPT.name}")
+    print(f"$ accel {shown}", flush=True)
+    status = subprocess.call([sys.executable, "-m", "accel", *map(str, arguments)], cwd=cwd)
+    if bool(status) != must_fail:
+        sys.exit(status or "The job was not killed.")
+
+
+def train(name: str, backend: str, processes: int, *options: object, cwd: str, must_fail: bool = False) -> None:
+    keys = [f"--set={each}" for each in (f"backend={backend}", "bitwise=true", f"record={name}.record")]
+    passed_on = [Path(each).resolve() if Path(each).is_file() else each for each in sys.argv[1:]]
+    script = SCRIPT, "--resume", name, *options, *passed_on
+    accel("run", "--nproc", processes, *keys, *script, cwd=cwd, must_fail=must_fail)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        results = Path(folder, "cpu.pt"), Path(folder, "ddp.pt")
-        resume = ["--resume", Path(folder, "checkpoints")] if "--resume" in sys.argv else []
-        train("cpu", 1, "--out", results[0])
-        if resume:
-            train("cpu", 1, *resume, "--stop-at", 0.5)
-        train("ddp", 2, *resume, "--out", results[1])
-        one, two = (torch.load(result, weights_only=True) for result in results)
-    difference = max((one["model"][name] - weight).abs().max() for name, weight in two["model"].items())
-    print(f"\nvalidation loss, cpu on 1 process:    {one['val_loss']:.6f}")
-    print(f"validation loss, ddp on 2 processes:  {two['val_loss']:.6f}")
-    print(f"largest weight difference:            {difference:.1e}")
-    print(f"\nThe model writes:\n{textwrap.fill(two['sample'], 100, initial_indent='  ', subsequent_indent='  ')}")
+        print("1. Train on one process.")
+        train("first", "cpu", 1, cwd=folder)
+        print("\n2. Train again on two, one of which is killed half-way.")
+        train("second", "ddp", 2, "--kill-at", 0.5, cwd=folder, must_fail=True)
+        print("\n3. Go on from the last checkpoint, on three.")
+        train("second", "ddp", 3, cwd=folder)
+        print("\n4. Compare the two runs: update by update, and then their final weights.")
+        accel("diff", "first.record", "second.record", cwd=folder)
+        accel("diff", "first", "second", cwd=folder)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,14 @@
 |---------------------------------------------|-------------------------------------|-------------------|
 | a model's `forward`                         | `model/forward`                     | for good          |
 | a BatchNorm layer's `forward`               | `model/batchnorm`                   | for good          |
+| with `bitwise`, a module's `forward`        | `model/bitwise`, `running_stats`    | for good          |
 | a block's `forward`                         | `model/activation_checkpointing`    | for good          |
 | a patched module's `__reduce_ex__`          | `patching/registry`                 | for good          |
 | a sharded module's `forward`                | `strategies/fsdp/forward`           | for good          |
 | a sharded module's `__reduce_ex__`          | `strategies/fsdp/state_hooks`       | for good          |
 | a sharded module's `_apply`                 | `strategies/fsdp/conversions`       | for good          |
 | a sharded optimizer's `state_dict`          | `strategies/fsdp/state_hooks`       | for good          |
+| the same with `shard_optimizer`, and copies | `strategies/zero/state`             | for good          |
 | an optimizer's `step`, `zero_grad`          | `update/optimizer_patches`          | until `close()`   |
 | an optimizer's `add_param_group`            | `update/optimizer_patches`          | until `close()`   |
 | on XLA, what saves or loads an optimizer    | `update/optimizer_patches`          | until `close()`   |

@@ -37,12 +37,10 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, source):
 def test_the_demo_gives_the_same_run_twice(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONWARNINGS", "error::UserWarning")
     (tmp_path / "text.txt").write_text("Change one key, and get the same run. " * 600)
-    out, _ = run(
-        sys.executable, ROOT / "examples" / "demo.py", "--data", tmp_path / "text.txt", "--epochs", 2, "--resume"
-    )
-    one, two, difference = map(float, re.findall(r"^(?:validation loss,|largest).*: +(\S+)$", out, re.MULTILINE))
-    assert one == pytest.approx(two, abs=1e-5)
-    assert two < 0.5
-    assert "stopped, with ckpt-000001-step-" in out
-    assert difference < 1e-4
-    assert {"get", "same", "run."} <= set(out.split("The model writes")[1].split())
+    out, err = run(sys.executable, ROOT / "examples" / "demo.py", "--data", tmp_path / "text.txt", "--epochs", 4)
+    one, two = re.findall(r"^validation loss (\S+), and the model writes:\n(.*)", out, re.MULTILINE)
+    assert one == two
+    assert float(one[0]) < 0.5
+    assert {"get", "same", "run."} <= set(one[1].split())
+    assert "SIGKILL" in err
+    assert "largest weight difference: 0" in out.splitlines()
