@@ -18,7 +18,7 @@ from accel.errors import AccelError, first_few, warn
 
 # A number on the host, or a 0-d tensor that stays on the device because reading it would stall the device.
 Scalar = float | Tensor
-_PORTIONS, _SMALLEST_PORTION = 4, 2**16
+_SMALLEST_PORTION = 2**16
 
 
 def map_tensors(
@@ -151,9 +151,9 @@ def by_dtype(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     return list(lists.values())
 
 
-def in_portions(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """The tensors in a few lists of one dtype each, for ops whose temporaries must stay small beside a model."""
-    limit = max(_SMALLEST_PORTION, sum(map(Tensor.numel, tensors)) / _PORTIONS)
+def in_portions(tensors: Sequence[Tensor], count: int) -> Iterator[list[Tensor]]:
+    """The tensors in about `count` lists of one dtype each, for ops whose temporaries must stay small."""
+    limit = max(_SMALLEST_PORTION, sum(map(Tensor.numel, tensors)) / count)
     for alike in by_dtype(tensors):
         portion: list[Tensor] = []
         size = 0

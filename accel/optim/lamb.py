@@ -62,7 +62,7 @@ class LAMB(Optimizer):
                 for parameter in (each for each in param_group["params"] if each.grad is not None):
                     stepped.setdefault((parameter.device, _sharding(parameter)), []).append(parameter)
                 for alike in stepped.values():
-                    for parameters in in_portions(alike):
+                    for parameters in in_portions(alike, 2):
                         self._update(parameters, param_group)
         return loss
 
@@ -84,10 +84,12 @@ class LAMB(Optimizer):
         def corrections(beta: float) -> list[float]:
             return [1 - beta ** float(state["step"]) if param_group["bias_correction"] else 1.0 for state in states]
 
-        directions, roots = foreach.div(means, corrections(first)), foreach.div(squares, corrections(second))
-        foreach.sqrt_(roots)
-        foreach.add_(roots, param_group["eps"])
-        foreach.div_(directions, roots)
+        directions = foreach.div(squares, corrections(second))  # the one temporary
+        foreach.sqrt_(directions)
+        foreach.add_(directions, param_group["eps"])
+        foreach.mul_(directions, corrections(first))
+        foreach.reciprocal_(directions)
+        foreach.mul_(directions, means)
         foreach.add_(directions, weights, alpha=param_group["weight_decay"])
         own_norms, direction_norms = _norms([*weights, *directions], _sharding(parameters[0])).chunk(2)
         trusts = torch.where((own_norms > 0) & (direction_norms > 0), own_norms / direction_norms, 1)

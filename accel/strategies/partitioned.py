@@ -51,11 +51,12 @@ class PartitionedStrategy(AllReduceStrategy):
         return tensor.assemble(self.transport, self.topology.rank, call) if isinstance(tensor, StateShard) else tensor
 
     def empty_shard_like(self, parameter: Tensor, dtype: torch.dtype) -> Tensor | None:
-        for partition in (engine.partition for engine in self._engines if parameter in engine.partition):
-            shape = len(partition.rows(parameter, self.topology.rank)), *parameter.shape[1:]
-            own_rows = torch.empty(shape, dtype=dtype, device=parameter.device)
-            return StateShard.of(parameter.shape, dtype, parameter.device, partition.shares(parameter), own_rows)
-        return None
+        partitions = [engine.partition for engine in self._engines if parameter in engine.partition]
+        if len(partitions) != 1:  # with several, whose state this is shows only as an optimizer loads it
+            return None
+        shape = len(partitions[0].rows(parameter, self.topology.rank)), *parameter.shape[1:]
+        own_rows = torch.empty(shape, dtype=dtype, device=parameter.device)
+        return StateShard.of(parameter.shape, dtype, parameter.device, partitions[0].shares(parameter), own_rows)
 
     def destination(self, tensor: Tensor) -> Destination:
         if not isinstance(tensor, StateShard):

@@ -108,6 +108,11 @@ def check_bitwise_pass(group: UpdateGroup) -> None:
         )
     elif window.phase in (Phase.IN_MICRO_BATCH, Phase.DROPPED) and not window.is_on_same_batch(batches):
         fault = "a batch that has no optimizer_step(). Call it after each, also after acc.skip_batch() or zero_grad()."
+    elif window.phase is Phase.DROPPED:
+        fault = (
+            "another backward_step() after zero_grad() or an exception has dropped the update, as the split would "
+            "decide which batches are lost. Call acc.skip_batch() and optimizer_step(), which skip that update."
+        )
     else:
         return
     raise AccelError(f"bitwise cannot work with {fault}")

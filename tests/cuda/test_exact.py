@@ -57,13 +57,6 @@ def weight_bytes():
 @on(2, backends=["ddp-cuda", "fsdp-cuda"])
 def test_what_bitwise_costs(make):
     ours, default = cost(make, bitwise=True), cost(make)
-    print(
-        ours.reading.launches.total(),
-        default.reading.launches.total(),
-        ours.peak_bytes / weight_bytes(),
-        default.peak_bytes / weight_bytes(),
-        ours.reading.launches - default.reading.launches,
-    )
     assert len(ours.reading.waits) == 1, ours.reading.waits
     assert ours.reading.launches.total() <= 1.1 * default.reading.launches.total(), ours.reading.launches
     assert ours.peak_bytes <= default.peak_bytes + weight_bytes()
@@ -73,13 +66,6 @@ def test_what_bitwise_costs(make):
 @on(2, backends=["ddp-cuda"])
 def test_what_shard_optimizer_costs(make):
     ours, default = cost(make, shard_optimizer=True), cost(make)
-    print(
-        ours.reading.launches.total(),
-        default.reading.launches.total(),
-        ours.peak_bytes / weight_bytes(),
-        default.peak_bytes / weight_bytes(),
-        ours.reading.launches - default.reading.launches,
-    )
     assert len(ours.reading.waits) == 1, ours.reading.waits
     assert ours.reading.launches.total() <= 1.1 * default.reading.launches.total(), ours.reading.launches
     assert ours.peak_bytes <= default.peak_bytes - 0.7 * weight_bytes()  # half of AdamW's two moments, less buffers

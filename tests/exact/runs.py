@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
+import accel
+from accel.runner import Metrics, Progress
 from tests.exact import recipes
 from tests.support.toys import forbid_warnings, mlp, samples
 
@@ -62,6 +64,21 @@ def two_losses(acc):
     return recipes.outcome(acc, model, optimizer)
 
 
+def on_the_runner(acc):
+    """With the epochs' mean losses, which must leave the fillers out."""
+    model = mlp(0.2)
+    optimizer = accel.optim.build_optimizer(model, lr=0.05)
+
+    def step(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    hooks = [Metrics(2, callback=id), Progress(enabled=False)]
+    history = accel.Runner(acc, model, optimizer, step=step, hooks=hooks).fit(
+        DataLoader(samples(23), 2, shuffle=True), epochs=2
+    )
+    return recipes.outcome(acc, model, optimizer) | {"losses": torch.tensor([row["loss"] for row in history])}
+
+
 # By name: the run, its arguments, its config, and whether fsdp can make it.
 RUNS = {
     "fp32": (recipes.language_model, {}, {}, True),
@@ -78,6 +95,7 @@ RUNS = {
     "sparse": (sparse_rows, {}, {}, True),
     "GAN": (gan, {}, {"precision": "bf16"}, True),
     "lockstep": (recipes.classifier, {}, {"find_unused_parameters": False}, True),
+    "runner": (on_the_runner, {}, {}, True),
     "two losses": (two_losses, {}, {}, False),
 }
 

@@ -125,6 +125,14 @@ def _accumulate_by_hand(acc):
         acc.backward_step(model(x).mean())
 
 
+def _try_again(acc):
+    model, optimizer, _ = acc.set_up(model := mlp(), torch.optim.SGD(model.parameters(), 0.1))
+    x, _ = next(iter(acc.set_up_loader(DataLoader(samples(20), 2))))
+    for _ in range(2):
+        acc.backward_step(model(x).mean())
+        optimizer.zero_grad()
+
+
 def _normed():
     return nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4))
 
@@ -136,6 +144,7 @@ BREACHES = {
     "splits the data by itself": lambda acc: _loop(acc, mlp(), sharded=True),
     "not from a training loader": lambda acc: _loop(acc, mlp(), loader=DataLoader(samples(4), 2)),
     "has no optimizer_step": _accumulate_by_hand,
+    "dropped the update": _try_again,
     "after its batch's optimizer_step": lambda acc: _loop(
         acc, model := mlp(), after=lambda: acc.backward_step(model(torch.ones(6)).mean())
     ),

@@ -109,6 +109,19 @@ def test_checkpoints_are_those_of_a_run_without_it(pools, tmp_path, name):
 
 
 @on(2, backends=["cpu"])
+def test_two_optimizers_that_deal_one_parameter_differently(make, tmp_path):
+    acc, model = make(shard_optimizer=True), Network()
+    optimizers = [OPTIMIZERS["AdamW"](each.parameters()) for each in (model.convolution, model)]
+    for optimizer in optimizers:
+        acc.set_up(model, optimizer)
+        acc.backward_step(model(torch.ones(6)).sum(), optimizer)
+        acc.flush(optimizer)
+    before = [outcome(acc, model, each) for each in optimizers]
+    acc.load(acc.save(tmp_path))
+    assert not any(differences(then, outcome(acc, model, each)) for then, each in zip(before, optimizers, strict=True))
+
+
+@on(2, backends=["cpu"])
 def test_finished_gradients_are_whole_and_may_be_edited(make):
     acc, model, plain = make(shard_optimizer=True), Network(), Network()
     acc.set_up(model, torch.optim.SGD(model.parameters(), 0.1))
@@ -177,7 +190,7 @@ def test_over_gloo_as_between_hosts(make, bitwise):
 
     with (
         mock.patch("os.posix_fallocate", side_effect=OSError),
-        mock.patch("accel.comm.gloo.share_of_chunk", lambda _: 2048),
+        mock.patch("accel.comm.gloo.share_of_chunk", return_value=2048),
     ):
         transport, over_gloo = run()
     assert transport == "over gloo"

@@ -182,3 +182,12 @@ def test_decoupled_decay_in_plain_pytorch(use, expected):
         scaler.scale(w * (0 if use == "subclass" else math.inf)).backward()
         scaler.step(optimizer)
     assert (w.item(), optimizer.param_groups[0]["weight_decay"]) == near((expected, 1))
+
+
+@on(1, 2, backends=["cpu", "fsdp"])
+def test_decoupled_decay_reaches_fp16_weights_that_are_stepped_in_fp32(make):
+    acc, model = make(precision="fp16-true", loss_scale=1), Toy(2.0)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.5, weight_decay=0.5)
+    acc.set_up(model, decouple_weight_decay(optimizer))
+    feed(acc, model, 0.0)
+    assert model.w.item() == 1.5

@@ -154,7 +154,7 @@ class _AmpEngine(_ApexDDPEngine):
         return self._masters
 
     def sync_master_weights(self) -> None:
-        for parameters in in_portions(list(self._masters)):
+        for parameters in in_portions(list(self._masters), 3):
             adopt_writes([self._masters[each] for each in parameters], parameters)
 
     def prepare_to_load(self) -> None:
