@@ -26,6 +26,8 @@ from accel.data import BatchState, Loader
 from accel.data.loader import to_device
 from accel.errors import ConfigError, by_rank, differ
 from accel.randomness import Randomness
+from accel.record import Recorder
+from accel.run_settings import RunSettings
 from accel.signals import StopRequest
 from accel.tensors import copy_to_cpu, map_tensors
 from accel.update import Step, UpdateGroups, step
@@ -486,7 +488,8 @@ class Accelerator(ABC):
         """Resumes from the newest whole checkpoint, on any backend and process count. Every process must call it.
 
         Set up and register everything first, as the run that saved it did. A damaged checkpoint is passed over with a
-        warning. Finding none is logged, with a warning if the path looks like a mistake.
+        warning. Finding none is logged, with a warning if the path looks like a mistake. It also warns of each setting
+        that has changed in a way that alters the run.
 
         Args:
             directory_or_checkpoint: The directory that was given to `save`, or one checkpoint in it.
@@ -631,6 +634,8 @@ class Accelerator(ABC):
         if not self._comm.is_closed:
             self._comm.is_closed = True
             try:
+                if self._recorder is not None:
+                    self._recorder.close()
                 self._checkpointer.wait()
                 self._update_groups.check_schedules()
             finally:
@@ -654,10 +659,14 @@ class Accelerator(ABC):
             self._stop_request = StopRequest(self.config.handle_signals)
             self._batch_state = BatchState(self.config, comm.topology.data_size)
             logger = self._logger or logging.getLogger("accel")
-            self._update_groups = UpdateGroups(backend, self._precision, self._batch_state, self._stop_request, logger)
-            self._randomness = Randomness(backend.device, comm, self._agree_on_config())
+            seed, record = self._agree_on_config()
+            settings = RunSettings(self.backend, backend, self._precision.name, self._batch_state)
+            self._recorder = recorder = None if record is None else Recorder(record, backend.device, comm, settings)
+            self._batch_state.wants_checksums = recorder is not None
+            groups = UpdateGroups(backend, self._precision, self._batch_state, self._stop_request, logger, recorder)
+            self._update_groups, self._randomness = groups, Randomness(backend.device, comm, seed)
             run = RunState(
-                backend.device, comm, self._batch_state, self._update_groups, self._randomness, self._registered
+                backend.device, comm, self._batch_state, groups, self._randomness, self._registered, settings, recorder
             )
             storage = LocalStorage(self.config.timeout / 2)  # so that rank 0 gives up before the others do
             self._checkpointer = Checkpointer(backend, run, storage)
@@ -667,17 +676,16 @@ class Accelerator(ABC):
         if self.is_main:
             self._log(self._start_line())
 
-    def _agree_on_config(self) -> int | None:
-        """Raises unless all processes have the same settings. Returns rank 0's `seed`, which may differ."""
+    def _agree_on_config(self) -> tuple[int | None, str | None]:
+        """Raises unless all processes have the same settings, but for `seed` and `record`. Returns rank 0's."""
         mine: dict[str, Any] = self.config.model_dump(exclude={"device", "timeout", "compile"})
         mine |= {"backend": self.backend, "compile": bool(self.config.compile)}  # its options may not pickle
         configs = self._comm.all_gather_object("get_accelerator()", mine)
         for key in mine:
             values = [config.get(key) for config in configs]
-            if key != "seed" and differ(values):
+            if key not in ("seed", "record") and differ(values):
                 raise ConfigError(f"{key} differs between processes ({by_rank(values)}). Give all the same config.")
-        seed: int | None = configs[0]["seed"]
-        return seed
+        return configs[0]["seed"], configs[0]["record"]
 
     def _settle_ranks(self, call: str, **given: int | None) -> None:
         """Starts anew if a process that looked alone learns its rank only now. Raises if the ranks clash."""

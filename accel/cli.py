@@ -15,6 +15,7 @@ from accel.checkpoint.inspection import inspect
 from accel.config import read_settings, template
 from accel.config.model import canonical, key_of
 from accel.config.sources import ENV_FILE, ENV_PREFIX
+from accel.diff import diff
 from accel.errors import AccelError, ConfigError
 from accel.launcher.elastic import JobFailedError, run_job
 
@@ -59,6 +60,12 @@ def _parser() -> argparse.ArgumentParser:
     listing = commands.add_parser("inspect", help="list checkpoints, and whether each is whole")
     listing.set_defaults(command=lambda arguments: inspect(local_path(arguments.path)))
     listing.add_argument("path", metavar="PATH", help="a checkpoint, or a directory of them")
+
+    compare = commands.add_parser("diff", help="find where two runs part, from their records or checkpoints")
+    compare.set_defaults(command=lambda given: diff(local_path(given.first), local_path(given.second), given.json))
+    compare.add_argument("first", metavar="A", help="a record, a checkpoint, or a directory of them for its newest")
+    compare.add_argument("second", metavar="B", help="another of the same kind")
+    compare.add_argument("--json", action="store_true", help="print JSON in place of text")
 
     run = commands.add_parser("run", help="run a script on several processes", allow_abbrev=False)
     run.set_defaults(command=_run)

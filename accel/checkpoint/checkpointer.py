@@ -52,6 +52,7 @@ class Checkpointer:
         run.randomness.agree_on_seed(call)
         processes = comm.gather_nested(call, comm.run_or_raise_on_all(call, run.of_this_process))
         run.update_groups.align_replicas(call)
+        run.flush_record(call)
         self._backend.device.sync()
 
         has_a_part = comm.rank == 0 or self._is_sharded

@@ -15,6 +15,8 @@ from accel.data import BatchState
 from accel.devices.base import Device
 from accel.errors import RESUME_ADVICE, AccelError, warn
 from accel.randomness import Randomness
+from accel.record import Recorder
+from accel.run_settings import RunSettings, changes_to_the_run
 from accel.update import UpdateGroups
 
 
@@ -36,6 +38,13 @@ class RunState:
     update_groups: UpdateGroups
     randomness: Randomness
     registered: dict[str, Stateful]
+    settings: RunSettings
+    recorder: Recorder | None
+
+    def flush_record(self, call: str) -> None:
+        """Brings any record up to the latest update. Every process must call it."""
+        if self.recorder is not None:
+            self.recorder.flush(call)
 
     def of_this_process(self) -> dict[str, Any]:
         """The part of the state that differs between processes."""
@@ -67,7 +76,10 @@ class RunState:
             "processes": processes,
             "registered": {name: each.state_dict() for name, each in self.registered.items()},
             "extra": extra,
+            "config": self.settings.describe(),
         }
+        if self.recorder is not None:
+            state["record"] = self.recorder.state_dict()
         files[STATE_TENSORS] = {}
         tree = {key: codec.encode(value, key, files[STATE_TENSORS]) for key, value in state.items()}
         return Content(groups[0].index if groups else 0, tree, files)
@@ -94,6 +106,9 @@ class RunState:
         rests = decoded(state["models"])
         comm.run_or_raise_on_all(call, lambda: self._check(outline, rests, decoded(state["groups"]), source))
         loaders = comm.run_or_raise_on_all(call, lambda: self.batch_state.fit_state_dict(mine["loaders"]))
+        if "config" in state:  # the first release saved none
+            comm.run_or_raise_on_all(call, lambda: self._warn_of_changes(decoded(state["config"]), source))
+        self.flush_record(call)
 
         def prepare() -> None:
             for group in groups:
@@ -115,6 +130,8 @@ class RunState:
             self.update_groups.load_state_dict(decoded(state["groups"]), by_parameter, same_layout=same_layout)
             self._restore_registered(decoded(state["registered"]))
             self.batch_state.load_state_dict(loaders)
+            if self.recorder is not None:
+                self.recorder.load_state_dict(decoded(state.get("record")))
             self.device.sync()
             # Last, since a sync may draw.
             self.randomness.load_state_dict(mine["random"], decoded(state["seed"]), same_layout=same_layout)
@@ -149,6 +166,10 @@ class RunState:
         for group, saved in zip(self.update_groups.groups, saved_groups, strict=True):
             group.refresh()
             group.check_state_dict(saved, source)
+
+    def _warn_of_changes(self, saved: dict[str, Any], source: object) -> None:
+        for change in changes_to_the_run(saved, self.settings.describe()):
+            warn(f"The run changes as it resumes from {source}: {change}. Set that back to go on with the same run.")
 
     def _restore_registered(self, saved: dict[str, Any]) -> None:
         for name in sorted(saved.keys() ^ self.registered.keys()):

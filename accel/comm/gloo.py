@@ -83,6 +83,19 @@ class GlooTransport(Transport):
                 bodies = [start + tail for start, tail in zip(bodies, tails, strict=True)]
         return [zlib.decompress(each[1:]) if each[0] else each[1:] for each in bodies]
 
+    def leave_last_message(self, message: bytes) -> None:
+        with suppress(RuntimeError):  # the store has gone with rank 0
+            self._session.set(key := f"last/{self._topology.rank}", message)  # type: ignore[arg-type]
+            self._session.check([key])  # so that it has arrived before this process ends
+
+    def collect_last_messages(self, timeout: float) -> list[bytes] | None:
+        keys, deadline = [f"last/{rank}" for rank in range(1, self._topology.world_size)], time.monotonic() + timeout
+        with suppress(RuntimeError):
+            while not (has_all := self._session.check(keys)) and time.monotonic() < deadline:
+                time.sleep(0.005)
+            return [self._session.get(key) for key in keys] if has_all else None
+        return None
+
     def all_reduce(self, call: str, tensors: Sequence[Tensor]) -> None:
         with self.watch(call):
             in_chunks(tensors, self._sum_flat)

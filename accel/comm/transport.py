@@ -43,6 +43,14 @@ class Transport(ABC):
         """The most bytes of CPU tensors that are quicker sent with a message than summed by a collective after it."""
         return 0
 
+    def leave_last_message(self, message: bytes) -> None:
+        """Leaves bytes for `collect_last_messages`, once. It waits for no other process, which may never come."""
+        return
+
+    def collect_last_messages(self, timeout: float) -> list[bytes] | None:
+        """On rank 0, what the others have left, in rank order. None if any is late, which breaks no connection."""
+        return None
+
     def serve_until_idle(self, call: str) -> None:
         """Takes part in the collectives of other processes' forwards, if those have any, until none is running one."""
         return
@@ -90,6 +98,12 @@ class TransportWrapper(Transport):
 
     def describe(self, device: torch.device) -> str:
         return self.inner.describe(device)
+
+    def leave_last_message(self, message: bytes) -> None:
+        self.inner.leave_last_message(message)
+
+    def collect_last_messages(self, timeout: float) -> list[bytes] | None:
+        return self.inner.collect_last_messages(timeout)
 
     def close(self) -> None:
         self.inner.close()

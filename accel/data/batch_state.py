@@ -36,6 +36,7 @@ class Batch:
     is_last: bool = False  # no process has a batch after this turn
     is_filler: bool = False
     next_mark: int | None = None  # of a stream's first item after this turn
+    checksum: int | None = None  # of its data on the host, for the record
 
 
 @dataclass
@@ -68,6 +69,7 @@ class BatchState:
         self.orders: dict[object, object] = {}  # by training loader; equal where processes deal the same batches
         self.forward = Forward.NONE
         self.has_run_out = False  # and no backward has come since
+        self.wants_checksums = False  # of the driving loader's batches
         self._turns = itertools.count()
         self._expecting_reuse: set[int] = set()
 

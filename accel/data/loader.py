@@ -10,6 +10,7 @@ from torch import nn
 
 from accel.comm.communicator import Communicator
 from accel.data.batch_state import UNEQUAL_LOADERS, Batch, BatchState, EpochLength
+from accel.data.checksum import sampled_checksum
 from accel.data.indexed import IndexedSource, is_indexed, is_replaceable
 from accel.data.position import Position
 from accel.data.source import ENDED, loader_samplers
@@ -310,6 +311,8 @@ class Loader(Generic[T]):
         self._cursor.move_to(Position(self.epoch + 1))
 
     def _on_device(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        if self._drives and self._batch_state.wants_checksums:
+            batches = map(_with_checksum, batches)
         moved = (dataclasses.replace(batch, data=to_device(batch.data, self._device)) for batch in batches)
         return _one_ahead(moved) if self._device.prefetches else moved
 
@@ -322,6 +325,11 @@ class Loader(Generic[T]):
         else:
             advice = "Check that its dataset has samples."
         return AccelError(f"The loader is empty: it has no batch for epoch {self.epoch}. {advice}")
+
+
+def _with_checksum(batch: Batch) -> Batch:
+    """Takes all of a batch of tokens, and a sample of one of images."""
+    return dataclasses.replace(batch, checksum=sampled_checksum(batch.data, limit=2**16) or None)
 
 
 def _one_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:

@@ -2,25 +2,22 @@
 
 import copy
 import itertools
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy
-import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from accel.data.batch_state import Batch
+from accel.data.checksum import sampled_checksum
 from accel.data.position import Position, Proof
 from accel.data.source import ENDED, Item, Source, dealt, rebuild, turns
 from accel.errors import warn
 from accel.randomness import derive, seeded
-from accel.tensors import as_bytes, leaves, map_tensors
+from accel.tensors import map_tensors
 
 _CALL = "the training loader's next batch"
-_MARKED = 256  # numbers of each array in an item's checksum
 
 
 class StreamSource(Source):
@@ -108,9 +105,9 @@ class StreamSource(Source):
             if number == read + 1 and self.sharded is None:
                 self.fingerprint = self.digest(item)
             if number == 1 and self.train:
-                if must_repeat and self._first_mark not in (None, _mark(item)):
+                if must_repeat and self._first_mark not in (None, sampled_checksum(item)):
                     return
-                self._first_mark = _mark(item)
+                self._first_mark = sampled_checksum(item)
             if number <= seen:
                 continue
             if not isinstance(self._stream, DataLoader | Sequence):
@@ -119,7 +116,7 @@ class StreamSource(Source):
             place = (number - seen - 1) % per_turn
             # Taken now: by the time of a save, the stream has been read further.
             state = _state_of(keeper) if place == per_turn - 1 else None
-            yield Item(data, samples, state, _mark(data) if self.train and place == 0 else None)
+            yield Item(data, samples, state, sampled_checksum(data) if self.train and place == 0 else None)
 
     def _load_state(self, state: Any) -> None:
         if state is not None and (keeper := self._state_keeper()) is not None:
@@ -154,30 +151,6 @@ class StreamSource(Source):
 
 def _state_of(keeper: Any) -> Any:
     return None if keeper is None else copy.deepcopy(keeper.state_dict())
-
-
-def _mark(data: Any) -> int:
-    """A checksum of a sample of a batch's values on the host, cheap enough to take at every turn."""
-    checksum = 0
-    for leaf in itertools.islice(leaves(data), _MARKED):
-        if (
-            isinstance(leaf, Tensor)
-            and leaf.is_cpu
-            and leaf.layout == torch.strided
-            and not (leaf.is_nested or leaf.is_quantized)
-        ):
-            checksum = zlib.crc32(
-                as_bytes(_spread(leaf.detach().reshape(-1)).resolve_conj().resolve_neg()).numpy().data, checksum
-            )
-        elif isinstance(leaf, numpy.ndarray) and leaf.dtype != object:
-            checksum = zlib.crc32(_spread(leaf.reshape(-1)).tobytes(), checksum)
-        elif isinstance(leaf, str | bytes | int | float):
-            checksum = zlib.crc32(ascii(_spread(leaf) if isinstance(leaf, str | bytes) else leaf).encode(), checksum)
-    return checksum
-
-
-def _spread(flat: Any) -> Any:
-    return flat[:: len(flat) // _MARKED | 1]  # an odd step, so that it does not keep to one column
 
 
 def _is_stream(loader: DataLoader[Any]) -> bool:

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,22 @@ from accel.comm.process_group import ProcessGroupTransport
 from accel.comm.topology import Topology
 from accel.comm.transport import Transport
 from accel.tensors import Scalar
+
+
+class PendingRead(NamedTuple):
+    """A tensor on its way to the host."""
+
+    target: Tensor
+    event: Any = None  # which follows the copy on the device, unless that is done
+
+    def is_ready(self) -> bool:
+        return self.event is None or bool(self.event.query())
+
+    def result(self) -> Tensor:
+        """The tensor on the host. Unless it `is_ready`, this waits for the device."""
+        if not self.is_ready():
+            self.event.synchronize()
+        return self.target
 
 
 class Device:
@@ -79,6 +95,10 @@ class Device:
     def read(self, values: Sequence[Scalar]) -> list[float]:
         """Returns the values as numbers, waiting for the device at most once."""
         return read_scalars(values)
+
+    def start_read(self, tensor: Tensor) -> PendingRead:
+        """Begins to copy a tensor to the host, with no wait if the device can do that."""
+        return PendingRead(tensor.cpu())
 
     def norm(self, tensors: Sequence[Tensor]) -> Scalar:
         """The 2-norm over all of these real, dense tensors: a number on the CPU, else a tensor on the device."""

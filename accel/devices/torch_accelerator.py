@@ -12,7 +12,7 @@ from accel import torch_private
 from accel.comm.topology import Topology
 from accel.config import Config
 from accel.devices import swapping
-from accel.devices.base import Device
+from accel.devices.base import Device, PendingRead
 from accel.errors import BackendUnavailableError
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -90,6 +90,13 @@ class AcceleratorDevice(Device):
         # Only a copy from pinned memory lets the host run ahead. An expanded tensor cannot be pinned as it is.
         pinned = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
         return pinned.to(self.torch_device, non_blocking=True)
+
+    def start_read(self, tensor: Tensor) -> PendingRead:
+        if not self._pins_batches:
+            return super().start_read(tensor)
+        target = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        target.copy_(tensor, non_blocking=True)
+        return PendingRead(target, torch.accelerator.current_stream().record_event())
 
     def synced_batch_norm(self, *arguments: Any) -> Tensor | None:
         if not self._uses_batch_norm_kernels:

@@ -38,6 +38,8 @@ class XLADevice(Device):
     half_precision = "bf16"
 
     def __init__(self, config: Config, topology: Topology) -> None:
+        if config.record and not config.xla_barrier:
+            raise ConfigError("record reads each update as it ends, which xla_barrier: false rules out. Drop one.")
         _turn_off_xnnpack()
         self._mesh = _spmd_mesh() if topology.world_size == 1 else None
         self.torch_device = torch_xla.device()

@@ -1,5 +1,6 @@
 """A strategy's life cycle: what happens to one update group's gradients. `update/step.py` says when, and why."""
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -35,6 +36,13 @@ class BackwardPass(NamedTuple):
     def is_weightless(self) -> bool:
         """Whether the pass is known to have no weight, so that it does not count as using a parameter either."""
         return self.has_weight is False
+
+
+class Rows(NamedTuple):
+    """Consecutive rows of a tensor, or all of it."""
+
+    values: Tensor
+    first: int = 0
 
 
 class Engine:
@@ -161,6 +169,11 @@ class Engine:
         """The reduced gradients that the optimizers will read."""
         return [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
 
+    def gradient_rows(self) -> dict[Tensor, Rows]:
+        """By parameter, the rows of its reduced gradient that this process is to count. Each row is on one process."""
+        masters = self.master_weights()
+        return self._deal_rows({each: masters.get(each, each).grad for each in self.parameters})
+
     def compute_norm(self) -> Scalar:
         """Returns the 2-norm of the reduced gradients. Every process must call it."""
         return self.device.norm([elements(gradient) for gradient in self.gradients()])
@@ -201,6 +214,11 @@ class Engine:
     def master_weights(self) -> dict[Tensor, Tensor]:
         """By parameter, the more exact copies, if any, that the optimizers step in its place."""
         return {}
+
+    def weight_rows(self) -> dict[Tensor, Rows]:
+        """As `gradient_rows`, for the weights that are being trained."""
+        masters = self.master_weights()
+        return self._deal_rows({each: masters.get(each, each) for each in self.parameters if each.requires_grad})
 
     def sync_master_weights(self) -> None:
         """Copies into the master weights any weight that the script has loaded or edited."""
@@ -246,6 +264,16 @@ class Engine:
 
     def _local_part(self, gradient: Tensor) -> Tensor:
         return gradient
+
+    def _deal_rows(self, tensors: Mapping[Tensor, Tensor | None]) -> dict[Tensor, Rows]:
+        """Of tensors that every process has, by parameter, those that fall to this one. All get about as much."""
+        sizes = [parameter.numel() for parameter in tensors]
+        total, rank, count = sum(sizes) + 1, self.comm.rank, self.comm.world_size
+        return {
+            parameter: Rows(tensor)
+            for (parameter, tensor), size, end in zip(tensors.items(), sizes, itertools.accumulate(sizes), strict=True)
+            if tensor is not None and (end - size // 2) * count // total == rank
+        }
 
     def _create_optimizer_step(self, optimizer: Optimizer) -> OptimizerStep:
         return create_optimizer_step(optimizer, self.config, self.device)

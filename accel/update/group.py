@@ -15,6 +15,7 @@ from accel.errors import OPTIMIZER_STEP, RESUME_ADVICE, AccelError, first_few, w
 from accel.model.precision import Precision
 from accel.patching import MethodPatch, patches
 from accel.patching.schedulers import SchedulerGate
+from accel.record import Recorder
 from accel.replicas import UPDATES_BETWEEN_CHECKS, Replicas, named_parameters
 from accel.signals import StopRequest
 from accel.tensors import Scalar
@@ -38,6 +39,7 @@ class UpdateGroup:
         batch_state: BatchState,
         stop_request: StopRequest,
         logger: logging.Logger,
+        recorder: Recorder | None,
         models: Sequence[nn.Module],
         optimizers: Sequence[Optimizer],
         schedulers: Sequence[Any],
@@ -45,7 +47,7 @@ class UpdateGroup:
         self.number = number  # counted from 1
         self.config, self.device, self.comm = backend.config, backend.device, backend.comm
         self.batch_state, self.stop_request = batch_state, stop_request
-        self.models, self.optimizers = models, optimizers
+        self.models, self.optimizers, self.recorder = models, optimizers, recorder
         self._strategy, self._logger = backend.strategy, logger
         self.engine = backend.strategy.create_engine(backend.comm, models, optimizers)
         self.engine.refresh_parameters()
@@ -59,6 +61,7 @@ class UpdateGroup:
         self.optimizer_calls = OptimizerCalls(optimizers)
         self.frozen_replicas: Replicas | None = None  # of the models that have no optimizer
         self.other_parameters: list[Tensor] = []  # the parameters that are set up, but not in this group's optimizers
+        self.recorded_names: tuple[object, list[str]] = None, []  # a list of the engine's parameters, and their names
 
         self.index = 0  # the updates applied so far, and the one whose `verdict` is unread
         self.verdict: Verdict | None = None  # on the latest update, until it is read
@@ -143,7 +146,7 @@ class UpdateGroup:
 
     def state_dict(self) -> dict[str, Any]:
         """The group's state, less its models' weights, after a `refresh`. Its tensors are not copies."""
-        masters, names = self.engine.master_weights(), self._parameter_names()
+        masters, names = self.engine.master_weights(), self.parameter_names()
         return {
             "index": self.index,
             **self.overflow.state_dict(),
@@ -177,7 +180,7 @@ class UpdateGroup:
                 raise AccelError(
                     f"{source} has the {kind} {then}, and this run has {now}. Make all before load(). {RESUME_ADVICE}"
                 )
-        names = self._parameter_names()
+        names = self.parameter_names()
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
             ours = optimizer_state.names_by_param_group(optimizer, names)
             for number, pair in enumerate(itertools.zip_longest(saved["names"], ours, fillvalue=())):
@@ -208,7 +211,7 @@ class UpdateGroup:
         self.loss_scale.load_state_dict(state["loss_scale"])
         self._load_weights(weights, state["loose_parameters"])
         self._load_frozen(set(state["frozen"]))
-        names = self._parameter_names()
+        names = self.parameter_names()
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer_state.load(optimizer, names, saved)
         self.engine.load_state_dict(state["engine"] if same_layout else {})
@@ -242,7 +245,7 @@ class UpdateGroup:
         in_models = {parameter for model in self.models for parameter in model.parameters()}
         return [parameter for parameter in self.engine.parameters if parameter not in in_models]
 
-    def _parameter_names(self) -> dict[Tensor, str]:
+    def parameter_names(self) -> dict[Tensor, str]:
         """The saved name of everything that an optimizer may hold. A master weight has its parameter's."""
         names = {each: name for name, each in self._model_parameters().items()}
         names |= {each: f"loose parameter {number}" for number, each in enumerate(self._loose_parameters())}

@@ -18,6 +18,7 @@ from accel.model.activation_checkpointing import checkpoint_blocks
 from accel.model.batchnorm import patch_batch_norms
 from accel.model.forward import patch_forward
 from accel.model.precision import Precision
+from accel.record import Recorder
 from accel.replicas import Replicas, broadcast_buffers, named_buffers, named_parameters
 from accel.signals import StopRequest
 from accel.update import misuse, passes, schedule_length, step
@@ -42,7 +43,9 @@ class UpdateGroups:
         batch_state: BatchState,
         stop_request: StopRequest,
         logger: logging.Logger,
+        recorder: Recorder | None,
     ) -> None:
+        self.recorder = recorder
         self.models: list[nn.Module] = []
         self.groups: list[UpdateGroup] = []
         self._backend, self._precision = backend, precision
@@ -80,7 +83,7 @@ class UpdateGroups:
 
         release_from_earlier_accelerators(optimizers)
         if optimizers:
-            shared = backend, self._precision, self._batch_state, self._stop_request, self._logger
+            shared = backend, self._precision, self._batch_state, self._stop_request, self._logger, self.recorder
             self.groups.append(UpdateGroup(len(self.groups) + 1, *shared, models, optimizers, schedulers))
             patch_optimizers(self.groups[-1])
             # A script may compile its whole training step, and the compiler fails on an update's bookkeeping.

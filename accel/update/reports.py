@@ -33,12 +33,15 @@ def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[R
         orders=group.batch_state.orders,
         wants_to_stop=group.stop_request.received_at is not None,
         wants_check=replicas.is_check_due,
+        shares=group.recorder.take_shares() if group.recorder else [],
     )
     everyone = group.comm.all_gather_object(
         OPTIMIZER_STEP if group.number == 1 else f"{OPTIMIZER_STEP} of group {group.number}", own
     )
     group.stop_request.is_agreed = any(each.wants_to_stop for each in everyone)
     replicas.is_check_due = any(each.wants_check for each in everyone)
+    if group.recorder:
+        group.recorder.receive([each.shares for each in everyone])
     check_reports(group, everyone)
     if has_others:
         replicas.broadcast_changed_buffers([each.changed_buffers for each in everyone])

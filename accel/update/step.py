@@ -16,7 +16,7 @@ from torch import Tensor
 from accel.patching import patches
 from accel.strategies.gradients import discarded
 from accel.tensors import Scalar
-from accel.update import misuse, passes, reports
+from accel.update import misuse, passes, recording, reports
 from accel.update.group import UpdateGroup
 from accel.update.verdict import Verdict
 from accel.update.window import Phase, Step, Totals
@@ -70,6 +70,7 @@ def end_micro_batch(group: UpdateGroup, max_norm: float | None = None) -> Step:
     is_last = is_finished or group.is_in_last_micro_batch()
     group.window_end.count_micro_batch(window.micro_batches if is_finished else window.micro_batches + 1)
     group.schedulers.end_micro_batch()
+    recording.note_micro_batch(group)
     if is_last:
         return _close_window(group, max_norm)
     window.end_micro_batch()
@@ -78,11 +79,13 @@ def end_micro_batch(group: UpdateGroup, max_norm: float | None = None) -> Step:
 
 
 def _close_window(group: UpdateGroup, max_norm: float | None) -> Step:
+    window = group.window
     try:
-        step = _update(group, group.window.totals or _reduce(group), max_norm)
+        step = _update(group, window.totals or _reduce(group), max_norm)
     finally:
         group.start_new_window()  # DROP the gradients: they have been applied, or the update was skipped
     group.device.sync()
+    recording.note_update(group, window.fingerprint, step)
     if group.verdict is not None and group.overflow.may_raise():  # so that an error comes from this very call
         group.settle()
     if group.comm.world_size > 1 and group.is_replica_check_due() and step.updated:
@@ -114,6 +117,7 @@ def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
     engine, device, config = group.engine, group.device, group.config
     if totals.norm_before_edits is not None:  # the script has had the gradients, from finish_gradients
         engine.adopt_edits()
+    recording.note_gradients(group, totals)
     norm = engine.compute_norm() * device.scalar(totals.factor)
     loss, grad_norm = device.as_tensor(totals.loss), device.as_tensor(norm)
     group.settle()  # the update before this one, which the device has had until now to finish

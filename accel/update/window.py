@@ -11,6 +11,7 @@ from torch import Tensor
 from accel.data.batch_state import BatchState
 from accel.data.position import Cursor, Position
 from accel.devices.base import Device
+from accel.record.fingerprint import Fingerprint, MicroBatch, Share
 from accel.tensors import Scalar
 
 
@@ -69,6 +70,7 @@ class Report(NamedTuple):
     orders: dict[object, object]  # each training loader's shuffle, which must be alike on all
     wants_to_stop: bool
     wants_check: bool  # of the replicas' weights
+    shares: list[Share]  # of earlier updates, for the record
 
 
 class LeftOut(NamedTuple):
@@ -106,6 +108,8 @@ class Window:
     passes: int = 0  # of backward, in the micro-batch that is running
     weight_of_passes: Scalar = 0.0
     totals: Totals | None = None  # once it is FINISHED
+    recorded: list[MicroBatch] = field(default_factory=list)  # since any drop
+    fingerprint: Fingerprint | None = None  # for the record, as it closes
 
     # The processes must have dropped the same passes, or the update is given up.
     passes_begun: int = 0  # also those that were skipped, raised or dropped

@@ -46,7 +46,9 @@ def structure(node):
 def contents(checkpoint):
     files = {path.name: safetensors.torch.load_file(path) for path in checkpoint.glob("*.safetensors")}
     shapes = {file: {name: (each.shape, each.dtype) for name, each in files[file].items()} for file in files}
-    return shapes, structure(json.loads((checkpoint / "state.json").read_text()))
+    state = json.loads((checkpoint / "state.json").read_text())
+    state.pop("config", None)  # newer than the release, which passes over it
+    return shapes, structure(state)
 
 
 def stop_half_way(make, run, directory):

@@ -16,13 +16,13 @@ from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.devices.base import Device
 from accel.errors import OPTIMIZER_STEP, AccelError
-from accel.strategies.engine import BackwardPass, Engine
+from accel.strategies.engine import BackwardPass, Engine, Rows
 from accel.strategies.fsdp import state_hooks, whole
 from accel.strategies.fsdp.collectives import BACKWARD, TrainingPass, in_lockstep
 from accel.strategies.fsdp.gradients import PartialDTensor
 from accel.strategies.fsdp.guarded import GuardedDTensor, guard_dtensor
 from accel.strategies.fsdp.sharder import Sharder
-from accel.strategies.fsdp.shards import as_shard, local
+from accel.strategies.fsdp.shards import as_shard, first_row, local
 from accel.strategies.gradients import elements
 from accel.strategies.guard import GuardClasses
 from accel.strategies.optimizer_step import is_elementwise
@@ -152,6 +152,15 @@ class FSDPEngine(Engine):
 
     def _local_part(self, gradient: Tensor) -> Tensor:
         return local(gradient)
+
+    def _deal_rows(self, tensors: Mapping[Tensor, Tensor | None]) -> dict[Tensor, Rows]:
+        rows = super()._deal_rows({each: tensor for each, tensor in tensors.items() if not isinstance(each, DTensor)})
+        topology = self.comm.topology
+        with torch_private.without_torch_function():
+            for each, shard in tensors.items():
+                if isinstance(shard, DTensor):
+                    rows[each] = Rows(local(shard), first_row(len(shard), topology.shard_rank, topology.shard_size))
+        return rows
 
 
 @contextmanager

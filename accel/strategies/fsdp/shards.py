@@ -25,8 +25,13 @@ def as_shard(part: Tensor, shape: torch.Size, mesh: DeviceMesh) -> Tensor:
 
 def local_rows(full_tensor: Tensor, shard_rank: int, shard_size: int) -> Tensor:
     """The rows of a full tensor that belong to one shard, not copied."""
-    rows = math.ceil(len(full_tensor) / shard_size)
-    return full_tensor[shard_rank * rows : (shard_rank + 1) * rows]
+    rows = len(full_tensor)
+    return full_tensor[first_row(rows, shard_rank, shard_size) : first_row(rows, shard_rank + 1, shard_size)]
+
+
+def first_row(rows: int, shard_rank: int, shard_size: int) -> int:
+    """Where one shard begins in a tensor of so many rows."""
+    return shard_rank * math.ceil(rows / shard_size)
 
 
 def shard_tensor(full_tensor: Tensor, mesh: DeviceMesh, device: torch.device) -> Tensor:

@@ -19,6 +19,9 @@ class Event:
     def record(self, stream=None):
         pass
 
+    def query(self):
+        return True
+
     def synchronize(self):
         meter.count_wait("an event")
 

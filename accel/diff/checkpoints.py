@@ -1,0 +1,174 @@
+"""Compares two checkpoints: where their runs stand, their weights, and their optimizers' state."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from accel.checkpoint import LocalStorage, codec, format, store
+from accel.diff.finding import KINK, Finding, counted, tolerance
+from accel.errors import AccelError, first_few
+from accel.run_settings import Settings, differences
+from accel.tensors import as_bytes
+
+_GROWTH = 10  # a checkpoint does not show how its gap grew, so it gets this many times a record's tolerance
+_PIECE = 2**20  # numbers compared at a time
+
+
+@dataclass
+class _Checkpoint:
+    updates: list[int]  # of each update group
+    settings: Settings
+    place: list[tuple[int, int]]  # each driving loader's epoch, and the samples or batches read of it
+    rates: list[float]
+    weights: dict[str, Tensor]
+    optimizer_state: dict[str, Tensor]
+
+
+class _Gap(NamedTuple):
+    name: str
+    relative: float
+    largest_difference: float
+    has_same_bits: bool
+
+
+def compare_checkpoints(first: Path, second: Path) -> Finding:
+    notes: list[str] = []
+    a, b = _open(first, "A", notes), _open(second, "B", notes)
+    limit = min(0.1, _GROWTH * tolerance(a.settings, b.settings))
+    finding = Finding("checkpoints", "different", "", tolerance=limit, notes=notes)
+    finding.settings = differences(a.settings, b.settings)
+    if not (a.settings and b.settings):
+        notes.append("The settings were not compared, as a checkpoint of the first release holds none.")
+
+    def differ(what: str, detail: str, parameter: str | None = None) -> Finding:
+        finding.what, finding.parameter, finding.summary = what, parameter, f"The checkpoints differ: {detail}."
+        return finding
+
+    if odd := _odd_names(a.weights, b.weights):
+        return differ("parameters", f"they do not both have {first_few(odd)} in the same shape", odd[0])
+    weights = list(_gaps(a.weights, b.weights))
+    worst = max(weights, key=lambda each: each.relative, default=_Gap("", 0, 0, True))
+    finding.gap = worst.relative
+    finding.largest_weight_difference = max((each.largest_difference for each in weights), default=0.0)
+    if a.updates != b.updates:
+        counts = [" and ".join(map(str, each.updates)) or "0" for each in (a, b)]
+        return differ("updates", f"A was saved after update {counts[0]}, and B after update {counts[1]}")
+    if a.place and b.place and a.place != b.place:
+        return differ("data", "their training loaders are at different places")
+    if len(a.rates) == len(b.rates):
+        for one, other in zip(a.rates, b.rates, strict=True):
+            if not math.isclose(one, other, rel_tol=1e-6):
+                return differ("learning rate", f"the learning rate is {one:.8g} in A and {other:.8g} in B")
+    if worst.relative > limit:
+        notes.append("Rounding can grow so large over a long run. Records show where a gap began, and how it grew.")
+        detail = f"the weights of {worst.name} are {worst.relative:.2g} apart, and the tolerance is {limit:g}"
+        return differ("weights", detail, worst.name)
+    if odd := _odd_names(a.optimizer_state, b.optimizer_state):
+        notes.append(f"Optimizer state that only one has was not compared: {first_few(odd)}.")
+    states = list(_gaps(*({k: v for k, v in each.optimizer_state.items() if k not in odd} for each in (a, b))))
+    if (state := max(states, key=lambda each: each.relative, default=worst)).relative > max(limit, KINK):
+        return differ("optimizer", f"the optimizer's {state.name} is {state.relative:.2g} apart")
+    after = f"after {counted(max(a.updates, default=0), 'update')}"
+    if all(each.has_same_bits for each in (*weights, *states)):
+        finding.verdict, finding.summary = "identical", f"The checkpoints are the same to the last bit, {after}."
+    else:
+        size = f"The largest gap in the weights is {worst.relative:.2g}, and the tolerance {limit:g}."
+        finding.verdict, finding.summary = "rounding", f"The checkpoints are the same to rounding, {after}. {size}"
+    return finding
+
+
+def _open(path: Path, label: str, notes: list[str]) -> _Checkpoint:
+    """The checkpoint at `path`, or the newest in it. A damaged one is an error, where `load` would take an older."""
+    storage, folder = LocalStorage(), path
+    try:
+        if not (entries := store.entries(storage, path)):
+            raise AccelError(f"There is no checkpoint at {path}. Give one, or the directory that was passed to save().")
+        if (folder := entries[0].path) != path:
+            notes.append(f"{label} is {folder}.")
+        return _parse(format.read(storage, folder))
+    except OSError as error:
+        raise AccelError(f"Cannot read {folder}: {error.strerror or error}. Check its permissions.") from None
+    except format.DamagedError as damage:
+        fault = str(damage)
+    except (SafetensorError, LookupError, TypeError, ValueError, AttributeError, RuntimeError):
+        fault = "its content is not what accel writes"
+    raise AccelError(f"The checkpoint {folder} is damaged: {fault}. `accel inspect` lists those that are whole.")
+
+
+def _parse(content: format.Content) -> _Checkpoint:
+    def part(key: str) -> Any:
+        return codec.decode(content.state.get(key), content.tensors[format.STATE_TENSORS].__getitem__)
+
+    groups, rests = part("groups"), part("models")
+    weights: dict[str, Any] = {}
+    for number, rest in enumerate(rests):
+        prefix = f"model {number}." if len(rests) > 1 else ""
+        weights |= {f"{prefix}{key}": each for key, each in (content.tensors[format.model_file(number)] | rest).items()}
+    state: dict[str, Any] = {}
+    rates = []
+    for number, group in enumerate(groups, 1):
+        suffix = f" in update group {number}" if len(groups) > 1 else ""
+        weights |= {f"loose parameter {n}{suffix}": each for n, each in enumerate(group["loose_parameters"])}
+        for optimizer in group["optimizers"]:
+            saved = optimizer["state"]
+            for names, param_group in zip(optimizer["names"], saved["param_groups"], strict=True):
+                rates += [] if param_group.get("lr") is None else [float(param_group["lr"])]
+                for name, index in zip(names, param_group["params"], strict=True):
+                    state |= {f"{key} of {name}{suffix}": each for key, each in saved["state"].get(index, {}).items()}
+    settings = dict(part("config") or {})
+    float(settings.get("matmul_rounding", 0))
+    place = [_place(each) for each in part("processes")[0]["loaders"] if each["role"] == "training"]
+    updates = [int(group["index"]) for group in groups]
+    return _Checkpoint(updates, settings, place, rates, _dense(weights), _dense(state))
+
+
+def _place(loader: Mapping[str, Any]) -> tuple[int, int]:
+    position = loader["position"]
+    if position["done"]:  # its count has the last turn's fillers
+        return position["epoch"] + 1, 0
+    return position["epoch"], position["batches"] * (loader["shape"]["batch_size"] or 1)
+
+
+def _dense(values: Mapping[str, object]) -> dict[str, Tensor]:
+    tensors = {name: each.to_dense() for name, each in values.items() if isinstance(each, Tensor)}
+    return {name: torch.view_as_real(each) if each.is_complex() else each for name, each in tensors.items()}
+
+
+def _odd_names(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> list[str]:
+    shapes = [{(name, each.shape) for name, each in side.items()} for side in (first, second)]
+    return sorted({name for name, _ in shapes[0] ^ shapes[1]})
+
+
+def _gaps(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> Iterator[_Gap]:
+    """As for a record, a distance is taken over a tensor's own size and the typical size of all."""
+    measured = {name: _measure(each, second[name]) for name, each in first.items()}
+    floats = [name for name, each in first.items() if each.is_floating_point() and each.ndim]
+    typical = math.hypot(*(measured[name][1] for name in floats)) / math.sqrt(
+        sum(first[n].numel() for n in floats) or 1
+    )
+    for name, (distance, size, largest, has_same_bits) in measured.items():
+        scale = size + typical * math.sqrt(first[name].numel())
+        yield _Gap(name, distance / scale if distance and scale else distance, largest, has_same_bits)
+
+
+def _measure(first: Tensor, second: Tensor) -> tuple[float, float, float, bool]:
+    """The distance, the larger norm, the largest difference, and whether the bits are the same. NaN equals NaN."""
+    distance = size = largest = 0.0
+    has_same_bits = first.dtype == second.dtype
+    for one, other in zip(*(each.reshape(-1).split(_PIECE) for each in (first, second)), strict=True):
+        if not one.numel():
+            continue
+        has_same_bits = has_same_bits and torch.equal(as_bytes(one), as_bytes(other))
+        one, other = one.double(), other.double()
+        size = math.hypot(size, max(float(each.nan_to_num(0, 0, 0).norm()) for each in (one, other)))
+        if not has_same_bits:
+            is_same = (one == other) | (one.isnan() & other.isnan())
+            difference = (one - other).abs().masked_fill(is_same, 0).nan_to_num(math.inf, math.inf)
+            distance, largest = math.hypot(distance, float(difference.norm())), max(largest, float(difference.max()))
+    return distance, size, largest, has_same_bits
