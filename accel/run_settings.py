@@ -64,8 +64,8 @@ def changes_to_the_run(then: Settings, now: Settings) -> list[str]:
     if "threads" in changed and now["bitwise"] and (then["threads"] or 1) != (now["threads"] or 1):
         keys.append("threads")
     phrases = [f"{key} was {brief(then[key])} and is {brief(now[key])}" for key in keys]
-    for unit in ("samples", "batches"):
-        before, after = then.get(f"{unit}_per_update"), now[f"{unit}_per_update"]
+    for unit, key in (("samples", "samples_per_update"), ("batches", "batches_per_update")):
+        before, after = then.get(key), now[key]
         if before and after:
             if before != after:
                 phrases.append(

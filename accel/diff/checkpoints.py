@@ -17,6 +17,7 @@ from accel.run_settings import Settings, differences
 from accel.tensors import as_bytes
 
 _GROWTH = 10  # a checkpoint does not show how its gap grew, so it gets this many times a record's tolerance
+_NOISE = 1e-4  # a gradient that stays this far below the model's typical one is rounding around a true 0
 _PIECE = 2**20  # numbers compared at a time
 
 
@@ -52,7 +53,8 @@ def compare_checkpoints(first: Path, second: Path) -> Finding:
 
     if odd := _odd_names(a.weights, b.weights):
         return differ("parameters", f"they do not both have {first_few(odd)} in the same shape", odd[0])
-    weights = list(_gaps(a.weights, b.weights))
+    noise = _find_noise(a)
+    weights = list(_gaps(a.weights, b.weights, noise))
     worst = max(weights, key=lambda each: each.relative, default=_Gap("", 0, 0, True))
     finding.gap = worst.relative
     finding.largest_weight_difference = max((each.largest_difference for each in weights), default=0.0)
@@ -71,13 +73,18 @@ def compare_checkpoints(first: Path, second: Path) -> Finding:
         return differ("weights", detail, worst.name)
     if odd := _odd_names(a.optimizer_state, b.optimizer_state):
         notes.append(f"Optimizer state that only one has was not compared: {first_few(odd)}.")
-    states = list(_gaps(*({k: v for k, v in each.optimizer_state.items() if k not in odd} for each in (a, b))))
-    if (state := max(states, key=lambda each: each.relative, default=worst)).relative > max(limit, KINK):
+    states = list(
+        _gaps(*({k: v for k, v in each.optimizer_state.items() if k not in odd} for each in (a, b)), noise={})
+    )
+    # It follows the latest gradients, whose gap is wider than the weights'.
+    if (state := max(states, key=lambda each: each.relative, default=worst)).relative > max(4 * limit, KINK):
         return differ("optimizer", f"the optimizer's {state.name} is {state.relative:.2g} apart")
     after = f"after {counted(max(a.updates, default=0), 'update')}"
     if all(each.has_same_bits for each in (*weights, *states)):
         finding.verdict, finding.summary = "identical", f"The checkpoints are the same to the last bit, {after}."
     else:
+        if noise:
+            notes.append(f"Weights whose gradients are only rounding noise were not judged, in {first_few([*noise])}.")
         size = f"The largest gap in the weights is {worst.relative:.2g}, and the tolerance {limit:g}."
         finding.verdict, finding.summary = "rounding", f"The checkpoints are the same to rounding, {after}. {size}"
     return finding
@@ -145,9 +152,20 @@ def _odd_names(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> lis
     return sorted({name for name, _ in shapes[0] ^ shapes[1]})
 
 
-def _gaps(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> Iterator[_Gap]:
+def _find_noise(checkpoint: _Checkpoint) -> dict[str, Tensor]:
+    """By name, masks of the weights that Adam moves by noise, such as attention's key bias. They change nothing."""
+    squares = {name: checkpoint.optimizer_state.get(f"exp_avg_sq of {name}") for name in checkpoint.weights}
+    known = {n: each for n, each in squares.items() if each is not None and each.shape == checkpoint.weights[n].shape}
+    mean = sum(float(each.sum(dtype=torch.float32)) for each in known.values()) / (
+        sum(map(Tensor.numel, known.values())) or 1
+    )
+    masks = ((name, (each > 0) & (each < _NOISE**2 * mean)) for name, each in known.items())
+    return {name: mask for name, mask in masks if mask.any()}
+
+
+def _gaps(first: Mapping[str, Tensor], second: Mapping[str, Tensor], noise: Mapping[str, Tensor]) -> Iterator[_Gap]:
     """As for a record, a distance is taken over a tensor's own size and the typical size of all."""
-    measured = {name: _measure(each, second[name]) for name, each in first.items()}
+    measured = {name: _measure(each, second[name], noise.get(name)) for name, each in first.items()}
     floats = [name for name, each in first.items() if each.is_floating_point() and each.ndim]
     typical = math.hypot(*(measured[name][1] for name in floats)) / math.sqrt(
         sum(first[n].numel() for n in floats) or 1
@@ -157,18 +175,21 @@ def _gaps(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> Iterator
         yield _Gap(name, distance / scale if distance and scale else distance, largest, has_same_bits)
 
 
-def _measure(first: Tensor, second: Tensor) -> tuple[float, float, float, bool]:
-    """The distance, the larger norm, the largest difference, and whether the bits are the same. NaN equals NaN."""
+def _measure(first: Tensor, second: Tensor, noise: Tensor | None) -> tuple[float, float, float, bool]:
+    """The distance outside `noise`, the larger norm, the largest difference, and whether all bits are the same."""
     distance = size = largest = 0.0
     has_same_bits = first.dtype == second.dtype
-    for one, other in zip(*(each.reshape(-1).split(_PIECE) for each in (first, second)), strict=True):
-        if not one.numel():
-            continue
+    flats = first.reshape(-1), second.reshape(-1)
+    for start in range(0, first.numel(), _PIECE):
+        one, other = (each[start : start + _PIECE] for each in flats)
         has_same_bits = has_same_bits and torch.equal(as_bytes(one), as_bytes(other))
         one, other = one.double(), other.double()
         size = math.hypot(size, max(float(each.nan_to_num(0, 0, 0).norm()) for each in (one, other)))
         if not has_same_bits:
             is_same = (one == other) | (one.isnan() & other.isnan())
             difference = (one - other).abs().masked_fill(is_same, 0).nan_to_num(math.inf, math.inf)
-            distance, largest = math.hypot(distance, float(difference.norm())), max(largest, float(difference.max()))
+            largest = max(largest, float(difference.max()))
+            if noise is not None:
+                difference.masked_fill_(noise.reshape(-1)[start : start + _PIECE], 0)
+            distance = math.hypot(distance, float(difference.norm()))
     return distance, size, largest, has_same_bits

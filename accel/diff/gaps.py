@@ -20,6 +20,7 @@ JUMP = 10
 DRIFT = 0.25  # past this, no fault could be told by its jump
 _SUMMING = 1e-5  # what the order of a sketch's own sums may change
 _NOISE = 0.1  # a gradient that is this uncertain is rounding around a true 0, as for a bias before BatchNorm
+_DWARFED = 30  # if the others are also this many times its size
 _SUBJECTS = {GRADIENTS: "the gradient of {} differs", WEIGHTS: "the weights of {} differ"}
 
 
@@ -67,7 +68,8 @@ class GapTracker:
             self._is_start_known, self.largest = True, min(KINK, _measure(a, b, WEIGHTS, floor=1).relative.max())
             self.first_inexact = self._find_inexact(a, WEIGHTS, _measure(a, b, WEIGHTS, floor=1))
         gradients, weights = _measure(a, b, GRADIENTS, floor=min(1, 1000 * limit)), _measure(a, b, WEIGHTS, floor=1)
-        if a.factor != b.factor:  # the bits were taken before scaling
+        are_gradients_exact = a.factor == b.factor and bool(gradients.has_same_bits.all())
+        if a.factor != b.factor:  # the bits were taken before scaling, so only the weights' can be compared
             gradients = gradients._replace(has_same_bits=gradients.own <= _SUMMING)
         self._largest_loss = max(self._largest_loss, abs(a.loss), abs(b.loss))  # since a loss may pass through 0
         loss_gap = abs(a.loss - b.loss) / (self._largest_loss or 1)
@@ -90,11 +92,12 @@ class GapTracker:
             return Parting(a, "loss", f"the loss is {a.loss:.8g} in A and {b.loss:.8g} in B", gap=loss_gap)
 
         # Adam takes full steps on a gradient that is only noise, in directions that change nothing.
-        is_noise = (gradients.own > _NOISE) & (gradients.relative <= max(limit, self.largest / JUMP))
+        is_noise = (gradients.own > _NOISE) & (gradients.relative <= numpy.minimum(limit, gradients.own / _DWARFED))
         self.noisy |= {(a.group, a.names[each]) for each in is_noise.nonzero()[0]}
         if self.noisy:
             weights.relative[[(a.group, name) in self.noisy for name in a.names]] = 0
-        return self._judge(a, WEIGHTS, weights, limit, self.first_inexact is None or is_other_precision)
+        is_same_step = self.first_inexact is None and are_gradients_exact
+        return self._judge(a, WEIGHTS, weights, limit, is_same_step or is_other_precision)
 
     def _judge(self, a: Update, kind: str, gaps: _Gaps, limit: float, is_any_jump_a_fault: bool) -> Parting | None:
         jumps = gaps.relative > max(limit, JUMP * self.largest)
@@ -103,7 +106,7 @@ class GapTracker:
         if jumps.any():
             if is_any_jump_a_fault or gap > KINK or (jumps & gaps.is_scaled).any():
                 others = f", and so do those of {count} more" if (count := int(jumps.sum()) - 1) else ""
-                before = f"the gap was at most {self.largest:.2g}" if self.largest else "there was no gap"
+                before = f"the gap was at most {self.largest:.2g}" if self.first_inexact else "there was no gap"
                 verdict = f"That is more than rounding: the tolerance is {limit:g}, and before this {before}"
                 return parting._replace(detail=f"{parting.detail}{others}. {verdict}")
             self.small_jump = self.small_jump or parting
@@ -111,7 +114,7 @@ class GapTracker:
         self.first_inexact = self.first_inexact or self._find_inexact(a, kind, gaps)
         self.first_over_tolerance = self.first_over_tolerance or (parting if gap > limit else None)
         self.drift = self.drift or (parting if gap > DRIFT else None)
-        self.largest = max(self.largest, 0 if gaps.has_same_bits.all() else gap)
+        self.largest = max(self.largest, gap)
         return None
 
     def _find_inexact(self, a: Update, kind: str, gaps: _Gaps) -> Parting | None:

@@ -47,7 +47,7 @@ def compare_records(first: Path, second: Path) -> Finding:
     drift, inexact = tracker.drift, tracker.first_inexact
     if drift is not None and (parting is None or parting.gap is not None):
         summary = (
-            f"The runs have drifted apart by {place(drift)}: {drift.detail}. The gap grew gradually, as rounding does "
+            f"The runs have drifted apart by {place(drift)}: {drift.detail}. The gap grew as rounding does "
             f"when training amplifies it, but so can a small fault. {_FOR_CERTAINTY}"
         )
         conclude("drifted", summary, drift)
@@ -57,6 +57,7 @@ def compare_records(first: Path, second: Path) -> Finding:
         size = f"The largest gap is {tracker.largest:.2g}, and the tolerance {finding.tolerance:g}."
         conclude("rounding", f"The runs are the same to rounding, over {counted(compared, 'update')}. {size}")
     else:
+        finding.gap = 0.0
         conclude("identical", f"The runs are the same to the last bit, over {counted(compared, 'update')}.")
 
     if inexact is not None:

@@ -24,12 +24,6 @@ def test_no_wait_no_collective_and_few_launches(make, tmp_path):
     plain, recorded = cost(None), cost(tmp_path / "record")
     assert len(recorded.reading.waits) == len(plain.reading.waits) == 1, recorded.reading.waits
     assert len(recorded.reading.collectives) == len(plain.reading.collectives)
-    print(
-        "COST",
-        recorded.reading.launches.total(),
-        plain.reading.launches.total(),
-        recorded.peak_bytes / plain.peak_bytes,
-    )
     assert recorded.reading.launches.total() - plain.reading.launches.total() <= 100  # for 300 tensors
     assert recorded.peak_bytes <= 1.08 * plain.peak_bytes
 

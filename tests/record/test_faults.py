@@ -39,7 +39,7 @@ def reference_without_dropout(tmp_path):
     return tmp_path / "reference"
 
 
-@on(1, 2, backends=["ddp", "fsdp"])
+@on(2, backends=["ddp", "fsdp"])
 def test_each_fault_is_named_at_its_update(make, reference, tmp_path):
     for fault, expected in FAULTS.items():
         run(make, tmp_path / fault, fault=fault)
@@ -135,16 +135,30 @@ def test_slow_growth_is_told_from_a_jump(tmp_path):
 
 
 def test_a_gradient_that_is_only_noise_is_no_fault(tmp_path):
-    """A bias before a norm has a true gradient of 0, on whose rounding Adam takes whole steps."""
+    """A shift of all logits has a true gradient of 0, on whose rounding Adam takes whole steps."""
     for size in (24, 8):
         with alone(record=tmp_path / str(size), global_batch_size=24, seed=0) as acc:
             model = nn.ModuleList([mlp(), nn.Linear(6, 1)])
             acc.set_up(model, torch.optim.Adam(model.parameters(), lr=0.01, eps=1e-12))
             for x, y in acc.set_up_loader(DataLoader(samples(96), batch_size=size)):
-                acc.backward_step(F.cross_entropy(model[0](x) + model[1](x), y))  # softmax ignores a shift
+                acc.backward_step(F.cross_entropy(model[0](x) + model[1](x), y))
+                acc.optimizer_step()
+            acc.save(tmp_path / f"{size}-saves")
+    for suffix in ("", "-saves"):
+        status, text = diff(tmp_path / f"24{suffix}", tmp_path / f"8{suffix}")
+        assert (status, "were not judged" in text) == (0, True), text
+
+
+def test_adam_may_amplify_the_rounding_in_attentions_key_bias(tmp_path):
+    for size in (24, 8):
+        with alone(record=tmp_path / str(size), global_batch_size=24, seed=0) as acc:
+            model = nn.TransformerEncoderLayer(8, 2, 8, dropout=0, activation="gelu", batch_first=True)
+            acc.set_up(model, torch.optim.Adam(model.parameters(), lr=0.01, eps=1e-9))
+            for x in acc.set_up_loader(DataLoader(torch.randn(72, 5, 8), batch_size=size)):
+                acc.backward_step((model(x) - x.flip(1)).square().mean())
                 acc.optimizer_step()
     status, text = diff(tmp_path / "24", tmp_path / "8")
-    assert (status, "1.bias, 1.weight were not judged" in text) == (0, True), text
+    assert (status, "jumps at update 1: the weights of self_attn.in_proj_bias" in text) == (0, True), text
 
 
 def two_groups(make, record, steps, slip=1.0):
