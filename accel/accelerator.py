@@ -25,6 +25,7 @@ from accel.config import Config, ConfigSource, read_settings
 from accel.data import BatchState, Loader
 from accel.data.loader import to_device
 from accel.errors import ConfigError, by_rank, differ
+from accel.kernels import KernelSettings
 from accel.randomness import Randomness
 from accel.record import Recorder
 from accel.run_settings import RunSettings
@@ -166,6 +167,8 @@ class Accelerator(ABC):
         Example:
             >>> acc.backward_step(model(**batch).loss, weight=(batch["labels"][:, 1:] != -100).sum())
         """
+        if self.config.bitwise:
+            self._kernel_settings.check_bitwise()
         self._update_groups.backward(loss, optimizer, weight, reduction, retain_graph)
 
     def optimizer_step(
@@ -304,14 +307,15 @@ class Accelerator(ABC):
 
         Raises:
             AccelError: The loader is empty or already set up, or its length differs between processes.
-            ConfigError: `global_batch_size` is no multiple of its batch size times the process count.
+            ConfigError: `global_batch_size` is no multiple of its batch size.
 
         Example:
             >>> val_loader = acc.set_up_loader(DataLoader(val_set, batch_size=64), train=False)
         """
         self._settle_ranks("set_up_loader()")
         role = "evaluation" if not train else "driver" if drives else next(self._side_loaders)
-        return Loader(
+        earlier_dealer = self._batch_state.dealer
+        share = Loader(
             loader,
             self._backend.device,
             self._comm,
@@ -324,6 +328,10 @@ class Accelerator(ABC):
             role=role,
             handles_signals=self.config.handle_signals,
         )
+        if self.is_main and self._batch_state.dealer != earlier_dealer:  # the start line could not know the batch size
+            for clause in self._describe_fillers():
+                self._log(f"accel: {clause}")
+        return share
 
     def to_device(self, batch: T) -> T:
         """Moves a batch that does not come from a loader that is set up.
@@ -445,7 +453,7 @@ class Accelerator(ABC):
         if isinstance(model_or_optimizer, nn.Module):
             own = model_or_optimizer.state_dict(keep_vars=True)
         else:
-            own = strategy.optimizer_state(model_or_optimizer)
+            own = strategy.optimizer_state("state_dict()", model_or_optimizer)
         state: dict[str, Any] = map_tensors(lambda each: copy_to_cpu(strategy.full_tensor("state_dict()", each)), own)
         return state
 
@@ -642,6 +650,7 @@ class Accelerator(ABC):
                 self._update_groups.close()
                 self._registered.clear()
                 self._stop_request.close()
+                self._kernel_settings.close()
                 self._runtime.close()
 
     def __enter__(self) -> Self:
@@ -664,12 +673,14 @@ class Accelerator(ABC):
             self._recorder = recorder = None if record is None else Recorder(record, backend.device, comm, settings)
             self._batch_state.wants_checksums = recorder is not None
             groups = UpdateGroups(backend, self._precision, self._batch_state, self._stop_request, logger, recorder)
-            self._update_groups, self._randomness = groups, Randomness(backend.device, comm, seed)
+            self._update_groups = groups
+            self._randomness = Randomness(backend.device, comm, seed, is_bitwise=self.config.bitwise)
             run = RunState(
                 backend.device, comm, self._batch_state, groups, self._randomness, self._registered, settings, recorder
             )
             storage = LocalStorage(self.config.timeout / 2)  # so that rank 0 gives up before the others do
             self._checkpointer = Checkpointer(backend, run, storage)
+            self._kernel_settings = KernelSettings(self.config, comm)
         except BaseException:
             self._runtime.close()
             raise
@@ -704,8 +715,13 @@ class Accelerator(ABC):
         opt_level = self.config.opt_level
         processes = "1 process" if self.world_size == 1 else f"{self.world_size} processes"
         precision = f"precision {self._precision.name}" + (f" (opt_level {opt_level})" if opt_level else "")
-        line = ", ".join([f"accel: backend {self.backend}", processes, *self._runtime.describe(), precision])
-        return "; ".join([line, *self._settings.describe()])
+        switches = [key for key in ("bitwise", "shard_optimizer") if getattr(self.config, key)]
+        line = ", ".join([f"accel: backend {self.backend}", processes, *self._runtime.describe(), precision, *switches])
+        return "; ".join([line, *self._describe_fillers(), *self._settings.describe()])
+
+    def _describe_fillers(self) -> list[str]:
+        dealer = self._batch_state.dealer
+        return [dealer.describe()] if dealer and dealer.fillers_per_update else []
 
     def _log(self, line: str) -> None:
         logger = self._logger or logging.getLogger("accel")

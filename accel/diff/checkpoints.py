@@ -73,9 +73,8 @@ def compare_checkpoints(first: Path, second: Path) -> Finding:
         return differ("weights", detail, worst.name)
     if odd := _odd_names(a.optimizer_state, b.optimizer_state):
         notes.append(f"Optimizer state that only one has was not compared: {first_few(odd)}.")
-    states = list(
-        _gaps(*({k: v for k, v in each.optimizer_state.items() if k not in odd} for each in (a, b)), noise={})
-    )
+    common = {name: each for name, each in a.optimizer_state.items() if name not in odd}
+    states = list(_gaps(common, b.optimizer_state, noise={}))
     # It follows the latest gradients, whose gap is wider than the weights'.
     if (state := max(states, key=lambda each: each.relative, default=worst)).relative > max(4 * limit, KINK):
         return differ("optimizer", f"the optimizer's {state.name} is {state.relative:.2g} apart")
