@@ -84,11 +84,15 @@ class GlooTransport(Transport):
         return [zlib.decompress(each[1:]) if each[0] else each[1:] for each in bodies]
 
     def leave_last_message(self, message: bytes) -> None:
+        if self._failure is not None:  # the store hangs if its host has vanished
+            return
         with suppress(RuntimeError):  # the store has gone with rank 0
             self._session.set(key := f"last/{self._topology.rank}", message)  # type: ignore[arg-type]
             self._session.check([key])  # so that it has arrived before this process ends
 
     def collect_last_messages(self, timeout: float) -> list[bytes] | None:
+        if self._failure is not None:
+            return None
         keys, deadline = [f"last/{rank}" for rank in range(1, self._topology.world_size)], time.monotonic() + timeout
         with suppress(RuntimeError):
             while not (has_all := self._session.check(keys)) and time.monotonic() < deadline:

@@ -41,6 +41,7 @@ class GapTracker:
         self.first_over_tolerance: Parting | None = None
         self.small_jump: Parting | None = None  # the first that rounding may explain
         self.drift: Parting | None = None  # the first gap over DRIFT
+        self.inherited: Parting | None = None  # a gap over the tolerance where the records begin
         self.largest = 0.0
         self.noisy: set[tuple[int, str]] = set()  # by update group and name
         self._largest_loss = self._largest_loss_gap = 0.0
@@ -62,12 +63,11 @@ class GapTracker:
     def compare(self, a: Update, b: Update) -> Parting | None:
         """Returns a jump that rounding does not explain."""
         limit = tolerance(a.settings, b.settings)
-        if (
-            not self._is_start_known
-        ):  # the records begin after a resume, so the gap so far is all that there is to go by
-            self._is_start_known, self.largest = True, min(KINK, _measure(a, b, WEIGHTS, floor=1).relative.max())
-            self.first_inexact = self._find_inexact(a, WEIGHTS, _measure(a, b, WEIGHTS, floor=1))
         gradients, weights = _measure(a, b, GRADIENTS, floor=min(1, 1000 * limit)), _measure(a, b, WEIGHTS, floor=1)
+        if not self._is_start_known:  # a record begins after a resume, so how the gap has come about is not known
+            self._is_start_known, self.largest = True, min(KINK, float(weights.relative.max()))
+            self.first_inexact = self._find_inexact(a, WEIGHTS, weights)
+            self.inherited = self.first_inexact if self.largest > limit else None
         are_gradients_exact = a.factor == b.factor and bool(gradients.has_same_bits.all())
         if a.factor != b.factor:  # the bits were taken before scaling, so only the weights' can be compared
             gradients = gradients._replace(has_same_bits=gradients.own <= _SUMMING)

@@ -68,8 +68,13 @@ def compare_records(first: Path, second: Path) -> Finding:
             f"The gap jumps at {place(jump)}: {jump.detail}. Rounding does that when it flips a ReLU, or when Adam "
             f"amplifies it, but so can a small fault. {_FOR_CERTAINTY}"
         )
-    elif jump is None and (over := tracker.first_over_tolerance) is not None:
+    elif jump is None and tracker.inherited is None and (over := tracker.first_over_tolerance) is not None:
         finding.notes.append(f"The gap passes the tolerance at {place(over)}, by growing gradually as rounding does.")
+    if (inherited := tracker.inherited) is not None:
+        finding.notes.append(
+            f"The gap is already over the tolerance at {place(inherited)}, the first that both records have, so they "
+            "cannot show whether rounding or a fault made it."
+        )
     if tracker.noisy:
         names = first_few(sorted(name for _, name in tracker.noisy))
         finding.notes.append(f"The weights of {names} were not judged, as their gradients are only rounding noise.")

@@ -19,7 +19,8 @@ from accel.devices.base import Device
 SKETCH = numpy.dtype([("bits", "<u4"), ("norm", "<f4"), ("projections", "<f4", 2)])
 _SUMS = numpy.dtype([("number", "<u4"), ("bits", "<u4"), ("square", "<f8"), ("projections", "<f8", 2)])
 _NARROW, _WIDE, _LARGE_TENSOR = 256, 4096, 2**16  # wide blocks leave the host less to do, and narrow ones pad less
-_CACHED_NUMBERS = 2**17  # what a CPU's cache holds between one pass and the next
+_LANES = 32  # a block's bits are first summed in so many columns, which needs no copy of it
+_CACHED_NUMBERS = 2**19  # what a CPU's cache holds between one pass and the next
 _PORTIONS = 4  # on other devices, which copy so large a fraction at a time
 
 
@@ -50,9 +51,9 @@ class Sketcher:
 
     def reduce(self, pieces: Sequence[Piece]) -> tuple[list[Tensor], list[Span]]:
         """Returns int32 tensors of four rows and a column for each block, and the spans that the columns make up."""
-        device_type, limit = self._device.torch_device.type, _CACHED_NUMBERS
-        if device_type != "cpu":
-            limit = max(limit, sum(each.values.numel() for each in pieces) // _PORTIONS)
+        device_type, limit, alone_from = self._device.torch_device.type, _CACHED_NUMBERS, _LARGE_TENSOR
+        if device_type != "cpu":  # where a launch costs more than a copy
+            limit = alone_from = max(_LARGE_TENSOR, sum(each.values.numel() for each in pieces) // _PORTIONS)
         alike: dict[tuple[int, torch.dtype], list[Piece]] = {}
         for piece in pieces:
             alike.setdefault((_WIDE if piece.full_size >= _LARGE_TENSOR else _NARROW, piece.values.dtype), []).append(
@@ -64,13 +65,12 @@ class Sketcher:
             for (width, dtype), listed in alike.items():
                 if dtype not in self._zeros:
                     self._zeros[dtype] = listed[0].values.new_zeros(_WIDE)
-                for parts in _portions(listed, width, -(-limit // width), self._zeros[dtype], spans):
+                for parts in _portions(listed, width, -(-limit // width), alone_from, self._zeros[dtype], spans):
                     columns.append(self._reduce_blocks(parts, width))
         return columns, spans
 
     def _reduce_blocks(self, parts: list[Tensor], width: int) -> Tensor:
-        is_copy = len(parts) > 1
-        blocks = (torch.cat(parts) if is_copy else parts[0]).view(-1, width)
+        blocks = (torch.cat(parts) if len(parts) > 1 else parts[0]).view(-1, width)
         blocks = blocks if blocks.dtype == torch.float64 else blocks.float()
         key = blocks.shape[1], blocks.dtype
         if key not in self._weights:
@@ -78,20 +78,21 @@ class Sketcher:
         multipliers, *directions = self._weights[key]
         # Two products with a vector, as one with a matrix may run in TF32.
         measures = [torch.linalg.vector_norm(blocks, dim=1), *(torch.mv(blocks, each) for each in directions)]
-        bits = blocks.view(torch.int32)
-        bits = bits.mul_(multipliers) if is_copy else bits * multipliers
-        return torch.stack([bits.sum(1, dtype=torch.int32), *(each.float().view(torch.int32) for each in measures)])
+        lanes = blocks.view(torch.int32).view(len(blocks), -1, _LANES).sum(1, dtype=torch.int32)
+        bits = lanes.mul_(multipliers).sum(1, dtype=torch.int32)
+        return torch.stack([bits, *(each.float().view(torch.int32) for each in measures)])
 
 
 def _portions(
-    pieces: Sequence[Piece], width: int, limit: int, zeros: Tensor, spans: list[Span]
+    pieces: Sequence[Piece], width: int, limit: int, alone_from: int, zeros: Tensor, spans: list[Span]
 ) -> Iterator[list[Tensor]]:
     """Lists of flat tensors that make up `limit` blocks at most, with zeros around each piece. Adds to `spans`."""
     parts: list[Tensor] = []
     room = limit
     for number, values, start, _ in pieces:
         flat, left = values.contiguous().view(-1), values.numel()
-        if parts and left >= limit * width:  # a portion that is all of one tensor needs no copy
+        is_alone = left >= alone_from  # a portion that is all of one tensor needs no copy
+        if parts and is_alone:
             yield parts
             parts, room = [], limit
         while left:
@@ -108,7 +109,7 @@ def _portions(
             start, left, room = start + taken, left - taken, room - blocks
             if left:
                 flat = flat[taken:]
-            if not room:
+            if is_alone or not room:
                 yield parts
                 parts, room = [], limit
     if parts:
@@ -141,8 +142,8 @@ def combine(sums_by_rank: Sequence[bytes], factors: Sequence[float]) -> NDArray[
 
 
 def _weights_in_a_block(width: int, dtype: torch.dtype) -> list[Tensor]:
-    """An odd multiplier for each 32 bits, so that no change to one cancels, and two directions of variance 1."""
-    multipliers = _hash(numpy.arange(width * dtype.itemsize // 4), 0) | 1
+    """An odd multiplier for each lane, so that changes to two do not cancel, and two directions of variance 1."""
+    multipliers = _hash(numpy.arange(_LANES), 0) | 1
     directions = [(_hash(numpy.arange(width), stream) / 2**31 - 1) * 3**0.5 for stream in (1, 2)]
     return [torch.from_numpy(multipliers.view(numpy.int32)), *(torch.from_numpy(each).to(dtype) for each in directions)]
 

@@ -72,6 +72,7 @@ COMMANDS = [
     "config",
     "inspect runs/first",
     "check --backend cpu --nproc 2 --import mine --json",
+    "diff a b --json",
     "run --nproc 2 --config run.yaml --set seed=1 --set backend=ddp -m train --its-own-flag",
     "run --nnodes 2 --node-rank 0 --master-addr host0 --master-port 29500 --max-restarts 3 train.py",
     "run --rdzv-backend c10d --rdzv-endpoint host0:1 --rdzv-id job --rdzv-conf a=b --local-addr host1 train.py",

@@ -19,7 +19,9 @@ FAULT_AT = 4  # the first update of the second epoch
 UPDATES = 6
 
 
-def run(make, record, *, fault=None, batch_size=4, dropout=0.2, saves=None, save_at=(), stop_at=None, **config):
+def run(
+    make, record, *, fault=None, batch_size=4, dropout=0.2, saves=None, loads=False, save_at=(), stop_at=None, **config
+):
     """Two epochs of 14 batches, which is 3 updates of 6, 6 and 2. Returns the model."""
     with make(**{"seed": 0, "global_batch_size": 24, "record": record, **config}) as acc:
         model = mlp(dropout, seed=int(fault == "initial weights"))
@@ -27,7 +29,7 @@ def run(make, record, *, fault=None, batch_size=4, dropout=0.2, saves=None, save
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         acc.set_up(model, optimizer, scheduler)
         loader = acc.set_up_loader(DataLoader(samples(54), batch_size=batch_size, shuffle=True))
-        index = acc.load(saves)["index"] if saves and not save_at else 0
+        index = acc.load(saves)["index"] if loads else 0
         for epoch in range(loader.epoch, 2):
             if fault == "shuffle" and epoch:
                 loader.set_epoch(7)

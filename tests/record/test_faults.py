@@ -134,6 +134,12 @@ def test_slow_growth_is_told_from_a_jump(tmp_path):
     assert (found["verdict"], found["update"]) == ("different", 3)
 
 
+def test_a_gap_from_before_the_records_begin_is_pointed_out(reference, tmp_path):
+    run(alone, None, saves=tmp_path / "saves", save_at=[FAULT_AT], clip_grad_value=0.05)
+    run(alone, tmp_path / "late", saves=tmp_path / "saves", loads=True, clip_grad_value=0.05)
+    assert "already over the tolerance at update 5" in diff(reference, tmp_path / "late")[1]
+
+
 def test_a_gradient_that_is_only_noise_is_no_fault(tmp_path):
     """A shift of all logits has a true gradient of 0, on whose rounding Adam takes whole steps."""
     for size in (24, 8):

@@ -31,7 +31,7 @@ def numbers(record):
 
 def go_on(make, folder):
     forbid_warnings()
-    run(make, folder / "record", saves=folder / "saves")
+    run(make, folder / "record", saves=folder / "saves", loads=True)
 
 
 def stop(make, folder):
@@ -50,6 +50,23 @@ def test_a_resume_replaces_the_updates_past_its_checkpoint(pools, whole, tmp_pat
     pools.run(after[0], __name__, "go_on", after[1], {"folder": tmp_path})
     assert numbers(record) == [1, 2, 3, 4, 5, 6]
     assert [finding(whole, record)[key] for key in ("verdict", "updates_compared")] == [verdict, UPDATES]
+
+
+def bitwise_part(make, folder, name, **options):
+    run(make, folder / f"{name}.record", saves=folder / name, bitwise=True, global_batch_size=20, **options)
+
+
+def test_bitwise_runs_are_identical_across_splits_and_a_resume(pools, tmp_path):
+    for count, backend, options in [
+        (1, "cpu", {"name": "whole", "save_at": [6]}),
+        (2, "fsdp", {"name": "resumed", "save_at": [2], "stop_at": 4}),
+        (3, "ddp", {"name": "resumed", "save_at": [6], "loads": True, "shard_optimizer": True}),
+    ]:
+        pools.run(count, __name__, "bitwise_part", backend, {"folder": tmp_path, **options})
+    status, text = diff(tmp_path / "whole.record", tmp_path / "resumed.record")
+    assert (status, text.splitlines()[0]) == (0, "The runs are the same to the last bit, over 6 updates."), text
+    status, text = diff(tmp_path / "whole", tmp_path / "resumed")
+    assert (status, "same to the last bit" in text, text.splitlines()[1]) == (0, True, "largest weight difference: 0")
 
 
 @on(2, backends=["ddp"])
@@ -92,7 +109,7 @@ def test_an_older_runs_record_is_kept(whole, tmp_path):
             run(alone, record, fault="initial weights", stop_at=3)
     assert (tmp_path / "record.1").read_bytes() == whole.read_bytes()
     with pytest.warns(UserWarning, match="lacks the checkpoint's updates.*now record.3"):
-        run(alone, record, saves=tmp_path / "saves")
+        run(alone, record, saves=tmp_path / "saves", loads=True)
     assert (numbers(record), numbers(tmp_path / "record.3")) == ([3, 4, 5, 6], [1, 2, 3])
     assert [finding(whole, record)[key] for key in ("verdict", "updates_compared")] == ["identical", 4]
     run(alone, tmp_path / "short", stop_at=1)

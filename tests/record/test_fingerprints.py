@@ -1,6 +1,7 @@
 """The numbers in a record, against NumPy's, and on every split."""
 
 import base64
+import functools
 
 import numpy
 import pytest
@@ -11,7 +12,7 @@ from tests.record.runs import alone, finding, is_main, lines_of, run, train_on
 from tests.support.pool import on
 from tests.support.toys import gap
 
-SHAPES = [(), (1,), (2, 3), (7, 111), (331, 501), (0, 4)]  # one is cut into portions, and none is a whole block
+SHAPES = [(), (1,), (2, 3), (7, 111), (1031, 521), (0, 4)]  # one is cut into portions, and none is a whole block
 
 
 def tensors(seed, shapes=SHAPES):
@@ -36,9 +37,9 @@ def reference(tmp_path_factory):
 
 @on(2, 3, backends=["ddp", "fsdp"])
 def test_equal_bits_are_seen_as_equal_on_any_split(make, reference, tmp_path):
-    given_run(make, tmp_path / "split")
-    if is_main():
-        assert finding(reference, tmp_path / "split")["verdict"] == "identical"
+    for shards in (False, True):
+        given_run(functools.partial(make, shard_optimizer=shards), tmp_path / str(shards))
+        assert not is_main() or finding(reference, tmp_path / str(shards))["verdict"] == "identical"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.complex64])
