@@ -20,6 +20,7 @@ from accel.model.batchnorm import patch_batch_norms
 from accel.model.forward import patch_forward
 from accel.model.precision import Precision
 from accel.model.running_stats import RunningStatistics
+from accel.record import Recorder
 from accel.replicas import Replicas, broadcast_buffers, named_buffers, named_parameters
 from accel.signals import StopRequest
 from accel.update import misuse, passes, schedule_length, step
@@ -44,7 +45,9 @@ class UpdateGroups:
         batch_state: BatchState,
         stop_request: StopRequest,
         logger: logging.Logger,
+        recorder: Recorder | None,
     ) -> None:
+        self.recorder = recorder
         self.models: list[nn.Module] = []
         self.groups: list[UpdateGroup] = []
         self._backend, self._precision = backend, precision
@@ -92,6 +95,7 @@ class UpdateGroups:
                 self._running_statistics,
                 self._stop_request,
                 self._logger,
+                self.recorder,
             )
             self.groups.append(UpdateGroup(len(self.groups) + 1, *shared, models, optimizers, schedulers))
             patch_optimizers(self.groups[-1])

@@ -11,6 +11,7 @@ from torch import Tensor
 from accel.data.batch_state import BatchState
 from accel.data.position import Cursor, Position
 from accel.devices.base import Device
+from accel.record.fingerprint import Fingerprint, MicroBatch, Share
 from accel.tensors import Scalar
 
 
@@ -70,6 +71,7 @@ class Report(NamedTuple):
     wants_to_stop: bool
     wants_check: bool  # of the replicas' weights
     by_batch: list[tuple[float | None, float | None]]  # with `bitwise`: the first two fields, for each batch
+    shares: list[Share]  # of earlier updates, for the record
 
 
 class LeftOut(NamedTuple):
@@ -112,6 +114,8 @@ class Window:
         default_factory=list
     )  # each one's weight and weighted loss; no filler's
     totals: Totals | None = None  # once it is FINISHED
+    recorded: list[MicroBatch] = field(default_factory=list)  # since any drop
+    fingerprint: Fingerprint | None = None  # for the record, as it closes
 
     # The processes must have dropped the same passes, or the update is given up.
     passes_begun: int = 0  # also those that were skipped, raised or dropped

@@ -15,7 +15,7 @@ from accel.config import Config
 from accel.devices.base import Device
 from accel.errors import OPTIMIZER_STEP, AccelError, differ, warn
 from accel.strategies.bitwise import BitwiseEngine
-from accel.strategies.engine import Engine, optimizer_parameters, with_wrapped
+from accel.strategies.engine import Engine, Rows, optimizer_parameters, with_wrapped
 from accel.strategies.optimizer_step import is_elementwise
 from accel.strategies.partition import Partition, all_rows, take_rows
 from accel.strategies.stand_ins import standing_in
@@ -117,6 +117,14 @@ class ReduceScatterEngine(ShardedStepEngine):
 
     def gradients(self) -> list[Tensor]:
         return [*self._own_rows(), *self._undealt_gradients()]
+
+    def gradient_rows(self) -> dict[Tensor, Rows]:
+        dealt = {each: gradient for each, gradient in self._dealt_gradients().items() if not gradient.is_sparse}
+        counted = self._deal_rows({each: each.grad for each in self.parameters if each not in dealt})
+        for parameter, gradient in dealt.items():
+            if rows := self.partition.rows(parameter, self.comm.rank):
+                counted[parameter] = Rows(take_rows(gradient, rows), rows.start)
+        return counted
 
     def compute_norm(self) -> Scalar:
         return self._norm_over_processes(self._own_rows() if self.comm.rank else self.gradients())
