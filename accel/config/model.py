@@ -182,13 +182,7 @@ class Config(BaseModel):
 
     @model_validator(mode="after")
     def _bitwise_can_hold(self) -> Self:
-        if not self.bitwise:
-            return self
-        if self.batches_per_update is None and self.global_batch_size is None:
-            raise ValueError(
-                "bitwise needs global_batch_size or batches_per_update, or an update would grow with the process count."
-            )
-        for key, reason in _AGAINST_BITWISE.items():
+        for key, reason in _AGAINST_BITWISE.items() if self.bitwise else ():
             if getattr(self, key):
                 raise ValueError(f"bitwise cannot work with {key}, {reason}. Turn one of them off.")
         return self

@@ -52,6 +52,11 @@ def update_size_key(config: Config) -> str:
 def dealer_for(config: Config, data_size: int, batch_size: int | None) -> Dealer:
     """The dealer that the config asks for, given the batch size of the loader that drives the updates."""
     key, per_update = update_size_key(config), config.batches_per_update
+    # Not in Config, which `accel run` reads before the script has added its keys.
+    if config.bitwise and per_update is None and config.global_batch_size is None:
+        raise ConfigError(
+            "bitwise needs global_batch_size or batches_per_update, or an update would grow with the process count."
+        )
     if config.global_batch_size is not None:
         per_update = _count_batches(config.global_batch_size, batch_size)
         if config.batches_per_update not in (None, per_update):

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from accel.errors import AccelError, by_rank, differ
-from accel.strategies.engine import DENSE, SPARSE, UNUSED, Engine
+from accel.strategies.engine import DENSE, SPARSE, UNUSED, Engine, check_parameter_counts
 from accel.strategies.gradients import elements
 from accel.strategies.ordered_sum import OrderedSum
 from accel.tensors import Scalar, by_dtype
@@ -28,11 +27,7 @@ class BitwiseEngine(Engine):
     def end_turn(self, call: str) -> None:
         own = super().finish_local()[0]
         kinds_by_rank = self.comm.all_gather_object(f"{call} inside a window", own)
-        if differ(counts := [*map(len, kinds_by_rank)]):
-            raise AccelError(
-                f"The optimizers hold different numbers of parameters ({by_rank(counts)}). "
-                "Add parameter groups on every process at the same step."
-            )
+        check_parameter_counts(kinds_by_rank)
         self._earlier_kinds = dict(zip(self.parameters, self._with_earlier_turns(own), strict=True))
         self._sum.add_sparse(self._with_kind(SPARSE, kinds_by_rank))
         self._sum.add_dense(self._with_kind(DENSE, kinds_by_rank))

@@ -15,7 +15,7 @@ from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.devices.base import Device
-from accel.errors import OPTIMIZER_STEP
+from accel.errors import OPTIMIZER_STEP, AccelError, by_rank, differ
 from accel.strategies.fp32_step import Fp32Step, needs_fp32
 from accel.strategies.gradients import cloned_after, elements, scale
 from accel.strategies.guard import GradientGuard, GuardClasses, PartialGradient, UnfinishedGradient
@@ -332,6 +332,15 @@ def optimizer_parameters(optimizers: Sequence[Optimizer]) -> list[Tensor]:
     return [
         each for optimizer in optimizers for param_group in optimizer.param_groups for each in param_group["params"]
     ]
+
+
+def check_parameter_counts(kinds_by_rank: Sequence[bytes]) -> None:
+    """Raises unless every process's `finish_local` has told of equally many parameters."""
+    if differ(counts := [*map(len, kinds_by_rank)]):
+        raise AccelError(
+            f"The optimizers hold different numbers of parameters ({by_rank(counts)}). "
+            "Add parameter groups on every process at the same step."
+        )
 
 
 def with_wrapped(optimizers: Iterable[Optimizer]) -> Iterator[Optimizer]:

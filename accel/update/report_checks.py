@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from accel.data.batch_state import UNEQUAL_LOADERS
 from accel.errors import SKIP_ADVICE, AccelError, by_rank, differ, first_few, warn
 from accel.replicas import named_parameters
-from accel.strategies.engine import UNUSED
+from accel.strategies.engine import UNUSED, check_parameter_counts
 from accel.update.group import UpdateGroup
 from accel.update.misuse import MIXED_REDUCTIONS
 from accel.update.window import Report
@@ -21,11 +21,7 @@ def check_reports(group: UpdateGroup, reports: Sequence[Report]) -> None:
 
 
 def _check_alike(reports: Sequence[Report]) -> None:
-    if differ(counts := [len(report.gradient_kinds) for report in reports]):
-        raise AccelError(
-            f"The optimizers hold different numbers of parameters ({by_rank(counts)}). "
-            "Add parameter groups on every process at the same step."
-        )
+    check_parameter_counts([report.gradient_kinds for report in reports])
     if differ(sizes := [report.sizes[0] for report in reports]):
         raise AccelError(f"The parameters' sizes differ between processes ({by_rank(sizes)}). Resize them on all.")
     if differ(frozen := [report.sizes[1] for report in reports]):
