@@ -7,30 +7,32 @@ import os
 import sys
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from accel import weights
 from accel.backend import Runtime
-from accel.checkpoint import Checkpointer, LoadedKeys, LocalStorage, RunState, Stateful, local_path
+from accel.checkpoint import Checkpointer, LoadedKeys, Place, RunState, Stateful
 from accel.comm import metrics
 from accel.comm.ranks import check_clash, find_topology
 from accel.comm.topology import Topology
 from accel.config import Config, ConfigSource, read_settings
 from accel.data import BatchState, Loader
 from accel.data.loader import to_device
-from accel.errors import ConfigError, by_rank, differ
+from accel.errors import AccelError, ConfigError, by_rank, differ
 from accel.kernels import KernelSettings
+from accel.model import empty
 from accel.randomness import Randomness
 from accel.record import Recorder
 from accel.run_settings import RunSettings
 from accel.signals import StopRequest
 from accel.tensors import copy_to_cpu, map_tensors
+from accel.tracking import Trackers
 from accel.update import Step, UpdateGroups, step
 
 
@@ -112,7 +114,8 @@ class Accelerator(ABC):
         again for an independent one, such as a GAN's second, and then name each by its optimizer in other calls.
 
         Args:
-            model: A module, or a list of them. It must not be wrapped in DDP.
+            model: A module, or a list of them. It must not be wrapped in DDP. Parameters from `init_empty` get their
+                memory here, and stay empty.
             optimizer: An optimizer, or a list of them. With none, the model is frozen until a later call gives it one.
             lr_scheduler: A scheduler, or a list of them. Its `step()` then advances only once per update.
             local_rank: This process's number on its host. Like the next two, it is only for a process that no launcher
@@ -124,12 +127,13 @@ class Accelerator(ABC):
             The very three objects that it was given, so there is nothing to unwrap.
 
         Raises:
-            AccelError: An argument is of the wrong kind, the optimizer is already set up or needs a closure, the
-                processes' models differ, or a rank clashes with the one in use.
+            AccelError: An argument is of the wrong kind, the optimizer is already set up, the processes' models
+                differ, or a rank clashes with the one in use.
 
         Example:
             >>> model, optimizer, scheduler = acc.set_up(model, optimizer, scheduler)
         """
+        empty.check_not_building("set_up()")
         self._settle_ranks("set_up()", rank=rank, local_rank=local_rank, world_size=world_size)
         self._update_groups.set_up(_as_list(model), _as_list(optimizer), _as_list(lr_scheduler))
         self._randomness.seed_per_rank()
@@ -216,6 +220,36 @@ class Accelerator(ABC):
         return self._comm.broadcast("broadcast()", value, src)
 
     # The rest of an update
+
+    def backward_joint(
+        self,
+        forward: Callable[[T], object],
+        batch: T,
+        loss_fn: Callable[..., Tensor],
+        optimizer: Optimizers | None = None,
+    ) -> None:
+        """Trains on one loss over all of an update's samples, such as a contrastive one, in place of `backward_step`.
+
+        The gradient is that of one process with the whole batch, in the memory of one micro-batch, on any split. For
+        that each forward runs twice, with the same random draws. `optimizer_step` follows as usual, and has the loss.
+
+        Args:
+            forward: `forward(batch)` returns a tensor with a row for each sample, or a tuple or dict of those.
+            batch: This micro-batch, which is held until the window's last.
+            loss_fn: Gets those tensors, joined over all micro-batches and processes in the loader's order, as its
+                arguments, or if it takes only one, in their tuple or dict. It may use parameters of its own.
+            optimizer: Says which update group is meant, if there are several.
+
+        Raises:
+            AccelError: A tensor has no rows, a forward's second run differs, or the update has another loss too.
+
+        Example:
+            >>> acc.backward_joint(lambda batch: model(*batch), (images, texts), clip_loss)
+            >>> acc.optimizer_step()
+        """
+        if self.config.bitwise:
+            self._kernel_settings.check_bitwise()
+        self._update_groups.backward_joint(forward, batch, loss_fn, optimizer, self._randomness)
 
     def skip_batch(self, optimizer: Optimizers | None = None) -> None:
         """Leaves this process's batch out, in place of `backward_step`. `optimizer_step` follows as usual.
@@ -374,19 +408,21 @@ class Accelerator(ABC):
         return metrics.reduce(self._comm, value, op, weight)
 
     @overload
-    def gather(self, value: Tensor) -> Tensor: ...
+    def gather(self, value: Tensor, *, grad: bool = ...) -> Tensor: ...
     @overload
-    def gather(self, value: list[T]) -> list[T]: ...
+    def gather(self, value: list[T], *, grad: bool = ...) -> list[T]: ...
     @overload
-    def gather(self, value: object) -> Any: ...
-    def gather(self, value: object) -> Any:
+    def gather(self, value: object, *, grad: bool = ...) -> Any: ...
+    def gather(self, value: object, *, grad: bool = False) -> Any:
         """Joins every process's results, in rank order. Every process must call it.
 
-        It passes through the host, and carries no gradient. For an evaluation loop's results in the loader's order,
-        use that loader's `gather`.
+        By default it passes through the host, and carries no gradient. For an evaluation loop's results in the loader's
+        order, use that loader's `gather`.
 
         Args:
             value: A tensor or a list of any length, a dict or tuple of those, or any other object that pickles.
+            grad: True is for a loss over all processes' samples. It takes a tensor with a row for each sample, or a
+                tuple, list or dict of those, stays on the device, carries gradients, and leaves fillers out.
 
         Returns:
             Tensors joined along their first axis and lists end to end, in the structure of `value`. Other objects
@@ -394,8 +430,12 @@ class Accelerator(ABC):
 
         Raises:
             AccelError: The values' structures or other axes differ, or a process made another call or none.
+
+        Example:
+            >>> images, texts = acc.gather(model(images, texts), grad=True)
+            >>> acc.backward_step(clip_loss(images, texts))
         """
-        return metrics.gather(self._comm, value)
+        return self._update_groups.gather(value) if grad else metrics.gather(self._comm, value)
 
     def barrier(self, timeout: float | None = None) -> None:
         """Waits until every process has called it.
@@ -441,13 +481,15 @@ class Accelerator(ABC):
             Its `state_dict`, with rank 0's buffers, which loads into a plain model or optimizer.
 
         Raises:
-            AccelError: The processes' weights have drifted apart, or a process made another call or none.
+            AccelError: The weights are still empty or have drifted apart, or a process made another call or none.
 
         Example:
             >>> weights = acc.state_dict(model)
             >>> if acc.is_main:
             ...     torch.save(weights, "model.pt")
         """
+        if isinstance(model_or_optimizer, nn.Module):
+            self._update_groups.check_filled("state_dict()", [model_or_optimizer])
         self._update_groups.align_replicas("state_dict()")
         strategy = self._backend.strategy
         if isinstance(model_or_optimizer, nn.Module):
@@ -456,6 +498,40 @@ class Accelerator(ABC):
             own = strategy.optimizer_state("state_dict()", model_or_optimizer)
         state: dict[str, Any] = map_tensors(lambda each: copy_to_cpu(strategy.full_tensor("state_dict()", each)), own)
         return state
+
+    # Logging
+
+    def print(self, *values: object, **options: Any) -> None:
+        """Prints on the main process only.
+
+        Args:
+            *values: As for Python's `print`.
+            **options: Its keywords, such as `end` and `file`.
+        """
+        if self.is_main:
+            print(*values, **options)
+
+    def log(self, values: Mapping[str, object], step: int | None = None) -> None:
+        """Sends the main process's metrics to the config's `trackers`. On other processes it does nothing.
+
+        It waits neither for the device nor for a server. A tracker that fails draws a warning, and the run goes on.
+
+        Args:
+            values: Numbers and one-number tensors by name, or dicts of those. None is left out.
+            step: Where they go on the x-axis, which must not run backwards. By default, the updates applied so far.
+
+        Raises:
+            AccelError: `values` is not a mapping.
+
+        Example:
+            >>> if step := acc.optimizer_step():
+            ...     acc.log({"loss": step.loss, "lr": scheduler.get_last_lr()[0]})
+        """
+        if not isinstance(values, Mapping):
+            raise AccelError(f"log() takes a dict, such as {{'loss': step.loss}}, not a {type(values).__name__}.")
+        if self.is_main:
+            groups = self._update_groups.groups
+            self._trackers.log(values, values.get("step", groups[0].index if groups else 0) if step is None else step)
 
     # Checkpoints
 
@@ -467,30 +543,38 @@ class Accelerator(ABC):
         extra: Mapping[str, Any] | None = None,
         blocking: bool = True,
         name: str | None = None,
-    ) -> Path:
+        sharded: bool = False,
+        frozen: bool = True,
+    ) -> Place:
         """Writes a new checkpoint of the whole run, which appears whole or not at all. Every process must call it.
 
         It holds everything that is set up or registered, the random generators and the loaders' positions.
 
         Args:
-            directory: Where the run's checkpoints go. Give each job its own.
+            directory: Where the run's checkpoints go: a path, or an fsspec URL. Give each job its own.
             keep: How many of the newest numbered checkpoints stay. By default, all.
             extra: Rank 0's own values, which `load` returns: numbers, text, tensors, arrays, and containers of them.
-            blocking: With False, it copies the state to host memory and writes in the background, except on `fsdp`.
-                The next `save`, `load` or `close` raises any failure.
+            blocking: With False, it copies the state to host memory and writes in the background. On `fsdp` that needs
+                `sharded`. The next `save`, `load` or `close` raises any failure.
             name: Writes `directory/name`, replacing an earlier one of that name. `keep` leaves it alone.
+            sharded: With True, each process writes its own shards, so all must see the same storage. By default
+                everything passes through rank 0. Either kind loads on any backend and process count.
+            frozen: With False, it leaves out frozen parameters, such as the base of a LoRA model. `load` then leaves
+                those as they are, and checks them against their fingerprint: fill them first.
 
         Returns:
             The checkpoint's path.
 
         Raises:
-            AccelError: On all processes, if the disk fails or a value cannot be stored. Earlier checkpoints stay.
+            AccelError: On all processes, if the storage fails, a value cannot be stored, or the weights are still
+                empty. Earlier checkpoints stay.
 
         Example:
             >>> if step and step.index % 1000 == 0:
             ...     acc.save("runs/first", keep=3)
         """
-        return self._checkpointer.save(local_path(directory).absolute(), keep, extra, blocking, name)
+        self._update_groups.check_filled("save()", self._update_groups.models)
+        return self._checkpointer.save(directory, keep, extra, blocking, name, sharded=sharded, frozen=frozen)
 
     def load(self, directory_or_checkpoint: str | os.PathLike[str]) -> dict[str, Any] | None:
         """Resumes from the newest whole checkpoint, on any backend and process count. Every process must call it.
@@ -500,7 +584,7 @@ class Accelerator(ABC):
         that has changed in a way that alters the run.
 
         Args:
-            directory_or_checkpoint: The directory that was given to `save`, or one checkpoint in it.
+            directory_or_checkpoint: The directory or URL that was given to `save`, or one checkpoint in it.
 
         Returns:
             The checkpoint's `extra`, which is `{}` if it has none, or None if there is no checkpoint yet.
@@ -513,24 +597,9 @@ class Accelerator(ABC):
             >>> for epoch in range(loader.epoch, epochs):
             ...     train_one_epoch()
         """
-        return self._checkpointer.load(local_path(directory_or_checkpoint), self._log)
-
-    def load_weights(self, model: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> LoadedKeys:
-        """Loads only weights into a model, running no code from the file. Every process must call it.
-
-        Args:
-            model: Any module, set up or not.
-            path: A checkpoint or a directory of them, a safetensors file, or a `torch.save` file with a `state_dict`.
-                The prefixes `module.` and `_orig_mod.` are taken off its keys.
-            strict: Whether a missing or unexpected key is an error. Without it, no match at all gives a warning.
-
-        Returns:
-            The `missing_keys`, which keep their values, and the `unexpected_keys`, which were not used.
-
-        Raises:
-            AccelError: There are no weights at `path`, or they do not fit the model.
-        """
-        return self._checkpointer.load_weights(model, local_path(path), strict)
+        extra = self._checkpointer.load(directory_or_checkpoint, self._log)
+        empty.guard(self._update_groups.models)  # which takes the hooks off those that are filled now
+        return extra
 
     def register(self, name: str, obj: Stateful) -> None:
         """Adds an object to what `save` and `load` cover. Rank 0's state of it is saved.
@@ -548,6 +617,87 @@ class Accelerator(ABC):
     def should_stop(self) -> bool:
         """With `handle_signals`: true on all processes from the same update on, once any has had a signal."""
         return self._stop_request.is_agreed
+
+    # Weights alone
+
+    def init_empty(self) -> AbstractContextManager[None]:
+        """Lets a `with` block build a model whose parameters take no memory. Its buffers are real.
+
+        `set_up` then gives each process only its own part. Fill the model after that, with `load`, `load_weights` or
+        `init_weights`. Until then a forward, a save or a `state_dict` is an error.
+
+        Returns:
+            A context manager, inside which each new floating-point `nn.Parameter` is on the meta device.
+
+        Example:
+            >>> with acc.init_empty():
+            ...     model = LlamaForCausalLM(config)
+            >>> acc.set_up(model, torch.optim.AdamW(model.parameters()))
+            >>> acc.load_weights(model, "Llama-3-8B")
+        """
+        return empty.building()
+
+    def init_weights(self, model: nn.Module, fn: Callable[[nn.Module], object] | None = None) -> None:
+        """Gives a model's empty parameters their first values, a module at a time. Every process must call it.
+
+        Parameters that are filled already stay as they are. The numbers follow from rank 0's random generator, and are
+        the same on every backend and process count.
+
+        Args:
+            model: A module from `init_empty`, or a part of one.
+            fn: Is called with each module, as by `model.apply(fn)`, and sees whole tensors on the CPU. It has the last
+                word, after the model's own initialisers: `reset_parameters`, transformers' and peft's, and the like.
+
+        Raises:
+            AccelError: A parameter is left without values. The message names it.
+
+        Example:
+            >>> acc.load_weights(model, "bert-base-uncased", strict=False)
+            >>> acc.init_weights(model)  # only the new head
+        """
+        weights.init_weights(self._backend, self._update_groups, model, fn)
+
+    def load_weights(self, model: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> LoadedKeys:
+        """Loads only weights into a model, running no code from the files. Every process must call it.
+
+        Only rank 0 needs to see the files. Where all processes do, each reads only its own shards.
+
+        Args:
+            model: Any module, set up or not, and empty or not.
+            path: A path or an fsspec URL of: a `save_pretrained` folder or its index, a safetensors file, a
+                `torch.save` file with a `state_dict`, or a checkpoint or a directory of them. The prefixes `module.`
+                and `_orig_mod.` are taken off its keys, and a transformers or peft model's are matched as there.
+            strict: Whether a missing or unexpected key is an error. Without it, no match at all gives a warning.
+
+        Returns:
+            The `missing_keys`, which keep their values or stay empty, and the `unexpected_keys`, which were not used.
+
+        Raises:
+            AccelError: There are no weights at `path`, a file is missing or damaged, or they do not fit the model.
+        """
+        return weights.load_weights(self._backend, self._update_groups, self._checkpointer, model, path, strict)
+
+    def save_weights(self, model: nn.Module, path: str | os.PathLike[str]) -> None:
+        """Writes only a model's weights, a tensor at a time, from rank 0. Every process must call it.
+
+        They replace earlier weights at `path` at once or not at all. A folder's other files stay.
+
+        Args:
+            model: Any module, set up or not.
+            path: A path or an fsspec URL. One that ends in `.safetensors` becomes a file with the whole `state_dict`.
+                Any other becomes a folder that `from_pretrained` opens once the model's config is in it. For a peft
+                model that holds only the adapter, as with its own `save_pretrained`.
+
+        Raises:
+            AccelError: On all processes, if the storage fails, the weights are still empty, or safetensors cannot
+                hold an entry.
+
+        Example:
+            >>> acc.save_weights(model, "tuned")
+            >>> if acc.is_main:
+            ...     model.config.save_pretrained("tuned")
+        """
+        weights.save_weights(self._backend, self._update_groups, model, path)
 
     # Where this process is
 
@@ -572,6 +722,16 @@ class Accelerator(ABC):
         return self._comm.world_size
 
     @property
+    def data_rank(self) -> int:
+        """This process's place among those that see different batches. It is `rank`, but for `tensor_parallel`."""
+        return self._comm.topology.data_rank
+
+    @property
+    def data_size(self) -> int:
+        """How many different batches the job trains on at once. It is `world_size` over `tensor_parallel`."""
+        return self._comm.topology.data_size
+
+    @property
     def is_main(self) -> bool:
         """Whether this is rank 0, which should do the printing and logging."""
         return self.rank == 0
@@ -584,7 +744,7 @@ class Accelerator(ABC):
     @property
     def is_sharded(self) -> bool:
         """Whether each process holds only a part of the weights, so that `state_dict` is the way to them."""
-        return self._comm.topology.shard_size > 1
+        return self._comm.topology.is_sharded
 
     def peak_memory(self) -> int | None:
         """Returns the most bytes that this process has had in use on its device, or None if the device does not say."""
@@ -633,8 +793,8 @@ class Accelerator(ABC):
     def close(self) -> None:
         """Ends the accelerator, as leaving its `with` block or exiting does. A second call does nothing.
 
-        It waits for a background save, makes the optimizers and schedulers ordinary again, lets go of the models, and
-        ends the process group if it started that.
+        It waits for a background save and the trackers, makes the optimizers and schedulers ordinary again, lets go of
+        the models, and ends the process group if it started that.
 
         Raises:
             AccelError: A save with `blocking=False` has failed.
@@ -642,6 +802,7 @@ class Accelerator(ABC):
         if not self._comm.is_closed:
             self._comm.is_closed = True
             try:
+                self._trackers.close()
                 if self._recorder is not None:
                     self._recorder.close()
                 self._checkpointer.wait()
@@ -675,11 +836,13 @@ class Accelerator(ABC):
             groups = UpdateGroups(backend, self._precision, self._batch_state, self._stop_request, logger, recorder)
             self._update_groups = groups
             self._randomness = Randomness(backend.device, comm, seed, is_bitwise=self.config.bitwise)
-            run = RunState(
-                backend.device, comm, self._batch_state, groups, self._randomness, self._registered, settings, recorder
+            destinations = (self.config.trackers or {}) if self.is_main else {}
+            self._trackers = comm.run_or_raise_on_all(
+                "get_accelerator()", lambda: Trackers(destinations, backend.device)
             )
-            storage = LocalStorage(self.config.timeout / 2)  # so that rank 0 gives up before the others do
-            self._checkpointer = Checkpointer(backend, run, storage)
+            parts = groups, self._randomness, self._registered, settings, recorder, self._trackers
+            run = RunState(backend.device, comm, self._batch_state, *parts)
+            self._checkpointer = Checkpointer(backend, run)
             self._kernel_settings = KernelSettings(self.config, comm)
         except BaseException:
             self._runtime.close()
@@ -689,8 +852,9 @@ class Accelerator(ABC):
 
     def _agree_on_config(self) -> tuple[int | None, str | None]:
         """Raises unless all processes have the same settings, but for `seed` and `record`. Returns rank 0's."""
-        mine: dict[str, Any] = self.config.model_dump(exclude={"device", "timeout", "compile"})
+        mine: dict[str, Any] = self.config.model_dump(exclude={"device", "timeout", "compile", "trackers"})
         mine |= {"backend": self.backend, "compile": bool(self.config.compile)}  # its options may not pickle
+        mine |= {"trackers": sorted(self.config.trackers or ())}  # rank 0's options are the ones in use
         configs = self._comm.all_gather_object("get_accelerator()", mine)
         for key in mine:
             values = [config.get(key) for config in configs]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from accel.backends import registry, resolve
 from accel.check import check
-from accel.checkpoint import local_path
+from accel.checkpoint import paths
 from accel.checkpoint.inspection import inspect
 from accel.config import read_settings, template
 from accel.config.model import canonical, key_of
@@ -19,6 +19,7 @@ from accel.diff import diff
 from accel.errors import AccelError, ConfigError
 from accel.launcher.elastic import JobFailedError, run_job
 
+_STORAGE_TIMEOUT = 240  # seconds, in place of the config key, for the commands that read no config
 _TORCHRUN_OPTIONS = {
     "--nnodes": "hosts: N, or MIN:MAX for an elastic job",
     "--node-rank": "this host's number, with --master-addr",
@@ -58,11 +59,11 @@ def _parser() -> argparse.ArgumentParser:
     proof.add_argument("--json", action="store_true", help="print JSON in place of tables")
 
     listing = commands.add_parser("inspect", help="list checkpoints, and whether each is whole")
-    listing.set_defaults(command=lambda arguments: inspect(local_path(arguments.path)))
-    listing.add_argument("path", metavar="PATH", help="a checkpoint, or a directory of them")
+    listing.set_defaults(command=lambda arguments: inspect(*paths.resolve(arguments.path, _STORAGE_TIMEOUT)))
+    listing.add_argument("path", metavar="PATH", help="a checkpoint, or a directory of them: a path or a URL")
 
     compare = commands.add_parser("diff", help="find where two runs part, from their records or checkpoints")
-    compare.set_defaults(command=lambda given: diff(local_path(given.first), local_path(given.second), given.json))
+    compare.set_defaults(command=lambda given: diff(given.first, given.second, given.json, _STORAGE_TIMEOUT))
     compare.add_argument("first", metavar="A", help="a record, a checkpoint, or a directory of them for its newest")
     compare.add_argument("second", metavar="B", help="another of the same kind")
     compare.add_argument("--json", action="store_true", help="print JSON in place of text")

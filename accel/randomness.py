@@ -77,6 +77,8 @@ class Randomness:
             return
         self._is_seeded_per_rank = True
         set_host_state(self._comm.broadcast("set_up()", host_state()))
+        if self._comm.topology.tensor_size > 1:  # rank 0's peers must draw its masks
+            self._device.set_rng_state(self._comm.broadcast("set_up()", self._device.rng_state()))
         if data_rank := self._comm.topology.data_rank:  # rank 0 goes on as a lone process would
             self.seed_torch(derive(seed, "rank", data_rank))
 
@@ -91,6 +93,11 @@ class Randomness:
         if self.is_bitwise:
             seed_host(derive(loader_seed, epoch, "end"))
         self.seed_torch(derive(loader_seed, epoch, "end", self._comm.topology.data_rank))
+
+    def seed_all(self, seed: int) -> None:
+        """Seeds Python's and NumPy's generators, and torch's for the CPU and the device."""
+        seed_host(seed)
+        self._device.seed(seed)
 
     def seed_torch(self, seed: int) -> None:
         """Seeds torch's generators for the CPU and the device."""

@@ -1,6 +1,7 @@
 """Keeps the processes' copies of a model alike, and says so when they are not."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from accel.devices.base import Device
 from accel.errors import OPTIMIZER_STEP, AccelError, differ, warn
 
 UPDATES_BETWEEN_CHECKS = 100
+_ROUNDING = 1e-5
 
 
 def named_parameters(models: Sequence[nn.Module], optimizers: Sequence[Optimizer] = ()) -> dict[str, Tensor]:
@@ -106,17 +108,42 @@ class Replicas:
         self.is_check_due = False
         named = named_parameters(self._models, self._optimizers)
         self._comm.check_shards(call, named)
+        if self._comm.topology.shard_size < self._comm.world_size:
+            self._compare_copies_of_shards(call, {name: p for name, p in named.items() if self._comm.is_shard(p)})
         parameters = {name: each for name, each in named.items() if not self._comm.is_shard(each)}
-        # A sum alone would miss changes that cancel.
-        sums = [t.float().sum() for p in parameters.values() for t in (p.real if p.is_complex() else p, p.abs())]
-        numbers = [*map(repr, self._device.read(sums))]  # as text, since NaN is not equal to itself
-        own = dict(zip(parameters, zip(numbers[::2], numbers[1::2], strict=True), strict=True))
+        sums = self._read_sums(parameters.values())
+        own = dict(zip(parameters, map(repr, sums), strict=True))  # as text, since NaN is not equal to itself
         checksums = self._comm.all_gather_distinct(call, own)
         for name in dict.fromkeys(name for each in checksums for name in each):
             if differ([each.get(name) for each in checksums]) and (
                 ranks := self._mend_rounding(call, name, parameters.get(name, torch.empty(0)))
             ):
                 return self._report_drift(name, ranks)
+
+    def _read_sums(self, tensors: Iterable[Tensor]) -> list[tuple[float, float]]:
+        """Each tensor's sum, and that of its sizes, since a sum alone would miss changes that cancel."""
+        sums = [t.float().sum() for each in tensors for t in (each.real if each.is_complex() else each, each.abs())]
+        numbers = self._device.read(sums)
+        return list(zip(numbers[::2], numbers[1::2], strict=True))
+
+    def _compare_copies_of_shards(self, call: str, shards: Mapping[str, Any]) -> None:
+        """On a mesh, several processes hold each part of a shard. Reports those that differ by more than rounding."""
+        if not shards:
+            return
+        starts, parts = zip(*(each.own_part() for each in shards.values()), strict=True)
+        own = [
+            (start, part.numel(), *sums)
+            for start, part, sums in zip(starts, parts, self._read_sums(parts), strict=True)
+        ]
+        for name, by_rank in zip(shards, zip(*self._comm.all_gather_object(call, own), strict=True), strict=True):
+            firsts: dict[object, list[float]] = {}
+            ranks = []
+            for rank, (start, size, *sums) in enumerate(by_rank):
+                first = firsts.setdefault((start, size), sums)
+                if any(abs(theirs - ours) > _ROUNDING * first[1] for theirs, ours in zip(sums, first, strict=True)):
+                    ranks.append(str(rank))
+            if ranks:
+                return self._report_drift(name, ranks, "that of the first process with the same shard")
 
     def _mend_rounding(self, call: str, name: str, mine: Tensor) -> list[str]:
         """Takes rank 0's values if all are close to them, since hosts of different makes round differently.
@@ -127,13 +154,13 @@ class Replicas:
         self._comm.broadcast_tensors(call, {name: theirs})
         gap, size = self._device.read([(mine - theirs).abs().max(), theirs.abs().max()])
         gaps = self._comm.all_gather_object(call, gap / (size or 1.0))
-        ranks = [str(rank) for rank, each in enumerate(gaps) if not each <= 1e-5]
+        ranks = [str(rank) for rank, each in enumerate(gaps) if not each <= _ROUNDING]
         if not ranks:
             mine.copy_(theirs)
         return ranks
 
-    def _report_drift(self, name: str, ranks: list[str]) -> None:
-        finding = f"'{name}' on rank {', '.join(ranks)} differs from rank 0's."
+    def _report_drift(self, name: str, ranks: list[str], others: str = "rank 0's") -> None:
+        finding = f"'{name}' on rank {', '.join(ranks)} differs from {others}."
         advice = "on every process alike, or call acc.broadcast(model) after it."
         if self._optimizers:
             raise AccelError(

@@ -7,12 +7,14 @@ from typing import Any
 
 from accel.backend import Backend
 from accel.config.excerpts import brief
+from accel.config.model import MESH_KEYS
 from accel.data import BatchState
 
 Settings = Mapping[str, Any]
 
 # How the work is divided, which changes only the order of sums.
-SPLIT = ("backend", "processes", "accumulation_steps", "global_batch_size", "batches_per_update", "shard_optimizer")
+_SIZES = ("accumulation_steps", "global_batch_size", "batches_per_update")
+SPLIT = ("backend", "processes", *_SIZES, "shard_optimizer", *MESH_KEYS)
 BOOKKEEPING = ("timeout", "handle_signals", "max_skipped_steps", "find_unused_parameters")
 _KERNELS = ("device", "matmul_rounding", "threads", "fused", "compile", "activation_checkpointing", "fsdp_blocks")
 # The checkpoint's seed replaces the config's, `precision` has what `opt_level` came to, and sizes are compared apart.
@@ -42,7 +44,7 @@ class RunSettings:
     @functools.cached_property
     def _fixed(self) -> dict[str, Any]:
         config, device = self._backend.config, self._backend.device
-        return {key: _plain(value) for key, value in config if key != "record"} | {
+        return {key: _plain(value) for key, value in config if key not in ("record", "trackers")} | {
             "backend": self._name,
             "device": device.torch_device.type,
             "precision": self._precision,

@@ -20,6 +20,7 @@ GRAD_SCALER_UNSCALE = torch._amp_foreach_non_finite_check_and_unscale_.__name__
 # A scheduler looks for this on `optimizer.step` when it is built, and wraps the method if it is missing.
 SCHEDULER_MARK = "_wrapped_by_lr_sched"
 CONVERT_MODULE = "_apply"  # the method behind a module's `to`, `half`, `cpu` and the like
+RESET_PARAMETERS = "_reset_parameters"  # what MultiheadAttention and Transformer have for `reset_parameters`
 
 
 class _ForeachOps:
@@ -54,6 +55,11 @@ def version(tensor: Tensor) -> int:
 def is_compiled(module: nn.Module) -> bool:
     """Whether the module has been through `torch.compile(module)` or `module.compile()`."""
     return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile(module)` was given. Any other is returned as it is."""
+    return dict(module.named_children()).get("_orig_mod", module)
 
 
 def plain_name(name: str) -> str:
@@ -146,6 +152,17 @@ def base_of(tensor: Tensor) -> Tensor:
 def put_parameter(module: nn.Module, name: str, value: Tensor) -> None:
     """Sets a module's parameter. Unlike `setattr`, it also takes a tensor that was computed."""
     module._parameters[name] = value  # type: ignore[assignment]
+
+
+def replace_data(parameter: Tensor, data: Tensor) -> None:
+    """`parameter.data = data`, also from the meta device. It stays the same object, with its attributes and hooks.
+
+    `torch.utils.swap_tensors` would drop those, and refuses the weights of an RNN, which has weak references to them.
+    """
+    torch._C._swap_tensor_impl(parameter, data.detach().requires_grad_(parameter.requires_grad))
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(parameter, name)) is not None:
+            setattr(parameter, name, hooks)  # which registers them with the new tensor
 
 
 def put_buffer(module: nn.Module, name: str, value: Tensor | None) -> None:

@@ -49,7 +49,7 @@ def _one_workload(acc: accel.Accelerator, job: Job, contenders: dict, name: str,
         with torch.profiler.profile(profile_memory=True) as profile:
             runs[label] = _repeater(build(models[label], job), itertools.cycle(windows), job)
             runs[label](WARM_UP_UPDATES)
-        results[label] = {"peak_mb": _peak_mb(profile, job), "collectives": _collectives(runs[label])}
+        results[label] = {"peak_mb": peak_mb(profile, job.device), "collectives": _collectives(runs[label])}
         results[label]["xla_compiles"] = _xla_compiles(job) - compiles
 
     # Judged now: over a long run, AdamW at its defaults blows rounding up on some workloads.
@@ -107,11 +107,11 @@ def _gap(model: nn.Module, reference: nn.Module, start: nn.Module) -> float:
     return ((ours - theirs).norm() / (theirs - first).norm()).item()
 
 
-def _peak_mb(profile: torch.profiler.profile, job: Job) -> float | None:
+def peak_mb(profile: torch.profiler.profile, device: torch.device) -> float | None:
     """Of the tensors that were made since the weights were: gradients, buckets, state and activations."""
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     on_device = (
-        each for each in events if each.name() == "[memory]" and each.device_type().name.lower() == job.device.type
+        each for each in events if each.name() == "[memory]" and each.device_type().name.lower() == device.type
     )
     peak = max(itertools.accumulate(each.nbytes() for each in on_device), default=None)
     return None if peak is None else peak / 1e6  # XLA's allocations do not pass through the profiler

@@ -1,6 +1,7 @@
-"""Fine-tunes distilgpt2 in a hand-written loop, with each batch weighted by its tokens. Needs transformers.
+"""Fine-tunes a language model, built empty, with each batch weighted by its tokens. Needs transformers.
 
-python examples/finetune.py [--model NAME_OR_FOLDER] [--data FILE] [--out FOLDER]
+python examples/finetune.py [--model NAME_OR_FOLDER] [--data FILE] [--checkpoints PATH_OR_URL] [--out FOLDER]
+accel run --nproc 8 --set backend=fsdp --set tensor_parallel=2 examples/finetune.py --model Llama-3-8B
 """
 
 import argparse
@@ -8,8 +9,9 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+from huggingface_hub import snapshot_download
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import accel
 
@@ -19,12 +21,19 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--data", type=Path, help="text with blank lines between paragraphs (default: Python's help)")
     parser.add_argument("--paragraphs", type=int, default=240, help="how many to train on")
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--checkpoints", help="where to save the run now and then, and to resume it from")
     parser.add_argument("--out", type=Path, help="a folder for the model, as transformers saves it")
     args = parser.parse_args()
 
     acc = accel.get_accelerator({"seed": 0, "global_batch_size": 8, "clip_grad_norm": 1.0})
-    with acc.main_first():  # one download for all
-        tokenizer, model = AutoTokenizer.from_pretrained(args.model), AutoModelForCausalLM.from_pretrained(args.model)
+    folder = args.model
+    if not Path(folder).is_dir():
+        with acc.main_first():  # one download for all
+            folder = snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model"])
+    tokenizer, config = AutoTokenizer.from_pretrained(folder), AutoConfig.from_pretrained(folder)
+    with acc.init_empty():  # so that no process ever holds more than its shards
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     tokenizer.pad_token = tokenizer.eos_token
 
     def collate(texts: list[str]) -> dict[str, torch.Tensor]:
@@ -40,8 +49,11 @@ def main() -> None:
     val_loader = acc.set_up_loader(DataLoader(held_out, batch_size=4, collate_fn=collate), train=False)
 
     optimizer = accel.optim.build_optimizer(model, lr=1e-4, weight_decay=0.01, exempt=["bias", "norm", "embedding"])
-    scheduler = accel.optim.warmup_schedule(optimizer, loader.updates_per_epoch, "linear", warmup=0.1)
+    updates = args.epochs * loader.updates_per_epoch
+    scheduler = accel.optim.warmup_schedule(optimizer, updates, "linear", warmup=0.1)
     model, optimizer, scheduler = acc.set_up(model, optimizer, scheduler)
+    if not args.checkpoints or acc.load(args.checkpoints) is None:
+        acc.load_weights(model, folder)
 
     def loss_and_tokens(batch: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         """The loss is a mean over the predicted tokens, so their count is its weight."""
@@ -51,24 +63,26 @@ def main() -> None:
         model.eval()
         with torch.no_grad():
             losses, tokens = val_loader.gather([loss_and_tokens(batch) for batch in val_loader])
-        if acc.is_main:
-            print(f"perplexity {when}: {((losses * tokens).sum() / tokens.sum()).exp():.1f}", flush=True)
+        acc.print(f"perplexity {when}: {((losses * tokens).sum() / tokens.sum()).exp():.2f}", flush=True)
         model.train()
 
     report("before")
-    for batch in loader:
-        loss, tokens = loss_and_tokens(batch)
-        acc.backward_step(loss, weight=tokens)
-        step = acc.optimizer_step()
-        scheduler.step()
-        if step and acc.is_main and step.index % 5 == 0:
-            print(f"update {step.index}/{loader.updates_per_epoch}  loss {step.loss:.3f}", flush=True)
+    for _ in range(loader.epoch, args.epochs):
+        for batch in loader:
+            loss, tokens = loss_and_tokens(batch)
+            acc.backward_step(loss, weight=tokens)
+            step = acc.optimizer_step()
+            scheduler.step()
+            if step and step.index % 5 == 0:
+                acc.print(f"update {step.index}/{updates}  loss {step.loss:.3f}", flush=True)
+                if args.checkpoints:
+                    acc.save(args.checkpoints, keep=1, sharded=True, blocking=False)
     report("after")
 
     if args.out:
-        weights = acc.state_dict(model)
+        acc.save_weights(model, args.out)
         if acc.is_main:
-            model.save_pretrained(args.out, state_dict=weights)
+            model.config.save_pretrained(args.out)
             tokenizer.save_pretrained(args.out)
 
 

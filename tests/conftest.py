@@ -11,7 +11,9 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")  # or torch_xla asks a cloud metadata server for TPUs
 if importlib.util.find_spec("apex") is None:
     sys.path.append(os.path.join(os.path.dirname(__file__), "support", "apex_double"))
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 logging.getLogger("accel").addHandler(logging.NullHandler())
 
 
@@ -26,3 +28,20 @@ def pools():
     pools = Pools()
     yield pools
     pools.close()
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    pytest.importorskip("moto")
+    from tests.support.s3 import Server
+
+    server = Server()
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def bucket(s3_server):
+    """A new bucket on loopback, at which this process's `s3://` points. A pool's worker calls `in_use` itself."""
+    with (bucket := s3_server.new_bucket()).in_use():
+        yield bucket

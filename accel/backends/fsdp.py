@@ -7,6 +7,8 @@ from accel.comm.topology import Topology
 from accel.config import Config
 from accel.devices.choice import choose_device
 from accel.strategies.all_reduce import AllReduceStrategy
+from accel.strategies.ddp.strategy import DDPStrategy
+from accel.strategies.fsdp.layout import on_mesh
 from accel.strategies.partitioned import partitioned_or
 
 
@@ -16,10 +18,10 @@ class FSDPAccelerator(GPUAccelerator):
     backend = "fsdp"
 
     def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
-        if ranks.world_size == 1:
-            return ComposedRuntime(
-                config, ranks, choose_device(config, ranks), partitioned_or(AllReduceStrategy, config)
-            )
+        device = choose_device(config, ranks)
+        if not on_mesh(ranks, config).is_sharded:
+            usual = AllReduceStrategy if ranks.world_size == 1 else DDPStrategy
+            return ComposedRuntime(config, ranks, device, partitioned_or(usual, config))
         from accel.strategies.fsdp.strategy import FSDPStrategy  # torch's part of it takes a second to import
 
-        return ComposedRuntime(config, ranks, choose_device(config, ranks), FSDPStrategy)
+        return ComposedRuntime(config, ranks, device, FSDPStrategy)

@@ -16,6 +16,7 @@ from accel.accelerator import Accelerator
 
 Make = Callable[..., Accelerator]
 BATCH = 4
+TP_PLAN = {"gate": "colwise", "up": "colwise", "down": "rowwise"}
 
 
 class Toy(nn.Module):
@@ -28,6 +29,20 @@ class Toy(nn.Module):
     def forward(self, x: float | Tensor) -> Tensor:
         w: Tensor = self.table.weight
         return (w * (x if isinstance(x, Tensor) else torch.tensor([x]).to(w.device))).mean()
+
+
+class GatedBlock(nn.Module):
+    """A transformer's feed-forward block, which `TP_PLAN` splits."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(6)
+        self.gate, self.up, self.down = nn.Linear(6, width), nn.Linear(6, width, bias=False), nn.Linear(width, 6)
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = self.norm(x)
+        output: Tensor = x + self.down(F.silu(self.gate(normed)) * self.up(normed))
+        return output
 
 
 class Stream(IterableDataset[Tensor]):
@@ -68,16 +83,19 @@ def samples(count: int) -> TensorDataset:
     return TensorDataset(torch.randn(count, 6, generator=generator), torch.randint(6, (count,), generator=generator))
 
 
-def against_big_batch(make: Make, optimizer_for: Callable[[Any], Any], tied: bool = False, **config: Any) -> float:
+def against_big_batch(
+    make: Make, optimizer_for: Callable[[Any], Any], tied: bool = False, width: int = 0, **config: Any
+) -> float:
+    """Trains two layers, or with a `width` two gated blocks between them, and one plain process on the whole batch."""
     torch.manual_seed(0)
     first, second = nn.Linear(6, 6), nn.Linear(6, 6)
     if tied:
         second.weight = first.weight
-    model = nn.Sequential(first, nn.Tanh(), second)
+    model = nn.Sequential(first, nn.Tanh(), *(GatedBlock(width) for _ in range(2 if width else 0)), second)
     plain, optimizer = copy.deepcopy(model), optimizer_for(model.parameters())
 
     with make(accumulation_steps=2, clip_grad_norm=0.5, **config) as acc:
-        big = 2 * BATCH * acc.world_size
+        big = 2 * BATCH * acc.data_size
         dataset = samples(3 * big + BATCH - 1)
         _, _, scheduler = acc.set_up(model, optimizer, ExponentialLR(optimizer, 0.9))
         for x, y in acc.set_up_loader(DataLoader(dataset, batch_size=BATCH)):

@@ -1,5 +1,6 @@
 """The conformance scenarios. Each runs on any number of processes, and returns its distance from plain PyTorch."""
 
+import functools
 import math
 import tempfile
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from accel.accelerator import Accelerator
 from accel.backends import get_accelerator
 from accel.check.parts import (
     BATCH,
+    TP_PLAN,
     Make,
     Noisy,
     Stream,
@@ -269,3 +271,30 @@ def _bitwise(make: Make) -> float | None:
     with get_accelerator("ddp", device=str(first.device), rank=0, world_size=1, seed=4, **config) as lone:
         expected = run(lone)
     return distance(run(make(seed=4, shard_optimizer=True, **config)), expected)
+
+
+@_scenario("a mesh: sharded within sets, and replicated across them", "matmul")
+def _hybrid(make: Make) -> float | None:
+    return _on_mesh(make, "shard_size", is_partial=True)
+
+
+@_scenario("a mesh: tensor parallel and sharded", "matmul")
+def _tensor_and_sharded(make: Make) -> float | None:
+    return _on_mesh(make, "tensor_parallel", is_partial=True)
+
+
+@_scenario("a mesh: tensor parallel over all processes", "matmul")
+def _tensor(make: Make) -> float | None:
+    return _on_mesh(make, "tensor_parallel", is_partial=False)
+
+
+def _on_mesh(make: Make, key: str, *, is_partial: bool) -> float | None:
+    """Sets `key` to the process count, or if `is_partial` to its smallest factor. None if the job has no such mesh."""
+    with make() as first:
+        count, factors = first.world_size, [each for each in range(2, first.world_size) if first.world_size % each == 0]
+        if not first.is_sharded or (is_partial and not factors):
+            return None
+    size = factors[0] if is_partial else count
+    adamw = functools.partial(torch.optim.AdamW, lr=0.01, eps=1e-3)
+    config: dict[str, Any] = {key: size, "tp_plan": TP_PLAN}
+    return against_big_batch(make, adamw, tied=True, width=3 * size, **config)

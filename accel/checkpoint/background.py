@@ -1,10 +1,12 @@
 """Writes one checkpoint at a time in the background, and never lets its failure pass unseen."""
 
 import atexit
+import importlib
 import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 from accel.errors import AccelError
 
@@ -26,6 +28,10 @@ class BackgroundWriter:
         self._thread = threading.Thread(target=run, name="accel-save")
         self._thread.start()
         atexit.register(self._wait_at_exit)
+        # Exit first stops all thread pools, which a store's client needs to look up its host. The last hook runs first.
+        importlib.import_module("concurrent.futures.thread")
+        with suppress(RuntimeError):  # exit has begun
+            threading._register_atexit(self._thread.join)  # type: ignore[attr-defined]
 
     def wait(self) -> None:
         """Waits for the write, if there is one, and raises its failure."""

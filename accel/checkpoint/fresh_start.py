@@ -3,10 +3,10 @@
 import difflib
 import re
 from contextlib import suppress
-from pathlib import Path
 
 from accel.checkpoint import store
 from accel.checkpoint.storage import Storage
+from accel.checkpoint.url import Place
 from accel.errors import AccelError, first_few, warn
 
 _WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
@@ -14,7 +14,7 @@ _WEIGHTS_STEM = re.compile(r"model|weights|checkpoint|ckpt|best|last")
 _FOLDERS_SEARCHED = 50  # the directory may hold a whole dataset
 
 
-def announce(storage: Storage, path: Path) -> str:
+def announce(storage: Storage, path: Place) -> str:
     """The line to log when `load` finds nothing. Raises if that cannot be a fresh start, and warns in doubt."""
     path = path.absolute()
     with suppress(OSError):  # the surroundings may not be readable
@@ -24,7 +24,11 @@ def announce(storage: Storage, path: Path) -> str:
     return f"accel: no checkpoint at {path} yet, so nothing is loaded"
 
 
-def _refuse_dead_ends(storage: Storage, path: Path) -> None:
+def _refuse_dead_ends(storage: Storage, path: Place) -> None:
+    if storage.lacks_root(path):
+        raise AccelError(
+            f"There is no checkpoint at {path}, since its bucket does not exist. Check the URL, or make it."
+        )
     for each in (path, *path.parents, *filter(store.names_one_checkpoint, storage.children(path))):
         if storage.is_link(each) and not storage.exists(each):
             raise AccelError(
@@ -35,7 +39,7 @@ def _refuse_dead_ends(storage: Storage, path: Path) -> None:
             raise AccelError(f"There is no checkpoint at {path}, since {each} is a file. Check the path.")
 
 
-def _doubt_from_name(storage: Storage, path: Path) -> str | None:
+def _doubt_from_name(storage: Storage, path: Place) -> str | None:
     """Other runs' directories beside it are no reason for doubt, and nor are snapshots with unlike names."""
     if path.suffix in _WEIGHTS_SUFFIXES:
         return "That looks like a file's name: give the directory that was passed to save(), or use load_weights()."
@@ -49,7 +53,7 @@ def _doubt_from_name(storage: Storage, path: Path) -> str | None:
     return None
 
 
-def _doubt_from_inside(storage: Storage, path: Path) -> str | None:
+def _doubt_from_inside(storage: Storage, path: Place) -> str | None:
     children = sorted(storage.children(path))
     files = [each.name for each in children if each.suffix in _WEIGHTS_SUFFIXES and _WEIGHTS_STEM.search(each.stem)]
     if files:

@@ -1,18 +1,17 @@
 """`accel inspect`."""
 
 from contextlib import suppress
-from pathlib import Path
 
 from accel.checkpoint import format, store
-from accel.checkpoint.local import LocalStorage
-from accel.checkpoint.storage import Storage
+from accel.checkpoint.storage import Storage, explaining_failure
+from accel.checkpoint.url import Place
 from accel.errors import AccelError
 
 
-def inspect(path: Path) -> int:
+def inspect(storage: Storage, path: Place) -> int:
     """Prints a row for each checkpoint, oldest first. Returns 1 if any is not whole."""
-    storage = LocalStorage()
-    entries = sorted(store.entries(storage, path), key=lambda entry: entry.sequence)
+    with explaining_failure("read", path):
+        entries = sorted(store.entries(storage, path), key=lambda entry: entry.sequence)
     if not entries:
         raise AccelError(f"There is no checkpoint at {path}. Give one, or the directory that was passed to save().")
     rows = [("checkpoint", "step", "size", "state"), *(_row(storage, entry.path) for entry in entries)]
@@ -22,7 +21,7 @@ def inspect(path: Path) -> int:
     return int(any(state != "whole" for *_, state in rows[1:]))
 
 
-def _row(storage: Storage, folder: Path) -> tuple[str, str, str, str]:
+def _row(storage: Storage, folder: Place) -> tuple[str, str, str, str]:
     step, state = "?", "whole"
     try:
         step = str(format.read_manifest(storage, folder)["step"])

@@ -4,19 +4,19 @@ import errno
 import os
 import re
 import secrets
+import shutil
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from accel.checkpoint import lock
-from accel.checkpoint.storage import Leftover, Parts, Storage
-from accel.errors import AccelError
+from accel.checkpoint.storage import LEFT, PART, SEAL, Leftover, Parts, Storage, changed_by_another_job
+from accel.checkpoint.url import Place
 
 _SCRATCH = re.compile(r"\.accel-scratch-[0-9a-f]{12}")
 _REPLACED = ".accel-replaced-"  # a folder, between the two renames that replace it
-_LEFT = "left-from-"  # other people's files, which were in a folder that has been removed
 _IDLE_SECONDS = 600  # with no lock to go by, a save that has written nothing for this long has been killed
 
 
@@ -27,50 +27,63 @@ class LocalStorage(Storage):
         self._patience = patience
         self._is_alone = False
 
-    def locate(self, path: Path) -> Path:
+    def locate(self, path: Place) -> Place:
         replaced = path.with_name(_REPLACED + path.name) if path.name else path
-        return replaced if not path.exists() and replaced.is_dir() else path
+        return replaced if not self.exists(path) and Path(replaced).is_dir() else path
 
-    def is_file(self, path: Path) -> bool:
-        return path.is_file()
+    def is_file(self, path: Place) -> bool:
+        return Path(path).is_file()
 
-    def is_committed(self, path: Path) -> bool:
-        return not (_SCRATCH.fullmatch(path.name) or path.name.startswith(_LEFT)) and os.path.isdir(path)
+    def is_committed(self, path: Place) -> bool:
+        return not (_SCRATCH.fullmatch(path.name) or path.name.startswith(LEFT)) and os.path.isdir(path)
 
-    def is_link(self, path: Path) -> bool:
-        return path.is_symlink()
+    def is_link(self, path: Place) -> bool:
+        return Path(path).is_symlink()
 
-    def exists(self, path: Path) -> bool:
-        return path.exists()
+    def exists(self, path: Place) -> bool:
+        return Path(path).exists()
 
-    def children(self, folder: Path) -> list[Path]:
-        return list(folder.iterdir()) if folder.is_dir() else []
+    def children(self, folder: Place) -> list[Place]:
+        return list(Path(folder).iterdir()) if Path(folder).is_dir() else []
 
-    def size(self, file: Path) -> int:
-        return file.stat().st_size
+    def size(self, file: Place) -> int:
+        return os.stat(file).st_size
 
-    def open(self, file: Path) -> BinaryIO:
-        return file.open("rb")
+    def open(self, file: Place) -> BinaryIO:
+        return Path(file).open("rb")
 
-    def local_file(self, file: Path) -> Path:
-        return file
+    def local_file(self, file: Place) -> Path:
+        return Path(file)
+
+    def write_file(self, file: Place, parts: Parts) -> None:
+        os.makedirs(file.parent, exist_ok=True)
+        scratch = Path(file).with_name(f"{PART}{secrets.token_hex(6)}")
+        try:
+            _write_durably(scratch, parts)
+            scratch.replace(file)
+        except BaseException:
+            with suppress(OSError):
+                scratch.unlink()
+            raise
+        _flush(file.parent)
+
+    def remove_file(self, file: Place) -> None:
+        Path(file).unlink(missing_ok=True)
 
     @contextmanager
-    def lock(self, directory: Path) -> Iterator[None]:
-        directory.mkdir(parents=True, exist_ok=True)
-        with lock.hold(directory, self._patience) as self._is_alone:
+    def lock(self, directory: Place) -> Iterator[None]:
+        Path(directory).mkdir(parents=True, exist_ok=True)
+        with lock.hold(Path(directory), self._patience) as self._is_alone:
             try:
                 yield
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.ESTALE):
                     raise
-                raise AccelError(
-                    f"Another job or program changed {directory} during this save. Give each job its own directory."
-                ) from error
+                raise changed_by_another_job(directory) from error
 
-    def prepare(self, directory: Path) -> list[Leftover]:
+    def prepare(self, directory: Place) -> list[Leftover]:
         leftovers = []
-        for child in self.children(directory):
+        for child in map(Path, self.children(directory)):
             if _SCRATCH.fullmatch(child.name):
                 if self._is_alone or _is_idle(child):
                     leftovers.append(Leftover(child, is_partial=True))
@@ -82,38 +95,42 @@ class LocalStorage(Storage):
                     child.rename(original)
         return leftovers
 
-    def commit(self, folder: Path, files: Iterable[tuple[str, Parts]]) -> list[Leftover]:
-        scratch, replaced = _scratch_beside(folder), folder.with_name(_REPLACED + folder.name)
-        scratch.mkdir()
-        names = []
-        try:
-            for name, parts in files:
-                names.append(name)
-                _write_durably(scratch / name, parts)
-            _flush(scratch)
-            if folder.exists():
-                folder.rename(replaced)
-            scratch.rename(folder)
-        except BaseException:
-            with suppress(OSError):  # the next commit tries again
-                self.remove(scratch, names)
-            raise
-        _flush(folder.parent)
-        return [Leftover(replaced, is_partial=False)] if replaced.exists() else []
+    def begin(self, folder: Place) -> Place:
+        (draft := _scratch_beside(folder)).mkdir()
+        return draft
 
-    def remove(self, folder: Path, names: Sequence[str]) -> None:
-        doomed = folder.rename(_scratch_beside(folder))
+    def has_draft(self, draft: Place) -> bool:
+        return os.path.isdir(draft)
+
+    def add(self, file: Place, parts: Parts) -> None:
+        _write_durably(Path(file), parts)
+
+    def commit(self, draft: Place, folder: Place, seal: bytes, superseded: Sequence[str]) -> list[Leftover]:
+        replaced = folder.with_name(_REPLACED + folder.name)
+        self.add(draft / SEAL, [seal])
+        _flush(draft)
+        if self.exists(folder):
+            os.rename(folder, replaced)
+        os.rename(draft, folder)
+        _flush(folder.parent)
+        return [Leftover(replaced, is_partial=False)] if self.exists(replaced) else []
+
+    def discard(self, draft: Place) -> None:
+        shutil.rmtree(Path(draft).rename(_scratch_beside(draft)))
+
+    def remove(self, folder: Place, names: Sequence[str]) -> None:
+        doomed = Path(folder).rename(_scratch_beside(folder))
         for name in names:
             (doomed / name).unlink(missing_ok=True)
         if any(doomed.iterdir()):
             label = folder.name.removeprefix(_REPLACED).lstrip(".")
-            doomed.rename(folder.with_name(f"{_LEFT}{label}-{secrets.token_hex(2)}"))
+            doomed.rename(folder.with_name(f"{LEFT}{label}-{secrets.token_hex(2)}"))
         else:
             doomed.rmdir()
 
 
-def _scratch_beside(path: Path) -> Path:
-    return path.with_name(f".accel-scratch-{secrets.token_hex(6)}")
+def _scratch_beside(path: Place) -> Path:
+    return Path(path).with_name(f".accel-scratch-{secrets.token_hex(6)}")
 
 
 def _is_idle(folder: Path) -> bool:
@@ -131,7 +148,7 @@ def _write_durably(path: Path, parts: Parts) -> None:
         os.fsync(file.fileno())
 
 
-def _flush(folder: Path) -> None:
+def _flush(folder: Place) -> None:
     with suppress(OSError):  # some file systems cannot, and need not
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -1,12 +1,11 @@
 """Notices checkpoints that another job writes to a run's directory, between two of the run's own saves."""
 
-from pathlib import Path
-
 from accel.checkpoint import store
 from accel.checkpoint.storage import Storage
+from accel.checkpoint.url import Place
 from accel.errors import warn
 
-_Series = tuple[Path, str | None]  # a directory's numbered checkpoints, or its snapshot of one name
+_Series = tuple[Place, str | None]  # a directory's numbered checkpoints, or its snapshot of one name
 # For the whole process, since its accelerators may take turns in one directory.
 _last_sequence: dict[_Series, int] = {}
 
@@ -15,10 +14,10 @@ class OtherJobs:
     """What is there at a run's first save counts as its own, since a restart looks just like that."""
 
     def __init__(self) -> None:
-        self.checkpoints: set[Path] = set()
+        self.checkpoints: set[Place] = set()
         self._saved: set[_Series] = set()
 
-    def note_save(self, storage: Storage, directory: Path, name: str | None, sequence: int) -> None:
+    def note_save(self, storage: Storage, directory: Place, name: str | None, sequence: int) -> None:
         """Warns if the checkpoints that this save would rotate or replace include another job's."""
         series = directory.resolve(), name
         last = _last_sequence[series] if series in self._saved else sequence

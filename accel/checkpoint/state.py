@@ -5,9 +5,11 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
-from accel.checkpoint import codec, transfer, weights
+from accel.checkpoint import codec, frozen, transfer, weights
+from accel.checkpoint.fingerprint import Fingerprint
 from accel.checkpoint.format import STATE_TENSORS, Content, model_file
 from accel.checkpoint.tensor_file import is_storable
 from accel.comm.communicator import Communicator
@@ -17,6 +19,7 @@ from accel.errors import RESUME_ADVICE, AccelError, warn
 from accel.randomness import Randomness
 from accel.record import Recorder
 from accel.run_settings import RunSettings, changes_to_the_run
+from accel.tracking import Trackers
 from accel.update import UpdateGroups
 
 
@@ -40,6 +43,7 @@ class RunState:
     registered: dict[str, Stateful]
     settings: RunSettings
     recorder: Recorder | None
+    trackers: Trackers
 
     def flush_record(self, call: str) -> None:
         """Brings any record up to the latest update. Every process must call it."""
@@ -57,16 +61,18 @@ class RunState:
         loaders = self.batch_state.state_dict(window_starts, trains=bool(self.update_groups.groups))
         return {"random": self.randomness.state_dict(), "loaders": loaders}
 
-    def capture(self, processes: list[dict[str, Any]], extra: dict[str, Any]) -> Content:
+    def capture(self, processes: list[dict[str, Any]], extra: dict[str, Any], left_out: frozen.LeftOut) -> Content:
         """Makes a checkpoint's content. Its tensors are the run's own, not copies."""
         groups = self.update_groups.groups
         for group in groups:
             group.refresh()
         files: dict[str, dict[str, Any]] = {}
-        leftovers, masters = [], self.update_groups.master_weights()
+        leftovers, fingerprints, masters = [], [], self.update_groups.master_weights()
         for number, model in enumerate(self.update_groups.models):
             exact = {name: masters[each] for name, each in weights.parameters(model).items() if each in masters}
-            entries = {key: exact.get(key, value) for key, value in weights.own_entries(model).items()}
+            own = weights.own_entries(model)
+            fingerprints.append(frozen.encode(own, left_out))
+            entries = {key: exact.get(key, value) for key, value in own.items() if key not in fingerprints[-1]}
             files[model_file(number)] = {key: value for key, value in entries.items() if is_storable(value)}
             leftovers.append({key: value for key, value in entries.items() if not is_storable(value)})
         state = {
@@ -80,11 +86,24 @@ class RunState:
         }
         if self.recorder is not None:
             state["record"] = self.recorder.state_dict()
+        if (tracked := self.trackers.state_dict())["latest_rows"]:
+            state["trackers"] = tracked
+        if left_out:
+            state["left_out"] = fingerprints
         files[STATE_TENSORS] = {}
         tree = {key: codec.encode(value, key, files[STATE_TENSORS]) for key, value in state.items()}
         return Content(groups[0].index if groups else 0, tree, files)
 
-    def restore(self, outline: Content, courier: transfer.Courier, source: object) -> dict[str, Any]:
+    def replicated(self, content: Content) -> set[Tensor]:
+        """The tensors of a `capture` that accel keeps alike on all processes: those of the models that it trains."""
+        trained = {model for group in self.update_groups.groups if group.optimizers for model in group.models}
+        files = [model_file(number) for number, model in enumerate(self.update_groups.models) if model in trained]
+        of_groups = {each for name, each in content.tensors[STATE_TENSORS].items() if name.startswith("groups/")}
+        return of_groups.union(*(content.tensors[file].values() for file in files))
+
+    def restore(
+        self, outline: Content, courier: transfer.Courier, frozen_parameters: frozen.FrozenParameters, source: object
+    ) -> dict[str, Any]:
         """Checks everything first, so that a checkpoint which does not fit changes nothing. Returns its `extra`.
 
         The large tensors come only after that, each straight to its place.
@@ -101,10 +120,15 @@ class RunState:
         def decoded(node: Any) -> Any:
             return codec.decode(node, tensors.__getitem__)
 
-        same_layout = len(state["processes"]) == comm.world_size
-        mine = decoded(state["processes"][comm.rank if same_layout else 0])
+        same_layout = len(state["processes"]) == comm.topology.data_size
+        mine = decoded(state["processes"][comm.topology.data_rank if same_layout else 0])
         rests = decoded(state["models"])
-        comm.run_or_raise_on_all(call, lambda: self._check(outline, rests, decoded(state["groups"]), source))
+        absent = frozen.decode(outline)
+        comm.run_or_raise_on_all(call, lambda: self._check(outline, rests, absent, decoded(state["groups"]), source))
+        entries = zip(map(weights.own_entries, models), absent, strict=True)
+        left_out = {own[key]: each for own, of_model in entries for key, each in of_model.items() if key in own}
+        if left_out:
+            frozen_parameters.check(call, left_out, source)
         loaders = comm.run_or_raise_on_all(call, lambda: self.batch_state.fit_state_dict(mine["loaders"]))
         if "config" in state:  # the first release saved none
             comm.run_or_raise_on_all(call, lambda: self._warn_of_changes(decoded(state["config"]), source))
@@ -115,8 +139,9 @@ class RunState:
                 group.prepare_to_load()
 
         comm.run_or_raise_on_all(call, prepare)
+        frozen_parameters.note_load(left_out)
         masters = self.update_groups.master_weights()
-        by_parameter: dict[Tensor, Tensor] = {}
+        by_parameter = {each: master for each, master in masters.items() if each in left_out}
         for number, (model, rest) in enumerate(zip(models, rests, strict=True)):
             saved = weights.receive(comm, courier, model, saved_tensors[model_file(number)], masters) | rest
             comm.run_or_raise_on_all(call, functools.partial(weights.assign, model, saved))
@@ -132,6 +157,7 @@ class RunState:
             self.batch_state.load_state_dict(loaders)
             if self.recorder is not None:
                 self.recorder.load_state_dict(decoded(state.get("record")))
+            self.trackers.load_state_dict(decoded(state.get("trackers")) or {})
             self.device.sync()
             # Last, since a sync may draw.
             self.randomness.load_state_dict(mine["random"], decoded(state["seed"]), same_layout=same_layout)
@@ -150,18 +176,26 @@ class RunState:
         groups, registered = (codec.outline(outline.state[key], tensors) for key in ("groups", "registered"))
         for group, saved in zip(self.update_groups.groups, self.update_groups.in_use(groups), strict=False):
             found |= group.owners_of_state(saved)
-        for name in self.registered.keys() & registered.keys() if self.comm.topology.shard_size > 1 else ():
+        for name in self.registered.keys() & registered.keys() if self.comm.topology.is_sharded else ():
             pairs = _pairs(registered[name], self.registered[name].state_dict())
             found |= {saved: own for saved, own in pairs if self.comm.is_shard(own)}
         return found
 
-    def _check(self, outline: Content, rests: list[Any], groups: list[Any], source: object) -> None:
-        """Raises unless the saved models, of which `rests` are the entries outside their files, and groups fit."""
+    def _check(
+        self,
+        outline: Content,
+        rests: list[Any],
+        absent: list[dict[str, Fingerprint]],
+        groups: list[Any],
+        source: object,
+    ) -> None:
+        """Raises unless the saved groups and models fit. Beside its file, a model has its `rests` and `absent` ones."""
         _check_count("model", len(rests), len(self.update_groups.models), source)
         saved_groups = self.update_groups.in_use(groups)
         _check_count("group", len(saved_groups), len(self.update_groups.groups), source)
         for number, (model, rest) in enumerate(zip(self.update_groups.models, rests, strict=True)):
-            saved_weights = outline.tensors[model_file(number)] | rest
+            shapes = {key: torch.empty(each.shape, device="meta") for key, each in absent[number].items()}
+            saved_weights = outline.tensors[model_file(number)] | rest | shapes
             weights.compare(model, saved_weights, strict=True, source=source, advice=RESUME_ADVICE)
         for group, saved in zip(self.update_groups.groups, saved_groups, strict=True):
             group.refresh()

@@ -1,59 +1,109 @@
-"""The protocol through which checkpoints reach a disk. It knows folders and files, and nothing of their format."""
+"""The protocol through which checkpoints reach a disk or a store. It knows folders and files, and not their format."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
+from accel.checkpoint.url import Place, Url
+from accel.errors import AccelError
+
 Parts = Iterable[bytes | memoryview]  # one file's content, made as it is written
+SEAL = "manifest.json"  # the last file of a folder, whose arrival commits it where there is no rename
+PART = ".accel-part-"  # one file, until it is whole and gets its name
+LEFT = "left-from-"  # other people's files, which were in a folder that has been removed
+_LOCAL_SUSPECTS = "the disk's space, the path and its permissions"
 
 
 class Leftover(NamedTuple):
     """A folder that a commit no longer needs."""
 
-    path: Path
+    path: Place
     is_partial: bool  # its commit was cut off, so it may lack any of its files
 
 
 class Storage(Protocol):
-    """Folders of files, each of which appears whole or not at all. A failure is an `OSError`."""
+    """Files, and folders of them, each of which appears whole or not at all.
 
-    def locate(self, path: Path) -> Path:
+    A failure is an `OSError`. It is a `ConnectionError` if it says nothing about the file, as when a server is down.
+    """
+
+    def locate(self, path: Place) -> Place:
         """Where the folder committed as `path` is. That is `path`, unless a kill has cut off its replacement."""
 
-    def is_file(self, path: Path) -> bool: ...
+    def is_file(self, path: Place) -> bool: ...
 
-    def is_committed(self, path: Path) -> bool:
+    def is_committed(self, path: Place) -> bool:
         """Whether `path` is a folder, other than one that a commit or a removal is working on or has left."""
 
-    def is_link(self, path: Path) -> bool: ...
+    def is_link(self, path: Place) -> bool: ...
 
-    def exists(self, path: Path) -> bool: ...
+    def exists(self, path: Place) -> bool: ...
 
-    def children(self, folder: Path) -> list[Path]:
+    def lacks_root(self, path: Place) -> bool:
+        """Whether `path` is in a bucket that does not exist, and that no write would make."""
+        return False
+
+    def children(self, folder: Place) -> list[Place]:
         """What is in a folder: nothing, if there is no such folder."""
 
-    def size(self, file: Path) -> int:
+    def committed_children(self, folder: Place) -> list[Place]:
+        return [*filter(self.is_committed, self.children(folder))]
+
+    def size(self, file: Place) -> int:
         """A file's size in bytes. Raises FileNotFoundError if it is missing, as do `open` and `local_file`."""
 
-    def open(self, file: Path) -> BinaryIO:
-        """Opens a file for reading."""
+    def open(self, file: Place) -> BinaryIO:
+        """Opens a file for reading. It can seek, and fetches little more than is asked for."""
 
-    def local_file(self, file: Path) -> Path:
-        """A file on this host with the same content, for readers that map it into memory."""
+    def local_file(self, file: Place) -> Path:
+        """A file on this host with the same content, for readers that map it. A copy lasts as long as the storage."""
 
-    def lock(self, directory: Path) -> AbstractContextManager[None]:
-        """Keeps other jobs' saves out of a directory, where it can. `prepare`, `commit` and `remove` run inside it."""
+    def write_file(self, file: Place, parts: Parts) -> None:
+        """Makes a file appear whole and durable or not at all, in place of any of that name. Creates its folder."""
+
+    def remove_file(self, file: Place) -> None:
+        """Deletes a file, if it is there."""
+
+    def lock(self, directory: Place) -> AbstractContextManager[None]:
+        """Keeps other jobs' saves out of a directory, where it can. The methods below run inside it."""
         return nullcontext()
 
-    def prepare(self, directory: Path) -> list[Leftover]:
+    def prepare(self, directory: Place) -> list[Leftover]:
         """Makes a directory ready for a commit, and returns what killed commits have left in it, to be removed."""
 
-    def commit(self, folder: Path, files: Iterable[tuple[str, Parts]]) -> list[Leftover]:
-        """Writes these files as `folder`, which appears only once all are durable.
+    def begin(self, folder: Place) -> Place:
+        """Starts the commit of `folder`. Returns the draft: a folder that no reader sees, to `add` the files to."""
 
-        Returns the folder that this replaces, if any, to be removed.
+    def has_draft(self, draft: Place) -> bool:
+        """Whether this process sees a draft that another has begun."""
+
+    def add(self, file: Place, parts: Parts) -> None:
+        """Writes a new file of a draft, durably. Any process may, with no lock."""
+
+    def commit(self, draft: Place, folder: Place, seal: bytes, superseded: Sequence[str]) -> list[Leftover]:
+        """Adds the last file, `SEAL`, and makes the draft appear as `folder`. Returns what is then to be removed.
+
+        `superseded` names the files of the folder that this replaces, if there is one.
         """
 
-    def remove(self, folder: Path, names: Sequence[str]) -> None:
+    def discard(self, draft: Place) -> None:
+        """Gives up a draft that has not been committed. What another process still adds to it is never seen."""
+
+    def remove(self, folder: Place, names: Sequence[str]) -> None:
         """Makes a folder vanish at once, and deletes the files of these names. Any others must be kept somewhere."""
+
+
+def changed_by_another_job(directory: Place) -> AccelError:
+    return AccelError(f"Another job or program changed {directory} during this save. Give each job its own directory.")
+
+
+@contextmanager
+def explaining_failure(verb: str, path: Place) -> Iterator[None]:
+    """Turns a storage's failure to "read" or "write" a path into an error that says what to check."""
+    try:
+        yield
+    except OSError as error:
+        kept = " Earlier checkpoints are untouched." if verb == "write" else ""
+        suspects = "the URL, the credentials and the connection" if isinstance(path, Url) else _LOCAL_SUSPECTS
+        raise AccelError(f"Cannot {verb} {path}: {error.strerror or error}.{kept} Check {suspects}.") from error

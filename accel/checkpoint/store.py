@@ -3,17 +3,16 @@
 import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from accel.checkpoint import format
 from accel.checkpoint.format import OWN_FILE, DamagedError
-from accel.checkpoint.storage import Leftover, Parts, Storage
+from accel.checkpoint.storage import PART, Leftover, Storage
+from accel.checkpoint.url import Place
 from accel.errors import AccelError
 
-_NUMBERED = re.compile(r"ckpt-(\d{6,})-step-\d+")
+_NUMBERED = re.compile(r"ckpt-(\d{6,})-step-\d+\Z")
 _SNAPSHOT = re.compile(r"(?!left-from-)[^./\\\0][^/\\\0]*")  # a folder with that prefix is never read
-_STATE_FILES = (format.STATE, format.STATE_TENSORS)  # which mark a snapshot whose manifest is lost
 
 
 class Entry(NamedTuple):
@@ -21,44 +20,52 @@ class Entry(NamedTuple):
 
     is_numbered: bool
     sequence: int
-    path: Path
+    path: Place
 
 
-def entries(storage: Storage, path: Path) -> list[Entry]:
+def entries(storage: Storage, path: Place) -> list[Entry]:
     """The checkpoint at `path`, or those in it. Numbered ones come first, and of each kind the newest."""
     path = storage.locate(path)
     if storage.is_file(path):
         raise AccelError(f"{path} is a file, not a checkpoint or a directory of them. For weights, use load_weights().")
-    return sorted(_entries(storage, storage.children(path)), reverse=True) or _entries(storage, [path])
+    inside = sorted(_entries(storage, storage.committed_children(path)), reverse=True)
+    return inside or _entries(storage, filter(storage.is_committed, [path]))
 
 
-def reserve(storage: Storage, directory: Path, step: int, name: str | None, at_least: int) -> tuple[Path, int]:
+def reserve(storage: Storage, directory: Place, step: int, name: str | None, at_least: int) -> tuple[Place, int]:
     """Makes the directory ready, and returns the next checkpoint's path and sequence number."""
     for leftover in storage.prepare(directory):
         _remove(storage, leftover)
-    sequence = max([at_least, *(entry.sequence + 1 for entry in _entries(storage, storage.children(directory)))])
+    # On an object store, a save that is under way or was cut off has its number already, at least in its mark's name.
+    taken = [int(found[1]) for each in storage.children(directory) if (found := _NUMBERED.search(each.name))]
+    taken += [entry.sequence for entry in _entries(storage, storage.committed_children(directory))]
+    sequence = max(at_least, max(taken, default=0) + 1)
     target = directory / (name or f"ckpt-{sequence:06}-step-{step}")
-    if storage.is_link(target) or (storage.exists(target) and not _entry(storage, target)):
+    is_taken = storage.is_file(target) or (storage.is_committed(target) and not _entry(storage, target))
+    if is_taken or storage.is_link(target):
         raise AccelError(f"{target} exists and is not a checkpoint, so it is left alone. Choose another name.")
     return target, sequence
 
 
 def commit(
-    storage: Storage, target: Path, files: Iterable[tuple[str, Parts]], keep: int | None, spared: Collection[Path]
+    storage: Storage, draft: Place, target: Place, manifest: bytes, keep: int | None, spared: Collection[Place]
 ) -> None:
-    """Writes a checkpoint, and then removes all but `keep` whole ones.
+    """Makes a draft appear as a checkpoint, and then removes all but `keep` whole ones.
 
     Those in `spared` neither count nor go: they are another job's, or their checksums are known to be wrong.
     """
-    for leftover in storage.commit(target, files):
+    superseded = [] if draft == target else _own_files(storage, Leftover(target, is_partial=False))
+    for leftover in storage.commit(draft, target, manifest, superseded):
         _remove(storage, leftover)
-    if keep is not None:
+    if keep is None:
+        return
+    with suppress(ConnectionError):  # the new checkpoint is safe, and the next save tries again
         numbered = [entry.path for entry in entries(storage, target.parent) if entry.is_numbered]
         for old in [each for each in numbered if _looks_whole(storage, each) and each not in spared][keep:]:
             _remove(storage, Leftover(old, is_partial=False))
 
 
-def names_one_checkpoint(path: Path) -> bool:
+def names_one_checkpoint(path: Place) -> bool:
     return bool(_NUMBERED.fullmatch(path.name))
 
 
@@ -67,27 +74,28 @@ def check_name(name: str) -> None:
         raise AccelError(f"save() got name={name!r}. Use a plain folder name, such as 'best'.")
 
 
-def _entries(storage: Storage, folders: Iterable[Path]) -> list[Entry]:
+def _entries(storage: Storage, folders: Iterable[Place]) -> list[Entry]:
     return [entry for folder in folders if (entry := _entry(storage, folder))]
 
 
-def _entry(storage: Storage, folder: Path) -> Entry | None:
-    if not storage.is_committed(folder):
-        return None
+def _entry(storage: Storage, folder: Place) -> Entry | None:
     if numbered := _NUMBERED.fullmatch(folder.name):
         return Entry(True, int(numbered[1]), folder)
     try:
         return Entry(False, format.read_manifest(storage, folder)["sequence"], folder)
+    except ConnectionError:  # to take that for no checkpoint would start the run over
+        raise
     except (DamagedError, OSError):
-        with suppress(OSError):  # a folder that may not be read, such as lost+found
-            if all(storage.is_file(folder / name) for name in _STATE_FILES):
+        with suppress(PermissionError):  # a folder that may not be read, such as lost+found
+            has = {name: storage.is_file(folder / name) for name in (format.STATE, format.STATE_TENSORS, format.INDEX)}
+            if has.pop(format.STATE) and any(has.values()):  # a snapshot whose manifest is lost
                 return Entry(False, 0, folder)
         return None
     except AccelError:  # of a newer version, which loading it will say
         return Entry(False, 0, folder)
 
 
-def _looks_whole(storage: Storage, folder: Path) -> bool:
+def _looks_whole(storage: Storage, folder: Place) -> bool:
     try:
         return not storage.is_link(folder) and bool(format.verify(storage, folder, contents=False))
     except (AccelError, OSError):
@@ -95,11 +103,14 @@ def _looks_whole(storage: Storage, folder: Path) -> bool:
 
 
 def _remove(storage: Storage, folder: Leftover) -> None:
-    """Deletes only the files that are known to be accel's."""
     with suppress(OSError):  # the new checkpoint is safe, and the next save tries again
-        try:
-            own = [*format.read_manifest(storage, folder.path)["files"], format.MANIFEST]
-        except AccelError:  # with no manifest, only what a save was still writing is known to be accel's
-            files = storage.children(folder.path) if folder.is_partial else []
-            own = [file.name for file in files if OWN_FILE.fullmatch(file.name)]
-        storage.remove(folder.path, own)
+        storage.remove(folder.path, _own_files(storage, folder))
+
+
+def _own_files(storage: Storage, folder: Leftover) -> list[str]:
+    """The files that are known to be accel's. With no manifest, that is only what a save was still writing."""
+    try:
+        return [*format.read_manifest(storage, folder.path)["files"], format.MANIFEST]
+    except AccelError:
+        files = storage.children(folder.path) if folder.is_partial else []
+        return [file.name for file in files if OWN_FILE.fullmatch(file.name) or file.name.startswith(PART)]

@@ -1,5 +1,6 @@
 """Files of tensors, in the safetensors format."""
 
+import itertools
 import json
 import os
 import weakref
@@ -11,12 +12,12 @@ from torch import Tensor
 
 from accel.comm.stream import copy_rows
 from accel.errors import AccelError
-from accel.tensors import as_bytes
+from accel.tensors import as_bytes, size_in_bytes
 
 MAX_HEADER_BYTES = 100_000_000  # the library opens no file with more
 _METADATA = "__metadata__"
 _ORIGIN = "_file_and_offset"
-_DTYPES = {
+DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -33,9 +34,7 @@ _DTYPES = {
 
 
 def is_storable(value: object) -> bool:
-    return (
-        isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in _DTYPES and not value.is_nested
-    )
+    return isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in DTYPES and not value.is_nested
 
 
 def check(tensors: Mapping[str, Tensor]) -> None:
@@ -68,6 +67,13 @@ def serialise(tensors: Mapping[str, Tensor], numbers: Iterable[Tensor]) -> Itera
     yield len(header).to_bytes(8, "little") + header
     for tensor in numbers:
         yield as_bytes(tensor.detach().cpu().resolve_neg()).numpy().data
+
+
+def starts(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """The byte at which each tensor begins in what `serialise` gives."""
+    names = _names_in_order(tensors)
+    sizes = (size_in_bytes(tensors[name]) for name in names)
+    return dict(zip(names, itertools.accumulate(sizes, initial=8 + len(_header(tensors))), strict=False))
 
 
 def read(path: Path) -> dict[str, Tensor]:
@@ -116,7 +122,7 @@ def _header(tensors: Mapping[str, Tensor]) -> bytes:
     for name in _names_in_order(tensors):
         tensor = tensors[name]
         span = [offset, offset := offset + tensor.numel() * tensor.element_size()]
-        header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
+        header[name] = {"dtype": DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     return text + b" " * (-len(text) % 8)
 

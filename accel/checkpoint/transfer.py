@@ -9,7 +9,7 @@ from torch import Tensor
 from accel.backend import Backend
 from accel.checkpoint.tensor_file import read_rows
 from accel.comm.communicator import Communicator
-from accel.comm.stream import PIECE_BYTES, stream
+from accel.comm.stream import PIECE_BYTES, Destination, stream
 from accel.tensors import copy_to_cpu, in_batches, leaves, map_tensors, size_in_bytes
 
 T = TypeVar("T")
@@ -57,11 +57,17 @@ class Courier:
             return {each: self._home(each, into, like) for each in tensors if each not in unwanted}
 
         homes = self._comm.run_or_raise_on_all(self._call, find_homes)
-        sent = tensors if self._comm.world_size > 1 else homes
-        routes = [(each, self._strategy.destination(homes[each]) if each in homes else None) for each in sent]
-        stream(self._comm, self._call, routes, self._source, self._carrier, read_rows)
+        self._fill(tensors, homes)
         filled: T = map_tensors(lambda each: homes.get(each, each), outline)
         return filled
+
+    def _fill(self, tensors: Sequence[Tensor], homes: Mapping[Tensor, Tensor]) -> None:
+        sent = tensors if self._comm.world_size > 1 else homes
+        routes = [(each, self._strategy.destination(homes[each]) if each in homes else None) for each in sent]
+        self._carry(routes)
+
+    def _carry(self, routes: Sequence[tuple[Tensor, Destination | None]]) -> None:
+        stream(self._comm, self._call, routes, self._source, self._carrier, read_rows)
 
     def _home(self, saved: Tensor, into: Mapping[Tensor, Tensor], like: Mapping[Tensor, Tensor]) -> Tensor:
         if saved in into and not self._is_on_host:

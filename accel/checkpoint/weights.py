@@ -3,7 +3,7 @@
 import argparse
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from accel import torch_private
-from accel.checkpoint import tensor_file, transfer
+from accel.checkpoint import transfer
 from accel.comm.communicator import Communicator
 from accel.errors import AccelError, first_few, warn
 from accel.tensors import leaves
@@ -82,14 +82,11 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and is_dense
 
 
-def read_weights_file(path: Path) -> dict[str, Any]:
-    with open(path, "rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
+def read_torch_file(file: Path, path: object) -> dict[str, Any]:
+    """The `state_dict` in a `torch.save` file, which errors call `path`."""
     try:
-        if is_safetensors:
-            return dict(tensor_file.read(path))
         with torch.serialization.safe_globals([argparse.Namespace]):  # scripts often save their arguments
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise AccelError(
@@ -118,12 +115,24 @@ def without_wrappers(weights: Mapping[str, Any], model: nn.Module) -> dict[str, 
     return best
 
 
-def compare(model: nn.Module, weights: Mapping[str, Any], *, strict: bool, source: object, advice: str) -> LoadedKeys:
-    """Raises if the weights do not fit the model, and else returns the keys left over. It changes nothing."""
+def compare(
+    model: nn.Module,
+    weights: Mapping[str, Any],
+    *,
+    strict: bool,
+    source: object,
+    advice: str,
+    optional: Collection[str] = (),
+) -> LoadedKeys:
+    """Raises if the weights do not fit the model, and else returns the keys left over. It changes nothing.
+
+    The model's keys in `optional` never count as missing.
+    """
     own = own_entries(model)
     loaded = {id(value) for key, value in own.items() if key in weights}  # files often hold a tied weight once
     keys = LoadedKeys(
-        [key for key, value in own.items() if id(value) not in loaded], [key for key in weights if key not in own]
+        [key for key, value in own.items() if id(value) not in loaded and key not in optional],
+        [key for key in weights if key not in own],
     )
     shapes = [
         f"{key} is {tuple(weights[key].shape)} there and {tuple(value.shape)} here"

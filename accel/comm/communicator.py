@@ -135,6 +135,8 @@ class Communicator:
     def sum_over_data_ranks(self, call: str, tensors: Sequence[Tensor]) -> None:
         """Sums dense tensors in place, counting each batch once. No message comes first to name a mismatch."""
         if self.topology.data_size > 1:
+            if self.topology.tensor_rank and tensors:  # the first of its peers has the same terms
+                torch_private.foreach.zero_([each.data for each in tensors])
             self.transport.all_reduce(call, tensors)
 
     def run_or_raise_on_all(self, call: str, action: Callable[[], T]) -> T:

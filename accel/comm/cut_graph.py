@@ -42,7 +42,7 @@ class CutFromGraph(Tensor):
                 if any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in leaves(result)):
                     warn(
                         "The result of acc.gather() or acc.reduce() carries no gradient, so this loss will not train "
-                        "what went into it. Use each process's own tensors; if that is meant, detach() them first."
+                        "what went into it. Use acc.gather(tensor, grad=True); if that is not meant, detach() it first."
                     )
                 elif not any(result is each for each in args):  # in place, it is the script's own tensor
                     _mark(result)

@@ -17,10 +17,25 @@ Reader = Callable[[Tensor, int, Tensor], None]  # fills its last argument with a
 
 
 class Destination(NamedTuple):
-    """Where one process keeps the rows of a tensor from `first_row` on, as many as fit: all of them, or a shard's."""
+    """Where one process keeps a tensor's numbers: all of them, or a shard's, which may be none.
+
+    A shard has consecutive rows, from `first_row` on. Where a layer is split by its inputs, it has only some
+    consecutive columns of those, from `first_column` on.
+    """
 
     rows: Tensor
     first_row: int = 0
+    first_column: int = 0
+
+    def fill_from(self, arrived: Tensor, first_row: int = 0) -> None:
+        """Copies in what belongs here of some whole rows of the tensor, which begin at `first_row`."""
+        own, arrived = torch.atleast_1d(self.rows), torch.atleast_1d(arrived)
+        start, stop = max(first_row, self.first_row), min(first_row + len(arrived), self.first_row + len(own))
+        if start < stop:
+            part = arrived[start - first_row : stop - first_row]
+            if own.ndim > 1:
+                part = part.narrow(1, self.first_column, own.shape[1])
+            own[start - self.first_row : stop - self.first_row].copy_(part)
 
 
 class _Run(NamedTuple):
@@ -82,7 +97,7 @@ def stream(
     def hand_out(piece: list[_Run]) -> None:
         for run in piece:
             if (destination := tensors[run.tensor][1]) is not None:
-                _keep(rows_in(on_host if destination.rows.is_cpu else buffer, run), run.rows, destination)
+                destination.fill_from(rows_in(on_host if destination.rows.is_cpu else buffer, run), run.rows.start)
 
     # A process that fails stays in the broadcasts, as a device's collective could not tell the others that it has left.
     failures: list[Exception] = []
@@ -135,10 +150,3 @@ def _in_pieces(tensors: Sequence[Tensor]) -> Iterator[list[_Run]]:
             left, used = left[len(rows) :], end + -end % _ALIGNMENT
     if piece:
         yield piece
-
-
-def _keep(arrived: Tensor, rows: range, destination: Destination) -> None:
-    own, first = torch.atleast_1d(destination.rows), destination.first_row
-    start, stop = max(rows.start, first), min(rows.stop, first + len(own))
-    if start < stop:
-        own[start - first : stop - first].copy_(arrived[start - rows.start : stop - rows.start])

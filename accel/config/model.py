@@ -27,7 +27,8 @@ STRICT_SPELLINGS = {
     "gradient_clip_val": "clip_grad_norm",
 }
 # Nor are these read from a Namespace.
-STRICT_KEYS = ("batches_per_update", "bitwise", "threads", "shard_optimizer", "record")
+MESH_KEYS = ("shard_size", "tensor_parallel", "tp_plan")
+STRICT_KEYS = ("batches_per_update", "bitwise", "threads", "shard_optimizer", "record", *MESH_KEYS, "trackers")
 SPELLINGS = {
     "accelerator": "backend",
     "mixed_precision": "precision",
@@ -149,6 +150,17 @@ class Config(BaseModel):
         description="The class names of the blocks that fsdp shards, and activation_checkpointing recomputes, one at "
         "a time. Unset, they are the modules that repeat in a Sequential or ModuleList.",
     )
+    shard_size: _Count | None = Field(
+        None,
+        description="For fsdp: shard within this many processes, and replicate across such sets (hybrid sharding). "
+        "Unset, it is all that see different batches.",
+    )
+    tensor_parallel: _Count = Field(1, description="For fsdp: this many processes split each layer, on the same batch.")
+    tp_plan: Annotated[dict[str, str], BeforeValidator(values.tp_plan)] | None = Field(
+        None,
+        description="For tensor_parallel: maps patterns of layers' names to colwise or rowwise. Unset, a transformers "
+        "model brings its own.",
+    )
     find_unused_parameters: _Switch = Field(
         True, description="false makes it an error for a trainable parameter to get no gradient."
     )
@@ -157,6 +169,11 @@ class Config(BaseModel):
     ] = Field(None, description="For ddp: gradients cross the network as bf16 or fp16, which rounds them.")
     xla_barrier: _Switch = Field(
         True, description="For xla: sync after each micro-batch. false lets the script place its own syncs."
+    )
+    trackers: Annotated[dict[str, Any], BeforeValidator(values.trackers)] | None = Field(
+        None,
+        description="Where acc.log and the Metrics hook write. It maps tensorboard and jsonl to a path, and wandb and "
+        "mlflow to their options.",
     )
     handle_signals: _Switch = Field(
         False, description="SIGTERM, SIGINT or SIGUSR1 to any process sets should_stop on all, at the same update."

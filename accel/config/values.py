@@ -40,6 +40,10 @@ LONGEST_TIMEOUT = 1e9
 # Factors and bounds reach torch's kernels as fp32.
 FP32_TINY, FP32_MAX = 2.0**-126, (2 - 2**-23) * 2.0**127
 _YES, _NO = ("true", "yes", "on"), ("false", "no", "off")
+# The last three are transformers' own names.
+TP_STYLES = ("colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", "replicated_with_grad_allreduce")
+FILE_TRACKERS, SERVICE_TRACKERS = ("tensorboard", "jsonl"), ("wandb", "mlflow")
+_MLFLOW_OPTIONS = ("tracking_uri", "experiment_name", "run_name", "run_id", "tags")
 _COMPILE_OPTIONS = ("backend", "disable", "dynamic", "fullgraph", "mode", "options")
 
 
@@ -164,11 +168,52 @@ def compression(value: object) -> object:
     return None if word(value) in _NO else _DTYPE_SPELLINGS.get(word(value), value)
 
 
-def compile_options(value: object) -> object:
+def _read_mapping(value: object) -> object:
+    """A mapping that was given as text, as in an environment variable. Anything else is returned as it is."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
-        value = parse_yaml(value)
-        check_size(value)
-    if not isinstance(value, Mapping):
+        check_size(value := parse_yaml(value))
+    return value
+
+
+def trackers(value: object) -> object:
+    if not isinstance(value := _read_mapping(value), Mapping):
+        raise ValueError("it must be a mapping, such as {tensorboard: runs/first, wandb: {project: mine}}.")
+    found: dict[str, object] = {}
+    for name, given in ((word(name), given) for name, given in value.items() if given is not False):
+        if name in FILE_TRACKERS:
+            if not isinstance(given, str | os.PathLike) or not (path := os.fspath(given)).strip() or "://" in path:
+                raise ValueError(f"{name} needs a path on this host, such as runs/first.")
+            found[name] = path
+        elif name not in SERVICE_TRACKERS:
+            raise ValueError(
+                f"there is no tracker '{shorten(name)}'. {suggest(name, FILE_TRACKERS + SERVICE_TRACKERS)}"
+            )
+        elif given is None or given is True or isinstance(given, Mapping):
+            found[name] = options = _as_dicts(given) if isinstance(given, Mapping) else {}
+            for key in options.keys() - set(_MLFLOW_OPTIONS) if name == "mlflow" else ():
+                raise ValueError(f"mlflow has no option '{shorten(key)}'. {suggest(str(key), _MLFLOW_OPTIONS)}")
+        else:
+            raise ValueError(f"{name} needs a mapping of its options, or true.")
+    return found
+
+
+def _as_dicts(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {key: _as_dicts(each) if isinstance(each, Mapping) else each for key, each in mapping.items()}
+
+
+def tp_plan(value: object) -> object:
+    value = _read_mapping(value)
+    if not isinstance(value, Mapping) or not value:
+        raise ValueError("it must map layers' names to styles, such as {mlp.up: colwise, mlp.down: rowwise}.")
+    plan = {str(pattern).strip(): word(style) if isinstance(style, str) else "" for pattern, style in value.items()}
+    for pattern, style in plan.items():
+        if style not in TP_STYLES:
+            raise ValueError(f"'{shorten(pattern)}' needs one of the styles {', '.join(TP_STYLES)}.")
+    return plan
+
+
+def compile_options(value: object) -> object:
+    if not isinstance(value := _read_mapping(value), Mapping):
         try:
             return switch(value)
         except ValueError:

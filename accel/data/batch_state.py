@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -66,6 +67,7 @@ class BatchState:
         self.turn: int | None = None  # tells that batch from every other
         self.is_trained_on = False  # whether that batch has had a backward
         self.is_finished_with = False  # whether a micro-batch on that batch has ended
+        self.has_gathered = False  # whether `gather(grad=True)` has joined rows with a graph in this micro-batch
         self.backward_count = 0
         self.weighted_backward_count = 0  # of those that were not on a filler
         self.epoch_length: EpochLength | None = None  # of the driving loader, if that is known
@@ -94,6 +96,23 @@ class BatchState:
             return self.batch.samples
         return 1 if given is None else given
 
+    def shares_rows(self) -> bool:
+        """Whether other processes' losses have rows of this one's current batch."""
+        return self.has_gathered and self._data_size > 1 and not (self.batch is not None and self.batch.is_filler)
+
+    def finish_with_batch(self) -> None:
+        """Notes that a micro-batch on the current batch has ended."""
+        self.is_finished_with, self.has_gathered = True, False
+
+    @contextmanager
+    def revisiting(self, batch: Batch | None) -> Iterator[None]:
+        """Makes an earlier batch the current one, for a forward that runs again."""
+        current, forward, self.batch = self.batch, self.forward, batch
+        try:
+            yield
+        finally:
+            self.batch, self.forward = current, forward
+
     def dealer_for(self, batch_size: int | None) -> Dealer:
         """The dealer of a driving loader with this batch size."""
         return dealer_for(self._config, self._data_size, batch_size)
@@ -106,7 +125,7 @@ class BatchState:
     def drive(self, driver: object, dealer: Dealer, batch: Batch | None = None) -> None:
         """Notes that the loader `driver` hands over `batch`, or with none, that it is new or starts a pass."""
         self.driver, self.dealer, self.batch, self.has_run_out = driver, dealer, batch, False
-        self.is_finished_with = False
+        self.is_finished_with = self.has_gathered = False
         self.turn, self.is_trained_on = None if batch is None else next(self._turns), False
         overtakes_forward = batch is not None and self.forward is Forward.AWAITING_BACKWARD
         self.forward = Forward.STALE if overtakes_forward else Forward.NONE

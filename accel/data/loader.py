@@ -71,6 +71,12 @@ class Loader(Generic[T]):
                 "bitwise cannot work with a loader that splits the data by itself (sharded=True, or a sampler with "
                 "num_replicas), as its batches depend on the process count. Give every process the whole loader."
             )
+        topology = comm.topology
+        if sharded and topology.tensor_size > 1 and any(each.num_replicas != topology.data_size for each in splitting):
+            raise AccelError(
+                f"With tensor_parallel, this job sees {topology.data_size} different batch(es) at once, and the "
+                "loader's sampler splits the data otherwise. Give it num_replicas=acc.data_size and rank=acc.data_rank."
+            )
         kind = IndexedSource if indexed and not sharded else StreamSource
         self._source = kind(loader, comm, train=train, sharded=sharded, handles_signals=handles_signals)
         self._comm, self._batch_state, self._randomness = comm, batch_state, randomness

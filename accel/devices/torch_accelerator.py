@@ -37,10 +37,10 @@ class AcceleratorDevice(Device):
         self.replays_graphs = asks_for_graphs(config)
         self.has_foreach_kernels = torch_private.has_kernel("_foreach_mul_.Tensor", device.type)
         self._module = torch.get_device_module(device)
-        self._data_size = topology.data_size
+        self._world_size = topology.world_size
         self._pins_batches, self._swaps_parameters = _can_pin(device), swapping.needs_swapping(device)
-        # The kernels read counts on the host, which breaks a compiled graph.
-        self._uses_batch_norm_kernels = not config.compile and all(
+        # The kernels read counts on the host, which breaks a compiled graph, and would count a batch on each peer.
+        self._uses_batch_norm_kernels = not (config.compile or config.tensor_parallel > 1) and all(
             torch_private.has_kernel(name, device.type) for name in _BATCH_NORM_KERNELS
         )
         generators = getattr(self._module, "default_generators", ())
@@ -101,7 +101,7 @@ class AcceleratorDevice(Device):
     def synced_batch_norm(self, *arguments: Any) -> Tensor | None:
         if not self._uses_batch_norm_kernels:
             return None
-        return torch_private.sync_batch_norm(*arguments, dist.group.WORLD, self._data_size)
+        return torch_private.sync_batch_norm(*arguments, dist.group.WORLD, self._world_size)
 
     def seed(self, seed: int) -> None:
         self._generator.manual_seed(seed)

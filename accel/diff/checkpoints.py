@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from accel.checkpoint import LocalStorage, codec, format, store
+from accel.checkpoint import Place, codec, fingerprint, format, frozen, store
+from accel.checkpoint.fingerprint import Fingerprint
+from accel.checkpoint.sharded.reader import read_whole
+from accel.checkpoint.storage import Storage
 from accel.diff.finding import KINK, Finding, counted, tolerance
 from accel.errors import AccelError, first_few
 from accel.run_settings import Settings, differences
@@ -29,6 +31,7 @@ class _Checkpoint:
     rates: list[float]
     weights: dict[str, Tensor]
     optimizer_state: dict[str, Tensor]
+    left_out: dict[str, Fingerprint]  # the frozen weights that it lacks
 
 
 class _Gap(NamedTuple):
@@ -38,9 +41,9 @@ class _Gap(NamedTuple):
     has_same_bits: bool
 
 
-def compare_checkpoints(first: Path, second: Path) -> Finding:
+def compare_checkpoints(first: tuple[Storage, Place], second: tuple[Storage, Place]) -> Finding:
     notes: list[str] = []
-    a, b = _open(first, "A", notes), _open(second, "B", notes)
+    a, b = _open(*first, "A", notes), _open(*second, "B", notes)
     limit = min(0.1, _GROWTH * tolerance(a.settings, b.settings))
     finding = Finding("checkpoints", "different", "", tolerance=limit, notes=notes)
     finding.settings = differences(a.settings, b.settings)
@@ -51,7 +54,8 @@ def compare_checkpoints(first: Path, second: Path) -> Finding:
         finding.what, finding.parameter, finding.summary = what, parameter, f"The checkpoints differ: {detail}."
         return finding
 
-    if odd := _odd_names(a.weights, b.weights):
+    prints = _take_out_frozen(a, b)
+    if odd := _odd_names(a.weights, b.weights) or _odd_names(*prints):
         return differ("parameters", f"they do not both have {first_few(odd)} in the same shape", odd[0])
     noise = _find_noise(a)
     weights = list(_gaps(a.weights, b.weights, noise))
@@ -71,6 +75,10 @@ def compare_checkpoints(first: Path, second: Path) -> Finding:
         notes.append("Rounding can grow so large over a long run. Records show where a gap began, and how it grew.")
         detail = f"the weights of {worst.name} are {worst.relative:.2g} apart, and the tolerance is {limit:g}"
         return differ("weights", detail, worst.name)
+    if odd := [name for name, each in prints[0].items() if not each.matches(prints[1][name])]:
+        return differ("weights", f"the frozen {first_few(odd)} have different fingerprints", odd[0])
+    if prints[0]:
+        notes.append(f"Frozen weights that were left out were compared by fingerprint: {first_few([*prints[0]])}.")
     if odd := _odd_names(a.optimizer_state, b.optimizer_state):
         notes.append(f"Optimizer state that only one has was not compared: {first_few(odd)}.")
     common = {name: each for name, each in a.optimizer_state.items() if name not in odd}
@@ -79,7 +87,8 @@ def compare_checkpoints(first: Path, second: Path) -> Finding:
     if (state := max(states, key=lambda each: each.relative, default=worst)).relative > max(4 * limit, KINK):
         return differ("optimizer", f"the optimizer's {state.name} is {state.relative:.2g} apart")
     after = f"after {counted(max(a.updates, default=0), 'update')}"
-    if all(each.has_same_bits for each in (*weights, *states)):
+    have_same_types = all(each.dtype == prints[1][name].dtype for name, each in prints[0].items())
+    if have_same_types and all(each.has_same_bits for each in (*weights, *states)):
         finding.verdict, finding.summary = "identical", f"The checkpoints are the same to the last bit, {after}."
     else:
         if noise:
@@ -89,15 +98,16 @@ def compare_checkpoints(first: Path, second: Path) -> Finding:
     return finding
 
 
-def _open(path: Path, label: str, notes: list[str]) -> _Checkpoint:
+def _open(storage: Storage, path: Place, label: str, notes: list[str]) -> _Checkpoint:
     """The checkpoint at `path`, or the newest in it. A damaged one is an error, where `load` would take an older."""
-    storage, folder = LocalStorage(), path
+    folder = path
     try:
         if not (entries := store.entries(storage, path)):
             raise AccelError(f"There is no checkpoint at {path}. Give one, or the directory that was passed to save().")
         if (folder := entries[0].path) != path:
             notes.append(f"{label} is {folder}.")
-        return _parse(format.read(storage, folder))
+        manifest = format.read_manifest(storage, folder)
+        return _parse((read_whole if format.is_sharded(manifest) else format.read)(storage, folder, manifest))
     except OSError as error:
         raise AccelError(f"Cannot read {folder}: {error.strerror or error}. Check its permissions.") from None
     except format.DamagedError as damage:
@@ -113,9 +123,11 @@ def _parse(content: format.Content) -> _Checkpoint:
 
     groups, rests = part("groups"), part("models")
     weights: dict[str, Any] = {}
-    for number, rest in enumerate(rests):
+    left_out: dict[str, Fingerprint] = {}
+    for number, (rest, absent) in enumerate(zip(rests, frozen.decode(content), strict=True)):
         prefix = f"model {number}." if len(rests) > 1 else ""
         weights |= {f"{prefix}{key}": each for key, each in (content.tensors[format.model_file(number)] | rest).items()}
+        left_out |= {f"{prefix}{key}": each for key, each in absent.items()}
     state: dict[str, Any] = {}
     rates = []
     for number, group in enumerate(groups, 1):
@@ -131,7 +143,7 @@ def _parse(content: format.Content) -> _Checkpoint:
     float(settings.get("matmul_rounding", 0))
     place = [_place(each) for each in part("processes")[0]["loaders"] if each["role"] == "training"]
     updates = [int(group["index"]) for group in groups]
-    return _Checkpoint(updates, settings, place, rates, _dense(weights), _dense(state))
+    return _Checkpoint(updates, settings, place, rates, _dense(weights), _dense(state), left_out)
 
 
 def _place(loader: Mapping[str, Any]) -> tuple[int, int]:
@@ -146,8 +158,17 @@ def _dense(values: Mapping[str, object]) -> dict[str, Tensor]:
     return {name: torch.view_as_real(each) if each.is_complex() else each for name, each in tensors.items()}
 
 
-def _odd_names(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> list[str]:
-    shapes = [{(name, each.shape) for name, each in side.items()} for side in (first, second)]
+def _take_out_frozen(*both: _Checkpoint) -> list[dict[str, Fingerprint]]:
+    """Each one's fingerprints of the weights that either has left out. Those are taken out of its `weights`."""
+    names = [name for checkpoint in both for name in checkpoint.left_out]
+    return [
+        each.left_out | {name: fingerprint.of_whole(each.weights.pop(name)) for name in names if name in each.weights}
+        for each in both
+    ]
+
+
+def _odd_names(first: Mapping[str, Tensor | Fingerprint], second: Mapping[str, Tensor | Fingerprint]) -> list[str]:
+    shapes = [{(name, tuple(each.shape)) for name, each in side.items()} for side in (first, second)]
     return sorted({name for name, _ in shapes[0] ^ shapes[1]})
 
 

@@ -1,9 +1,13 @@
 """`accel diff`: chooses the comparison, and prints what it finds."""
 
+import errno
 import json
 import math
+import os
 from pathlib import Path
 
+from accel.checkpoint import Place, resolve
+from accel.checkpoint.storage import Storage, explaining_failure
 from accel.config.excerpts import brief, shorten
 from accel.diff.checkpoints import compare_checkpoints
 from accel.diff.finding import Finding
@@ -13,10 +17,10 @@ from accel.errors import AccelError
 _MAX_LINE = 600
 
 
-def diff(first: Path, second: Path, as_json: bool) -> int:
+def diff(first: str, second: str, as_json: bool, timeout: float) -> int:
     """Returns 0 if the two are the same run to rounding, and else 1."""
     try:
-        finding = _compare(first, second)
+        finding = _compare(resolve(first, timeout), resolve(second, timeout))
     except AccelError as error:
         raise AccelError(_printable(str(error))) from None
     is_same = finding.verdict in ("identical", "rounding")
@@ -28,16 +32,30 @@ def diff(first: Path, second: Path, as_json: bool) -> int:
     return 0 if is_same else 1
 
 
-def _compare(first: Path, second: Path) -> Finding:
+def _compare(first: tuple[Storage, Place], second: tuple[Storage, Place]) -> Finding:
+    are_files = [_is_file(*first), _is_file(*second)]
+    if are_files[0] != are_files[1]:
+        (_, file), (_, folder) = (first, second) if are_files[0] else (second, first)
+        raise AccelError(f"{folder} is a folder, and {file} a file. Give two records, or two checkpoints.")
+    if not are_files[0]:
+        return compare_checkpoints(first, second)
+    return compare_records(_on_this_host(*first), _on_this_host(*second))
+
+
+def _is_file(storage: Storage, path: Place) -> bool:
     try:
-        for path in (first, second):
-            path.stat()
+        if isinstance(path, Path):
+            path.stat()  # which says why not
+        elif not storage.exists(storage.locate(path)):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+        return not path.is_dir() if isinstance(path, Path) else storage.is_file(path)
     except OSError as error:
         raise AccelError(f"Cannot read {path}: {error.strerror}. Give two records, or two checkpoints.") from None
-    if first.is_dir() != second.is_dir():
-        folder, file = (first, second) if first.is_dir() else (second, first)
-        raise AccelError(f"{folder} is a folder, and {file} a file. Give two records, or two checkpoints.")
-    return compare_checkpoints(first, second) if first.is_dir() else compare_records(first, second)
+
+
+def _on_this_host(storage: Storage, record: Place) -> Path:
+    with explaining_failure("read", record):
+        return storage.local_file(record)
 
 
 def _lines(finding: Finding) -> list[str]:

@@ -131,9 +131,10 @@ def _parting(update: Update, kind: str, gaps: _Gaps, index: int) -> Parting:
 
 
 def _has_same_batches(a: Update, b: Update) -> bool:
-    """Whether each forward had the same samples, also for BatchNorm's statistics."""
-    shares_statistics = a.settings.get("sync_batchnorm") and a.settings.get("processes") != b.settings.get("processes")
-    return len(a.micro_batches) == len(b.micro_batches) and not shares_statistics
+    """Whether each forward had the same samples, also for BatchNorm's statistics, and its layers were split alike."""
+    changed = differences(a.settings, b.settings)
+    shares_statistics = a.settings.get("sync_batchnorm") and "processes" in changed
+    return len(a.micro_batches) == len(b.micro_batches) and not shares_statistics and "tensor_parallel" not in changed
 
 
 @numpy.errstate(all="ignore")

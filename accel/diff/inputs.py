@@ -7,6 +7,7 @@ from accel.diff.finding import counted
 from accel.diff.updates import Update
 from accel.errors import first_few
 from accel.record.fingerprint import MicroBatch
+from accel.run_settings import differences
 
 _GENERATORS = {
     "torch_draws": "torch's CPU generator",
@@ -39,9 +40,8 @@ def compare_batches(a: Update, b: Update, notes: dict[str, None]) -> Parting | N
     first, second = a.micro_batches, b.micro_batches
     if any(each.epoch is None for each in (*first, *second)):
         notes["The data was not compared where no driving loader from set_up_loader gave it."] = None
-        if [each[:2] for each in first] != [each[:2] for each in second] or a.settings.get(
-            "processes"
-        ) != b.settings.get("processes"):
+        is_other_split = differences(a.settings, b.settings).keys() & {"processes", "tensor_parallel"}
+        if is_other_split or [each[:2] for each in first] != [each[:2] for each in second]:
             notes["The random draws were not compared there: with no loader they depend on the split."] = None
             return None
         return _compare_draws(a, b)

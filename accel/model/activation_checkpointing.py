@@ -1,28 +1,18 @@
 """Activation checkpointing: a block keeps only its inputs, and runs its forward again during backward."""
 
-import copy
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from accel import torch_private
 from accel.devices.base import Device
 from accel.errors import warn
 from accel.model.blocks import find_blocks
+from accel.model.repeatable import Repeatable
 from accel.patching import MethodPatch, patches
-from accel.randomness import host_state, set_host_state
 
-_Values = dict[tuple[nn.Module, str], Any]  # attributes and buffers
 _SUPPORT_FLAGS = ("supports_activation_checkpointing", "supports_gradient_checkpointing")
-_is_recomputing = ContextVar("is_recomputing", default=False)
-
-
-def is_recomputing() -> bool:
-    """Whether the caller is part of a block's second run, whose writes to buffers are thrown away."""
-    return _is_recomputing.get()
 
 
 def checkpoint_blocks(models: Sequence[nn.Module], device: Device, class_names: Sequence[str]) -> None:
@@ -66,7 +56,7 @@ class _CheckpointPatch(MethodPatch):
         if not torch.is_grad_enabled():
             return self.original(*args, **kwargs)
         # A compiler takes writes to buffers out of what it recomputes.
-        run = self.original if torch.compiler.is_compiling() else _Repeatable(self.owner, self.original)
+        run = self.original if torch.compiler.is_compiling() else Repeatable(self.owner, self.original)
         # By position, since torch tells the device, and so which generator to wind back, from those alone.
         count, names = len(args), list(kwargs)
 
@@ -74,76 +64,3 @@ class _CheckpointPatch(MethodPatch):
             return run(*values[:count], **dict(zip(names, values[count:], strict=True)))
 
         return self._device.checkpoint(by_position, (*args, *kwargs.values()))
-
-
-class _Repeatable:
-    """A forward whose second run sees what the first saw, and leaves no trace. torch winds back only its generators."""
-
-    def __init__(self, block: nn.Module, forward: Callable[..., Any]) -> None:
-        self._block, self._forward = block, forward
-        self._has_run = False
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        run = self._again if self._has_run else self._first
-        self._has_run = True
-        return run(args, kwargs)
-
-    def _first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        modules = list(self._block.modules())
-        self._draws = host_state()
-        given = [*enumerate(args), *kwargs.items()]
-        self._containers = {key: copy.copy(value) for key, value in given if isinstance(value, list | dict)}
-        self._attributes: _Values = {
-            (module, name): value
-            for module in modules
-            for name, value in vars(module).items()
-            if value is None or isinstance(value, int | float | str | Tensor)
-        }
-        self._trained = [parameter.requires_grad for parameter in self._block.parameters()]
-        before = {
-            (module, name): (buffer, torch_private.version(buffer), buffer.clone())
-            for module in modules
-            for name, buffer in module.named_buffers(recurse=False)
-        }
-        output = self._forward(*args, **kwargs)
-        self._overwritten = {
-            place: earlier
-            for place, (buffer, version, earlier) in before.items()
-            # BatchNorm's kernel writes without counting it.
-            if isinstance(place[0], torch_private.RunningNorm)
-            or getattr(*place) is not buffer
-            or torch_private.version(buffer) != version
-        }
-        return output
-
-    def _again(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        containers = {key: copy.copy(value) for key, value in self._containers.items()}
-        changed = {place: value for place, value in self._attributes.items() if getattr(*place, None) is not value}
-        earlier = changed | {place: value.clone() for place, value in self._overwritten.items()}
-        own = {place: getattr(*place, None) for place in (*self._attributes, *earlier)}
-        draws = host_state()
-        # A GAN may have frozen or unfrozen them since.
-        pairs = zip(self._block.parameters(), self._trained, strict=True)
-        switched = [parameter for parameter, was_trained in pairs if parameter.requires_grad != was_trained]
-        token = _is_recomputing.set(True)
-        try:
-            _toggle_requires_grad(switched)
-            _set_attributes(earlier)
-            set_host_state(self._draws)
-            named = {name: containers.get(name, value) for name, value in kwargs.items()}
-            return self._forward(*(containers.get(place, value) for place, value in enumerate(args)), **named)
-        finally:
-            _is_recomputing.reset(token)
-            _toggle_requires_grad(switched)
-            _set_attributes({place: value for place, value in own.items() if getattr(*place, None) is not value})
-            set_host_state(draws)
-
-
-def _toggle_requires_grad(parameters: Sequence[Tensor]) -> None:
-    for parameter in parameters:
-        parameter.requires_grad_(not parameter.requires_grad)
-
-
-def _set_attributes(values: _Values) -> None:
-    for place, value in values.items():
-        setattr(*place, value)

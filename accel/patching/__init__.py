@@ -13,10 +13,13 @@
 | a sharded optimizer's `state_dict`          | `strategies/fsdp/state_hooks`       | for good          |
 | the same with `shard_optimizer`, and copies | `strategies/zero/state`             | for good          |
 | an optimizer's `step`, `zero_grad`          | `update/optimizer_patches`          | until `close()`   |
+| SAM's `first_step`, `second_step`           | `update/optimizer_patches`          | until `close()`   |
 | an optimizer's `add_param_group`            | `update/optimizer_patches`          | until `close()`   |
 | on XLA, what saves or loads an optimizer    | `update/optimizer_patches`          | until `close()`   |
 | a scheduler's `step`, `state_dict`          | `patching/schedulers`               | until `close()`   |
 | a sampler's or dataset's `set_epoch`        | `data/source`                       | for good          |
+
+Apart from those, `model/empty` replaces `nn.Parameter.__new__` for the length of an `init_empty()` block.
 """
 
 from accel.patching.registry import MethodPatch, patches

@@ -17,7 +17,7 @@ class Checkpoint(Hook):
     With neither `every` nor `minutes`, it saves after each epoch.
 
     Args:
-        directory: Where the run's checkpoints go.
+        directory: Where the run's checkpoints go: a path, or an fsspec URL.
         every: Saves every so many updates.
         minutes: Saves when this long has passed since the last save, by rank 0's clock.
         keep: How many of the newest numbered checkpoints stay. None keeps all.
@@ -25,6 +25,8 @@ class Checkpoint(Hook):
         mode: Whether that metric is best at its `min` or its `max`.
         initial: Also keeps the snapshot `initial`, from before the first update.
         blocking: With False, saves are written in the background, apart from the last.
+        sharded: With True, each process writes its own shards, to storage that all share.
+        frozen: With False, frozen parameters are left out. Give them their values before `fit`.
 
     Raises:
         AccelError: A number is not above 0, or the mode is unknown.
@@ -43,10 +45,13 @@ class Checkpoint(Hook):
         mode: str = "min",
         initial: bool = False,
         blocking: bool = True,
+        sharded: bool = False,
+        frozen: bool = True,
     ) -> None:
         positive("Checkpoint", every=every, minutes=minutes, keep=keep)
         self._directory, self._every, self._minutes, self._initial = directory, every, minutes, initial
         self._keep, self._blocking = keep, blocking
+        self._options: dict[str, Any] = {"sharded": sharded, "frozen": frozen}
         self._best = None if best is None else Best(best, mode)
         self._saved_place: object = None
         self._has_new_best = False  # a resume from an earlier checkpoint could replace it with a worse one
@@ -55,7 +60,7 @@ class Checkpoint(Hook):
         if not runner.updates and runner.acc.load(self._directory) is not None:  # not in a second fit()
             self._saved_place = _place(runner)
         elif self._initial and not runner.updates:
-            runner.save(self._directory, name="initial")
+            runner.save(self._directory, name="initial", **self._options)
         self._saved_at = self._looked_at = time.monotonic()
         self._last_look, self._next_look = runner.updates, runner.updates + 1
 
@@ -65,7 +70,7 @@ class Checkpoint(Hook):
 
     def on_record(self, runner: "Runner", record: dict[str, float]) -> None:
         if self._best is not None and self._best.update(record):
-            runner.save(self._directory, name="best", blocking=self._blocking)
+            runner.save(self._directory, name="best", blocking=self._blocking, **self._options)
             self._has_new_best = True
 
     def on_epoch_end(self, runner: "Runner") -> None:
@@ -74,7 +79,7 @@ class Checkpoint(Hook):
 
     def on_fit_end(self, runner: "Runner") -> None:
         if _place(runner) != self._saved_place or not self._blocking:  # a blocking one also waits for the last
-            runner.save(self._directory, keep=self._keep)
+            runner.save(self._directory, keep=self._keep, **self._options)
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._best is None else {self._best.metric: self._best.value}
@@ -84,7 +89,7 @@ class Checkpoint(Hook):
             self._best.value = state.get(self._best.metric, self._best.value)
 
     def _save(self, runner: "Runner") -> None:
-        runner.save(self._directory, keep=self._keep, blocking=self._blocking)
+        runner.save(self._directory, keep=self._keep, blocking=self._blocking, **self._options)
         self._saved_place, self._saved_at, self._has_new_best = _place(runner), time.monotonic(), False
 
     def _poll_clock(self, runner: "Runner") -> bool:

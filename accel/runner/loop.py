@@ -4,19 +4,20 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
-from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 import torch
 
 from accel.accelerator import Accelerator, Models, Optimizers, Schedulers
+from accel.checkpoint import Place
 from accel.data import Loader
 from accel.data.batch_state import EpochLength
 from accel.errors import AccelError
 from accel.runner.hook import Hook, positive
 from accel.runner.measures import Means, Outputs
+from accel.runner.metrics import Metrics
 from accel.runner.progress import Progress
-from accel.runner.task import StepFunction, modules_of, set_up_tasks, with_total_loss
+from accel.runner.task import StepFunction, has_modes, modules_of, set_up_tasks, with_total_loss
 from accel.update import Step, schedule_length
 
 
@@ -27,6 +28,8 @@ class SaveOptions(TypedDict, total=False):
     extra: Mapping[str, Any] | None
     blocking: bool
     name: str | None
+    sharded: bool
+    frozen: bool
 
 
 class Runner:
@@ -39,7 +42,8 @@ class Runner:
         scheduler: Schedulers, in the same forms. A `ReduceLROnPlateau` gets each row's `val_loss`, or else its `loss`.
         step: `step(model, batch)` returns the loss, or a mapping with `loss`, an optional `weight`, and other metrics.
             With a mapping of optimizers, it is a mapping of such functions, which run in its order.
-        hooks: Instances of `accel.runner.Hook`. A `Progress` is added unless there is one.
+        hooks: Instances of `accel.runner.Hook`. A `Progress` is added unless there is one, and with `trackers` a
+            `Metrics`.
         scheduler_interval: Whether schedulers advance with each `update` or each `epoch`.
 
     Attributes:
@@ -91,8 +95,9 @@ class Runner:
         self._loaders: dict[tuple[int, bool], tuple[object, Any]] = {}
         self._batches: Iterator[Any] | None = None
         self._is_stopped = False
-        has_progress = any(isinstance(hook, Progress) for hook in hooks)
-        self._hooks = [*hooks, *([] if has_progress else [Progress()])]
+        self._optimizer_mode: str | None = None  # None where a load, or the script, may have set it
+        usual = (Progress, Metrics) if acc.config.trackers else (Progress,)
+        self._hooks = [*hooks, *(kind() for kind in usual if not any(isinstance(hook, kind) for hook in hooks))]
         self._register("runner", self)
         for hook in self._hooks:
             if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict"):
@@ -143,6 +148,7 @@ class Runner:
             for hook in self._hooks:
                 stack.callback(hook.close)
             stack.push(self._forget_pass_after_error)
+            self._optimizer_mode = None
             self._call("on_restore")
             self._call("on_fit_start")
             for module in (module for task in self._tasks for module in task.models):
@@ -153,6 +159,7 @@ class Runner:
                 self._train_epoch()
             if not self.acc.should_stop:  # a preempted run has no time, and its resume will get here
                 self._record()
+                self._set_optimizers_to("eval")
             self._call("on_fit_end")
         return self.history
 
@@ -162,6 +169,7 @@ class Runner:
             self.loader.set_epoch(self.epoch)  # after an error, that epoch starts again
             self._batches = iter(self.loader)
         for batch in self._batches:
+            self._set_optimizers_to("train")  # only now, so that a checkpoint after an evaluation has its weights
             results = [task.train(self.acc, self.model, batch, self.loader.samples_in_batch) for task in self._tasks]
             self._outputs, self.steps = [outputs for outputs, _ in results], [step for _, step in results]
             self.updates += any(self.steps)
@@ -195,6 +203,7 @@ class Runner:
             AccelError: The loader is empty, or is set up for training.
         """
         batches, means = self._set_up(loader, train=False), Means()
+        self._set_optimizers_to("eval")
         self._call("on_evaluation_start")
         modes = {module: module.training for root in modules_of(self.evaluated_model) for module in root.modules()}
         try:
@@ -215,12 +224,12 @@ class Runner:
         """Ends `fit` after this batch. Every process must call it at the same one."""
         self._is_stopped = True
 
-    def save(self, directory: str | os.PathLike[str], **options: Unpack[SaveOptions]) -> Path:
+    def save(self, directory: str | os.PathLike[str], **options: Unpack[SaveOptions]) -> Place:
         """Writes a checkpoint that also has the running sums of the runner and its hooks. Every process must call it.
 
         Args:
             directory: Where the run's checkpoints go.
-            **options: `Accelerator.save`'s `keep`, `extra`, `blocking` and `name`.
+            **options: `Accelerator.save`'s `keep`, `extra`, `blocking`, `name`, `sharded` and `frozen`.
 
         Returns:
             The checkpoint's path.
@@ -248,7 +257,7 @@ class Runner:
             state: What `state_dict` returned.
         """
         self.updates, self.epoch, self.history = state["updates"], state["epoch"], state["history"]
-        self._training_means = Means()
+        self._training_means, self._optimizer_mode = Means(), None
         self._training_means.shared = state["means"]
 
     def _forget_pass_after_error(self, error: object, *_: object) -> None:
@@ -272,6 +281,13 @@ class Runner:
         for task in self._tasks:
             task.advance_plateau_schedulers(record)
         self._call("on_record", record)
+
+    def _set_optimizers_to(self, mode: Literal["train", "eval"]) -> None:
+        """A schedule-free optimizer gives the model other weights for each."""
+        if mode != self._optimizer_mode:
+            self._optimizer_mode = mode
+            for optimizer in (each for task in self._tasks for each in task.optimizers if has_modes(each)):
+                getattr(optimizer, mode)()
 
     def _advance_schedulers(self, interval: str) -> None:
         for task in self._tasks if interval == self._scheduler_interval else ():

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from accel.devices.base import Device
 from accel.errors import AccelError
 from accel.runner.hook import Hook, positive
 from accel.runner.measures import Means, Outputs, Throughput
-from accel.runner.sinks import JsonLines, TensorBoard
 from accel.runner.task import with_total_loss
+from accel.tracking.trackers import Trackers, check_installed
 
 if TYPE_CHECKING:
     from accel.runner.loop import Runner
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 class Metrics(Hook):
     """Reports a row of metrics over all processes, every so many updates and after each evaluation.
 
-    Only the main process writes. After a resume, the files go on with no gap or repeat.
+    It writes to the config's `trackers`, and to any of its own. Only the main process writes. After a resume, each
+    goes on with no gap or repeat.
 
     Args:
         every: The updates between two rows. Nothing is read from the device in between.
@@ -27,7 +28,7 @@ class Metrics(Hook):
         callback: A function that gets each row.
 
     Raises:
-        AccelError: No destination is given, `every` is not above 0, or TensorBoard is not installed.
+        AccelError: `every` is not above 0, TensorBoard is not installed, or the runner has nowhere to report.
     """
 
     priority = 30
@@ -41,27 +42,26 @@ class Metrics(Hook):
         callback: Callable[[dict[str, float]], object] | None = None,
     ) -> None:
         positive("Metrics", every=every)
-        if tensorboard is None and jsonl is None and callback is None:
-            raise AccelError("Metrics has nowhere to report. Pass tensorboard=, jsonl= or callback=.")
-        if tensorboard is not None:
-            TensorBoard.check_installed()
         self._every, self._callback = every, callback
-        self._paths = [
-            (kind, Path(path).expanduser()) for kind, path in ((TensorBoard, tensorboard), (JsonLines, jsonl)) if path
-        ]
-        self._files: list[JsonLines | TensorBoard] = []
+        self._paths = {name: path for name, path in (("tensorboard", tensorboard), ("jsonl", jsonl)) if path}
+        check_installed(self._paths)
         self._means = Means()
         self._skipped: dict[str, int] = {}
         self._settings: dict[str, Any] = {}  # as the latest update used them
-        self._latest_rows: list[dict[str, float]] = []  # all of the latest step's
+
+    def on_attach(self, runner: "Runner") -> None:
+        shared = runner.acc.config.trackers or {}
+        if not (self._paths or self._callback or shared):
+            raise AccelError(
+                "Metrics has nowhere to report. Set the config key trackers, or pass tensorboard=, jsonl= or callback=."
+            )
+        own = {name: path for name, path in self._paths.items() if os.fspath(path) != shared.get(name)}
+        self._writes_files = bool(own) and runner.acc.is_main
+        self._files = Trackers(own if self._writes_files else {}, Device())
 
     def on_fit_start(self, runner: "Runner") -> None:
         self._throughput = Throughput()
-        for kind, path in self._paths if runner.acc.is_main else ():
-            # More rows of the checkpoint's last step may have followed it, so that step is written anew.
-            self._files.append(kind(path, int(self._latest_rows[0]["step"]) if self._latest_rows else 0))
-            for row in self._latest_rows:
-                self._files[-1](row)
+        self._files.open()
 
     def on_batch_end(self, runner: "Runner") -> None:
         self._throughput.count(runner.loader.samples_in_batch, updated=any(runner.steps))
@@ -99,19 +99,19 @@ class Metrics(Hook):
             self._report(runner)
 
     def close(self) -> None:
-        while self._files:
-            self._files.pop().close()
+        self._files.close()
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "means": self._means.shared,
             "skipped": self._skipped,
             "settings": self._settings,
-            "latest_rows": self._latest_rows,
+            "latest_rows": self._files.state_dict()["latest_rows"],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._means, self._skipped, self._latest_rows = Means(), state["skipped"], state["latest_rows"]
+        self._files.load_state_dict(state)
+        self._means, self._skipped = Means(), state["skipped"]
         self._means.shared, self._settings = state["means"], state["settings"]
 
     def _report(self, runner: "Runner") -> None:
@@ -126,8 +126,9 @@ class Metrics(Hook):
         self._send(runner, row)
 
     def _send(self, runner: "Runner", row: dict[str, float]) -> None:
-        self._latest_rows = [*(each for each in self._latest_rows if each["step"] == row["step"]), row]
-        for file in self._files:
-            file(row)
+        if self._writes_files:
+            self._files.log(row, row["step"])
+        if runner.acc.config.trackers:
+            runner.acc.log(row)
         if self._callback is not None and runner.acc.is_main:
             self._callback(dict(row))

@@ -42,7 +42,7 @@ class Progress(Hook):
     def on_batch_end(self, runner: "Runner") -> None:
         if not self._shows:
             return
-        self._throughput.count(runner.loader.samples_in_batch * runner.acc.world_size, updated=any(runner.steps))
+        self._throughput.count(runner.loader.samples_in_batch * runner.acc.data_size, updated=any(runner.steps))
         if not any(runner.steps) or (time.monotonic() < self._due and runner.updates != runner.total_updates):
             return
         self._due = time.monotonic() + (self._seconds if self._bar is None else _BAR_SECONDS)

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from accel.accelerator import Accelerator
 from accel.errors import AccelError, warn
 from accel.runner.measures import Outputs
-from accel.tensors import Scalar
+from accel.tensors import Scalar, leaves
 from accel.update import Step
 
 # Takes the runner's model and a batch, of whatever types the script has.
@@ -68,7 +68,22 @@ class Task:
         warn(f"{who} returned no loss, so this batch trains nothing. {advice}")
 
 
+def has_modes(optimizer: object) -> bool:
+    """Whether the optimizer has `train()` and `eval()`, as a schedule-free one does."""
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
 def set_up_tasks(acc: Accelerator, model: Any, optimizer: Any, scheduler: Any, step: Any) -> list[Task]:
+    if (
+        acc.config.shard_optimizer
+        and acc.world_size > 1
+        and not acc.is_sharded
+        and any(map(has_modes, leaves(optimizer)))
+    ):
+        raise AccelError(
+            "shard_optimizer cannot work with an optimizer whose train() and eval() change the weights, as each "
+            "process would change only its own part. Turn it off, or use backend: fsdp."
+        )
     if not isinstance(optimizer, Mapping):
         if not callable(step) or optimizer is None:
             raise AccelError(

@@ -35,6 +35,8 @@ class Strategy(ABC):
         self.config, self.topology, self.device, self.transport = config, topology, device, transport
         if config.bitwise and not self.can_partition:
             raise ConfigError("This backend has no bitwise. Use backend: cpu, ddp or fsdp, or turn bitwise off.")
+        if config.tensor_parallel != topology.tensor_size or (config.shard_size or 1) > topology.shard_size:
+            warn("Only backend: fsdp has shard_size and tensor_parallel, so here each process holds the whole model.")
         if config.shard_optimizer and not self.can_partition:
             warn(
                 "This backend has no shard_optimizer, so each process keeps the whole state. Use backend: ddp or fsdp."
@@ -78,6 +80,10 @@ class Strategy(ABC):
     def destination(self, tensor: Tensor) -> Destination:
         """The memory of a tensor or a shard, for writing to it with no collective."""
         return Destination(tensor.data)
+
+    def is_first_copy(self, shard: Tensor) -> bool:
+        """Whether this is the first of the processes that hold the same part of a shard, and so the one to save it."""
+        return True
 
     def optimizer_state(self, call: str, optimizer: Optimizer) -> dict[str, Any]:
         """The optimizer's `state_dict`, in which tensors may be shards. If there are `shard_types`, all must ask."""

@@ -64,6 +64,9 @@ class PartitionedStrategy(AllReduceStrategy):
         assert tensor.own_rows is not None
         return Destination(tensor.own_rows, tensor.shares.get(self.topology.rank, range(0)).start)
 
+    def is_first_copy(self, shard: Tensor) -> bool:
+        return isinstance(shard, StateShard) and self.topology.rank in shard.shares
+
     def optimizer_state(self, call: str, optimizer: Optimizer) -> dict[str, Any]:
         for engine in (engine for engine in self._engines if optimizer in engine.states):
             engine.refresh_parameters()

@@ -22,6 +22,7 @@ from accel.signals import StopRequest
 from accel.tensors import Scalar
 from accel.torch_private import plain_name
 from accel.update import optimizer_state, schedule_length
+from accel.update.attempt import Attempt
 from accel.update.optimizer_calls import OptimizerCalls
 from accel.update.overflow import LossScale, OverflowPolicy
 from accel.update.verdict import Verdict
@@ -70,6 +71,8 @@ class UpdateGroup:
         self.verdict: Verdict | None = None  # on the latest update, until it is read
         self.window = Window()
         self.unit_weight: float | None = None  # a typical weight, the same on all processes; None before any backward
+        self.expects_joint = False  # all processes meet for `backward_joint`'s loss, even one that skips its batches
+        self.attempt: Attempt | None = None  # while an optimizer looks at several gradients
         self.restarts = 0  # of windows that had whole micro-batches, since one last closed
         self.last_kinds: list[bytes] = []  # of the last update's gradients, by rank
         self.foreign_optimizer: str | None = None  # the class of one that is not set up, and has stepped in this window
@@ -97,6 +100,12 @@ class UpdateGroup:
     def is_in_last_micro_batch(self) -> bool:
         return self.window_end.is_next(self.window.micro_batches)
 
+    def count_micro_batch(self, number: int) -> None:
+        """Notes that the current micro-batch ends. `number` is its place in the window, from 1."""
+        self.window_end.count_micro_batch(number)
+        self.schedulers.end_micro_batch()
+        self.batch_state.finish_with_batch()
+
     def settle(self) -> None:
         """Reads any verdict, after which `index`, `overflow` and the optimizers' counters are right."""
         if self.verdict is not None:
@@ -111,7 +120,7 @@ class UpdateGroup:
 
     def start_new_window(self) -> None:
         """Drops the window and its gradients."""
-        self.window, self.restarts, self.foreign_optimizer = Window(), 0, None
+        self.window, self.restarts, self.foreign_optimizer, self.attempt = Window(), 0, None, None
         self.engine.reset()
 
     def log_skip(self, reason: str) -> None:
@@ -156,19 +165,22 @@ class UpdateGroup:
             **self.overflow.state_dict(),
             **self.window_end.state_dict(),
             "unit_weight": self.unit_weight,
+            **({"joint": True} if self.expects_joint else {}),
             "loss_scale": self.loss_scale.state_dict(),
             "frozen": [name for name, each in self._model_parameters().items() if not each.requires_grad],
             "engine": self.engine.state_dict(),
             "loose_parameters": [masters.get(each, each) for each in self._loose_parameters()],
-            "optimizers": [
-                {
-                    "class": type(optimizer).__name__,
-                    "names": optimizer_state.names_by_param_group(optimizer, names),
-                    "state": self._strategy.optimizer_state("save()", optimizer),
-                }
-                for optimizer in self.optimizers
-            ],
+            "optimizers": [self._state_of(each, names) for each in self.optimizers],
             "schedulers": self.schedulers.state_dict(),
+        }
+
+    def _state_of(self, optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[str, Any]:
+        wrapped = [self._state_of(each, names) for each in optimizer_state.stepped_by_two_passes(optimizer)]
+        return {
+            "class": type(optimizer).__name__,
+            "names": optimizer_state.names_by_param_group(optimizer, names),
+            "state": self._strategy.optimizer_state("save()", optimizer),
+            **({"wrapped": wrapped} if wrapped else {}),
         }
 
     def owners_of_state(self, state: dict[str, Any]) -> dict[Tensor, Tensor]:
@@ -210,7 +222,7 @@ class UpdateGroup:
         self.index = state["index"]
         self.schedulers.end_window(self.index)
         self.window_end.load_state_dict(state)
-        self.unit_weight = state["unit_weight"]
+        self.unit_weight, self.expects_joint = state["unit_weight"], state.get("joint", False)
         self.overflow.load_state_dict(state)
         self.loss_scale.load_state_dict(state["loss_scale"])
         self._load_weights(weights, state["loose_parameters"])

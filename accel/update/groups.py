@@ -4,32 +4,40 @@ import gc
 import logging
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel import torch_private
 from accel.backend import Backend
+from accel.comm import rows
 from accel.data import BatchState
 from accel.data.position import Cursor, Position
 from accel.errors import AccelError, differ, warn
-from accel.model import bitwise
+from accel.model import bitwise, empty
 from accel.model.activation_checkpointing import checkpoint_blocks
 from accel.model.batchnorm import patch_batch_norms
 from accel.model.forward import patch_forward
 from accel.model.precision import Precision
 from accel.model.running_stats import RunningStatistics
+from accel.randomness import Randomness
 from accel.record import Recorder
 from accel.replicas import Replicas, broadcast_buffers, named_buffers, named_parameters
 from accel.signals import StopRequest
-from accel.update import misuse, passes, schedule_length, step
+from accel.tensors import leaves
+from accel.update import closures, joint, misuse, passes, schedule_length, step
+from accel.update.empty_parameters import EmptyParameters
 from accel.update.group import UpdateGroup
+from accel.update.held import HeldBatch
 from accel.update.optimizer_patches import patch_optimizers, release_from_earlier_accelerators
 from accel.update.ownership import OwnershipChecks
 from accel.update.set_up_checks import check_block_names, check_set_up
 from accel.update.strays import ForeignOptimizers, StrayGradients
 from accel.update.window import Phase, Step
+
+T = TypeVar("T")
 
 # A patched model refers to itself, so once the script lets go of it, only the garbage collector frees its memory.
 _closed_models: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
@@ -57,6 +65,7 @@ class UpdateGroups:
         self._stray_gradients, self._foreign_optimizers = StrayGradients(), ForeignOptimizers(self.groups)
         self._loaded_in_part_at: int | None = None  # the count of backward passes, at a load that left groups out
         self._frozen_replicas: Replicas | None = None
+        self._was_given_empty = False  # the same on all processes
         # Each engine's, as of its latest pass.
         self._assigned_parameters: dict[UpdateGroup, list[Tensor]] = {}
 
@@ -64,6 +73,7 @@ class UpdateGroups:
         """Prepares the models that are new, and makes an update group if there are optimizers."""
         backend, comm = self._backend, self._backend.comm
         check_set_up(comm, self.groups, models, optimizers, schedulers)
+        empties = EmptyParameters(backend, models, optimizers)
         new = [model for model in dict.fromkeys(models) if model not in self.models]
         check_block_names(new, backend.config.fsdp_blocks)
         if backend.config.bitwise:
@@ -77,12 +87,14 @@ class UpdateGroups:
             _closed_models.clear()
             gc.collect()
 
-        parameters = self._place(new, models, optimizers)
+        parameters = empties.leave_out(self._place(new, models, optimizers, empties))
         with backend.strategy.weights_of_rank_0(comm, parameters | named_buffers(new, saved_only=False)):
             saved_states = [optimizer.state_dict() if optimizer.state else None for optimizer in optimizers]
             if differ(comm.all_gather_object("set_up()", [len(optimizer.state) for optimizer in optimizers])):
                 saved_states = comm.broadcast("set_up()", saved_states)  # loaded on rank 0 alone, say
             backend.strategy.distribute(comm, self._precision, new, optimizers)
+            empties.finish(saved_states)
+        self._was_given_empty |= bool(empties.names)
         self._patch_forwards(new)
         self.models += new
 
@@ -101,6 +113,7 @@ class UpdateGroups:
             patch_optimizers(self.groups[-1])
             # A script may compile its whole training step, and the compiler fails on an update's bookkeeping.
             torch_private.never_compile(UpdateGroups.backward, UpdateGroups.optimizer_step, UpdateGroups.skip_batch)
+            torch_private.never_compile(UpdateGroups.gather)
         for optimizer, state in zip(optimizers, saved_states, strict=True):
             if state is not None:  # loading moves and casts it to match the parameters
                 optimizer.load_state_dict(state)
@@ -134,6 +147,24 @@ class UpdateGroups:
         group = self._find_for_pass(optimizer, "backward_step()")
         self._batch_state.start_backward()
         self._ownership.after_backward(group, loss, step.backward(group, loss, weight, reduction, retain_graph))
+
+    def backward_joint(
+        self, forward: Any, batch: object, loss_fn: Any, optimizer: object, randomness: Randomness
+    ) -> None:
+        """Runs `forward`, and `joint.hold` on the optimizer's update group."""
+        group = self._find_for_pass(optimizer, "backward_joint()")
+        misuse.check_joint(group, forward, loss_fn)
+        held = HeldBatch(forward, batch, loss_fn, self.models, self._backend.comm, self._batch_state, randomness)
+        self._batch_state.start_backward()
+        self._ownership.after_backward(group, None, joint.hold(group, held))
+
+    def gather(self, value: T) -> T:
+        """Joins the processes' rows for a loss, with their graphs."""
+        batches = self._batch_state
+        if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in leaves(value)):
+            misuse.check_gather(self._backend.config, batches)
+            batches.has_gathered = True
+        return rows.gather(self._backend.comm, value, is_filler=batches.batch is not None and batches.batch.is_filler)
 
     def optimizer_step(self, optimizer: object, max_norm: float | None) -> Step:
         """Runs `step.end_micro_batch` on the optimizer's update group."""
@@ -183,6 +214,11 @@ class UpdateGroups:
         """By parameter, the more exact copies, if any, that the optimizers step in its place."""
         return {each: master for group in self.groups for each, master in group.engine.master_weights().items()}
 
+    def check_filled(self, call: str, models: Sequence[nn.Module]) -> None:
+        """Raises if parameters of these models were set up empty, and still are. Every process must call it."""
+        if self._was_given_empty:
+            empty.refuse(call, empty.agree(self._backend.comm, call, models))
+
     def align_replicas(self, call: str) -> None:
         """Makes sure that any one process's state stands for all. Every process must call it."""
         broadcast_buffers(self._backend.comm, call, self.models)
@@ -224,6 +260,7 @@ class UpdateGroups:
         self._backend.comm.check_usable(call)
         group = self.find(optimizer, call)
         group.catch_up_with_script()
+        closures.begin_next_pass(group)
         if group.engine.parameters is not self._assigned_parameters.get(group):
             self._assigned_parameters[group] = group.engine.parameters
             self._stray_gradients.release(group.engine.parameters)
@@ -232,12 +269,17 @@ class UpdateGroups:
         return group
 
     def _place(
-        self, new: Sequence[nn.Module], models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
+        self,
+        new: Sequence[nn.Module],
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        empties: EmptyParameters,
     ) -> dict[str, Tensor]:
         """Casts and moves the `new` models and any loose parameters. Returns all the call's parameters, by name."""
         backend = self._backend
         for model in new:
             self._precision.prepare(model)
+            empties.take_off_meta(model)
             backend.strategy.place(model)
             sync_all = backend.config.sync_batchnorm
             patch_batch_norms(model, backend.device, backend.comm, self._batch_state, sync_all=sync_all)

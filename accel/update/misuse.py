@@ -6,16 +6,22 @@ import warnings
 import torch
 from torch import Tensor
 
+from accel.config import Config
+from accel.data import BatchState
 from accel.errors import OPTIMIZER_STEP, AccelError, warn
 from accel.model.batchnorm import has_synced_norms
 from accel.tensors import Scalar
 from accel.update.group import UpdateGroup
-from accel.update.window import Phase
+from accel.update.window import JOINT, Phase
 
 NO_OPTIMIZER = "Call set_up(model, optimizer) before training it."
 MIXED_REDUCTIONS = (
     "One update has a loss with reduction='sum' and one with reduction='mean'. Give all its losses the same: "
     "divide the sum by its count, or multiply the mean by it."
+)
+MIXED_WITH_JOINT = (
+    "One update has had backward_joint() and another loss. Call it once for each batch, and no backward_step(): "
+    "have forward return any other loss as a row for each sample, and add its mean in loss_fn."
 )
 
 
@@ -30,7 +36,32 @@ def check_reduction(group: UpdateGroup, reduction: object, weight: object) -> No
             "Multiply the loss itself; to leave a batch out, call acc.skip_batch()."
         )
     if group.window.reduction not in (None, reduction):
-        raise AccelError(MIXED_REDUCTIONS)
+        raise AccelError(MIXED_WITH_JOINT if group.window.reduction == JOINT else MIXED_REDUCTIONS)
+    if reduction == "sum" and group.batch_state.has_gathered:
+        raise AccelError(
+            "backward_step() got reduction='sum' after gather(grad=True), which would count a loss over all rows "
+            "once for each process. Leave reduction out: the processes' losses are then averaged."
+        )
+
+
+def check_gather(config: Config, batches: BatchState) -> None:
+    """Objects where a loss over one turn's rows would make the run depend on the split."""
+    advice = "acc.backward_joint() gives the loss over the whole update on any split."
+    if config.bitwise:
+        raise AccelError(f"bitwise cannot work with gather(grad=True), which sums by the process count. {advice}")
+    if batches.dealer is not None and batches.accumulation_steps > 1:
+        warn(
+            f"gather(grad=True) joins only one of the update's {batches.accumulation_steps} micro-batches from each "
+            f"process, so the loss has fewer samples than the update, and depends on the process count. {advice}"
+        )
+
+
+def check_joint(group: UpdateGroup, forward: object, loss_fn: object) -> None:
+    _check_open(group, "backward_joint()")
+    if not (callable(forward) and callable(loss_fn)):
+        raise AccelError("backward_joint() takes a function of the batch, the batch, and a function for the loss.")
+    if group.window.passes or group.window.reduction not in (None, JOINT):
+        raise AccelError(MIXED_WITH_JOINT)
 
 
 def checked_backward(group: UpdateGroup, loss: object, weight: object) -> tuple[Tensor, Scalar]:
@@ -43,7 +74,7 @@ def checked_backward(group: UpdateGroup, loss: object, weight: object) -> tuple[
             "Skip all of a batch's losses; to leave out one, multiply it by 0."
         )
     weight = _checked_weight(weight)
-    return _checked_loss(loss, is_weightless=not isinstance(weight, Tensor) and weight == 0), weight
+    return checked_loss(loss, "backward_step()", is_weightless=not isinstance(weight, Tensor) and weight == 0), weight
 
 
 def check_skip(group: UpdateGroup) -> None:
@@ -120,6 +151,11 @@ def check_bitwise_pass(group: UpdateGroup) -> None:
 
 def check_optimizer_step(group: UpdateGroup) -> None:
     window = group.window
+    if names := group.optimizer_calls.needing_closure:
+        raise AccelError(
+            f"{names[0]} needs a closure. In a loop of your own, call optimizer.step(closure) in place of "
+            f"{OPTIMIZER_STEP}, and acc.backward_step(loss) in the closure."
+        )
     if window.phase is Phase.FINISHED:
         return
     check_micro_batch(group, OPTIMIZER_STEP)
@@ -200,15 +236,16 @@ def _checked_weight(weight: object) -> Scalar:
     return number
 
 
-def _checked_loss(loss: object, *, is_weightless: bool) -> Tensor:
+def checked_loss(loss: object, call: str, *, is_weightless: bool = False) -> Tensor:
+    """Returns the loss as a 0-d tensor of at least fp32."""
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-        raise AccelError(f"backward_step() needs the loss as a tensor of one number, not {got}. Pass its mean.")
+        raise AccelError(f"{call} needs the loss as a tensor of one number, not {got}. Pass its mean.")
     if not loss.requires_grad:
         if not is_weightless:
             raise AccelError(
-                "backward_step() got a loss with no graph. Compute it outside torch.no_grad(), from parameters that "
-                "require grad, and without .item(), .detach(), acc.gather() or acc.reduce()."
+                f"{call} got a loss with no graph. Compute it outside torch.no_grad(), from parameters that require "
+                "grad, and without .item(), .detach() or acc.reduce(). acc.gather() needs grad=True."
             )
         loss = loss.float().detach().requires_grad_()
     if loss.element_size() < 4:  # it would overflow as it is scaled

@@ -1,5 +1,6 @@
 """What the script has called on an update group's optimizers, where that is less than the group does."""
 
+import inspect
 from collections.abc import Sequence
 
 from torch.optim import Optimizer
@@ -7,6 +8,12 @@ from torch.optim import Optimizer
 from accel.errors import AccelError, warn
 
 _APART = "To treat them differently, give each its own set_up(), and its own backward_step(loss, optimizer)."
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether the optimizer's `step` cannot be called without a closure."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 class OptimizerCalls:
@@ -17,6 +24,7 @@ class OptimizerCalls:
         self._stepped: dict[Optimizer, object] = {}  # and not zeroed since, with the moment of the call
         self._unstepped: list[Optimizer] = []  # those that another's `step` has ended a micro-batch for
         self._zeroed: dict[Optimizer, bool] = {}  # inside the micro-batch, and whether each had gradients
+        self.needing_closure = [type(each).__name__ for each in optimizers if needs_closure(each)]
         self.has_optimizer_step = False  # whether the script calls that, so that `step` need not end a micro-batch
         self.keeps_zeros = False  # whether the latest `zero_grad` had `set_to_none=False`
 

@@ -1,5 +1,6 @@
 """Gives an optimizer's `step`, `zero_grad` and `add_param_group` their meaning after `set_up`."""
 
+import functools
 import inspect
 import types
 from collections.abc import Sequence
@@ -12,8 +13,9 @@ from accel import torch_private
 from accel.errors import REMOVE_GRAD_SCALER, AccelError
 from accel.patching import MethodPatch, patches
 from accel.strategies.engine import optimizer_parameters
-from accel.update import misuse, passes, step
+from accel.update import closures, misuse, passes, step
 from accel.update.group import UpdateGroup
+from accel.update.optimizer_state import has_two_passes
 from accel.update.window import Phase
 
 
@@ -21,7 +23,8 @@ def patch_optimizers(group: UpdateGroup) -> None:
     torch_private.never_compile(_StepPatch.__call__, _ZeroGradPatch.__call__)
     settling = (_StateDictPatch, _LoadStateDictPatch, _GetStatePatch) if group.engine.has_step_if else ()
     for optimizer in group.optimizers:
-        for kind in (_StepPatch, _ZeroGradPatch, _AddParamGroupPatch, *settling):
+        two_passes = (_FirstStepPatch, _SecondStepPatch) if has_two_passes(optimizer) else ()
+        for kind in (_StepPatch, _ZeroGradPatch, _AddParamGroupPatch, *settling, *two_passes):
             group.optimizer_patches.append(patches.install(kind(optimizer, group)))
 
 
@@ -53,34 +56,38 @@ class _StepPatch(_OptimizerPatch):
 
     method = "step"
 
-    def __call__(self, /, optimizer: Optimizer, closure: object = None) -> Any:
+    def __call__(self, /, optimizer: Optimizer, closure: Any = None) -> Any:
         if not self.is_active:
             return self.original() if closure is None else self.original(closure)
-        if closure is not None:
-            raise AccelError(
-                "optimizer.step(closure) cannot work after set_up(), as one update spans micro-batches and processes. "
-                "Run the closure's lines in the loop, with acc.backward_step(loss), and then call optimizer.step()."
-            )
         if hasattr(optimizer, "found_inf"):  # which GradScaler sets, for a fused optimizer to unscale by itself
             del optimizer.found_inf
             raise AccelError(f"A GradScaler cannot step a fused optimizer after set_up(). {REMOVE_GRAD_SCALER}")
-        group, batches, calls = self.group, self.group.batch_state, self.group.optimizer_calls
-        # A first step with no backward is an error where the script's loss may have been meant for another group too.
-        may_skip = group.unit_weight is not None or not group.other_parameters
-        is_idle = group.window.phase in (Phase.EMPTY, Phase.BETWEEN_MICRO_BATCHES)
-        if is_idle:
-            misuse.check_gradients(group, "optimizer.step()")
-        if is_idle and may_skip and not calls.has_optimizer_step and group.window_end.is_batch_new():
-            group.catch_up_with_script()
-            batches.note_training()
-            passes.skip_batch(group)
-            is_idle = False
-        has_ended = is_idle and group.unit_weight is not None
-        if not has_ended:
+        group, batches, result = self.group, self.group.batch_state, None
+        ends_micro_batch = closure is not None or self._open_micro_batch()
+        if closure is not None:
+            result = closures.step_with(group, optimizer, self.original, closure)
+        elif ends_micro_batch:
             step.end_micro_batch(group)
         torch_private.mark_as_stepped(optimizer)
-        calls.note_step(optimizer, (batches.turn, batches.backward_count), ends_micro_batch=not has_ended)
-        return None
+        moment = batches.turn, batches.backward_count
+        group.optimizer_calls.note_step(optimizer, moment, ends_micro_batch=ends_micro_batch)
+        return result
+
+    def _open_micro_batch(self) -> bool:
+        """Skips a batch that has had no backward. Returns whether this call then has a micro-batch to end."""
+        group = self.group
+        if group.window.phase not in (Phase.EMPTY, Phase.BETWEEN_MICRO_BATCHES):
+            return True
+        misuse.check_gradients(group, "optimizer.step()")
+        is_first = group.unit_weight is None
+        # A first step with no backward is an error where the script's loss may have been meant for another group too.
+        may_skip = not (is_first and group.other_parameters) and not group.optimizer_calls.has_optimizer_step
+        if may_skip and group.window_end.is_batch_new():
+            group.catch_up_with_script()
+            group.batch_state.note_training()
+            passes.skip_batch(group)
+            return True
+        return is_first  # ending it then says what is missing
 
     def imitate_original(self) -> None:
         self.__name__ = self.__qualname__ = "step"
@@ -98,6 +105,29 @@ class _StepPatch(_OptimizerPatch):
         # Only a scheduler looks for the mark, as it is built. That is the one sign of it that torch gives.
         self.group.schedulers.note_new_scheduler(self.group.batch_state.is_length_read)
         return True
+
+
+class _FirstStepPatch(_OptimizerPatch):
+    """SAM's `first_step` gets the finished gradients of all processes."""
+
+    method = "first_step"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(self.original, *args, **kwargs)
+        return closures.first_step(self.group, self.owner, run) if self.is_active else run()
+
+
+class _SecondStepPatch(_OptimizerPatch):
+    """So does its `second_step`, which ends the update."""
+
+    method = "second_step"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(self.original, *args, **kwargs)
+        if not self.is_active:
+            return run()
+        torch_private.mark_as_stepped(self.owner)
+        return closures.second_step(self.group, self.owner, run)
 
 
 class _ZeroGradPatch(_OptimizerPatch):

@@ -16,8 +16,21 @@ def names_by_param_group(optimizer: Optimizer, names: Mapping[Tensor, str]) -> l
     return [[names[each] for each in param_group["params"]] for param_group in optimizer.param_groups]
 
 
+def has_two_passes(optimizer: Optimizer) -> bool:
+    """Whether the optimizer has the two methods that SAM and its kin are known by."""
+    return all(callable(getattr(optimizer, name, None)) for name in ("first_step", "second_step"))
+
+
+def stepped_by_two_passes(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizers inside one with two passes, whose own `state_dict` leaves out their momentum."""
+    inner = vars(optimizer).values() if has_two_passes(optimizer) else ()
+    return [each for each in inner if isinstance(each, Optimizer) and each.state is not optimizer.state]
+
+
 def load(optimizer: Optimizer, names: Mapping[Tensor, str], saved: dict[str, Any]) -> None:
     """Loads `saved["state"]`, whose parameters were those of `saved["names"]`."""
+    for inner, entry in zip(stepped_by_two_passes(optimizer), saved.get("wrapped", ()), strict=False):
+        load(inner, names, entry)  # first, since the outer one then shares its new parameter groups with it
     param_groups = zip(saved["state"]["param_groups"], optimizer.param_groups, saved["names"], strict=True)
     for theirs, ours, their_names in param_groups:
         theirs.update({key: ours[key] for key in (*_DEVICE_CHOICES, "param_names") if key in ours})
@@ -33,7 +46,7 @@ def load(optimizer: Optimizer, names: Mapping[Tensor, str], saved: dict[str, Any
 def owners(saved: dict[str, Any], parameters: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
     """For each tensor of a saved optimizer's state, the one of `parameters` that it belongs to."""
     numbers = (number for param_group in saved["state"]["param_groups"] for number in param_group["params"])
-    found: dict[Tensor, Tensor] = {}
+    found = dict(pair for entry in saved.get("wrapped", ()) for pair in owners(entry, parameters).items())
     for number, name in zip(numbers, itertools.chain(*saved["names"]), strict=True):
         entries = saved["state"]["state"].get(number, {}).values() if name in parameters else ()
         found |= {value: parameters[name] for value in entries if isinstance(value, Tensor)}

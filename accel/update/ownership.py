@@ -45,9 +45,10 @@ class OwnershipChecks:
         if group.window.phase in (Phase.EMPTY, Phase.DROPPED):
             self._indices_at_opening[group] = {other: other.index for other in groups}
 
-    def after_backward(self, group: UpdateGroup, loss: Tensor, others_reached: list[Tensor]) -> None:
+    def after_backward(self, group: UpdateGroup, loss: Tensor | None, others_reached: list[Tensor]) -> None:
         if (
-            loss.is_cpu
+            loss is not None
+            and loss.is_cpu
             and loss.requires_grad
             and group.device.torch_device.type != "cpu"
             and not group.engine.has_gradients()

@@ -1,30 +1,69 @@
-"""How a backward pass begins, and what happens in its place or after it when the script leaves something out."""
+"""How a backward pass begins and runs, and what happens when the script leaves a batch or an update out."""
 
 import math
+from contextlib import ExitStack
+
+from torch import Tensor
 
 from accel.errors import first_few
 from accel.strategies.engine import BackwardPass
+from accel.strategies.gradients import discarded
 from accel.tensors import Scalar
 from accel.update import misuse
 from accel.update.group import UpdateGroup
 from accel.update.window import LeftOut, Phase
 
 
-def begin_pass(group: UpdateGroup, weight: Scalar) -> BackwardPass:
-    """Gets the window and the engine ready for a backward pass, or a skip in its place."""
+def begin_pass(group: UpdateGroup, weight: Scalar) -> None:
+    """Gets the window ready for a backward pass, or a skip in its place."""
     if group.config.bitwise:
         misuse.check_bitwise_pass(group)
     misuse.check_pass(group)
     if group.window.phase is Phase.DROPPED and not group.window.is_on_same_batch(group.batch_state):
         group.restart_window()
     if group.unit_weight is None:
-        weights = group.comm.all_gather_object("the first backward_step()", float(weight))
+        firsts = group.comm.all_gather_object("the first backward_step()", (float(weight), group.expects_joint))
+        weights, expect_joint = zip(*firsts, strict=True)
         group.unit_weight = (weights[0] if group.config.bitwise else max(weights)) or 1.0
+        group.expects_joint = any(expect_joint)
     group.window.begin_pass(group.batch_state)
     group.schedulers.begin_micro_batch()
-    backward_pass = BackwardPass(group.is_in_last_micro_batch(), has_weight=weight > 0)
+
+
+def run(
+    group: UpdateGroup, scaled_loss: Tensor, backward_pass: BackwardPass, retain_graph: bool = False
+) -> list[Tensor]:
+    """Has autograd add a loss's gradients to `.grad`. Returns the parameters outside the group that it reached.
+
+    Their gradients are dropped. At a weight of 0 the engine drops all others too, NaNs included. Backward runs even
+    then, since other processes may wait for its collectives.
+    """
+    engine = group.engine
+    engine.announce_backward(backward_pass)
+    try:
+        with ExitStack() as scope:
+            reached = scope.enter_context(discarded(group.other_parameters)) if group.other_parameters else []
+            engine.begin_backward(scaled_loss, backward_pass, scope).backward(retain_graph=retain_graph)
+            engine.end_backward(backward_pass)
+    except BaseException:  # the script may catch it and go on, and a part of the pass is in .grad
+        engine.abort_backward()
+        drop(group)
+        raise
+    _guard_gradients(group)
+    return [] if backward_pass.is_weightless else reached
+
+
+def skip(group: UpdateGroup, backward_pass: BackwardPass) -> None:
+    """Does what other processes need of this one for a pass that it does not make."""
     group.engine.announce_backward(backward_pass)
-    return backward_pass
+    group.engine.skip_backward(backward_pass)
+    _guard_gradients(group)
+
+
+def _guard_gradients(group: UpdateGroup) -> None:
+    """From here on, an edit is misuse."""
+    are_exact = group.window.are_gradients_exact and group.is_plain()
+    group.engine.guard.watch(group.engine.parameters, are_exact=are_exact)
 
 
 def skip_batch(group: UpdateGroup) -> None:
@@ -36,9 +75,9 @@ def skip_batch(group: UpdateGroup) -> None:
     if group.window.phase is Phase.DROPPED and window.turn == batches.turn:
         group.window.is_given_up = True
     else:
-        group.engine.skip_backward(begin_pass(group, 0.0))
-        are_exact = group.window.are_gradients_exact and group.is_plain()
-        group.engine.guard.watch(group.engine.parameters, are_exact=are_exact)
+        begin_pass(group, 0.0)
+        # With a joint loss, the others' passes come later.
+        skip(group, BackwardPass(group.is_in_last_micro_batch() and not group.expects_joint, has_weight=False))
 
 
 def zero_grad(group: UpdateGroup) -> None:

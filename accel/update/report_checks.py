@@ -7,8 +7,8 @@ from accel.errors import SKIP_ADVICE, AccelError, by_rank, differ, first_few, wa
 from accel.replicas import named_parameters
 from accel.strategies.engine import UNUSED, check_parameter_counts
 from accel.update.group import UpdateGroup
-from accel.update.misuse import MIXED_REDUCTIONS
-from accel.update.window import Report
+from accel.update.misuse import MIXED_REDUCTIONS, MIXED_WITH_JOINT
+from accel.update.window import JOINT, Report
 
 
 def check_reports(group: UpdateGroup, reports: Sequence[Report]) -> None:
@@ -29,8 +29,8 @@ def _check_alike(reports: Sequence[Report]) -> None:
             f"The processes have frozen different parameters (numbers by {by_rank(frozen)}), so those train on a part "
             "of the batch. Freeze and unfreeze on every process at the same step."
         )
-    if {"sum", "mean"} <= {report.reduction for report in reports}:
-        raise AccelError(MIXED_REDUCTIONS)
+    if len(reductions := {report.reduction for report in reports} - {None}) > 1:
+        raise AccelError(MIXED_WITH_JOINT if JOINT in reductions else MIXED_REDUCTIONS)
     if differ(places := [report.place for report in reports]):
         shown = by_rank("no batch" if each is None else "turn {1} of epoch {0}".format(*each) for each in places)
         raise AccelError(

@@ -1,6 +1,5 @@
 """The checks on what `set_up` is given."""
 
-import inspect
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -41,12 +40,6 @@ def check_set_up(
             raise AccelError(f"set_up() got a {type(optimizer).__name__} where the optimizer goes.")
         if any(optimizer in group.optimizers for group in groups):
             raise AccelError("This optimizer is already set up. Call set_up() once for each optimizer.")
-        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-        if closure is not None and closure.default is closure.empty:
-            raise AccelError(
-                f"{type(optimizer).__name__} needs a closure, which cannot span micro-batches and processes. "
-                "Use an optimizer that works from gradients alone."
-            )
     if dtensor := _imported("torch.distributed.tensor", "DTensor"):
         held = [each for model in models for each in (*model.parameters(), *model.buffers())]
         for tensor in (*held, *optimizer_parameters(optimizers)):

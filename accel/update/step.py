@@ -2,31 +2,30 @@
 
 Its gradient is sum(weight * gradient) / sum(weight) over all micro-batches of all processes, where a "weight" is what
 a loss is a mean over. `group.engine` does what differs between strategies, `misuse` checks the script's calls, and
-`passes` handles the batches and updates that it leaves out.
+`passes` runs backward, or stands in for it. `joint` and `closures` make their updates from these parts.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
 
 import torch
 from torch import Tensor
 
 from accel.patching import patches
-from accel.strategies.gradients import discarded
+from accel.strategies.engine import BackwardPass
 from accel.tensors import Scalar
-from accel.update import misuse, passes, recording, reports
+from accel.update import joint, misuse, passes, recording, reports
 from accel.update.group import UpdateGroup
 from accel.update.verdict import Verdict
-from accel.update.window import Phase, Step, Totals
+from accel.update.window import JOINT, Phase, Step, Totals
 
-_NO_WEIGHT = "its weight is 0, and the schedule waits"
+NO_WEIGHT = "its weight is 0, and the schedule waits"
 
 
 def backward(group: UpdateGroup, loss: Tensor, weight: object, reduction: str, retain_graph: bool) -> list[Tensor]:
     """Adds one loss's gradients to the window. Returns the parameters outside the group that the loss reached."""
-    engine, device, batches = group.engine, group.device, group.batch_state
+    device, batches = group.device, group.batch_state
     misuse.check_reduction(group, reduction, weight)
     if reduction == "sum":  # each loss counts as one unit, and so does the divisor
         weight = group.window.unit or group.unit_weight or 1
@@ -34,7 +33,8 @@ def backward(group: UpdateGroup, loss: Tensor, weight: object, reduction: str, r
         misuse.check_default_weight(group, is_skipped=False)
     weight = batches.weight_of_loss(weight)  # the script's, or else the batch's size; 0 for a batch that is padding
     loss, weight = misuse.checked_backward(group, loss, weight)
-    backward_pass, window = passes.begin_pass(group, weight), group.window
+    passes.begin_pass(group, weight)
+    window = group.window
 
     # WEIGHT the loss, in units of a typical weight so that token counts do not overflow fp16, and apply the loss scale.
     window.reduction, window.unit = reduction, window.unit or group.unit_for(weight)
@@ -44,23 +44,12 @@ def backward(group: UpdateGroup, loss: Tensor, weight: object, reduction: str, r
     multiplier = device.scalar(loss_scale if is_one_unit else weight * (loss_scale / window.unit))
     scaled_loss = loss * multiplier if isinstance(multiplier, Tensor) or multiplier != 1 else loss
 
-    try:
-        with ExitStack() as scope:
-            # DROP what the loss gives to parameters outside the group. At a weight of 0 the engine drops everything,
-            # NaNs too. Backward runs even then, since other processes may wait for its collectives.
-            reached = scope.enter_context(discarded(group.other_parameters)) if group.other_parameters else []
-            # SUM over the micro-batches: autograd adds to .grad.
-            engine.begin_backward(scaled_loss, backward_pass, scope).backward(retain_graph=retain_graph)
-            engine.end_backward(backward_pass)
-    except BaseException:  # the script may catch it and go on, and a part of the pass is in .grad
-        engine.abort_backward()
-        passes.drop(group)
-        raise
-    engine.guard.watch(engine.parameters, are_exact=window.are_gradients_exact)  # from here on, an edit is misuse
-    window.add(
-        loss, weight, backward_pass.has_weight, device
-    )  # several losses of one micro-batch count once, at their mean weight
-    return [] if backward_pass.is_weightless else reached
+    # SUM over the micro-batches. Rows that were gathered have gradients from other processes' losses, at any weight.
+    has_weight = weight > 0
+    backward_pass = BackwardPass(group.is_in_last_micro_batch(), batches.shares_rows() or has_weight)
+    reached = passes.run(group, scaled_loss, backward_pass, retain_graph)
+    window.add(loss, weight, has_weight, device)  # several losses of one micro-batch count once, at their mean weight
+    return reached
 
 
 def end_micro_batch(group: UpdateGroup, max_norm: float | None = None) -> Step:
@@ -68,26 +57,24 @@ def end_micro_batch(group: UpdateGroup, max_norm: float | None = None) -> Step:
     misuse.check_optimizer_step(group)
     window, is_finished = group.window, group.window.phase is Phase.FINISHED
     is_last = is_finished or group.is_in_last_micro_batch()
-    group.window_end.count_micro_batch(window.micro_batches if is_finished else window.micro_batches + 1)
-    group.schedulers.end_micro_batch()
-    group.batch_state.is_finished_with = True
+    group.count_micro_batch(window.micro_batches if is_finished else window.micro_batches + 1)
     recording.note_micro_batch(group)
     if is_last:
-        return _close_window(group, max_norm)
+        return close_window(group, functools.partial(_update, max_norm=max_norm))
     window.end_micro_batch()
     group.engine.end_turn(group.step_call)
     group.device.sync()
-    return _outcome(group)
+    return outcome(group)
 
 
-def _close_window(group: UpdateGroup, max_norm: float | None) -> Step:
-    window = group.window
+def close_window(group: UpdateGroup, update: Callable[[UpdateGroup], Step]) -> Step:
+    """Runs `update`, and starts a new window even if that raises."""
     try:
-        step = _update(group, window.totals or _reduce(group), max_norm)
+        step, fingerprint = update(group), group.window.fingerprint
     finally:
         group.start_new_window()  # DROP the gradients: they have been applied, or the update was skipped
     group.device.sync()
-    recording.note_update(group, window.fingerprint, step)
+    recording.note_update(group, fingerprint, step)
     if group.verdict is not None and group.overflow.may_raise():  # so that an error comes from this very call
         group.settle()
     if group.comm.world_size > 1 and group.is_replica_check_due() and step.updated:
@@ -96,6 +83,9 @@ def _close_window(group: UpdateGroup, max_norm: float | None) -> Step:
 
 
 def _reduce(group: UpdateGroup) -> Totals:
+    if group.expects_joint and not group.window.has_joined:  # this process has skipped its last batch, or all flush
+        joint.backward(group)
+
     # SUM the gradients, weights and losses over the processes. They first tell each other which gradients they have.
     group.window.end_micro_batch()
     everyone = reports.exchange(group, *group.engine.finish_local())
@@ -104,8 +94,9 @@ def _reduce(group: UpdateGroup) -> Totals:
     group.running_statistics.update()
 
     # NORMALISE: one factor divides by the summed weight, and takes out the unit and the loss scale. It is applied last.
-    unit = group.window.unit or group.unit_weight or 1.0
-    if any(each.reduction == "sum" for each in everyone):
+    reductions = {each.reduction for each in everyone}
+    unit = 1.0 if JOINT in reductions else group.window.unit or group.unit_weight or 1.0
+    if reductions & {"sum", JOINT}:
         per_weight: Scalar = 1 / unit
     elif isinstance(weight, Tensor):
         per_weight = torch.where(weight > 0, weight.reciprocal(), 0)
@@ -116,8 +107,8 @@ def _reduce(group: UpdateGroup) -> Totals:
     return group.window.finish(Totals(weight, loss, micro_batches, factor, reports.find_left_out(everyone)))
 
 
-def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
-    engine, device, config = group.engine, group.device, group.config
+def _update(group: UpdateGroup, max_norm: float | None = None) -> Step:
+    engine, device, totals = group.engine, group.device, group.window.totals or _reduce(group)
     if totals.norm_before_edits is not None:  # the script has had the gradients, from finish_gradients
         engine.adopt_edits()
     recording.note_gradients(group, totals)
@@ -128,32 +119,25 @@ def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
     # SKIP an update that was dropped, or has no weight, or an inf or NaN gradient.
     if totals.left_out is not None:
         passes.leave_out(group, totals.left_out)
-        return _outcome(group, loss, grad_norm, skipped=True)
+        return outcome(group, loss, grad_norm, skipped=True)
     # What stays on the device is judged there, as it steps, or with `on_nonfinite: ignore` not at all.
     device_decides = engine.has_step_if and _can_device_decide(group, totals)
     if group.overflow.must_check and not device_decides:
         norm = reports.read_and_agree_on_norm(group, totals, norm)  # the update's one wait for the device
     if not isinstance(totals.weight, Tensor):
         if totals.weight == 0:
-            group.log_skip(_NO_WEIGHT)
-            return _outcome(group, loss, grad_norm, skipped=True)
+            group.log_skip(NO_WEIGHT)
+            return outcome(group, loss, grad_norm, skipped=True)
         if (typical_weight := totals.weight / totals.micro_batches) > 2 * (group.unit_weight or 0):
             group.unit_weight = typical_weight  # so that larger weights still fit fp16
     if not isinstance(norm, Tensor):
         group.overflow.record(group.index + 1, is_finite=math.isfinite(norm))  # this moves the loss scale, or raises
         if group.overflow.skipped_in_a_row:
             group.log_skip(group.overflow.describe())
-            return _outcome(group, loss, grad_norm, skipped=True)
+            return outcome(group, loss, grad_norm, skipped=True)
 
     # CLIP by norm, within the same factor, and then by value.
-    factor, max_norm = totals.factor, config.clip_grad_norm if max_norm is None else max_norm
-    if max_norm is not None and max_norm > 0:
-        ratio = max_norm / (norm + 1e-6)  # as in torch's clip_grad_norm_
-        factor = device.scalar(factor) * ratio.clamp(max=1.0) if isinstance(ratio, Tensor) else factor * min(ratio, 1.0)
-    if config.clip_grad_value is not None:
-        engine.scale(device.scalar(factor))
-        engine.clamp(config.clip_grad_value)
-        factor = 1.0
+    factor = clip(group, totals.factor, norm, max_norm)
 
     # STEP on the gradients times the factor, which a fused kernel applies as it reads them.
     with patches.suspended(group.optimizers, "step", "zero_grad"):
@@ -163,7 +147,21 @@ def _update(group: UpdateGroup, totals: Totals, max_norm: float | None) -> Step:
             engine.step(device.scalar(factor))
             group.index += 1
             group.schedulers.end_window(group.index)  # so the next scheduler.step() advances
-    return _outcome(group, loss, grad_norm)
+    return outcome(group, loss, grad_norm)
+
+
+def clip(group: UpdateGroup, factor: Scalar, norm: Scalar, max_norm: float | None = None) -> Scalar:
+    """Clips the gradients, which times `factor` have this norm. Returns the factor that they are still to get."""
+    engine, device, config = group.engine, group.device, group.config
+    max_norm = config.clip_grad_norm if max_norm is None else max_norm
+    if max_norm is not None and max_norm > 0:
+        ratio = max_norm / (norm + 1e-6)  # as in torch's clip_grad_norm_
+        factor = device.scalar(factor) * ratio.clamp(max=1.0) if isinstance(ratio, Tensor) else factor * min(ratio, 1.0)
+    if config.clip_grad_value is not None:
+        engine.scale(device.scalar(factor))
+        engine.clamp(config.clip_grad_value)
+        factor = 1.0
+    return factor
 
 
 def _can_device_decide(group: UpdateGroup, totals: Totals) -> bool:
@@ -193,7 +191,7 @@ def _settle(group: UpdateGroup, take_back: list[Callable[[], None]], is_finite: 
     if has_weight:
         group.overflow.record(update, is_finite=is_finite)
     if not (is_finite and has_weight):
-        group.log_skip(group.overflow.describe() if has_weight else _NO_WEIGHT)
+        group.log_skip(group.overflow.describe() if has_weight else NO_WEIGHT)
 
 
 def finish_gradients(group: UpdateGroup) -> bool:
@@ -217,9 +215,10 @@ def flush(group: UpdateGroup) -> Step:
     if group.window.phase is not Phase.FINISHED:
         misuse.check_gradients(group, "flush()")
     group.window_end.note_flush()
-    return _outcome(group) if group.window.phase is Phase.EMPTY else _close_window(group, None)
+    return outcome(group) if group.window.phase is Phase.EMPTY else close_window(group, _update)
 
 
-def _outcome(group: UpdateGroup, loss: Tensor | None = None, norm: Tensor | None = None, skipped: bool = False) -> Step:
+def outcome(group: UpdateGroup, loss: Tensor | None = None, norm: Tensor | None = None, skipped: bool = False) -> Step:
+    """The `Step` of a window that has closed with this loss and norm, or with none, of one that is still open."""
     step = Step(loss is not None and not skipped, skipped, group.index, loss, norm, group.loss_scale.value)
     return step if group.verdict is None else group.verdict.defer(step)

@@ -13,6 +13,9 @@ from accel.data.position import Cursor, Position
 from accel.devices.base import Device
 from accel.record.fingerprint import Fingerprint, MicroBatch, Share
 from accel.tensors import Scalar
+from accel.update.held import HeldBatch
+
+JOINT = "joint"  # the reduction of a window of backward_joint, beside "mean" and "sum"
 
 
 @dataclass(frozen=True)
@@ -110,12 +113,12 @@ class Window:
     weight_of_passes: Scalar = 0.0
     loss_of_passes: Scalar = 0.0  # weighted
     is_on_filler: bool = False
-    by_batch: list[tuple[Scalar, Scalar]] = field(
-        default_factory=list
-    )  # each one's weight and weighted loss; no filler's
+    by_batch: list[tuple[Scalar, Scalar]] = field(default_factory=list)  # weights and weighted losses; no filler's
     totals: Totals | None = None  # once it is FINISHED
     recorded: list[MicroBatch] = field(default_factory=list)  # since any drop
     fingerprint: Fingerprint | None = None  # for the record, as it closes
+    held: dict[int, HeldBatch] = field(default_factory=dict)  # by backward_joint, with their places in the window
+    has_joined: bool = False  # the processes have met for the joint loss
 
     # The processes must have dropped the same passes, or the update is given up.
     passes_begun: int = 0  # also those that were skipped, raised or dropped
@@ -136,10 +139,19 @@ class Window:
             weighted_loss: Scalar = torch.where(has_weight, device.scalar(loss.detach()) * device.scalar(weight), 0)
         else:
             weighted_loss = device.scalar(loss.detach()) * device.scalar(weight) if weight else 0.0
-        self.passes += 1
-        self.weight_of_passes = _plus(self.weight_of_passes, weight)
+        self.add_weight(weight)
         self.loss_of_passes = _plus(self.loss_of_passes, weighted_loss)
         self.weighted_loss = _plus(self.weighted_loss, weighted_loss)
+
+    def add_weight(self, weight: Scalar) -> None:
+        """Counts one pass, without its loss."""
+        self.passes += 1
+        self.weight_of_passes = _plus(self.weight_of_passes, weight)
+
+    def add_joint_loss(self, loss: Scalar) -> None:
+        """Counts the one loss of a window of `backward_joint`, which belongs to no batch."""
+        self.weighted_loss = loss
+        self.by_batch.append((0.0, loss))
 
     def end_micro_batch(self) -> None:
         """Counts the running micro-batch once, with its passes' mean weight, so that their losses add up."""
@@ -163,12 +175,12 @@ class Window:
             return Window(Phase.DROPPED, self.start, self.micro_batches - 1, self.turn)
         window = Window(Phase.DROPPED, self.start, self.micro_batches, self.turn, is_given_up=self.is_given_up)
         window.passes_begun, window.drops = self.passes_begun, (*self.drops, self.passes_begun)
-        window.has_dropped_overflow = self.has_dropped_overflow
+        window.has_dropped_overflow, window.has_joined = self.has_dropped_overflow, self.has_joined
         return window
 
     def restarted(self) -> "Window":
         """An empty window in place of this dropped one, for a script that has gone on to another batch."""
-        return dataclasses.replace(self, phase=Phase.EMPTY, micro_batches=0)
+        return dataclasses.replace(self, phase=Phase.EMPTY, micro_batches=0, has_joined=False)
 
     def is_on_same_batch(self, batch_state: BatchState) -> bool:
         """Whether the current batch is known to be that of the latest pass, which takes a driving loader."""

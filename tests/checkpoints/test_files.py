@@ -127,7 +127,7 @@ def test_a_checkpoint_seen_to_be_damaged_does_not_push_out_a_whole_one(acc, tmp_
 def test_a_newer_version_is_refused_by_name_and_never_rotated(acc, tmp_path):
     _, newer = save_steps(acc, tmp_path, 2)
     (newer / "manifest.json").write_text(json.dumps({"format": "accel-checkpoint", "version": 7}))
-    with pytest.raises(AccelError, match="format version 7, and this accel reads up to 1"):
+    with pytest.raises(AccelError, match="format version 7, and this accel reads up to 2"):
         acc.load(tmp_path)
     acc.save(tmp_path, keep=1)
     assert newer.exists()

@@ -32,9 +32,9 @@ def acc(tmp_path, monkeypatch):
         yield acc
 
 
-@pytest.mark.parametrize("form", [str, Path, lambda url: Path(url).resolve()])
+@pytest.mark.parametrize("form", [Path, lambda url: Path(url).resolve()])
 @pytest.mark.parametrize("url", ["memory://run", "s3://bucket/run", "file:///run", "https://host.invalid/model.pt"])
-def test_a_url_is_refused(acc, capsys, url, form):
+def test_a_url_that_pathlib_has_mangled_is_refused(acc, capsys, url, form):
     for call in (acc.save, acc.load, lambda path: acc.load_weights(mlp(), path)):
         with pytest.raises(AccelError, match="is a URL"):
             call(form(url))
@@ -43,7 +43,7 @@ def test_a_url_is_refused(acc, capsys, url, form):
     assert not os.listdir()
 
 
-def test_the_runner_refuses_a_url_before_it_trains(acc):
+def test_the_runner_refuses_such_a_url_before_it_trains(acc):
     model = Toy()
     optimizer, hooks = torch.optim.SGD(model.parameters(), lr=1), [Checkpoint(Path("cache::my-store://run"))]
     with pytest.raises(AccelError, match="is a URL"):

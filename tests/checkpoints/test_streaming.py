@@ -60,7 +60,7 @@ def test_a_failure_on_one_process_during_a_load_is_raised_on_all(make, tmp_path)
     for rank, owner, name in [
         (0, tensor_file._OpenFile, "read_into"),
         (1, transfer.Courier, "_home"),
-        (1, stream, "_keep"),
+        (1, stream.Destination, "fill_from"),
         (1, weights, "compare"),
         (1, weights, "assign"),
     ]:

@@ -89,3 +89,27 @@ def test_a_load_needs_no_more_of_the_device_than_training(make, tmp_path):
             with only_over_the_device(acc, size):
                 assert peak_of(lambda acc=acc, m=model, path=path: acc.load_weights(m, path)) <= resting + PIECE
             torch.testing.assert_close(states()[0], saved[0], atol=0, rtol=0)
+
+
+@on(2, backends=["ddp-cuda", "fsdp-cuda"])
+def test_a_sharded_checkpoint_takes_no_collective_and_no_room_on_the_device(make, tmp_path):
+    acc, model = make(), layers(0)
+    model[:4].requires_grad_(False)
+    acc.set_up(model, optimizer := torch.optim.AdamW(model[4:].parameters()))
+
+    def train():
+        acc.backward_step(model(torch.ones(64, 255, device=acc.device)).square().mean())
+        acc.optimizer_step()
+        return acc.state_dict(model), acc.state_dict(optimizer)["state"]
+
+    for options in ({"blocking": False}, {"frozen": False}):
+        train()
+        resting, training = peak_of(lambda: None), peak_of(train)
+        with meter.measure() as reading:
+            saving = peak_of(lambda options=options: acc.save(tmp_path, sharded=True, **options))
+        assert saving - resting < size_of(model) / 4
+        expected = train()
+        with meter.measure() as loading:
+            assert peak_of(lambda: acc.load(tmp_path)) <= training
+        assert [*reading.collectives, *loading.collectives] == []
+        torch.testing.assert_close(train(), expected, atol=0, rtol=0)

@@ -283,7 +283,7 @@ def test_bad_arguments():
             (lambda: toy_runner(acc, Progress), "must be instances"),
             (lambda: toy_runner(acc, step=lambda model, x: (model(x), x)).fit(ones(1), epochs=1), "not a tuple"),
             (lambda: Runner(acc, nn.Linear(1, 1), None, step=id), "needs an optimizer"),
-            (Metrics, "nowhere to report"),
+            (lambda: toy_runner(acc, Metrics()), "nowhere to report"),
             (lambda: Checkpoint("x", best="loss", mode="lowest"), "Use 'min' or 'max'"),
         ]:
             with pytest.raises(AccelError, match=message):

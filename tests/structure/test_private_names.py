@@ -9,12 +9,18 @@ import torch
 from tests.structure.source import TREES
 
 # By file, the libraries whose private names it may use.
-HOMES = {"torch_private.py": "torch", "strategies/apex/amp.py": "apex", "devices/xla_replicas.py": "torch_xla"}
+HOMES = {
+    "torch_private.py": "torch",
+    "strategies/apex/amp.py": "apex",
+    "devices/xla_replicas.py": "torch_xla",
+    "model/hugging_face.py": "transformers",
+}
 OTHER_LIBRARIES = {
+    "transformers": {"_init_weights", "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"},
     "apex": {"_amp_state", "_amp_stash", "_deactivate", "_enable_caching", "_all_wrappers"},
     "torch_xla": {"_internal"},
 }
-STANDARD_LIBRARY = {"_fields", "_replace", "_exit"}
+STANDARD_LIBRARY = {"_fields", "_replace", "_exit", "_register_atexit"}
 
 
 def is_private(name):

@@ -28,15 +28,15 @@ def started(*command, env=None, **options):
             process.kill()
 
 
-def finish(process, status=0):
-    out, err = process.communicate(timeout=SECONDS)
+def finish(process, status=0, seconds=SECONDS):
+    out, err = process.communicate(timeout=seconds)
     assert process.returncode == status, f"{out}\n{err}"
     return out, err
 
 
-def run(*command, status=0, **options):
+def run(*command, status=0, seconds=SECONDS, **options):
     with started(*command, **options) as process:
-        return finish(process, status)
+        return finish(process, status, seconds)
 
 
 def wait_until(condition, seconds=SECONDS):

@@ -145,7 +145,7 @@ def test_wrong_calls(make):
     stranger = torch.optim.SGD(Toy().parameters(), lr=1)
     for call, message in [
         (acc.optimizer_step, r"call backward_step\(loss\) first"),
-        (lambda: optimizer.step(lambda: 0), "Run the closure's lines in the loop"),
+        (lambda: optimizer.step(lambda: 0), r"call backward_step\(loss\) first"),
         (lambda: acc.backward_step(model(1), stranger), "has not been set up"),
         (lambda: acc.backward_step(model(1), 32), "got a int where the optimizer goes"),
         (lambda: acc.backward_step(model(1).expand(2)), r"not shape \(2,\)"),
@@ -156,7 +156,6 @@ def test_wrong_calls(make):
         (lambda: acc.set_up(optimizer, model), r"takes a torch\.nn\.Module"),
         (lambda: acc.set_up(nn.DataParallel(Toy())), "Pass the plain model"),
         (lambda: acc.set_up(nn.LazyLinear(2)), "Run one forward first"),
-        (lambda: acc.set_up(Toy(), torch.optim.LBFGS(Toy().parameters())), "needs a closure"),
         (lambda: acc.set_up(Toy(), None, lr_scheduler.StepLR(stranger, 1)), "without its optimizer"),
         (lambda: acc.set_up(Toy(), rank=5), "rank=5 clashes"),
     ]:

@@ -98,6 +98,7 @@ class _AmpEngine(_ApexDDPEngine):
         self._amp = amp
         self._masters: dict[Tensor, Tensor] = {}
         self._exposed: dict[Tensor, Tensor] = {}  # by parameter, its gradient as the script was given it
+        self._has_stepped = False
         amp.add_optimizers(optimizers)
 
     def refresh_parameters(self) -> None:
@@ -124,6 +125,7 @@ class _AmpEngine(_ApexDDPEngine):
 
     def step(self, factor: Scalar) -> None:
         self.sync_master_weights()  # or amp's step would undo what the script has loaded or edited
+        self._has_stepped = True
         super().step(factor)
 
     def gradients(self) -> list[Tensor]:
@@ -154,6 +156,9 @@ class _AmpEngine(_ApexDDPEngine):
         return self._masters
 
     def sync_master_weights(self) -> None:
+        if not self._has_stepped:  # a master that was made from an empty parameter is NaN, which would outlast a write
+            for master in self._masters.values():
+                master.detach().masked_fill_(master.isnan(), 0)
         for parameters in in_portions(list(self._masters), 3):
             adopt_writes([self._masters[each] for each in parameters], parameters)
 

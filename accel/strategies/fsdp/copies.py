@@ -12,16 +12,16 @@ from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.errors import AccelError
 from accel.strategies.fsdp.plan import Place
-from accel.strategies.fsdp.unit import Unit
+from accel.strategies.fsdp.unit import AnyUnit
 from accel.strategies.fsdp.whole import gather
 
 
-def needs_copies(units: Sequence[Unit]) -> bool:
+def needs_copies(units: Sequence[AnyUnit]) -> bool:
     return torch_private.is_in_transform() or torch_private.is_in_dual_level() or any(map(_stand_ins, units))
 
 
 @contextmanager
-def on_copies(comm: Communicator, units: Sequence[Unit]) -> Iterator[None]:
+def on_copies(comm: Communicator, units: Sequence[AnyUnit]) -> Iterator[None]:
     """Opens the units with plain copies in their modules, through which backward still reaches the shards."""
     with ExitStack() as stack:
         for unit in (each for each in units if each.shards):
@@ -50,7 +50,7 @@ def replaced(weights: Mapping[Place, Tensor]) -> Iterator[None]:
             torch_private.put_parameter(*place, weight)
 
 
-def _stand_ins(unit: Unit) -> dict[Place, Tensor]:
+def _stand_ins(unit: AnyUnit) -> dict[Place, Tensor]:
     """What `functional_call` has put in the unit's places. Assignment could only have put a Parameter there."""
     held = ((place, getattr(*place, None)) for places in unit.places for place in places)
     return {place: each for place, each in held if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)}
@@ -68,10 +68,10 @@ def _in_full(comm: Communicator, given: Tensor) -> Tensor:
     return gather(comm, "functional_call()", [given])[0]
 
 
-def _copy_weights(unit: Unit) -> dict[Place, Tensor]:
-    copies = [each.clone() for each in unit.parameters(recurse=False)]
+def _copy_weights(unit: AnyUnit) -> dict[Place, Tensor]:
+    copies = [each.clone() for each in unit.gathered()]
     return {place: copy for copy, places in zip(copies, unit.places, strict=True) for place in places}
 
 
-def _close(unit: Unit) -> None:
+def _close(unit: AnyUnit) -> None:
     unit.is_open, unit.inner_outputs = False, []

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
@@ -14,14 +15,17 @@ from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.devices.base import Device
-from accel.errors import OPTIMIZER_STEP, AccelError
+from accel.errors import OPTIMIZER_STEP, AccelError, differ
+from accel.replicas import UPDATES_BETWEEN_CHECKS, named_parameters
 from accel.strategies.engine import BackwardPass, Engine, Rows, optimizer_parameters, with_wrapped
-from accel.strategies.fsdp import state_hooks, whole
+from accel.strategies.fsdp import peers, state_hooks, whole
 from accel.strategies.fsdp.collectives import BACKWARD, TrainingPass, in_lockstep
 from accel.strategies.fsdp.gradients import PartialDTensor
 from accel.strategies.fsdp.guarded import GuardedDTensor, guard_dtensor
+from accel.strategies.fsdp.mesh import REPLICA, SHARD, TENSOR
+from accel.strategies.fsdp.resident import gradients_on_parts
 from accel.strategies.fsdp.sharder import Sharder
-from accel.strategies.fsdp.shards import as_shard, first_row, local
+from accel.strategies.fsdp.shards import as_shard, local, slices_of
 from accel.strategies.guard import GuardClasses
 from accel.strategies.optimizer_step import is_elementwise
 from accel.strategies.stand_ins import standing_in
@@ -44,10 +48,12 @@ class FSDPEngine(Engine):
         sharder: Sharder,
     ) -> None:
         super().__init__(config, device, comm, models, optimizers)
-        self._sharder, self._collectives = sharder, sharder.collectives
+        self._sharder, self._collectives, self._mesh = sharder, sharder.collectives, sharder.mesh
         self._kept_unsharded = ExitStack()
-        self._number = len(sharder.roots)  # of its call of set_up
+        self._number = sharder.calls  # of its call of set_up
         self._drops = 0  # in this window
+        self._windows = 0  # that have been reduced
+        self._latest_loss: Tensor | None = None  # of this window, for the check on the peers
 
     def refresh_parameters(self) -> None:
         for optimizer in self.optimizers:
@@ -60,9 +66,17 @@ class FSDPEngine(Engine):
         loss = super().begin_backward(loss, backward_pass, scope)
         has_weight = backward_pass.has_weight
         is_weightless = ~has_weight if isinstance(has_weight, Tensor) else not has_weight
-        self._collectives.training = TrainingPass(set(self.parameters), is_weightless, self._drops)
+        trained, is_last = set(self.parameters), backward_pass.is_in_last_micro_batch
+        self._latest_loss = loss.detach().reshape(()) if TENSOR in self._mesh.groups else None
+        if self._sharder.residents:
+            parts = scope.enter_context(
+                gradients_on_parts(self._sharder.residents, trained, is_weightless=backward_pass.is_weightless)
+            )
+            super()._isolate(parts, backward_pass, scope)
+        self._collectives.training = TrainingPass(trained, is_weightless, self._drops, is_last)
         scope.callback(setattr, self._collectives, "training", None)
         scope.enter_context(in_lockstep(self.config, self.comm, self._collectives, BACKWARD, self._number))
+        self._collectives.announce_to_peers(BACKWARD)
         scope.enter_context(self._kept_unsharded)
         for unit in self._collectives.units:
             if unit.is_in_a_backward_graph:
@@ -86,27 +100,31 @@ class FSDPEngine(Engine):
             self._collectives.pending_grads.get(parameter, {}).pop(self._drops, None)
         self._drops += 1
 
+    def finish_local(self) -> tuple[bytes, Any]:
+        return super().finish_local()[0], self._drops
+
     def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
-        for shard in (each for each in self.parameters if isinstance(each, DTensor)):
+        kinds, residents = self._merge_kinds(kinds_by_rank), self._resident_shards()
+        for shard in (each for each in self.parameters if isinstance(each, DTensor) and each not in residents):
             by_drops = self._collectives.pending_grads.get(shard, {})
             if self._drops not in by_drops:  # no process has had a gradient for it
                 shard.grad = None
             elif (pending := by_drops[self._drops]) is not None:
                 part = pending[: local(shard).numel()].view_as(local(shard))
-                part = part if shard.grad is None else part + local(shard.grad)
-                shard.grad = as_shard(part, shard.shape, shard.device_mesh)
-        self._all_reduce(
-            [(each, kind) for each, kind in self._merge_kinds(kinds_by_rank) if not isinstance(each, DTensor)]
-        )
+                shard.grad = as_shard(part if shard.grad is None else part + local(shard.grad), shard)
+        # Where the processes have dropped differently, the update is left out, and they hold different gradients.
+        if (len(self._mesh.groups) > 1 or residents) and not differ(metadata):
+            self._reduce_on_mesh([each for each, kind in kinds if kind and each in residents])
+        self._all_reduce([(each, kind) for each, kind in kinds if not isinstance(each, DTensor)])
         return 1.0
 
     def gradients(self) -> list[Tensor]:
         return [part for gradient in super().gradients() if (part := local(gradient)).numel()]
 
     def compute_norm(self) -> Scalar:
-        # Each process adds its shards, and the first also the gradients that all have.
-        is_first = self.comm.topology.shard_rank == 0
-        return self._norm_over_processes([local(g) for g in super().gradients() if isinstance(g, DTensor) or is_first])
+        with torch_private.without_torch_function():
+            own = [local(each) for each in super().gradients() if self._mesh.is_first_copy(each)]
+        return self._norm_over_processes(own)
 
     def expose_gradients(self) -> None:
         for parameter in self.parameters:
@@ -137,7 +155,32 @@ class FSDPEngine(Engine):
         # Not in zero_grad, which may come after another process's backward, whose gradients must stay.
         for parameter in self.parameters:
             self._collectives.pending_grads.pop(parameter, None)
-        self._drops = 0
+        if unsummed := self._collectives.unsummed:
+            trained = set(self.parameters)
+            unsummed -= {key for key in unsummed if key[0] in trained}
+        self._drops, self._latest_loss = 0, None
+
+    def _resident_shards(self) -> set[Tensor]:
+        return {shard for unit in self._sharder.residents for shard in unit.shards}
+
+    def _reduce_on_mesh(self, used_residents: Sequence[Tensor]) -> None:
+        """Makes the sums that `fully_shard`'s reductions have left: over the replicas, and of what it does not hold."""
+        if TENSOR in self._mesh.groups:
+            self._windows += 1
+            if self._windows <= peers.FIRST_UPDATES_CHECKED or self._windows % UPDATES_BETWEEN_CHECKS == 0:
+                self._check_peers()
+        for shard in (each for each in used_residents if each.grad is None):
+            shard.grad = as_shard(torch.zeros_like(local(shard)), shard)
+        unsummed = [each for each in self.parameters if (each, self._drops) in self._collectives.unsummed]
+        with self.comm.transport.watch(OPTIMIZER_STEP), torch_private.without_torch_function():
+            self._mesh.all_reduce(SHARD, [local(each.grad) for each in used_residents])
+            self._mesh.all_reduce(REPLICA, [local(each.grad) for each in (*used_residents, *unsummed)])
+
+    def _check_peers(self) -> None:
+        trained, named = set(self.parameters), named_parameters(self.models, self.optimizers)
+        unsplit = {name: p.grad for name, p in named.items() if p in trained and not self._mesh.splits(TENSOR, p)}
+        gradients = {name: local(each) for name, each in unsplit.items() if each is not None and local(each).numel()}
+        peers.check_peers(self.comm, self.device, self._latest_loss, gradients)
 
     def _isolate(self, parameters: Sequence[Tensor], backward_pass: BackwardPass, scope: ExitStack) -> None:
         # The others are masked as they are reduced, a unit at a time.
@@ -148,11 +191,14 @@ class FSDPEngine(Engine):
 
     def _deal_rows(self, tensors: Mapping[Tensor, Tensor | None]) -> dict[Tensor, Rows]:
         rows = super()._deal_rows({each: tensor for each, tensor in tensors.items() if not isinstance(each, DTensor)})
-        topology = self.comm.topology
         with torch_private.without_torch_function():
             for each, shard in tensors.items():
-                if isinstance(shard, DTensor):
-                    rows[each] = Rows(local(shard), first_row(len(shard), topology.shard_rank, topology.shard_size))
+                if isinstance(shard, DTensor) and self._mesh.is_first_copy(shard):
+                    own_rows, *others = slices_of(shard)
+                    part = local(shard)
+                    if others and part.shape[1] < shard.shape[1]:  # zeros stand in for its peers' columns
+                        part = F.pad(part.detach(), (others[0].start, shard.shape[1] - others[0].stop))
+                    rows[each] = Rows(part, own_rows.start)
         return rows
 
     @contextmanager
@@ -176,6 +222,6 @@ class FSDPEngine(Engine):
                 for key, value in state.pop(shard).items():
                     if value is not local(entries[shard].get(key)):
                         is_part = isinstance(value, Tensor) and value.shape == part.shape
-                        entries[shard][key] = as_shard(value, shard.shape, shard.device_mesh) if is_part else value
+                        entries[shard][key] = as_shard(value, shard) if is_part else value
                 if entries[shard]:
                     state[shard] = entries[shard]

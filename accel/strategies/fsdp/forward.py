@@ -16,7 +16,7 @@ from accel.model.forward import compiled
 from accel.patching import MethodPatch
 from accel.strategies.fsdp.collectives import FORWARD, CollectiveScheduler, in_lockstep
 from accel.strategies.fsdp.copies import needs_copies, on_copies, replaced
-from accel.strategies.fsdp.unit import Unit, starts_of_backward
+from accel.strategies.fsdp.unit import AnyUnit, starts_of_backward
 
 
 class GatherPatch(MethodPatch):
@@ -27,7 +27,7 @@ class GatherPatch(MethodPatch):
     def __init__(
         self,
         module: nn.Module,
-        units: list[Unit],
+        units: list[AnyUnit],
         config: Config,
         device_type: str,
         comm: Communicator,
@@ -69,7 +69,7 @@ class GatherPatch(MethodPatch):
         """Whether the module's weight is gathered in autocast's type, and autocast is off."""
         return bool(self._lowered) and not torch.is_autocast_enabled(self._device_type)
 
-    def _gather_and_run(self, units: list[Unit], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _gather_and_run(self, units: list[AnyUnit], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._comm.is_closed:
             raise AccelError("A sharded model cannot run after close(). Take acc.state_dict(model) before closing.")
         if needs_copies(units):
@@ -96,7 +96,7 @@ class GatherPatch(MethodPatch):
             return self._run(*args, **kwargs)
 
 
-def _run_widened(units: list[Unit], run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _run_widened(units: list[AnyUnit], run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Runs with all the units' weights in fp32, since any layer may read another's weight or its dtype."""
     lowered = [unit for unit in units if unit.shards and unit.gathered_as != unit.shards[0].dtype]
     weights = {place: getattr(*place) for unit in lowered for places in unit.places for place in places}

@@ -17,11 +17,11 @@ from torch.distributed.tensor import DTensor
 from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.strategies.fsdp import state_hooks, whole
-from accel.strategies.fsdp.shards import shard_like
+from accel.strategies.fsdp.shards import local, shard_like, slices_of, split_axis
 from accel.strategies.guard import METADATA
 from accel.tensors import leaves, map_tensors
 
-# By the names of their mesh, which is all that a DTensor knows of its job.
+# By the names of their mesh's axes, which is all that a DTensor knows of its job.
 COMMUNICATORS: "weakref.WeakValueDictionary[Any, Communicator]" = weakref.WeakValueDictionary()
 
 _REDUCTION = "a sum, norm or maximum of a sharded tensor"
@@ -59,6 +59,10 @@ class GuardedDTensor(DTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         state_hooks.refuse("Saving a parameter")
+
+    def own_part(self) -> tuple[tuple[int, ...], Tensor]:
+        """Where this process's numbers begin in the full tensor, and those numbers."""
+        return tuple(each.start for each in slices_of(self)), local(self)
 
     def full_tensor(self, **options: Any) -> Tensor:
         with _as_plain([self]):
@@ -132,7 +136,7 @@ def _as_plain(tensors: list[Any]) -> Iterator[None]:
 
 
 def _communicator(shard: Any, name: str) -> Communicator:
-    if (comm := COMMUNICATORS.get(shard.device_mesh.mesh_dim_names)) is None or comm.is_closed:
+    if (comm := COMMUNICATORS.get(shard.device_mesh.mesh_dim_names[0])) is None or comm.is_closed:
         raise whole.ShardError(f"{name} cannot read a sharded tensor after close(). Take acc.state_dict(model) first.")
     return comm
 
@@ -157,11 +161,13 @@ def _tensors(value: Any) -> list[Tensor]:
 
 def _guard_or_reduce(result: Tensor) -> Tensor:
     """Guards a result that is a shard. Any other, such as a norm, is reduced over the processes to a plain tensor."""
-    if not isinstance(result, DTensor) or result.placements[0].is_shard():
+    if not isinstance(result, DTensor):
+        return result
+    if not any(each.is_partial() for each in result.placements):
+        if all(split_axis(each) is None for each in result.placements):
+            return result.to_local()
         guard_dtensor(result)
         return result
-    if result.placements[0].is_replicate():
-        return result.to_local()
     _communicator(result, _REDUCTION).barrier(_REDUCTION)
     with torch.enable_grad() if result.requires_grad else torch.no_grad():
         return result.full_tensor()

@@ -31,19 +31,25 @@ def places_of(models: Sequence[nn.Module]) -> dict[Tensor, list[Place]]:
     return places
 
 
-def plan(
-    places: dict[Tensor, list[Place]], blocks: Collection[nn.Module], autocast: torch.dtype | None
-) -> dict[UnitKey, list[Tensor]]:
-    """The parameters of each unit. Those that are in none stay unsharded."""
+def homes_of(places: dict[Tensor, list[Place]], blocks: Collection[nn.Module]) -> dict[Tensor, nn.Module | None]:
+    """By parameter, its block. One that is outside them, or that they share, belongs to none."""
     block_of: dict[nn.Module, nn.Module | None] = {}
     for block in blocks:
         for module in block.modules():
             block_of[module] = None if module in block_of else block
+    homes = {parameter: {block_of.get(module) for module, _ in owners} for parameter, owners in places.items()}
+    return {parameter: each.pop() if len(each) == 1 else None for parameter, each in homes.items()}
+
+
+def plan(
+    places: dict[Tensor, list[Place]], blocks: Collection[nn.Module], autocast: torch.dtype | None
+) -> dict[UnitKey, list[Tensor]]:
+    """The parameters of each unit. Those that are in none stay unsharded."""
+    in_blocks = {module for block in blocks for module in block.modules()}
     units: dict[UnitKey, list[Tensor]] = {}
-    for parameter, owners in places.items():
-        homes = {block_of.get(module) for module, _ in owners}
-        home = homes.pop() if len(homes) == 1 else None  # a weight that blocks share belongs to none of them
-        if all(_can_shard(parameter, module, in_block=module in block_of) for module, _ in owners):
+    for parameter, home in homes_of(places, blocks).items():
+        owners = places[parameter]
+        if all(_can_shard(parameter, module, in_block=module in in_blocks) for module, _ in owners):
             # Gathered in fp32, autocast's own copy of each weight would be kept, whole, until backward.
             # A frozen one may be a moving average that the forward writes to, which 16 bits would stop.
             is_trained = parameter.dtype == torch.float32 and parameter.requires_grad

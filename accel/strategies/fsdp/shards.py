@@ -1,12 +1,13 @@
-"""A shard is a DTensor that is split along its first axis, as `fully_shard` splits a parameter."""
+"""A shard is a DTensor: split among any tensor-parallel peers, and then by rows, as `fully_shard` splits it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from accel import torch_private
 
@@ -16,30 +17,60 @@ def local(value: Any) -> Tensor:
     return torch_private.local_part(value) if isinstance(value, DTensor) else value
 
 
-@torch.no_grad()
-def as_shard(part: Tensor, shape: torch.Size, mesh: DeviceMesh) -> Tensor:
-    """Wraps this process's part of a tensor whose full shape is `shape`."""
-    stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(part, mesh, [Shard(0)], shape=shape, stride=stride)
+def split_axis(placement: Placement) -> int | None:
+    """The tensor's axis that a placement splits, if any. `is_shard()` misses `fully_shard`'s own on a mesh."""
+    return getattr(placement, "dim", None)
+
+
+def own_slices(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[slice, ...]:
+    """Where this process's part lies in a full tensor of this shape. The mesh's last axis splits first."""
+    ranges = [range(size) for size in shape]
+    for dim, placement in reversed([*enumerate(placements)]):
+        if (axis := split_axis(placement)) is not None:
+            width, place = math.ceil(len(ranges[axis]) / mesh.size(dim)), mesh.get_local_rank(dim)
+            ranges[axis] = ranges[axis][place * width : (place + 1) * width]
+    return tuple(slice(each.start, each.stop) for each in ranges)
+
+
+def slices_of(shard: Any) -> tuple[slice, ...]:
+    """Where the part that this process holds of a shard lies in the full tensor."""
+    return own_slices(shard.shape, shard.device_mesh, shard.placements)
+
+
+def gather_shard(shard: Any) -> Tensor:
+    """Gathers a shard, one axis of its mesh at a time. So does torch, but it logs a warning on every process."""
+    if shard.device_mesh.ndim > 1:
+        shard = shard.redistribute(placements=[Replicate(), *shard.placements[1:]])
+    full: Tensor = shard.full_tensor()
+    return full
 
 
 def local_rows(full_tensor: Tensor, shard_rank: int, shard_size: int) -> Tensor:
-    """The rows of a full tensor that belong to one shard, not copied."""
-    rows = len(full_tensor)
-    return full_tensor[first_row(rows, shard_rank, shard_size) : first_row(rows, shard_rank + 1, shard_size)]
+    """The rows of a gathered tensor that belong to one shard, not copied."""
+    width = math.ceil(len(full_tensor) / shard_size)
+    return full_tensor[shard_rank * width : (shard_rank + 1) * width]
 
 
-def first_row(rows: int, shard_rank: int, shard_size: int) -> int:
-    """Where one shard begins in a tensor of so many rows."""
-    return shard_rank * math.ceil(rows / shard_size)
+def from_part(part: Tensor, shape: torch.Size, mesh: DeviceMesh, placements: Sequence[Placement]) -> Tensor:
+    """Wraps this process's part of a tensor whose full shape is `shape`. Gradients flow back to it."""
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(part, mesh, placements, shape=shape, stride=stride)
 
 
-def shard_tensor(full_tensor: Tensor, mesh: DeviceMesh, device: torch.device) -> Tensor:
+@torch.no_grad()
+def as_shard(part: Tensor, like: Any) -> Tensor:
+    """Wraps this process's part of a tensor that has the shape and the layout of another shard."""
+    return from_part(part, like.shape, like.device_mesh, like.placements)
+
+
+@torch.no_grad()
+def split(full_tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], device: torch.device) -> Tensor:
     """This process's shard of a full tensor, in memory of its own on `device`."""
-    rows = local_rows(full_tensor.detach(), mesh.get_local_rank(), mesh.size())
-    return as_shard(rows.to(device, copy=True, memory_format=torch.contiguous_format), full_tensor.shape, mesh)
+    part = full_tensor.detach()[own_slices(full_tensor.shape, mesh, placements)]
+    part = part.to(device, copy=True, memory_format=torch.contiguous_format)
+    return from_part(part, full_tensor.shape, mesh, placements)
 
 
 def shard_like(full_tensor: Tensor, shard: Any) -> Tensor:
-    """This process's shard of a full tensor, on the mesh and the device of another `shard`."""
-    return shard_tensor(full_tensor, shard.device_mesh, shard.device)
+    """This process's shard of a full tensor, in the layout and on the device of another `shard`."""
+    return split(full_tensor, shard.device_mesh, shard.placements, shard.device)

@@ -1,29 +1,21 @@
 """What the FSDP engines of one job share: the mesh, the collectives and the sharded models."""
 
-import dataclasses
-import itertools
-import math
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from accel import torch_private
 from accel.comm.communicator import Communicator
-from accel.comm.process_group import GradientProcessGroup
 from accel.comm.stream import Destination, stream
 from accel.comm.topology import Topology
 from accel.comm.transport import Transport
 from accel.config import Config
 from accel.devices.base import Device
-from accel.errors import AccelError, is_failing
+from accel.errors import AccelError, is_failing, warn
 from accel.model.precision import Precision
 from accel.patching import patches
 from accel.strategies.base import Strategy
@@ -33,31 +25,33 @@ from accel.strategies.fsdp.bitwise import BitwiseFSDPEngine, check_shardable
 from accel.strategies.fsdp.collectives import CollectiveScheduler
 from accel.strategies.fsdp.engine import FSDPEngine
 from accel.strategies.fsdp.guarded import ShardProxy
+from accel.strategies.fsdp.layout import on_mesh
+from accel.strategies.fsdp.mesh import Mesh
 from accel.strategies.fsdp.sharder import Sharder
-from accel.strategies.fsdp.shards import local, shard_tensor
-
-# A sharded model keeps its process group after that has ended. As garbage, it would hang a forked worker.
-_kept_process_groups: list[Any] = []
-_mesh_numbers = itertools.count()
+from accel.strategies.fsdp.shards import gather_shard, local, shard_like, slices_of
 
 
 class FSDPStrategy(Strategy):
-    """Shards the weights, gradients and optimizer state over all processes, of which there must be several."""
+    """Shards the weights, gradients and optimizer state over a mesh of processes, which must not all be replicas."""
 
     transport: CollectiveScheduler
     shard_types = (DTensor, ShardProxy)
     compiles_blocks = can_partition = True
 
     def __init__(self, config: Config, topology: Topology, device: Device, transport: Transport) -> None:
-        self._process_group = GradientProcessGroup(topology, device.torch_device, config.timeout)
-        handle: Any = self._process_group.handle or dist.group.WORLD
-        _keep_alive(handle)
-        # torch takes meshes of one name for the same, and would go on using an ended process group.
-        name = f"accel{next(_mesh_numbers)}"
-        self._mesh = DeviceMesh.from_group(handle, device.torch_device.type, mesh_dim_names=(name,))
+        topology = on_mesh(topology, config)
+        if config.shard_optimizer and topology.replica_count > 1:
+            warn("On fsdp, the optimizer's state is sharded as the weights are. Raise shard_size to shard it further.")
+        self._mesh = Mesh(topology, device.torch_device, config.timeout)
         self._sharder: Sharder | None = None
-        sharded = dataclasses.replace(topology, shard_size=topology.world_size)
-        super().__init__(config, sharded, device, CollectiveScheduler(transport, handle, config))
+        super().__init__(config, topology, device, CollectiveScheduler(transport, self._mesh, config))
+
+    def describe(self) -> list[str]:
+        topology = self.topology
+        if topology.shard_size == topology.world_size:
+            return super().describe()
+        sizes = topology.replica_count, topology.shard_size, topology.tensor_size
+        return [*super().describe(), "replicas x shards x tensor_parallel {} x {} x {}".format(*sizes)]
 
     def create_engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
         assert self._sharder is not None
@@ -95,20 +89,22 @@ class FSDPStrategy(Strategy):
 
     def full_tensor(self, call: str, tensor: Tensor) -> Tensor:
         with self.transport.watch(call), torch.no_grad():
-            return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            return gather_shard(tensor) if isinstance(tensor, DTensor) else tensor
 
     def empty_shard_like(self, parameter: Tensor, dtype: torch.dtype) -> Tensor | None:
         if not isinstance(parameter, self.shard_types):
             return None
         outline = torch.empty((), dtype=dtype, device=self.device.torch_device).expand(parameter.shape)
-        return shard_tensor(outline, self._mesh, self.device.torch_device)
+        return shard_like(outline, parameter.shard if isinstance(parameter, ShardProxy) else parameter)
 
     def destination(self, tensor: Tensor) -> Destination:
         tensor = tensor.shard if isinstance(tensor, ShardProxy) else tensor
         if not isinstance(tensor, DTensor):
             return super().destination(tensor)
-        rows = math.ceil(tensor.shape[0] / self.topology.shard_size)
-        return Destination(local(tensor).data, self.topology.shard_rank * rows)
+        return Destination(local(tensor).data, *(each.start for each in slices_of(tensor)[:2]))
+
+    def is_first_copy(self, shard: Tensor) -> bool:
+        return self._mesh.is_first_copy(shard.shard if isinstance(shard, ShardProxy) else shard)
 
     def optimizer_state(self, call: str, optimizer: Optimizer) -> dict[str, Any]:
         with patches.suspended([optimizer], "state_dict"):
@@ -120,12 +116,4 @@ class FSDPStrategy(Strategy):
                 self.transport.serve_until_all_close()
         self._sharder = None
         self.transport.units.clear()
-        torch_private.forget_process_groups(self._mesh)
-        self._process_group.close()
-
-
-def _keep_alive(process_group: Any) -> None:
-    """Keeps this process group, and lets go, here and now, of each earlier one that nothing else refers to."""
-    earlier = [weakref.ref(each) for each in _kept_process_groups]
-    _kept_process_groups.clear()
-    _kept_process_groups.extend([process_group, *filter(None, (reference() for reference in earlier))])
+        self._mesh.close()

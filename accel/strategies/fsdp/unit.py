@@ -8,11 +8,10 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from accel import torch_private
 from accel.comm.topology import Topology
@@ -24,6 +23,23 @@ from accel.tensors import leaves, map_tensors
 from accel.torch_private import foreach
 
 Forward = Callable[..., Any]
+
+
+class AnyUnit(Protocol):
+    """What a forward needs of the parameters that it opens together. `Unit` explains the attributes."""
+
+    number: int
+    shards: list[Tensor]
+    places: list[list[Place]]
+    gathered_as: torch.dtype | None
+    is_open: bool
+    inner_outputs: list[Tensor]
+
+    def gathered(self) -> list[Tensor]:
+        """The tensors that the modules hold during a forward."""
+
+    def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs `forward` with this unit open."""
 
 
 class Unit(nn.Module):
@@ -54,12 +70,16 @@ class Unit(nn.Module):
         torch_private.put_parameter(self, name, value)
         for module, own_name in self.places[index]:
             torch_private.put_parameter(module, own_name, value)
-        if index not in self._gathered and value.requires_grad and not isinstance(value, DTensor):
+        if index not in self._gathered and value.requires_grad and self.shards and value is not self.shards[index]:
             self._gathered[index] = value
             value.register_post_accumulate_grad_hook(functools.partial(_note, self.reached, index))
 
     def forward(self, body: Forward, *inputs: Tensor) -> Any:
         return body(inputs)
+
+    def gathered(self) -> list[Tensor]:
+        """The tensors that the modules hold during a forward."""
+        return list(self.parameters(recurse=False))
 
     def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Runs `forward` with this unit gathered.
@@ -68,9 +88,9 @@ class Unit(nn.Module):
         """
         if self.is_open:
             return forward(*args, **kwargs)
-        self._check_places(self.shards if self._is_kept else self.parameters(recurse=False))
+        check_places(self.shards if self._is_kept else self.parameters(recurse=False), self.places)
         self._let_go()
-        was_sharded = isinstance(getattr(self, "0", None), DTensor)  # it is not, when backward recomputes a forward
+        was_sharded = self._is_sharded()  # it is not, when backward recomputes a forward
         has_graph = torch.is_grad_enabled()
         inputs = list(dict.fromkeys(_with_graph([*args, *kwargs.values()]))) if has_graph else []
         results: list[Any] = []
@@ -118,7 +138,7 @@ class Unit(nn.Module):
     def finish_backward(self) -> None:
         """Reduces and reshards by an empty pass, if backward has not: it does not after two reentrant checkpoints."""
         self._let_go()
-        if self.reached or not isinstance(getattr(self, "0"), DTensor):
+        if self.reached or not self._is_sharded():
             with torch.enable_grad():
                 self.run(torch.neg, local(self.shards[0]).new_zeros((), requires_grad=True)).backward()
 
@@ -158,20 +178,13 @@ class Unit(nn.Module):
     def _note_backward(self, _: object) -> None:
         self.is_in_a_backward_graph |= torch.is_grad_enabled() and bool(self.shards)
 
-    def _check_places(self, parameters: Iterable[Tensor]) -> None:
-        for own, places in zip(parameters, self.places, strict=True):
-            for module, name in places:
-                if getattr(module, name, None) is not own:
-                    raise AccelError(
-                        f"{type(module).__name__}.{name} was replaced after set_up(), but fsdp holds the earlier one. "
-                        "Replace it before set_up(), or load into it without assign=True. For functional_call(), "
-                        "detach() it."
-                    )
+    def _is_sharded(self) -> bool:
+        return bool(self.shards) and getattr(self, "0") is self.shards[0]
 
     @contextmanager
     def _writes_kept(self) -> Iterator[None]:
         """Copies the weights back to the shards, as a forward may change them, and through `.data` nothing tells."""
-        gathered = list(self.parameters(recurse=False))
+        gathered = [*map(local, self.gathered())]
         memory = [full.data for full in gathered]
         versions = self._count_writes()
         try:
@@ -198,6 +211,18 @@ class Unit(nn.Module):
         views = [each for each in leaves(output) if isinstance(each, Tensor) and _address(each) in own]
         clones = {view: view.clone() for view in views}
         return map_tensors(lambda tensor: clones.get(tensor, tensor), output) if clones else output
+
+
+def check_places(parameters: Iterable[Tensor], places_of_each: Sequence[Sequence[Place]]) -> None:
+    """Raises unless the modules still hold these parameters."""
+    for own, places in zip(parameters, places_of_each, strict=True):
+        for module, name in places:
+            if getattr(module, name, None) is not own:
+                raise AccelError(
+                    f"{type(module).__name__}.{name} was replaced after set_up(), but fsdp holds the earlier one. "
+                    "Replace it before set_up(), or load into it without assign=True. For functional_call(), "
+                    "detach() it."
+                )
 
 
 def _note(reached: set[int], index: int, parameter: Tensor) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 
 from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.errors import AccelError
-from accel.strategies.fsdp.shards import local, local_rows
+from accel.strategies.fsdp.shards import gather_shard, local, slices_of, split_axis
 from accel.tensors import leaves, map_tensors
 
 _NEEDS_WHOLE = re.compile(
@@ -40,16 +40,8 @@ def needs_whole(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
     name = getattr(func, "__name__", "")
     if _NEEDS_WHOLE.fullmatch(name) or name == "__setitem__":
         return True
-    if args and isinstance(shard := args[0], DTensor) and isinstance(split := shard.placements[0], Shard):
-        is_uneven = shard.shape[split.dim] % shard.device_mesh.size() > 0
-        if is_uneven and _REGROUPS.fullmatch(name):  # DTensor may put numbers in the wrong places
-            return _regroups(split.dim, func, args, kwargs)
-        # The oldest torch takes a mean of the processes' means, and gives the index of a maximum within its shard.
-        if name in ("max", "min") or (name == "mean" and is_uneven):
-            axes = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
-            is_across = any(isinstance(each, int) and each % shard.ndim == split.dim for each in leaves(axes))
-            if is_across or (name == "mean" and axes is None):
-                return True
+    if args and isinstance(args[0], DTensor) and _misleads_dtensor(name, func, args, kwargs):
+        return True
     # DTensor takes a lone number for a scalar, so an average of a one-number bias would turn into a shard.
     operands = [each for each in args if isinstance(each, Tensor)]
     is_mixed = any(each.ndim and not isinstance(each, DTensor) for each in operands)
@@ -60,6 +52,22 @@ def needs_whole(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
     if not (args and _IN_PLACE.fullmatch(name)):
         return False
     return not _has_shard(args[0]) or bool(_RESHAPES.fullmatch(name) and isinstance(args[0], nn.Parameter))
+
+
+def _misleads_dtensor(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether DTensor may get this op wrong, for the way in which its first argument is split."""
+    shard = args[0]
+    split = [axis for axis in map(split_axis, shard.placements) if axis is not None]
+    # On a mesh, sizes that divide are no help: the parts lie in another order than the processes.
+    is_irregular = shard.device_mesh.ndim > 1 or any(shard.shape[axis] % shard.device_mesh.size() for axis in split)
+    if _REGROUPS.fullmatch(name):  # it may put numbers in the wrong places
+        return any(_regroups(axis, func, args, kwargs) for axis in split if is_irregular or axis)
+    # The oldest torch takes a mean of the processes' means, and gives the index of a maximum within its shard.
+    if name in ("max", "min") or (name == "mean" and is_irregular):
+        axes = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
+        is_across = any(isinstance(each, int) and each % shard.ndim in split for each in leaves(axes))
+        return is_across or (name == "mean" and axes is None)
+    return False
 
 
 def is_dtensor_error(error: Exception) -> bool:
@@ -119,7 +127,7 @@ def gather(comm: Communicator, call: str, shards: Sequence[Any]) -> list[Tensor]
         comm.barrier(f"{call} on a sharded tensor of shape {shapes}, which needs every process")
         for shard in shards:
             with comm.transport.watch(call):
-                full = shard.to(shard.device_mesh.device_type).full_tensor()
+                full = gather_shard(shard.to(shard.device_mesh.device_type))
             layout = torch.empty_strided(shard.shape, shard.stride(), dtype=shard.dtype, device="meta")
             fulls.append(torch.empty_like(layout, device=shard.device).copy_(full))
     return fulls
@@ -168,10 +176,7 @@ class GatheredView(Tensor):
 
 @torch.no_grad()
 def _write_back(full: Tensor, shard: Any) -> None:
-    if isinstance(split := shard.placements[0], Shard):
-        mesh = shard.device_mesh
-        full = local_rows(full.transpose(0, split.dim), mesh.get_local_rank(), mesh.size()).transpose(0, split.dim)
-    local(shard).copy_(full.reshape(local(shard).shape))
+    local(shard).copy_(full[slices_of(shard)].reshape(local(shard).shape))
     torch.autograd.graph.increment_version(shard)
 
 

@@ -1,12 +1,11 @@
 """The files that metrics go to. Each opens at a step, and forgets what an earlier run wrote from that step on."""
 
-import importlib.util
 import json
 import math
 import os
 from pathlib import Path
 
-from accel.errors import AccelError
+Row = dict[str, float]  # with its "step"
 
 
 class JsonLines:
@@ -20,7 +19,7 @@ class JsonLines:
             os.truncate(path, sum(map(len, lines[:kept])))
         self._file = open(path, "a", encoding="utf-8")  # noqa: SIM115 (until close)
 
-    def __call__(self, row: dict[str, float]) -> None:
+    def write(self, row: Row) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in row.items()}  # JSON has no NaN
         print(json.dumps(finite), file=self._file, flush=True)
 
@@ -41,12 +40,7 @@ class TensorBoard:
 
         self._writer = SummaryWriter(str(directory), purge_step=from_step)
 
-    @staticmethod
-    def check_installed() -> None:
-        if importlib.util.find_spec("tensorboard") is None:
-            raise AccelError("Metrics(tensorboard=...) needs TensorBoard: pip install tensorboard.")
-
-    def __call__(self, row: dict[str, float]) -> None:
+    def write(self, row: Row) -> None:
         for name, value in row.items():
             if name != "step":
                 self._writer.add_scalar(name, value, row["step"])

@@ -1,0 +1,216 @@
+"""Storage behind a URL. An object store has no rename, so a folder is committed by the arrival of its last file.
+
+A mark beside a folder says that it is being written or removed: while it has a mark and no seal, it is not there. A
+folder that replaces another is first sealed under a name of its own, and stands in while it is copied into place.
+"""
+
+import functools
+import re
+import secrets
+import shutil
+import tempfile
+import time
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from accel.checkpoint.connection import REQUEST_BYTES, Connection
+from accel.checkpoint.storage import LEFT, SEAL, Leftover, Parts, Storage, changed_by_another_job
+from accel.checkpoint.url import Place, Url
+
+_MARK = ".accel-unfinished-"
+_STAND_IN = re.compile(r"\.accel-new-[0-9a-f]{16}-(.+)", re.DOTALL)
+ABANDONED_SECONDS = 3600  # with no lock to go by, a save that began this long ago has been killed
+_REMOVING = b"0"  # a mark that is as old as can be, so that any later save finishes the removal
+_ended_marks: set[bytes] = set()  # of this process's own commits, which it knows to be over
+
+
+class RemoteStorage(Storage):
+    """`patience` is how many seconds a request may take."""
+
+    def __init__(self, url: Url, patience: float) -> None:
+        self._connection = Connection(url, patience)
+        self._mark: bytes | None = None  # of the commit in progress
+        self._earlier_names: Collection[str] = ()  # what was in the directory as that commit chose its name
+
+    def locate(self, path: Place) -> Place:
+        if not path.name or self.is_committed(path) or not self.exists(_mark_of(path)):
+            return path
+        stand_ins = [each for each in self.committed_children(path.parent) if _stands_in_for(each) == path]
+        return max(stand_ins, key=str, default=path)
+
+    def is_file(self, path: Place) -> bool:
+        return self._kind(path) == "file"
+
+    def is_committed(self, path: Place) -> bool:
+        if path.name.startswith(LEFT) or self._kind(path) != "directory":
+            return False
+        return not (path.name and self.exists(_mark_of(path))) or self._is_sealed(path)
+
+    def is_link(self, path: Place) -> bool:
+        return False
+
+    def exists(self, path: Place) -> bool:
+        return self._kind(path) is not None
+
+    def lacks_root(self, path: Place) -> bool:
+        return self._connection.is_object_store and not self.exists((path, *path.parents)[-1])
+
+    def children(self, folder: Place) -> list[Place]:
+        return [folder / name for name in self._listing(folder)]
+
+    def committed_children(self, folder: Place) -> list[Place]:
+        listing = self._listing(folder)
+        folders = [folder / name for name, is_folder in listing.items() if is_folder and not name.startswith(LEFT)]
+        whole = [each for each in folders if _mark_of(each).name not in listing or self._is_sealed(each)]
+        return [each for each in whole if _stands_in_for(each) not in whole]
+
+    def size(self, file: Place) -> int:
+        if (info := self._connection.info(_url(file))) is None:
+            raise FileNotFoundError(f"{file} is missing")
+        return int(info["size"])
+
+    def open(self, file: Place) -> BinaryIO:
+        return cast(BinaryIO, self._connection.open(_url(file)))
+
+    def local_file(self, file: Place) -> Path:
+        copy = Path(tempfile.mkdtemp(dir=self._downloads), file.name)
+        with self.open(file) as source, copy.open("wb") as target:
+            shutil.copyfileobj(source, target, REQUEST_BYTES)
+        return copy
+
+    def write_file(self, file: Place, parts: Parts) -> None:
+        self._connection.write(_url(file), parts)
+
+    def remove_file(self, file: Place) -> None:
+        self._connection.delete(_url(file))
+
+    @contextmanager
+    def lock(self, directory: Place) -> Iterator[None]:
+        """A store has no lock that ends with its holder. This only notes that a commit is over."""
+        try:
+            yield
+        finally:
+            _ended_marks.update(filter(None, [self._mark]))
+
+    def prepare(self, directory: Place) -> list[Leftover]:
+        self._earlier_names = listing = self._listing(directory)
+        marked = [directory / name.removeprefix(_MARK) for name in listing if name.startswith(_MARK)]
+        leftovers = []
+        for folder in sorted(marked, key=_stand_ins_first, reverse=True):
+            target, is_sealed = _stands_in_for(folder), self._is_sealed(folder)
+            if target is not None and is_sealed and not self.is_committed(target):
+                self._copy_into_place(folder, target, [])
+                leftovers.append(Leftover(folder, is_partial=False))
+            elif target is None and is_sealed:
+                self.remove_file(_mark_of(folder))
+            elif self._is_abandoned(folder):
+                leftovers.append(Leftover(folder, is_partial=not is_sealed))
+        return leftovers
+
+    def begin(self, folder: Place) -> Place:
+        self._mark = mark = f"{time.time():.0f} {secrets.token_hex(6)}".encode()
+        if not self.exists(folder) and self._connection.create(_url(_mark_of(folder)), mark):
+            return folder
+        if folder.name not in self._earlier_names and _mark_of(folder).name not in self._earlier_names:
+            raise changed_by_another_job(folder.parent)
+        draft = folder.with_name(f".accel-new-{time.time_ns():016x}-{folder.name}")
+        self.write_file(_mark_of(draft), [mark])
+        return draft
+
+    def has_draft(self, draft: Place) -> bool:
+        return self.is_file(_mark_of(draft))
+
+    def add(self, file: Place, parts: Parts) -> None:
+        self.write_file(file, parts)
+
+    def commit(self, draft: Place, folder: Place, seal: bytes, superseded: Sequence[str]) -> list[Leftover]:
+        if self._read_mark(draft) != self._mark:
+            raise changed_by_another_job(folder.parent)
+        self.write_file(draft / SEAL, [seal])
+        if draft == folder:
+            with suppress(OSError):  # it is committed, and the next save tries again
+                self.remove_file(_mark_of(folder))
+        else:
+            self._copy_into_place(draft, folder, superseded)
+        return [] if draft == folder else [Leftover(draft, is_partial=False)]
+
+    def discard(self, draft: Place) -> None:
+        """The mark stays until the next save, and hides any file that is still on its way."""
+        if self._read_mark(draft) == self._mark and not self._is_sealed(draft):
+            self.write_file(_mark_of(draft), [_REMOVING])
+            for file in self.children(draft):
+                self.remove_file(file)
+
+    def remove(self, folder: Place, names: Sequence[str]) -> None:
+        if (target := _stands_in_for(folder)) and self._is_sealed(folder) and not self.is_committed(target):
+            return  # it is the only whole copy, until the next save has put it in place
+        self.write_file(_mark_of(folder), [_REMOVING])
+        for name in sorted(names, key=lambda name: name != SEAL):
+            self.remove_file(folder / name)
+        self._move_files(folder, folder.with_name(f"{LEFT}{folder.name.lstrip('.')}-{secrets.token_hex(2)}"))
+        self.remove_file(_mark_of(folder))
+
+    @functools.cached_property
+    def _downloads(self) -> str:
+        folder = tempfile.mkdtemp(prefix="accel-download-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return folder
+
+    def _kind(self, path: Place) -> str | None:
+        return (self._connection.info(_url(path)) or {}).get("type")
+
+    def _listing(self, folder: Place) -> dict[str, bool]:
+        return self._connection.listing(_url(folder))
+
+    def _is_sealed(self, folder: Place) -> bool:
+        return self.is_file(folder / SEAL)
+
+    def _read_mark(self, folder: Place) -> bytes | None:
+        with suppress(FileNotFoundError), self.open(_mark_of(folder)) as file:
+            return file.read(100)
+        return None
+
+    def _is_abandoned(self, folder: Place) -> bool:
+        if (mark := self._read_mark(folder)) is None:
+            return False
+        began = mark.partition(b" ")[0]
+        return mark in _ended_marks or (began.isdigit() and time.time() - int(began) > ABANDONED_SECONDS)
+
+    def _copy_into_place(self, stand_in: Place, folder: Place, superseded: Sequence[str]) -> None:
+        self.write_file(_mark_of(folder), [_REMOVING])
+        for name in (SEAL, *superseded):
+            self.remove_file(folder / name)
+        for name in sorted(self._listing(stand_in), key=lambda name: name == SEAL):
+            self._connection.copy(_url(stand_in / name), _url(folder / name))
+        self.remove_file(_mark_of(folder))
+
+    def _move_files(self, source: Place, target: Place) -> None:
+        for name, is_folder in self._listing(source).items():
+            if is_folder:
+                self._move_files(source / name, target / name)
+            else:
+                self._connection.copy(_url(source / name), _url(target / name))
+                self.remove_file(source / name)
+        self._connection.delete_empty_folder(_url(source))
+
+
+def _url(path: Place) -> Url:
+    assert isinstance(path, Url)
+    return path
+
+
+def _mark_of(folder: Place) -> Place:
+    return folder.with_name(_MARK + folder.name)
+
+
+def _stand_ins_first(folder: Place) -> tuple[bool, str]:
+    """In reverse, this order has the newest stand-in before older ones, and before the folder that they replace."""
+    return _stands_in_for(folder) is not None, folder.name
+
+
+def _stands_in_for(folder: Place) -> Place | None:
+    found = _STAND_IN.fullmatch(folder.name)
+    return folder.with_name(found[1]) if found else None

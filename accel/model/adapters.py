@@ -1,0 +1,90 @@
+"""How peft names and initialises a model's adapters. It is never imported unless the script has done so."""
+
+import functools
+import re
+import sys
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from accel import torch_private
+from accel.model.hugging_face import is_instance, outline_of
+from accel.torch_private import plain_name
+
+_ADDED_LEVELS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+
+
+def is_peft_model(module: nn.Module) -> bool:
+    return is_instance(torch_private.uncompiled(module), "peft.peft_model", "PeftModel")
+
+
+def base_model_of(model: nn.Module) -> nn.Module:
+    """The model that the script built, before any peft or `torch.compile`."""
+    outer: Any = torch_private.uncompiled(model)
+    return torch_private.uncompiled(outer.get_base_model() if is_peft_model(outer) else outer)
+
+
+def base_keys(model: nn.Module, keys: Collection[str]) -> dict[str, str]:
+    """For each of a model's keys but its adapters', the one that it had before peft changed the model."""
+    if not (is_peft_model(model) or any(map(_is_adapted_layer, model.modules()))):
+        return {key: key for key in keys}
+    prefixes = {each: f"{plain_name(path)}.".lstrip(".") for path, each in model.named_modules()}
+    base = prefixes[base_model_of(model)]
+    adapters = tuple(prefixes[each] for layer in prefixes for each in _adapters_in(layer))
+    return {
+        key: _ADDED_LEVELS.sub("", key).removeprefix(base)
+        for key in keys
+        if key.startswith(base) and not key.startswith(adapters)
+    }
+
+
+def file_keys(model: nn.Module, entries: Mapping[str, Any]) -> dict[str, str]:
+    """For each key of the file in which peft would save a model's adapter, the model's own key.
+
+    There are none unless it is a peft model with one adapter, whose file is a plain choice of its entries.
+    """
+    outer: Any = torch_private.uncompiled(model)
+    if not is_peft_model(outer) or len(outer.peft_config) > 1 or outer.active_peft_config.is_prompt_learning:
+        return {}
+    keys = {outline_of(each): key for key, each in entries.items() if isinstance(each, Tensor)}
+    # With "auto", peft would ask the hub whether the embeddings have been resized.
+    saved = sys.modules["peft"].get_peft_model_state_dict(
+        outer, {key: each for each, key in keys.items()}, outer.active_adapter, save_embedding_layers=False
+    )
+    return {key: keys[each] for key, each in saved.items()} if keys.keys() >= {*saved.values()} else {}
+
+
+def adapter_modules(model: nn.Module) -> set[nn.Module]:
+    """The modules that hold the adapters, which no initialiser but peft's own may touch."""
+    return {each for layer in model.modules() for child in _adapters_in(layer) for each in child.modules()}
+
+
+def adapter_parameters(model: nn.Module) -> set[Tensor]:
+    return {each for module in adapter_modules(model) for each in module.parameters()}
+
+
+def lora_initialisers(model: nn.Module) -> dict[nn.Module, Callable[[], None]]:
+    """By layer, what initialises its LoRA adapters, unless they are of a kind that is computed from data or weights."""
+    found: dict[nn.Module, Callable[[], None]] = {}
+    for module in model.modules():
+        if isinstance(configs := vars(module).get("peft_config"), Mapping):
+            layers = [each for each in module.modules() if _is_adapted_layer(each) and hasattr(each, "lora_A")]
+            found |= {layer: functools.partial(_reset_lora, layer, configs) for layer in layers}
+    return found
+
+
+def _reset_lora(layer: Any, configs: Mapping[str, Any]) -> None:
+    for name, config in configs.items():
+        if config.peft_type == "LORA" and config.init_lora_weights in (True, False, "gaussian"):
+            for matrices in (each for each in (layer.lora_A, layer.lora_B) if name in each):
+                matrices[name].reset_parameters()
+            layer.reset_lora_parameters(name, config.init_lora_weights)
+
+
+def _is_adapted_layer(module: nn.Module) -> bool:
+    return is_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
+
+
+def _adapters_in(layer: nn.Module) -> list[nn.Module]:
+    return [each for name, each in layer.named_children() if name != "base_layer"] if _is_adapted_layer(layer) else []

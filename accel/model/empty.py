@@ -1,0 +1,240 @@
+"""Parameters that have a shape and no numbers yet.
+
+Until `set_up`, an empty parameter is on the meta device. From then on it has its memory, or its shard, which holds NaN.
+So a script may fill it in any way that PyTorch has. Meanwhile its module and all above that have hooks, which refuse
+to use it, and which go once it is filled.
+"""
+
+import threading
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from accel import torch_private
+from accel.comm.communicator import Communicator
+from accel.errors import AccelError, first_few
+from accel.replicas import named_parameters
+
+_GUARD = "_accel_empty"
+_building_lock = threading.RLock()  # blocks on two threads could undo each other's patch
+_building_threads: list[int] = []
+
+
+@dataclass
+class _Guard:
+    """What a module has while a parameter beneath it is empty. A deep copy of the module gets one of its own."""
+
+    hooks: list[RemovableHandle]
+    unfilled: dict[str, int] = field(default_factory=dict)  # its own that hold NaN, with their counts of writes then
+    lost: dict[str, int] = field(default_factory=dict)  # how often each of its own was written on the meta device
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Puts each floating-point `nn.Parameter` that this thread makes inside the block on the meta device.
+
+    A hook on registration could not tell a new parameter from one with real weights that is being tied to.
+    """
+    thread = threading.get_ident()
+    owners: dict[nn.Module, None] = {}
+
+    def create_empty(cls: type[nn.Parameter], data: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if cls is nn.Parameter and threading.get_ident() == thread and _can_be_empty(data):
+            data = torch.empty_like(data, device="meta")
+        return create(cls, data, *args, **kwargs)
+
+    def note_owner(owner: nn.Module, *_: object) -> None:
+        if threading.get_ident() == thread:
+            owners[owner] = None
+
+    with _building_lock, nn.modules.module.register_module_parameter_registration_hook(note_owner):
+        create = nn.Parameter.__new__
+        _building_threads.append(thread)
+        nn.Parameter.__new__ = staticmethod(create_empty)  # type: ignore[assignment, method-assign]
+        try:
+            yield
+        finally:
+            nn.Parameter.__new__ = staticmethod(create)  # type: ignore[method-assign]
+            _building_threads.pop()
+    guard(owners)
+
+
+def check_not_building(call: str) -> None:
+    if threading.get_ident() in _building_threads:
+        raise AccelError(f"{call} was called inside `with acc.init_empty():`. Only build the model there.")
+
+
+def can_hold_nan(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def give_memory(parameter: Tensor, device: torch.device | str) -> None:
+    """Takes a parameter off the meta device, in place, and fills it with NaN."""
+    torch_private.replace_data(parameter, torch.full_like(parameter, torch.nan, device=device))
+
+
+def give_one_number(parameter: Tensor) -> None:
+    """Takes a parameter off the meta device at no cost: all its elements are one NaN, until it is copied."""
+    if parameter.is_contiguous():
+        nan = torch.full((), torch.nan, dtype=parameter.dtype, device="cpu")
+        torch_private.replace_data(parameter, nan.expand(parameter.shape))
+    else:  # it would lose its memory format
+        give_memory(parameter, "cpu")
+
+
+def make_fillable(model: nn.Module, parameters: Collection[Tensor]) -> None:
+    """Gives host memory to those of a model's `parameters` that have none, as it is not set up. They stay empty."""
+    if on_meta := {each for each in parameters if each.is_meta and can_hold_nan(each)}:
+        note_lost_writes(model)
+        for parameter in on_meta:
+            give_memory(parameter, "cpu")
+        mark([model], on_meta)
+
+
+def note_lost_writes(model: nn.Module) -> None:
+    """Before a model's parameters leave the meta device, notes how often each has been written there, to no effect."""
+    for module in model.modules():
+        for name, parameter in _own_parameters(module):
+            if parameter.is_meta:
+                _guard_of(module).lost[name] = torch_private.version(parameter)
+
+
+def lost_writes(model: nn.Module) -> dict[Tensor, int]:
+    """The counts of `note_lost_writes`. A tied parameter has none, since it was initialised once for each owner."""
+    found: dict[Tensor, int] = {}
+    for module in (each for each in model.modules() if _GUARD in vars(each)):
+        for name, parameter in _own_parameters(module):
+            found[parameter] = 0 if parameter in found else vars(module)[_GUARD].lost.get(name, 0)
+    return found
+
+
+def mark(models: Sequence[nn.Module], parameters: Collection[Tensor]) -> None:
+    """Notes that these of the models' parameters, given as a set, are empty."""
+    for module in _modules(models):
+        for name, parameter in _own_parameters(module):
+            if parameter in parameters and parameter.numel() and not parameter.is_meta:
+                _guard_of(module).unfilled[name] = torch_private.version(parameter)
+    guard(models)
+
+
+def unmark(models: Sequence[nn.Module], parameters: Collection[Tensor]) -> None:
+    """Notes that these of the models' parameters, given as a set, have been filled."""
+    for module in _modules(models):
+        for name, parameter in _own_parameters(module):
+            if _GUARD in vars(module) and parameter in parameters:
+                vars(module)[_GUARD].unfilled.pop(name, None)
+    guard(models)
+
+
+def guard(models: Iterable[nn.Module]) -> None:
+    """Gives hooks to just those modules that have an empty parameter beneath them."""
+
+    def visit(module: nn.Module) -> bool:
+        if module not in needs_hooks:
+            needs_hooks[module] = False  # a module may hold its parent
+            needs_hooks[module] = any([*map(visit, module.children())]) or bool(_marked_in(module))
+        return needs_hooks[module]
+
+    needs_hooks: dict[nn.Module, bool] = {}
+    for model in models:
+        visit(model)
+    for module, is_needed in needs_hooks.items():
+        if is_needed:
+            _guard_of(module)
+        elif _GUARD in vars(module):
+            for hook in vars(module).pop(_GUARD).hooks:
+                hook.remove()
+
+
+def find(models: Sequence[nn.Module]) -> dict[str, Tensor]:
+    """The models' empty parameters by name, as far as this process can tell alone."""
+    found = {
+        parameter
+        for module in _modules(models)
+        for parameter, writes in _marked_in(module).items()
+        if _lacks_numbers(parameter) or (_has_no_part(parameter) and torch_private.version(parameter) == writes)
+    }
+    return {name: each for name, each in named_parameters(models).items() if each in found}
+
+
+def agree(comm: Communicator, call: str, models: Sequence[nn.Module]) -> dict[str, Tensor]:
+    """The parameters that are empty on any process, by name. The others lose their marks. All processes must call."""
+    own = [name for name, each in find(models).items() if not _has_no_part(each)]
+    names = {name for listed in comm.all_gather_distinct(call, own) for name in listed}
+    parameters = named_parameters(models)
+    unmark(models, {each for name, each in parameters.items() if name not in names})
+    return {name: each for name, each in parameters.items() if name in names}
+
+
+def refuse(what: str, names: Collection[str]) -> None:
+    """Raises if there are any `names` of empty parameters, which `what` would use."""
+    if names:
+        raise AccelError(
+            f"{what} needs the weights, and {len(names)} of the parameters are still empty: {first_few([*names])}. "
+            "Fill them first, with acc.load_weights(model, path), acc.load(directory) or acc.init_weights(model)."
+        )
+
+
+def _can_be_empty(data: Any) -> bool:
+    is_plain = type(data) in (Tensor, nn.Parameter) and data.layout == torch.strided
+    return is_plain and can_hold_nan(data) and data.numel() > 0
+
+
+def _lacks_numbers(parameter: Tensor) -> bool:
+    return parameter.is_meta or bool(torch_private.local_part(parameter).isnan().any())
+
+
+def _has_no_part(parameter: Tensor) -> bool:
+    """Whether it is a shard of which this process has no rows."""
+    return not torch_private.local_part(parameter).numel()
+
+
+def _modules(models: Sequence[nn.Module]) -> Iterable[nn.Module]:
+    return dict.fromkeys(module for model in models for module in model.modules())
+
+
+def _own_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    return module.named_parameters(recurse=False, remove_duplicate=False)
+
+
+def _marked_in(module: nn.Module) -> dict[Tensor, int | None]:
+    """The module's own parameters that are empty unless the script has written to them, with their counts of writes."""
+    unfilled = vars(module)[_GUARD].unfilled if _GUARD in vars(module) else {}
+    return {each: unfilled.get(name) for name, each in _own_parameters(module) if each.is_meta or name in unfilled}
+
+
+def _guard_of(module: nn.Module) -> _Guard:
+    if _GUARD not in vars(module):
+        hooks = [
+            module.register_forward_pre_hook(_before_forward),
+            module.register_state_dict_pre_hook(_before_state_dict),
+            module.register_load_state_dict_pre_hook(_before_loading),
+        ]
+        vars(module)[_GUARD] = _Guard(hooks)
+    found: _Guard = vars(module)[_GUARD]
+    return found
+
+
+def _before_forward(module: nn.Module, args: object) -> None:
+    refuse(f"The forward of {type(module).__name__}", find([module]))
+    unmark([module], set(module.parameters()))
+
+
+def _before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    # On the meta device, libraries ask for it to learn the names and shapes, and nobody could take it for weights.
+    if not keep_vars:
+        refuse("state_dict()", [prefix + name for name, each in find([module]).items() if not each.is_meta])
+
+
+def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+    for name, parameter in _own_parameters(module):
+        given = state.get(prefix + name)
+        if isinstance(given, Tensor) and not given.is_meta and given.shape == parameter.shape:
+            if parameter.is_meta and can_hold_nan(parameter) and not metadata.get("assign_to_params_buffers"):
+                give_memory(parameter, "cpu")  # torch would copy nothing
+            vars(module)[_GUARD].unfilled.pop(name, None)

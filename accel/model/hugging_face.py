@@ -1,0 +1,134 @@
+"""How transformers names and converts a model's weights in its files, and every private name of its that accel uses.
+
+It is never imported unless the script has done so. tests/weights/ holds it to what is assumed here.
+"""
+
+import copy
+import functools
+import importlib
+import re
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+INIT_WEIGHTS = "_init_weights"  # a model's method that initialises one module. nanoGPT and timm have it too
+_OLD_BUFFERS = ("rotary_emb.inv_freq", "position_ids")  # which earlier releases saved
+
+
+class Conversion(NamedTuple):
+    """Merges, splits or transposes tensors. A mixture's experts, say, are one in the model and many in its files."""
+
+    sources: list[str]
+    run: Callable[[Sequence[Tensor]], dict[str, Tensor]]  # gets the tensors that `sources` names
+
+
+class Translation(NamedTuple):
+    """The way from a file's entries to a model's, or back. An entry that it does not name is dropped."""
+
+    new_keys: dict[str, str]
+    conversions: list[Conversion]
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` for a class of a library that may not be imported."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def is_transformers_model(module: nn.Module) -> bool:
+    return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def from_file(model: Any, keys: Collection[str], own: Collection[str]) -> Translation:
+    """How `from_pretrained` would take a file's `keys` to the model's `own`. One that fits none stays as it is."""
+    renamings, converters = _transforms_of(model)
+    prefix, buffers = f"{model.base_model_prefix}.", [name for name, _ in model.named_buffers()]
+    obsolete = [f"{re.escape(old)}$" for old in _OLD_BUFFERS if any(each.endswith(old) for each in buffers)]
+    obsolete += model._keys_to_ignore_on_load_unexpected or ()
+
+    def own_key(key: str) -> str | None:
+        return next((each for each in (key.removeprefix(prefix), prefix + key, key) if each in own), None)
+
+    new_keys: dict[str, str] = {}
+    merged: dict[tuple[str, Any], dict[str, str]] = {}
+    for key in sorted(keys, key=_natural_order):  # experts are stacked in this order
+        renamed = functools.reduce(lambda name, each: each.rename_source_key(name)[0], renamings, key)
+        renamed, pattern, converter = _first_match(converters, renamed)
+        if converter and (target := own_key(renamed)):
+            merged.setdefault((target, converter), {})[key] = pattern
+        elif (target := own_key(renamed) or own_key(key)) or not _matches(obsolete, key):
+            new_keys[key] = target or key
+    conversions = [
+        Conversion([*patterns], functools.partial(_convert, model, *place, patterns))
+        for place, patterns in merged.items()
+    ]
+    return Translation({key: new_keys[key] for key in keys if key in new_keys}, conversions)
+
+
+def to_file(model: Any, entries: Mapping[str, Tensor]) -> Translation:
+    """How `save_pretrained` would write a model's entries."""
+    tied_to = getattr(model, "all_tied_weights_keys", {})
+    kept = [key for key, each in entries.items() if entries.get(tied_to.get(key, "")) is not each]
+    if (library := sys.modules.get("transformers.core_model_loading")) is None:
+        return Translation({key: key for key in kept}, [])
+
+    def revert(keys: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+        return dict(library.revert_weight_conversion(model, dict(zip(keys, tensors, strict=True))))
+
+    outlines = {outline_of(entries[key]): key for key in kept}
+    only_renamed = {outlines[each]: key for key, each in revert(kept, [*outlines]).items() if each in outlines}
+    reverse = [each.reverse_transform() for each in reversed(_transforms_of(model)[1])]
+    merged: dict[str, list[str]] = {}
+    for key in (key for key in kept if key not in only_renamed):
+        merged.setdefault(_first_match(reverse, key)[0], []).append(key)
+    return Translation(only_renamed, [Conversion(keys, functools.partial(revert, keys)) for keys in merged.values()])
+
+
+def may_be_missing(model: Any, key: str) -> bool:
+    """Whether the model says that its files need not have this entry."""
+    return _matches(model._keys_to_ignore_on_load_missing or (), key)
+
+
+def outline_of(tensor: Tensor) -> Tensor:
+    """A new tensor of the same shape and type, with no numbers."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _transforms_of(model: nn.Module) -> tuple[list[Any], list[Any]]:
+    """What turns the keys in a model's files into its own, and what changes their tensors too."""
+    try:
+        mapping = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
+        converter = importlib.import_module("transformers.core_model_loading").WeightConverter
+    except ImportError:  # before version 5, nearly all models had the keys of their files
+        return [], []
+    converters = [each for each in mapping if isinstance(each, converter)]
+    return [each for each in mapping if not isinstance(each, converter)], converters
+
+
+def _first_match(converters: Sequence[Any], key: str) -> tuple[str, str, Any]:
+    """The key's new name, the pattern that it matches, and the converter that has that, if any does."""
+    for converter in converters:
+        renamed, pattern = converter.rename_source_key(key)
+        if pattern is not None:
+            return renamed, pattern, converter
+    return key, "", None
+
+
+def _convert(
+    model: Any, target: str, converter: Any, patterns: Mapping[str, str], tensors: Sequence[Tensor]
+) -> dict[str, Tensor]:
+    converter = copy.deepcopy(converter)  # it collects its inputs
+    for (key, pattern), tensor in zip(patterns.items(), tensors, strict=True):
+        converter.add_tensor(target, key, pattern, tensor)
+    made = converter.convert(target, model=model, config=model.config)
+    return {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
+
+
+def _natural_order(key: str) -> list[str]:
+    return [part.zfill(9) if part.isdecimal() else part for part in key.split(".")]
+
+
+def _matches(patterns: Collection[str], key: str) -> bool:
+    return any(re.search(pattern, key) for pattern in patterns)

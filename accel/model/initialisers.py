@@ -1,0 +1,80 @@
+"""Finds the code that gives a model's parameters their first values, in the order in which building it would run."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from accel import torch_private
+from accel.model import adapters, hugging_face
+
+ADAPTER = "adapter"  # the stage in which peft's own initialisers run
+_RESETS = ("reset_parameters", torch_private.RESET_PARAMETERS, "init_weights")
+
+
+class Initialiser(NamedTuple):
+    """One call, which may write to any parameter beneath its module."""
+
+    stage: str  # with `path`, it names the call, and so its random numbers
+    path: str
+    module: nn.Module
+    run: Callable[[], object]
+
+
+def find_initialisers(model: nn.Module, fn: Callable[[nn.Module], object] | None) -> list[Initialiser]:
+    """Each module's own reset, then the model's `_init_weights`, then peft's for its adapters, and last `fn`."""
+    visits = list(_children_first(model, "", None, set()))
+    passed_over = adapters.adapter_modules(model) | _borrowers(model)
+    own = [visit for visit in visits if visit[1] not in passed_over]
+    lora = adapters.lora_initialisers(model)
+    return [
+        *(Initialiser("reset", path, each, reset) for path, each, _ in own if (reset := _reset_of(each))),
+        *(Initialiser("model", path, each, functools.partial(init, each)) for path, each, init in own if init),
+        *(Initialiser(ADAPTER, path, each, lora[each]) for path, each, _ in visits if each in lora),
+        *(Initialiser("fn", path, each, functools.partial(fn, each)) for path, each, _ in visits if fn),
+    ]
+
+
+def _children_first(
+    module: nn.Module, path: str, init: Callable[..., object] | None, seen: set[nn.Module]
+) -> Iterator[tuple[str, nn.Module, Callable[..., object] | None]]:
+    """Each module, with its path and the `_init_weights(module)` of the nearest model around it that has one."""
+    seen.add(module)
+    if own := _method(module, hugging_face.INIT_WEIGHTS, module):
+        init = None if _reset_of(module) else own  # a reset beside it applies it as it sees fit
+    for name, child in module.named_children():
+        if child not in seen:
+            yield from _children_first(child, f"{path}.{name}", init, seen)
+    yield torch_private.plain_name(path), module, init
+
+
+def _reset_of(module: nn.Module) -> Callable[[], object] | None:
+    if hugging_face.is_transformers_model(module):  # its `init_weights` does nothing a second time
+        return None
+    return next(filter(None, (_method(module, name) for name in (*_RESETS, hugging_face.INIT_WEIGHTS))), None)
+
+
+def _method(module: nn.Module, name: str, *arguments: object) -> Callable[..., object] | None:
+    """The module's method, if it takes these arguments. One that a wrapper only forwards to does not count."""
+    if not callable(getattr(type(module), name, None)):
+        return None
+    method: Callable[..., object] = getattr(module, name)
+    try:
+        inspect.signature(method).bind(*arguments)
+    except TypeError:
+        return None
+    return method
+
+
+def _borrowers(model: nn.Module) -> set[nn.Module]:
+    """The layers whose parameters are all tied to earlier ones, as a language model's head is to its embedding."""
+    seen: set[Tensor] = set()
+    found = set()
+    for module in model.modules():
+        own = set(module.parameters(recurse=False))
+        if own and own <= seen and not list(module.children()):
+            found.add(module)
+        seen |= own
+    return found

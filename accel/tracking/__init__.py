@@ -1,0 +1,5 @@
+"""Where metrics go: files on this host, and the servers of experiment trackers."""
+
+from accel.tracking.trackers import Trackers
+
+__all__ = ["Trackers"]

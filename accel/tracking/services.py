@@ -1,0 +1,100 @@
+"""Weights & Biases and MLflow. Neither can take a value back, so each passes over those that its run has already."""
+
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from accel.tracking.files import Row
+
+
+class Service(ABC):
+    """One run on a tracker's server. It is made from the config's options, and the run's id if it is to be resumed."""
+
+    run_id: str
+    _last_steps: dict[str, float]  # by metric, as the run was opened
+
+    @abstractmethod
+    def __init__(self, options: Mapping[str, Any], run_id: str | None) -> None: ...
+
+    def write(self, rows: Sequence[Row]) -> None:
+        """Sends what is new in these rows."""
+        new = ({name: value for name, value in row.items() if self._is_new(name, row["step"])} for row in rows)
+        self._send([(int(row["step"]), values) for row, values in zip(rows, new, strict=True) if values])
+
+    @abstractmethod
+    def close(self, *, has_failed: bool) -> None:
+        """Ends the run, as failed if the script has."""
+
+    @abstractmethod
+    def _send(self, values_by_step: Sequence[tuple[int, Row]]) -> None: ...
+
+    def _is_new(self, name: str, step: float) -> bool:
+        return name != "step" and step > self._last_steps.get(name, step - 1)
+
+
+class WeightsAndBiases(Service):
+    """Logs to the script's own run, if it has started one. The step is a metric, since W&B's own cannot go back."""
+
+    def __init__(self, options: Mapping[str, Any], run_id: str | None) -> None:
+        import wandb
+
+        self._is_own = wandb.run is None
+        defaults = {"id": run_id, "resume": "allow"} if run_id else {}
+        self._run = run = wandb.run or wandb.init(**{**defaults, **options})
+        self.run_id, self._defined = run.id, set[str]()
+        # Offline, nothing tells what a run has, so a file beside its folders does.
+        self._marks = Path(run.settings.wandb_dir, f"last-steps-{run.id}.json") if run.offline else None
+        if self._marks is None:
+            summary = dict(run.summary)
+            self._last_steps = dict.fromkeys(summary, summary["step"]) if run.resumed and "step" in summary else {}
+        else:
+            self._last_steps = json.loads(self._marks.read_text()) if self._marks.exists() else {}
+        self._sent = dict(self._last_steps)
+
+    def close(self, *, has_failed: bool) -> None:
+        if self._is_own:
+            self._run.finish(exit_code=int(has_failed))
+
+    def _send(self, values_by_step: Sequence[tuple[int, Row]]) -> None:
+        for step, values in values_by_step:
+            for name in values.keys() - self._defined:
+                self._run.define_metric(name, step_metric="step")
+                self._defined.add(name)
+            self._run.log({"step": step, **values})
+            self._sent |= dict.fromkeys(values, step)
+        if self._marks is not None:
+            (partial := self._marks.with_suffix(".partial")).write_text(json.dumps(self._sent))
+            partial.replace(self._marks)
+
+
+class MLflow(Service):
+    """Logs through a client of its own, and so leaves the script's active run, if it has one, alone."""
+
+    def __init__(self, options: Mapping[str, Any], run_id: str | None) -> None:
+        import mlflow
+
+        self._client = client = mlflow.MlflowClient(options.get("tracking_uri"))
+        if run_id := options.get("run_id", run_id):
+            run = client.get_run(run_id)
+            client.update_run(run_id, status="RUNNING")
+        else:
+            name = options.get("experiment_name", "Default")
+            found = client.get_experiment_by_name(name)
+            experiment = client.create_experiment(name) if found is None else found.experiment_id
+            run = client.create_run(experiment, tags=options.get("tags"), run_name=options.get("run_name"))
+        self.run_id = run.info.run_id
+        histories = {name: client.get_metric_history(self.run_id, name) for name in run.data.metrics}
+        self._last_steps = {name: max(each.step for each in history) for name, history in histories.items()}
+
+    def close(self, *, has_failed: bool) -> None:
+        self._client.set_terminated(self.run_id, "FAILED" if has_failed else "FINISHED")
+
+    def _send(self, values_by_step: Sequence[tuple[int, Row]]) -> None:
+        from mlflow.entities import Metric
+
+        now = int(1000 * time.time())
+        metrics = [Metric(name, value, now, step) for step, values in values_by_step for name, value in values.items()]
+        self._client.log_batch(self.run_id, metrics)

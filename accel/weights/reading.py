@@ -1,0 +1,131 @@
+"""Reads weights from a file or an index of files. Of safetensors, only the headers and the rows that are asked for."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+from torch import Tensor
+
+from accel.checkpoint import tensor_file, weights
+from accel.checkpoint.storage import Storage, explaining_failure
+from accel.checkpoint.url import Place
+from accel.comm.stream import copy_rows
+from accel.errors import AccelError, first_few
+from accel.tensors import as_bytes
+from accel.weights import folder
+from accel.weights.conversions import Converter
+
+# Besides those that accel writes.
+_DTYPES = {name: dtype for dtype, name in tensor_file.DTYPES.items()} | {
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "C64": torch.complex64,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+}
+
+
+class _Origin(NamedTuple):
+    path: Place
+    file: BinaryIO
+    offset: int
+
+
+class WeightReader(ExitStack):
+    """Holds its files open until its `with` block ends, so that a save which replaces them changes nothing here.
+
+    Attributes:
+        entries: What the files hold. A tensor may have only its shape and type: `read_rows` gets its numbers.
+        can_read_parts: Whether reading some rows costs less than reading all.
+        converter: For tensors that are computed from those entries, which `read_rows` then takes too.
+    """
+
+    def __init__(self, storage: Storage) -> None:
+        super().__init__()
+        self.entries: dict[str, Any] = {}
+        self.can_read_parts = True
+        self.converter = Converter(self._read_whole)
+        self._storage = storage
+        self._origins: dict[Tensor, _Origin] = {}
+        self._stamps: list[object] = []
+
+    def open(self, path: Place) -> None:
+        """Adds the entries of a file, or of all that an index names."""
+        if not folder.is_index(path):
+            self.entries |= self._open_file(path)
+            return
+        with explaining_failure("read", path):
+            keys_in = folder.read_index(self._storage, path)
+            absent = [name for name in keys_in if not self._storage.is_file(path.with_name(name))]
+        if absent:
+            raise AccelError(f"{path} names files that are missing: {first_few(absent)}. Copy or download them too.")
+        for name, keys in keys_in.items():
+            held = self._open_file(path.with_name(name))
+            if lacking := [key for key in keys if key not in held]:
+                raise AccelError(f"{name} lacks {first_few(lacking)}, which {path} lists. Copy or download both again.")
+            self.entries |= {key: held[key] for key in keys}
+
+    def identity(self) -> object:
+        """Is equal on processes that have opened the same files, and not merely files of the same names and shapes."""
+        return self._stamps, [(key, each.shape, each.dtype) for key, each in self.entries.items()]
+
+    def read_rows(self, tensor: Tensor, first_row: int, out: Tensor) -> None:
+        """Fills `out`, which is contiguous and on the host, with rows of one of the tensors."""
+        if tensor not in self._origins:
+            copy_rows(self.converter.compute(tensor) if tensor in self.converter else tensor, first_row, out)
+            return
+        path, file, offset = self._origins[tensor]
+        with explaining_failure("read", path):
+            file.seek(offset + first_row * out[0].nbytes)
+            if file.readinto(as_bytes(out).numpy().data) != out.nbytes:  # type: ignore[attr-defined]
+                raise AccelError(f"{path} was cut short while it was being read, so the model is partly loaded.")
+
+    def _read_whole(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+        for tensor in tensors:
+            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            if whole.numel():
+                self.read_rows(tensor, 0, torch.atleast_1d(whole))
+            yield whole
+
+    def _open_file(self, path: Place) -> dict[str, Any]:
+        with explaining_failure("read", path):
+            file = self.enter_context(self._storage.open(path))
+            if file.read(9)[8:] != b"{":
+                self.can_read_parts = False
+                return weights.read_torch_file(self._storage.local_file(path), path)
+            try:
+                placed = _read_header(file)
+            except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+                raise AccelError(f"{path} is damaged or cut short ({error}). Copy or download it again.") from error
+            self._stamps.append(os.fstat(file.fileno()).st_mtime_ns if isinstance(path, Path) else str(path))
+        self._origins |= {tensor: _Origin(path, file, offset) for tensor, offset in placed.values()}
+        return {key: tensor for key, (tensor, _) in placed.items()}
+
+
+def _read_header(file: BinaryIO) -> dict[str, tuple[Tensor, int]]:
+    """Each tensor's outline and offset, in the file's order. The library reads only local files, and maps them."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    length = int.from_bytes(file.read(8), "little")
+    if length > min(size, tensor_file.MAX_HEADER_BYTES):
+        raise ValueError("its header is too long")
+    header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    placed, used = {}, 0
+    for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        if (dtype := _DTYPES.get(entry["dtype"])) is None:
+            raise ValueError(f"{key} has the unknown type {entry['dtype']}")
+        end = used + math.prod(entry["shape"]) * dtype.itemsize
+        if entry["data_offsets"] != [used, end]:
+            raise ValueError(f"the place of {key} does not fit its shape")
+        placed[key], used = (torch.empty(entry["shape"], dtype=dtype, device="meta"), 8 + length + used), end
+    if 8 + length + used != size:
+        raise ValueError(f"it has {size:,} bytes, and its header tells of {8 + length + used:,}")
+    return placed

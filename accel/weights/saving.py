@@ -1,0 +1,145 @@
+"""Writes only a model's weights, as other tools read them. Rank 0 does, and gathers each tensor when its turn comes."""
+
+import itertools
+import os
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from torch import Tensor, nn
+
+from accel.backend import Backend
+from accel.checkpoint import Place, resolve, tensor_file, transfer, weights
+from accel.checkpoint.storage import Storage, explaining_failure
+from accel.errors import AccelError, first_few
+from accel.model import adapters, empty, hugging_face
+from accel.tensors import size_in_bytes
+from accel.update import UpdateGroups
+from accel.weights import folder, initialising
+from accel.weights.conversions import Converter
+
+FILE_BYTES = 5 * 10**9  # a model that is larger gets several files and an index
+_CALL = "save_weights()"
+
+
+def save_weights(
+    backend: Backend, update_groups: UpdateGroups, model: nn.Module, given: str | os.PathLike[str]
+) -> None:
+    """`Accelerator.save_weights`."""
+    comm = backend.comm
+    comm.run_or_raise_on_all(_CALL, lambda: initialising.check_model(_CALL, model))
+    storage, path = comm.run_or_raise_on_all(_CALL, lambda: resolve(given, backend.config.timeout))
+    empty.refuse(_CALL, empty.agree(comm, _CALL, [model]))
+    update_groups.align_replicas(_CALL)
+    for group in update_groups.groups if update_groups.master_weights() else ():
+        group.refresh()
+    masters, entries = update_groups.master_weights(), weights.own_entries(model)
+    entries |= {key: masters[each] for key, each in weights.parameters(model).items() if each in masters}
+    comm.run_or_raise_on_all(_CALL, lambda: _check(entries))
+    comm.check_layout(_CALL, entries)
+    gatherer = transfer.Gatherer(backend, _CALL, entries.values())
+
+    def write_or_serve() -> None:
+        if comm.rank:
+            return gatherer.serve()
+        try:
+            with explaining_failure("write", path):
+                _Writer(storage, gatherer).write(model, entries, path)
+        finally:
+            gatherer.finish()
+
+    comm.run_or_raise_on_all(_CALL, write_or_serve)
+
+
+def _check(entries: Mapping[str, Tensor]) -> None:
+    if unfit := [key for key, each in entries.items() if not tensor_file.is_storable(each)]:
+        raise AccelError(
+            f"{_CALL} writes only dense tensors of real numbers, and cannot hold {first_few(unfit)}. "
+            "Use acc.save(directory), or torch.save with acc.state_dict(model)."
+        )
+    tensor_file.check(entries)
+
+
+class _Writer:
+    def __init__(self, storage: Storage, gatherer: transfer.Gatherer) -> None:
+        self._storage, self._gatherer = storage, gatherer
+        self._converter = Converter(lambda sources: (each.detach().cpu() for each in gatherer.full_tensors(sources)))
+
+    def write(self, model: nn.Module, entries: dict[str, Tensor], path: Place) -> None:
+        is_file = path.suffix == folder.SUFFIX
+        if not is_file and self._storage.is_file(path):
+            raise AccelError(f"{path} is a file. Give a folder, or a name that ends in {folder.SUFFIX}.")
+        if not is_file and path.suffix in (".pt", ".pth", ".bin", ".ckpt") and not self._storage.exists(path):
+            raise AccelError(f"{_CALL} writes safetensors, not {path.name}. Give a folder or a {folder.SUFFIX} file.")
+        if folder.is_checkpoint(self._storage, path.parent if is_file else path):
+            raise AccelError(
+                f"{_CALL} would write into a checkpoint at {path}, and could damage it. Give another path."
+            )
+        if is_file:
+            self._write_file(path, entries)
+        elif adapters.is_peft_model(model):
+            if not (keys := adapters.file_keys(model, entries)):
+                raise AccelError(
+                    f"{_CALL} can make a folder only of one adapter, and not for prompt learning. Give a "
+                    f"{folder.SUFFIX} file, or call model.save_pretrained(path, state_dict=acc.state_dict(model))."
+                )
+            self._write_file(path / folder.ADAPTER, {key: entries[own] for key, own in keys.items()})
+        elif hugging_face.is_transformers_model(base := adapters.base_model_of(model)):
+            self._write_folder(path, self._converter.translate(entries, hugging_face.to_file(base, entries)))
+        else:
+            self._write_folder(path, entries)
+
+    def _write_folder(self, path: Place, entries: Mapping[str, Tensor]) -> None:
+        """One last write or removal takes readers from the old weights to the new, as `MODEL` goes before `INDEX`."""
+        storage, groups = self._storage, _split(entries)
+        old: list[str] = []
+        with suppress(FileNotFoundError, AccelError):
+            old += [name for name in folder.read_index(storage, path / folder.INDEX) if name.endswith(folder.SUFFIX)]
+        if len(groups) == 1:
+            self._write_file(path / folder.MODEL, entries)
+            storage.remove_file(path / folder.INDEX)
+            kept = [folder.MODEL]
+        else:
+            kept = [f"model-{number + 1:05}-of-{len(groups):05}{folder.SUFFIX}" for number in range(len(groups))]
+            if not set(kept).isdisjoint(old):
+                mark = secrets.token_hex(4)
+                kept = [name.replace("model-", f"model-{mark}-") for name in kept]
+            self._write_indexed(path, dict(zip(kept, groups, strict=True)))
+            storage.remove_file(path / folder.MODEL)
+        for name in set(old).difference(kept):
+            storage.remove_file(path / name)
+
+    def _write_indexed(self, path: Place, files: Mapping[str, Mapping[str, Tensor]]) -> None:
+        try:
+            for name, tensors in files.items():
+                self._write_file(path / name, tensors)
+        except BaseException:
+            with suppress(OSError):
+                for name in files:
+                    self._storage.remove_file(path / name)
+            raise
+        # If this fails, the index may still have arrived, so its files stay.
+        self._storage.write_file(path / folder.INDEX, [folder.index_of(files)])
+
+    def _write_file(self, path: Place, tensors: Mapping[str, Tensor]) -> None:
+        self._storage.write_file(
+            path, tensor_file.serialise(tensors, self._numbers(tensor_file.in_file_order(tensors)))
+        )
+
+    def _numbers(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+        for is_converted, run in itertools.groupby(tensors, lambda each: each in self._converter):
+            alike = [*run]
+            yield from map(self._converter.compute, alike) if is_converted else self._gatherer.full_tensors(alike)
+
+
+def _split(entries: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+    """The entries of each file."""
+    files: list[dict[str, Tensor]] = [{}]
+    used = 0
+    for key, tensor in entries.items():
+        if files[-1] and used + size_in_bytes(tensor) > FILE_BYTES:
+            files.append({})
+            used = 0
+        files[-1][key] = tensor
+        used += size_in_bytes(tensor)
+    return files

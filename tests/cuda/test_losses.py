@@ -1,0 +1,64 @@
+"""Joint losses, closures and logging on the device."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.losses import test_closures as closures
+from tests.losses import test_contrastive as contrastive
+from tests.losses.towers import PAIRS, Towers, by_gather, by_joint, sgd
+from tests.support.pool import CUDA_BACKENDS, on, simulated_only
+from tests.support.simulated_cuda import meter
+from tests.support.toys import gap, toy
+
+
+@on(1, 2, backends=CUDA_BACKENDS)
+def test_the_plain_run(make):
+    with make() as first:
+        each = 12 // first.world_size
+    contrastive.assert_matches_plain(make, by_joint, 2)
+    contrastive.assert_matches_plain(make, by_gather, each)
+    for name in ("L-BFGS", "SAM as a closure"):
+        with make() as acc:
+            assert gap(closures.run(name, acc)[0], closures.run(name)[0]) < 1e-3
+
+
+@on(2, backends=["ddp-cuda", "fsdp-cuda"])
+def test_the_devices_draws_are_repeated(make):
+    def alone(**config):
+        return make(backend="ddp", rank=0, world_size=1, **config)
+
+    runs = [contrastive.noisy_run(each, bitwise=True) for each in (alone, make)]
+    torch.testing.assert_close(*runs, atol=0, rtol=0)
+
+
+@simulated_only
+@pytest.mark.parametrize(("backward", "micro_batches"), [("by_joint", 2), ("by_gather", 1)])
+@on(2, backends=["ddp-cuda", "fsdp-cuda"])
+def test_one_wait_per_update(make, backward, micro_batches, tmp_path):
+    acc, model = make(accumulation_steps=micro_batches, trackers={"jsonl": tmp_path / "log"}), Towers()
+    acc.set_up(model, sgd(model))
+    pair = acc.to_device(PAIRS[:2])
+    for _ in range(5):  # the first three compare each forward's two runs
+        with meter.measure() as reading:
+            for _ in range(micro_batches):
+                globals()[backward](acc, model, pair)
+                acc.log({"loss": acc.optimizer_step().loss})
+    assert len(reading.waits) == 1, reading.waits
+
+
+@simulated_only
+@on(1, backends=["ddp-cuda"])
+def test_a_row_waits_for_its_tensors_and_keeps_their_values(make, tmp_path):
+    with make(trackers={"jsonl": tmp_path / "log"}) as acc:
+        toy(acc)
+        total = torch.ones((), device=acc.device)
+        with mock.patch.object(torch.cuda.Event, "query", return_value=False):
+            acc.log({"total": total}, 1)
+            total.zero_()
+            acc.log({"rate": 0.5}, 2)
+            assert not (tmp_path / "log").read_text()
+    rows = [*map(json.loads, (tmp_path / "log").read_text().splitlines())]
+    assert rows == [{"step": 1, "total": 1}, {"step": 2, "rate": 0.5}]

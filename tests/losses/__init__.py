@@ -1,0 +1,1 @@
+"""Losses that mix samples, and optimizers that look twice, give what one plain process does."""

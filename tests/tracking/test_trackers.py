@@ -1,0 +1,192 @@
+"""`acc.log`, with each tracker's real client, offline and on local files."""
+
+import io
+import json
+import threading
+from unittest import mock
+
+import numpy
+import pytest
+import torch
+
+import accel
+from accel.runner import Checkpoint, Metrics, Progress
+from accel.tracking import outbox
+from tests.support.pool import on
+from tests.support.toys import Toy, feed, told, toy
+
+
+def read_jsonl(folder):
+    rows = map(json.loads, (folder / "log.jsonl").read_text().splitlines())
+    return [(row["step"], name, value) for row in rows for name, value in row.items() if name != "step"]
+
+
+def read_tensorboard(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(folder / "board")).Reload()
+    return [(each.step, name, each.value) for name in events.Tags()["scalars"] for each in events.Scalars(name)]
+
+
+def read_mlflow(folder):
+    import mlflow
+
+    client = mlflow.MlflowClient((folder / "mlruns").as_uri())
+    (run,) = client.search_runs([client.get_experiment_by_name("toys").experiment_id])
+    assert (run.info.status, run.info.run_name) == ("FINISHED", "first")
+    histories = (client.get_metric_history(run.info.run_id, name) for name in run.data.metrics)
+    return [(each.step, each.key, each.value) for history in histories for each in history]
+
+
+def read_wandb(folder):
+    from wandb.proto import wandb_internal_pb2
+
+    found, files = [], sorted(folder.glob("wandb/offline-run-*/*.wandb"))
+    assert len({file.name for file in files}) == 1  # which is the run's id
+    for data in (data for file in files for data in leveldb_records(file.read_bytes())):
+        items = wandb_internal_pb2.Record.FromString(data).history.item
+        row = {each.key or each.nested_key[0]: json.loads(each.value_json) for each in items}
+        found += [(row["step"], name, value) for name, value in row.items() if name != "step" and name[0] != "_"]
+    return found
+
+
+def leveldb_records(log, block=2**15, header=7):
+    """W&B's file is LevelDB's log, after a header of its own."""
+    at, record = header, b""
+    while at + header <= len(log):
+        size, kind = int.from_bytes(log[at + 4 : at + 6], "little"), log[at + 6]
+        record, at = record + log[at + header : at + header + size], at + header + size
+        if kind in (1, 4):  # a whole record, or its last part
+            yield record
+            record = b""
+        at += left if (left := -at % block) < header else 0
+
+
+READERS = {"jsonl": read_jsonl, "tensorboard": read_tensorboard, "wandb": read_wandb, "mlflow": read_mlflow}
+
+
+def trackers(folder, *names):
+    given = {
+        "jsonl": folder / "log.jsonl",
+        "tensorboard": folder / "board",
+        "wandb": {"dir": str(folder), "mode": "offline", "settings": {"silent": True, "x_disable_stats": True}},
+        "mlflow": {"tracking_uri": (folder / "mlruns").as_uri(), "experiment_name": "toys", "run_name": "first"},
+    }
+    return {name: given[name] for name in names}
+
+
+@pytest.fixture(autouse=True)
+def _local_clients(monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "wandb-home"))
+
+
+def train(folder, names, until):
+    """Saves between update 2's two rows, and goes on. The loss of update n is 1 - n."""
+    with accel.get_accelerator("cpu", trackers=trackers(folder, *names)) as acc:
+        model, _ = toy(acc)
+        if (resumed := acc.load(folder / "run")) is not None:
+            acc.log({"val": {"w": model.w}})
+        for _ in range(0 if resumed is None else 2, until):
+            (step,) = feed(acc, model, 1)
+            acc.log({"loss": step.loss})
+            if step.index == 2:
+                acc.save(folder / "run")
+            if step.index % 2 == 0:
+                acc.log({"val": {"w": model.w}})
+
+
+EXPECTED = sorted([(n, "loss", 1 - n) for n in range(1, 6)] + [(n, "val/w", -n) for n in (2, 4)])
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_resume_leaves_no_gap_or_repeat(name, tmp_path):
+    train(tmp_path, [name], until=3)
+    train(tmp_path, [name], until=5)
+    assert sorted(READERS[name](tmp_path)) == EXPECTED
+
+
+def test_a_server_that_is_away_gets_its_rows_after_the_resume(tmp_path, monkeypatch):
+    import mlflow
+
+    monkeypatch.setattr(outbox, "SECONDS_BETWEEN_TRIES", 0.01)
+    with mock.patch.object(mlflow.MlflowClient, "log_batch", side_effect=ConnectionError("refused")):  # noqa: SIM117
+        with told("mlflow has failed. The run goes on.*refused"):
+            train(tmp_path, ["mlflow", "jsonl"], until=3)
+    train(tmp_path, ["mlflow", "jsonl"], until=5)
+    assert sorted(read_mlflow(tmp_path)) == sorted(read_jsonl(tmp_path)) == EXPECTED
+
+
+def test_a_server_that_hangs_holds_nothing_up(tmp_path, monkeypatch):
+    import mlflow
+
+    released = threading.Event()
+    monkeypatch.setattr(outbox, "SECONDS_TO_WAIT", 0.1)
+    with mock.patch.object(mlflow, "MlflowClient", side_effect=lambda *_: released.wait(60) / 0):
+        with told("mlflow has not got its last 4 row.*does not answer"):
+            train(tmp_path, ["mlflow"], until=3)
+        released.set()
+        for thread in (each for each in threading.enumerate() if each.name == "accel-tracker"):
+            thread.join(60)
+
+
+def test_a_file_that_cannot_be_written_only_warns(tmp_path):
+    (tmp_path / "board").touch()
+    with told("tensorboard has failed. The run goes on without it"):
+        train(tmp_path, ["tensorboard", "jsonl"], until=5)
+    assert sorted(read_jsonl(tmp_path)) == EXPECTED
+
+
+def test_what_may_be_logged(tmp_path):
+    with accel.get_accelerator("cpu", trackers=trackers(tmp_path, "jsonl")) as acc:
+        acc.log({"a": numpy.float32(0.5), "b": torch.ones(1, requires_grad=True), "c": None, "d": 2**40 + 1}, 3)
+        with told("leaves out 'text', a str"):
+            acc.log({"text": "1", "rows": torch.ones(2), "e": torch.nan, "step": 4})
+        with told("a step below an earlier one"):
+            acc.log({"f": True}, 1)
+        with pytest.raises(accel.AccelError, match="takes a dict"):
+            acc.log("loss", 1)
+    assert read_jsonl(tmp_path) == [(3, "a", 0.5), (3, "b", 1), (3, "d", 2**40 + 1), (4, "e", None), (1, "f", 1)]
+    with accel.get_accelerator("cpu") as acc, told("nowhere to write"):
+        acc.log({"loss": 1})
+
+
+def test_the_config(monkeypatch):
+    monkeypatch.setenv("ACCEL_TRACKERS", "{JSONL: log.jsonl, wandb: true, mlflow: false}")
+    with accel.get_accelerator("cpu") as acc:
+        assert acc.config.trackers == {"jsonl": "log.jsonl", "wandb": {}}
+    with mock.patch("importlib.util.find_spec", return_value=None), pytest.raises(accel.ConfigError, match="pip inst"):
+        accel.get_accelerator("cpu")
+    for given, message in [
+        ("wandb", "must be a mapping"),
+        ({"wanb": {}}, "wandb"),
+        ({"jsonl": True}, "needs a path"),
+        ({"tensorboard": "s3://bucket"}, "on this host"),
+        ({"wandb": "project"}, "mapping of its options"),
+        ({"mlflow": {"experiment": "x"}}, "experiment_name"),
+    ]:
+        with pytest.raises(accel.ConfigError, match=message):
+            accel.Config(trackers=given)
+
+
+@on(2, backends=["cpu"])
+def test_only_the_main_process_logs_and_the_runner_uses_the_trackers(make, tmp_path):
+    with make(trackers=trackers(tmp_path, "jsonl")) as acc:
+        acc.log({"rank": acc.rank})
+        acc.print("a", "b", sep="-", file=(printed := io.StringIO()))
+        assert printed.getvalue() == ("a-b\n" if acc.is_main else "")
+        acc.barrier()
+        assert read_jsonl(tmp_path) == [(0, "rank", 0)]
+        acc.barrier()
+    for steps, hooks in [(2, [Metrics(1, jsonl=tmp_path / "log.jsonl")]), (5, [])]:
+        with make(trackers=trackers(tmp_path, "jsonl")) as acc:
+            model, hooks = Toy(), [*hooks, Checkpoint(tmp_path / "run"), Progress(enabled=False)]
+            runner = accel.Runner(acc, model, torch.optim.SGD(model.parameters(), 1), step=Toy.loss, hooks=hooks)
+            runner.fit([torch.ones(1)] * 10, max_steps=steps)
+    if acc.is_main:
+        assert [each for each in read_jsonl(tmp_path) if each[1] == "loss"] == [
+            (1, "loss", 0),
+            (2, "loss", -1),
+            (5, "loss", -3),
+        ]

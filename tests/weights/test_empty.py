@@ -1,0 +1,304 @@
+"""Building empty, the errors until the weights are there, and their first values."""
+
+import copy
+import threading
+from contextlib import nullcontext
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import accel
+from accel import AccelError
+from accel.runner import EMA
+from tests.support.pool import ALL_BACKENDS, layouts, on
+from tests.support.toys import forbid_warnings, gap, told
+from tests.weights.models import (
+    TOKENS,
+    Net,
+    built_empty,
+    check_trains_like,
+    loss_of,
+    net,
+    optimizer_for,
+    train,
+    train_plainly,
+)
+
+pytestmark = pytest.mark.torch_version
+STILL_EMPTY = r"still empty: .*acc\.init_weights"
+
+
+@pytest.fixture
+def acc():
+    with accel.get_accelerator("cpu") as acc:
+        yield acc
+
+
+def initialised_alone(build=Net, fn=None, seed=5):
+    """What `init_weights` gives with no `set_up`, and so with nothing sharded, cast or moved."""
+    with accel.get_accelerator("cpu") as acc:
+        with acc.init_empty():
+            model = build()
+        torch.manual_seed(seed)
+        acc.init_weights(model, fn)
+    return model
+
+
+def as_net(weights):
+    (plain := Net()).load_state_dict(weights)
+    return plain
+
+
+def reads_and_writes(module):
+    """Ways of initialising that need a whole tensor, its old values, or another module's."""
+    if isinstance(module, nn.Linear):
+        nn.init.orthogonal_(module.weight)
+    if isinstance(module, nn.Sequential):
+        view = module[0].weight[2:5]
+        module[1].weight.data = module[0].weight.sum(0) + module[0].bias
+        view.mul_(3)
+
+
+def test_parameters_take_no_memory_and_buffers_are_real(acc):
+    real, elsewhere = nn.Linear(10, 29), []
+    with acc.init_empty():
+        model, huge = Net(), nn.Linear(2**15, 2**14)
+        model.head.bias = real.bias
+        (thread := threading.Thread(target=lambda: elsewhere.append(nn.Linear(1, 1)))).start()
+        thread.join(60)
+        with pytest.raises(AccelError, match=r"set_up\(\) was called inside"):
+            acc.set_up(model)
+    assert [name for name, each in model.named_parameters() if not each.is_meta] == ["head.bias"]
+    assert huge.weight.is_meta
+    assert model.head.weight is model.embedding.weight
+    assert torch.equal(model.positions, Net().positions)
+    assert not elsewhere[0].weight.is_meta
+    with pytest.raises(KeyError), acc.init_empty():
+        raise KeyError
+    assert not nn.Linear(1, 1).weight.is_meta
+
+
+def run_init_weights(make, fn, expected, config):
+    forbid_warnings()
+    acc = make(**config)
+    model, _ = built_empty(acc, Net)
+    torch.manual_seed(5 + acc.rank)
+    acc.init_weights(model, reads_and_writes if fn else None)
+    assert not any(each._forward_pre_hooks for each in model.modules())
+    check_trains_like(acc, model, as_net(safetensors.torch.load(expected)))
+
+
+def bytes_of(model):
+    return safetensors.torch.save({key: each.clone() for key, each in model.state_dict().items()})
+
+
+@pytest.mark.parametrize(("processes", "backend"), [*layouts([1, 2], ALL_BACKENDS), (3, "fsdp")])
+def test_init_weights_gives_the_same_numbers_on_any_split(pools, processes, backend):
+    for fn in (None, reads_and_writes):
+        arguments = {"fn": bool(fn), "expected": bytes_of(initialised_alone(fn=fn)), "config": {}}
+        pools.run(processes, __name__, "run_init_weights", backend, arguments)
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp"])
+@pytest.mark.parametrize("key", ["bitwise", "shard_optimizer", "activation_checkpointing"])
+def test_with_other_keys(pools, backend, key):
+    config = {key: True} | ({"batches_per_update": 2} if key == "bitwise" else {})
+    arguments = {"fn": False, "expected": bytes_of(initialised_alone()), "config": config}
+    pools.run(2, __name__, "run_init_weights", backend, arguments)
+
+
+def test_the_numbers_are_those_of_the_models_own_initialisers():
+    def build():
+        layers = [nn.Linear(64, 64), nn.Conv1d(32, 32, 3), nn.LSTM(32, 32), nn.Embedding(64, 64, padding_idx=1)]
+        transformer = nn.Transformer(32, 2, 1, 1, 64, batch_first=True)
+        return nn.ModuleList([*layers, nn.BatchNorm1d(4), nn.MultiheadAttention(32, 2), transformer])
+
+    torch.manual_seed(0)
+    ours, plain = initialised_alone(build), build().state_dict()
+    for key, each in ours.state_dict().items():
+        assert torch.equal(each == 0, plain[key] == 0), key
+        assert each.float().square().mean() == pytest.approx(plain[key].float().square().mean().item(), rel=0.5), key
+    assert gap(ours, initialised_alone(build)) == 0
+    assert gap(ours, initialised_alone(build, seed=6)) > 0.1
+    assert not torch.equal(*(block[0].weight for block in initialised_alone().blocks))
+
+
+def test_fn_sees_whole_tensors_as_in_plain_pytorch():
+    def count(module):
+        for each in module.parameters(recurse=False):
+            each.copy_(torch.arange(each.numel()).view(each.shape).cos())
+        if isinstance(module, nn.Sequential):
+            reads_and_writes(module)
+
+    with torch.no_grad():
+        assert gap(initialised_alone(fn=count), Net().apply(count)) == 0
+
+
+def test_what_no_initialiser_repeats_is_named(acc):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.scale = nn.Linear(2, 2), nn.Parameter(torch.ones(2))
+
+    model, _ = built_empty(acc, Scaled)
+    with pytest.raises(AccelError, match=r"left 1 of the parameters empty.*: scale\..*reset_parameters"):
+        acc.init_weights(model)
+    before = model.layer.weight.clone()
+    acc.init_weights(model, lambda module: [nn.init.ones_(each) for each in module.parameters()])
+    assert (model.scale.tolist(), torch.equal(model.layer.weight, before)) == ([1, 1], True)
+    with pytest.warns(UserWarning, match="has not called fn"):
+        acc.init_weights(model, print)
+
+    with acc.init_empty():
+        model = Net()
+        nn.init.zeros_(model.gate.bias)
+    with pytest.warns(UserWarning, match=r"cannot repeat all that was written to gate\.bias while"):
+        acc.init_weights(model)
+    for arguments, message in [(("model",), "takes a torch.nn.Module"), ((model, 1), "as fn")]:
+        with pytest.raises(AccelError, match=message):
+            acc.init_weights(*arguments)
+
+
+@on(2, backends=["ddp", "fsdp"])
+def test_a_failing_fn_raises_on_all_and_may_be_tried_again(make):
+    acc = make()
+    model, _ = built_empty(acc, Net)
+
+    def fail(module):
+        if acc.rank == 1 and module is model.blocks[1]:
+            raise KeyError("no such layer")
+        reads_and_writes(module)
+
+    def replace(module):
+        if module is model.gate:
+            module.bias = nn.Parameter(torch.zeros(1))
+
+    for fn, kind, message in [(fail, KeyError if acc.rank else AccelError, "no such"), (replace, AccelError, "copy_")]:
+        with pytest.raises(kind, match=message):
+            acc.init_weights(model, fn)
+        with pytest.raises(AccelError, match=STILL_EMPTY):
+            model(TOKENS)
+    acc.init_weights(model)
+    check_trains_like(acc, model, as_net(acc.state_dict(model)))
+
+
+@on(1, 2, backends=ALL_BACKENDS)
+def test_using_empty_weights_is_an_error_and_a_checkpoint_fills_them(make, tmp_path):
+    with make() as acc:
+        model, _ = built_empty(acc, Net)
+        tokens = TOKENS.to(acc.device)
+        uses = [lambda: model(tokens), lambda: model.embedding(tokens), lambda: acc.state_dict(model)]
+        uses += [model.state_dict, lambda: acc.save(tmp_path), lambda: acc.save_weights(model, tmp_path)]
+        assert acc.load(tmp_path) is None
+        for use in uses:
+            with pytest.raises(AccelError, match=STILL_EMPTY):
+                use()
+        model.load_state_dict({key: each for key, each in net().state_dict().items() if key != "gate.bias"}, False)
+        with pytest.raises(AccelError, match=r"1 of the parameters are still empty: gate\.bias"):
+            model(tokens)
+        model.load_state_dict(net().state_dict())
+        train(acc, model, 1)
+        acc.save(tmp_path)
+    acc = make()
+    model, _ = built_empty(acc, Net)
+    acc.load(tmp_path)
+    assert not any(each._forward_pre_hooks for each in model.modules())
+    train(acc, model, 1)
+    train_plainly(plain := net())
+    assert gap(acc.state_dict(model), plain) < 1e-5
+
+
+@on(1, 2, backends=["cpu", "fsdp"])
+def test_a_script_may_fill_them_by_itself(make):
+    acc = make()
+    model, _ = built_empty(acc, Net)
+    plain = Net()
+    for each in (*model.parameters(), *plain.parameters()):
+        nn.init.constant_(each, 0.1)
+    check_trains_like(acc, model, plain)
+
+
+@on(2, backends=["cpu", "fsdp"])
+def test_set_up_with_unlike_or_unfillable_models(make):
+    acc = make()
+    with acc.init_empty() if acc.rank else nullcontext():  # rank 0's weights count, as ever
+        model = net()
+    acc.set_up(model)
+    assert gap(acc.state_dict(model), net()) == 0
+    with nullcontext() if acc.rank else acc.init_empty():
+        model = net()
+    with pytest.raises(AccelError, match="empty there, and not on all the others"):
+        acc.set_up(model)
+    with torch.device("meta"):
+        model = Net()
+    with pytest.raises(AccelError, match=r"positions, offset on the meta device.*init_empty"):
+        acc.set_up(model)
+
+
+@on(1, 2, backends=["cpu", "fsdp"])
+def test_an_optimizer_that_makes_its_state_at_once(make):
+    acc, plain = make(), net()
+    with acc.init_empty():
+        model = Net()
+    optimizers = [torch.optim.Adagrad(each.parameters(), initial_accumulator_value=0.3) for each in (model, plain)]
+    acc.set_up(model, optimizers[0])
+    model.load_state_dict(plain.state_dict())
+    train(acc, model, 1)
+    loss_of(plain).backward()
+    optimizers[1].step()
+    assert gap(acc.state_dict(model), plain) < 1e-6
+
+
+@pytest.mark.parametrize("config", [{"precision": "bf16-true"}, {"opt_level": "O2"}], ids=str)
+@on(2, backends=["apex", "fsdp"])
+def test_16_bit_weights_are_those_of_a_model_that_was_built_whole(make, config):
+    results = []
+    for is_empty in (True, False):
+        with make(**config, loss_scale=4) as acc:
+            with acc.init_empty() if is_empty else nullcontext():
+                model = net(1)
+            acc.set_up(model, optimizer_for(model))
+            with acc.autocast():  # Apex makes its master weights here
+                model.load_state_dict(net().state_dict())
+            train(acc, model)
+            results.append(acc.state_dict(model))
+    assert gap(*results) < 1e-3
+
+
+@on(1, 2, backends=["cpu", "fsdp"])
+def test_the_runners_average_starts_from_the_filled_weights(make):
+    histories = []
+    for is_empty in (True, False):
+        with make() as acc:
+            with acc.init_empty() if is_empty else nullcontext():
+                model = net()
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            runner = accel.Runner(acc, model, optimizer, step=lambda model, _: loss_of(model), hooks=[EMA(0.5)])
+            model.load_state_dict(net().state_dict())
+            batches = [torch.ones(1)] * 4
+            histories.append((runner.evaluate(batches), runner.fit(batches, batches, epochs=1)[-1]["val_loss"]))
+    assert histories[0] == histories[1]
+
+
+def test_a_copy_of_an_empty_model_is_empty_and_a_compiled_one_is_whole(acc):
+    model, _ = built_empty(acc, Net)
+    teacher = copy.deepcopy(model)
+    acc.init_weights(model)
+    with pytest.raises(AccelError, match=STILL_EMPTY):
+        teacher(TOKENS)
+    teacher.load_state_dict(model.state_dict())
+    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(TOKENS), teacher(TOKENS))
+
+
+@on(2, backends=["fsdp"])
+def test_filling_before_set_up_works_and_says_what_it_costs(make):
+    acc = make()
+    with acc.init_empty():
+        model = Net()
+    with told("every process will hold the whole model"):
+        acc.init_weights(model)
+    plain = as_net(model.state_dict())
+    acc.set_up(model, optimizer_for(model))
+    check_trains_like(acc, model, plain)

@@ -1,0 +1,184 @@
+"""transformers and peft are the independent answer: their folders load, and they open what accel saves."""
+
+import warnings
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+
+import accel
+from accel import AccelError
+from accel.weights import saving
+from tests.support.pool import ALL_BACKENDS, on
+from tests.support.toys import forbid_warnings, gap
+from tests.weights.models import (
+    TOKENS,
+    built_empty,
+    causal_lm,
+    check_trains_like,
+    config_of,
+    logits_of,
+    with_lora,
+)
+from tests.weights.test_files import read_folder
+
+FAMILIES = {
+    "Llama": {"tie_word_embeddings": True},
+    "GPT2": {},  # its initialiser reaches into child layers
+    "GPTNeoX": {},  # its head has another name in files
+    "Mixtral": {"num_local_experts": 11, "experts_implementation": "eager"},  # its files have a tensor for each expert
+}
+
+
+@pytest.fixture
+def acc():
+    with accel.get_accelerator("cpu") as acc:
+        yield acc
+
+
+def from_pretrained(folder, kind="AutoModelForCausalLM", **options):
+    import transformers
+
+    model, found = getattr(transformers, kind).from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(found.values()), found
+    return model
+
+
+def check_round_trip(acc, folder, family):
+    """From `save_pretrained`, through training, to `from_pretrained`."""
+    forbid_warnings()
+    plain = causal_lm(family, **FAMILIES[family])
+    if acc.is_main:
+        plain.save_pretrained(folder / "base", max_shard_size="8KB")
+    model, _ = built_empty(acc, causal_lm, family, **FAMILIES[family])
+    assert acc.load_weights(model, folder / "base") == ([], [])
+    check_trains_like(acc, model, plain)
+    with mock.patch.object(saving, "FILE_BYTES", 9000):
+        acc.save_weights(model, folder / "tuned")
+    state = acc.state_dict(model)
+    if acc.is_main:
+        model.config.save_pretrained(folder / "tuned")
+        assert gap(from_pretrained(folder / "tuned"), state) == 0
+        assert read_folder(folder / "tuned").keys() == read_folder(folder / "base").keys()
+
+
+@on(1, 2, backends=["cpu", "fsdp"])
+def test_from_save_pretrained_to_from_pretrained(make, tmp_path):
+    for family in FAMILIES:
+        with make() as acc:
+            check_round_trip(acc, tmp_path / family, family)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "Bert", "T5"])
+def test_init_weights_draws_as_transformers_does(acc, family):
+    import transformers
+
+    def build():
+        kind = {"Bert": "AutoModelForMaskedLM", "T5": "AutoModelForSeq2SeqLM"}.get(family, "AutoModelForCausalLM")
+        options = {"hidden_size": 64, "intermediate_size": 64, "pad_token_id": 2, "d_ff": 64, "d_kv": 8}
+        return getattr(transformers, kind).from_config(config_of(family, **FAMILIES.get(family, {}), **options))
+
+    torch.manual_seed(0)
+    plain, (model, _) = build(), built_empty(acc, build)
+    with warnings.catch_warnings(action="error"):
+        acc.init_weights(model)
+    for (name, ours), theirs in zip(model.named_parameters(), plain.parameters(), strict=True):
+        assert torch.equal(ours == 0, theirs == 0), name
+        assert ours.square().mean().item() == pytest.approx(theirs.square().mean().item(), rel=0.35), name
+    assert all(map(torch.equal, model.buffers(), plain.buffers()))
+
+
+def test_keys_are_matched_as_from_pretrained_does(acc, tmp_path):
+    import transformers
+
+    config = config_of("Bert")
+    base = transformers.BertModel(config)
+    old = {key.replace("LayerNorm.weight", "LayerNorm.gamma"): each for key, each in base.state_dict().items()}
+    old["embeddings.position_ids"] = torch.arange(512)[None]
+    safetensors.torch.save_file(old, tmp_path / "model.safetensors")
+    model, _ = built_empty(acc, transformers.BertForSequenceClassification, config)
+    with pytest.raises(AccelError, match=r"\(missing: classifier\.weight, classifier\.bias\)"):
+        acc.load_weights(model, tmp_path)
+    acc.load_weights(model, tmp_path, strict=False)
+    acc.init_weights(model)
+    assert gap(model.bert, base) == 0
+    assert model.classifier.weight.std().item() == pytest.approx(0.1, rel=0.4)
+
+    acc.save_weights(model, tmp_path)
+    found = acc.load_weights(other := transformers.BertModel(config), tmp_path, strict=False)
+    assert found == ([], ["classifier.weight", "classifier.bias"])
+    assert gap(other, base) == 0
+
+
+def test_a_mixture_with_an_expert_missing_is_refused(acc, tmp_path):
+    causal_lm("Mixtral").save_pretrained(tmp_path)
+    whole = read_folder(tmp_path)
+    for gone, message in [("0.block_sparse_moe.experts.7.w1", "cannot convert"), ("experts.7.", "shapes differ")]:
+        safetensors.torch.save_file(
+            {key: whole[key] for key in whole if gone not in key}, tmp_path / "model.safetensors"
+        )
+        with pytest.raises(AccelError, match=message):
+            acc.load_weights(causal_lm("Mixtral"), tmp_path)
+
+
+def lora_llama():
+    return with_lora(causal_lm(), modules_to_save=["lm_head"])
+
+
+def check_lora(acc, folder):
+    import peft
+
+    if acc.is_main:
+        causal_lm().save_pretrained(folder / "base")
+    model, _ = built_empty(acc, lora_llama)
+    assert acc.load_weights(model, folder / "base") == ([], [])
+    with torch.no_grad():  # a new adapter changes nothing
+        torch.testing.assert_close(logits_of(model, acc.device).cpu(), logits_of(causal_lm()))
+    (plain := lora_llama()).load_state_dict(state := acc.state_dict(model))
+    assert all(0.1 < each.abs().max() <= 0.25 for key, each in state.items() if "lora_A" in key)
+    check_trains_like(acc, model, plain)
+
+    acc.save_weights(model, folder / "adapter")
+    acc.save_weights(model, folder / "all.safetensors")
+    state = acc.state_dict(model)
+    if acc.is_main:
+        model.peft_config["default"].save_pretrained(folder / "adapter")
+        assert gap(peft.PeftModel.from_pretrained(from_pretrained(folder / "base"), folder / "adapter"), state) == 0
+    for names in (["base", "adapter"], ["all.safetensors"]):
+        with acc.init_empty():
+            other = lora_llama()
+        acc.set_up(other)
+        for name in names:
+            assert acc.load_weights(other, folder / name) == ([], [])
+        assert gap(acc.state_dict(other), state) == 0
+
+
+@on(1, 2, backends=ALL_BACKENDS)
+def test_a_lora_model(make, tmp_path):
+    check_lora(make(), tmp_path)
+
+
+def test_other_ways_to_an_adapter(acc, tmp_path):
+    import peft
+
+    causal_lm().save_pretrained(tmp_path)
+    with acc.init_empty():
+        base = causal_lm()
+    acc.init_weights(model := with_lora(base))  # wrapped outside the block
+    assert all(each.any() != ("lora_B" in name) for name, each in model.named_parameters())
+
+    with acc.init_empty():
+        model = peft.get_peft_model(causal_lm(), peft.IA3Config(task_type="CAUSAL_LM"))
+    acc.load_weights(model, tmp_path)
+    with pytest.raises(AccelError, match=r"still empty: .*ia3"):
+        model(TOKENS)
+    with pytest.raises(AccelError, match="add any other kind once the base model is filled"):
+        acc.init_weights(model)
+
+    acc.save_weights(model := lora_llama(), tmp_path)
+    with pytest.warns(UserWarning, match=r"For the adapter, call it again with .*adapter_model"):
+        acc.load_weights(model, tmp_path)
+    model.add_adapter("second", peft.LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(AccelError, match="only of one adapter"):
+        acc.save_weights(model, tmp_path)
