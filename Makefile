@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 PYTEST := -m pytest --dist worksteal
 
-.PHONY: demo test test-cuda test-gpu test-xla test-latest test-all lint bench
+.PHONY: demo test test-cuda test-gpu test-xla test-latest test-all lint bench docs
 
 demo: .venv/has-accel
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -38,6 +38,9 @@ test-all: test test-cuda test-xla
 
 bench: .venv/has-rivals
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+docs: .venv/has-accel
+	$(BIN)/python docs/api_page.py
 
 lint: .venv/has-tools
 	$(BIN)/ruff check .

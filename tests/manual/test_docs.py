@@ -1,7 +1,6 @@
-"""The code in the docs runs, their links lead somewhere, and they name all that is public."""
+"""The code in the docs runs, and their links lead somewhere."""
 
 import importlib.util
-import inspect
 import os
 import re
 import shlex
@@ -19,10 +18,10 @@ from torch.utils.data import DataLoader
 
 import accel
 from accel import cli
-from accel.data import Loader
 from tests.manual.test_recipes import RECIPES
 from tests.support.jobs import ROOT
 from tests.support.toys import gap, mlp, samples, train_plainly
+from tests.weights.models import TOKENS, causal_lm, logits_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -35,7 +34,7 @@ def blocks(language, pages=PAGES):
 
 
 def side(diff, mark):
-    return "\n".join(line[1:] for line in diff.splitlines() if line[0] in (" ", mark))
+    return "\n".join(line[1:] for line in diff.splitlines() if line[:1] in ("", " ", mark))
 
 
 class Classifier(nn.Module):
@@ -79,7 +78,23 @@ def names(tmp_path, monkeypatch):
         }
 
 
-SNIPPETS = blocks("python", [page for page in PAGES if page.stem != "new-backend"])
+# The first two of those pages are followed from start to end in tests/end_to_end, and the third below.
+PYTHON = blocks("python", [page for page in PAGES if page.stem not in ("new-backend", "tutorial", "weights")])
+SCRIPTS = [each for each in PYTHON if "\nimport accel\n" in each.values[0]]
+SNIPPETS = [each for each in PYTHON if each not in SCRIPTS]
+
+
+@pytest.mark.parametrize("code", SCRIPTS)
+def test_a_complete_example_trains_with_nothing_given(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ACCEL_DEVICE", "cpu")
+    names = {}
+    try:
+        exec(code, names)
+        assert names["optimizer"].state
+    finally:
+        if "acc" in names:
+            names["acc"].close()
 
 
 @pytest.mark.parametrize("code", [each for each in SNIPPETS if each.values[0] not in RECIPES.values()])
@@ -100,6 +115,18 @@ def test_python(names, code):
         re.search(r"^ {0,8}(step = )?(acc.optimizer_step|history = runner.fit)", code, re.M) and "launch" not in code
     )
     assert all(map(torch.equal, before, model.parameters())) != bool(trains)
+
+
+@pytest.mark.parametrize("code", blocks("python", [ROOT / "docs" / "weights.md"]))
+def test_fine_tuning(names, code):
+    import peft
+    import transformers
+
+    causal_lm().save_pretrained("Llama-3-8B")
+    exec(code, names := names | {"peft": peft, "transformers": transformers, "token_loader": DataLoader(TOKENS, 2)})
+    if "save_weights" in code:
+        assert gap(transformers.AutoModelForCausalLM.from_pretrained("tuned"), names["model"]) == 0
+    assert torch.equal(logits_of(names["model"]), logits_of(causal_lm())) == ("peft" in code)
 
 
 def run_adopted(make, diff):
@@ -150,17 +177,3 @@ def test_links(page):
         headings = re.findall(r"^#+ (.*)", (page.parent / file if file else page).read_text(), re.M)
         assert anchor in ["", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)], file
     assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
-
-
-def test_the_api_page_has_every_public_name_with_its_signature():
-    text = (ROOT / "docs" / "api.md").read_text()
-    public = [(module, name) for module in (accel, accel.runner, accel.optim) for name in module.__all__]
-    public += [(cls, name) for cls in (accel.Accelerator, Loader) for name in vars(cls) if not name.startswith("_")]
-    for owner, name in [*public, *((accel.Runner, name) for name in ("fit", "evaluate", "stop", "save"))]:
-        assert re.search(rf"`{name}[`(]", text), name
-        if f"`{name}(" in text:
-            signature = inspect.signature(getattr(owner, name))
-            bare = [
-                each.replace(annotation=each.empty) for each in signature.parameters.values() if each.name != "self"
-            ]
-            assert f"`{name}{inspect.Signature(bare)}`".replace("'", '"') in text

@@ -1,0 +1,45 @@
+"""docs/tutorial.md, followed as a reader would: each edit is made, each command run, and its output is the one shown."""
+
+import re
+import shlex
+import sys
+
+from tests.manual.test_docs import side
+from tests.support.jobs import ACCEL, ROOT, run
+
+PROGRAMS = {"python": [sys.executable], "accel": ACCEL}
+# The words that mark the commands which are meant to fail.
+FAILURES = ("--crash", "diff smooth.record other.record")
+
+
+def without_decimals(text):
+    """Those differ a little between machines."""
+    return re.sub(r"\d+\.\d+(e-\d+)?", "#", text)
+
+
+def test_the_tutorial(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONWARNINGS", "error::UserWarning")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    script, output, accuracies = tmp_path / "train.py", "", []
+    for language, text in re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.S | re.M):
+        if language == "python":
+            script.write_text(text)
+        elif language == "yaml":
+            (tmp_path / "exact.yaml").write_text(text)
+        elif language == "diff":
+            assert script.read_text().count(side(text, "-")) == 1
+            script.write_text(script.read_text().replace(side(text, "-"), side(text, "+")))
+        elif language == "sh":
+            for line in text.splitlines():
+                program, *arguments = shlex.split(line)
+                status = int(any(each in line for each in FAILURES))
+                output = "".join(run(*PROGRAMS[program], *arguments, status=status, cwd=tmp_path))
+                print(f"$ {line}\n{output}")
+                accuracies += map(float, re.findall(r"^accuracy (.*)", output, re.M))
+        else:
+            for line in text.splitlines():
+                assert without_decimals(line) in without_decimals(output)
+    plain, one_process, two_processes, resumed, unbroken, _ = accuracies
+    assert min(plain, one_process) > 0.95
+    assert one_process == two_processes
+    assert resumed == unbroken
