@@ -3,7 +3,8 @@
 import functools
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -49,10 +50,24 @@ def file_keys(model: nn.Module, entries: Mapping[str, Any]) -> dict[str, str]:
         return {}
     keys = {outline_of(each): key for key, each in entries.items() if isinstance(each, Tensor)}
     # With "auto", peft would ask the hub whether the embeddings have been resized.
-    saved = sys.modules["peft"].get_peft_model_state_dict(
-        outer, {key: each for each, key in keys.items()}, outer.active_adapter, save_embedding_layers=False
-    )
+    with _keeping_vars(outer):
+        saved = sys.modules["peft"].get_peft_model_state_dict(
+            outer, {key: each for each, key in keys.items()}, outer.active_adapter, save_embedding_layers=False
+        )
     return {key: keys[each] for key, each in saved.items()} if keys.keys() >= {*saved.values()} else {}
+
+
+@contextmanager
+def _keeping_vars(model: nn.Module) -> Iterator[None]:
+    """Lets peft learn a layer's keys from its `state_dict`, which an empty or sharded one gives with `keep_vars`."""
+    modules = [each for each in model.modules() if "state_dict" not in vars(each)]
+    for module in modules:
+        vars(module)["state_dict"] = functools.partial(module.state_dict, keep_vars=True)
+    try:
+        yield
+    finally:
+        for module in modules:
+            del vars(module)["state_dict"]
 
 
 def adapter_modules(model: nn.Module) -> set[nn.Module]:

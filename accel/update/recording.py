@@ -23,7 +23,8 @@ _OPTIONS = ("lr", "weight_decay", "momentum", "betas", "eps")
 def note_micro_batch(group: UpdateGroup) -> None:
     """As a micro-batch ends. The loader has seeded the generators for its batch, so their state shows each draw."""
     batch, place, topology = group.batch_state.batch, group.batch_state.place, group.comm.topology
-    if group.recorder is None or (batch is not None and batch.is_filler):
+    is_repeat = topology.tensor_rank > 0 or (batch is not None and batch.is_filler)  # peers share a batch
+    if group.recorder is None or is_repeat:
         return
     noted = group.window.recorded
     # Without bitwise, Python's and NumPy's generators are not seeded for each batch, and depend on the split.

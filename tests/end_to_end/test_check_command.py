@@ -9,6 +9,7 @@ from tests.end_to_end.test_package import PIP
 from tests.manual.test_docs import blocks
 from tests.support.jobs import ACCEL, ROOT, run
 
+WITHOUT_MESH = sum(not each.name.startswith("a mesh") for each in SCENARIOS)
 (CODE,), (PROJECT,) = (blocks(each, [ROOT / "docs" / "new-backend.md"])[0].values for each in ("python", "toml"))
 
 
@@ -19,7 +20,7 @@ def test_the_command_lists_every_backend():
     assert [each["backend"] for each in report["backends"]] == ["cpu", "ddp", "apex", "xla", "fsdp"]
     for each in report["backends"]:
         lacks_bitwise = each["backend"] in ("apex", "xla")
-        assert len(each["results"]) == (len(SCENARIOS) - lacks_bitwise) * each["available"]
+        assert len(each["results"]) == (WITHOUT_MESH - lacks_bitwise) * each["available"]
         assert each["available"] or "se backend: " in each["detail"]
     assert set(report["backends"][0]["results"][0]) == {"scenario", "difference", "tolerance", "error", "passed"}
 
@@ -33,7 +34,7 @@ def test_the_guides_package_installs_and_passes_the_check(tmp_path):
     out, _ = run(*ACCEL, "check", "--backend", "Chip", "--json", env={"PYTHONPATH": str(tmp_path / "installed")})
     (report,) = json.loads(out)["backends"]
     assert (report["backend"], report["detail"][:11]) == ("chip", "2 processes")
-    assert [each["passed"] for each in report["results"]] == [True] * (len(SCENARIOS) - 1)  # it has no bitwise
+    assert [each["passed"] for each in report["results"]] == [True] * (WITHOUT_MESH - 1)  # it has no bitwise
 
 
 def test_the_check_catches_a_registered_backend_that_is_wrong(tmp_path):

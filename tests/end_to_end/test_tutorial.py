@@ -1,4 +1,4 @@
-"""docs/tutorial.md, followed as a reader would: each edit is made, each command run, and its output is the one shown."""
+"""docs/tutorial.md, followed as a reader would: each edit is made, and each command prints what is shown."""
 
 import re
 import shlex

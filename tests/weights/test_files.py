@@ -88,9 +88,11 @@ def test_each_process_reads_only_its_rows(make, tmp_path):
             model = Net()
         acc.set_up(model)
         counts.clear()
-        with mock.patch.object(reading.WeightReader, "read_rows", counting):
-            with mock.patch.object(loading, "PIECE_BYTES", piece):
-                acc.load_weights(model, tmp_path / INDEX)
+        with (
+            mock.patch.object(reading.WeightReader, "read_rows", counting),
+            mock.patch.object(loading, "PIECE_BYTES", piece),
+        ):
+            acc.load_weights(model, tmp_path / INDEX)
         assert sum(counts) == sum(each.to_local().numel() for each in model.parameters()) + model.offset.numel()
         check_equal(acc.state_dict(model), net().to(dtype).float())
 
@@ -173,9 +175,9 @@ def test_a_folders_weights_are_replaced_at_once_or_not_at_all(acc, tmp_path):
     (tmp_path / "config.json").write_text("{}")
     acc.save_weights(old := net(0), tmp_path)
     for seed, limit in enumerate([1500, 1500, 3000, 10**6, 10**6], 1):
-        seen = []
+        seen, models = [], {each.gate.bias.item(): each for each in (old, net(seed))}
 
-        def then_look(method, seen=seen):
+        def then_look(method, seen=seen, models=models):
             def patched(*arguments):
                 method(*arguments)
                 seen.append(read_folder(tmp_path)["gate.bias"].item())
@@ -183,13 +185,12 @@ def test_a_folders_weights_are_replaced_at_once_or_not_at_all(acc, tmp_path):
 
             return mock.patch.object(LocalStorage, method.__name__, patched)
 
-        models = {each.gate.bias.item(): each for each in (old, net(seed))}
         before = sorted(tmp_path.iterdir())
         with mock.patch.object(saving, "FILE_BYTES", limit):
             full = OSError(28, "No space left on device")
-            with mock.patch("os.fsync", side_effect=[None, None, full] if limit < 10**6 else full):
-                with pytest.raises(AccelError, match="No space left"):
-                    acc.save_weights(net(seed), tmp_path)
+            outcomes = [None, None, full] if limit < 10**6 else full
+            with mock.patch("os.fsync", side_effect=outcomes), pytest.raises(AccelError, match="No space left"):
+                acc.save_weights(net(seed), tmp_path)
             assert sorted(tmp_path.iterdir()) == before
             check_equal(read_folder(tmp_path), old)
             with then_look(LocalStorage.write_file), then_look(LocalStorage.remove_file):
