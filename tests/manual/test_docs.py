@@ -111,9 +111,8 @@ def test_python(names, code):
         names["loss"] = model(torch.ones(6)).mean()
     before = [parameter.clone() for parameter in model.parameters()]
     exec(code, names)
-    trains = (
-        re.search(r"^ {0,8}(step = )?(acc.optimizer_step|history = runner.fit)", code, re.M) and "launch" not in code
-    )
+    steps = r"^ {0,8}(\w+ = |if step := )?(acc.optimizer_step|optimizer.step\(closure|runner.fit)"
+    trains = re.search(steps, code, re.M) and "launch" not in code
     assert all(map(torch.equal, before, model.parameters())) != bool(trains)
 
 
