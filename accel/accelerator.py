@@ -78,6 +78,7 @@ class Accelerator(ABC):
     """
 
     backend: ClassVar[str]
+    _processes_to_check: ClassVar[int] = 2  # where they share the CPU: enough that there is something to reduce
 
     def __init__(
         self,

@@ -16,6 +16,7 @@ class FSDPAccelerator(GPUAccelerator):
     """Trains with torch's `fully_shard`, so that each process holds a part of the weights and the optimizer's state."""
 
     backend = "fsdp"
+    _processes_to_check = 4  # for a mesh of 2 x 2
 
     def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
         device = choose_device(config, ranks)

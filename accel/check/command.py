@@ -47,8 +47,7 @@ def _check(name: str, nproc: int | None) -> Report:
     try:
         cls = registry.find(name)
         cls.check_available()
-        # Where processes can share the CPU, two, so that there is something to reduce, and four for a mesh.
-        nproc = nproc or cls.device_count(Config(backend=name)) or (4 if name == "fsdp" else 2)
+        nproc = nproc or cls.device_count(Config(backend=name)) or cls._processes_to_check
         answers = launch(_run_in_worker, name, nproc=nproc)
     except BackendUnavailableError as error:
         return Report(name, False, str(error))

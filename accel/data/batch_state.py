@@ -67,7 +67,7 @@ class BatchState:
         self.turn: int | None = None  # tells that batch from every other
         self.is_trained_on = False  # whether that batch has had a backward
         self.is_finished_with = False  # whether a micro-batch on that batch has ended
-        self.has_gathered = False  # whether `gather(grad=True)` has joined rows with a graph in this micro-batch
+        self._gathered_at: int | None = None  # `backward_count` at this micro-batch's latest gather with a graph
         self.backward_count = 0
         self.weighted_backward_count = 0  # of those that were not on a filler
         self.epoch_length: EpochLength | None = None  # of the driving loader, if that is known
@@ -96,13 +96,25 @@ class BatchState:
             return self.batch.samples
         return 1 if given is None else given
 
+    def note_gather(self) -> None:
+        """Notes that `gather(grad=True)` has joined rows with a graph."""
+        self._gathered_at = self.backward_count
+
+    def has_gathered(self) -> bool:
+        """Whether this micro-batch has had such a gather."""
+        return self._gathered_at is not None
+
+    def is_gather_pending(self) -> bool:
+        """Whether no backward pass, or skip in its place, has followed it yet."""
+        return self._gathered_at == self.backward_count
+
     def shares_rows(self) -> bool:
         """Whether other processes' losses have rows of this one's current batch."""
-        return self.has_gathered and self._data_size > 1 and not (self.batch is not None and self.batch.is_filler)
+        return self.has_gathered() and self._data_size > 1 and not (self.batch is not None and self.batch.is_filler)
 
     def finish_with_batch(self) -> None:
         """Notes that a micro-batch on the current batch has ended."""
-        self.is_finished_with, self.has_gathered = True, False
+        self.is_finished_with, self._gathered_at = True, None
 
     @contextmanager
     def revisiting(self, batch: Batch | None) -> Iterator[None]:
@@ -125,7 +137,7 @@ class BatchState:
     def drive(self, driver: object, dealer: Dealer, batch: Batch | None = None) -> None:
         """Notes that the loader `driver` hands over `batch`, or with none, that it is new or starts a pass."""
         self.driver, self.dealer, self.batch, self.has_run_out = driver, dealer, batch, False
-        self.is_finished_with = self.has_gathered = False
+        self.is_finished_with, self._gathered_at = False, None
         self.turn, self.is_trained_on = None if batch is None else next(self._turns), False
         overtakes_forward = batch is not None and self.forward is Forward.AWAITING_BACKWARD
         self.forward = Forward.STALE if overtakes_forward else Forward.NONE

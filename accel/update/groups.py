@@ -163,8 +163,10 @@ class UpdateGroups:
         batches = self._batch_state
         if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in leaves(value)):
             misuse.check_gather(self._backend.config, batches)
-            batches.has_gathered = True
-        return rows.gather(self._backend.comm, value, is_filler=batches.batch is not None and batches.batch.is_filler)
+        joined = rows.gather(self._backend.comm, value, is_filler=batches.batch is not None and batches.batch.is_filler)
+        if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in leaves(joined)):
+            batches.note_gather()
+        return joined
 
     def optimizer_step(self, optimizer: object, max_norm: float | None) -> Step:
         """Runs `step.end_micro_batch` on the optimizer's update group."""
@@ -176,7 +178,6 @@ class UpdateGroups:
         """Runs `passes.skip_batch` on the optimizer's update group."""
         group = self._find_for_pass(optimizer, "skip_batch()")
         misuse.check_skip(group)
-        self._batch_state.note_training()
         passes.skip_batch(group)
 
     def open_window_starts(self) -> list[dict[Cursor, Position]]:

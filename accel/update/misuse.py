@@ -37,7 +37,7 @@ def check_reduction(group: UpdateGroup, reduction: object, weight: object) -> No
         )
     if group.window.reduction not in (None, reduction):
         raise AccelError(MIXED_WITH_JOINT if group.window.reduction == JOINT else MIXED_REDUCTIONS)
-    if reduction == "sum" and group.batch_state.has_gathered:
+    if reduction == "sum" and group.batch_state.has_gathered():
         raise AccelError(
             "backward_step() got reduction='sum' after gather(grad=True), which would count a loss over all rows "
             "once for each process. Leave reduction out: the processes' losses are then averaged."

@@ -84,7 +84,6 @@ class _StepPatch(_OptimizerPatch):
         may_skip = not (is_first and group.other_parameters) and not group.optimizer_calls.has_optimizer_step
         if may_skip and group.window_end.is_batch_new():
             group.catch_up_with_script()
-            group.batch_state.note_training()
             passes.skip_batch(group)
             return True
         return is_first  # ending it then says what is missing

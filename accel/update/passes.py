@@ -68,8 +68,11 @@ def _guard_gradients(group: UpdateGroup) -> None:
 
 def skip_batch(group: UpdateGroup) -> None:
     """Stands in for a backward pass, and adds nothing."""
-    misuse.check_default_weight(group, is_skipped=True)
     window, batches = group.window, group.batch_state
+    if batches.is_gather_pending():  # its backward needs every process, so either all skip or none
+        group.comm.barrier("skip_batch() after gather(grad=True)")
+    batches.note_training()
+    misuse.check_default_weight(group, is_skipped=True)
     if window.passes and window.is_on_same_batch(batches):  # one of its losses is in .grad, and cannot be taken out
         drop(group)
     if group.window.phase is Phase.DROPPED and window.turn == batches.turn:

@@ -50,12 +50,12 @@ class WholeCopies:
     ) -> None:
         self._backend, self._call, self._targets, self._writes_buffers = backend, call, targets, writes_buffers
         self._names: dict[Tensor, str] = {each: name for name, each in model.named_parameters()}
-        self._parameters: dict[tuple[nn.Module, str], Tensor] = {
+        self._parameter_at: dict[tuple[nn.Module, str], Tensor] = {
             (module, name): each
             for module in model.modules()
             for name, each in module.named_parameters(recurse=False, remove_duplicate=False)
         }
-        self._buffers: dict[tuple[nn.Module, str], Any] = {
+        self._buffer_at: dict[tuple[nn.Module, str], Any] = {
             (module, name): each
             for module in model.modules()
             for name, each in module.named_buffers(recurse=False, remove_duplicate=False)
@@ -69,10 +69,10 @@ class WholeCopies:
     def in_place(self) -> Iterator[None]:
         """Puts the stand-ins in the model for a `with` block. If that fails on any process, all raise."""
         try:
-            on_host = {each: each.to("cpu", copy=True) for each in self._buffers.values()}
-            for place, parameter in self._parameters.items():
+            on_host = {each: each.to("cpu", copy=True) for each in self._buffer_at.values()}
+            for place, parameter in self._parameter_at.items():
                 torch_private.put_parameter(*place, self._stand_ins[parameter])
-            for place, buffer in self._buffers.items():
+            for place, buffer in self._buffer_at.items():
                 torch_private.put_buffer(*place, on_host[buffer])
             yield
             self._keep_results()
@@ -83,9 +83,9 @@ class WholeCopies:
                 self._backend.comm.all_gather_object(self._call, (None, f"{type(error).__name__}: {error}"))
             raise
         finally:
-            for place, parameter in self._parameters.items():
+            for place, parameter in self._parameter_at.items():
                 torch_private.put_parameter(*place, parameter)
-            for place, buffer in self._buffers.items():
+            for place, buffer in self._buffer_at.items():
                 torch_private.put_buffer(*place, buffer)
             for stand_in in self._originals:
                 vars(stand_in).clear()  # each refers to this object, which would wait for the garbage collector
@@ -169,7 +169,7 @@ class WholeCopies:
     def _keep_results(self) -> None:
         for stand_in in self._open:
             self._write(self._originals[stand_in], stand_in.data)
-        for (module, name), parameter in self._parameters.items():
+        for (module, name), parameter in self._parameter_at.items():
             if (current := getattr(module, name, None)) is not self._stand_ins[parameter]:
                 raise AccelError(
                     f"An initialiser has replaced {self._names[parameter]}, which an optimizer may hold. Write into it "
@@ -177,12 +177,12 @@ class WholeCopies:
                 )
             if current.requires_grad != parameter.requires_grad:
                 parameter.requires_grad_(current.requires_grad)
-        for place, buffer in self._buffers.items() if self._writes_buffers else ():
+        for place, buffer in self._buffer_at.items() if self._writes_buffers else ():
             written = getattr(*place)
             if written is not None and written.shape == buffer.shape:
                 buffer.copy_(written)
             else:
-                self._buffers[place] = written if written is None else written.to(buffer.device)
+                self._buffer_at[place] = written if written is None else written.to(buffer.device)
 
 
 def _no_memory(shape: torch.Size, dtype: torch.dtype) -> Tensor:

@@ -242,7 +242,9 @@ def test_gather_sums_the_gradients_of_losses_that_differ(make):
         acc.backward_step(rows[0] if acc.rank else 4 * rows[2], weight=weights[acc.rank])
         acc.optimizer_step()
         assert model.w.item() - before == near(expected)
+    acc.gather(model(1)[None] if acc.rank else torch.ones(1), grad=True)
+    acc.skip_batch()
+    assert acc.optimizer_step().skipped
     rows = acc.gather(model(1)[None], grad=True)
-    with pytest.raises(AccelError, match=r"gather\(grad=True\)|did not make"):  # noqa: PT012
+    with pytest.raises(AccelError, match=r"different calls.*skip_batch\(\) after gather"):
         acc.skip_batch() if acc.rank else acc.backward_step(rows.sum())
-        acc.optimizer_step()
