@@ -24,7 +24,7 @@ from accel.comm.topology import Topology
 from accel.config import Config, ConfigSource, read_settings
 from accel.data import BatchState, Loader
 from accel.data.loader import to_device
-from accel.errors import AccelError, ConfigError, by_rank, differ
+from accel.errors import AccelError, ConfigError, by_rank, differ, warn
 from accel.kernels import KernelSettings
 from accel.model import empty
 from accel.randomness import Randomness
@@ -531,6 +531,8 @@ class Accelerator(ABC):
         if not isinstance(values, Mapping):
             raise AccelError(f"log() takes a dict, such as {{'loss': step.loss}}, not a {type(values).__name__}.")
         if self.is_main:
+            if not self.config.trackers:
+                return warn("log() has nowhere to write. Set the config key trackers, as to {tensorboard: runs/first}.")
             groups = self._update_groups.groups
             self._trackers.log(values, values.get("step", groups[0].index if groups else 0) if step is None else step)
 

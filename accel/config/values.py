@@ -15,6 +15,7 @@ from accel.config.excerpts import shorten
 from accel.config.files import parse_yaml
 from accel.config.limits import MAX_DIGITS, check_size
 
+_LONGEST_NAME = 255  # of a file or a folder, on the usual file systems
 BACKEND_SPELLINGS = {
     "nativeddp": "ddp",
     "torchampddp": "ddp",
@@ -151,6 +152,8 @@ def timeout(value: object) -> object:
 def path(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or word(value) in (*_YES, *_NO):
         raise ValueError("it must be the path of a file, such as runs/first.record.")
+    if max(map(len, os.fsencode(value).split(os.sep.encode()))) > _LONGEST_NAME:
+        raise ValueError(f"each name in a path may have at most {_LONGEST_NAME} bytes.")
     return os.fsdecode(value)
 
 

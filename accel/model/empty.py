@@ -96,6 +96,14 @@ def make_fillable(model: nn.Module, parameters: Collection[Tensor]) -> None:
         mark([model], on_meta)
 
 
+@torch.no_grad()
+def make_empty_again(model: nn.Module, parameters: Collection[Tensor]) -> None:
+    """Takes the numbers from these of a model's parameters, given as a set. They keep their memory."""
+    for parameter in filter(can_hold_nan, parameters):
+        torch_private.local_part(parameter).fill_(torch.nan)
+    mark([model], parameters)
+
+
 def note_lost_writes(model: nn.Module) -> None:
     """Before a model's parameters leave the meta device, notes how often each has been written there, to no effect."""
     for module in model.modules():

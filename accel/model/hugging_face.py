@@ -41,6 +41,12 @@ def is_transformers_model(module: nn.Module) -> bool:
     return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def reset_conv1d(layer: Any) -> None:
+    """Does what the constructor of GPT-2's linear layer does, which has no method for it."""
+    nn.init.normal_(layer.weight, std=0.02)
+    nn.init.zeros_(layer.bias)
+
+
 def from_file(model: Any, keys: Collection[str], own: Collection[str]) -> Translation:
     """How `from_pretrained` would take a file's `keys` to the model's `own`. One that fits none stays as it is."""
     renamings, converters = _transforms_of(model)

@@ -53,6 +53,8 @@ def _children_first(
 def _reset_of(module: nn.Module) -> Callable[[], object] | None:
     if hugging_face.is_transformers_model(module):  # its `init_weights` does nothing a second time
         return None
+    if hugging_face.is_instance(module, "transformers.pytorch_utils", "Conv1D"):
+        return functools.partial(hugging_face.reset_conv1d, module)
     return next(filter(None, (_method(module, name) for name in (*_RESETS, hugging_face.INIT_WEIGHTS))), None)
 
 

@@ -46,6 +46,7 @@ class EMA(Hook):
                 "EMA has no model before its runner is made, nor on a sharded backend. There, the average is used by "
                 "runner.evaluate(), and kept in checkpoints, which any other backend can load."
             )
+        self._follow_until_first_update()
         return self._model
 
     def on_attach(self, runner: "Runner") -> None:
@@ -67,12 +68,13 @@ class EMA(Hook):
         self._average.requires_grad_(False)
         self._model = dict(self._average.module.named_children()) if keyed else self._average.module
         if self._evaluates:
-            runner.evaluated_model = self.model
+            runner.evaluated_model = self._model
 
     def on_update(self, runner: "Runner") -> None:
         self._average.update_parameters(self._source)
 
     def on_evaluation_start(self, runner: "Runner") -> None:
+        self._follow_until_first_update()
         if self._evaluates and runner.acc.is_sharded:
             self._average.swap_in()
         elif self._evaluates and next(self._average.module.buffers(), None) is not None:
@@ -83,10 +85,22 @@ class EMA(Hook):
             self._average.swap_out()
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._average.state_dict())
+        self._follow_until_first_update()
+        # A load asks for it too, when the model may be empty and would refuse without keep_vars.
+        return {key: _detached(each) for key, each in self._average.state_dict(keep_vars=True).items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._average.load_state_dict(state)
+
+    def _follow_until_first_update(self) -> None:
+        """An average of no updates is the model as it is now, which may have been filled since the runner was made."""
+        if not self._average.n_averaged:
+            self._average.update_parameters(self._source)
+            self._average.n_averaged.zero_()
+
+
+def _detached(value: object) -> object:
+    return value.detach() if isinstance(value, Tensor) else value
 
 
 def _average_in_fp32(decay: float, average: Tensor, weight: Tensor, _: object) -> Tensor:
@@ -100,15 +114,18 @@ class _ShardedAverage:
     """
 
     def __init__(self, source: nn.Module, decay: float) -> None:
-        self._source, self._decay, self._count = source, decay, 0
+        self._source, self._decay, self.n_averaged = source, decay, torch.tensor(0, device="cpu")
         self._averages = {each: each.detach().to(torch.float32, copy=True) for each in source.parameters()}
         self._raw: dict[Tensor, Tensor] = {}
 
     @torch.no_grad()
     def update_parameters(self, _: nn.Module) -> None:
         for parameter, average in self._averages.items():
-            average.lerp_(parameter.to(average.dtype), 1 - self._decay if self._count else 1)
-        self._count += 1
+            if self.n_averaged:
+                average.lerp_(parameter.to(average.dtype), 1 - self._decay)
+            else:
+                average.copy_(parameter)
+        self.n_averaged += 1
 
     @torch.no_grad()
     def swap_in(self) -> None:
@@ -121,15 +138,15 @@ class _ShardedAverage:
         while self._raw:
             Tensor.copy_(*self._raw.popitem())
 
-    def state_dict(self) -> dict[str, Any]:
-        own = self._source.state_dict(prefix="module.", keep_vars=True)
+    def state_dict(self, *, keep_vars: bool) -> dict[str, Any]:
+        own = self._source.state_dict(prefix="module.", keep_vars=keep_vars)
         averaged = {
             key: self._averages.get(each, each) if isinstance(each, nn.Parameter) else each for key, each in own.items()
         }
-        return {"n_averaged": torch.tensor(self._count), **averaged}
+        return {"n_averaged": self.n_averaged.clone(), **averaged}
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._count = int(state["n_averaged"])
+        self.n_averaged.fill_(int(state["n_averaged"]))
         for name, parameter in self._source.named_parameters("module"):
             self._averages[parameter].copy_(state[name])

@@ -56,8 +56,7 @@ class Metrics(Hook):
                 "Metrics has nowhere to report. Set the config key trackers, or pass tensorboard=, jsonl= or callback=."
             )
         own = {name: path for name, path in self._paths.items() if os.fspath(path) != shared.get(name)}
-        self._writes_files = bool(own) and runner.acc.is_main
-        self._files = Trackers(own if self._writes_files else {}, Device())
+        self._files = Trackers(own if runner.acc.is_main else {}, Device())
 
     def on_fit_start(self, runner: "Runner") -> None:
         self._throughput = Throughput()
@@ -126,7 +125,7 @@ class Metrics(Hook):
         self._send(runner, row)
 
     def _send(self, runner: "Runner", row: dict[str, float]) -> None:
-        if self._writes_files:
+        if runner.acc.is_main:
             self._files.log(row, row["step"])
         if runner.acc.config.trackers:
             runner.acc.log(row)

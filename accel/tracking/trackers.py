@@ -69,8 +69,6 @@ class Trackers:
 
     def log(self, values: Mapping[str, object], step: Any) -> None:
         """Writes a row, as soon as the device has got to its tensors."""
-        if not self._destinations:
-            return warn("log() has nowhere to write. Set the config key trackers, as to {tensorboard: runs/first}.")
         row: dict[str, Scalar] = {"step": int(step)}
         row |= {name: value for name, value in _numbers_in(values) if name != "step"}
         if not self._is_open:

@@ -1,7 +1,7 @@
 """What is kept of an update while its optimizer looks at several gradients."""
 
-import copy
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from accel import torch_private
 from accel.record.fingerprint import Fingerprint
 from accel.strategies.gradients import copies, copy_all
+from accel.update.optimizer_calls import needs_closure
 from accel.update.window import LeftOut
 
 
@@ -23,9 +24,10 @@ class Attempt:
         self.has_weight = self.is_finite = True
         self._optimizer, self._parameters = optimizer, [each for each in parameters if each.requires_grad]
         self._weights = copies(self._own_parts())
-        # L-BFGS appends to its history between passes.
+        # L-BFGS changes its tensors between passes. Others do so after their last, and a copy would double their state.
+        changing = (list, Tensor) if needs_closure(optimizer) else list
         self._state = {
-            key: {name: copy.copy(value) if isinstance(value, list) else value for name, value in entry.items()}
+            key: {name: _copy(value) if isinstance(value, changing) else value for name, value in entry.items()}
             for key, entry in optimizer.state.items()
             if isinstance(entry, dict)
         }
@@ -46,3 +48,7 @@ class Attempt:
     def _own_parts(self) -> list[Tensor]:
         with torch_private.without_torch_function():
             return [torch_private.local_part(each).data for each in self._parameters]
+
+
+def _copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else list(value)

@@ -33,7 +33,7 @@ class _SkippedError(Exception):
 
 
 def step_with(
-    group: UpdateGroup, optimizer: Optimizer, own_step: Callable[..., Any], closure: Callable[[], Any]
+    group: UpdateGroup, optimizer: Optimizer, own_step: Callable[..., Any], closure: Callable[..., Any]
 ) -> Any:
     """Makes an update with the optimizer's `own_step`, and returns what that does."""
     _check_alone(group, STEP_WITH_CLOSURE)
@@ -42,9 +42,9 @@ def step_with(
             result = closure()
         return _as_returned(step.end_micro_batch(group).loss, result)
 
-    def evaluate() -> Any:
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
         passes_before = group.batch_state.backward_count
-        result = closure()
+        result = closure(*args, **kwargs)
         if group.batch_state.backward_count == passes_before:  # a line search may want only the loss
             weight: Any = group.batch_state.weight_of_loss(None)
             return metrics.reduce(group.comm, result, "mean", weight) if _is_number(result) else result

@@ -50,16 +50,18 @@ def _check_alike(reports: Sequence[Report]) -> None:
 
 
 def _check_all_used(group: UpdateGroup, reports: Sequence[Report]) -> None:
-    passed: set[bytes] = set()  # most ranks report the same, and frozen parameters are unused on all
-    for rank, report in enumerate(reports):
-        if report.weight == 0 or report.gradient_kinds in passed or UNUSED not in report.gradient_kinds:
+    # Most ranks report the same, and frozen parameters are unused on all.
+    places = {each.gradient_kinds: f"rank {rank}" for rank, each in reversed([*enumerate(reports)]) if each.weight != 0}
+    if places and any(report.reduction == JOINT for report in reports):  # the loss's own parameters count on one rank
+        places = {bytes(map(max, zip(*(each.gradient_kinds for each in reports), strict=True))): "any rank"}
+    for gradient_kinds, place in places.items():
+        if UNUSED not in gradient_kinds:
             continue
-        passed.add(report.gradient_kinds)
-        kinds = dict(zip(group.engine.parameters, report.gradient_kinds, strict=True))
+        kinds = dict(zip(group.engine.parameters, gradient_kinds, strict=True))
         named = named_parameters(group.models, group.optimizers)
         if unused := [name for name, each in named.items() if each.requires_grad and kinds.get(each) == UNUSED]:
             raise AccelError(
-                f"No gradient reached {first_few(unused)} on rank {rank}. "
+                f"No gradient reached {first_few(unused)} on {place}. "
                 "Freeze what is not used, or set find_unused_parameters: true."
             )
 

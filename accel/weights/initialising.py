@@ -86,8 +86,12 @@ def _run(
     is_all_new = targets.issuperset(model.parameters())
     due = [each for each in initialisers if is_all_new or not targets.isdisjoint(each.module.parameters())]
     copies = WholeCopies(backend, call, model, targets, writes_buffers=is_all_new)
-    with seeded(seed), torch.no_grad(), copies.in_place():
-        for initialiser in due:
-            seed_host(derive(seed, initialiser.stage, initialiser.path))
-            initialiser.run()
+    try:
+        with seeded(seed), torch.no_grad(), copies.in_place():
+            for initialiser in due:
+                seed_host(derive(seed, initialiser.stage, initialiser.path))
+                initialiser.run()
+    except BaseException:  # or what the first initialisers wrote would pass for the model's weights
+        empty.make_empty_again(model, targets)
+        raise
     return copies.count_writes()

@@ -122,9 +122,9 @@ def run(name, acc=None, *, clip=None, overflows_at=None, left_out=None, dtype=to
 @pytest.mark.parametrize("name", RECIPES)
 @on(1, 2, 3, backends=[each for each in ALL_BACKENDS if each != "xla-spmd"])
 def test_the_plain_run(make, name):
-    forbid_warnings()
     dtype = torch.float64 if name == "L-BFGS" else torch.float32  # a line search amplifies rounding
     expected = run(name, dtype=dtype)
+    forbid_warnings()  # only now, as torch's schedulers warn that SAM's two passes never call step()
     torch.testing.assert_close(run(name, make(), dtype=dtype), expected, atol=1e-5, rtol=0)
     assert gap(expected[0], mlp()) > 0.05
 

@@ -26,6 +26,11 @@ KEYS = {
     "loss_scale_growth_interval": (2000, 7),
     "accumulation_steps": (1, 4),
     "global_batch_size": (None, 256),
+    "batches_per_update": (None, 8),
+    "bitwise": (False, True),
+    "threads": (None, 1),
+    "shard_optimizer": (False, True),
+    "record": (None, "run.record"),
     "clip_grad_norm": (None, 0.5),
     "clip_grad_value": (None, 0.5),
     "on_nonfinite": ("skip", "raise"),
@@ -36,9 +41,13 @@ KEYS = {
     "compile": (False, {"mode": "reduce-overhead"}),
     "activation_checkpointing": (False, True),
     "fsdp_blocks": ((), ("Block",)),
+    "shard_size": (None, 1),
+    "tensor_parallel": (1, 2),
+    "tp_plan": (None, {"up": "colwise"}),
     "find_unused_parameters": (True, False),
     "gradient_compression": (None, "bf16"),
     "xla_barrier": (True, False),
+    "trackers": (None, {"jsonl": "metrics.jsonl"}),
     "handle_signals": (False, True),
     "timeout": (600, 5),
 }
@@ -133,8 +142,9 @@ def test_what_a_hook_may_read_of_its_runner(acc):
 
 
 @pytest.mark.parametrize("key", KEYS)
-def test_every_key_keeps_its_default_its_spellings_and_its_variable(monkeypatch, key):
+def test_every_key_keeps_its_default_its_spellings_and_its_variable(monkeypatch, tmp_path, key):
     default, value = KEYS[key]
+    monkeypatch.chdir(tmp_path)
     assert getattr(accel.Config(), key) == default
     for spelling in (key, *SPELLINGS.get(key, ())):
         assert getattr(accel.Config(**{spelling: value}), key) == value

@@ -77,7 +77,7 @@ def loss_of(model, device="cpu"):
 
 def train(acc, model, updates=2):
     """Every process has the same batch, so this is the plain run on any number of them."""
-    for _ in range(updates):
+    for _ in acc.set_up_loader(range(updates * acc.world_size)) if acc.config.bitwise else range(updates):
         acc.backward_step(loss_of(model, acc.device))
         assert acc.optimizer_step()
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import accel
 from accel import AccelError
-from accel.runner import EMA
+from accel.runner import EMA, Checkpoint
 from tests.support.pool import ALL_BACKENDS, layouts, on
 from tests.support.toys import forbid_warnings, gap, told
 from tests.weights.models import (
@@ -111,8 +111,8 @@ def test_with_other_keys(pools, backend, key):
 
 def test_the_numbers_are_those_of_the_models_own_initialisers():
     def build():
-        layers = [nn.Linear(64, 64), nn.Conv1d(32, 32, 3), nn.LSTM(32, 32), nn.Embedding(64, 64, padding_idx=1)]
-        transformer = nn.Transformer(32, 2, 1, 1, 64, batch_first=True)
+        layers = [nn.Linear(8, 256), nn.Conv1d(4, 256, 3), nn.LSTM(32, 64), nn.Embedding(64, 64, padding_idx=1)]
+        transformer = nn.Transformer(256, 2, 1, 1, 256, batch_first=True)
         return nn.ModuleList([*layers, nn.BatchNorm1d(4), nn.MultiheadAttention(32, 2), transformer])
 
     torch.manual_seed(0)
@@ -190,7 +190,8 @@ def test_using_empty_weights_is_an_error_and_a_checkpoint_fills_them(make, tmp_p
         model, _ = built_empty(acc, Net)
         tokens = TOKENS.to(acc.device)
         uses = [lambda: model(tokens), lambda: model.embedding(tokens), lambda: acc.state_dict(model)]
-        uses += [model.state_dict, lambda: acc.save(tmp_path), lambda: acc.save_weights(model, tmp_path)]
+        uses += [lambda: acc.save(tmp_path), lambda: acc.save_weights(model, tmp_path)]
+        uses += [] if acc.is_sharded else [model.state_dict]  # which is refused there even once it is filled
         assert acc.load(tmp_path) is None
         for use in uses:
             with pytest.raises(AccelError, match=STILL_EMPTY):
@@ -280,6 +281,19 @@ def test_the_runners_average_starts_from_the_filled_weights(make):
             batches = [torch.ones(1)] * 4
             histories.append((runner.evaluate(batches), runner.fit(batches, batches, epochs=1)[-1]["val_loss"]))
     assert histories[0] == histories[1]
+
+
+@on(2, backends=["cpu", "fsdp"])
+def test_a_runner_with_an_average_resumes_into_an_empty_model(make, tmp_path):
+    losses = {}
+    for folder, epochs, is_empty in [("unbroken", 2, False), ("resumed", 1, False), ("resumed", 2, True)]:
+        with make() as acc:
+            with acc.init_empty() if is_empty else nullcontext():
+                model = net()
+            hooks, batches = [EMA(0.5), Checkpoint(tmp_path / folder)], [torch.ones(1)] * 4
+            runner = accel.Runner(acc, model, optimizer_for(model), step=lambda model, _: loss_of(model), hooks=hooks)
+            losses[folder] = runner.fit(batches, batches, epochs=epochs)[-1]["val_loss"]
+    assert losses["resumed"] == losses["unbroken"]
 
 
 def test_a_copy_of_an_empty_model_is_empty_and_a_compiled_one_is_whole(acc):
