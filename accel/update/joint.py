@@ -119,9 +119,10 @@ def _backward_of_rows(
         _check_repeats(group, held.rows, tensors)
     is_filler = held is None or held.is_filler
     backward_pass = BackwardPass(is_last, has_weight=not is_filler)
-    # A sum whose gradient is those of the rows, as an engine starts backward from one number.
+    # A sum whose gradient is those of the rows, as an engine starts backward from one number. A filler's have
+    # none: synced BatchNorm would pass it on to the other processes.
     terms = [
-        (tensor if gradient is None else tensor * gradient).sum(dtype=torch.float32)
+        (tensor * (0 if gradient is None else gradient)).sum(dtype=torch.float32)
         for tensor, gradient in zip(tensors, gradients, strict=False)
         if tensor.requires_grad and (is_filler or gradient is not None)
     ]

@@ -34,7 +34,8 @@ def check_shardable(models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
                 "bitwise on fsdp needs an element-wise optimizer of torch's, such as AdamW or SGD, with no step hook: "
                 f"{type(optimizer).__name__} may sum over a tensor's shards. Use backend: ddp with shard_optimizer."
             )
-    if strided := [name for name, each in named_parameters(models).items() if not each.is_contiguous()]:
+    laid_out = {name: each for name, each in named_parameters(models).items() if any(each.stride())}  # not empty ones
+    if strided := [name for name, each in laid_out.items() if not each.is_contiguous()]:
         raise AccelError(
             f"bitwise on fsdp needs contiguous parameters, and {first_few(strided)} would lose their layout, and so "
             "run other kernels. Remove memory_format=torch.channels_last, or use backend: ddp."

@@ -85,7 +85,8 @@ class Sharder:
         """Replaces the parameters from before sharding in an optimizer, which would otherwise train nothing."""
         for param_group in optimizer.param_groups:
             if any(parameter in self._shard_of for parameter in param_group["params"]):
-                param_group["params"] = [self._shard_of.get(each, each) for each in param_group["params"]]
+                # In place, since L-BFGS keeps this list under another name.
+                param_group["params"][:] = [self._shard_of.get(each, each) for each in param_group["params"]]
                 for owner in with_wrapped([optimizer]):  # a wrapper may have noted the first weights
                     for parameter in [each for each in owner.state if each in self._shard_of]:
                         owner.state[self._shard_of[parameter]] = owner.state.pop(parameter)
