@@ -217,7 +217,10 @@ class Loader(Generic[T]):
             raise AccelError("loader.gather() is for loaders set up with train=False. Use acc.gather() here.")
         if not isinstance(results, list | tuple) or len(results) != self._given:
             got = f"{len(results)}" if isinstance(results, list | tuple) else f"a {type(results).__name__}"
-            raise AccelError(f"loader.gather() needs a list of one result per batch: {self._given} here, not {got}.")
+            raise AccelError(
+                f"loader.gather() needs a list of one result per batch: {self._given} here, not {got}. In the loop, "
+                "append() each batch's results as one item, and do not extend()."
+            )
         shares = self._topology.per_data_rank(self._comm.all_gather_nested("loader.gather()", list(results)))
         gap = object()
         in_order = [part for turn in itertools.zip_longest(*shares, fillvalue=gap) for part in turn if part is not gap]

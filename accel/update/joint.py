@@ -5,7 +5,7 @@ joined, and the loss gives each row its gradient. Then each forward runs again, 
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -149,19 +149,27 @@ def _check_repeats(group: UpdateGroup, first: Sequence[Tensor], second: Sequence
 
 def _call(loss_fn: Callable[..., Any], joined: Any) -> Any:
     """Spreads a tuple, list or dict over the arguments, unless `loss_fn` asks for just one."""
-    if isinstance(joined, Tensor) or _takes_one_argument(
-        loss_fn.forward if isinstance(loss_fn, nn.Module) else loss_fn
-    ):
+    if not isinstance(joined, Mapping | tuple | list) or _takes_whole(loss_fn, joined):
         return loss_fn(joined)
-    if isinstance(joined, Mapping):
-        return loss_fn(**joined)
-    return loss_fn(*joined) if isinstance(joined, tuple | list) else loss_fn(joined)
+    return loss_fn(**joined) if isinstance(joined, Mapping) else loss_fn(*joined)
 
 
-def _takes_one_argument(function: Callable[..., Any]) -> bool:
+def _takes_whole(loss_fn: Callable[..., Any], joined: Collection[Any]) -> bool:
     try:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = inspect.signature(loss_fn.forward if isinstance(loss_fn, nn.Module) else loss_fn).parameters
     except ValueError:  # a function of torch's that is written in C
         return False
-    needed = [each for each in parameters if each.default is each.empty and each.kind is not each.VAR_KEYWORD]
-    return len(needed) == 1 and needed[0].kind in (needed[0].POSITIONAL_ONLY, needed[0].POSITIONAL_OR_KEYWORD)
+    needed = [each for each in parameters.values() if each.default is each.empty and each.kind is not each.VAR_KEYWORD]
+    if len(needed) != 1 or needed[0].kind not in (needed[0].POSITIONAL_ONLY, needed[0].POSITIONAL_OR_KEYWORD):
+        return False
+    if len(joined) < 2:
+        return True
+    if isinstance(joined, Mapping):
+        return not joined.keys() <= parameters.keys()
+    first, *others = parameters.values()
+    if others and others[0].default is None and others[0].kind is not first.KEYWORD_ONLY:
+        raise AccelError(
+            f"{CALL} cannot tell whether loss_fn takes all that forward returns as `{first.name}`, or the second as "
+            f"`{others[0].name}`. Pass `lambda first, second: loss_fn(first, second)`, or `lambda rows: loss_fn(rows)`."
+        )
+    return True

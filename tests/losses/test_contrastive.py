@@ -175,7 +175,11 @@ def test_what_loss_fn_gets(make):
         got.append((len(w), flags.tolist()))
         return scale * w.mean()
 
+    def labels_optional(w, flags=None):
+        return spread(w, flags)
+
     for forward, loss_fn in [
+        (lambda _: dict(zip(("w", "flags"), rows(), strict=True)), labels_optional),
         (lambda _: rows(), spread),
         (lambda _: rows(), lambda both, scale=1: spread(*both)),
         (lambda _: dict(zip(("flags", "w"), rows()[::-1], strict=True)), spread),
@@ -183,8 +187,10 @@ def test_what_loss_fn_gets(make):
     ]:
         acc.backward_joint(forward, None, loss_fn)
         acc.optimizer_step()
-    assert got == [(3, [True, False, True, False, True])] * 4
-    assert model.w.item() == near(-4)
+    assert got == [(3, [True, False, True, False, True])] * 5
+    assert model.w.item() == near(-5)
+    with pytest.raises(AccelError, match="returns as `w`, or the second as `flags`"):
+        acc.backward_joint(lambda _: rows(), None, labels_optional)
 
 
 @on(1, 2, backends=["cpu"])

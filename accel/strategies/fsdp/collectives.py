@@ -60,7 +60,12 @@ class _Own:
     output: Tensor
     input: Tensor
     reached: Sequence[int] = ()  # `input` has a row for each process, with its part of each of these gradients
+    is_weightless: bool = False  # then `input` is all zeros, and serves any sum of those gradients
     is_answered: bool = False  # whether `output` has got their sums
+
+    def fits(self, indices: Sequence[int]) -> bool:
+        """Whether `input` is just what this process has to bring to the sum of these gradients."""
+        return self.reached == indices and (self.is_weightless or list(self.request.gradients or ()) == indices)
 
 
 class TrainingPass(NamedTuple):
@@ -169,11 +174,11 @@ class CollectiveScheduler(TransportWrapper):
         parameters, is_weightless, drops, is_last = self.training
         if isinstance(is_weightless, Tensor):
             input.masked_fill_(is_weightless, 0)
+        elif is_weightless:
+            input.fill_(-0.0)
         wanted = tuple(index for index in reached if unit.shards[index] in parameters)
         wanted = () if is_weightless is True and not self.is_in_lockstep else wanted
-        own = _Own(
-            _Request(unit.number, wanted, drops, is_last), output, input, () if is_weightless is True else reached
-        )
+        own = _Own(_Request(unit.number, wanted, drops, is_last), output, input, reached, is_weightless is True)
         self._ask(BACKWARD, own)
         if not own.is_answered:  # its sums, if it has any, are in `pending_grads`
             output.fill_(-0.0)  # which changes no bit of what it is added to
@@ -221,7 +226,7 @@ class CollectiveScheduler(TransportWrapper):
                 pending[drops] = None
                 if REPLICA in self._mesh.groups and not is_last:
                     self.unsummed.add((shard, drops))
-        is_just_own = own is not None and list(own.request.gradients or ()) == own.reached == indices
+        is_just_own = own is not None and own.fits(indices)
         if own is not None and is_just_own and self.ordered_terms is None:
             self._reduce_scatter(own.output, own.input)
             self._sum_replicas(unit, indices, drops, own.output)

@@ -16,7 +16,8 @@ from accel.strategies.fsdp.shards import shard_like
 def refuse(what: str) -> NoReturn:
     raise AccelError(
         f"{what} would give only this process's shards, as the backend is fsdp. On every process, call "
-        "acc.state_dict(model) or acc.state_dict(optimizer) for the whole state, or acc.save(directory)."
+        "acc.state_dict(model) or acc.state_dict(optimizer) for the whole state, acc.save(directory) for a checkpoint, "
+        "or acc.save_weights(model, folder) in place of save_pretrained()."
     )
 
 
