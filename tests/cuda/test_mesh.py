@@ -38,7 +38,7 @@ def test_synced_batch_norm_counts_a_sample_once(make):
 @on_four_devices
 def test_peers_draw_alike_with_no_seed_and_no_loader(make):
     acc, model = meshed(make, "tensor and sharded"), net()
-    torch.cuda.manual_seed(acc.rank)
+    torch.cuda.default_generators[acc.device.index].manual_seed(acc.rank)
     acc.set_up(model)
     draws = [None] * 4
     torch.distributed.all_gather_object(draws, torch.rand((), device=acc.device).item())

@@ -84,6 +84,11 @@ class FSDPEngine(Engine):
         return loss
 
     def end_backward(self, backward_pass: BackwardPass) -> None:
+        # Even a weightless pass brings a shard the other processes' gradients.
+        summed = self._collectives.pending_grads
+        self._unused_before_pass = [
+            each for each in self._unused_before_pass if self._drops not in summed.get(each, ())
+        ]
         super().end_backward(backward_pass)
         self._kept_unsharded.close()
         for unit in self._collectives.units:
