@@ -9,7 +9,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar, overload
+from typing import Any, ClassVar, Literal, Protocol, Self, SupportsInt, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,7 @@ from accel.record import Recorder
 from accel.run_settings import RunSettings
 from accel.signals import StopRequest
 from accel.tensors import copy_to_cpu, map_tensors
-from accel.tracking import Trackers
+from accel.tracking import Clock, Trackers
 from accel.update import Step, UpdateGroups, step
 
 
@@ -512,7 +512,7 @@ class Accelerator(ABC):
         if self.is_main:
             print(*values, **options)
 
-    def log(self, values: Mapping[str, object], step: int | None = None) -> None:
+    def log(self, values: Mapping[str, object], step: int | Step | None = None) -> None:
         """Sends the main process's metrics to the config's `trackers`. On other processes it does nothing.
 
         It waits neither for the device nor for a server. A tracker that fails draws a warning, and the run goes on.
@@ -520,9 +520,10 @@ class Accelerator(ABC):
         Args:
             values: Numbers and one-number tensors by name, or dicts of those. None is left out.
             step: Where they go on the x-axis, which must not run backwards. By default, the updates applied so far.
+                A `Step` stands for its `index`.
 
         Raises:
-            AccelError: `values` is not a mapping.
+            AccelError: `values` is not a mapping, or `step` is not a number.
 
         Example:
             >>> if step := acc.optimizer_step():
@@ -530,11 +531,14 @@ class Accelerator(ABC):
         """
         if not isinstance(values, Mapping):
             raise AccelError(f"log() takes a dict, such as {{'loss': step.loss}}, not a {type(values).__name__}.")
+        given: Any = values.get("step") if step is None else step
+        given = given.index if isinstance(given, Step) else given
+        if not (given is None or isinstance(given, SupportsInt)):
+            raise AccelError(f"log() got a {type(given).__name__} as the step. Give a whole number, or none.")
         if self.is_main:
             if not self.config.trackers:
                 return warn("log() has nowhere to write. Set the config key trackers, as to {tensorboard: runs/first}.")
-            groups = self._update_groups.groups
-            self._trackers.log(values, values.get("step", groups[0].index if groups else 0) if step is None else step)
+            self._trackers.log(values, None if given is None else int(given))
 
     # Checkpoints
 
@@ -840,8 +844,9 @@ class Accelerator(ABC):
             self._update_groups = groups
             self._randomness = Randomness(backend.device, comm, seed, is_bitwise=self.config.bitwise)
             destinations = (self.config.trackers or {}) if self.is_main else {}
+            clock = Clock(lambda: [group.index for group in groups.groups])
             self._trackers = comm.run_or_raise_on_all(
-                "get_accelerator()", lambda: Trackers(destinations, backend.device)
+                "get_accelerator()", lambda: Trackers(destinations, backend.device, clock)
             )
             parts = groups, self._randomness, self._registered, settings, recorder, self._trackers
             run = RunState(backend.device, comm, self._batch_state, *parts)

@@ -27,6 +27,13 @@ class Forward(Enum):
     STALE = auto()  # the driving loader has handed over another batch since
 
 
+class JointPart(Enum):
+    """Which of the functions that the script gave to `backward_joint` is running."""
+
+    FORWARD = "forward"
+    LOSS = "loss_fn"  # on the rows of all processes
+
+
 @dataclass
 class Batch:
     """One process's batch of a turn, in which each process is dealt one."""
@@ -76,6 +83,7 @@ class BatchState:
         self.place: tuple[int, int] | None = None  # the epoch, and the turn in it, of the driver's latest batch
         self.orders: dict[object, object] = {}  # by training loader; equal where processes deal the same batches
         self.forward = Forward.NONE
+        self.joint_part: JointPart | None = None
         self.has_run_out = False  # and no backward has come since
         self.wants_checksums = False  # of the driving loader's batches
         self._turns = itertools.count()
@@ -124,6 +132,14 @@ class BatchState:
             yield
         finally:
             self.batch, self.forward = current, forward
+
+    @contextmanager
+    def running(self, part: JointPart) -> Iterator[None]:
+        earlier, self.joint_part = self.joint_part, part
+        try:
+            yield
+        finally:
+            self.joint_part = earlier
 
     def dealer_for(self, batch_size: int | None) -> Dealer:
         """The dealer of a driving loader with this batch size."""

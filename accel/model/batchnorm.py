@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from accel import torch_private
 from accel.comm.communicator import Communicator
-from accel.data.batch_state import BatchState
+from accel.data.batch_state import BatchState, JointPart
 from accel.devices.base import Device
 from accel.patching import MethodPatch, patches
 
@@ -55,7 +55,8 @@ class _BatchNormPatch(MethodPatch):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         comm, batch = self._comm, self._batch_state.batch
-        syncs = self._has_others and not comm.is_closed and torch_private.backward_may_follow()
+        lacks_rows = self._has_others and self._batch_state.joint_part is not JointPart.LOSS
+        syncs = lacks_rows and not comm.is_closed and torch_private.backward_may_follow()
         if not self.owner.training or (self._device.has_exact_batch_norm and not syncs):
             return self._run(*args, **kwargs)
         if syncs:

@@ -17,8 +17,9 @@ from accel.runner.hook import Hook, positive
 from accel.runner.measures import Means, Outputs
 from accel.runner.metrics import Metrics
 from accel.runner.progress import Progress
-from accel.runner.task import StepFunction, has_modes, modules_of, set_up_tasks, with_total_loss
+from accel.runner.task import StepFunction, modules_of, set_up_tasks, with_total_loss
 from accel.update import Step, schedule_length
+from accel.update.optimizer_state import has_modes
 
 
 class SaveOptions(TypedDict, total=False):

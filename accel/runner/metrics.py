@@ -9,6 +9,7 @@ from accel.errors import AccelError
 from accel.runner.hook import Hook, positive
 from accel.runner.measures import Means, Outputs, Throughput
 from accel.runner.task import with_total_loss
+from accel.tracking.clock import Clock
 from accel.tracking.trackers import Trackers, check_installed
 
 if TYPE_CHECKING:
@@ -56,11 +57,11 @@ class Metrics(Hook):
                 "Metrics has nowhere to report. Set the config key trackers, or pass tensorboard=, jsonl= or callback=."
             )
         own = {name: path for name, path in self._paths.items() if os.fspath(path) != shared.get(name)}
-        self._files = Trackers(own if runner.acc.is_main else {}, Device())
+        self._files = Trackers(own if runner.acc.is_main else {}, Device(), Clock(list))
 
     def on_fit_start(self, runner: "Runner") -> None:
         self._throughput = Throughput()
-        self._files.open()
+        self._files.start_training()
 
     def on_batch_end(self, runner: "Runner") -> None:
         self._throughput.count(runner.loader.samples_in_batch, updated=any(runner.steps))
@@ -126,7 +127,7 @@ class Metrics(Hook):
 
     def _send(self, runner: "Runner", row: dict[str, float]) -> None:
         if runner.acc.is_main:
-            self._files.log(row, row["step"])
+            self._files.log(row, runner.updates)
         if runner.acc.config.trackers:
             runner.acc.log(row)
         if self._callback is not None and runner.acc.is_main:

@@ -13,6 +13,7 @@ from accel.errors import AccelError, warn
 from accel.runner.measures import Outputs
 from accel.tensors import Scalar, leaves
 from accel.update import Step
+from accel.update.optimizer_state import has_two_passes
 
 # Takes the runner's model and a batch, of whatever types the script has.
 StepFunction = Callable[[Any, Any], Tensor | Mapping[str, Any] | None]
@@ -68,21 +69,11 @@ class Task:
         warn(f"{who} returned no loss, so this batch trains nothing. {advice}")
 
 
-def has_modes(optimizer: object) -> bool:
-    """Whether the optimizer has `train()` and `eval()`, as a schedule-free one does."""
-    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
-
-
 def set_up_tasks(acc: Accelerator, model: Any, optimizer: Any, scheduler: Any, step: Any) -> list[Task]:
-    if (
-        acc.config.shard_optimizer
-        and acc.world_size > 1
-        and not acc.is_sharded
-        and any(map(has_modes, leaves(optimizer)))
-    ):
+    for each in filter(has_two_passes, leaves(optimizer)):
         raise AccelError(
-            "shard_optimizer cannot work with an optimizer whose train() and eval() change the weights, as each "
-            "process would change only its own part. Turn it off, or use backend: fsdp."
+            f"Runner makes one pass for each batch, and {type(each).__name__} needs two. Write the loop yourself, with "
+            "acc.backward_step(loss) before each of first_step() and second_step()."
         )
     if not isinstance(optimizer, Mapping):
         if not callable(step) or optimizer is None:

@@ -1,27 +1,35 @@
-"""The files that metrics go to. Each opens at a step, and forgets what an earlier run wrote from that step on."""
+"""The files that metrics go to. Each is added to, until `rewind` has it forget what it has from some step on."""
 
 import json
 import math
-import os
 from pathlib import Path
 
 Row = dict[str, float]  # with its "step"
 
 
 class JsonLines:
-    def __init__(self, path: Path, from_step: int) -> None:
+    def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        kept = next((number for number, line in enumerate(lines) if not _step_of(line) < from_step), len(lines))
+        self._path, self._earlier = path, path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        self._known = set(self._earlier)
+        self._file = open(path, "ab")  # noqa: SIM115 (until close)
+        if self._earlier and not self._earlier[-1].endswith(b"\n"):  # a kill has cut it short
+            self._file.write(b"\n")
+
+    def rewind(self, step: int) -> None:
+        """It also forgets all that was written since it was opened."""
+        lines, self._earlier, self._known = self._earlier, [], set()
+        kept = next((number for number, line in enumerate(lines) if not _step_of(line) < step), len(lines))
         if lines[kept:]:  # they may be another run's, which must not be lost
-            with open(path.with_name(f"{path.name}.replaced"), "ab") as aside:
+            with open(self._path.with_name(f"{self._path.name}.replaced"), "ab") as aside:
                 aside.write(b"".join(lines[kept:]).rstrip(b"\n") + b"\n")
-            os.truncate(path, sum(map(len, lines[:kept])))
-        self._file = open(path, "a", encoding="utf-8")  # noqa: SIM115 (until close)
+        self._file.truncate(sum(map(len, lines[:kept])))
 
     def write(self, row: Row) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in row.items()}  # JSON has no NaN
-        print(json.dumps(finite), file=self._file, flush=True)
+        if (line := f"{json.dumps(finite)}\n".encode()) not in self._known:  # as when a finished run is started again
+            self._file.write(line)
+            self._file.flush()
 
     def close(self) -> None:
         self._file.close()
@@ -35,10 +43,17 @@ def _step_of(line: bytes) -> float:
 
 
 class TensorBoard:
-    def __init__(self, directory: Path, from_step: int) -> None:
+    def __init__(self, directory: Path) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(str(directory), purge_step=from_step)
+        self._writer = SummaryWriter(str(directory))
+
+    def rewind(self, step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        assert self._writer.file_writer is not None
+        for _ in range(2):  # TensorBoard takes a folder's first for the start, and not for a restart
+            self._writer.file_writer.add_event(Event(step=step, session_log=SessionLog(status=SessionLog.START)))
 
     def write(self, row: Row) -> None:
         for name, value in row.items():

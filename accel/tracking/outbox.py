@@ -21,9 +21,9 @@ class Outbox:
         self._connect = connect
         self._rows: deque[Row] = deque(maxlen=_MOST_ROWS)
         self._sending: list[Row] = []
-        self._lock, self._has_work = threading.Lock(), threading.Event()
+        self._lock, self._has_work = threading.Condition(), threading.Event()
         self._has_tried, self._is_closing = threading.Event(), threading.Event()
-        self._has_script_failed = False
+        self._has_script_failed = self._is_scripts_run = False
         self._thread = threading.Thread(target=self._serve, name="accel-tracker", daemon=True)
         self._thread.start()
         self._has_tried.wait(SECONDS_TO_WAIT)  # or a short script would end while the client is being imported
@@ -31,7 +31,9 @@ class Outbox:
     def write(self, row: Row) -> None:
         with self._lock:
             self._rows.append(row)
-        self._has_work.set()
+            self._has_work.set()
+            if self._is_scripts_run:  # which its next line may end
+                self._lock.wait_for(lambda: self.failure or not (self._rows or self._sending), SECONDS_TO_WAIT)
 
     def unsent(self) -> list[Row]:
         with self._lock:
@@ -54,7 +56,7 @@ class Outbox:
             is_last_try = self._is_closing.is_set()
             try:
                 service = service or self._connect(self.run_id)
-                self.run_id = service.run_id
+                self.run_id, self._is_scripts_run = service.run_id, service.is_scripts_run
                 with self._lock:
                     self._sending = [*self._sending, *self._rows][-_MOST_ROWS:]
                     self._rows.clear()
@@ -66,6 +68,8 @@ class Outbox:
             except Exception as error:
                 service, self.failure = None, error
             self._has_tried.set()
+            with self._lock:
+                self._lock.notify_all()
             if is_last_try:
                 return
             if service is None:

@@ -1,6 +1,7 @@
 """Weights & Biases and MLflow. Neither can take a value back, so each passes over those that its run has already."""
 
 import json
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ class Service(ABC):
     """One run on a tracker's server. It is made from the config's options, and the run's id if it is to be resumed."""
 
     run_id: str
+    is_scripts_run = False  # the script has started it, and will end it
     _last_steps: dict[str, float]  # by metric, as the run was opened
 
     @abstractmethod
@@ -41,7 +43,7 @@ class WeightsAndBiases(Service):
     def __init__(self, options: Mapping[str, Any], run_id: str | None) -> None:
         import wandb
 
-        self._is_own = wandb.run is None
+        self.is_scripts_run = wandb.run is not None
         defaults = {"id": run_id, "resume": "allow"} if run_id else {}
         self._run = run = wandb.run or wandb.init(**{**defaults, **options})
         self.run_id, self._defined = run.id, set[str]()
@@ -55,7 +57,7 @@ class WeightsAndBiases(Service):
         self._sent = dict(self._last_steps)
 
     def close(self, *, has_failed: bool) -> None:
-        if self._is_own:
+        if not self.is_scripts_run:
             self._run.finish(exit_code=int(has_failed))
 
     def _send(self, values_by_step: Sequence[tuple[int, Row]]) -> None:
@@ -77,17 +79,23 @@ class MLflow(Service):
         import mlflow
 
         self._client = client = mlflow.MlflowClient(options.get("tracking_uri"))
+        name = options.get("experiment_name", "Default")
+        found = client.get_experiment_by_name(name)
+        if run_id and "run_id" not in options:  # the checkpoint's, which may have been in another experiment
+            query = f"attributes.run_id = '{re.sub(r'[^0-9A-Za-z]', '', run_id)}'"
+            run_id = run_id if found is not None and client.search_runs([found.experiment_id], query) else None
         if run_id := options.get("run_id", run_id):
             run = client.get_run(run_id)
             client.update_run(run_id, status="RUNNING")
         else:
-            name = options.get("experiment_name", "Default")
-            found = client.get_experiment_by_name(name)
             experiment = client.create_experiment(name) if found is None else found.experiment_id
             run = client.create_run(experiment, tags=options.get("tags"), run_name=options.get("run_name"))
         self.run_id = run.info.run_id
         histories = {name: client.get_metric_history(self.run_id, name) for name in run.data.metrics}
         self._last_steps = {name: max(each.step for each in history) for name, history in histories.items()}
+
+    def write(self, rows: Sequence[Row]) -> None:
+        super().write([{_as_mlflow_name(name): value for name, value in row.items()} for row in rows])
 
     def close(self, *, has_failed: bool) -> None:
         self._client.set_terminated(self.run_id, "FAILED" if has_failed else "FINISHED")
@@ -98,3 +106,9 @@ class MLflow(Service):
         now = int(1000 * time.time())
         metrics = [Metric(name, value, now, step) for step, values in values_by_step for name, value in values.items()]
         self._client.log_batch(self.run_id, metrics)
+
+
+def _as_mlflow_name(name: str) -> str:
+    """MLflow refuses a whole batch for one name such as "acc@1", or one that is no plain relative path."""
+    parts = re.sub(r"[^\w./ -]", "_", name)[:250].split("/")
+    return "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)

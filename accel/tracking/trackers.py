@@ -6,6 +6,7 @@ import importlib.util
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,12 +15,19 @@ from torch import Tensor
 from accel.devices.base import Device, PendingRead, pack_scalars, unpack_scalars
 from accel.errors import ConfigError, is_failing, warn
 from accel.tensors import Scalar
+from accel.tracking.clock import Clock
 from accel.tracking.files import JsonLines, Row, TensorBoard
 from accel.tracking.outbox import Outbox
 from accel.tracking.services import MLflow, Service, WeightsAndBiases
 
 _FILES: Mapping[str, type[JsonLines | TensorBoard]] = {"jsonl": JsonLines, "tensorboard": TensorBoard}
 _SERVICES: Mapping[str, type[Service]] = {"wandb": WeightsAndBiases, "mlflow": MLflow}
+
+
+class _Stage(Enum):
+    CLOSED = auto()
+    ADDING = auto()  # the script may only be evaluating a checkpoint, so files keep what they have
+    TRAINING = auto()
 
 
 class _Unread(NamedTuple):
@@ -36,55 +44,59 @@ def check_installed(destinations: Mapping[str, Any]) -> None:
 
 
 class Trackers:
-    """The trackers of the main process. They open at the first row, once a `load` has said where the run stands.
+    """The trackers of the main process. They open at the first row.
 
     A checkpoint holds the latest step's rows, since more of that step may follow it, and any that a server has not got
-    yet. A resume writes anew from the first of those.
+    yet. Once training goes on from there, files are written anew from the first of those.
     """
 
-    def __init__(self, destinations: Mapping[str, Any], device: Device) -> None:
+    def __init__(self, destinations: Mapping[str, Any], device: Device, clock: Clock) -> None:
         check_installed(destinations)
-        self._destinations, self._device = destinations, device
+        self._destinations, self._device, self._clock = destinations, device, clock
         self._files: dict[str, JsonLines | TensorBoard] = {}
         self._outboxes: dict[str, Outbox] = {}
-        self._is_open = self._is_resumed = False
+        self._stage = _Stage.CLOSED
+        self._loaded_at: int | None = None  # the clock's reading
         self._unread: deque[_Unread] = deque()
         self._latest_rows: list[Row] = []
         self._run_ids: dict[str, str] = {}
         self._failing: set[str] = set()  # the servers whose failure has had its warning
 
-    def open(self, first_step: int = 0) -> None:
-        """Opens each tracker. Files forget what they have from the checkpoint's rows on, or else from `first_step`."""
-        self._is_open, rows = True, self._latest_rows
-        for name, given in self._destinations.items():
-            if name in _SERVICES:
-                self._outboxes[name] = Outbox(functools.partial(_SERVICES[name], given), self._run_ids.get(name))
-                continue
-            with self._giving_up_on(name):
-                self._files[name] = _FILES[name](Path(given).expanduser(), int(rows[0]["step"]) if rows else first_step)
-        if self._outboxes:
-            atexit.register(self.close)  # now, so that it runs before the clients' own handlers
-        for row in rows:
-            self._send(row)
+    def start_training(self, next_step: int = 0) -> None:
+        """Has files forget what an interrupted run wrote after its checkpoint, or with none, all that they have."""
+        self._open()
+        self._write_unread(waits=True)
+        if self._stage is not _Stage.TRAINING:
+            self._stage, rows = _Stage.TRAINING, self._latest_rows
+            step = 0 if self._loaded_at is None else int(min((row["step"] for row in rows), default=next_step))
+            for name, file in list(self._files.items()):
+                with self._giving_up_on(name):
+                    file.rewind(step)
+                    for row in rows:
+                        file.write(row)
 
-    def log(self, values: Mapping[str, object], step: Any) -> None:
+    def log(self, values: Mapping[str, object], step: int | None) -> None:
         """Writes a row, as soon as the device has got to its tensors."""
-        row: dict[str, Scalar] = {"step": int(step)}
+        updates = self._clock.read()
+        step = updates if step is None else step
+        row: dict[str, Scalar] = {"step": step}
         row |= {name: value for name, value in _numbers_in(values) if name != "step"}
-        if not self._is_open:
-            self.open(int(step) if self._is_resumed else 0)
+        self._open()
+        if self._stage is _Stage.ADDING and updates != (self._loaded_at or 0):
+            self.start_training(step)
         packed = pack_scalars(list(row.values()))
         self._unread.append(_Unread(row, None if packed is None else self._device.start_read(packed)))
         self._write_unread(waits=False)
 
     def state_dict(self) -> dict[str, Any]:
         self._write_unread(waits=True)
-        return {"latest_rows": list(self._latest_rows), "runs": self._known_run_ids()}
+        return {"latest_rows": list(self._latest_rows), "runs": self._known_run_ids(), "step": self._clock.read()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.close()
         self._latest_rows, self._run_ids = list(state.get("latest_rows", ())), dict(state.get("runs", self._run_ids))
-        self._is_resumed = True
+        self._clock.set(state.get("step"))
+        self._loaded_at = self._clock.read()
 
     def close(self) -> None:
         """Writes what is left. A later row opens the trackers again."""
@@ -97,7 +109,24 @@ class Trackers:
             if unsent := outbox.unsent():
                 warn(f"The tracker {name} has not got its last {len(unsent)} row(s): {_cause(outbox.failure)}")
         atexit.unregister(self.close)
-        self._run_ids, self._files, self._outboxes, self._is_open = self._known_run_ids(), {}, {}, False
+        if self._stage is _Stage.TRAINING:  # it would go on as from a checkpoint
+            self._loaded_at = self._clock.read()
+        self._run_ids, self._files, self._outboxes, self._stage = self._known_run_ids(), {}, {}, _Stage.CLOSED
+
+    def _open(self) -> None:
+        if self._stage is not _Stage.CLOSED:
+            return
+        self._stage = _Stage.ADDING
+        for name, given in self._destinations.items():
+            if name in _SERVICES:
+                self._outboxes[name] = Outbox(functools.partial(_SERVICES[name], given), self._run_ids.get(name))
+                continue
+            with self._giving_up_on(name):
+                self._files[name] = _FILES[name](Path(given).expanduser())
+        if self._outboxes:
+            atexit.register(self.close)  # now, so that it runs before the clients' own handlers
+        for row in self._latest_rows:
+            self._post(row)
 
     def _write_unread(self, *, waits: bool) -> None:
         while self._unread and (waits or (read := self._unread[0].read) is None or read.is_ready()):
@@ -105,25 +134,26 @@ class Trackers:
             numbers = unpack_scalars(list(values.values()), None if read is None else read.result())
             row = dict(zip(values, numbers, strict=True))
             self._remember(row)
-            self._send(row)
+            for name, file in list(self._files.items()):
+                with self._giving_up_on(name):
+                    file.write(row)
+            self._post(row)
 
     def _remember(self, row: Row) -> None:
         """Keeps the rows from the earliest step that a tracker may not have whole."""
         rows = self._latest_rows
-        if rows and row["step"] < rows[-1]["step"]:
+        if is_back := bool(rows) and row["step"] < rows[-1]["step"]:
             warn(
                 "log() got a step below an earlier one, so a resume may leave a gap or a repeat. Count all metrics' "
                 "steps in one unit, such as updates, and log the epoch as a value."
             )
-            rows.clear()
-        earliest = min([row["step"], *(each.first_unsent_step(row["step"]) for each in self._outboxes.values())])
-        del rows[: next((number for number, each in enumerate(rows) if each["step"] >= earliest), len(rows))]
+        if self._stage is _Stage.TRAINING:
+            earliest = min([row["step"], *(each.first_unsent_step(row["step"]) for each in self._outboxes.values())])
+            kept = next((number for number, each in enumerate(rows) if each["step"] >= earliest), len(rows))
+            del rows[: len(rows) if is_back else kept]
         rows.append(row)
 
-    def _send(self, row: Row) -> None:
-        for name, file in list(self._files.items()):
-            with self._giving_up_on(name):
-                file.write(row)
+    def _post(self, row: Row) -> None:
         for name, outbox in self._outboxes.items():
             outbox.write(row)
             if (failure := outbox.failure) is None:

@@ -48,7 +48,8 @@ def step_with(
         if group.batch_state.backward_count == passes_before:  # a line search may want only the loss
             weight: Any = group.batch_state.weight_of_loss(None)
             return metrics.reduce(group.comm, result, "mean", weight) if _is_number(result) else result
-        results.append(_as_returned(_finish_pass(group, attempt), result))
+        loss = _finish_pass(group, attempt)
+        results.append(loss if result is None else _as_returned(loss, result))  # `backward_joint` has none to return
         if attempt.has_failed:
             raise _SkippedError
         return results[-1]

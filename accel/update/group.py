@@ -55,7 +55,7 @@ class UpdateGroup:
         self._strategy, self._logger = backend.strategy, logger
         self.engine = backend.strategy.create_engine(backend.comm, models, optimizers)
         self.engine.refresh_parameters()
-        self.schedulers = SchedulerGate(optimizers, schedulers)
+        self.schedulers = SchedulerGate(optimizer_state.with_inner(optimizers), schedulers)
         self.schedulers.note_new_scheduler(batch_state.is_length_read)
         self.window_end = WindowEnd(batch_state)
         self.replicas = Replicas(backend.comm, backend.device, models, optimizers)

@@ -33,7 +33,7 @@ from accel.update.group import UpdateGroup
 from accel.update.held import HeldBatch
 from accel.update.optimizer_patches import patch_optimizers, release_from_earlier_accelerators
 from accel.update.ownership import OwnershipChecks
-from accel.update.set_up_checks import check_block_names, check_set_up
+from accel.update.set_up_checks import check_block_names, check_modes, check_set_up
 from accel.update.strays import ForeignOptimizers, StrayGradients
 from accel.update.window import Phase, Step
 
@@ -73,6 +73,7 @@ class UpdateGroups:
         """Prepares the models that are new, and makes an update group if there are optimizers."""
         backend, comm = self._backend, self._backend.comm
         check_set_up(comm, self.groups, models, optimizers, schedulers)
+        check_modes(backend.config, comm, optimizers)
         empties = EmptyParameters(backend, models, optimizers)
         new = [model for model in dict.fromkeys(models) if model not in self.models]
         check_block_names(new, backend.config.fsdp_blocks)
@@ -161,6 +162,9 @@ class UpdateGroups:
     def gather(self, value: T) -> T:
         """Joins the processes' rows for a loss, with their graphs."""
         batches = self._batch_state
+        misuse.check_outside_joint(batches)
+        if self._backend.comm.topology.data_size > 1:
+            misuse.check_rows(rows.GATHER, leaves(value), batches)
         if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in leaves(value)):
             misuse.check_gather(self._backend.config, batches)
         joined = rows.gather(self._backend.comm, value, is_filler=batches.batch is not None and batches.batch.is_filler)

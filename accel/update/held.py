@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from accel import torch_private
 from accel.comm import rows
 from accel.comm.communicator import Communicator
-from accel.data import BatchState
+from accel.data.batch_state import BatchState, JointPart
 from accel.errors import AccelError
 from accel.model.repeatable import Repeatable
 from accel.randomness import Randomness
@@ -41,7 +41,8 @@ class HeldBatch:
         self._forward = Repeatable(nn.ModuleList(models), forward)
         self._draws, self._autocast_dtype = randomness.state_dict(), _autocast_dtype(comm.device)
         self._writes = [(each, torch_private.version(each)) for each in leaves(data) if _counts_writes(each)]
-        output = self._forward(data)
+        with batch_state.running(JointPart.FORWARD):
+            output = self._forward(data)
         tensors = rows.tensors_in(output, comm, f"{CALL}'s forward returned")
         self.outline = rows.outline_of(tensors)
         # Copies, since a view would keep the whole activation, and a CUDA graph would overwrite it.

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from accel.comm import rows
 from accel.comm.rows import Layout, Outline, Place
+from accel.data.batch_state import JointPart
 from accel.errors import AccelError, differ
 from accel.randomness import derive
 from accel.replicas import UPDATES_BETWEEN_CHECKS
@@ -38,6 +39,8 @@ class _Offer(NamedTuple):
 def hold(group: UpdateGroup, held: HeldBatch) -> list[Tensor]:
     """Adds a micro-batch to the window, and after the last makes the gradients. Returns as `step.backward` does."""
     group.expects_joint = True
+    if group.comm.topology.data_size * group.batch_state.accumulation_steps > 1:
+        misuse.check_rows(CALL, held.rows, group.batch_state)
     weight = 1.0 if held.batch is None else float(held.batch.samples)
     passes.begin_pass(group, weight)
     window = group.window
@@ -102,7 +105,7 @@ def _backward_of_loss(
     # Copies, which the loss may change in place as it could a forward's outputs.
     given = [each.requires_grad_(has_graph).clone() for each, has_graph in zip(joined, have_graphs, strict=True)]
     held.randomness.seed_all(derive(held.randomness.agree_on_seed(CALL), JOINT, group.number, group.index))
-    with held.autocast():
+    with held.autocast(), group.batch_state.running(JointPart.LOSS):
         loss = misuse.checked_loss(_call(held.loss_fn, rows.with_tensors(held.output, given)), CALL)
     reached = passes.run(group, loss * group.loss_scale.value, backward_pass)
     if counts:

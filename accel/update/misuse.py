@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ MIXED_WITH_JOINT = (
     "One update has had backward_joint() and another loss. Call it once for each batch, and no backward_step(): "
     "have forward return any other loss as a row for each sample, and add its mean in loss_fn."
 )
+_MOST_VIEWS = 10  # of one sample, as in multi-crop training. More rows than that are its tokens
 
 
 def check_reduction(group: UpdateGroup, reduction: object, weight: object) -> None:
@@ -54,6 +56,26 @@ def check_gather(config: Config, batches: BatchState) -> None:
             f"gather(grad=True) joins only one of the update's {batches.accumulation_steps} micro-batches from each "
             f"process, so the loss has fewer samples than the update, and depends on the process count. {advice}"
         )
+
+
+def check_outside_joint(batches: BatchState) -> None:
+    if batches.joint_part is not None:
+        raise AccelError(
+            f"gather(grad=True) was called in backward_joint()'s {batches.joint_part.value}, so each row would count "
+            "once for each process. Remove it: loss_fn gets the rows of all processes."
+        )
+
+
+def check_rows(call: str, tensors: Iterable[object], batches: BatchState) -> None:
+    """Warns of a batch's views that lie one below the other, as in SimCLR's code. Joined, they would interleave."""
+    samples = 0 if batches.batch is None else batches.batch.samples
+    for count in (len(each) for each in tensors if samples > 1 and isinstance(each, Tensor) and each.ndim):
+        if not count % samples and 1 < count // samples <= _MOST_VIEWS:
+            warn(
+                f"{call} got {count // samples} rows for each sample, and puts each batch's rows after those of the "
+                "batch before. So the views in torch.cat([first, second]) do not stay in two halves. Give each view a "
+                "tensor of its own, or an axis: torch.stack([first, second], 1)."
+            )
 
 
 def check_joint(group: UpdateGroup, forward: object, loss_fn: object) -> None:

@@ -1,7 +1,7 @@
 """An optimizer's saved state, in which parameters go by name, so that their order does not matter."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,10 +21,20 @@ def has_two_passes(optimizer: Optimizer) -> bool:
     return all(callable(getattr(optimizer, name, None)) for name in ("first_step", "second_step"))
 
 
+def has_modes(optimizer: object) -> bool:
+    """Whether the optimizer has `train()` and `eval()`, as a schedule-free one does."""
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
+def with_inner(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+    """The optimizers, and those inside any with two passes, for which SAM's users build their schedulers."""
+    held = (each for optimizer in optimizers if has_two_passes(optimizer) for each in vars(optimizer).values())
+    return [*optimizers, *(each for each in held if isinstance(each, Optimizer))]
+
+
 def stepped_by_two_passes(optimizer: Optimizer) -> list[Optimizer]:
     """The optimizers inside one with two passes, whose own `state_dict` leaves out their momentum."""
-    inner = vars(optimizer).values() if has_two_passes(optimizer) else ()
-    return [each for each in inner if isinstance(each, Optimizer) and each.state is not optimizer.state]
+    return [each for each in with_inner([optimizer]) if each.state is not optimizer.state]
 
 
 def load(optimizer: Optimizer, names: Mapping[Tensor, str], saved: dict[str, Any]) -> None:

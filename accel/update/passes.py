@@ -75,7 +75,7 @@ def skip_batch(group: UpdateGroup) -> None:
     misuse.check_default_weight(group, is_skipped=True)
     if window.passes and window.is_on_same_batch(batches):  # one of its losses is in .grad, and cannot be taken out
         drop(group)
-    if group.window.phase is Phase.DROPPED and window.turn == batches.turn:
+    if group.window.phase is Phase.DROPPED and window.turn == batches.turn and group.attempt is None:
         group.window.is_given_up = True
     else:
         begin_pass(group, 0.0)

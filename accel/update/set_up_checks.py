@@ -10,10 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from accel.comm.communicator import Communicator
+from accel.config import Config
 from accel.config.values import suggest
 from accel.errors import AccelError, warn
 from accel.strategies.engine import optimizer_parameters
 from accel.update.group import UpdateGroup
+from accel.update.optimizer_state import has_modes, with_inner
 
 
 def check_set_up(
@@ -52,8 +54,21 @@ def check_set_up(
     for scheduler in schedulers:
         if not callable(getattr(scheduler, "step", None)):
             raise AccelError(f"set_up() got a {type(scheduler).__name__} where the scheduler goes.")
-        if not optimizers or getattr(scheduler, "optimizer", optimizers[0]) not in optimizers:
+        if not optimizers or getattr(scheduler, "optimizer", optimizers[0]) not in with_inner(optimizers):
             raise AccelError("set_up() got a scheduler without its optimizer. Pass both in the same call.")
+
+
+def check_modes(config: Config, comm: Communicator, optimizers: Sequence[Optimizer]) -> None:
+    """Objects where a schedule-free optimizer's `train()` and `eval()` could not change the weights."""
+    for optimizer in filter(has_modes, optimizers):
+        name = type(optimizer).__name__
+        if config.shard_optimizer and comm.world_size > 1 and not comm.topology.is_sharded:
+            raise AccelError(
+                f"shard_optimizer cannot work with {name}, whose train() and eval() change the weights, as each "
+                "process would change only its own part. Turn it off, or use backend: fsdp."
+            )
+        if config.precision == "fp16-true" and "eps" in optimizer.defaults:
+            warn(f"With fp16-true, {name} has fp32 state, on which its eval() may fail. Use precision: fp16.")
 
 
 def _imported(module: str, *names: str) -> tuple[type, ...]:

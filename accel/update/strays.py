@@ -12,6 +12,7 @@ from accel.errors import warn
 from accel.strategies.engine import optimizer_parameters
 from accel.strategies.guard import StrayGradient
 from accel.update.group import UpdateGroup
+from accel.update.optimizer_calls import needs_closure
 from accel.update.optimizer_patches import is_set_up
 from accel.update.window import Phase
 
@@ -55,7 +56,8 @@ class ForeignOptimizers:
     def check(self, optimizer: Optimizer) -> None:
         if is_set_up(optimizer) or any(group.window.phase is Phase.FINISHED for group in self.groups):
             return  # it may be the inner part of one that is stepping
-        stepped = {each for each in optimizer_parameters([optimizer]) if each.grad is not None}
+        has_closure = needs_closure(optimizer)  # which is yet to make the gradients
+        stepped = {each for each in optimizer_parameters([optimizer]) if has_closure or each.grad is not None}
         for group in self.groups:
             if not stepped.isdisjoint(group.engine.parameters):
                 group.foreign_optimizer = name = type(optimizer).__name__

@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader
 import accel
 from accel import AccelError
 from accel.runner import Checkpoint, Progress
+from tests.losses.towers import PAIRS, Towers
 from tests.record.runs import finding
 from tests.support.pool import ALL_BACKENDS, BACKENDS, on
-from tests.support.toys import forbid_warnings, gap, mlp, samples, weights_of
+from tests.support.toys import forbid_warnings, gap, mlp, samples, told, weights_of
 
 pytestmark = pytest.mark.torch_version
 DATA = samples(27)  # updates of 12, 12 and 3
@@ -93,7 +94,7 @@ def run(name, acc=None, *, clip=None, overflows_at=None, left_out=None, dtype=to
     build, update = RECIPES[name]
     model = mlp().to(dtype)
     optimizer, loader = build(model.parameters()), DataLoader(DATA, 12 // (acc.world_size if acc else 1))
-    scheduler, returned = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), []
+    scheduler, returned = torch.optim.lr_scheduler.ExponentialLR(getattr(optimizer, "inner", optimizer), 0.5), []
     if acc:
         acc.set_up(model, optimizer, scheduler)
         loader = acc.set_up_loader(loader)
@@ -124,7 +125,7 @@ def run(name, acc=None, *, clip=None, overflows_at=None, left_out=None, dtype=to
 def test_the_plain_run(make, name):
     dtype = torch.float64 if name == "L-BFGS" else torch.float32  # a line search amplifies rounding
     expected = run(name, dtype=dtype)
-    forbid_warnings()  # only now, as torch's schedulers warn that SAM's two passes never call step()
+    forbid_warnings()
     torch.testing.assert_close(run(name, make(), dtype=dtype), expected, atol=1e-5, rtol=0)
     assert gap(expected[0], mlp()) > 0.05
 
@@ -246,4 +247,52 @@ def test_the_runner_switches_a_schedule_free_optimizer(make, tmp_path):
     best = safetensors.torch.load_file(tmp_path / "best" / "model.safetensors")
     assert gap({name: best[name] for name in weights}, weights) == 0
     with make(backend="cpu", shard_optimizer=True) as acc, pytest.raises(AccelError, match="only its own part"):
-        accel.Runner(acc, *build(), step=loss)
+        acc.set_up(*build())
+    with make(precision="fp16-true") as acc, told("eval"):
+        acc.set_up(*build())
+
+
+@pytest.mark.parametrize("name", ["L-BFGS", "SAM in two passes"])
+@on(2)
+def test_one_process_may_skip_its_batch_in_every_pass(make, name):
+    (build, update), acc, model, plain = RECIPES[name], make(), mlp().double(), mlp().double()
+    _, optimizer, _ = acc.set_up(model, build(model.parameters()))
+    x, y = DATA[:6][0].double(), DATA[:6][1]
+
+    def plain_backward():
+        (loss := F.cross_entropy(plain(x), y)).backward()
+        return loss
+
+    update(optimizer, lambda: acc.skip_batch() if acc.rank else acc.backward_step(F.cross_entropy(model(x), y)))
+    update(build(plain.parameters()), plain_backward)
+    assert gap(acc.state_dict(model), plain) < 1e-6 < gap(mlp(), plain)
+
+
+@on(1, 2, backends=["cpu", "fsdp"])
+def test_a_closure_with_a_joint_loss(make):
+    acc, model, plain = make(), Towers().double(), Towers().double()
+    _, optimizer, _ = acc.set_up(model, LBFGS(model.parameters()))
+    pair = [each.double() for each in PAIRS[:12]]
+
+    def plain_backward():
+        (loss := plain.loss(*plain(*pair))).backward()
+        return loss
+
+    own = [each.chunk(acc.world_size)[acc.rank] for each in pair]
+    with_closure(optimizer, lambda: acc.backward_joint(model.embed, own, model.loss))
+    with_closure(LBFGS(plain.parameters()), plain_backward)
+    assert gap(acc.state_dict(model), plain) < 1e-5 < gap(Towers(), plain)
+
+
+def test_an_optimizer_that_accel_cannot_step_is_named():
+    def backward():
+        acc.backward_step(loss := model(DATA[:4][0]).square().mean())
+        return loss
+
+    with accel.get_accelerator("cpu") as acc:
+        model = mlp()
+        with pytest.raises(AccelError, match="one pass for each batch, and SAM needs two"):
+            accel.Runner(acc, model, SAM(model.parameters()), step=print)
+        acc.set_up(model, torch.optim.Adam(model.parameters()))
+        with told("LBFGS is stepping"), pytest.raises(AccelError, match="LBFGS, which has not been set up"):
+            with_closure(LBFGS(model.parameters()), backward)

@@ -254,3 +254,28 @@ def test_gather_sums_the_gradients_of_losses_that_differ(make):
     rows = acc.gather(model(1)[None], grad=True)
     with pytest.raises(AccelError, match=r"different calls.*skip_batch\(\) after gather"):
         acc.skip_batch() if acc.rank else acc.backward_step(rows.sum())
+
+
+@on(2)
+def test_synced_batch_norm_in_the_loss_sees_each_row_once(make):
+    def with_norm():
+        model = Towers()
+        model.head = nn.Sequential(nn.BatchNorm1d(5), model.head)
+        return model
+
+    acc, model, plain = make(**WHOLE, sync_batchnorm=True), with_norm(), with_norm()
+    assert with_accel(acc, model, by_joint, 3) == pytest.approx(plainly(plain), rel=1e-4)  # the last turn has a filler
+    assert gap(acc.state_dict(model), plain) < 1e-5
+
+
+@on(2, backends=["cpu"])
+def test_habits_of_hand_written_gathers(make):
+    acc, model = make(), Towers()
+    acc.set_up(model, sgd(model))
+    pair = next(iter(acc.set_up_loader(DataLoader(PAIRS, 3))))
+    with told("2 rows for each sample"):
+        acc.gather(torch.cat(model(*pair)).detach(), grad=True)
+    with pytest.raises(AccelError, match=r"called in backward_joint\(\)'s forward"):
+        acc.backward_joint(lambda pair: acc.gather(model(*pair), grad=True), pair, model.loss)
+    with told("2 rows for each sample"), pytest.raises(AccelError, match=r"called in backward_joint\(\)'s loss_fn"):
+        acc.backward_joint(lambda pair: torch.cat(model(*pair)), pair, lambda rows: acc.gather(rows, grad=True).sum())

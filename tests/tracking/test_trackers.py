@@ -3,6 +3,7 @@
 import io
 import json
 import threading
+import warnings
 from unittest import mock
 
 import numpy
@@ -147,6 +148,8 @@ def test_what_may_be_logged(tmp_path):
             acc.log({"f": True}, 1)
         with pytest.raises(accel.AccelError, match="takes a dict"):
             acc.log("loss", 1)
+        with pytest.raises(accel.AccelError, match="got a str as the step"):
+            acc.log({"loss": 1}, "first")
     assert read_jsonl(tmp_path) == [(3, "a", 0.5), (3, "b", 1), (3, "d", 2**40 + 1), (4, "e", None), (1, "f", 1)]
     with accel.get_accelerator("cpu") as acc, told("nowhere to write"):
         acc.log({"loss": 1})
@@ -190,3 +193,62 @@ def test_only_the_main_process_logs_and_the_runner_uses_the_trackers(make, tmp_p
             (2, "loss", -1),
             (5, "loss", -3),
         ]
+
+
+@pytest.mark.parametrize("name", ["jsonl", "tensorboard"])
+def test_no_curve_is_cut_until_training_goes_on(name, tmp_path):
+    train(tmp_path, [name], until=5)
+    with accel.get_accelerator("cpu", trackers=trackers(tmp_path, name)) as acc:
+        model, _ = toy(acc)
+        acc.log({"parameters": 1})
+        acc.load(tmp_path / "run")
+        acc.log({"test": model.w})
+    assert sorted(READERS[name](tmp_path)) == sorted([*EXPECTED, (0, "parameters", 1), (2, "test", -2)])
+
+
+def test_rows_from_before_the_first_update_stand_once(tmp_path):
+    for is_first in (True, False):
+        with accel.get_accelerator("cpu", trackers=trackers(tmp_path, "jsonl", "tensorboard")) as acc:
+            model, _ = toy(acc)
+            acc.log({"val": 3})
+            acc.log({"loss": 4}, feed(acc, model, 1)[0])
+        assert read_jsonl(tmp_path) == read_tensorboard(tmp_path) == [(0, "val", 3), (1, "loss", 4)]
+        assert (tmp_path / "log.jsonl.replaced").exists() != is_first
+
+
+def test_the_step_goes_on_with_a_second_optimizer(tmp_path):
+    def update(model, optimizer):
+        acc.backward_step(model(1), optimizer)
+        acc.optimizer_step(optimizer)
+        acc.log({"x": 0})
+
+    for is_resumed in (False, True):
+        with accel.get_accelerator("cpu", trackers=trackers(tmp_path, "jsonl")) as acc:
+            first, second = toy(acc), toy(acc)
+            for stage in [second] if acc.load(tmp_path / "run") is not None else [first, first, second]:
+                update(*stage)
+            acc.save(tmp_path / "run")
+        assert [step for step, *_ in read_jsonl(tmp_path)] == [1, 2, 3, 4][: 3 + is_resumed]
+
+
+def test_mlflow_takes_any_name_and_another_experiment_gets_a_run_of_its_own(tmp_path):
+    given = trackers(tmp_path, "mlflow")
+    with accel.get_accelerator("cpu", trackers={"mlflow": given["mlflow"] | {"experiment_name": "earlier"}}) as acc:
+        acc.log({"old": 1}, 1)
+        acc.save(tmp_path / "run")
+    with accel.get_accelerator("cpu", trackers=given) as acc:
+        acc.load(tmp_path / "run")
+        acc.log({"acc@1": 2, "/a/../b": 3}, 2)
+    assert sorted(read_mlflow(tmp_path)) == [(1, "old", 1), (2, "_/a/_/b", 3), (2, "acc_1", 2)]
+
+
+def test_the_script_may_end_its_own_wandb_run(tmp_path):
+    import wandb
+
+    run = wandb.init(**trackers(tmp_path, "wandb")["wandb"])
+    with accel.get_accelerator("cpu", trackers={"wandb": True}) as acc, warnings.catch_warnings():
+        warnings.filterwarnings("error", "The tracker")
+        for step in range(50):
+            acc.log({"x": step}, step)
+        run.finish()
+    assert read_wandb(tmp_path) == [(step, "x", step) for step in range(50)]
