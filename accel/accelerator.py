@@ -502,7 +502,7 @@ class Accelerator(ABC):
 
     # Logging
 
-    def print(self, *values: object, **options: Any) -> None:
+    def print(self, *values: object, **options: object) -> None:
         """Prints on the main process only.
 
         Args:
@@ -510,7 +510,7 @@ class Accelerator(ABC):
             **options: Its keywords, such as `end` and `file`.
         """
         if self.is_main:
-            print(*values, **options)
+            print(*values, **options)  # type: ignore[call-overload]
 
     def log(self, values: Mapping[str, object], step: int | Step | None = None) -> None:
         """Sends the main process's metrics to the config's `trackers`. On other processes it does nothing.

@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 import torch
 from huggingface_hub import snapshot_download
 from torch.utils.data import DataLoader
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import accel
 
@@ -30,7 +30,8 @@ def main() -> None:
     folder = args.model
     if not Path(folder).is_dir():
         with acc.main_first():  # one download for all
-            folder = snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model"])
+            wanted = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+            folder = snapshot_download(args.model, allow_patterns=wanted)
     tokenizer, config = AutoTokenizer.from_pretrained(folder), AutoConfig.from_pretrained(folder)
     with acc.init_empty():  # so that no process ever holds more than its shards
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
@@ -84,6 +85,8 @@ def main() -> None:
         if acc.is_main:
             model.config.save_pretrained(args.out)
             tokenizer.save_pretrained(args.out)
+            if Path(folder, "generation_config.json").exists():
+                GenerationConfig.from_pretrained(folder).save_pretrained(args.out)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from accel.checkpoint.fingerprint import Fingerprint
 from accel.checkpoint.format import Content
 from accel.checkpoint.tensor_file import is_storable
 from accel.errors import AccelError, first_few, warn
+from accel.model import adapters
 from accel.update import UpdateGroups
 
 LeftOut = Mapping[Tensor, Fingerprint]  # by parameter
@@ -28,9 +29,10 @@ class FrozenParameters:
     def choose(self, call: str) -> LeftOut:
         """What a save is to leave out. Every process must call it."""
         named, masters = self._named(), self._update_groups.master_weights()
-        optimizers = [optimizer for group in self._update_groups.groups for optimizer in group.optimizers]
-        stepped = {each for optimizer in optimizers for each, state in optimizer.state.items() if state}
-        trained = [key for key, each in named.items() if each.requires_grad or each in masters or each in stepped]
+        groups, models = self._update_groups.groups, self._update_groups.models
+        needed = {each for group in groups for one in group.optimizers for each, state in one.state.items() if state}
+        needed.update(masters, *(group.trained for group in groups), *map(adapters.drawn_at_random, models))
+        trained = [key for key, each in named.items() if each.requires_grad or each in needed]
         self._kept.update(*self._backend.comm.all_gather_distinct(call, trained))
         frozen = {key: each for key, each in named.items() if key not in self._kept and is_storable(each)}
         now = dict(zip(frozen, fingerprint.take(self._backend, call, [*frozen.values()]), strict=True))

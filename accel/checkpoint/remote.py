@@ -4,6 +4,7 @@ A mark beside a folder says that it is being written or removed: while it has a 
 folder that replaces another is first sealed under a name of its own, and stands in while it is copied into place.
 """
 
+import errno
 import functools
 import re
 import secrets
@@ -19,6 +20,7 @@ from typing import BinaryIO, cast
 from accel.checkpoint.connection import REQUEST_BYTES, Connection
 from accel.checkpoint.storage import LEFT, SEAL, Leftover, Parts, Storage, changed_by_another_job
 from accel.checkpoint.url import Place, Url
+from accel.errors import AccelError
 
 _MARK = ".accel-unfinished-"
 _STAND_IN = re.compile(r"\.accel-new-[0-9a-f]{16}-(.+)", re.DOTALL)
@@ -77,8 +79,13 @@ class RemoteStorage(Storage):
 
     def local_file(self, file: Place) -> Path:
         copy = Path(tempfile.mkdtemp(dir=self._downloads), file.name)
-        with self.open(file) as source, copy.open("wb") as target:
-            shutil.copyfileobj(source, target, REQUEST_BYTES)
+        try:
+            with self.open(file) as source, copy.open("wb") as target:
+                shutil.copyfileobj(source, target, REQUEST_BYTES)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise AccelError(f"{copy.parent} has no room for {file}. Set TMPDIR to a larger disk.") from error
+            raise
         return copy
 
     def write_file(self, file: Place, parts: Parts) -> None:

@@ -10,10 +10,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from accel import torch_private
-from accel.model.hugging_face import is_instance, outline_of
+from accel.model.hugging_face import is_instance, outline_of, resized_embeddings
 from accel.torch_private import plain_name
 
 _ADDED_LEVELS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+_ORIGINAL = ".original_module."  # the frozen layer beside a copy that trains whole
+_FROM_NOTHING = (True, False, "gaussian")  # the values of `init_lora_weights` that need no data or weights
+_SCALING = ("lora_alpha", "use_rslora", "alpha_pattern")
 
 
 def is_peft_model(module: nn.Module) -> bool:
@@ -28,7 +31,7 @@ def base_model_of(model: nn.Module) -> nn.Module:
 
 def base_keys(model: nn.Module, keys: Collection[str]) -> dict[str, str]:
     """For each of a model's keys but its adapters', the one that it had before peft changed the model."""
-    if not (is_peft_model(model) or any(map(_is_adapted_layer, model.modules()))):
+    if not has_adapters(model):
         return {key: key for key in keys}
     prefixes = {each: f"{plain_name(path)}.".lstrip(".") for path, each in model.named_modules()}
     base = prefixes[base_model_of(model)]
@@ -70,6 +73,38 @@ def _keeping_vars(model: nn.Module) -> Iterator[None]:
             del vars(module)["state_dict"]
 
 
+def changed_in_base(model: nn.Module, entries: Mapping[str, Tensor], saved: Collection[str]) -> list[str]:
+    """The keys that an adapter's file needs beside those `saved`: what else trains, and embeddings that are resized."""
+    resized, in_file = resized_embeddings(base_model_of(model)), {entries[key] for key in saved}
+    changed = (key for key, each in entries.items() if each.requires_grad or each in resized)
+    return [key for key in changed if entries[key] not in in_file and _ORIGINAL not in key]
+
+
+def drawn_at_random(model: nn.Module) -> set[Tensor]:
+    """The frozen parameters that the base model's files may well lack: a new head's, and new tokens' embeddings."""
+    heads = {each for name, each in model.named_parameters() if _ORIGINAL in name}
+    return heads | resized_embeddings(base_model_of(model))
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return is_peft_model(model) or any(map(_is_adapted_layer, model.modules()))
+
+
+def depend_on_base(model: nn.Module) -> bool:
+    """Whether an adapter's first values are computed from the weights beneath it, as with DoRA and PiSSA."""
+    return any(
+        getattr(each, "use_dora", False) or getattr(each, "init_lora_weights", True) not in _FROM_NOTHING
+        for each in getattr(torch_private.uncompiled(model), "peft_config", {}).values()
+    )
+
+
+def unlike_scaling(model: nn.Module, saved: Mapping[str, Any]) -> list[str]:
+    """The settings that scale a peft model's adapter otherwise than a `saved` config does."""
+    outer: Any = torch_private.uncompiled(model)
+    own = {key: getattr(outer.active_peft_config, key, None) for key in _SCALING if key in saved}
+    return [f"{key} ({saved[key]}, not {value})" for key, value in own.items() if (saved[key] or 0) != (value or 0)]
+
+
 def adapter_modules(model: nn.Module) -> set[nn.Module]:
     """The modules that hold the adapters, which no initialiser but peft's own may touch."""
     return {each for layer in model.modules() for child in _adapters_in(layer) for each in child.modules()}
@@ -91,7 +126,7 @@ def lora_initialisers(model: nn.Module) -> dict[nn.Module, Callable[[], None]]:
 
 def _reset_lora(layer: Any, configs: Mapping[str, Any]) -> None:
     for name, config in configs.items():
-        if config.peft_type == "LORA" and config.init_lora_weights in (True, False, "gaussian"):
+        if config.peft_type == "LORA" and config.init_lora_weights in _FROM_NOTHING:
             for matrices in (each for each in (layer.lora_A, layer.lora_B) if name in each):
                 matrices[name].reset_parameters()
             layer.reset_lora_parameters(name, config.init_lora_weights)

@@ -5,6 +5,8 @@ So a script may fill it in any way that PyTorch has. Meanwhile its module and al
 to use it, and which go once it is filled.
 """
 
+import functools
+import sys
 import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.errors import AccelError, first_few
+from accel.model.data_writes import CountingDataWrites
 from accel.replicas import named_parameters
 
 _GUARD = "_accel_empty"
@@ -32,6 +35,7 @@ class _Guard:
     hooks: list[RemovableHandle]
     unfilled: dict[str, int] = field(default_factory=dict)  # its own that hold NaN, with their counts of writes then
     lost: dict[str, int] = field(default_factory=dict)  # how often each of its own was written on the meta device
+    made: set[Tensor] = field(default_factory=set)  # the parameters that it was built with, and had first
 
 
 @contextmanager
@@ -42,26 +46,38 @@ def building() -> Iterator[None]:
     """
     thread = threading.get_ident()
     owners: dict[nn.Module, None] = {}
+    first_owners: dict[Tensor, nn.Module] = {}
 
     def create_empty(cls: type[nn.Parameter], data: Any = None, *args: Any, **kwargs: Any) -> Any:
         if cls is nn.Parameter and threading.get_ident() == thread and _can_be_empty(data):
             data = torch.empty_like(data, device="meta")
         return create(cls, data, *args, **kwargs)
 
-    def note_owner(owner: nn.Module, *_: object) -> None:
+    def note_owner(owner: nn.Module, name: str, parameter: Tensor) -> None:
         if threading.get_ident() == thread:
             owners[owner] = None
+            first_owners.setdefault(parameter, owner)
 
     with _building_lock, nn.modules.module.register_module_parameter_registration_hook(note_owner):
         create = nn.Parameter.__new__
         _building_threads.append(thread)
         nn.Parameter.__new__ = staticmethod(create_empty)  # type: ignore[assignment, method-assign]
         try:
-            yield
+            with CountingDataWrites():
+                yield
+        except Exception as error:  # from `.to(device)` or `from_pretrained`, say
+            error.add_note(
+                "Inside `with acc.init_empty():` parameters have no numbers. Only build the model there, from its "
+                "config: set_up() moves it, and load_weights() fills it."
+            )
+            raise
         finally:
             nn.Parameter.__new__ = staticmethod(create)  # type: ignore[method-assign]
             _building_threads.pop()
     guard(owners)
+    for owner in (each for each in owners if _GUARD in vars(each)):
+        _guard_of(owner).made = {each for _, each in _own_parameters(owner) if first_owners.get(each) is owner}
+        vars(owner)[torch_private.CONVERT_MODULE] = functools.partial(_convert, owner)
 
 
 def check_not_building(call: str) -> None:
@@ -107,6 +123,7 @@ def make_empty_again(model: nn.Module, parameters: Collection[Tensor]) -> None:
 def note_lost_writes(model: nn.Module) -> None:
     """Before a model's parameters leave the meta device, notes how often each has been written there, to no effect."""
     for module in model.modules():
+        _stop_converting(module)
         for name, parameter in _own_parameters(module):
             if parameter.is_meta:
                 _guard_of(module).lost[name] = torch_private.version(parameter)
@@ -116,8 +133,22 @@ def lost_writes(model: nn.Module) -> dict[Tensor, int]:
     """The counts of `note_lost_writes`. A tied parameter has none, since it was initialised once for each owner."""
     found: dict[Tensor, int] = {}
     for module in (each for each in model.modules() if _GUARD in vars(each)):
+        is_torchs = type(module).__module__.startswith("torch.nn.")
         for name, parameter in _own_parameters(module):
-            found[parameter] = 0 if parameter in found else vars(module)[_GUARD].lost.get(name, 0)
+            count = vars(module)[_GUARD].lost.get(name)
+            # torch's layers write to what they make. So this one was given its numbers, which nothing can repeat.
+            is_given = is_torchs and count == 0 and parameter in vars(module)[_GUARD].made
+            found[parameter] = 0 if parameter in found else sys.maxsize if is_given else count or 0
+    return found
+
+
+def makers(model: nn.Module) -> dict[Tensor, nn.Module]:
+    """For each parameter, the module that made it. Of a tied one's, that is the first if nothing else tells."""
+    found: dict[Tensor, nn.Module] = {}
+    for module in model.modules():
+        for _, parameter in _own_parameters(module):
+            if parameter not in found or (_GUARD in vars(module) and parameter in _guard_of(module).made):
+                found[parameter] = module
     return found
 
 
@@ -155,6 +186,7 @@ def guard(models: Iterable[nn.Module]) -> None:
         if is_needed:
             _guard_of(module)
         elif _GUARD in vars(module):
+            _stop_converting(module)
             for hook in vars(module).pop(_GUARD).hooks:
                 hook.remove()
 
@@ -226,6 +258,22 @@ def _guard_of(module: nn.Module) -> _Guard:
         vars(module)[_GUARD] = _Guard(hooks)
     found: _Guard = vars(module)[_GUARD]
     return found
+
+
+def _convert(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """The module's `to`, `to_empty` and the like, until `set_up`. What the second leaves in memory is no weights."""
+    on_meta = [name for name, each in _own_parameters(module) if each.is_meta]
+    try:
+        result = getattr(type(module), torch_private.CONVERT_MODULE)(module, *args, **kwargs)
+    except NotImplementedError as error:
+        raise AccelError("An empty model cannot be moved. Remove its .to(device): set_up() does that.") from error
+    make_empty_again(module, {each for name, each in _own_parameters(module) if name in on_meta and not each.is_meta})
+    return result
+
+
+def _stop_converting(module: nn.Module) -> None:
+    if getattr(vars(module).get(torch_private.CONVERT_MODULE), "func", None) is _convert:
+        del vars(module)[torch_private.CONVERT_MODULE]
 
 
 def _before_forward(module: nn.Module, args: object) -> None:

@@ -97,6 +97,19 @@ def may_be_missing(model: Any, key: str) -> bool:
     return _matches(model._keys_to_ignore_on_load_missing or (), key)
 
 
+def resized_embeddings(model: Any) -> set[Tensor]:
+    """The parameters with a row for each token, if the config that the model came from has another vocabulary."""
+    if not (is_transformers_model(model) and model.config.name_or_path):
+        return set()
+    try:
+        saved = type(model.config).from_pretrained(model.config.name_or_path, local_files_only=True)
+    except (OSError, ValueError):
+        return set()
+    then, now = (getattr(each.get_text_config(), "vocab_size", None) for each in (saved, model.config))
+    layers = [model.get_input_embeddings(), model.get_output_embeddings()] if then != now else []
+    return {each for layer in layers if layer is not None for each in layer.parameters()}
+
+
 def outline_of(tensor: Tensor) -> Tensor:
     """A new tensor of the same shape and type, with no numbers."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

@@ -5,12 +5,13 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from accel import torch_private
-from accel.model import adapters, hugging_face
+from accel.model import adapters, empty, hugging_face
 
 ADAPTER = "adapter"  # the stage in which peft's own initialisers run
+FN = "fn"  # and that of the script's function
 _RESETS = ("reset_parameters", torch_private.RESET_PARAMETERS, "init_weights")
 
 
@@ -26,14 +27,16 @@ class Initialiser(NamedTuple):
 def find_initialisers(model: nn.Module, fn: Callable[[nn.Module], object] | None) -> list[Initialiser]:
     """Each module's own reset, then the model's `_init_weights`, then peft's for its adapters, and last `fn`."""
     visits = list(_children_first(model, "", None, set()))
-    passed_over = adapters.adapter_modules(model) | _borrowers(model)
-    own = [visit for visit in visits if visit[1] not in passed_over]
+    borrowers = _borrowers(model)
+    passed_over = adapters.adapter_modules(model) | {each for each, has_more in borrowers.items() if not has_more}
+    # Borrowers go first, so that a tied weight ends with the numbers of the layer that made it.
+    own = sorted((visit for visit in visits if visit[1] not in passed_over), key=lambda each: each[1] not in borrowers)
     lora = adapters.lora_initialisers(model)
     return [
         *(Initialiser("reset", path, each, reset) for path, each, _ in own if (reset := _reset_of(each))),
         *(Initialiser("model", path, each, functools.partial(init, each)) for path, each, init in own if init),
         *(Initialiser(ADAPTER, path, each, lora[each]) for path, each, _ in visits if each in lora),
-        *(Initialiser("fn", path, each, functools.partial(fn, each)) for path, each, _ in visits if fn),
+        *(Initialiser(FN, path, each, functools.partial(fn, each)) for path, each, _ in visits if fn),
     ]
 
 
@@ -70,13 +73,9 @@ def _method(module: nn.Module, name: str, *arguments: object) -> Callable[..., o
     return method
 
 
-def _borrowers(model: nn.Module) -> set[nn.Module]:
-    """The layers whose parameters are all tied to earlier ones, as a language model's head is to its embedding."""
-    seen: set[Tensor] = set()
-    found = set()
-    for module in model.modules():
-        own = set(module.parameters(recurse=False))
-        if own and own <= seen and not list(module.children()):
-            found.add(module)
-        seen |= own
-    return found
+def _borrowers(model: nn.Module) -> dict[nn.Module, bool]:
+    """The layers with a parameter that another has made, as a tied head has, and whether they have others too."""
+    makers = empty.makers(model)
+    layers = (each for each in model.modules() if not list(each.children()))
+    are_own = {layer: [makers[each] is layer for each in layer.parameters()] for layer in layers}
+    return {layer: any(each) for layer, each in are_own.items() if not all(each)}

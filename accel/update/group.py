@@ -75,6 +75,7 @@ class UpdateGroup:
         self.attempt: Attempt | None = None  # while an optimizer looks at several gradients
         self.restarts = 0  # of windows that had whole micro-batches, since one last closed
         self.last_kinds: list[bytes] = []  # of the last update's gradients, by rank
+        self.trained: set[Tensor] = set()  # the parameters that have had a gradient in any update
         self.foreign_optimizer: str | None = None  # the class of one that is not set up, and has stepped in this window
 
     def catch_up_with_script(self) -> None:

@@ -1,5 +1,6 @@
 """The checks on what the processes report as a window closes."""
 
+import itertools
 from collections.abc import Sequence
 
 from accel.data.batch_state import UNEQUAL_LOADERS
@@ -17,7 +18,11 @@ def check_reports(group: UpdateGroup, reports: Sequence[Report]) -> None:
         _check_alike(reports)
     if not group.config.find_unused_parameters:
         _check_all_used(group, reports)
-    _check_zeros_kept(group, reports)
+    earlier, group.last_kinds = group.last_kinds, [report.gradient_kinds for report in reports]
+    if group.last_kinds != earlier:
+        for kinds in set(group.last_kinds):
+            group.trained.update(itertools.compress(group.engine.parameters, kinds))
+        _check_zeros_kept(group, earlier)
 
 
 def _check_alike(reports: Sequence[Report]) -> None:
@@ -66,9 +71,8 @@ def _check_all_used(group: UpdateGroup, reports: Sequence[Report]) -> None:
             )
 
 
-def _check_zeros_kept(group: UpdateGroup, reports: Sequence[Report]) -> None:
+def _check_zeros_kept(group: UpdateGroup, earlier: Sequence[bytes]) -> None:
     """Warns where PyTorch would step a parameter on the zeros that `zero_grad(set_to_none=False)` leaves."""
-    earlier, group.last_kinds = group.last_kinds, [report.gradient_kinds for report in reports]
     if not group.optimizer_calls.keeps_zeros or not earlier:
         return
     then, now = ([any(kinds) for kinds in zip(*set(each), strict=True)] for each in (earlier, group.last_kinds))

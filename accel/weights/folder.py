@@ -13,6 +13,7 @@ from accel.tensors import size_in_bytes
 
 SUFFIX = ".safetensors"
 MODEL, INDEX, ADAPTER = f"model{SUFFIX}", f"model{SUFFIX}.index.json", f"adapter_model{SUFFIX}"
+ADAPTER_CONFIG = "adapter_config.json"
 ADAPTERS = (ADAPTER, "adapter_model.bin")
 _IN_ORDER_OF_CHOICE = (MODEL, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json", *ADAPTERS)
 

@@ -9,7 +9,8 @@ from accel.backend import Backend
 from accel.checkpoint import weights
 from accel.errors import AccelError, first_few, warn
 from accel.model import adapters, empty
-from accel.model.initialisers import ADAPTER, Initialiser, find_initialisers
+from accel.model.data_writes import CountingDataWrites
+from accel.model.initialisers import ADAPTER, FN, Initialiser, find_initialisers
 from accel.randomness import derive, seed_host, seeded
 from accel.update import UpdateGroups
 from accel.weights.whole_copies import WholeCopies
@@ -33,7 +34,10 @@ def init_weights(
         if fn is not None:
             warn(f"{_CALL} has not called fn, as no parameter is empty. To overwrite weights, use model.apply(fn).")
         return
-    writes = _run(backend, _CALL, model, set(targets.values()), find_initialisers(model, fn))
+    modules = set(model.modules())
+    whole = next((each for each in update_groups.models if model in each.modules()), model)  # it has `_init_weights`
+    initialisers = [each for each in find_initialisers(whole, fn) if each.stage != FN or each.module in modules]
+    writes = _run(backend, _CALL, whole, set(targets.values()), initialisers)
     lost = empty.lost_writes(model)
     left = empty.agree(comm, _CALL, [model])
     empty.guard(update_groups.models)
@@ -44,22 +48,25 @@ def init_weights(
                 "Of peft's adapters it knows plain LoRA: add any other kind once the base model is filled."
                 if adapters.adapter_parameters(model).issuperset(left.values())
                 else "What a constructor writes is lost under init_empty(). Give their modules a reset_parameters() "
-                "method, or pass fn=, which gets each module."
+                "method, or pass fn=, which gets each module. Build a layer with weight norm outside that block."
             )
         )
     if fn is None and (names := [name for name, each in targets.items() if lost.get(each, 0) > writes[each]]):
         warn(
             f"{_CALL} cannot repeat all that was written to {first_few(names)} while the model was empty, as by its "
-            "constructor. Move those lines into a reset_parameters() method, or pass them as fn=."
+            "constructor. Move those lines into a reset_parameters() method, or pass them as fn=. Build a layer that "
+            "is given its weights outside the init_empty() block."
         )
 
 
-def init_adapters(backend: Backend, call: str, model: nn.Module, keys: Collection[str]) -> None:
-    """Fills those of a model's `keys` that are empty LoRA adapters. Every process must call it."""
+def init_absent(backend: Backend, call: str, model: nn.Module, keys: Collection[str]) -> None:
+    """Fills those of a model's `keys` that are empty, as no file has had them. Every process must call it."""
     parameters = weights.parameters(model)
-    targets = adapters.adapter_parameters(model).intersection(parameters[key] for key in keys)
+    targets = {parameters[key] for key in parameters.keys() & keys}
     if targets := targets.intersection(empty.agree(backend.comm, call, [model]).values()):
-        _run(backend, call, model, targets, [each for each in find_initialisers(model, None) if each.stage == ADAPTER])
+        are_adapters = targets <= adapters.adapter_parameters(model)
+        due = [each for each in find_initialisers(model, None) if each.stage == ADAPTER or not are_adapters]
+        _run(backend, call, model, targets, due)
         empty.agree(backend.comm, call, [model])
 
 
@@ -87,7 +94,7 @@ def _run(
     due = [each for each in initialisers if is_all_new or not targets.isdisjoint(each.module.parameters())]
     copies = WholeCopies(backend, call, model, targets, writes_buffers=is_all_new)
     try:
-        with seeded(seed), torch.no_grad(), copies.in_place():
+        with seeded(seed), torch.no_grad(), copies.in_place(), CountingDataWrites():
             for initialiser in due:
                 seed_host(derive(seed, initialiser.stage, initialiser.path))
                 initialiser.run()

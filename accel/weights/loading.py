@@ -14,9 +14,9 @@ from accel.checkpoint.storage import Storage, explaining_failure
 from accel.comm.communicator import digest_of
 from accel.comm.stream import PIECE_BYTES, Destination, stream
 from accel.errors import AccelError, differ, warn
-from accel.model import empty
+from accel.model import adapters, empty
 from accel.update import UpdateGroups
-from accel.weights import folder, initialising
+from accel.weights import file_checks, folder, initialising
 from accel.weights.matching import Match, match
 from accel.weights.reading import WeightReader
 
@@ -57,11 +57,25 @@ def load_weights(
         is_pretrained = not is_file or folder.is_index(path)
         matched = comm.run_or_raise_on_all(_CALL, lambda: match(model, saved, converter, is_pretrained=is_pretrained))
         keys = comm.run_or_raise_on_all(_CALL, lambda: _compare(model, matched, path, strict))
-        if comm.rank == 0:
+
+        def check_meaning() -> None:
             weights.warn_if_none_match(matched.entries, keys, path)
+            if converter is not None:
+                file_checks.check_ties(model, matched.entries, reader, is_pretrained=is_pretrained)
+            if converter is not None and matched.is_adapter:
+                file_checks.check_adapter(model, storage, files[0])
+            elif matched.optional and adapters.depend_on_base(model):
+                warn(
+                    f"peft has computed this kind of adapter from the weights that {_CALL} replaces. Add it once the "
+                    "base model is filled, unless a saved adapter is loaded next."
+                )
+
+        comm.run_or_raise_on_all(_CALL, lambda: None if comm.rank else check_meaning())
+        if matched.is_adapter:
+            _check_base_is_filled(backend, model, matched)
         _fill(backend, courier, model, matched.entries)
 
-    initialising.init_adapters(backend, _CALL, model, weights.parameters(model).keys() & matched.optional)
+    initialising.init_absent(backend, _CALL, model, () if matched.is_adapter else matched.optional)
     empty.guard(update_groups.models)
     return keys
 
@@ -99,6 +113,13 @@ def _compare(model: nn.Module, matched: Match, path: Place, strict: bool) -> Loa
     return weights.compare(
         model, matched.entries, strict=strict, source=path, advice=_ADVICE, optional=matched.optional
     )
+
+
+def _check_base_is_filled(backend: Backend, model: nn.Module, matched: Match) -> None:
+    """Loading the base afterwards would overwrite the layers that peft trains whole."""
+    base = {each for key, each in weights.parameters(model).items() if key in matched.optional}
+    if base and base.issubset(empty.agree(backend.comm, _CALL, [model]).values()):
+        raise AccelError(f"{_CALL} got an adapter for a base model that is still empty. Load the base first.")
 
 
 def _fill(backend: Backend, courier: transfer.Courier, model: nn.Module, entries: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from accel.weights.conversions import Converter
 class Match(NamedTuple):
     entries: dict[str, Any]  # the saved ones under the model's keys. One that has none there keeps its own
     optional: set[str]  # the model's keys that such a file need not have
+    is_adapter: bool = False  # the file has only that
 
 
 def match(model: nn.Module, saved: Mapping[str, Any], converter: Converter | None, *, is_pretrained: bool) -> Match:
@@ -30,7 +31,7 @@ def match(model: nn.Module, saved: Mapping[str, Any], converter: Converter | Non
     in_adapter_file = adapters.file_keys(model, own)
     if not saved.keys().isdisjoint(in_adapter_file.keys() - own.keys()):
         entries = {in_adapter_file.get(key, key): each for key, each in saved.items()}
-        return Match(entries, own.keys() - in_adapter_file.values())
+        return Match(entries, own.keys() - in_adapter_file.values(), is_adapter=True)
     base_keys = adapters.base_keys(model, own)
     in_base = set(base_keys.values())
     if not saved.keys().isdisjoint(own.keys() - in_base):
@@ -42,4 +43,8 @@ def match(model: nn.Module, saved: Mapping[str, Any], converter: Converter | Non
         if is_pretrained or not in_base.issuperset(saved):
             saved = converter.translate(saved, hugging_face.from_file(base, saved, in_base))
     entries = {key: saved[name] for key, name in base_keys.items() if name in saved}
+    # peft's copy of a tied head has no entry under its own name.
+    by_weight = {id(own[key]): each for key, each in entries.items()}
+    tied = {name: by_weight[id(own[key])] for key, name in base_keys.items() if id(own[key]) in by_weight}
+    entries |= {key: tied[name] for key, name in base_keys.items() if name in tied and id(own[key]) not in by_weight}
     return Match(entries | {key: each for key, each in saved.items() if key not in in_base}, optional)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from accel.backend import Backend
 from accel.checkpoint import Place, resolve, tensor_file, transfer, weights
 from accel.checkpoint.storage import Storage, explaining_failure
-from accel.errors import AccelError, first_few
+from accel.errors import AccelError, first_few, warn
 from accel.model import adapters, empty, hugging_face
 from accel.tensors import size_in_bytes
 from accel.update import UpdateGroups
@@ -83,8 +83,16 @@ class _Writer:
                     f"{_CALL} can make a folder only of one adapter, and not for prompt learning. Give a "
                     f"{folder.SUFFIX} file, or call model.save_pretrained(path, state_dict=acc.state_dict(model))."
                 )
+            keys |= {key: key for key in adapters.changed_in_base(model, weights.own_entries(model), keys.values())}
             self._write_file(path / folder.ADAPTER, {key: entries[own] for key, own in keys.items()})
         elif hugging_face.is_transformers_model(base := adapters.base_model_of(model)):
+            if adapters.has_adapters(base):
+                raise AccelError(
+                    f"{_CALL} cannot make a folder of a model that has had add_adapter(). Use peft.get_peft_model() "
+                    "instead, or call model.save_pretrained(path, state_dict=acc.state_dict(model))."
+                )
+            if self._storage.is_file(path / folder.ADAPTER_CONFIG):
+                warn(f"from_pretrained() will add the adapter in {path} to these weights. Give them another folder.")
             self._write_folder(path, self._converter.translate(entries, hugging_face.to_file(base, entries)))
         else:
             self._write_folder(path, entries)

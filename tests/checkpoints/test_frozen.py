@@ -106,7 +106,7 @@ def test_what_the_run_has_changed_is_saved_though_it_is_frozen(tmp_path):
     with accel.get_accelerator("cpu") as acc:
         model = mlp()
         model[0].requires_grad_(False)
-        acc.set_up(model, adamw(model))
+        acc.set_up(model, torch.optim.SGD(model.parameters(), 0.1))  # which has no state to tell by
         train(acc, model, acc.set_up_loader(DataLoader(samples(2))), 1)
         model[3].bias.requires_grad_(False)
         assert saved(acc) == ["3.bias", "3.weight"]
@@ -114,7 +114,7 @@ def test_what_the_run_has_changed_is_saved_though_it_is_frozen(tmp_path):
         with pytest.warns(UserWarning, match=r"the frozen 0\.bias changed during the run"):
             assert saved(acc) == ["0.bias", "3.bias", "3.weight"]
     with accel.get_accelerator("cpu") as acc, told("has frozen or unfrozen"):
-        acc.set_up(resumed := mlp(), adamw(resumed))
+        acc.set_up(resumed := mlp(), torch.optim.SGD(resumed.parameters(), 0.1))
         acc.load(tmp_path)
         assert (gap(resumed, model), saved(acc)) == (0, ["0.bias", "3.bias", "3.weight"])
 

@@ -316,3 +316,53 @@ def test_filling_before_set_up_works_and_says_what_it_costs(make):
     plain = as_net(model.state_dict())
     acc.set_up(model, optimizer_for(model))
     check_trains_like(acc, model, plain)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.Embedding.from_pretrained(torch.eye(3)),
+        lambda: (layer := nn.Linear(3, 3), layer.weight.data.uniform_(-9, 9))[0],
+        lambda: (layer := nn.Linear(3, 3), setattr(layer.weight, "data", torch.eye(3)))[0],
+        lambda: (layer := nn.Linear(3, 3), setattr(layer, "weight", nn.Parameter(torch.eye(3))))[0],
+    ],
+)
+def test_numbers_that_a_constructor_gives_are_not_lost_in_silence(acc, build):
+    with pytest.warns(UserWarning, match="cannot repeat all that was written to weight while"):
+        acc.init_weights(built_empty(acc, lambda: build().requires_grad_())[0])
+
+
+def test_a_reset_may_write_through_data(acc):
+    class Layer(nn.Linear):
+        def reset_parameters(self):
+            self.weight.data.fill_(2)
+            self.bias.data = torch.ones(1)
+
+    forbid_warnings()
+    acc.init_weights(model := built_empty(acc, Layer, 1, 1)[0])
+    assert model(torch.ones(1)).item() == 3
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("maker", [0, 1])
+def test_a_tied_weight_is_drawn_by_the_layer_that_made_it(maker, bias):
+    def build():
+        layers = nn.ModuleList([nn.Embedding(50, 100), nn.Linear(100, 50, bias)])
+        layers[1 - maker].weight = layers[maker].weight
+        return layers
+
+    assert initialised_alone(build)[0].weight.std().item() == pytest.approx([1, 0.1 / 3**0.5][maker], rel=0.1)
+
+
+def test_moving_an_empty_model(acc):
+    with pytest.raises(NotImplementedError, match=r"set_up\(\) moves it"), acc.init_empty():
+        Net().to("cpu")
+    with acc.init_empty():
+        model = nn.Sequential(nn.Linear(2, 2), nn.GRU(2, 2))
+    with pytest.raises(AccelError, match=r"Remove its \.to\(device\)"):
+        model.to("cpu")
+    with pytest.raises(AccelError, match="2 of the parameters are still empty"):
+        model.double().to_empty(device="cpu")(torch.ones(1, 2))
+    acc.init_weights(model)
+    assert model(torch.ones(1, 2).double())[0].isfinite().all()
+    assert not any("_apply" in vars(each) for each in model.modules())

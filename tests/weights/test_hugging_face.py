@@ -1,6 +1,7 @@
 """transformers and peft are the independent answer: their folders load, and they open what accel saves."""
 
 import warnings
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ import accel
 from accel import AccelError
 from accel.weights import saving
 from tests.support.pool import ALL_BACKENDS, on
-from tests.support.toys import forbid_warnings, gap
+from tests.support.toys import forbid_warnings, gap, told
 from tests.weights.models import (
     TOKENS,
     built_empty,
@@ -182,3 +183,87 @@ def test_other_ways_to_an_adapter(acc, tmp_path):
     model.add_adapter("second", peft.LoraConfig(target_modules=["q_proj"]))
     with pytest.raises(AccelError, match="only of one adapter"):
         acc.save_weights(model, tmp_path)
+
+
+@on(1, 2, backends=["cpu", "fsdp"])
+def test_a_tied_weight_with_two_values_in_the_file(make, tmp_path):
+    acc, untied = make(), causal_lm()
+    if acc.is_main:
+        untied.save_pretrained(tmp_path)
+    model, _ = built_empty(acc, causal_lm, tie_word_embeddings=True)
+    with pytest.raises(AccelError, match=r"embed_tokens\.weight and lm_head\.weight are one tied weight"):
+        acc.load_weights(model, tmp_path)
+    with told("the second counts") if acc.is_main else nullcontext():
+        acc.load_weights(model, tmp_path / "model.safetensors")
+    assert torch.equal(acc.state_dict(model)["model.embed_tokens.weight"], untied.lm_head.weight)
+
+
+def test_what_no_file_holds_is_initialised_as_by_transformers(acc, tmp_path):
+    import transformers
+
+    sizes = {
+        "d_model": 8,
+        "vocab_size": 29,
+        "pad_token_id": 0,
+        "decoder_start_token_id": 0,
+        "max_position_embeddings": 9,
+    }
+    layers = {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")}
+    (plain := transformers.MarianMTModel(config := transformers.MarianConfig(**sizes, **layers))).save_pretrained(
+        tmp_path
+    )
+    acc.load_weights(model := built_empty(acc, transformers.MarianMTModel, config)[0], tmp_path)
+    assert gap(model, plain) == 0
+
+    model, _ = built_empty(acc, causal_lm, initializer_range=0.9)
+    acc.init_weights(model.lm_head)
+    assert model.lm_head.weight.std().item() == pytest.approx(0.9, rel=0.2)
+    assert model.model.norm.weight.isnan().all()
+
+
+def test_adapters_that_would_be_wrong_in_silence(acc, tmp_path):
+    import peft
+
+    (base := causal_lm(tie_word_embeddings=True)).save_pretrained(tmp_path / "base")
+
+    def build(**options):
+        return with_lora(causal_lm(tie_word_embeddings=True), modules_to_save=["lm_head"], **options)
+
+    build(lora_alpha=64).save_pretrained(tmp_path / "adapter")
+    model, _ = built_empty(acc, build)
+    with pytest.raises(AccelError, match="Load the base first"), told(r"lora_alpha \(64, not 8\)"):
+        acc.load_weights(model, tmp_path / "adapter")
+    acc.load_weights(model, tmp_path / "base")
+    torch.testing.assert_close(logits_of(model), logits_of(base))
+    with told("computed this kind of adapter from the weights"):
+        acc.load_weights(build(use_dora=True), tmp_path / "base")
+    with told("will add the adapter"):
+        acc.save_weights(base, tmp_path / "adapter")
+    base.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(AccelError, match=r"has had add_adapter\(\)"):
+        acc.save_weights(base, tmp_path / "injected")
+
+
+def test_new_tokens_and_a_new_head_are_saved_with_an_adapter(tmp_path):
+    import peft
+    import transformers
+
+    causal_lm().save_pretrained(tmp_path / "base")
+
+    def resized(seed):
+        torch.manual_seed(seed)
+        base = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+        base.resize_token_embeddings(33, mean_resizing=False)
+        return base
+
+    with accel.get_accelerator("cpu") as acc:
+        acc.set_up(model := with_lora(resized(0), task_type="SEQ_CLS"))
+        acc.save(tmp_path / "run", frozen=False)
+        acc.save_weights(model, tmp_path / "adapter")
+        model.peft_config["default"].save_pretrained(tmp_path / "adapter")
+    opened = peft.PeftModel.from_pretrained(resized(1), tmp_path / "adapter")
+    assert gap(opened.get_input_embeddings(), model.get_input_embeddings()) == 0
+    with accel.get_accelerator("cpu") as acc:
+        acc.set_up(resumed := with_lora(resized(2), task_type="SEQ_CLS"))
+        acc.load(tmp_path / "run")
+    assert gap(resumed, model) == 0
