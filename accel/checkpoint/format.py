@@ -144,10 +144,11 @@ def _read_json(storage: Storage, path: Place) -> Any:
 
 
 def _checksum_of_file(storage: Storage, path: Place) -> int:
-    checksum = 0
+    size = REQUEST_BYTES if isinstance(path, Url) else 2**18  # which stays in the processor's cache
+    checksum, buffer = 0, memoryview(bytearray(size))
     with storage.open(path) as file:
-        while part := file.read(REQUEST_BYTES if isinstance(path, Url) else 2**20):
-            checksum = zlib.crc32(part, checksum)
+        while count := file.readinto(buffer):  # type: ignore[attr-defined]
+            checksum = zlib.crc32(buffer[:count], checksum)
     return checksum
 
 

@@ -1,5 +1,6 @@
 """Checkpoints behind a URL keep the promises of those on a disk."""
 
+import errno
 import io
 import itertools
 import logging
@@ -269,6 +270,13 @@ def test_one_file_appears_whole_or_not_at_all_and_is_read_in_ranges(url, tmp_pat
             with pytest.raises(FileNotFoundError):
                 call(file)
     assert folder == tmp_path
+
+
+def test_a_full_temporary_folder_is_named(acc, url):
+    acc.save(url)
+    full = mock.patch("shutil.copyfileobj", side_effect=OSError(errno.ENOSPC, "No space left on device"))
+    with full, pytest.raises(AccelError, match="Set TMPDIR to a larger disk"):
+        acc.load(url)
 
 
 def test_a_url_that_cannot_work_is_named(acc):

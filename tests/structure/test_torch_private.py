@@ -22,7 +22,7 @@ def test_tensor_helpers():
     torch_private.foreach.mul_(tensors, 2)
     assert torch_private.version(tensors[0]) > before
     assert [norm.item() for norm in torch_private.foreach.norm(tensors, 2, dtype=torch.float32)] == [4, 6]
-    torch_private.copy_all(tensors[:1], [torch.zeros(4)])
+    torch_private.foreach.copy_(tensors[:1], [torch.zeros(4)])
     assert not tensors[0].any()
     assert torch_private.base_of(tensors[0][1:]) is torch_private.base_of(tensors[0]) is tensors[0]
     layer = nn.Linear(4, 1)

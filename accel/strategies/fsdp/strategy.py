@@ -28,7 +28,7 @@ from accel.strategies.fsdp.guarded import ShardProxy
 from accel.strategies.fsdp.layout import on_mesh
 from accel.strategies.fsdp.mesh import Mesh
 from accel.strategies.fsdp.sharder import Sharder
-from accel.strategies.fsdp.shards import gather_shard, local, shard_like, slices_of
+from accel.strategies.fsdp.shards import as_shard, gather_shard, local, slices_of
 
 
 class FSDPStrategy(Strategy):
@@ -94,8 +94,8 @@ class FSDPStrategy(Strategy):
     def empty_shard_like(self, parameter: Tensor, dtype: torch.dtype) -> Tensor | None:
         if not isinstance(parameter, self.shard_types):
             return None
-        outline = torch.empty((), dtype=dtype, device=self.device.torch_device).expand(parameter.shape)
-        return shard_like(outline, parameter.shard if isinstance(parameter, ShardProxy) else parameter)
+        shard = parameter.shard if isinstance(parameter, ShardProxy) else parameter
+        return as_shard(torch.empty(local(shard).shape, dtype=dtype, device=shard.device), shard)
 
     def destination(self, tensor: Tensor) -> Destination:
         tensor = tensor.shard if isinstance(tensor, ShardProxy) else tensor
