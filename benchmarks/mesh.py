@@ -57,10 +57,10 @@ def by_hand(layout: str, model: nn.Module, device: torch.device) -> Update:
     if layout != "tensor":
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=mesh if layout == "hybrid" else mesh["shard"])
-    by_mesh: dict[object, list[Tensor]] = {}  # torch's clipping and fused kernels take one mesh at a time
+    by_mesh: dict[object, list[Tensor]] = {}  # torch's clipping and foreach kernels take one mesh at a time
     for parameter in model.parameters():
         by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
-    optimizer = torch.optim.SGD([{"params": each} for each in by_mesh.values()], 0.1, fused=True)
+    optimizer = torch.optim.SGD([{"params": each} for each in by_mesh.values()], 0.1, foreach=True)
 
     def update(tokens: Tensor) -> Tensor:
         (loss := loss_of(model(tokens).logits, tokens)).backward()

@@ -47,3 +47,16 @@ def test_the_command_runs_from_a_tree_that_is_not_installed():
     hide = "import importlib.metadata as m; m.Distribution.discover = lambda **_: []"
     out, _ = run(sys.executable, "-c", f"{hide}; from accel.cli import main; main(['config'])")
     assert out.startswith("accelerator:")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["mesh.py", "--layout", "tensor-sharded", "--width", 48, "--rounds", 2],
+        ["joint.py", "--workload", "tiny", "--rounds", 2],
+    ],
+    ids=lambda command: command[0],
+)
+def test_other_benchmarks_give_a_ratio(command):
+    out, _ = run(sys.executable, ROOT / "benchmarks" / command[0], *command[1:])
+    assert re.search(r"\d\.\d\d \(.+ to .+\)", out)
