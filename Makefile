@@ -4,14 +4,17 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 PYTEST := -m pytest --dist worksteal
 
-.PHONY: demo test test-cuda test-gpu test-xla test-latest test-all lint bench docs
+.PHONY: demo test test-slow test-cuda test-gpu test-xla test-latest test-all lint bench docs
 
 demo: .venv/has-accel
 	$(BIN)/python examples/demo.py $(ARGS)
 
 # Three workers keep two cores busy, since many tests wait for a peer or a timeout.
 test: lint
-	$(BIN)/python $(PYTEST) -n 3 --ignore tests/end_to_end --ignore tests/cuda $(ARGS)
+	$(BIN)/python $(PYTEST) -n 3 --ignore tests/end_to_end --ignore tests/cuda -m "not slow" $(ARGS)
+
+test-slow: .venv/has-tools
+	$(BIN)/python $(PYTEST) -n 2 --ignore tests/end_to_end --ignore tests/cuda -m slow $(ARGS)
 
 # On GPUs if there are any, and else on a simulated CUDA device, which g++ builds once.
 test-cuda: .venv/has-tools
@@ -33,7 +36,7 @@ test-latest:
 	.venv-latest/bin/python $(PYTEST) -n 2 -m torch_version $(ARGS)
 	.venv-latest/bin/python $(PYTEST) tests/structure
 
-test-all: test test-cuda test-xla
+test-all: test test-slow test-cuda test-xla
 	$(BIN)/python $(PYTEST) -n 2 tests/end_to_end $(ARGS)
 
 bench: .venv/has-rivals

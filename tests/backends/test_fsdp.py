@@ -311,6 +311,7 @@ def test_a_change_on_one_process_alone_is_reported(make):
             call(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["before", "after"])
 @on_two
 def test_a_model_that_the_script_compiles(make, when):

@@ -144,6 +144,7 @@ def test_clipping_a_loss_scale_and_the_record(make, name, tmp_path):
         assert (found["same"], found["updates_compared"]) == (True, 3), found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in RECIPES if name != "Adam"])
 @on(2)
 def test_an_overflow_in_any_pass_skips_the_update_and_a_resume_is_exact(make, name, tmp_path):

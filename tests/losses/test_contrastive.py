@@ -35,6 +35,7 @@ def test_the_whole_batchs_gradient(make):
     assert_matches_plain(make, by_gather, each)  # whose last turn has fillers
 
 
+@pytest.mark.slow
 @on(2)
 def test_other_settings(make):
     for config in [

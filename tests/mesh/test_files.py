@@ -33,6 +33,7 @@ def test_init_weights_gives_the_same_numbers_on_each(make):
     assert [gap(initial(**layout), expected) for layout in LAYOUTS.values()] == [0] * len(LAYOUTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_lora", [False, True])
 @on_four
 def test_a_sharded_checkpoint_goes_from_layout_to_layout(make, is_lora, tmp_path):

@@ -75,6 +75,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "variant"),
     [(layout, variant) for layout in SPLIT_LAYOUTS[::2] for variant in VARIANTS] + [("hybrid", [*VARIANTS][-1])],
@@ -100,6 +101,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.slow
 @on_each()
 def test_optimizers_and_precisions(make, layout):
     runs = [(name, "fp32", 1e-5) for name in OPTIMIZERS] + [

@@ -41,6 +41,7 @@ def test_the_user_may_compile_or_export_after_set_up(make):
     torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.01)])
 @on(2, backends=["cpu", "ddp"])
 def test_sync_batchnorm_stays_inside_the_graph(make, precision, tolerance):

@@ -151,7 +151,7 @@ def test_every_key_keeps_its_default_its_spellings_and_its_variable(monkeypatch,
     for choice in CHOICES.get(key, ()):
         assert getattr(accel.Config(**{key: choice}), key) == choice
     monkeypatch.setenv(f"ACCEL_{key.upper()}", "Block" if key == "fsdp_blocks" else str(value))
-    with accel.CPUAccelerator() as acc:
+    with accel.CPUAccelerator({"batches_per_update": 1} if key == "bitwise" else {}) as acc:
         assert getattr(acc.config, key) == value
 
 

@@ -117,6 +117,7 @@ def weighted_run(make, counts, batch_size, accumulation_steps, as_tensor):
     return gap(model, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("processes", "backend"), [*layouts([1, 2]), *layouts([3], ["ddp"])])
 @hypothesis.settings(max_examples=20, derandomize=True, deadline=None, database=None, phases=["generate"])
 @hypothesis.given(

@@ -104,6 +104,7 @@ def run_scripts(make, seeds, directory):
     return endings, failures
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("processes", "backend"), layouts([1, 2, 3], ["cpu", "ddp", "fsdp"]))
 def test_a_script_ends_on_pytorchs_weights_or_in_a_message(pools, tmp_path, processes, backend):
     endings, failures = collections.Counter(), []

@@ -60,7 +60,7 @@ def marks_for(backend, count=1):
     if backend in CUDA_BACKENDS:
         reason = (f"needs {count} GPUs" if count > GPUS else None) if GPUS else simulated_cuda.why_unavailable()
         return [pytest.mark.skip(reason=reason)] if reason else []
-    return [pytest.mark.xla] if backend.startswith("xla") else []
+    return [pytest.mark.xla] if backend.startswith("xla") else [pytest.mark.slow] if count > 2 else []
 
 
 def on(*counts, backends=None):
