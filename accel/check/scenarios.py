@@ -30,6 +30,7 @@ from accel.check.parts import (
     sgd,
     weight_of,
 )
+from accel.errors import ConfigError
 
 
 class Scenario(NamedTuple):
@@ -264,9 +265,11 @@ def _bitwise(make: Make) -> float | None:
             acc.optimizer_step()
         return list(acc.state_dict(model).values())
 
+    try:
+        make(bitwise=True, batches_per_update=1).close()
+    except ConfigError:
+        return None
     with make() as first:
-        if not first._backend.strategy.can_partition:
-            return None
         config: dict[str, Any] = {"bitwise": True, "batches_per_update": first.world_size + 1, "clip_grad_norm": 0.5}
     with get_accelerator("ddp", device=str(first.device), rank=0, world_size=1, seed=4, **config) as lone:
         expected = run(lone)

@@ -36,7 +36,8 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, source):
 
 def test_the_demo_gives_the_same_run_twice(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONWARNINGS", "error::UserWarning")
-    (tmp_path / "text.txt").write_text("Change one key, and get the same run. " * 600)
+    # Its length is odd, so that the passages start at every place in it.
+    (tmp_path / "text.txt").write_text("Change one key and get the same run. " * 600)
     out, err = run(sys.executable, ROOT / "examples" / "demo.py", "--data", tmp_path / "text.txt", "--epochs", 4)
     one, two = re.findall(r"^validation loss (\S+), and the model writes:\n(.*)", out, re.MULTILINE)
     assert one == two

@@ -8,7 +8,7 @@ from accel.backends import resolve
 from accel.backends.composed import ComposedRuntime
 from accel.backends.xla import tpu_chips
 from accel.check.scenarios import SCENARIOS
-from accel.check.verdicts import run_scenario
+from accel.check.verdicts import NOT_OFFERED, run_scenario
 from accel.cli import main
 from accel.devices.base import Device
 from accel.strategies.all_reduce import AllReduceStrategy
@@ -22,6 +22,8 @@ from tests.support.pool import ALL_BACKENDS, on
 def test_conformance(make, name):
     result = run_scenario(next(scenario for scenario in SCENARIOS if scenario.name == name), make)
     assert result.passed, result
+    if result.error == NOT_OFFERED:
+        assert name.startswith("a mesh") or (name.startswith("bitwise") and make().backend in ("apex", "xla"))
 
 
 class DropsItsReduction(Engine):
