@@ -298,6 +298,10 @@ def _on_mesh(make: Make, key: str, *, is_partial: bool) -> float | None:
         if not first.is_sharded or (is_partial and not factors):
             return None
     size = factors[0] if is_partial else count
+    try:
+        make(**{key: size}).close()
+    except ConfigError:  # this torch is too old for it
+        return None
     adamw = functools.partial(torch.optim.AdamW, lr=0.01, eps=1e-3)
     config: dict[str, Any] = {key: size, "tp_plan": TP_PLAN}
     return against_big_batch(make, adamw, tied=True, width=3 * size, **config)

@@ -209,7 +209,7 @@ def _check_plug_in(url: Url) -> None:
     import fsspec
 
     try:
-        fsspec.get_filesystem_class(url.scheme)
+        kind = fsspec.get_filesystem_class(url.scheme)
     except ImportError as error:
         advice = f"Run: pip install {_PACKAGES[url.scheme]}" if url.scheme in _PACKAGES else f"fsspec says: {error}"
         raise AccelError(
@@ -220,6 +220,8 @@ def _check_plug_in(url: Url) -> None:
             f"{url} is a URL whose scheme fsspec does not know. Check its spelling, or install the package that "
             f"provides {url.scheme}://."
         ) from None
+    if _PACKAGES.get(url.scheme) == "s3fs" and not kind.async_impl:  # pip falls back on 0.4 beside a newer boto3
+        raise AccelError(f"{url} needs a newer s3fs. Run: pip install 's3fs>=2024.6'")
     if url.has_credentials and not url.scheme.startswith("http") and url.user in _path(url):
         raise AccelError(
             f"{url} has credentials in it, which {url.scheme}:// does not take from there. Give them as its plug-in "

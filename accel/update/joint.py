@@ -77,12 +77,18 @@ def backward(group: UpdateGroup) -> list[Tensor]:
             counts = topology.data_rank == next(rank for rank, each in enumerate(offers) if each.turns)
             reached = _backward_of_loss(group, latest, joined, layout.have_graphs, counts=counts)
             turns = sorted({turn for each in offers for turn in each.turns})
+            # All are cut out now, so that on XLA each turn has the same graph.
+            by_turn = {
+                place[0]: [
+                    None if each.grad is None else each.grad[at] for each, at in zip(joined, own_rows, strict=True)
+                ]
+                for place, own_rows in layout.rows.items()
+                if place in own
+            }
             for turn in turns:
                 group.engine.end_turn(group.step_call)
                 group.device.sync()
-                own_rows = layout.rows[places[turn]] if places.get(turn) in own else [None] * len(joined)
-                pairs = zip(joined, own_rows, strict=True)
-                gradients = [None if at is None or each.grad is None else each.grad[at] for each, at in pairs]
+                gradients = by_turn.get(turn, [None] * len(joined))
                 reached += _backward_of_rows(group, held.pop(turn, None), gradients, is_last=turn == turns[-1])
     except BaseException:
         if group.window.phase is not Phase.DROPPED:

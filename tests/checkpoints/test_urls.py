@@ -279,6 +279,11 @@ def test_a_full_temporary_folder_is_named(acc, url):
         acc.load(url)
 
 
+def test_an_s3fs_that_is_too_old_is_named(acc, bucket):
+    with mock.patch("s3fs.S3FileSystem.async_impl", False), pytest.raises(AccelError, match="needs a newer s3fs"):
+        acc.save(bucket.url)
+
+
 def test_a_url_that_cannot_work_is_named(acc):
     with mock.patch.dict(sys.modules, gcsfs=None), pytest.raises(AccelError, match="pip install gcsfs"):
         acc.load("gs://bucket/run")

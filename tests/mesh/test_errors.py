@@ -1,8 +1,11 @@
 """A layout or a plan that cannot work, and a script that breaks a mesh's rules, get an error on all processes."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
+from torch.torch_version import TorchVersion
 from torch.utils.data import DataLoader, DistributedSampler
 
 import accel
@@ -153,3 +156,12 @@ def test_the_scripts_own_backward(make, layout):
     model[1].down(model[1].up(X)).sum().backward()
     with pytest.raises(AccelError, match="gradient"):
         acc.optimizer_step()
+
+
+@pytest.mark.torch_version
+@on_four
+def test_an_old_torch_is_refused_the_mesh_that_it_gets_wrong(make):
+    with mock.patch.object(torch, "__version__", TorchVersion("2.9.1")):
+        with pytest.raises(accel.ConfigError, match=r"needs torch 2\.13 or later.*shard_size: 1"):
+            accel.get_accelerator("fsdp", device="cpu", tensor_parallel=2, timeout=60)
+        assert make(tensor_parallel=2, shard_size=1).data_size == 2

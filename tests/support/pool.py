@@ -190,7 +190,12 @@ def _answer(module, name, backend, arguments):
         if backend == "xla" and "RANK" in os.environ:
             made.append(importlib.import_module("tests.support.xla_over_gloo").XLAOverGloo(config))
         else:
-            made.append(accel.get_accelerator(cfg, **config))
+            try:
+                made.append(accel.get_accelerator(cfg, **config))
+            except accel.ConfigError as error:
+                if "needs torch 2.13 or later" in str(error) and torch.__version__ < "2.13":
+                    pytest.skip("accel refuses this mesh on this torch, as tests/mesh/test_errors.py shows")
+                raise
         return made[-1]
 
     try:

@@ -17,9 +17,14 @@ from accel.comm import open_files
 from accel.comm.process_group import GradientProcessGroup
 from accel.comm.topology import Topology
 from accel.comm.transport import in_chunks
+from accel.errors import ConfigError
 from accel.strategies.fsdp.shards import split_axis
 
 REPLICA, SHARD, TENSOR = "replica", "shard", "tensor"
+OLD_TORCH = (
+    "tensor_parallel together with sharding needs torch 2.13 or later: older DTensors may put a tensor's parts in the "
+    "wrong order. Upgrade torch, or set shard_size: 1."
+)
 
 # A sharded model keeps its process groups after those have ended. As garbage, they would hang a forked worker.
 _kept_process_groups: list[Any] = []
@@ -36,6 +41,8 @@ class Mesh:
         self.topology = topology
         sizes = {REPLICA: topology.replica_count, SHARD: topology.shard_size, TENSOR: topology.tensor_size}
         sizes = {axis: size for axis, size in sizes.items() if size > 1}
+        if SHARD in sizes and TENSOR in sizes and torch.__version__ < "2.13":
+            raise ConfigError(OLD_TORCH)
         ranks = torch.arange(topology.world_size, device="cpu").view(*sizes.values())
         # torch takes meshes of one name for the same, and would go on using an ended process group.
         number = next(_mesh_numbers)

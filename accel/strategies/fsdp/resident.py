@@ -45,7 +45,8 @@ class ResidentUnit:
         with torch_private.without_torch_function():
             for (shard, part), places in zip(self.parts.items(), self.places, strict=True):
                 part.requires_grad_(shard.requires_grad)
-                weights |= dict.fromkeys(places, from_part(part, shard.shape, shard.device_mesh, shard.placements))
+                own = part if torch.is_grad_enabled() else part.detach()  # or the oldest torch fails in inference mode
+                weights |= dict.fromkeys(places, from_part(own, shard.shape, shard.device_mesh, shard.placements))
         self.is_open = True
         try:
             with replaced(weights):

@@ -57,6 +57,8 @@ def needs_whole(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
 def _misleads_dtensor(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether DTensor may get this op wrong, for the way in which its first argument is split."""
     shard = args[0]
+    if name == "t":  # the oldest torch would split a vector along a second axis
+        return bool(shard.ndim < 2)
     split = [axis for axis in map(split_axis, shard.placements) if axis is not None]
     # On a mesh, sizes that divide are no help: the parts lie in another order than the processes.
     is_irregular = shard.device_mesh.ndim > 1 or any(shard.shape[axis] % shard.device_mesh.size() for axis in split)
