@@ -36,6 +36,7 @@ class _Guard:
     unfilled: dict[str, int] = field(default_factory=dict)  # its own that hold NaN, with their counts of writes then
     lost: dict[str, int] = field(default_factory=dict)  # how often each of its own was written on the meta device
     made: set[Tensor] = field(default_factory=set)  # the parameters that it was built with, and had first
+    given: set[Tensor] = field(default_factory=set)  # those of them that came with numbers, which are gone
 
 
 @contextmanager
@@ -76,8 +77,7 @@ def building() -> Iterator[None]:
             _building_threads.pop()
     guard(owners)
     for owner in (each for each in owners if _GUARD in vars(each)):
-        _guard_of(owner).made = {each for _, each in _own_parameters(owner) if first_owners.get(each) is owner}
-        vars(owner)[torch_private.CONVERT_MODULE] = functools.partial(_convert, owner)
+        _note_built(owner, {each for _, each in _own_parameters(owner) if first_owners.get(each) is owner})
 
 
 def check_not_building(call: str) -> None:
@@ -133,12 +133,10 @@ def lost_writes(model: nn.Module) -> dict[Tensor, int]:
     """The counts of `note_lost_writes`. A tied parameter has none, since it was initialised once for each owner."""
     found: dict[Tensor, int] = {}
     for module in (each for each in model.modules() if _GUARD in vars(each)):
-        is_torchs = type(module).__module__.startswith("torch.nn.")
+        noted = _guard_of(module)
         for name, parameter in _own_parameters(module):
-            count = vars(module)[_GUARD].lost.get(name)
-            # torch's layers write to what they make. So this one was given its numbers, which nothing can repeat.
-            is_given = is_torchs and count == 0 and parameter in vars(module)[_GUARD].made
-            found[parameter] = 0 if parameter in found else sys.maxsize if is_given else count or 0
+            count = sys.maxsize if parameter in noted.given else noted.lost.get(name, 0)
+            found[parameter] = 0 if parameter in found else count
     return found
 
 
@@ -258,6 +256,14 @@ def _guard_of(module: nn.Module) -> _Guard:
         vars(module)[_GUARD] = _Guard(hooks)
     found: _Guard = vars(module)[_GUARD]
     return found
+
+
+def _note_built(module: nn.Module, made: set[Tensor]) -> None:
+    noted = _guard_of(module)
+    noted.made = made
+    if type(module).__module__.startswith("torch.nn."):  # these layers write to each parameter that they make
+        noted.given = {each for each in made if not torch_private.version(each)}
+    vars(module)[torch_private.CONVERT_MODULE] = functools.partial(_convert, module)
 
 
 def _convert(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -332,6 +332,18 @@ def test_numbers_that_a_constructor_gives_are_not_lost_in_silence(acc, build):
         acc.init_weights(built_empty(acc, lambda: build().requires_grad_())[0])
 
 
+def test_a_cast_or_a_copy_loses_no_numbers(acc):
+    with acc.init_empty():
+        model = nn.Sequential(
+            nn.Conv2d(2, 2, 2), nn.TransformerEncoder(nn.TransformerEncoderLayer(2, 2, 2), 2, None, False)
+        )
+        model.float().double().to(memory_format=torch.channels_last)
+    forbid_warnings()
+    for each in (copy.deepcopy(model), model):
+        acc.init_weights(each)
+        assert each[0].weight.isfinite().all()
+
+
 def test_a_reset_may_write_through_data(acc):
     class Layer(nn.Linear):
         def reset_parameters(self):
