@@ -9,6 +9,7 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # before torch loads: processes already outnumber the cores
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")  # or torch_xla asks a cloud metadata server for TPUs
+os.environ["USE_TORCH_XLA"] = "0"  # or transformers imports torch_xla, which replaces torch's GRU and clip_grad_norm_
 if importlib.util.find_spec("apex") is None:
     sys.path.append(os.path.join(os.path.dirname(__file__), "support", "apex_double"))
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

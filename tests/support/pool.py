@@ -152,6 +152,8 @@ def _serve(pipe, rank, count, port, xla_devices, simulated):
     multiprocessing.set_start_method("fork", force=True)  # for loader workers: spawning each takes seconds
     torch.set_num_threads(1)
     os.environ["CPU_NUM_DEVICES"] = str(xla_devices or 1)
+    if xla_devices:
+        os.environ["USE_TORCH_XLA"] = "1"  # transformers' default, which conftest.py turns off for other backends
     if count > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
