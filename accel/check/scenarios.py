@@ -265,9 +265,7 @@ def _bitwise(make: Make) -> float | None:
             acc.optimizer_step()
         return list(acc.state_dict(model).values())
 
-    try:
-        make(bitwise=True, batches_per_update=1).close()
-    except ConfigError:
+    if not _accepts(make, bitwise=True, batches_per_update=1):
         return None
     with make() as first:
         config: dict[str, Any] = {"bitwise": True, "batches_per_update": first.world_size + 1, "clip_grad_norm": 0.5}
@@ -298,10 +296,17 @@ def _on_mesh(make: Make, key: str, *, is_partial: bool) -> float | None:
         if not first.is_sharded or (is_partial and not factors):
             return None
     size = factors[0] if is_partial else count
-    try:
-        make(**{key: size}).close()
-    except ConfigError:  # this torch is too old for it
+    if not _accepts(make, **{key: size}):  # this torch is too old for it
         return None
     adamw = functools.partial(torch.optim.AdamW, lr=0.01, eps=1e-3)
     config: dict[str, Any] = {key: size, "tp_plan": TP_PLAN}
     return against_big_batch(make, adamw, tied=True, width=3 * size, **config)
+
+
+def _accepts(make: Make, **config: object) -> bool:
+    """Whether the backend can be started with these config keys."""
+    try:
+        make(**config).close()
+    except ConfigError:
+        return False
+    return True
