@@ -515,7 +515,8 @@ class Accelerator(ABC):
     def log(self, values: Mapping[str, object], step: int | Step | None = None) -> None:
         """Sends the main process's metrics to the config's `trackers`. On other processes it does nothing.
 
-        It waits neither for the device nor for a server. A tracker that fails draws a warning, and the run goes on.
+        As training goes on, it waits neither for the device nor for a server, only for a W&B run that the script has
+        started to take the row. A tracker that fails draws a warning, and the run goes on.
 
         Args:
             values: Numbers and one-number tensors by name, or dicts of those. None is left out.

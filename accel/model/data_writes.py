@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 
 class CountingDataWrites(TorchFunctionMode):
-    """For code that builds or initialises a model, where no graph could mind the count."""
+    """Has writes through `parameter.data` raise its version. Only for building a model, as graphs check versions."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__self__", None) is Tensor.data and isinstance(parameter := args[0], nn.Parameter):

@@ -141,7 +141,7 @@ def lost_writes(model: nn.Module) -> dict[Tensor, int]:
 
 
 def makers(model: nn.Module) -> dict[Tensor, nn.Module]:
-    """For each parameter, the module that made it. Of a tied one's, that is the first if nothing else tells."""
+    """The module that made each parameter. For one that was tied outside `init_empty`, its first owner."""
     found: dict[Tensor, nn.Module] = {}
     for module in model.modules():
         for _, parameter in _own_parameters(module):
@@ -267,7 +267,7 @@ def _note_built(module: nn.Module, made: set[Tensor]) -> None:
 
 
 def _convert(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """The module's `to`, `to_empty` and the like, until `set_up`. What the second leaves in memory is no weights."""
+    """Runs an empty module's `to` or `to_empty`. A move is an error, and newly allocated parameters stay empty."""
     on_meta = [name for name, each in _own_parameters(module) if each.is_meta]
     try:
         result = getattr(type(module), torch_private.CONVERT_MODULE)(module, *args, **kwargs)

@@ -11,7 +11,7 @@ from accel import torch_private
 from accel.model import adapters, empty, hugging_face
 
 ADAPTER = "adapter"  # the stage in which peft's own initialisers run
-FN = "fn"  # and that of the script's function
+FN = "fn"  # the stage in which the script's function runs
 _RESETS = ("reset_parameters", torch_private.RESET_PARAMETERS, "init_weights")
 
 

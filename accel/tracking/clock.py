@@ -19,6 +19,6 @@ class Clock:
         return self._step
 
     def set(self, step: int | None) -> None:
-        """Goes on from a checkpoint's reading, if it has one."""
+        """Goes on from a checkpoint's `step`, or with None, from the highest count of any update group."""
         self._counts = self._count_updates()
         self._step = max(self._counts, default=0) if step is None else step

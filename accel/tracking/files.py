@@ -17,7 +17,7 @@ class JsonLines:
             self._file.write(b"\n")
 
     def rewind(self, step: int) -> None:
-        """It also forgets all that was written since it was opened."""
+        """Moves an earlier run's rows from `step` on to NAME.replaced, and drops all written since it was opened."""
         lines, self._earlier, self._known = self._earlier, [], set()
         kept = next((number for number, line in enumerate(lines) if not _step_of(line) < step), len(lines))
         if lines[kept:]:  # they may be another run's, which must not be lost

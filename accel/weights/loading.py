@@ -116,7 +116,7 @@ def _compare(model: nn.Module, matched: Match, path: Place, strict: bool) -> Loa
 
 
 def _check_base_is_filled(backend: Backend, model: nn.Module, matched: Match) -> None:
-    """Loading the base afterwards would overwrite the layers that peft trains whole."""
+    """Refuses an adapter for an empty base, whose later load would overwrite the layers that peft trains whole."""
     base = {each for key, each in weights.parameters(model).items() if key in matched.optional}
     if base and base.issubset(empty.agree(backend.comm, _CALL, [model]).values()):
         raise AccelError(f"{_CALL} got an adapter for a base model that is still empty. Load the base first.")
