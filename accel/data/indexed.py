@@ -33,6 +33,8 @@ def is_replaceable(sampler: Any) -> bool:
 class IndexedSource(Source):
     """Reads a map-style DataLoader through a loader of its own, which is asked only for this process's batches."""
 
+    reads_a_copy = True
+
     def prepare(self) -> None:
         self._is_batched = self.loader.batch_sampler is not None
         self._sampler = _unsplit(self.loader.batch_sampler if self._is_batched else self.loader.sampler)

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from torch import nn
 
 from accel.comm.communicator import Communicator
+from accel.data import attributes
 from accel.data.batch_state import UNEQUAL_LOADERS, Batch, BatchState, EpochLength
 from accel.data.checksum import sampled_checksum
 from accel.data.dealer import Dealer
@@ -40,7 +41,8 @@ def to_device(batch: T, device: Device) -> T:
 class Loader(Generic[T]):
     """This process's share of a loader's batches, on the device. `Accelerator.set_up_loader` makes one.
 
-    Attributes that are not listed here are the wrapped loader's.
+    Attributes that are not listed here are the wrapped loader's, to read and to set. Setting a `DataLoader`'s own
+    options, or using a training loader's `state_dict`, would not do what it does there, and so draws a warning.
     """
 
     def __init__(
@@ -185,7 +187,11 @@ class Loader(Generic[T]):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._source.loader, name)
+        return attributes.read(self._source, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name.startswith("_") or hasattr(Loader, name) or not attributes.write(self._source, name, value):
+            super().__setattr__(name, value)
 
     def __iter__(self) -> Iterator[T]:
         """Starts a pass over this process's batches: the epoch's, or after a `load`, those that were left."""

@@ -36,6 +36,8 @@ class Item(NamedTuple):
 class Source(ABC):
     """One process's share of a user's loader, still on the host."""
 
+    reads_a_copy = False  # of the user's DataLoader, from `rebuild`
+
     def __init__(
         self, loader: Any, comm: Communicator, *, train: bool, sharded: bool | None, handles_signals: bool
     ) -> None:

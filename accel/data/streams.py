@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ class StreamSource(Source):
         if type(loader) is DataLoader and _is_stream(loader) and loader.batch_size:
             batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
             self._stream = rebuild(loader, collate_fn=_CountingCollate(loader.collate_fn), **batching)
+            self.reads_a_copy = True
 
     def batches(self, seed: int, start: Position, dealer: Dealer) -> Iterator[Batch]:
         rank, count, turns = self.topology.data_rank, self.topology.data_size, dealer.turns(start.batches)
@@ -76,11 +78,19 @@ class StreamSource(Source):
         if proof is not None and own_state is not None:
             # A state may leave out what the stream has buffered, or fail to load. The pass is then read from its start.
             at_start = _state_of(keeper) if self._state_at_start is None else self._state_at_start
-            for way in ((own_state, seen), (at_start, 0), (None, 0)):
-                with suppress(Exception):
-                    is_in_place, items = start_from(*way)
-                if is_in_place:
-                    break
+            fault = "leaves something out"
+            try:
+                is_in_place, items = start_from(own_state, seen)
+            except Exception as error:
+                fault = f"does not load ({type(error).__name__}: {error})"
+            if not is_in_place and (self.sharded or not self.topology.rank):  # beforehand, as it may take long
+                logging.getLogger("accel").warning(
+                    "accel: the resume reads past the %d batches seen, as the stream's own state %s", seen, fault
+                )
+            for state in (at_start, None):
+                if not is_in_place:
+                    with suppress(Exception):
+                        is_in_place, items = start_from(state, 0)
         if not is_in_place:
             is_in_place, items = start_from(own_state, 0 if own_state is None else seen)
         if not is_in_place:

@@ -2,12 +2,15 @@
 
 import itertools
 import random
+import warnings
+from contextlib import ExitStack
 
 import numpy
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+import accel
 from tests.support.pool import on
 from tests.support.toys import feed, forbid_warnings, near, told, toy
 
@@ -158,6 +161,60 @@ def test_a_stream_whose_state_omits_its_buffer_loses_no_row(make, tmp_path, stop
     unbroken = read_two_epochs(make, Buffered(), tmp_path / "none", sharded=sharded)
     parts = [read_two_epochs(make, Buffered(), tmp_path / "run", each, sharded=sharded) for each in (stop_at, None)]
     assert parts[0] + parts[1] == unbroken
+
+
+def test_a_resume_says_why_it_reads_a_stream_again(tmp_path, caplog):
+    class Refuses(Buffered):
+        def load_state_dict(self, state):
+            raise KeyError("place")
+
+    with ExitStack() as stack:
+
+        def make():
+            return stack.enter_context(accel.get_accelerator("cpu"))
+
+        read_two_epochs(make, Buffered(), tmp_path, 10)
+        for stream, cause in ((Buffered(), "leaves something out"), (Refuses(), "KeyError: 'place'")):
+            caplog.clear()
+            read_two_epochs(make, stream, tmp_path)
+            (line,) = (each for each in caplog.messages if "reads past the 10 batches" in each)
+            assert cause in line
+
+
+class Doubling:
+    """Has a switch that its script turns off for the last epochs, as timm's loader has for mixup."""
+
+    doubles = True
+
+    def __iter__(self):
+        return iter([torch.ones(1) * (1 + self.doubles)])
+
+
+def test_an_attribute_that_the_script_sets_reaches_the_loader_or_warns():
+    with accel.get_accelerator("cpu") as acc:
+        loader = acc.set_up_loader(plain := Doubling(), train=False)
+        assert [*loader] == [2]
+        loader.doubles, loader.note = False, "the script's own"
+        assert ([*loader], loader.doubles, hasattr(plain, "note")) == ([1], False, False)
+        for dataset in (range(4), Buffered()):
+            loader = acc.set_up_loader(DataLoader(dataset))
+            for name in ("collate_fn", "batch_size"):
+                with told(f"Setting {name} .* does not change its batches"):
+                    setattr(loader, name, None)
+
+
+def test_a_loader_s_own_state_is_not_passed_off_as_its_place():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    with accel.get_accelerator("cpu") as acc:
+        loader = acc.set_up_loader(StatefulDataLoader(range(8)))
+        with warnings.catch_warnings(action="error"):
+            assert hasattr(loader, "state_dict")
+            assert not hasattr(acc.set_up_loader([1], drives=False), "state_dict")
+        with told(r"state_dict\(\) does not keep this loader's place"):
+            state = loader.state_dict()
+        with told(r"load_state_dict\(\) does not keep this loader's place"):
+            loader.load_state_dict(state)
 
 
 @on(1)
