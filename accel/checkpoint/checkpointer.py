@@ -29,7 +29,7 @@ class Checkpointer:
         self._backend, self._comm, self._run = backend, backend.comm, run
         self._next_sequence = 1
         self._finder, self._other_jobs, self._writer = Finder(backend), OtherJobs(), BackgroundWriter()
-        self.frozen = FrozenParameters(backend, run.update_groups)
+        self._frozen = FrozenParameters(backend, run.update_groups)
 
     def register(self, name: str, obj: Stateful) -> None:
         if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
@@ -70,7 +70,7 @@ class Checkpointer:
         run.flush_record(call)
         self._backend.device.sync()
 
-        left_out = {} if frozen else self.frozen.choose(call)
+        left_out = {} if frozen else self._frozen.choose(call)
         takes_part = sharded or comm.rank == 0 or bool(self._backend.strategy.shard_types)
         content = comm.run_or_raise_on_all(
             call, lambda: self._capture(processes, extra, left_out) if takes_part else Content(0, None, {})
@@ -94,7 +94,7 @@ class Checkpointer:
             return None
         self._other_jobs.note_load()
         self._next_sequence = found.entry.sequence + 1
-        return self._run.restore(found.outline, found.courier, self.frozen, found.entry.path)
+        return self._run.restore(found.outline, found.courier, self._frozen, found.entry.path)
 
     def find_models(
         self, call: str, given: str | os.PathLike[str]

@@ -31,7 +31,9 @@ class FrozenParameters:
         named, masters = self._named(), self._update_groups.master_weights()
         groups, models = self._update_groups.groups, self._update_groups.models
         needed = {each for group in groups for one in group.optimizers for each, state in one.state.items() if state}
-        needed.update(masters, *(group.trained for group in groups), *map(adapters.drawn_at_random, models))
+        needed.update(masters, *(group.trained for group in groups))
+        if not self._backend.comm.rank:  # only it is sure to see the base model's config
+            needed.update(*map(adapters.drawn_at_random, models))
         trained = [key for key, each in named.items() if each.requires_grad or each in needed]
         self._kept.update(*self._backend.comm.all_gather_distinct(call, trained))
         frozen = {key: each for key, each in named.items() if key not in self._kept and is_storable(each)}

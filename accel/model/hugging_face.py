@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from accel.errors import warn
+
 INIT_WEIGHTS = "_init_weights"  # a model's method that initialises one module. nanoGPT and timm have it too
 _OLD_BUFFERS = ("rotary_emb.inv_freq", "position_ids")  # which earlier releases saved
 
@@ -104,9 +106,24 @@ def resized_embeddings(model: Any) -> set[Tensor]:
     try:
         saved = type(model.config).from_pretrained(model.config.name_or_path, local_files_only=True)
     except (OSError, ValueError):
+        if _vocabulary_of(model.config) and not all(each.requires_grad for each in _embeddings_of(model)):
+            warn(
+                f"The config of {model.config.name_or_path} cannot be read, so accel cannot tell whether its "
+                "embeddings were resized, and does not save them. If they were, unfreeze them or restore that config."
+            )
         return set()
-    then, now = (getattr(each.get_text_config(), "vocab_size", None) for each in (saved, model.config))
-    layers = [model.get_input_embeddings(), model.get_output_embeddings()] if then != now else []
+    return _embeddings_of(model) if _vocabulary_of(saved) != _vocabulary_of(model.config) else set()
+
+
+def _vocabulary_of(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "vocab_size", None)
+
+
+def _embeddings_of(model: Any) -> set[Tensor]:
+    try:
+        layers = [model.get_input_embeddings(), model.get_output_embeddings()]
+    except NotImplementedError:  # nor could it have resized them
+        return set()
     return {each for layer in layers if layer is not None for each in layer.parameters()}
 
 

@@ -10,6 +10,7 @@
 | a sharded module's `forward`                | `strategies/fsdp/forward`           | for good          |
 | a sharded module's `__reduce_ex__`          | `strategies/fsdp/state_hooks`       | for good          |
 | a sharded module's `_apply`                 | `strategies/fsdp/conversions`       | for good          |
+| a sharded model's `resize_token_embeddings` | `strategies/fsdp/conversions`       | for good          |
 | a sharded optimizer's `state_dict`          | `strategies/fsdp/state_hooks`       | for good          |
 | the same with `shard_optimizer`, and copies | `strategies/zero/state`             | for good          |
 | an optimizer's `step`, `zero_grad`          | `update/optimizer_patches`          | until `close()`   |

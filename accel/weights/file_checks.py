@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -35,9 +34,16 @@ def check_ties(model: nn.Module, entries: Mapping[str, Any], reader: WeightReade
 
 def check_adapter(model: nn.Module, storage: Storage, file: Place) -> None:
     """Warns if the config beside an adapter's file scales it otherwise than the model does."""
-    with suppress(OSError, ValueError), storage.open(file.with_name(folder.ADAPTER_CONFIG)) as config:
-        if odd := adapters.unlike_scaling(model, json.loads(config.read())):
-            warn(f"The adapter in {file} was trained with another {first_few(odd)}. Build the model with its config.")
+    path = file.with_name(folder.ADAPTER_CONFIG)
+    try:
+        with storage.open(path) as config:
+            odd = adapters.unlike_scaling(model, {**json.loads(config.read())})
+    except FileNotFoundError:  # `save_weights` writes none
+        return
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        return warn(f"Cannot read {path} ({error}), so its lora_alpha was not checked. Copy or download it again.")
+    if odd:
+        warn(f"The adapter in {file} was trained with another {first_few(odd)}. Build the model with its config.")
 
 
 def _are_equal(reader: WeightReader, *pair: Tensor) -> bool:

@@ -267,3 +267,23 @@ def test_new_tokens_and_a_new_head_are_saved_with_an_adapter(tmp_path):
         acc.set_up(resumed := with_lora(resized(2), task_type="SEQ_CLS"))
         acc.load(tmp_path / "run")
     assert gap(resumed, model) == 0
+
+
+def test_a_config_that_cannot_be_read_is_not_taken_for_one_that_fits(acc, tmp_path):
+    causal_lm().save_pretrained(tmp_path / "base")
+    acc.set_up(model := with_lora(from_pretrained(tmp_path / "base")))
+    (tmp_path / "base").rename(tmp_path / "moved")
+    with told("cannot tell whether its embeddings were resized"):
+        acc.save_weights(model, tmp_path / "adapter")
+    with told("cannot tell whether its embeddings were resized"):
+        acc.save(tmp_path / "run", frozen=False)
+    for damaged in ('{"lora_alpha": 6', "8"):
+        (tmp_path / "adapter" / "adapter_config.json").write_text(damaged)
+        with told("its lora_alpha was not checked"):
+            acc.load_weights(model, tmp_path / "adapter")
+    (tmp_path / "adapter" / "adapter_config.json").unlink()
+    model.get_input_embeddings().requires_grad_(True)
+    model.get_output_embeddings().requires_grad_(True)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        acc.load_weights(model, tmp_path / "adapter")
+        acc.save_weights(model, tmp_path / "adapter")
