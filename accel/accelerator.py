@@ -9,7 +9,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, ClassVar, Literal, Protocol, Self, SupportsInt, TypeVar, overload
+from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,7 @@ from accel.record import Recorder
 from accel.run_settings import RunSettings
 from accel.signals import StopRequest
 from accel.tensors import copy_to_cpu, map_tensors
-from accel.tracking import Clock, Trackers
+from accel.tracking import Clock, Trackers, step_of
 from accel.update import Step, UpdateGroups, step
 
 
@@ -524,7 +524,7 @@ class Accelerator(ABC):
                 A `Step` stands for its `index`.
 
         Raises:
-            AccelError: `values` is not a mapping, or `step` is not a number.
+            AccelError: `values` is not a mapping, or `step` is not a whole number.
 
         Example:
             >>> if step := acc.optimizer_step():
@@ -532,14 +532,11 @@ class Accelerator(ABC):
         """
         if not isinstance(values, Mapping):
             raise AccelError(f"log() takes a dict, such as {{'loss': step.loss}}, not a {type(values).__name__}.")
-        given: Any = values.get("step") if step is None else step
-        given = given.index if isinstance(given, Step) else given
-        if not (given is None or isinstance(given, SupportsInt)):
-            raise AccelError(f"log() got a {type(given).__name__} as the step. Give a whole number, or none.")
+        given = step_of(values, step.index if isinstance(step, Step) else step)
         if self.is_main:
             if not self.config.trackers:
                 return warn("log() has nowhere to write. Set the config key trackers, as to {tensorboard: runs/first}.")
-            self._trackers.log(values, None if given is None else int(given))
+            self._trackers.log(values, given)
 
     # Checkpoints
 

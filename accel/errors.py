@@ -22,6 +22,10 @@ class ConfigError(AccelError):
     """A config key or value is unknown, invalid, or at odds with another."""
 
 
+class NotOfferedError(ConfigError):
+    """A valid key asks for something that this backend, or this torch, does not have."""
+
+
 class BackendUnavailableError(AccelError):
     """The backend or device that was named cannot run here."""
 
@@ -36,7 +40,8 @@ def warn(message: str) -> None:
 
 def is_failing() -> bool:
     """Whether this process is on its way out with an error, so that it must not wait for the others."""
-    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    is_interactive = hasattr(sys, "ps1")  # a prompt or a notebook outlives its errors
+    error = sys.exc_info()[1] or (None if is_interactive else getattr(sys, "last_value", None))
     return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 

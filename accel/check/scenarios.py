@@ -30,7 +30,7 @@ from accel.check.parts import (
     sgd,
     weight_of,
 )
-from accel.errors import ConfigError
+from accel.errors import NotOfferedError
 
 
 class Scenario(NamedTuple):
@@ -304,9 +304,9 @@ def _on_mesh(make: Make, key: str, *, is_partial: bool) -> float | None:
 
 
 def _accepts(make: Make, **config: object) -> bool:
-    """Whether the backend can be started with these config keys."""
+    """Whether the backend offers what these config keys ask for. Any other error is the scenario's failure."""
     try:
         make(**config).close()
-    except ConfigError:
+    except NotOfferedError:
         return False
     return True

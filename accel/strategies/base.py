@@ -15,7 +15,7 @@ from accel.comm.topology import Topology
 from accel.comm.transport import Transport
 from accel.config import Config
 from accel.devices.base import Device
-from accel.errors import ConfigError, warn
+from accel.errors import NotOfferedError, warn
 from accel.model.precision import Precision, choose_precision
 from accel.strategies.engine import Engine
 
@@ -34,7 +34,7 @@ class Strategy(ABC):
     def __init__(self, config: Config, topology: Topology, device: Device, transport: Transport) -> None:
         self.config, self.topology, self.device, self.transport = config, topology, device, transport
         if config.bitwise and not self.can_partition:
-            raise ConfigError("This backend has no bitwise. Use backend: cpu, ddp or fsdp, or turn bitwise off.")
+            raise NotOfferedError("This backend has no bitwise. Use backend: cpu, ddp or fsdp, or turn bitwise off.")
         if config.tensor_parallel != topology.tensor_size or (config.shard_size or 1) > topology.shard_size:
             warn("Only backend: fsdp has shard_size and tensor_parallel, so here each process holds the whole model.")
         if config.shard_optimizer and not self.can_partition:

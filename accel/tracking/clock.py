@@ -1,7 +1,28 @@
-"""The default x-axis of metrics."""
+"""The x-axis of metrics: the step that the script gives, or else the count of updates."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from accel.errors import AccelError, warn
+
+
+def step_of(values: Mapping[str, Any], given: Any) -> int | None:
+    """The step that a call of `log` gives, as its argument or among its values, or None if it gives none."""
+    steps = [_whole_number(each) for each in (given, values.get("step")) if each is not None]
+    if steps[1:] and steps[1] != steps[0]:
+        warn("log() leaves out the value 'step', as that is the name of the x-axis. Give it another name.")
+    return next(iter(steps), None)
+
+
+def _whole_number(step: Any) -> int:
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        if (whole := int(step)) == step:
+            return whole
+    raise AccelError(
+        f"log() got {step!r:.60} as the step. Give a whole number, or none, and log a part of an epoch as a value."
+    )
 
 
 class Clock:

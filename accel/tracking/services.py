@@ -3,7 +3,9 @@
 import json
 import re
 import time
+import zlib
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -95,7 +97,7 @@ class MLflow(Service):
         self._last_steps = {name: max(each.step for each in history) for name, history in histories.items()}
 
     def write(self, rows: Sequence[Row]) -> None:
-        super().write([{_as_mlflow_name(name): value for name, value in row.items()} for row in rows])
+        super().write([*map(_with_mlflow_names, rows)])
 
     def close(self, *, has_failed: bool) -> None:
         self._client.set_terminated(self.run_id, "FAILED" if has_failed else "FINISHED")
@@ -106,6 +108,16 @@ class MLflow(Service):
         now = int(1000 * time.time())
         metrics = [Metric(name, value, now, step) for step, values in values_by_step for name, value in values.items()]
         self._client.log_batch(self.run_id, metrics)
+
+
+def _with_mlflow_names(row: Row) -> Row:
+    """Where two of the row's names would become one, those that had to change also get a checksum."""
+    spelled = {name: _as_mlflow_name(name) for name in row}
+    uses = Counter(spelled.values())
+    return {
+        new if new == name or uses[new] == 1 else f"{new[:240]}-{zlib.crc32(ascii(name).encode()):08x}": row[name]
+        for name, new in spelled.items()
+    }
 
 
 def _as_mlflow_name(name: str) -> str:

@@ -58,6 +58,15 @@ def test_a_faulty_backend_is_caught(make, fault, caught_by):
         assert result.error is None or "drifted apart" in result.error
 
 
+def test_a_key_that_is_refused_by_mistake_fails_its_scenario():
+    def make(**config):
+        return accel.get_accelerator("cpu", **config, compile="bitwise" in config)
+
+    result = run_scenario(next(each for each in SCENARIOS if each.name.startswith("bitwise")), make)
+    assert not result.passed
+    assert "bitwise cannot work with compile" in result.error
+
+
 def test_the_command_fails_when_the_named_backend_cannot_run(monkeypatch, capsys):
     monkeypatch.setattr(torch, "__version__", "1.0")
     assert main(["check", "--backend", "tpu"]) == 1

@@ -148,11 +148,29 @@ def test_what_may_be_logged(tmp_path):
             acc.log({"f": True}, 1)
         with pytest.raises(accel.AccelError, match="takes a dict"):
             acc.log("loss", 1)
-        with pytest.raises(accel.AccelError, match="got a str as the step"):
-            acc.log({"loss": 1}, "first")
     assert read_jsonl(tmp_path) == [(3, "a", 0.5), (3, "b", 1), (3, "d", 2**40 + 1), (4, "e", None), (1, "f", 1)]
     with accel.get_accelerator("cpu") as acc, told("nowhere to write"):
         acc.log({"loss": 1})
+
+
+def test_a_step_is_never_rounded_or_dropped_in_silence(tmp_path):
+    with accel.get_accelerator("cpu", trackers=trackers(tmp_path, "jsonl")) as acc:
+        for step in ("first", "1", 0.5, torch.nan, torch.inf, torch.ones(2), numpy.ones(2)):
+            with pytest.raises(accel.AccelError, match="Give a whole number"):
+                acc.log({"loss": 1}, step)
+        acc.log({"a": 1}, 2.0)
+        acc.log({"b": 1, "step": 2**53 + 1}, torch.tensor(2**53 + 1))
+        with told("leaves out the value 'step'"):
+            acc.log({"c": 1, "step": 7}, 2**54)
+    assert read_jsonl(tmp_path) == [(2, "a", 1), (2**53 + 1, "b", 1), (2**54, "c", 1)]
+
+
+def test_an_earlier_cell_s_error_does_not_fail_a_notebook_s_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.ps1", "In : ", raising=False)
+    monkeypatch.setattr("sys.last_value", NameError("a slip"), raising=False)
+    with accel.get_accelerator("cpu", trackers=trackers(tmp_path, "mlflow")) as acc:
+        acc.log({"loss": 1}, 1)
+    assert read_mlflow(tmp_path) == [(1, "loss", 1)]  # which also wants it FINISHED
 
 
 def test_the_config(monkeypatch):
@@ -240,6 +258,14 @@ def test_mlflow_takes_any_name_and_another_experiment_gets_a_run_of_its_own(tmp_
         acc.load(tmp_path / "run")
         acc.log({"acc@1": 2, "/a/../b": 3}, 2)
     assert sorted(read_mlflow(tmp_path)) == [(1, "old", 1), (2, "_/a/_/b", 3), (2, "acc_1", 2)]
+
+
+def test_mlflow_keeps_names_apart_that_it_would_spell_alike(tmp_path):
+    with accel.get_accelerator("cpu", trackers=trackers(tmp_path, "mlflow")) as acc:
+        acc.log({"p<1": 1, "p>1": 2, "p_1": 3}, 1)
+        acc.log({"p_1": 3, "p>1": 2, "p<1": 1}, 2)
+    curves = {(name, value) for _, name, value in read_mlflow(tmp_path)}
+    assert (sorted(value for _, value in curves), len(dict(curves)), dict(curves)["p_1"]) == ([1, 2, 3], 3, 3)
 
 
 def test_the_script_may_end_its_own_wandb_run(tmp_path):

@@ -17,7 +17,7 @@ from accel.comm import open_files
 from accel.comm.process_group import GradientProcessGroup
 from accel.comm.topology import Topology
 from accel.comm.transport import in_chunks
-from accel.errors import ConfigError
+from accel.errors import NotOfferedError
 from accel.strategies.fsdp.shards import split_axis
 
 REPLICA, SHARD, TENSOR = "replica", "shard", "tensor"
@@ -42,7 +42,7 @@ class Mesh:
         sizes = {REPLICA: topology.replica_count, SHARD: topology.shard_size, TENSOR: topology.tensor_size}
         sizes = {axis: size for axis, size in sizes.items() if size > 1}
         if SHARD in sizes and TENSOR in sizes and torch.__version__ < "2.13":
-            raise ConfigError(OLD_TORCH)
+            raise NotOfferedError(OLD_TORCH)
         ranks = torch.arange(topology.world_size, device="cpu").view(*sizes.values())
         # torch takes meshes of one name for the same, and would go on using an ended process group.
         number = next(_mesh_numbers)
