@@ -532,7 +532,7 @@ class Accelerator(ABC):
         """
         if not isinstance(values, Mapping):
             raise AccelError(f"log() takes a dict, such as {{'loss': step.loss}}, not a {type(values).__name__}.")
-        given = step_of(values, step.index if isinstance(step, Step) else step)
+        given = step_of(*(each.index if isinstance(each, Step) else each for each in (step, values.get("step"))))
         if self.is_main:
             if not self.config.trackers:
                 return warn("log() has nowhere to write. Set the config key trackers, as to {tensorboard: runs/first}.")

@@ -1,16 +1,16 @@
 """The x-axis of metrics: the step that the script gives, or else the count of updates."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from accel.errors import AccelError, warn
 
 
-def step_of(values: Mapping[str, Any], given: Any) -> int | None:
-    """The step that a call of `log` gives, as its argument or among its values, or None if it gives none."""
-    steps = [_whole_number(each) for each in (given, values.get("step")) if each is not None]
+def step_of(argument: object, value: object) -> int | None:
+    """The step that a call of `log` gives, as its argument or as its value named step, or else None."""
+    steps = [_whole_number(each) for each in (argument, value) if each is not None]
     if steps[1:] and steps[1] != steps[0]:
         warn("log() leaves out the value 'step', as that is the name of the x-axis. Give it another name.")
     return next(iter(steps), None)

@@ -165,6 +165,20 @@ def test_a_step_is_never_rounded_or_dropped_in_silence(tmp_path):
     assert read_jsonl(tmp_path) == [(2, "a", 1), (2**53 + 1, "b", 1), (2**54, "c", 1)]
 
 
+def test_a_step_stands_for_its_index_as_the_argument_or_as_a_value(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    with accel.get_accelerator("cpu", trackers=trackers(tmp_path, "jsonl")) as acc:
+        acc.set_up(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        steps = []
+        for _ in range(3):
+            acc.backward_step(model(torch.ones(1, 1)).sum())
+            steps.append(acc.optimizer_step())
+        acc.log({"a": 1}, steps[0])
+        acc.log({"b": 1, "step": steps[1]})
+        acc.log({"c": 1, "step": steps[2]}, steps[2])
+    assert read_jsonl(tmp_path) == [(1, "a", 1), (2, "b", 1), (3, "c", 1)]
+
+
 def test_an_earlier_cell_s_error_does_not_fail_a_notebook_s_run(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.ps1", "In : ", raising=False)
     monkeypatch.setattr("sys.last_value", NameError("a slip"), raising=False)
