@@ -175,8 +175,10 @@ class Config(BaseModel):
         description="Where acc.log and the Metrics hook write. It maps tensorboard and jsonl to a path, and wandb and "
         "mlflow to their options.",
     )
-    handle_signals: _Switch = Field(
-        False, description="SIGTERM, SIGINT or SIGUSR1 to any process sets should_stop on all, at the same update."
+    handle_signals: _Switch | None = Field(
+        None,
+        description="SIGTERM, SIGINT or SIGUSR1 to any process sets should_stop on all, at the same update. Unset, "
+        "that is so once the script reads should_stop.",
     )
     timeout: Annotated[float, Field(gt=0), BeforeValidator(values.timeout)] = Field(
         600.0, description="Seconds that a process waits for the others. More than 1e9, or 31 years, counts as that."
