@@ -16,7 +16,10 @@ HOMES = {
     "model/hugging_face.py": "transformers",
 }
 OTHER_LIBRARIES = {
-    "transformers": {"_init_weights", "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"},
+    "transformers": {
+        *("_init_weights", "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"),
+        *("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict", "_fix_state_dict_keys_on_load"),
+    },
     "apex": {"_amp_state", "_amp_stash", "_deactivate", "_enable_caching", "_all_wrappers"},
     "torch_xla": {"_internal"},
 }
