@@ -86,7 +86,8 @@ class Loader(Generic[T]):
         self._device, self._topology = device, comm.topology
         self._models = models  # all that are set up, now or later
         self._role = role
-        randomness.agree_on_seed("set_up_loader()")
+        randomness.agree("set_up_loader()", None)
+        randomness.fix_first_seed()
         self._current: Batch | None = None
         self._pass: object = None
         self._resumed: Position | None = None  # where the latest pass began, if a load had chosen that
@@ -281,7 +282,7 @@ class Loader(Generic[T]):
                 batch_state.orders.setdefault(self._seed + epoch, self._source.fingerprint)
                 batch_state.orders.pop(self._seed + epoch - 1, None)
             if self._drives or batch_state.driver is None:
-                self._randomness.seed_batch(body_seed + batch.number)
+                self._randomness.seed_batch(body_seed, batch.number)
             self._current, self._given = batch, self._given + 1
             ended = batch.is_last or batch.stream_state is ENDED
             stream = self._source.end_state if ended else batch.stream_state
@@ -326,7 +327,7 @@ class Loader(Generic[T]):
 
     def _finish_epoch(self) -> None:
         if self._drives:  # or draws between epochs would depend on which batch this process had last
-            self._randomness.seed_between_epochs(self._seed, self.epoch)
+            self._randomness.seed_between_epochs(self._role, self.epoch)
         self._cursor.move_to(Position(self.epoch + 1, stream=self._source.end_state, stream_ended=True))
         self._current = None
 
