@@ -816,6 +816,7 @@ class Accelerator(ABC):
                 self._update_groups.close()
                 self._registered.clear()
                 self._stop_request.close()
+                self._randomness.close()
                 self._kernel_settings.close()
                 self._runtime.close()
 
@@ -832,15 +833,15 @@ class Accelerator(ABC):
             self._comm = comm = backend.comm
             self._precision = backend.strategy.create_precision()
             self._stop_request = StopRequest(self.config.handle_signals)
-            self._batch_state = BatchState(self.config, comm.topology.data_size)
             logger = self._logger or logging.getLogger("accel")
             seed, record = self._agree_on_config()
+            self._randomness = Randomness(backend.device, comm, seed, is_bitwise=self.config.bitwise)
+            self._batch_state = BatchState(self.config, comm.topology.data_size, self._randomness)
             settings = RunSettings(self.backend, backend, self._precision.name, self._batch_state)
             self._recorder = recorder = None if record is None else Recorder(record, backend.device, comm, settings)
             self._batch_state.wants_checksums = recorder is not None
             groups = UpdateGroups(backend, self._precision, self._batch_state, self._stop_request, logger, recorder)
             self._update_groups = groups
-            self._randomness = Randomness(backend.device, comm, seed, is_bitwise=self.config.bitwise)
             destinations = (self.config.trackers or {}) if self.is_main else {}
             clock = Clock(lambda: [group.index for group in groups.groups])
             self._trackers = comm.run_or_raise_on_all(

@@ -63,7 +63,7 @@ class Checkpointer:
         if differ(ways := comm.all_gather_object(call, options)):
             raise AccelError(f"save() got different options ({by_rank(ways)}). Give the same on every process.")
         random_state = run.randomness.state_dict()
-        run.randomness.agree_on_seed(call)
+        run.randomness.share_seeding(call)
         processes = comm.gather_nested(call, comm.run_or_raise_on_all(call, run.of_this_process))
         processes = [*comm.topology.per_data_rank(processes)]
         run.update_groups.align_replicas(call)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -12,6 +12,7 @@ from accel.config import Config
 from accel.data.dealer import Dealer, dealer_for, update_size_key
 from accel.data.position import Cursor, Cursors, FittedState, Position
 from accel.errors import AccelError, ConfigError, warn
+from accel.randomness import Randomness
 
 UNEQUAL_LOADERS = (
     "Every process must build the same loader and set the same epoch; a sampler or stream with a random generator "
@@ -63,8 +64,8 @@ class EpochLength:
 class BatchState:
     """The driving loader's current batch, and the length of a window."""
 
-    def __init__(self, config: Config, data_size: int) -> None:
-        self._config = config
+    def __init__(self, config: Config, data_size: int, randomness: Randomness) -> None:
+        self._config, self.randomness = config, randomness
         self._data_size = data_size
         # The driving loader's. Before there is one, the config's, if that needs no batch size.
         self.dealer = None if config.global_batch_size else dealer_for(config, data_size, None)
@@ -86,6 +87,7 @@ class BatchState:
         self.joint_part: JointPart | None = None
         self.has_run_out = False  # and no backward has come since
         self.wants_checksums = False  # of the driving loader's batches
+        self.checks: dict[object, Callable[[], None]] = {}  # the loaders' objections, which a backward may raise
         self._turns = itertools.count()
         self._expecting_reuse: set[int] = set()
 
@@ -178,6 +180,8 @@ class BatchState:
 
     def note_training(self) -> None:
         """Marks the current batch as trained on, by a backward pass or by a skip in its place."""
+        for check in [*self.checks.values()]:
+            check()
         self.is_trained_on, self.backward_count, self.forward = True, self.backward_count + 1, Forward.NONE
         self.weighted_backward_count += self.batch is None or not self.batch.is_filler
         if self.batch is None and self.dealer is not None and self.dealer.fillers_per_update:

@@ -19,6 +19,7 @@
 | on XLA, what saves or loads an optimizer    | `update/optimizer_patches`          | until `close()`   |
 | a scheduler's `step`, `state_dict`          | `patching/schedulers`               | until `close()`   |
 | a sampler's or dataset's `set_epoch`        | `data/source`                       | for good          |
+| a `DataLoader`'s `_get_iterator`            | `data/misuse`                       | until it is read  |
 
 Apart from those, `model/empty` replaces `nn.Parameter.__new__` for the length of an `init_empty()` block.
 """

@@ -101,7 +101,7 @@ class Randomness:
         return first
 
     def start_pass(self, call: str, value: T, *, has_changed: bool, repeats: Collection[int] | None) -> T:
-        """`agree`, for a training pass. Before any update it does so only for a cause, as one process may look alone."""
+        """`agree`, for a training pass. With no update since the last it needs a cause: one process may peek alone."""
         is_due = self._has_updated or has_changed or self._pending is not None or host.unseen_seed() is not None
         self._has_updated = False
         if is_due:

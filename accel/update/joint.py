@@ -110,7 +110,7 @@ def _backward_of_loss(
         return []
     # Copies, which the loss may change in place as it could a forward's outputs.
     given = [each.requires_grad_(has_graph).clone() for each, has_graph in zip(joined, have_graphs, strict=True)]
-    held.randomness.seed_all(derive(held.randomness.agree_on_seed(CALL), JOINT, group.number, group.index))
+    held.randomness.seed_all(derive(held.randomness.seed, JOINT, group.number, group.index))
     with held.autocast(), group.batch_state.running(JointPart.LOSS):
         loss = misuse.checked_loss(_call(held.loss_fn, rows.with_tensors(held.output, given)), CALL)
     reached = passes.run(group, loss * group.loss_scale.value, backward_pass)

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from accel import torch_private
+from accel.randomness import unmarked_torch_state
 from accel.record.fingerprint import GRADIENTS, INITIAL_WEIGHTS, WEIGHTS, Fingerprint, MicroBatch
 from accel.tensors import Scalar
 from accel.update.group import UpdateGroup
@@ -30,7 +30,7 @@ def note_micro_batch(group: UpdateGroup) -> None:
     # Without bitwise, Python's and NumPy's generators are not seeded for each batch, and depend on the split.
     python = (random.getstate()[1], *numpy.random.get_state()[1:3]) if group.config.bitwise else None  # type: ignore[index]
     draws = (
-        _checksum(torch.get_rng_state()),
+        _checksum(unmarked_torch_state()),
         None if (state := group.device.rng_state()) is None else _checksum(state),
         None if python is None else _checksum(numpy.hstack(python)),
     )

@@ -31,6 +31,7 @@ def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[R
         changed_buffers=replicas.changed_buffers() if has_others else [],
         place=group.batch_state.place,
         orders=group.batch_state.orders,
+        seeding=group.batch_state.randomness.offer(),
         wants_to_stop=group.stop_request.received_at is not None,
         wants_check=replicas.is_check_due,
         by_batch=[(_if_on_host(w), _if_on_host(loss)) for w, loss in window.by_batch] if group.config.bitwise else [],
@@ -38,6 +39,7 @@ def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[R
     )
     everyone = group.comm.all_gather_object(group.step_call, own)
     group.stop_request.is_agreed = any(each.wants_to_stop for each in everyone)
+    group.batch_state.randomness.note_update([report.seeding for report in everyone])
     replicas.is_check_due = any(each.wants_check for each in everyone)
     if group.recorder:
         group.recorder.receive([each.shares for each in everyone])

@@ -11,6 +11,7 @@ from torch import Tensor
 from accel.data.batch_state import BatchState
 from accel.data.position import Cursor, Position
 from accel.devices.base import Device
+from accel.randomness import Seeding
 from accel.record.fingerprint import Fingerprint, MicroBatch, Share
 from accel.tensors import Scalar
 from accel.update.held import HeldBatch
@@ -71,6 +72,7 @@ class Report(NamedTuple):
     changed_buffers: list[str]
     place: tuple[int, int] | None  # the driving loader's epoch and turn
     orders: dict[object, object]  # each training loader's shuffle, which must be alike on all
+    seeding: Seeding | None  # a torch.manual_seed of the script's since the last update
     wants_to_stop: bool
     wants_check: bool  # of the replicas' weights
     by_batch: list[tuple[float | None, float | None]]  # with `bitwise`: the first two fields, for each batch
