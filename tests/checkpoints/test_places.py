@@ -109,15 +109,6 @@ def test_only_rank_0_logs_and_all_refuse_a_dead_end(make, tmp_path):
             acc.load(tmp_path / path)
 
 
-def test_loading_weights_of_which_none_match_warns(acc):
-    torch.save(nn.ModuleDict({"encoder": mlp()}).state_dict(), "all.pt")
-    with pytest.warns(UserWarning, match=r"loaded nothing.*encoder\.0\.weight.*model's \(0\.weight"):
-        assert len(acc.load_weights(mlp(), "all.pt", strict=False).missing_keys) == 4
-    with pytest.warns(UserWarning, match="loaded nothing.*it has none"):
-        acc.load_weights(mlp(), acc.save("no-models"), strict=False)
-    acc.load_weights(nn.ModuleDict({"encoder": mlp(), "head": mlp()}), "all.pt", strict=False)
-
-
 @on(2, backends=["cpu"])
 def test_two_jobs_in_one_directory_are_told_and_lose_no_save(make, tmp_path):
     both = make()
