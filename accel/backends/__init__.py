@@ -29,7 +29,8 @@ def get_accelerator(
         cfg: A mapping, a dataclass, an OmegaConf node, a `Namespace`, a `Config`, the path of a YAML, TOML or JSON
             file, or a backend's name. Where it has an `accelerator` section, only that is read.
         logger: Gets the start line. By default it goes to the logger named `accel`, or with no logging, to stderr.
-        strict: False says that `cfg` is a script's whole settings, so keys that are not accel's are passed over.
+        strict: False says that `cfg` is a script's whole settings, as a `Namespace` does. accel's are read from it in
+            any spelling, and the others are passed over.
         rank: This process's number in the job. By default it comes from the launcher, as do the next two.
         local_rank: This process's number on its host.
         world_size: The number of processes.
@@ -39,7 +40,8 @@ def get_accelerator(
         The accelerator of the backend that the config names, connected to the other processes.
 
     Raises:
-        ConfigError: A key is unknown, a value is invalid, or the processes' configs differ.
+        ConfigError: A key is unknown, a value is invalid, or the processes' configs differ. Or a script's whole
+            settings ask for accumulation, and no keyword says whether accel or the script does it.
         BackendUnavailableError: The backend or device that was named cannot run here.
         AccelError: Another process did not arrive within `timeout`.
 

@@ -8,31 +8,36 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, Self, get_type_hints
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    field_serializer,
+    model_validator,
+)
 
 from accel.config import values
 from accel.config.excerpts import brief, first_line, shorten
 from accel.config.limits import MAX_VALUES, LimitError, check_size
-from accel.errors import ConfigError, first_few
+from accel.config.secrets import hidden
+from accel.errors import ConfigError
 
 Precision = Literal["fp32", "bf16", "fp16", "mixed", "bf16-true", "fp16-true"]
 OptLevel = Literal["O0", "O1", "O2", "O3"]
 OnNonfinite = Literal["skip", "raise", "ignore"]
 Compression = Literal["bf16", "fp16"]
 
-# Never read with strict=False, even in an `accelerator` section: released scripts may keep their own there.
-STRICT_SPELLINGS = {
-    "use_amp": "precision",
-    "accumulate_grad_batches": "accumulation_steps",
-    "gradient_clip_val": "clip_grad_norm",
-}
-# Nor are these read from a Namespace.
 MESH_KEYS = ("shard_size", "tensor_parallel", "tp_plan")
-STRICT_KEYS = ("batches_per_update", "bitwise", "threads", "shard_optimizer", "record", *MESH_KEYS, "trackers")
+SIZE_KEYS = ("accumulation_steps", "global_batch_size", "batches_per_update")
 SPELLINGS = {
     "accelerator": "backend",
     "mixed_precision": "precision",
     "auto_cast": "precision",
+    "use_amp": "precision",
+    "amp": "precision",
     "fp16_opt_level": "opt_level",
     "fp16_loss_scale": "loss_scale",
     "fp16_min_loss_scale": "min_loss_scale",
@@ -40,20 +45,39 @@ SPELLINGS = {
     "grad_accumulate_steps": "accumulation_steps",
     "accumulate_step": "accumulation_steps",
     "gradient_accumulation_steps": "accumulation_steps",
+    "accumulate_grad_batches": "accumulation_steps",
+    "grad_accumulation_steps": "accumulation_steps",
+    "gradient_accumulation": "accumulation_steps",
+    "gradient_accumulate_every": "accumulation_steps",
+    "grad_accum_steps": "accumulation_steps",
+    "grad_accum": "accumulation_steps",
+    "accumulate_steps": "accumulation_steps",
+    "accum_steps": "accumulation_steps",
+    "accum_iter": "accumulation_steps",
+    "accum_freq": "accumulation_steps",
+    "accu_step": "accumulation_steps",
     "gradient_clip": "clip_grad_norm",
     "grad_clip": "clip_grad_norm",
     "max_grad_norm": "clip_grad_norm",
+    "gradient_clip_val": "clip_grad_norm",
+    "gradient_clipping": "clip_grad_norm",
+    "grad_clip_norm": "clip_grad_norm",
+    "clip_grad": "clip_grad_norm",
+    "clip_max_norm": "clip_grad_norm",
     "rng_seed": "seed",
     "syncbn": "sync_batchnorm",
-    **STRICT_SPELLINGS,
+    "sync_bn": "sync_batchnorm",
 }
 
 MAX_THREADS = 4096
+_MAY_HOLD_SECRETS = ("record", "trackers")
 _AGAINST_BITWISE = {
     "sync_batchnorm": "whose statistics depend on the process count",
     "compile": "which picks kernels by timing, and fuses other ops on fsdp",
     "gradient_compression": "whose rounding depends on the process count",
 }
+
+_WAY_OUT = "If these are the script's whole settings, put accel's under an `accelerator` section or pass strict=False."
 
 _Count = Annotated[int, BeforeValidator(values.as_number), Field(ge=1)]
 _Positive = Annotated[float, BeforeValidator(values.as_number), Field(gt=0, allow_inf_nan=False)]
@@ -75,7 +99,7 @@ class Config(BaseModel):
         1.0
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, hide_input_in_errors=True)
 
     backend: Annotated[str, BeforeValidator(values.backend)] = Field(
         "auto",
@@ -121,7 +145,7 @@ class Config(BaseModel):
     shard_optimizer: _Switch = Field(
         False, description="For cpu and ddp: each process keeps and steps only its part of the optimizer's state."
     )
-    record: Annotated[str, BeforeValidator(values.path)] | None = Field(
+    record: Annotated[str | None, BeforeValidator(values.path)] = Field(
         None, description="A file to which each update appends a fingerprint of the run, for `accel diff`."
     )
     clip_grad_norm: _Limit = Field(
@@ -173,7 +197,7 @@ class Config(BaseModel):
     trackers: Annotated[dict[str, Any], BeforeValidator(values.trackers)] | None = Field(
         None,
         description="Where acc.log and the Metrics hook write. It maps tensorboard and jsonl to a path, and wandb and "
-        "mlflow to their options.",
+        "mlflow to their options. false is nowhere.",
     )
     handle_signals: _Switch | None = Field(
         None,
@@ -189,6 +213,13 @@ class Config(BaseModel):
             super().__init__(**canonical(settings.items(), "the config"))
         except ValidationError as error:
             raise ConfigError(_reason(error)) from None
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        return ((key, hidden(value) if key in _MAY_HOLD_SECRETS else value) for key, value in self)
+
+    @field_serializer(*_MAY_HOLD_SECRETS)
+    def _without_secrets(self, value: object) -> Any:
+        return hidden(value)
 
     @model_validator(mode="after")
     def _bounds_are_in_order(self) -> Self:
@@ -237,12 +268,10 @@ def canonical(items: Iterable[tuple[Any, Any]], origin: str) -> dict[str, Any]:
     """
     given: dict[str, Any] = {}
     seen: dict[str, tuple[Any, Any]] = {}
-    items = list(items)
     for spelling, value in items:
         key, name = key_of(spelling), shorten(spelling)
         if key is None:
-            advice = _advice_on_unknown(plain_key(spelling), [plain_key(each) for each, _ in items])
-            raise ConfigError(f"Unknown key '{name}' in {origin}. {advice}")
+            raise ConfigError(f"Unknown key '{name}' in {origin}. {_advice_on_unknown(plain_key(spelling))}")
         if values.is_unset(value):
             continue
         if isinstance(value, Iterator):  # it may be endless, and is read again when the sources are merged
@@ -251,7 +280,7 @@ def canonical(items: Iterable[tuple[Any, Any]], origin: str) -> dict[str, Any]:
         earlier, earlier_meaning = seen.setdefault(key, (name, meaning))
         if meaning is not earlier_meaning and meaning != earlier_meaning:
             raise ConfigError(
-                f"{earlier}: {brief(given[key])} and {name}: {brief(value)} disagree in {origin}. Keep one."
+                f"{shown(key, earlier, given[key])} and {shown(key, name, value)} disagree in {origin}. Keep one."
             )
         given[key] = value
     return given
@@ -263,16 +292,21 @@ def meaning_of(key: str, value: object, name: str, origin: str) -> Any:
         check_size(value)
         return _validator(key).validate_python(value)
     except ValidationError as error:
-        raise ConfigError(f"{name}: {brief(value)} in {origin} is not valid: {_reason(error)}") from None
+        raise ConfigError(f"{shown(key, name, value)} in {origin} is not valid: {_reason(error)}") from None
     except LimitError as error:  # such a value is not safe to show
         raise ConfigError(f"{name} in {origin} is not valid: {error}") from None
     except Exception as error:  # from the value's own code, as when OmegaConf resolves a part of it
         raise ConfigError(f"Cannot read '{name}' in {origin}: {first_line(error)}") from None
 
 
+def shown(key: str, name: str, value: object) -> str:
+    """'name: value', for a message. In trackers that are not valid, a token may stand anywhere."""
+    return name if key == "trackers" else f"{name}: {brief(value)}"
+
+
 @functools.cache
 def _validator(key: str) -> TypeAdapter[Any]:
-    return TypeAdapter(get_type_hints(Config, include_extras=True)[key])
+    return TypeAdapter(get_type_hints(Config, include_extras=True)[key], config=ConfigDict(hide_input_in_errors=True))
 
 
 def _reason(error: ValidationError) -> str:
@@ -280,27 +314,20 @@ def _reason(error: ValidationError) -> str:
     return reason if reason.endswith((".", "?")) else f"{reason}."
 
 
-def _advice_on_unknown(key: str, all_keys: Iterable[str]) -> str:
+def _advice_on_unknown(key: str) -> str:
     if key in ("rank", "local_rank", "world_size"):
         return "Ranks come from the launcher, or from get_accelerator's keywords: remove it."
+    if key.removeprefix("use_") in ("fp16", "bf16"):
+        return f"Give it as the value of precision: {key.removeprefix('use_')}."
     if "clip" in key and ("value" in key or "algorithm" in key):  # the nearest spellings all mean the norm
         return "Give the limit as clip_grad_value to clip each element, or as clip_grad_norm to clip the norm."
     if "batch_size" in key and not key.startswith("g"):  # but for a slip in "global"
-        return f"A loader has its own batch size, and global_batch_size is that of a whole update. {_way_out(all_keys)}"
+        return f"A loader has its own batch size, and global_batch_size is that of a whole update. {_WAY_OUT}"
     # use_amp is as near to use_ema and use_cpu as to any slip of its own.
-    choices = [choice for choice in (*Config.model_fields, *SPELLINGS) if choice != "use_amp"]
+    choices = [choice for choice in (*Config.model_fields, *SPELLINGS) if choice not in ("use_amp", "amp")]
     if near := difflib.get_close_matches(key, choices, n=1, cutoff=0.7):
         return f"Did you mean '{near[0]}'?"
-    return f"`accel config` lists the keys. {_way_out(all_keys)}"
-
-
-def _way_out(keys: Iterable[str]) -> str:
-    """How to pass a script's whole settings, and which of `keys` would be lost that way."""
-    lost = [f"{key} (use {SPELLINGS[key]})" for key in dict.fromkeys(keys) if key in SPELLINGS]
-    return (
-        "If these are the script's whole settings, put accel's under an `accelerator` section or pass strict=False, "
-        f"which would not read {first_few(lost) or 'other spellings or nested settings'}."
-    )
+    return f"`accel config` lists the keys. {_WAY_OUT}"
 
 
 def template() -> str:

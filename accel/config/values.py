@@ -14,6 +14,7 @@ from pydantic import BeforeValidator
 from accel.config.excerpts import shorten
 from accel.config.files import parse_yaml
 from accel.config.limits import MAX_DIGITS, check_size
+from accel.config.secrets import Options
 
 _LONGEST_NAME = 255  # of a file or a folder, on the usual file systems
 BACKEND_SPELLINGS = {
@@ -67,6 +68,19 @@ def word(value: object) -> str:
 
 def is_unset(value: object) -> bool:
     return value is None or (isinstance(value, str) and word(value) in ("", "none", "null"))
+
+
+def is_on(value: object) -> bool:
+    return word(value) in (*_YES, "1") if isinstance(value, str) else isinstance(value, int) and value == 1
+
+
+def is_off(value: object) -> bool:
+    return word(value) in (*_NO, "0") if isinstance(value, str) else isinstance(value, int | float) and not value
+
+
+def is_url(path: str) -> bool:
+    """Also one that pathlib has left with a single slash."""
+    return "://" in path or re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", path) is not None
 
 
 def as_number(value: object) -> int | float:
@@ -149,8 +163,10 @@ def timeout(value: object) -> object:
     return min(as_number(value), LONGEST_TIMEOUT)
 
 
-def path(value: object) -> str:
-    if not isinstance(value, str | os.PathLike) or word(value) in (*_YES, *_NO):
+def path(value: object) -> str | None:
+    if is_off(value):
+        return None
+    if not isinstance(value, str | os.PathLike) or word(value) in _YES:
         raise ValueError("it must be the path of a file, such as runs/first.record.")
     if max(map(len, os.fsencode(value).split(os.sep.encode()))) > _LONGEST_NAME:
         raise ValueError(f"each name in a path may have at most {_LONGEST_NAME} bytes.")
@@ -179,12 +195,14 @@ def _read_mapping(value: object) -> object:
 
 
 def trackers(value: object) -> object:
+    if is_off(value):
+        return {}
     if not isinstance(value := _read_mapping(value), Mapping):
         raise ValueError("it must be a mapping, such as {tensorboard: runs/first, wandb: {project: mine}}.")
     found: dict[str, object] = {}
     for name, given in ((word(name), given) for name, given in value.items() if given is not False):
         if name in FILE_TRACKERS:
-            if not isinstance(given, str | os.PathLike) or not (path := os.fspath(given)).strip() or "://" in path:
+            if not isinstance(given, str | os.PathLike) or not (path := os.fspath(given)).strip() or is_url(path):
                 raise ValueError(f"{name} needs a path on this host, such as runs/first.")
             found[name] = path
         elif name not in SERVICE_TRACKERS:
@@ -192,7 +210,7 @@ def trackers(value: object) -> object:
                 f"there is no tracker '{shorten(name)}'. {suggest(name, FILE_TRACKERS + SERVICE_TRACKERS)}"
             )
         elif given is None or given is True or isinstance(given, Mapping):
-            found[name] = options = _as_dicts(given) if isinstance(given, Mapping) else {}
+            found[name] = options = _as_options(given) if isinstance(given, Mapping) else Options()
             for key in options.keys() - set(_MLFLOW_OPTIONS) if name == "mlflow" else ():
                 raise ValueError(f"mlflow has no option '{shorten(key)}'. {suggest(str(key), _MLFLOW_OPTIONS)}")
         else:
@@ -200,8 +218,8 @@ def trackers(value: object) -> object:
     return found
 
 
-def _as_dicts(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {key: _as_dicts(each) if isinstance(each, Mapping) else each for key, each in mapping.items()}
+def _as_options(mapping: Mapping[Any, Any]) -> Options:
+    return Options({key: _as_options(item) if isinstance(item, Mapping) else item for key, item in mapping.items()})
 
 
 def tp_plan(value: object) -> object:

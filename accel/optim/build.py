@@ -12,8 +12,9 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from accel.config.limits import LimitError, check_size
 from accel.config.model import plain_key
-from accel.config.sources import SettingsObject, as_mapping
+from accel.config.sources import SettingsObject
 from accel.config.values import as_number, suggest
+from accel.config.whole import as_mapping
 from accel.errors import ConfigError
 from accel.optim.decay import decouple_weight_decay
 from accel.optim.groups import freeze, param_groups

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from accel.config.secrets import hide_in_urls
+from accel.config.values import is_url
 from accel.errors import AccelError, ConfigError, warn
 
 FORMAT, VERSION = "accel-record", 1
@@ -23,8 +25,8 @@ class Writer:
     """Appends to a record. Nothing that is there changes until the first line, so a run that only evaluates is safe."""
 
     def __init__(self, given: str) -> None:
-        if "://" in given:
-            raise ConfigError(f"record: {given} is a URL. Name a file on a local or mounted file system.")
+        if is_url(given):
+            raise ConfigError(f"record: {hide_in_urls(given)} is a URL. Name a file on a local or mounted file system.")
         self.path = path = Path(os.path.expanduser(given)).absolute()
         self.mark: Mark | None = None  # where the next line goes, or None for a new record
         self.has_failed = False

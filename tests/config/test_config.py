@@ -16,7 +16,6 @@ from omegaconf import OmegaConf
 import accel
 from accel import BackendUnavailableError, Config, ConfigError
 from accel.cli import main
-from accel.config import read_settings
 
 
 def read(*args, **kwargs):
@@ -110,7 +109,7 @@ def test_the_start_line_says_what_is_in_use(caplog, cfg, line):
 
 
 def test_strict_off_passes_over_a_scripts_own_keys():
-    assert read({"lr": 1, "seed": 2, "grad_clip": 3}, strict=False).model_fields_set == {"seed"}
+    assert read({"lr": 1, "seed": 2, "epochs": 3}, strict=False).model_fields_set == {"seed"}
 
 
 @pytest.mark.parametrize(
@@ -209,29 +208,3 @@ assert state() == before
 assert not {"apex", "torch_xla", "torch._dynamo"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
-
-
-def test_the_start_line_names_spellings_that_were_passed_over(caplog):
-    with caplog.at_level("INFO", "accel"):
-        accel.get_accelerator({"backend": "cpu", "grad_clip": 1.0, "epochs": 3}, strict=False).close()
-    assert caplog.messages[-1].endswith("settings: backend; not read, being other spellings: grad_clip")
-
-
-NEW_KEYS = {"batches_per_update": 2, "bitwise": True, "threads": 3, "shard_optimizer": True, "record": "own.mp4"}
-
-
-@pytest.mark.parametrize("whole", [argparse.Namespace, dict])
-def test_keys_that_a_released_script_may_have_of_its_own_are_passed_over(caplog, whole):
-    caplog.set_level(logging.INFO, "accel")
-    with accel.get_accelerator(whole(backend="cpu", **NEW_KEYS), strict=whole is not dict) as acc:
-        assert acc.config == accel.Config(backend="cpu")
-    assert caplog.messages[-1].endswith(f"passed over, unless given as keywords: {', '.join(NEW_KEYS)}")
-
-
-def test_those_keys_are_read_from_every_other_source():
-    variables = {f"ACCEL_{key.upper()}": str(value) for key, value in NEW_KEYS.items()}
-    for source in ({"cfg": NEW_KEYS}, {"cfg": {"accelerator": NEW_KEYS}}, {"overrides": NEW_KEYS}):
-        assert read_settings(**source, environ={}).config == accel.Config(**NEW_KEYS)
-    assert read_settings(argparse.Namespace(), environ=variables).config == accel.Config(**NEW_KEYS)
-    with pytest.warns(UserWarning, match=r"bitwise \(set bitwise=True\)"):
-        assert not read_settings({"accelerator": {"bitwise": True}}, strict=False).config.bitwise

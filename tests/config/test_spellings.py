@@ -1,7 +1,5 @@
 """Other libraries' names are read with their own meaning, and no advice points at another one."""
 
-import argparse
-
 import pytest
 import torch
 
@@ -37,11 +35,6 @@ def test_lightnings_keys(tmp_path):
     path = saved(tmp_path, "run.yaml", "precision: 16\naccumulate_grad_batches: 4\ngradient_clip_val: 0.5")
     assert read(path) == Config(precision="fp16", accumulation_steps=4, clip_grad_norm=0.5)
     assert [Config(USE_AMP=each).precision for each in (True, False)] == ["mixed", "fp32"]
-
-
-def test_they_are_not_read_from_a_scripts_whole_settings():
-    own = {"seed": 1, "accumulate_grad_batches": 4, "gradient_clip_val": 0.5, "USE_AMP": True}
-    assert read(argparse.Namespace(**own)) == read(own, strict=False) == Config(seed=1)
 
 
 @pytest.mark.parametrize(

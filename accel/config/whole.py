@@ -1,0 +1,198 @@
+"""Picks accel's settings out of a script's whole settings."""
+
+import argparse
+import dataclasses
+import re
+import types
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from accel.config import values
+from accel.config.excerpts import brief, first_line, shorten
+from accel.config.model import SIZE_KEYS, Config, key_of, meaning_of, plain_key, shown
+from accel.errors import ConfigError
+
+# Sections that are about the whole run. Another, such as `teacher` or `critic`, is about a part of it.
+RUN_SECTIONS = ("trainer", "train", "training", "solver", "optim", "optimizer", "optimization")
+# What such a section is read for. Its `seed`, `device` or `timeout` may well be another's.
+SECTION_KEYS = ("precision", "opt_level", "clip_grad_norm", "clip_grad_value", "sync_batchnorm", *SIZE_KEYS)
+_MAX_DEPTH = 3
+PRECISION_SWITCHES = {"fp16": "fp16", "use_fp16": "fp16", "bf16": "bf16", "use_bf16": "bf16"}
+# Names that say more of a setting beside them.
+_COMPANIONS: Mapping[str | None, tuple[str, ...]] = {
+    "precision": ("amp_dtype",),
+    "clip_grad_norm": ("gradient_clip_algorithm", "clip_mode"),
+}
+# Where one key of a set is given to accel, the script's flags for the others are taken to be dealt with.
+_ALTERNATIVES = ({*SIZE_KEYS}, {"precision", "opt_level"}, {"clip_grad_norm", "clip_grad_value"})
+_WORTH_A_MENTION = re.compile("accum|precision|clip.*grad|grad.*clip")
+_OWN_SETTING = "A keyword of get_accelerator takes the place of the script's setting."
+
+
+class Setting(NamedTuple):
+    """A setting by its name in its source, with the key and value that say the same to accel."""
+
+    name: str
+    key: str | None  # None if it only looks like one of accel's
+    value: object
+
+    @property
+    def has_accels_name(self) -> bool:
+        return plain_key(self.name) == self.key
+
+
+def as_mapping(cfg: object) -> Mapping[Any, Any] | None:
+    if isinstance(cfg, Config):
+        return {key: getattr(cfg, key) for key in cfg.model_fields_set}
+    if isinstance(cfg, Mapping):
+        return cfg
+    if isinstance(cfg, argparse.Namespace | types.SimpleNamespace):
+        return vars(cfg)
+    if dataclasses.is_dataclass(cfg) and not isinstance(cfg, type):
+        return {field.name: getattr(cfg, field.name) for field in dataclasses.fields(cfg)}
+    return None
+
+
+def value_of(mapping: Mapping[Any, Any], name: object, origin: str) -> Any:
+    try:
+        return mapping[name]
+    except Exception as error:  # OmegaConf resolves a value only now
+        raise ConfigError(f"Cannot read '{shorten(name)}' in {origin}: {first_line(error)}") from None
+
+
+def find_settings(
+    mapping: Mapping[Any, Any], origin: str, settled: Collection[str], path: tuple[str, ...] = ()
+) -> Iterator[Setting]:
+    """The settings in `mapping` and its sections that accel has a key for, but for the keys that are `settled`."""
+    names = {plain_key(name): name for name in mapping if isinstance(name, str)}
+    for name in (name for name in mapping if isinstance(name, str)):
+        plain, whole_name = plain_key(name), shorten(".".join((*path, name)))
+        key = "precision" if plain in PRECISION_SWITCHES else key_of(plain)
+        if key in settled:
+            continue
+        is_read = key is not None and _is_read(key, path)
+        try:
+            value = value_of(mapping, name, origin)
+        except ConfigError:
+            if is_read:
+                raise
+            continue  # what is not read may not fail a run
+        section = as_mapping(value)
+        if values.is_unset(value) or (is_read and section is not None and _is_disabled(section, origin)):
+            continue
+        if is_read and (plain == key or not _is_auto(value)):
+            beside = {
+                name: value_of(mapping, names[name], origin) for name in _COMPANIONS.get(key, ()) if name in names
+            }
+            yield _qualified(Setting(whole_name, key, value), plain, beside, origin)
+        elif section is not None and len(path) < _MAX_DEPTH:
+            yield from find_settings(section, origin, settled, (*path, name))
+        elif (key in SECTION_KEYS or _WORTH_A_MENTION.search(plain)) and not values.is_off(value):
+            yield Setting(whole_name, None, value)
+
+
+def _is_disabled(section: Mapping[Any, Any], origin: str) -> bool:
+    return "enabled" in section and not values.is_on(value_of(section, "enabled", origin))
+
+
+def _is_auto(value: object) -> bool:
+    return isinstance(value, str) and values.word(value) == "auto"  # it leaves the choice to another library
+
+
+def _is_read(key: str, path: tuple[str, ...]) -> bool:
+    return not path or key == "accumulation_steps" or (key in SECTION_KEYS and plain_key(path[-1]) in RUN_SECTIONS)
+
+
+def _qualified(setting: Setting, plain: str, beside: Mapping[str, object], origin: str) -> Setting:
+    """The setting with what its own name, or one beside it, adds to its value."""
+    name, key, value = setting
+    if key == "precision" and values.is_on(value):
+        dtype = PRECISION_SWITCHES.get(plain) or beside.get("amp_dtype")
+        return setting if values.is_unset(dtype) else Setting(name, key, dtype)
+    if key == "clip_grad_norm" and "norm" not in plain and not values.is_off(value):
+        for companion in (companion for companion in beside if not values.is_unset(beside[companion])):
+            if (mode := values.word(beside[companion])) not in ("norm", "value"):
+                raise ConfigError(
+                    f"{companion}: {brief(mode)} in {origin} is no clipping that accel has. Clip under "
+                    "`if acc.finish_gradients():`, and pass clip_grad_norm=0 to get_accelerator."
+                )
+            return Setting(name, f"clip_grad_{mode}", value)
+    return setting
+
+
+def still_open(settings: Iterable[Setting], given: Collection[str]) -> list[Setting]:
+    """The settings without those under other names that the keys `given` elsewhere have dealt with."""
+    answered = {*given}.union(*(keys for keys in _ALTERNATIVES if not keys.isdisjoint(given)))
+    return [setting for setting in settings if setting.has_accels_name or setting.key not in answered]
+
+
+def choose(settings: Iterable[Setting], origin: str) -> list[Setting]:
+    """One valid setting for each key. A script has many flags for one thing, and most are at their defaults."""
+    by_key: dict[str, list[Setting]] = {}
+    for setting in settings:
+        if setting.key is not None and not _asks_for_nothing(setting.key, setting.value):
+            by_key.setdefault(setting.key, []).append(setting)
+    chosen = {key: _agreed(key, _most_specific(key, given), origin) for key, given in by_key.items()}
+    if "precision" in chosen and values.is_off(chosen["precision"].value):
+        chosen.pop("opt_level", None)  # the level that --fp16 would have had
+    return list(chosen.values())
+
+
+def without_own_accumulation(settings: Collection[Setting], origin: str) -> list[Setting]:
+    """Raises for accumulation under another name than accel's, as the script may still do it, or divide its loss."""
+    sizes = [setting for setting in settings if setting.key in SIZE_KEYS and not _is_one_batch(setting.value)]
+    if sizes and not any(setting.has_accels_name for setting in sizes):
+        name, key, value = sizes[0]
+        raise ConfigError(
+            f"{name} is {brief(value)} in {origin}, and accel cannot tell whether the script accumulates by itself. "
+            f"To have accel do it, pass {key}={shorten(value)} to get_accelerator, call optimizer_step() "
+            "after each batch, and do not divide the loss. If the script does it, pass accumulation_steps=1."
+        )
+    return still_open(settings, SIZE_KEYS)
+
+
+def _is_one_batch(value: object) -> bool:
+    with suppress(ValueError):
+        return values.as_number(value) <= 1
+    return values.is_off(value)
+
+
+def _asks_for_nothing(key: str, value: object) -> bool:
+    """Whether it is a flag that is off, as `threads=0`, for a key that has no such value."""
+    if values.is_off(value):
+        try:
+            meaning_of(key, value, key, "")
+        except ConfigError:
+            return True
+    return False
+
+
+def _most_specific(key: str, given: list[Setting]) -> list[Setting]:
+    """accel's own name comes first. `amp=True` gives way to a named precision, and `fp16=False` to either."""
+    if key == "precision":
+        given = [setting for setting in given if not values.is_off(setting.value)] or given
+    named = [setting for setting in given if setting.value is not True and not _turns_off(key, setting.value)]
+    own = [setting for setting in named if setting.has_accels_name]
+    return own or [setting for setting in given if not named or setting.value is not True]
+
+
+def _turns_off(key: str, value: object) -> bool:
+    with suppress(ConfigError):
+        return meaning_of(key, value, key, "") in (None, False, "fp32")
+    return False
+
+
+def _agreed(key: str, given: list[Setting], origin: str) -> Setting:
+    try:
+        meanings = [meaning_of(key, value, name, origin) for name, _, value in given]
+    except ConfigError as error:
+        raise ConfigError(f"{error} {_OWN_SETTING}") from None
+    first = given[0]
+    for other, meaning in zip(given[1:], meanings[1:], strict=True):
+        if meaning != meanings[0]:
+            raise ConfigError(
+                f"{shown(key, first.name, first.value)} and {shown(key, other.name, other.value)} disagree in "
+                f"{origin}. Keep one, or pass {key} to get_accelerator."
+            )
+    return first
