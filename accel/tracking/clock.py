@@ -5,14 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from accel.errors import AccelError, warn
+from accel.errors import AccelError
 
 
 def step_of(argument: object, value: object) -> int | None:
     """The step that a call of `log` gives, as its argument or as its value named step, or else None."""
     steps = [_whole_number(each) for each in (argument, value) if each is not None]
-    if steps[1:] and steps[1] != steps[0]:
-        warn("log() leaves out the value 'step', as that is the name of the x-axis. Give it another name.")
     return next(iter(steps), None)
 
 

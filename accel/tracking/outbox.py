@@ -1,54 +1,139 @@
-"""Sends rows to a tracker's server from a thread, so that one which is slow or gone never holds up training."""
+"""Keeps a tracker's rows until it has them, so that one which fails neither ends the run nor loses any."""
 
 import threading
+import time
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 
-from accel.tracking.files import Row
+from accel.tracking.files import JsonLines, TensorBoard
+from accel.tracking.restart import Restart
+from accel.tracking.rows import Row
 from accel.tracking.services import Service
 
 SECONDS_BETWEEN_TRIES = 30.0
 SECONDS_TO_WAIT = 60.0  # for the first connection, and for the last rows
-_MOST_ROWS = 100_000  # beyond these, the oldest that are unsent are lost
 
 
-class Outbox:
-    """Keeps rows until the server has them. After a failure it connects anew, which tells what has arrived."""
+class Outbox(ABC):
+    failure: Exception | None = None  # the latest, until a try succeeds
 
-    def __init__(self, connect: Callable[[str | None], Service], run_id: str | None) -> None:
+    @abstractmethod
+    def write(self, row: Row) -> None: ...
+
+    @abstractmethod
+    def count_unsent(self) -> int: ...
+
+    @abstractmethod
+    def take_unsent(self) -> list[Row]:
+        """Gives up the rows that wait."""
+
+    @abstractmethod
+    def close(self, *, has_failed: bool) -> None:
+        """Makes a last try."""
+
+
+class FileOutbox(Outbox):
+    """Writes at once. After a failure it opens the file anew."""
+
+    def __init__(self, open_file: Callable[[], JsonLines | TensorBoard]) -> None:
+        self._open_file = open_file
+        self._file: JsonLines | TensorBoard | None = None
+        self._work: deque[Row | Restart] = deque()
+        self._next_try = 0.0
+
+    def write(self, row: Row | Restart) -> None:
+        self._work.append(row)
+        if time.monotonic() >= self._next_try:
+            self._try()
+
+    def count_unsent(self) -> int:
+        return len(self._work)
+
+    def take_unsent(self) -> list[Row]:
+        work, self._work = self._work, deque(item for item in self._work if isinstance(item, Restart))
+        return [item for item in work if not isinstance(item, Restart)]
+
+    def close(self, *, has_failed: bool) -> None:
+        self._try()
+        self._close_file()
+
+    def _try(self) -> None:
+        try:
+            while self._work:
+                self._file = file = self._file or self._open_file()
+                if isinstance(item := self._work[0], Restart):
+                    file.restart(item)
+                else:
+                    file.write(item)
+                self._work.popleft()
+            self.failure = None
+        except Exception as error:
+            self.failure, self._next_try = error, time.monotonic() + SECONDS_BETWEEN_TRIES
+            self._close_file()
+
+    def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with suppress(OSError):  # every row has been flushed, or still waits
+                file.close()
+
+
+class ServerOutbox(Outbox):
+    """Sends from a thread, once it is started. After a failure it connects anew, which tells what has arrived."""
+
+    def __init__(self, connect: Callable[[str | None], Service], run_id: str | None, rows: Iterable[Row]) -> None:
         self.run_id = run_id
-        self.failure: Exception | None = None  # the latest, until a try succeeds
+        self.is_scripts_run = False
         self._connect = connect
-        self._rows: deque[Row] = deque(maxlen=_MOST_ROWS)
+        self._rows = deque(rows)
         self._sending: list[Row] = []
         self._lock, self._has_work = threading.Condition(), threading.Event()
         self._has_tried, self._is_closing = threading.Event(), threading.Event()
-        self._has_script_failed = self._is_scripts_run = False
+        self._has_script_failed = False
         self._thread = threading.Thread(target=self._serve, name="accel-tracker", daemon=True)
-        self._thread.start()
+        self._is_started = threading.Event()
+        threading.Thread(target=self._start_before_exit, name="accel-tracker").start()
+
+    @property
+    def is_started(self) -> bool:
+        return self._is_started.is_set()
+
+    def start(self) -> None:
+        with self._lock:
+            if not self.is_started:
+                self._is_started.set()
+                self._thread.start()
         self._has_tried.wait(SECONDS_TO_WAIT)  # or a short script would end while the client is being imported
 
     def write(self, row: Row) -> None:
         with self._lock:
             self._rows.append(row)
             self._has_work.set()
-            if self._is_scripts_run:  # which its next line may end
+            if self.is_scripts_run:  # which its next line may end
                 self._lock.wait_for(lambda: self.failure or not (self._rows or self._sending), SECONDS_TO_WAIT)
 
-    def unsent(self) -> list[Row]:
+    def count_unsent(self) -> int:
         with self._lock:
-            return [*self._sending, *self._rows]
+            return len(self._sending) + len(self._rows)
 
-    def first_unsent_step(self, default: float) -> float:
+    def take_unsent(self) -> list[Row]:
         with self._lock:
-            return (self._sending or self._rows or [{"step": default}])[0]["step"]
+            rows, self._sending, self._rows = [*self._sending, *self._rows], [], deque()
+            return rows
 
     def close(self, *, has_failed: bool) -> None:
-        """Makes a last try. What is `unsent` afterwards has not arrived."""
         self._has_script_failed = has_failed
         self._is_closing.set()
         self._has_work.set()
         self._thread.join(SECONDS_TO_WAIT)
+
+    def _start_before_exit(self) -> None:
+        """An exit handler is too late to connect: from Python 3.12 on it may start no thread, and clients need some."""
+        while not self._is_started.wait(0.1):
+            if not threading.main_thread().is_alive():
+                self.start()
 
     def _serve(self) -> None:
         service: Service | None = None
@@ -56,11 +141,11 @@ class Outbox:
             is_last_try = self._is_closing.is_set()
             try:
                 service = service or self._connect(self.run_id)
-                self.run_id, self._is_scripts_run = service.run_id, service.is_scripts_run
+                self.run_id, self.is_scripts_run = service.run_id, service.is_scripts_run
                 with self._lock:
-                    self._sending = [*self._sending, *self._rows][-_MOST_ROWS:]
+                    self._sending = rows = [*self._sending, *self._rows]
                     self._rows.clear()
-                service.write(self._sending)
+                service.write(rows)
                 with self._lock:
                     self._sending, self.failure = [], None
                 if is_last_try:

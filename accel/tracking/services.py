@@ -1,16 +1,20 @@
-"""Weights & Biases and MLflow. Neither can take a value back, so each passes over those that its run has already."""
+"""Weights & Biases and MLflow. Neither can take a value back, so each passes over any that its run has already."""
 
 import json
+import math
 import re
+import sys
 import time
 import zlib
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from accel.tracking.files import Row
+from accel.tracking.rows import Row
+
+_NAME_TAG = "accel.name."
 
 
 class Service(ABC):
@@ -18,14 +22,19 @@ class Service(ABC):
 
     run_id: str
     is_scripts_run = False  # the script has started it, and will end it
-    _last_steps: dict[str, float]  # by metric, as the run was opened
+    _known: set[int]  # the `_key` of each value that the run had as it was opened
 
     @abstractmethod
     def __init__(self, options: Mapping[str, Any], run_id: str | None) -> None: ...
 
+    @staticmethod
+    def has_scripts_run() -> bool:
+        """Whether the script has started the run that rows would go to."""
+        return False
+
     def write(self, rows: Sequence[Row]) -> None:
         """Sends what is new in these rows."""
-        new = ({name: value for name, value in row.items() if self._is_new(name, row["step"])} for row in rows)
+        new = ({name: value for name, value in row.items() if self._is_new(name, row)} for row in rows)
         self._send([(int(row["step"]), values) for row, values in zip(rows, new, strict=True) if values])
 
     @abstractmethod
@@ -35,8 +44,12 @@ class Service(ABC):
     @abstractmethod
     def _send(self, values_by_step: Sequence[tuple[int, Row]]) -> None: ...
 
-    def _is_new(self, name: str, step: float) -> bool:
-        return name != "step" and step > self._last_steps.get(name, step - 1)
+    def _is_new(self, name: str, row: Row) -> bool:
+        return name != "step" and _key(name, row["step"], row[name]) not in self._known
+
+
+def _key(name: str, step: float, value: float) -> int:
+    return hash(f"{int(step)} {float(value)} {name}")  # as text, in which NaN equals itself
 
 
 class WeightsAndBiases(Service):
@@ -45,18 +58,20 @@ class WeightsAndBiases(Service):
     def __init__(self, options: Mapping[str, Any], run_id: str | None) -> None:
         import wandb
 
-        self.is_scripts_run = wandb.run is not None
+        self.is_scripts_run = self.has_scripts_run()
         defaults = {"id": run_id, "resume": "allow"} if run_id else {}
         self._run = run = wandb.run or wandb.init(**{**defaults, **options})
         self.run_id, self._defined = run.id, set[str]()
-        # Offline, nothing tells what a run has, so a file beside its folders does.
-        self._marks = Path(run.settings.wandb_dir, f"last-steps-{run.id}.json") if run.offline else None
-        if self._marks is None:
-            summary = dict(run.summary)
-            self._last_steps = dict.fromkeys(summary, summary["step"]) if run.resumed and "step" in summary else {}
-        else:
-            self._last_steps = json.loads(self._marks.read_text()) if self._marks.exists() else {}
-        self._sent = dict(self._last_steps)
+        # The client does not tell what a run has, so a file beside its folders does.
+        self._journal = Path(run.settings.wandb_dir, f"sent-{run.id}.jsonl")
+        # A kill may have kept the last of those from the server.
+        arrived = math.inf if run.offline else dict(run.summary).get("step", -math.inf) if run.resumed else -math.inf
+        rows = (row for row in self._read_journal() if row["step"] <= arrived)
+        self._known = {_key(name, row["step"], value) for row in rows for name, value in row.items()}
+
+    @staticmethod
+    def has_scripts_run() -> bool:
+        return getattr(sys.modules.get("wandb"), "run", None) is not None
 
     def close(self, *, has_failed: bool) -> None:
         if not self.is_scripts_run:
@@ -68,10 +83,14 @@ class WeightsAndBiases(Service):
                 self._run.define_metric(name, step_metric="step")
                 self._defined.add(name)
             self._run.log({"step": step, **values})
-            self._sent |= dict.fromkeys(values, step)
-        if self._marks is not None:
-            (partial := self._marks.with_suffix(".partial")).write_text(json.dumps(self._sent))
-            partial.replace(self._marks)
+            with suppress(OSError), open(self._journal, "a") as journal:  # without it, a resume only repeats values
+                journal.write(f"{json.dumps({'step': step, **values})}\n")
+
+    def _read_journal(self) -> Iterator[Row]:
+        with suppress(OSError), open(self._journal) as journal:
+            for line in journal:
+                with suppress(ValueError):  # a kill has cut it short
+                    yield json.loads(line)
 
 
 class MLflow(Service):
@@ -93,11 +112,19 @@ class MLflow(Service):
             experiment = client.create_experiment(name) if found is None else found.experiment_id
             run = client.create_run(experiment, tags=options.get("tags"), run_name=options.get("run_name"))
         self.run_id = run.info.run_id
-        histories = {name: client.get_metric_history(self.run_id, name) for name in run.data.metrics}
-        self._last_steps = {name: max(each.step for each in history) for name, history in histories.items()}
+        history = (metric for name in run.data.metrics for metric in client.get_metric_history(self.run_id, name))
+        self._known = {_key(metric.key, metric.step, metric.value) for metric in history}
+        # By the script's name, MLflow's. The run's tags hold those that differ.
+        self._names: dict[str, str] = dict(
+            json.loads(pair) for tag, pair in run.data.tags.items() if tag.startswith(_NAME_TAG)
+        )
+        self._names |= {name: name for name in {"step", *run.data.metrics} - {*self._names.values()}}
 
     def write(self, rows: Sequence[Row]) -> None:
-        super().write([*map(_with_mlflow_names, rows)])
+        new = dict.fromkeys(name for row in rows for name in row if name not in self._names)
+        for name in sorted(new, key=lambda name: name != _as_mlflow_name(name)):  # a valid name has the first claim
+            self._add_name(name)
+        super().write([{self._names[name]: value for name, value in row.items()} for row in rows])
 
     def close(self, *, has_failed: bool) -> None:
         self._client.set_terminated(self.run_id, "FAILED" if has_failed else "FINISHED")
@@ -109,15 +136,14 @@ class MLflow(Service):
         metrics = [Metric(name, value, now, step) for step, values in values_by_step for name, value in values.items()]
         self._client.log_batch(self.run_id, metrics)
 
-
-def _with_mlflow_names(row: Row) -> Row:
-    """Where two of the row's names would become one, those that had to change also get a checksum."""
-    spelled = {name: _as_mlflow_name(name) for name in row}
-    uses = Counter(spelled.values())
-    return {
-        new if new == name or uses[new] == 1 else f"{new[:240]}-{zlib.crc32(ascii(name).encode()):08x}": row[name]
-        for name, new in spelled.items()
-    }
+    def _add_name(self, name: str) -> None:
+        """Where another name has become the same, in any row or before a resume, this one also gets a checksum."""
+        spelled, checksum = _as_mlflow_name(name), f"{zlib.crc32(ascii(name).encode()):08x}"
+        if spelled in self._names.values():
+            spelled = f"{spelled[:240]}-{checksum}"
+        if spelled != name:
+            self._client.set_tag(self.run_id, f"{_NAME_TAG}{checksum}", json.dumps([name, spelled]))
+        self._names[name] = spelled
 
 
 def _as_mlflow_name(name: str) -> str:

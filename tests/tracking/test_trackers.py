@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import threading
 import warnings
 from unittest import mock
@@ -17,15 +18,15 @@ from tests.support.pool import on
 from tests.support.toys import Toy, feed, told, toy
 
 
-def read_jsonl(folder):
-    rows = map(json.loads, (folder / "log.jsonl").read_text().splitlines())
+def read_jsonl(folder, pattern="log.jsonl"):
+    rows = [json.loads(line) for path in sorted(folder.glob(pattern)) for line in path.read_text().splitlines()]
     return [(row["step"], name, value) for row in rows for name, value in row.items() if name != "step"]
 
 
-def read_tensorboard(folder):
+def read_tensorboard(folder, name="board"):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    events = EventAccumulator(str(folder / "board")).Reload()
+    events = EventAccumulator(str(folder / name)).Reload()
     return [(each.step, name, each.value) for name in events.Tags()["scalars"] for each in events.Scalars(name)]
 
 
@@ -78,6 +79,7 @@ def trackers(folder, *names):
 
 @pytest.fixture(autouse=True)
 def _local_clients(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # where rows go that no tracker takes
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "wandb-home"))
@@ -130,27 +132,69 @@ def test_a_server_that_hangs_holds_nothing_up(tmp_path, monkeypatch):
         released.set()
         for thread in (each for each in threading.enumerate() if each.name == "accel-tracker"):
             thread.join(60)
+    assert read_jsonl(tmp_path, "accel-mlflow-*") == [
+        (1, "loss", 0),
+        (2, "loss", -1),
+        (2, "val/w", -2),
+        (3, "loss", -2),
+    ]
 
 
-def test_a_file_that_cannot_be_written_only_warns(tmp_path):
+@pytest.mark.parametrize("most", [2, 100])
+def test_the_rows_of_a_file_that_cannot_be_written_go_to_another(tmp_path, monkeypatch, most):
+    monkeypatch.setattr("accel.tracking.trackers.MOST_UNSENT_ROWS", most)
     (tmp_path / "board").touch()
-    with told("tensorboard has failed. The run goes on without it"):
+    with told("tensorboard has failed. The run goes on"):
         train(tmp_path, ["tensorboard", "jsonl"], until=5)
-    assert sorted(read_jsonl(tmp_path)) == EXPECTED
+    assert sorted(read_jsonl(tmp_path)) == sorted(read_jsonl(tmp_path, "accel-tensorboard-*")) == EXPECTED
+
+
+@pytest.mark.parametrize("name", ["jsonl", "tensorboard"])
+def test_a_file_gets_its_rows_once_it_can_be_written(tmp_path, name):
+    (folder := tmp_path / "blocked").touch()
+    with accel.get_accelerator("cpu", trackers=trackers(folder, name)) as acc, told("has failed"):
+        model, _ = toy(acc)
+        for step in feed(acc, model, 1, 1):
+            acc.log({"loss": step.loss}, step)
+        folder.unlink()
+    assert READERS[name](folder) == [(1, "loss", 0), (2, "loss", -1)]
+
+
+def test_a_failure_shows_no_secret(tmp_path, monkeypatch):
+    import mlflow
+
+    def refuse(uri):
+        raise ConnectionError(f"{uri} refused hunter2%21 (hunter2!) and {os.environ['MLFLOW_TRACKING_TOKEN']}")
+
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "hunter3")
+    monkeypatch.setattr(mlflow, "MlflowClient", refuse)
+    given = {"mlflow": {"tracking_uri": "http://me:hunter2%21@127.0.0.1:1"}}
+    with warnings.catch_warnings(record=True, action="always") as caught:  # noqa: SIM117
+        with accel.get_accelerator("cpu", trackers=given, record="record") as acc:
+            model, _ = toy(acc)
+            acc.log({"loss": feed(acc, model, 1)[0].loss})
+            acc.save("run")
+    assert sum("127.0.0.1:1 refused" in str(warning.message) for warning in caught) == 2
+    assert not [warning for warning in caught if "hunter" in str(warning.message)]
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter" in path.read_bytes()]
 
 
 def test_what_may_be_logged(tmp_path):
     with accel.get_accelerator("cpu", trackers=trackers(tmp_path, "jsonl")) as acc:
         acc.log({"a": numpy.float32(0.5), "b": torch.ones(1, requires_grad=True), "c": None, "d": 2**40 + 1}, 3)
-        with told("leaves out 'text', a str"):
-            acc.log({"text": "1", "rows": torch.ones(2), "e": torch.nan, "step": 4})
-        with told("a step below an earlier one"):
-            acc.log({"f": True}, 1)
+        acc.log({"lr": [0.5], "rows": torch.arange(2), "e": torch.nan, "step": 4})
+        acc.log({"f": True}, 1)
+        for value in ("1", numpy.str_("a"), torch.ones(2, 2), torch.ones(1001), object()):
+            with pytest.raises(accel.AccelError, match="cannot write 'g'"):
+                acc.log({"g": value})
+        with pytest.raises(accel.AccelError, match="two values for 'g/h'"):
+            acc.log({"g/h": 1, "g": {"h": 2}})
         with pytest.raises(accel.AccelError, match="takes a dict"):
             acc.log("loss", 1)
-    assert read_jsonl(tmp_path) == [(3, "a", 0.5), (3, "b", 1), (3, "d", 2**40 + 1), (4, "e", None), (1, "f", 1)]
-    with accel.get_accelerator("cpu") as acc, told("nowhere to write"):
-        acc.log({"loss": 1})
+    assert read_jsonl(tmp_path) == [
+        *[(3, "a", 0.5), (3, "b", 1), (3, "d", 2**40 + 1)],
+        *[(4, "lr/0", 0.5), (4, "rows/0", 0), (4, "rows/1", 1), (4, "e", None), (1, "f", 1)],
+    ]
 
 
 def test_a_step_is_never_rounded_or_dropped_in_silence(tmp_path):
@@ -160,9 +204,8 @@ def test_a_step_is_never_rounded_or_dropped_in_silence(tmp_path):
                 acc.log({"loss": 1}, step)
         acc.log({"a": 1}, 2.0)
         acc.log({"b": 1, "step": 2**53 + 1}, torch.tensor(2**53 + 1))
-        with told("leaves out the value 'step'"):
-            acc.log({"c": 1, "step": 7}, 2**54)
-    assert read_jsonl(tmp_path) == [(2, "a", 1), (2**53 + 1, "b", 1), (2**54, "c", 1)]
+        acc.log({"c": 1, "step": 7}, 2**54)
+    assert read_jsonl(tmp_path) == [(2, "a", 1), (2**53 + 1, "b", 1), (2**54, "logged_step", 7), (2**54, "c", 1)]
 
 
 def test_a_step_stands_for_its_index_as_the_argument_or_as_a_value(tmp_path):
@@ -280,6 +323,17 @@ def test_mlflow_keeps_names_apart_that_it_would_spell_alike(tmp_path):
         acc.log({"p_1": 3, "p>1": 2, "p<1": 1}, 2)
     curves = {(name, value) for _, name, value in read_mlflow(tmp_path)}
     assert (sorted(value for _, value in curves), len(dict(curves)), dict(curves)["p_1"]) == ([1, 2, 3], 3, 3)
+
+
+def test_mlflow_keeps_them_apart_across_rows_and_a_resume(tmp_path):
+    for step, names in enumerate([["p<1", "p>1", "q_1"], ["p_1", "p>1", "q@1", "p<1"]]):
+        with accel.get_accelerator("cpu", trackers=trackers(tmp_path, "mlflow")) as acc:
+            acc.load(tmp_path / "run")
+            for name in names:
+                acc.log({name: ord(name[0]) * ord(name[1])}, step)
+                acc.save(tmp_path / "run")
+    curves = {(name, value) for _, name, value in read_mlflow(tmp_path)}
+    assert len(curves) == len(dict(curves)) == len({value for _, value in curves}) == 5
 
 
 def test_the_script_may_end_its_own_wandb_run(tmp_path):
