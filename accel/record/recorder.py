@@ -31,7 +31,6 @@ class Recorder:
         self._writer = comm.run_or_raise_on_all("get_accelerator()", lambda: None if comm.rank else Writer(path))
         self._unread: deque[Fingerprint] = deque()
         self._unwritten: dict[int, tuple[Fingerprint, list[Share]]] = {}  # on rank 0, by serial
-        self._stated: dict[object, object] = {}  # the settings and parameters, as the file last gave them
 
     def add(self, fingerprint: Fingerprint) -> None:
         """Takes an update that has ended."""
@@ -65,15 +64,11 @@ class Recorder:
 
     def state_dict(self) -> dict[str, int] | None:
         """Where the record ends after a `flush`, on the process that writes it."""
-        if self._writer is None:
-            return None
-        self._writer.sync()
-        mark = None if self._writer.has_failed else self._writer.mark
+        mark = None if self._writer is None else self._writer.sync()
         return None if mark is None else {"size": mark[0], "crc32": mark[1]}
 
     def load_state_dict(self, state: dict[str, int] | None) -> None:
         """Goes on from a checkpoint's place, after a `flush`. With none, the next update starts a new record."""
-        self._stated.clear()
         if self._writer is not None:
             self._writer.rewind(None if state is None else (state["size"], state["crc32"]))
 
@@ -101,8 +96,4 @@ class Recorder:
             "settings": {"settings": fingerprint.settings},
             fingerprint.group: {"group": fingerprint.group, "parameters": fingerprint.parameters},
         }
-        for subject, entry in statements.items():
-            if self._stated.get(subject) != entry:
-                self._stated[subject] = entry
-                writer.write(entry)
-        writer.write(fingerprint.line(shares))
+        writer.write(statements, fingerprint.line(shares))

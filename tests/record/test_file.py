@@ -50,6 +50,8 @@ def test_a_resume_replaces_the_updates_past_its_checkpoint(pools, whole, tmp_pat
     pools.run(after[0], __name__, "go_on", after[1], {"folder": tmp_path})
     assert numbers(record) == [1, 2, 3, 4, 5, 6]
     assert [finding(whole, record)[key] for key in ("verdict", "updates_compared")] == [verdict, UPDATES]
+    assert numbers(tmp_path / "record.1") == [3, 4]
+    assert [finding(whole, tmp_path / "record.1")[key] for key in ("verdict", "updates_compared")] == [verdict, 2]
 
 
 def bitwise_part(make, folder, name, **options):
@@ -134,14 +136,38 @@ def test_a_full_disk_ends_the_record_and_not_the_run(make, tmp_path):
     assert not is_main() or 0 < finding(tmp_path / "record", tmp_path / "record")["updates_compared"] < UPDATES
 
 
-def test_a_second_writer_is_noticed(tmp_path):
+def test_a_second_writer_costs_no_update(tmp_path):
     with alone(record=tmp_path / "record") as acc:
         model, _ = toy(acc)
         feed(acc, model, 1)
         with open(tmp_path / "record", "a") as other:
             other.write("{}\n")
-        with pytest.warns(UserWarning, match="another job is writing"):
-            feed(acc, model, 1)
+        with pytest.warns(UserWarning, match="Another job is writing.*goes on in record.1"):
+            feed(acc, model, 1, 1)
+    assert (numbers(tmp_path / "record.1"), diff(tmp_path / "record.1", tmp_path / "record.1")[0]) == ([2, 3], 0)
+
+
+def test_a_file_that_the_script_has_taken_for_itself_stays_in_its_place(tmp_path):
+    with alone(record=tmp_path / "record") as acc:
+        (tmp_path / "record").write_text("mine")
+        with pytest.warns(UserWarning, match="the record is record.1"):
+            feed(acc, toy(acc)[0], 1)
+    assert ((tmp_path / "record").read_text(), numbers(tmp_path / "record.1")) == ("mine", [1])
+
+
+@on(1, backends=["cpu"])
+def test_lines_wait_while_the_disk_is_full(make, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with make(record=tmp_path / "record") as acc:
+        model, _ = toy(acc)
+        feed(acc, model, 1)
+        resource.setrlimit(resource.RLIMIT_FSIZE, ((tmp_path / "record").stat().st_size + 9, limits[1]))
+        try:
+            with told("its lines wait"):
+                feed(acc, model, 1, 1)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (numbers(tmp_path / "record"), diff(tmp_path / "record", tmp_path / "record")[0]) == ([1, 2, 3], 0)
 
 
 @on(2, backends=["cpu"])
