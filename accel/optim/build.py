@@ -2,23 +2,21 @@
 
 import inspect
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from accel.config.limits import LimitError, check_size
-from accel.config.model import plain_key
 from accel.config.sources import SettingsObject
-from accel.config.values import as_number, suggest
-from accel.config.whole import as_mapping
+from accel.config.values import suggest
 from accel.errors import ConfigError
 from accel.optim.decay import decouple_weight_decay
-from accel.optim.groups import freeze, param_groups
+from accel.optim.groups import freeze, param_groups, with_rates
 from accel.optim.schedules import warmup_schedule
+from accel.optim.sections import Section, find, plain
 
 T = TypeVar("T")
 
@@ -30,7 +28,33 @@ _OPTIMIZERS = {
     "FusedLAMB": "apex.optimizers.FusedLAMB",
     "FusedSGD": "apex.optimizers.FusedSGD",
 }
-_OWN_KEYS = ("name", "weight_decay", "exempt", "freeze", "decouple")
+_OPTIMIZER = Section(
+    titles=("optimizer", "opt", "optim"),
+    own_keys=("name", "weight_decay", "exempt", "freeze", "decouple", "lr_mult", "adam_beta1", "adam_beta2"),
+    shared_keys=("lr", "weight_decay"),
+    spellings={
+        "name": ("type", "optimizer_type", "optimizer_name"),
+        "lr": ("learning_rate", "base_lr"),
+        "weight_decay": ("wd", "adam_weight_decay"),
+        "eps": ("epsilon", "adam_epsilon", "adam_eps", "opt_eps"),
+        "betas": ("adam_betas", "opt_betas"),
+        "adam_beta1": ("beta1",),
+        "adam_beta2": ("beta2",),
+    },
+)
+_SCHEDULER = Section(
+    titles=("scheduler", "lr_scheduler", "schedular", "sched", "lr_schedule", "lr_scheduler_type"),
+    own_keys=("name", "epochs", "warmup_epochs", "t_max", "min_lr", "lr"),
+    shared_keys=("warmup",),
+    spellings={
+        "name": ("type", "scheduler_type"),
+        "total_steps": ("num_training_steps", "max_steps", "max_train_steps", "max_iters"),
+        "warmup": ("num_warmup_steps", "warmup_steps", "lr_warmup_steps", "warmup_iters", "warmup_ratio"),
+        "min_lr": ("eta_min",),
+        "epochs": ("num_epochs", "num_train_epochs", "max_epochs"),
+    },
+)
+_DECAYS = {"cosineannealinglr": "cosine", "poly": "polynomial", "constant_with_warmup": "constant"}
 
 
 def build_optimizer(model: nn.Module, cfg: SettingsObject | str | None = None, **overrides: object) -> Optimizer:
@@ -38,10 +62,11 @@ def build_optimizer(model: nn.Module, cfg: SettingsObject | str | None = None, *
 
     Args:
         model: The model whose parameters it trains.
-        cfg: The `optimizer` section, a config that has one, or just a name. `name` is AdamW (the default), SGD, LAMB,
-            one of Apex's fused optimizers, or an import path. `weight_decay` and `exempt` are as in `param_groups`,
-            `freeze` as in `freeze`, and `decouple: true` applies `decouple_weight_decay`. Other keys go to the
-            optimizer.
+        cfg: The `optimizer` section, a config that has one, or just a name. `name` is AdamW (the default), another of
+            torch's, LAMB, one of Apex's fused optimizers, or an import path. `weight_decay` and `exempt` are as in
+            `param_groups`, `freeze` as in `freeze`, `lr_mult` maps name patterns to factors of the rate, and
+            `decouple: true` applies `decouple_weight_decay`. Other keys go to the optimizer. Spellings such as `opt`
+            and `learning_rate` are read too.
         **overrides: Keys that override those of `cfg`.
 
     Returns:
@@ -53,18 +78,25 @@ def build_optimizer(model: nn.Module, cfg: SettingsObject | str | None = None, *
     Example:
         >>> optimizer = build_optimizer(model, {"name": "AdamW", "lr": 3e-4, "weight_decay": 0.1})
     """
-    options, siblings = _read(cfg, overrides, "optimizer")
-    optimizer_class = _find(str(options.get("name", "AdamW")))
-    options = _checked(options, siblings, optimizer_class, _OWN_KEYS, "optimizer")
-    own = {key: options.pop(key) for key in _OWN_KEYS if key in options}
+    found = find(_OPTIMIZER, cfg, overrides)
+    optimizer_class = _find(str(found.name or "AdamW"))
+    options = found.options_for(optimizer_class)
+    own = {key: options.pop(key) for key in _OPTIMIZER.own_keys if key in options}
     accepted = inspect.signature(optimizer_class).parameters
     if "weight_decay" not in accepted and own.get("weight_decay") and not own.get("decouple"):
         raise ConfigError(f"{optimizer_class.__name__} has no weight_decay of its own. Set decouple: true to add it.")
+    if "betas" in accepted and own.keys() & {"adam_beta1", "adam_beta2"}:  # a script has them also when it takes SGD
+        first, second, *others = options.get("betas", accepted["betas"].default)
+        options["betas"] = (own.get("adam_beta1", first), own.get("adam_beta2", second), *others)
     default = getattr(accepted.get("weight_decay"), "default", 0.0)
     weight_decay = own.get("weight_decay", default if isinstance(default, int | float) else 0.0)
     if not isinstance(weight_decay, int | float) or not weight_decay >= 0:
         raise ConfigError(f"weight_decay: {weight_decay!r} is not valid: it must be a number, 0 or more.")
     by_decay = param_groups(model, weight_decay, own.get("exempt", ("bias", "norm")))
+    if factors := _factors(model, own.get("lr_mult", 1)):
+        if "lr" not in options:
+            raise ConfigError("lr_mult multiplies the optimizer's lr, which is not given. Give it.")
+        by_decay = _construct(lambda: with_rates(model, by_decay, options["lr"], factors), "optimizer")
     optimizer = _construct(lambda: optimizer_class(by_decay, **options), "optimizer")
     freeze(model, own.get("freeze", ()))
     return decouple_weight_decay(optimizer) if own.get("decouple") else optimizer
@@ -76,7 +108,8 @@ def build_scheduler(optimizer: Optimizer, cfg: SettingsObject | str | None = Non
     Args:
         optimizer: The optimizer whose rates it sets.
         cfg: The `scheduler` section, a config that has one, or just a name. The keys are `warmup_schedule`'s
-            arguments, with `name` for its `decay`.
+            arguments, with `name` for its `decay`, which may also be `constant`. Spellings such as `lr_scheduler`,
+            `num_warmup_steps` and `min_lr` are read too.
         **overrides: Keys that override those of `cfg`. `total_steps` must be in one of the two.
 
     Returns:
@@ -88,47 +121,55 @@ def build_scheduler(optimizer: Optimizer, cfg: SettingsObject | str | None = Non
     Example:
         >>> scheduler = build_scheduler(optimizer, "cosine", warmup=0.05, total_steps=10 * loader.updates_per_epoch)
     """
-    options = _checked(*_read(cfg, overrides, "scheduler"), warmup_schedule, ["name"], "scheduler")
-    if "total_steps" not in options:
+    found = find(_SCHEDULER, cfg, overrides)
+    options = found.options_for(warmup_schedule)
+    if "total_steps" not in options:  # which epochs and T_max do not tell
         raise ConfigError("The scheduler needs total_steps: pass total_steps=epochs * loader.updates_per_epoch.")
-    options.setdefault("decay", str(options.pop("name", "cosine")).lower())
-    return _construct(lambda: warmup_schedule(optimizer, **options), "scheduler")
+    own = {key: options.pop(key) for key in _SCHEDULER.own_keys if key in options}
+    rates = {float(param_group.get("initial_lr", param_group["lr"])) for param_group in optimizer.param_groups}
+    if (peak := plain(found.inside.get("lr"))) not in (None, *rates) and "lr" not in found.overrides:
+        raise ConfigError(f"The scheduler's lr ({peak!r:.60}) is not the optimizer's, which is the peak. Keep one.")
+    return _construct(lambda: warmup_schedule(optimizer, **_in_own_terms(rates, own, options)), "scheduler")
 
 
-def _read(cfg: object, overrides: dict[str, Any], section: str) -> tuple[dict[str, Any], Mapping[Any, Any]]:
-    """Returns the options in `cfg`, which is the section, a config that has it, or just a name.
+def _in_own_terms(rates: set[float], own: Mapping[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """`warmup_schedule`'s arguments, with what other libraries say in epochs and in rates. Those in `options` win."""
+    name = str(own.get("name", "cosine")).lower()
+    derived: dict[str, Any] = {"decay": _DECAYS.get(name, name)}
+    if own.get("warmup_epochs") and not options.get("warmup"):
+        if "epochs" not in own:
+            raise ConfigError("warmup_epochs needs epochs beside it. Give that, or warmup as a number of updates.")
+        options = options | {"warmup": round(options["total_steps"] * own["warmup_epochs"] / own["epochs"])}
+    if own.get("min_lr") and "floor" not in options:
+        if len(rates) > 1:
+            raise ConfigError("min_lr is one rate, and the optimizer has several. Give floor, as a share of each.")
+        derived["floor"] = own["min_lr"] / max(rates)
+    options = derived | options
+    return options | {"decay": "linear", "floor": 1} if options["decay"] == "constant" else options
 
-    Where the section is only a name, as among a script's arguments, the settings beside it are returned too.
-    """
-    mapping = as_mapping({"name": cfg} if cfg is None or isinstance(cfg, str) else cfg)
-    if mapping is None:
+
+def _factors(model: nn.Module, lr_mult: object) -> dict[str, Any]:
+    """One number is for the parameters that the model lists in `init_params`, as X2-VLM's and its relatives do."""
+    if isinstance(lr_mult, Mapping):
+        return {str(pattern): plain(factor) for pattern, factor in lr_mult.items()}
+    if lr_mult == 1:
+        return {}
+    if not isinstance(names := getattr(model, "init_params", None), list | tuple | set):
         raise ConfigError(
-            f"Cannot read the {section}'s settings from a {type(cfg).__name__}. Give a mapping or a name."
+            f"lr_mult: {lr_mult!r:.60} does not say which parameters it is for. Map patterns of their names to "
+            "factors, as in lr_mult={'head': 2}, or pass lr_mult=1."
         )
-    for key in mapping:
-        if plain_key(key) == section:
-            options, _ = _read(mapping[key], overrides, section)
-            return options, mapping if isinstance(mapping[key], str) else {}
-    given = {plain_key(key): value for key, value in [*mapping.items(), *overrides.items()] if value is not None}
-    return given, {}
-
-
-def _plain(value: Any) -> Any:
-    """A value as torch wants it. YAML reads 1e-4 as text, and has lists in place of tuples."""
-    if isinstance(value, str):
-        with suppress(ValueError):
-            return as_number(value)
-        return {"true": True, "false": False}.get(value.strip().lower(), value.strip())
-    return tuple(map(_plain, value)) if isinstance(value, Sequence) else value
+    return {name: lr_mult for name, _ in model.named_parameters() if name in names}
 
 
 def _find(name: str) -> type[Optimizer]:
-    known = {each.lower(): path for each, path in _OPTIMIZERS.items()}
+    torchs = {known: f"torch.optim.{known}" for known in torch.optim.__all__ if known[0].isupper()}
+    known = {known.lower(): path for known, path in (torchs | _OPTIMIZERS).items()}
     path = name if "." in name else known.get(name.lower().replace("_", ""))
     if path is None:
         raise ConfigError(
             f"There is no optimizer '{name}'. {suggest(name, list(_OPTIMIZERS))} "
-            "Any other is named by its import path, such as torch.optim.Adam."
+            "Any that is not torch's is named by its import path."
         )
     try:
         found = pkgutil.resolve_name(path)
@@ -139,24 +180,6 @@ def _find(name: str) -> type[Optimizer]:
     if not (isinstance(found, type) and issubclass(found, Optimizer)):
         raise ConfigError(f"{path} is not an optimizer: it must be a subclass of torch.optim.Optimizer.")
     return found
-
-
-def _checked(
-    options: dict[str, Any], siblings: Mapping[Any, Any], target: Callable[..., Any], own: Sequence[str], section: str
-) -> dict[str, Any]:
-    """`options`, with those of `siblings` that `target` knows. A `name` among them is the run's own."""
-    _, *parameters = inspect.signature(target).parameters.values()
-    known = [*own, *(parameter.name for parameter in parameters)]
-    for key in options:
-        if key not in known and all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
-            raise ConfigError(f"Unknown key '{key}' in the {section}'s settings. {suggest(key, known)}")
-    beside = {plain_key(key): siblings[key] for key in siblings if plain_key(key) in known and plain_key(key) != "name"}
-    merged = {key: value for key, value in (beside | options).items() if value is not None}
-    try:
-        check_size(merged)
-    except LimitError as error:
-        raise ConfigError(f"The {section}'s settings cannot be read: {error}") from None
-    return {key: value if key in ("exempt", "freeze") else _plain(value) for key, value in merged.items()}
 
 
 def _construct(make: Callable[[], T], section: str) -> T:

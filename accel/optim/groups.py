@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -50,6 +50,19 @@ def param_groups(
     decayed = [parameter for parameter in model.parameters() if parameter not in spared]
     rest = [parameter for parameter in model.parameters() if parameter in spared]
     return [{"params": each, "weight_decay": decay} for each, decay in ((decayed, weight_decay), (rest, 0.0)) if each]
+
+
+def with_rates(
+    model: nn.Module, groups: list[dict[str, Any]], lr: float, factors: Mapping[str, float]
+) -> list[dict[str, Any]]:
+    """Splits parameter groups by the factor of `lr` that the last matching pattern gives each parameter."""
+    by_param = {param: factor for pattern, factor in factors.items() for param in _matching(model, pattern).values()}
+    return [
+        group | {"params": params, "lr": lr * factor}
+        for factor in dict.fromkeys([1, *factors.values()])
+        for group in groups
+        if (params := [param for param in group["params"] if by_param.get(param, 1) == factor])
+    ]
 
 
 def freeze(model: nn.Module, patterns: str | Iterable[str]) -> list[str]:

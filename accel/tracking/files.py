@@ -112,7 +112,7 @@ class TensorBoard:
 
     def _read(self) -> tuple[list[Entry], list[Entry]]:
         """The values that TensorBoard shows, and apart from those, what this script has written by itself."""
-        from google.protobuf.message import DecodeError
+        from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
         found: list[Entry] = []

@@ -146,6 +146,65 @@ def test_building_from_a_config():
     assert type(build_optimizer(model, "fused_adam")).__module__.startswith("apex.optimizers")
 
 
+ADAM = {"lr": 0.5, "weight_decay": 0.25, "betas": (0.8, 0.95), "eps": 1e-6}
+
+
+@pytest.mark.parametrize(
+    "cfg",
+    [
+        yaml.safe_load("""
+            SOLVER:
+              NAME: TrainValSolver
+              OPTIMIZER: {NAME: Adam, LEARNING_RATE: 5e-1, BETAS: [0.8, 0.95], EPS: 1e-6, WEIGHT_DECAY: 0.25}
+        """),
+        {"optimizer": {"opt": "adam", **ADAM}, "epochs": 3},
+        {"opt": "adam", **ADAM},
+        {"opt": {"type": "Adam", "beta1": 0.8, "beta2": 0.95, "epsilon": 1e-6}, "learning_rate": 0.5, "wd": 0.25},
+        {"optimizer": "Adam", "optim": ADAM},
+        argparse.Namespace(optimizer="Adam", opt="options.yaml", base_lr=9, **ADAM),
+        argparse.Namespace(opt="adam", learning_rate=0.5, wd=0.25, opt_betas=[0.8, 0.95], opt_eps=1e-6, type="ssl"),
+        {"optimizer": "Adam", "learning_rate": 0.5, "adam_beta1": 0.8, "adam_beta2": 0.95, "wd": 0.25, "eps": 1e-6},
+    ],
+)
+def test_other_libraries_spellings_of_an_optimizer(cfg):
+    optimizer = build_optimizer(network(), cfg)
+    assert (type(optimizer), {key: optimizer.param_groups[0][key] for key in ADAM}) == (torch.optim.Adam, ADAM)
+
+
+def test_a_multiple_of_the_rate_for_some_parameters():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    model.init_params = ["1.weight", "1.bias"]
+    for lr_mult in (2, {"1": "2"}):
+        optimizer = build_optimizer(model, {"optimizer": {"opt": "adamW", "lr": "1e-1", "lr_mult": lr_mult}})
+        found = {
+            param: (group["lr"], group["weight_decay"]) for group in optimizer.param_groups for param in group["params"]
+        }
+        assert [found[param] for param in model.parameters()] == [(0.1, 0.01), (0.1, 0), (0.2, 0.01), (0.2, 0)]
+    assert build_optimizer(model, {"vision_lr": 1, "lr": 2}, vision_lr=None, lr=None).defaults["lr"] == 2
+
+
+@pytest.mark.parametrize(
+    ("cfg", "rates"),
+    [
+        ({"schedular": {"sched": "linear", "lr": 2, "epochs": 5, "num_warmup_steps": 0.5}}, [1, 2, 2, 1, 0]),
+        ({"LR_SCHEDULER": {"NAME": "CosineAnnealingLR", "T_MAX": 200.0, "ETA_MIN": 1}}, [2, 1.85355, 1.5, 1.14645, 1]),
+        (
+            argparse.Namespace(lr_scheduler_type="linear", warmup_steps=0, warmup_ratio=0.5, max_steps=-1),
+            [1, 2, 2, 1, 0],
+        ),
+        (argparse.Namespace(sched="linear", epochs=10, warmup_epochs=5, min_lr=1, lr=7), [1, 2, 2, 1.5, 1]),
+        (argparse.Namespace(lr_scheduler="constant_with_warmup", lr_warmup_steps=2), [1, 2, 2, 2, 2]),
+    ],
+)
+def test_other_libraries_spellings_of_a_schedule(cfg, rates):
+    optimizer = torch.optim.SGD(Toy().parameters(), lr=2)
+    scheduler = build_scheduler(optimizer, cfg, total_steps=4)
+    for rate in rates:
+        assert scheduler.get_last_lr() == pytest.approx([rate], abs=1e-5)
+        optimizer.step()
+        scheduler.step()
+
+
 @pytest.mark.parametrize(
     ("cfg", "message"),
     [
@@ -153,6 +212,11 @@ def test_building_from_a_config():
         ({"name": "torch.optim.Adamm"}, "Cannot import the optimizer"),
         ({"name": "os.getpid"}, "not an optimizer"),
         ({"beta": 0.9}, "Unknown key 'beta'.*Did you mean 'betas'"),
+        ({"lr": 1, "learning_rate": 2}, "lr is given twice"),
+        ({"opt": "adamW", "lr": 1, "lr_mult": 2}, "does not say which parameters"),
+        ({"opt": "adamW", "vision_lr": 1}, "Unknown key 'vision_lr'"),
+        ({"scheduler": {"lr": 3}}, "is not the optimizer's"),
+        ({"scheduler": {"warmup_epochs": 3}}, "needs epochs"),
         ({"lr": -1}, "Invalid learning rate"),
         ({"exempt": "norms"}, "Did you mean 'norm'"),
         ({"name": "torch.optim.Rprop", "weight_decay": 1}, "Set decouple: true"),
