@@ -18,6 +18,7 @@ RUN_SECTIONS = ("trainer", "train", "training", "solver", "optim", "optimizer", 
 # What such a section is read for. Its `seed`, `device` or `timeout` may well be another's.
 SECTION_KEYS = ("precision", "opt_level", "clip_grad_norm", "clip_grad_value", "sync_batchnorm", *SIZE_KEYS)
 _MAX_DEPTH = 3
+_MOST_IN_A_SECTION = 1000  # a larger mapping is data, such as a vocabulary
 PRECISION_SWITCHES = {"fp16": "fp16", "use_fp16": "fp16", "bf16": "bf16", "use_bf16": "bf16"}
 # Names that say more of a setting beside them.
 _COMPANIONS: Mapping[str | None, tuple[str, ...]] = {
@@ -73,12 +74,11 @@ def find_settings(
             continue
         is_read = key is not None and _is_read(key, path)
         try:
-            value = value_of(mapping, name, origin)
-        except ConfigError:
+            section = as_mapping(value := value_of(mapping, name, origin))
+        except Exception:
             if is_read:
                 raise
             continue  # what is not read may not fail a run
-        section = as_mapping(value)
         if values.is_unset(value) or (is_read and section is not None and _is_disabled(section, origin)):
             continue
         if is_read and (plain == key or not _is_auto(value)):
@@ -86,7 +86,7 @@ def find_settings(
                 name: value_of(mapping, names[name], origin) for name in _COMPANIONS.get(key, ()) if name in names
             }
             yield _qualified(Setting(whole_name, key, value), plain, beside, origin)
-        elif section is not None and len(path) < _MAX_DEPTH:
+        elif section is not None and len(path) < _MAX_DEPTH and len(section) <= _MOST_IN_A_SECTION:
             yield from find_settings(section, origin, settled, (*path, name))
         elif (key in SECTION_KEYS or _WORTH_A_MENTION.search(plain)) and not values.is_off(value):
             yield Setting(whole_name, None, value)
