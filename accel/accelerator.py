@@ -556,12 +556,14 @@ class Accelerator(ABC):
         It holds everything that is set up or registered, the random generators and the loaders' positions.
 
         Args:
-            directory: Where the run's checkpoints go: a path, or an fsspec URL. Give each job its own.
-            keep: How many of the newest numbered checkpoints stay. By default, all.
+            directory: Where the run's checkpoints go: a path, or an fsspec URL. Give each job its own. A
+                numbered checkpoint stands for its directory.
+            keep: How many of this run's newest numbered checkpoints stay. By default, all. Other runs' always do.
             extra: Rank 0's own values, which `load` returns: numbers, text, tensors, arrays, and containers of them.
             blocking: With False, it copies the state to host memory and writes in the background. On `fsdp` that needs
                 `sharded`. The next `save`, `load` or `close` raises any failure.
-            name: Writes `directory/name`, replacing an earlier one of that name. `keep` leaves it alone.
+            name: Writes `directory/name`, replacing this run's earlier one of that name, or moving another run's
+                aside. `keep` leaves it alone.
             sharded: With True, each process writes its own shards, so all must see the same storage. By default
                 everything passes through rank 0. Either kind loads on any backend and process count.
             frozen: With False, it leaves out frozen parameters, such as the base of a LoRA model. `load` then leaves
@@ -584,25 +586,26 @@ class Accelerator(ABC):
     def load(self, directory_or_checkpoint: str | os.PathLike[str]) -> dict[str, Any] | None:
         """Resumes from the newest whole checkpoint, on any backend and process count. Every process must call it.
 
-        Set up and register everything first, as the run that saved it did. A damaged checkpoint is passed over with a
-        warning. Finding none is logged, with a warning if the path looks like a mistake. It also warns of each setting
-        that has changed in a way that alters the run.
+        Set up everything first, as the run that saved it did. That run's checkpoints then count as this one's. A
+        damaged checkpoint is passed over with a warning, and each setting that has changed in a way that alters the run
+        draws one too.
 
         Args:
             directory_or_checkpoint: The directory or URL that was given to `save`, or one checkpoint in it.
 
         Returns:
-            The checkpoint's `extra`, which is `{}` if it has none, or None if there is no checkpoint yet.
+            The checkpoint's `extra`, as a dict that is true even if it is empty. None if the directory is new or empty.
 
         Raises:
-            AccelError: The checkpoint does not fit what is set up, all are damaged, or the path is a dangling link.
+            AccelError: The checkpoint does not fit what is set up, all are damaged, or the path has none and is no
+                new run's directory: a misspelt snapshot, say, or another library's checkpoint.
 
         Example:
             >>> acc.load("runs/first")
             >>> for epoch in range(loader.epoch, epochs):
             ...     train_one_epoch()
         """
-        extra = self._checkpointer.load(directory_or_checkpoint, self._log)
+        extra = self._checkpointer.load(directory_or_checkpoint)
         empty.guard(self._update_groups.models)  # which takes the hooks off those that are filled now
         return extra
 
@@ -849,7 +852,7 @@ class Accelerator(ABC):
             )
             parts = groups, self._randomness, self._registered, settings, recorder, self._trackers
             run = RunState(backend.device, comm, self._batch_state, *parts)
-            self._checkpointer = Checkpointer(backend, run)
+            self._checkpointer = Checkpointer(backend, run, self._log)
             self._kernel_settings = KernelSettings(self.config, comm)
         except BaseException:
             self._runtime.close()
@@ -896,9 +899,11 @@ class Accelerator(ABC):
 
     def _log(self, line: str) -> None:
         logger = self._logger or logging.getLogger("accel")
-        if self._logger or logger.hasHandlers() or logger.level:
+        if self._logger or logger.level or logger.getEffectiveLevel() > logging.WARNING:  # the script has chosen
             logger.info(line)
-        else:  # logging is not set up, and would drop it
+        elif logger.hasHandlers():  # past the root's default level, which logging.basicConfig() leaves in place
+            logger.handle(logger.makeRecord(logger.name, logging.INFO, __file__, 0, line, (), None))
+        else:
             print(line, file=sys.stderr, flush=True)
 
 

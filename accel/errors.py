@@ -1,6 +1,7 @@
 """The errors and warnings that accel gives, and the phrases that their messages share."""
 
 import inspect
+import re
 import sys
 import traceback
 import warnings
@@ -59,9 +60,14 @@ def by_rank(values: Iterable[object]) -> str:
 
 
 def skip_advice(*calls: str) -> str:
-    """A sentence to end a message with, if one of the calls that some process missed is part of a training step."""
-    is_training = any(name in call for call in calls for name in (OPTIMIZER_STEP, "backward_step()"))
-    return f" {SKIP_ADVICE}" if is_training else ""
+    """Sentences to end a message with, when some process missed a call. It takes this one's, or each rank's."""
+    training = (OPTIMIZER_STEP, "backward_step()")
+    others = [call for call in calls if not any(name in call for name in training)]
+    named = dict.fromkeys(f"{found[0]}()" for call in others if (found := re.match(r"\w+(?=\()", call)))
+    names = [name for name in named if name not in ("get_accelerator()", "close()")]
+    advice = f" Every process must call {' and '.join(names)}, so not under `if acc.is_main:`." if names else ""
+    is_main_alone = bool(names) and others == [calls[0]]
+    return advice if is_main_alone or len(others) == len(calls) else f"{advice} {SKIP_ADVICE}"
 
 
 def differ(values: Sequence[object]) -> bool:

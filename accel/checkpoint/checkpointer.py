@@ -13,22 +13,31 @@ from accel.checkpoint.draft import Draft
 from accel.checkpoint.finder import Finder, Found
 from accel.checkpoint.format import STATE_TENSORS, Content
 from accel.checkpoint.frozen import FrozenParameters, LeftOut
-from accel.checkpoint.other_jobs import OtherJobs
+from accel.checkpoint.lineage import Lineage
 from accel.checkpoint.paths import resolve
 from accel.checkpoint.sharded.plan import make_plan
 from accel.checkpoint.sharded.writer import ShardWriter
 from accel.checkpoint.state import RunState, Stateful
 from accel.checkpoint.storage import Storage, explaining_failure
 from accel.checkpoint.url import Place
-from accel.errors import AccelError, by_rank, differ
+from accel.errors import AccelError, by_rank, differ, warn
 from accel.tensors import leaves
 
 
+class EmptyExtra(dict[str, Any]):
+    """What `load` returns for a checkpoint with no `extra`. It is true, so that `if not acc.load(...)` is right."""
+
+    def __bool__(self) -> bool:
+        return True
+
+
 class Checkpointer:
-    def __init__(self, backend: Backend, run: RunState) -> None:
-        self._backend, self._comm, self._run = backend, backend.comm, run
+    def __init__(self, backend: Backend, run: RunState, log: Callable[[str], None]) -> None:
+        self._backend, self._comm, self._run, self._log = backend, backend.comm, run, log
+        self._lineage = Lineage.new()  # rank 0's is the one that is written
         self._next_sequence = 1
-        self._finder, self._other_jobs, self._writer = Finder(backend), OtherJobs(), BackgroundWriter()
+        self._last_sequence: dict[Place, int] = {}  # by directory, of the saves since the last load
+        self._finder, self._writer = Finder(backend), BackgroundWriter()
         self._frozen = FrozenParameters(backend, run.update_groups)
 
     def register(self, name: str, obj: Stateful) -> None:
@@ -50,8 +59,8 @@ class Checkpointer:
         sharded: bool,
         frozen: bool,
     ) -> Place:
-        if keep is not None and not (isinstance(keep, int) and keep >= 1):
-            raise AccelError(f"save() got keep={keep!r}. Give 1 or more, or None to keep all.")
+        if keep is not None and (isinstance(keep, bool) or not isinstance(keep, int) or keep < 1):
+            raise AccelError(f"save() got keep={keep!r}. Give a count of 1 or more, or None to keep all.")
         if extra is not None and not isinstance(extra, Mapping):
             raise AccelError(f"save() needs a mapping as extra, not a {type(extra).__name__}.")
         if name is not None:
@@ -85,16 +94,18 @@ class Checkpointer:
         run.randomness.rewind(random_state)  # a run that saves must draw as one that does not
         return path
 
-    def load(self, given: str | os.PathLike[str], log: Callable[[str], None]) -> dict[str, Any] | None:
+    def load(self, given: str | os.PathLike[str]) -> dict[str, Any] | None:
         storage, path = self._resolve("load()", given)
         found = self._find("load()", storage, path)
         if found is None:
-            comm = self._comm
-            comm.run_or_raise_on_all("load()", lambda: None if comm.rank else log(fresh_start.announce(storage, path)))
+            self._comm.run_or_raise_on_all("load()", lambda: self._start_afresh(storage, path.absolute()))
             return None
-        self._other_jobs.note_load()
+        extra = self._run.restore(found.outline, found.courier, self._frozen, found.entry.path)
+        if found.lineage is not None:
+            self._lineage = self._lineage.after_loading(found.lineage)
         self._next_sequence = found.entry.sequence + 1
-        return self._run.restore(found.outline, found.courier, self._frozen, found.entry.path)
+        self._last_sequence.clear()
+        return extra or EmptyExtra()
 
     def find_models(
         self, call: str, given: str | os.PathLike[str]
@@ -102,7 +113,7 @@ class Checkpointer:
         """The outline of each model's weights in the newest whole checkpoint, if any, and what fills it in."""
         if (found := self._find(call, *self._resolve(call, given))) is None:
             return None
-        _, content, courier = found
+        content, courier = found.outline, found.courier
         wanted = {name: each for name, each in content.tensors[STATE_TENSORS].items() if name.startswith("models")}
         rests = codec.decode(content.state["models"], courier.deliver(wanted).__getitem__)
         return [content.tensors[format.model_file(number)] | rest for number, rest in enumerate(rests)], courier
@@ -110,6 +121,11 @@ class Checkpointer:
     def wait(self) -> None:
         """Waits for a background save, and raises its failure."""
         self._writer.wait()
+
+    def _start_afresh(self, storage: Storage, path: Place) -> None:
+        if self._comm.rank == 0:
+            fresh_start.check(storage, path)
+            self._log(f"accel: no checkpoint at {path} yet, so nothing is loaded")
 
     def _capture(self, processes: list[dict[str, Any]], extra: Mapping[str, Any] | None, left_out: LeftOut) -> Content:
         """Raises for whatever could not be loaded, before anything on the disk has changed."""
@@ -120,19 +136,36 @@ class Checkpointer:
 
     @contextmanager
     def _drafting(
-        self, storage: Storage, directory: Place, step: int, name: str | None, keep: int | None
+        self, storage: Storage, given: Place, step: int, name: str | None, keep: int | None
     ) -> Iterator[Draft]:
         """Holds the directory's lock, and discards the draft if the block fails."""
+        with explaining_failure("write", given):
+            directory = store.directory_for(storage, given)
         with explaining_failure("write", directory), storage.lock(directory):
             target, sequence = store.reserve(storage, directory, step, name, self._next_sequence)
-            self._other_jobs.note_save(storage, directory, name, sequence)
-            spared, folder = self._finder.damaged | self._other_jobs.checkpoints, storage.begin(target)
+            self._note_other_runs(storage, directory, sequence)
+            folder, damaged = storage.begin(target), set(self._finder.damaged)
             try:
-                yield Draft(storage, folder, target, step, sequence, keep, spared)
+                yield Draft(storage, folder, target, step, sequence, self._lineage, keep, damaged, self._log)
             except BaseException:
                 with suppress(OSError):  # the next save tries again
                     storage.discard(folder)
                 raise
+
+    def _note_other_runs(self, storage: Storage, directory: Place, sequence: int) -> None:
+        """Their checkpoints are safe, but the script should know which run a `load` of this directory resumes."""
+        last = self._last_sequence.get(directory)
+        self._last_sequence[directory] = sequence
+        if last == sequence - 1:
+            return
+        new = [entry.path for entry in store.entries(storage, directory) if entry.sequence > (last or 0)]
+        if all(store.is_of_run(storage, path, self._lineage) for path in new):
+            return
+        outcome = "Each run's checkpoints stay, and load() of that directory resumes the run that saved last"
+        if last is None:
+            self._log(f"accel: {directory} holds another run's checkpoints. {outcome}")
+        else:
+            warn(f"Another job is saving to {directory} too. {outcome}. Give each job a directory of its own.")
 
     def _write_whole(
         self, call: str, content: Content, begin: Callable[[], AbstractContextManager[Draft]], blocking: bool

@@ -1,9 +1,10 @@
 """A checkpoint between the choice of its name and its commit."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from accel.checkpoint import format, store
+from accel.checkpoint.lineage import Lineage
 from accel.checkpoint.storage import Storage
 from accel.checkpoint.url import Place
 
@@ -16,10 +17,17 @@ class Draft(NamedTuple):
     target: Place  # what it becomes
     step: int
     sequence: int
+    lineage: Lineage
     keep: int | None
-    spared: Collection[Place]  # checkpoints that `keep` neither counts nor removes
+    damaged: Collection[Place]  # checkpoints that `keep` neither counts nor removes
+    log: Callable[[str], None]
 
     def commit(self, files: format.Files, version: int) -> None:
-        """Makes it appear as a checkpoint of these files, and then removes the older ones."""
-        manifest = format.manifest_of(files, version, self.step, self.sequence)
-        store.commit(self.storage, self.folder, self.target, manifest, self.keep, self.spared)
+        """Makes it appear as a checkpoint of these files, and then removes the run's older ones."""
+        storage, target = self.storage, self.target
+        if storage.is_committed(target) and (aside := store.set_aside_if_foreign(storage, target, self.lineage)):
+            self.log(f"accel: {target} was another run's, and is now {aside}")
+        manifest = format.manifest_of(files, version, self.step, self.sequence, self.lineage)
+        store.commit(storage, self.folder, target, manifest)
+        if self.keep is not None:
+            store.rotate(storage, target.parent, self.keep, self.lineage, self.damaged)

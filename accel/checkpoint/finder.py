@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from accel.backend import Backend
 from accel.checkpoint import format, store, transfer
 from accel.checkpoint.format import Content, DamagedError
+from accel.checkpoint.lineage import Lineage
 from accel.checkpoint.sharded.reader import open_on_all
 from accel.checkpoint.storage import Storage, explaining_failure
 from accel.checkpoint.url import Place
@@ -14,6 +15,7 @@ from accel.errors import AccelError, warn
 
 class Found(NamedTuple):
     entry: store.Entry
+    lineage: Lineage | None
     outline: Content
     courier: transfer.Courier  # fills in the outline's tensors
 
@@ -44,15 +46,20 @@ class Finder:
         candidates = [(entry, rank) for entry, rank in copies if entry.is_numbered] or copies
         faults: dict[str, None] = {}
         read_by_all: set[store.Entry] = set()
+        latest_run: Lineage | None = None
         for entry, reader in sorted(candidates, key=lambda copy: (-copy[0].sequence, copy[1])):
             if entry in read_by_all:  # another host's view of the same files
                 continue
+            lineage = self._read_lineage(call, storage, entry.path, reader)
+            latest_run = latest_run or lineage
+            if latest_run and lineage and not latest_run.includes(lineage):  # it cannot stand in for a damaged one
+                continue
             try:
                 if isinstance(opened := self._open(call, storage, entry.path, reader), Content):
-                    found = Found(entry, opened, transfer.Courier(self._backend, call, reader))
+                    found = Found(entry, lineage, opened, transfer.Courier(self._backend, call, reader))
                 else:
                     read_by_all.add(entry)
-                    found = Found(entry, *open_on_all(self._backend, call, storage, entry.path, opened))
+                    found = Found(entry, lineage, *open_on_all(self._backend, call, storage, entry.path, opened))
             except DamagedError as damage:
                 faults[f"{entry.path}: {damage}"] = None
                 self.damaged.add(entry.path.absolute())
@@ -62,10 +69,17 @@ class Finder:
             return found
         if faults:
             raise AccelError(
-                f"Every checkpoint at {path} is damaged ({'; '.join([*faults][:5])}). "
+                f"Every checkpoint of the latest run at {path} is damaged ({'; '.join([*faults][:5])}). "
                 "Restore one from a backup, or move them away to start afresh."
             )
         return None
+
+    def _read_lineage(self, call: str, storage: Storage, folder: Place, reader: int) -> Lineage | None:
+        def read() -> Lineage | None:
+            with explaining_failure("read", folder):
+                return store.lineage_of(storage, folder) if self._comm.rank == reader else None
+
+        return self._comm.all_gather_object(call, self._comm.run_or_raise_on_all(call, read))[reader]
 
     def _open(self, call: str, storage: Storage, folder: Place, reader: int) -> Content | dict[str, Any]:
         """The outline of rank `reader`'s checkpoint, or if that is sharded, its manifest. On damage, all raise."""

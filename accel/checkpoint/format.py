@@ -14,6 +14,7 @@ from torch import Tensor
 
 from accel.checkpoint import tensor_file
 from accel.checkpoint.connection import REQUEST_BYTES
+from accel.checkpoint.lineage import Lineage
 from accel.checkpoint.local import LocalStorage
 from accel.checkpoint.storage import SEAL, Parts, Storage
 from accel.checkpoint.url import Place, Url
@@ -70,9 +71,9 @@ def as_json(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
-def manifest_of(files: Files, version: int, step: int, sequence: int) -> bytes:
+def manifest_of(files: Files, version: int, step: int, sequence: int, lineage: Lineage) -> bytes:
     manifest = {"format": FORMAT, "version": version, "sequence": sequence, "step": step}
-    manifest |= {"torch": str(torch.__version__), "files": files}
+    manifest |= lineage.for_manifest() | {"torch": str(torch.__version__), "files": files}
     return json.dumps(manifest | {"crc32": _checksum(manifest)}, indent=1).encode()
 
 
@@ -95,12 +96,10 @@ def verified_copy(storage: Storage, file: Place, expected: Mapping[str, int]) ->
     return copy
 
 
-def verify(storage: Storage, folder: Place, *, contents: bool = True) -> dict[str, Any]:
-    """Raises DamagedError, or returns the manifest. Without `contents`, it checks only the files' sizes."""
-    manifest = read_manifest(storage, folder)
-    for name, expected in manifest["files"].items():
-        verify_file(storage, folder / name, expected, contents=contents)
-    return manifest
+def verify(storage: Storage, folder: Place) -> None:
+    """Raises DamagedError unless the checkpoint is whole."""
+    for name, expected in read_manifest(storage, folder)["files"].items():
+        verify_file(storage, folder / name, expected)
 
 
 def verify_file(storage: Storage, file: Place, expected: Mapping[str, int], *, contents: bool = True) -> None:

@@ -115,6 +115,9 @@ class LocalStorage(Storage):
         _flush(folder.parent)
         return [Leftover(replaced, is_partial=False)] if self.exists(replaced) else []
 
+    def set_aside(self, folder: Place, aside: Place) -> None:
+        os.rename(folder, aside)
+
     def discard(self, draft: Place) -> None:
         shutil.rmtree(Path(draft).rename(_scratch_beside(draft)))
 

@@ -144,6 +144,9 @@ class RemoteStorage(Storage):
             self._copy_into_place(draft, folder, superseded)
         return [] if draft == folder else [Leftover(draft, is_partial=False)]
 
+    def set_aside(self, folder: Place, aside: Place) -> None:
+        self._copy_into_place(folder, aside, [])
+
     def discard(self, draft: Place) -> None:
         """The mark stays until the next save, and hides any file that is still on its way."""
         if self._read_mark(draft) == self._mark and not self._is_sealed(draft):
@@ -186,12 +189,13 @@ class RemoteStorage(Storage):
         began = mark.partition(b" ")[0]
         return mark in _ended_marks or (began.isdigit() and time.time() - int(began) > ABANDONED_SECONDS)
 
-    def _copy_into_place(self, stand_in: Place, folder: Place, superseded: Sequence[str]) -> None:
+    def _copy_into_place(self, source: Place, folder: Place, superseded: Sequence[str]) -> None:
         self.write_file(_mark_of(folder), [_REMOVING])
         for name in (SEAL, *superseded):
             self.remove_file(folder / name)
-        for name in sorted(self._listing(stand_in), key=lambda name: name == SEAL):
-            self._connection.copy(_url(stand_in / name), _url(folder / name))
+        files = [name for name, is_folder in self._listing(source).items() if not is_folder]
+        for name in sorted(files, key=lambda name: name == SEAL):
+            self._connection.copy(_url(source / name), _url(folder / name))
         self.remove_file(_mark_of(folder))
 
     def _move_files(self, source: Place, target: Place) -> None:

@@ -87,6 +87,9 @@ class Storage(Protocol):
         `superseded` names the files of the folder that this replaces, if there is one.
         """
 
+    def set_aside(self, folder: Place, aside: Place) -> None:
+        """Gives a folder that a commit is about to replace the unused name `aside`. It may also stay where it is."""
+
     def discard(self, draft: Place) -> None:
         """Gives up a draft that has not been committed. What another process still adds to it is never seen."""
 

@@ -1,5 +1,6 @@
 """A directory of checkpoints: their names, their order and their rotation. Nothing of other people's is deleted."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 from accel.checkpoint import format
 from accel.checkpoint.format import OWN_FILE, DamagedError
+from accel.checkpoint.lineage import Lineage
 from accel.checkpoint.storage import PART, Leftover, Storage
 from accel.checkpoint.url import Place
 from accel.errors import AccelError
@@ -32,6 +34,18 @@ def entries(storage: Storage, path: Place) -> list[Entry]:
     return inside or _entries(storage, filter(storage.is_committed, [path]))
 
 
+def directory_for(storage: Storage, given: Place) -> Place:
+    """Where `save(given)` writes. A script may give it the very checkpoint that it has loaded."""
+    if names_one_checkpoint(given):
+        return given.parent
+    if lineage_of(storage, given) is not None:
+        raise AccelError(
+            f"save() got {given}, which is a checkpoint itself. Give the directory that is to hold the run's "
+            f"checkpoints, such as {given.parent}. To replace this one, add name={given.name!r}."
+        )
+    return given
+
+
 def reserve(storage: Storage, directory: Place, step: int, name: str | None, at_least: int) -> tuple[Place, int]:
     """Makes the directory ready, and returns the next checkpoint's path and sequence number."""
     for leftover in storage.prepare(directory):
@@ -41,28 +55,50 @@ def reserve(storage: Storage, directory: Place, step: int, name: str | None, at_
     taken += [entry.sequence for entry in _entries(storage, storage.committed_children(directory))]
     sequence = max(at_least, max(taken, default=0) + 1)
     target = directory / (name or f"ckpt-{sequence:06}-step-{step}")
-    is_taken = storage.is_file(target) or (storage.is_committed(target) and not _entry(storage, target))
-    if is_taken or storage.is_link(target):
+    has_other_files = storage.is_committed(target) and not _entry(storage, target) and storage.children(target)
+    if has_other_files or storage.is_file(target) or storage.is_link(target):
         raise AccelError(f"{target} exists and is not a checkpoint, so it is left alone. Choose another name.")
     return target, sequence
 
 
-def commit(
-    storage: Storage, draft: Place, target: Place, manifest: bytes, keep: int | None, spared: Collection[Place]
-) -> None:
-    """Makes a draft appear as a checkpoint, and then removes all but `keep` whole ones.
+def set_aside_if_foreign(storage: Storage, folder: Place, lineage: Lineage) -> Place | None:
+    """Gives another name to a snapshot that is not known to be this run's, and returns its new path."""
+    if is_of_run(storage, folder, lineage) or (entry := _entry(storage, folder)) is None:
+        return None
+    names = (f"{folder.name}-earlier-{number:06}" for number in itertools.count(entry.sequence))
+    aside = next(path for path in map(folder.with_name, names) if not storage.exists(path))
+    storage.set_aside(folder, aside)
+    return aside
 
-    Those in `spared` neither count nor go: they are another job's, or their checksums are known to be wrong.
-    """
+
+def commit(storage: Storage, draft: Place, target: Place, manifest: bytes) -> None:
+    """Makes a draft appear as a checkpoint."""
     superseded = [] if draft == target else _own_files(storage, Leftover(target, is_partial=False))
     for leftover in storage.commit(draft, target, manifest, superseded):
         _remove(storage, leftover)
-    if keep is None:
-        return
+
+
+def rotate(storage: Storage, directory: Place, keep: int, lineage: Lineage, damaged: Collection[Place]) -> None:
+    """Removes all but `keep` of a run's whole numbered checkpoints. The `damaged` ones neither count nor go."""
     with suppress(ConnectionError):  # the new checkpoint is safe, and the next save tries again
-        numbered = [entry.path for entry in entries(storage, target.parent) if entry.is_numbered]
-        for old in [each for each in numbered if _looks_whole(storage, each) and each not in spared][keep:]:
+        numbered = [entry.path for entry in entries(storage, directory) if entry.is_numbered]
+        for old in [path for path in numbered if path not in damaged and _can_rotate(storage, path, lineage)][keep:]:
             _remove(storage, Leftover(old, is_partial=False))
+
+
+def lineage_of(storage: Storage, folder: Place) -> Lineage | None:
+    """None unless the folder has a manifest that can be read."""
+    try:
+        return Lineage.of(folder, format.read_manifest(storage, folder))
+    except ConnectionError:
+        raise
+    except (AccelError, OSError):
+        return None
+
+
+def is_of_run(storage: Storage, folder: Place, lineage: Lineage) -> bool:
+    found = lineage_of(storage, folder)
+    return found is not None and lineage.includes(found)
 
 
 def names_one_checkpoint(path: Place) -> bool:
@@ -95,11 +131,17 @@ def _entry(storage: Storage, folder: Place) -> Entry | None:
         return Entry(False, 0, folder)
 
 
-def _looks_whole(storage: Storage, folder: Place) -> bool:
+def _can_rotate(storage: Storage, folder: Place, lineage: Lineage) -> bool:
+    """Whether it is this run's, and looks whole."""
     try:
-        return not storage.is_link(folder) and bool(format.verify(storage, folder, contents=False))
+        manifest = format.read_manifest(storage, folder)
+        if storage.is_link(folder) or not lineage.includes(Lineage.of(folder, manifest)):
+            return False
+        for name, expected in manifest["files"].items():
+            format.verify_file(storage, folder / name, expected, contents=False)
     except (AccelError, OSError):
         return False
+    return True
 
 
 def _remove(storage: Storage, folder: Leftover) -> None:

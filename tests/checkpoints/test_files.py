@@ -134,10 +134,11 @@ def test_a_newer_version_is_refused_by_name_and_never_rotated(acc, tmp_path):
 
 
 def test_bad_arguments(acc, tmp_path):
-    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "notes").mkdir(parents=True)
     (tmp_path / "file").touch()
     for call, message in [
         (lambda: acc.save(tmp_path, keep=0), "1 or more"),
+        (lambda: acc.save(tmp_path, keep=True), "keep=True. Give a count"),
         (lambda: acc.save(tmp_path, name="../up"), "plain folder name"),
         (lambda: acc.save(tmp_path, name="mine"), "is not a checkpoint, so it is left alone"),
         (lambda: acc.save(tmp_path, extra={"args": argparse.Namespace()}), "the Namespace at extra/args"),

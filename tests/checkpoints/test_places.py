@@ -1,9 +1,12 @@
 """Paths that are no run's directory, and directories that two jobs share."""
 
 import errno
+import io
+import json
 import logging
 import multiprocessing
 import os
+import pickle
 import time
 import warnings
 from pathlib import Path
@@ -67,12 +70,22 @@ def runs(acc):
     acc.save("runs/first")
     acc.save("run", name="best")
     acc.save("run", name="fold-1")
-    for file in ("logged/log.txt", "logged/tokens.bin", "hub/model.safetensors"):
-        Path(file).parent.mkdir(exist_ok=True)
+    acc.save("numbered")
+    own = ["log.txt", "tokens.bin", "config.yaml", "training_args.bin", "class_weights.pt", "base/model.safetensors"]
+    others = ["hub/model.safetensors", "state/optimizer.bin", "state/random_states_0.pkl", "torch/resnet50.pth"]
+    others += ["project/checkpoints/checkpoint_3/pytorch_model.bin", "dcp/saved/__0_0.distcp", "timm/last.pth.tar"]
+    others += ["lit/lightning_logs/version_0/checkpoints/epoch=0-step=9.ckpt", "trainer/checkpoint-5/optimizer.pt"]
+    for file in (*(f"logged/{name}" for name in own), f"killed/.accel-scratch-{0:012}/model.safetensors", *others):
+        Path(file).parent.mkdir(parents=True, exist_ok=True)
         Path(file).touch()
+    Path("empty.ckpt").mkdir()
 
 
-@pytest.mark.parametrize("path", ["new/run", "runs/second", "runs/first2", "run/last", "run/fold-2", "logged", "lr0.1"])
+@pytest.mark.parametrize(
+    "path",
+    ["new/run", "runs/second", "runs/first2", "run/last", "run/fold-2", "numbered/tuned", "lr0.1"]  # noqa: RUF005
+    + ["logged", "killed", "empty.ckpt"],
+)
 def test_a_fresh_start_is_logged(acc, runs, caplog, path):
     with caplog.at_level(logging.INFO, "accel"):
         assert acc.load(path) is None
@@ -87,11 +100,35 @@ def test_a_fresh_start_is_logged(acc, runs, caplog, path):
         ("runs", "Did you mean .*runs/first"),
         ("model.pt", "looks like a file's name"),
         ("hub", r"holds model\.safetensors.*load_weights"),
+        ("state", r"holds optimizer\.bin, random_states_0\.pkl"),
+        ("project", r"checkpoint_3 holds pytorch_model\.bin"),
+        *((folder, "holds") for folder in ("torch", "dcp", "timm", "lit", "trainer")),
     ],
 )
-def test_a_doubtful_fresh_start_warns(acc, runs, path, advice):
-    with pytest.warns(UserWarning, match=f"starts afresh.*{advice}"):
-        assert acc.load(path) is None
+def test_a_near_miss_or_another_librarys_files_are_no_fresh_start(acc, runs, path, advice):
+    with pytest.raises(AccelError, match=f"found no checkpoint.*{advice}.*To start afresh"):
+        acc.load(path)
+
+
+def test_a_resume_is_true_and_a_dict(acc):
+    acc.save("run")
+    extra = acc.load("run")
+    assert (bool(extra), isinstance(extra, dict), extra, json.dumps(extra)) == (True, True, {}, "{}")
+    assert pickle.loads(pickle.dumps(extra)) == {}
+    extra["epoch"] = 3
+    acc.save("run", extra=extra)
+    assert (acc.load("run"), type(acc.load("run"))) == ({"epoch": 3}, dict)
+
+
+@pytest.mark.parametrize("level", [None, logging.INFO, logging.ERROR])
+def test_the_start_line_is_shown_once_after_basic_config_unless_that_asks_for_errors_only(level):
+    root = logging.RootLogger(logging.WARNING)
+    with mock.patch.object(logging, "root", root), mock.patch.object(logging.getLogger("accel"), "parent", root):
+        logging.basicConfig(stream=(stream := io.StringIO()), level=level)
+        root.setLevel(root.level)  # which clears the loggers' caches
+        accel.get_accelerator("cpu").close()
+    logging.root.setLevel(logging.root.level)
+    assert stream.getvalue().count("accel: backend cpu") == (level != logging.ERROR)
 
 
 @on(2, backends=["cpu"])
@@ -124,14 +161,6 @@ def test_two_jobs_in_one_directory_are_told_and_lose_no_save(make, tmp_path):
     assert any("Another job is saving to" in str(each.message) for each in told)
     assert job.load(last) == {"n": 9}
     assert len(list(tmp_path.iterdir())) == 2
-
-
-def test_accelerators_that_take_turns_in_one_process_are_not_told(acc):
-    for _ in range(2):
-        acc.save("run", keep=1, blocking=False)
-        with accel.get_accelerator("cpu") as other:
-            other.save("run", keep=1)
-    assert os.listdir("run") == ["ckpt-000004-step-0"]
 
 
 def test_a_save_that_is_stuck_is_named_and_left_alone(tmp_path):
