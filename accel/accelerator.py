@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accel import weights
+from accel import torch_private, weights
 from accel.backend import Runtime
-from accel.checkpoint import Checkpointer, LoadedKeys, Place, RunState, Stateful
+from accel.checkpoint import Checkpointer, LoadedKeys, Place, Registry, RunState, Stateful
 from accel.comm import metrics
 from accel.comm.ranks import check_clash, find_topology
 from accel.comm.topology import Topology
@@ -92,7 +92,6 @@ class Accelerator(ABC):
         self._settings = read_settings(cfg)
         self._logger = logger
         self._side_loaders = itertools.count()
-        self._registered: dict[str, Stateful] = {}
         self._ranks_in_use = False
         self.check_available()
         self._start(find_topology(rank, local_rank, world_size))
@@ -137,6 +136,8 @@ class Accelerator(ABC):
         empty.check_not_building("set_up()")
         self._settle_ranks("set_up()", rank=rank, local_rank=local_rank, world_size=world_size)
         self._update_groups.set_up(_as_list(model), _as_list(optimizer), _as_list(lr_scheduler))
+        if optimizer is not None:
+            torch_private.never_compile(Checkpointer.note_backward)
         self._randomness.seed_per_rank()
         return model, optimizer, lr_scheduler
 
@@ -175,6 +176,7 @@ class Accelerator(ABC):
         if self.config.bitwise:
             self._kernel_settings.check_bitwise()
         self._update_groups.backward(loss, optimizer, weight, reduction, retain_graph)
+        self._checkpointer.note_backward()
 
     def optimizer_step(
         self, optimizer: Optimizers | None = None, model: Models | None = None, grad_norm: float | None = None
@@ -251,6 +253,7 @@ class Accelerator(ABC):
         if self.config.bitwise:
             self._kernel_settings.check_bitwise()
         self._update_groups.backward_joint(forward, batch, loss_fn, optimizer, self._randomness)
+        self._checkpointer.note_backward()
 
     def skip_batch(self, optimizer: Optimizers | None = None) -> None:
         """Leaves this process's batch out, in place of `backward_step`. `optimizer_step` follows as usual.
@@ -272,6 +275,7 @@ class Accelerator(ABC):
             >>> acc.optimizer_step()
         """
         self._update_groups.skip_batch(optimizer)
+        self._checkpointer.note_backward()
 
     def finish_gradients(self, optimizer: Optimizers | None = None) -> bool:
         """Makes the gradients final, if this is the window's last micro-batch, so that they can be read or edited.
@@ -361,7 +365,7 @@ class Accelerator(ABC):
             drives=drives,
             sharded=sharded,
             role=role,
-            handles_signals=self.config.handle_signals,
+            handles_signals=self.config.handle_signals is not False,
         )
         if self.is_main and self._batch_state.dealer != earlier_dealer:  # the start line could not know the batch size
             for clause in self._describe_fillers():
@@ -550,6 +554,7 @@ class Accelerator(ABC):
         name: str | None = None,
         sharded: bool = False,
         frozen: bool = True,
+        weights: Mapping[Tensor, Tensor] | None = None,
     ) -> Place:
         """Writes a new checkpoint of the whole run, which appears whole or not at all. Every process must call it.
 
@@ -566,8 +571,10 @@ class Accelerator(ABC):
                 aside. `keep` leaves it alone.
             sharded: With True, each process writes its own shards, so all must see the same storage. By default
                 everything passes through rank 0. Either kind loads on any backend and process count.
-            frozen: With False, it leaves out frozen parameters, such as the base of a LoRA model. `load` then leaves
-                those as they are, and checks them against their fingerprint: fill them first.
+            frozen: With False, it leaves out the frozen parameters that the run has not changed, such as the base of
+                a LoRA model. `load` leaves those as they are, and checks them by fingerprint: fill them first.
+            weights: By parameter or buffer, what the weights file has in its place, such as its moving average.
+                `load_weights` gives these, and `load` still resumes with the model's own.
 
         Returns:
             The checkpoint's path.
@@ -581,7 +588,9 @@ class Accelerator(ABC):
             ...     acc.save("runs/first", keep=3)
         """
         self._update_groups.check_filled("save()", self._update_groups.models)
-        return self._checkpointer.save(directory, keep, extra, blocking, name, sharded=sharded, frozen=frozen)
+        return self._checkpointer.save(
+            directory, keep, extra, blocking, name, sharded=sharded, frozen=frozen, weights=weights
+        )
 
     def load(self, directory_or_checkpoint: str | os.PathLike[str]) -> dict[str, Any] | None:
         """Resumes from the newest whole checkpoint, on any backend and process count. Every process must call it.
@@ -609,22 +618,28 @@ class Accelerator(ABC):
         empty.guard(self._update_groups.models)  # which takes the hooks off those that are filled now
         return extra
 
-    def register(self, name: str, obj: Stateful) -> None:
-        """Adds an object to what `save` and `load` cover. Rank 0's state of it is saved.
+    def register(self, name: str, obj: Stateful, *, per_process: bool = True) -> None:
+        """Adds an object to what `save` and `load` cover. After a `load`, it gets its saved state at once.
 
         Args:
             name: Its name in checkpoints.
             obj: Anything with `state_dict` and `load_state_dict`.
+            per_process: Whether each process gets its own state back. States that differ then need the same process
+                count. With False, all get rank 0's.
 
         Raises:
-            AccelError: It lacks one of those methods, or another object has that name.
+            AccelError: It lacks one of those methods, another object has that name, or its states that were loaded
+                are those of another process count.
         """
-        self._checkpointer.register(name, obj)
+        self._registry.add(name, obj, per_process=per_process)
 
     @property
     def should_stop(self) -> bool:
-        """With `handle_signals`: true on all processes from the same update on, once any has had a signal."""
-        return self._stop_request.is_agreed
+        """True on all processes from the same update on, once any has had SIGTERM, SIGINT or SIGUSR1.
+
+        From its first read on, those signals no longer end the process, unless `handle_signals` is false.
+        """
+        return self._stop_request.read()
 
     # Weights alone
 
@@ -817,7 +832,7 @@ class Accelerator(ABC):
                 self._update_groups.check_schedules()
             finally:
                 self._update_groups.close()
-                self._registered.clear()
+                self._registry.clear()
                 self._stop_request.close()
                 self._randomness.close()
                 self._kernel_settings.close()
@@ -850,7 +865,8 @@ class Accelerator(ABC):
             self._trackers = comm.run_or_raise_on_all(
                 "get_accelerator()", lambda: Trackers(destinations, backend.device, clock)
             )
-            parts = groups, self._randomness, self._registered, settings, recorder, self._trackers
+            self._registry = Registry(backend)
+            parts = groups, self._randomness, self._registry, settings, recorder, self._trackers
             run = RunState(backend.device, comm, self._batch_state, *parts)
             self._checkpointer = Checkpointer(backend, run, self._log)
             self._kernel_settings = KernelSettings(self.config, comm)
@@ -878,10 +894,10 @@ class Accelerator(ABC):
         if self._comm.topology.source is None and not self._ranks_in_use:
             topology = find_topology(**given)
             if topology != self._comm.topology:
-                registered = dict(self._registered)
+                registered = dict(self._registry.objects)
                 self.close()
-                self._registered.update(registered)
                 self._start(topology)
+                self._registry.objects.update(registered)
         check_clash(self._comm.topology, **given)
         self._ranks_in_use = True
 

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
+from torch import Tensor
+
 from accel.backend import Backend
-from accel.checkpoint import codec, config_nodes, format, fresh_start, store, tensor_file, transfer
+from accel.checkpoint import codec, config_nodes, format, fresh_start, store, substitutes, tensor_file, transfer
 from accel.checkpoint.background import BackgroundWriter
 from accel.checkpoint.draft import Draft
 from accel.checkpoint.finder import Finder, Found
@@ -15,9 +17,10 @@ from accel.checkpoint.format import STATE_TENSORS, Content
 from accel.checkpoint.frozen import FrozenParameters, LeftOut
 from accel.checkpoint.lineage import Lineage
 from accel.checkpoint.paths import resolve
+from accel.checkpoint.registered import Collected
 from accel.checkpoint.sharded.plan import make_plan
 from accel.checkpoint.sharded.writer import ShardWriter
-from accel.checkpoint.state import RunState, Stateful
+from accel.checkpoint.state import RunState
 from accel.checkpoint.storage import Storage, explaining_failure
 from accel.checkpoint.url import Place
 from accel.errors import AccelError, by_rank, differ, warn
@@ -40,13 +43,8 @@ class Checkpointer:
         self._finder, self._writer = Finder(backend), BackgroundWriter()
         self._frozen = FrozenParameters(backend, run.update_groups)
 
-    def register(self, name: str, obj: Stateful) -> None:
-        if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
-            raise AccelError(
-                f"register() needs state_dict and load_state_dict on '{name}'. Put plain values in extra=."
-            )
-        if self._run.registered.setdefault(name, obj) is not obj:
-            raise AccelError(f"Something else is already registered as '{name}'. Choose another name.")
+    def note_backward(self) -> None:
+        self._frozen.note_start()
 
     def save(
         self,
@@ -58,6 +56,7 @@ class Checkpointer:
         *,
         sharded: bool,
         frozen: bool,
+        weights: Mapping[Tensor, Tensor] | None,
     ) -> Place:
         if keep is not None and (isinstance(keep, bool) or not isinstance(keep, int) or keep < 1):
             raise AccelError(f"save() got keep={keep!r}. Give a count of 1 or more, or None to keep all.")
@@ -69,6 +68,7 @@ class Checkpointer:
         storage, directory = self._resolve(call, given)
         comm.run_or_raise_on_all(call, self.wait)
         options = f"sharded={bool(sharded)}, frozen={bool(frozen)}" + (f", blocking={blocking}" if sharded else "")
+        options += "" if weights is None else ", weights"
         if differ(ways := comm.all_gather_object(call, options)):
             raise AccelError(f"save() got different options ({by_rank(ways)}). Give the same on every process.")
         random_state = run.randomness.state_dict()
@@ -80,10 +80,10 @@ class Checkpointer:
         self._backend.device.sync()
 
         left_out = {} if frozen else self._frozen.choose(call)
+        objects = run.registry.collect(call)
         takes_part = sharded or comm.rank == 0 or bool(self._backend.strategy.shard_types)
-        content = comm.run_or_raise_on_all(
-            call, lambda: self._capture(processes, extra, left_out) if takes_part else Content(0, None, {})
-        )
+        capture = functools.partial(self._capture, processes, objects, extra, left_out, weights)
+        content = comm.run_or_raise_on_all(call, lambda: capture() if takes_part else Content(0, None, {}))
         begin = functools.partial(self._drafting, storage, directory.absolute(), content.step, name, keep)
         if sharded:
             plan = make_plan(self._backend, call, content, run.replicated(content))
@@ -100,6 +100,7 @@ class Checkpointer:
         if found is None:
             self._comm.run_or_raise_on_all("load()", lambda: self._start_afresh(storage, path.absolute()))
             return None
+        substitutes.take_out(found.outline)
         extra = self._run.restore(found.outline, found.courier, self._frozen, found.entry.path)
         if found.lineage is not None:
             self._lineage = self._lineage.after_loading(found.lineage)
@@ -127,9 +128,18 @@ class Checkpointer:
             fresh_start.check(storage, path)
             self._log(f"accel: no checkpoint at {path} yet, so nothing is loaded")
 
-    def _capture(self, processes: list[dict[str, Any]], extra: Mapping[str, Any] | None, left_out: LeftOut) -> Content:
+    def _capture(
+        self,
+        processes: list[dict[str, Any]],
+        objects: Collected,
+        extra: Mapping[str, Any] | None,
+        left_out: LeftOut,
+        weights: Mapping[Tensor, Tensor] | None,
+    ) -> Content:
         """Raises for whatever could not be loaded, before anything on the disk has changed."""
-        content = self._run.capture(processes, dict(config_nodes.unwrap(extra) or {}), left_out)
+        content = self._run.capture(processes, objects, dict(config_nodes.unwrap(extra) or {}), left_out)
+        if weights is not None:
+            substitutes.put_in(content, self._run.update_groups.models, weights)
         for tensors in content.tensors.values():
             tensor_file.check(tensors)
         return content

@@ -5,7 +5,7 @@ import math
 import pathlib
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy
@@ -82,7 +82,8 @@ class _Encoder:
             items = [self.encode(item, (*place, index)) for index, item in enumerate(value)]
             if isinstance(value, set | frozenset):
                 self._check_keys(value, items, place)
-                return {"set" if isinstance(value, set) else "frozenset": items}
+                # Sorted, since equal sets of text have another order in each process.
+                return {"set" if isinstance(value, set) else "frozenset": sorted(items, key=repr)}
             if isinstance(value, deque):
                 return {"deque": [items, value.maxlen]}
             return items if isinstance(value, list) else {"tuple": items}
@@ -154,6 +155,15 @@ def _refuse(value: object, place: Iterable[object], reason: str) -> NoReturn:
 
 def _base64(raw: bytes) -> str:
     return base64.b64encode(raw).decode()
+
+
+def tensor_names(node: Any) -> Iterator[str]:
+    """The names of the tensors that an encoded value refers to."""
+    if isinstance(node, dict) and "tensor" in node:
+        yield node["tensor"]
+    elif isinstance(node, dict | list):
+        for item in node.values() if isinstance(node, dict) else node:
+            yield from tensor_names(item)
 
 
 def outline(node: Any, tensors: Mapping[str, Tensor]) -> Any:

@@ -39,23 +39,34 @@ class Fingerprint(NamedTuple):
 
 
 def take(backend: Backend, call: str, tensors: Sequence[Tensor]) -> list[Fingerprint]:
-    """Every process must call it, with the same tensors. Of one that is not a shard, rank 0's numbers count."""
+    """Every process must call it, with the same tensors."""
+    own = backend.comm.run_or_raise_on_all(call, lambda: own_share(backend, tensors))
+    return combine(tensors, backend.comm.all_gather_object(call, own))
+
+
+def own_share(backend: Backend, tensors: Sequence[Tensor]) -> bytes:
+    """This process's share of the fingerprints, for `combine`. Of a tensor that is no shard, rank 0's numbers count."""
     comm, strategy = backend.comm, backend.strategy
+    own = {
+        number: strategy.destination(tensor)
+        for number, tensor in enumerate(tensors)
+        if (strategy.is_first_copy(tensor) if comm.is_shard(tensor) else comm.rank == 0)
+    }
+    return _sums(tensors, own, _measuring_device(backend))
 
-    def measure() -> bytes:
-        own = {
-            number: strategy.destination(each)
-            for number, each in enumerate(tensors)
-            if (strategy.is_first_copy(each) if comm.is_shard(each) else comm.rank == 0)
-        }
-        return _sums(tensors, own, Device() if backend.device.compiles_every_step else backend.device)
 
-    return _combine(tensors, comm.all_gather_object(call, comm.run_or_raise_on_all(call, measure)))
+def sums_of(backend: Backend, tensors: Sequence[Tensor]) -> bytes:
+    """Bytes that stand for whole tensors as this process has them, and that take no copy of those on the host."""
+    return _sums(tensors, dict(enumerate(map(Destination, tensors))), _measuring_device(backend))
 
 
 def of_whole(tensor: Tensor) -> Fingerprint:
     """The fingerprint of a tensor that this process has on the CPU."""
-    return _combine([tensor], [_sums([tensor], {0: Destination(tensor)}, Device())])[0]
+    return combine([tensor], [_sums([tensor], {0: Destination(tensor)}, Device())])[0]
+
+
+def _measuring_device(backend: Backend) -> Device:
+    return Device() if backend.device.compiles_every_step else backend.device
 
 
 @torch.no_grad()
@@ -82,7 +93,7 @@ def _pieces(number: int, shape: torch.Size, part: Destination) -> Iterator[sketc
         yield sketch.Piece(number, rows, (part.first_row + first) * width, shape.numel())
 
 
-def _combine(tensors: Sequence[Tensor], sums_by_rank: Sequence[bytes]) -> list[Fingerprint]:
+def combine(tensors: Sequence[Tensor], sums_by_rank: Sequence[bytes]) -> list[Fingerprint]:
     return [
         Fingerprint(tuple(tensor.shape), tensor.dtype, int(bits), float(norm), tuple(projections.tolist()))
         for tensor, (bits, norm, projections) in zip(

@@ -1,6 +1,7 @@
 """The frozen parameters that `frozen=False` leaves out of a checkpoint, and the check that a resume has the same."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from accel.checkpoint import codec, fingerprint, weights
 from accel.checkpoint.fingerprint import Fingerprint
 from accel.checkpoint.format import Content
 from accel.checkpoint.tensor_file import is_storable
-from accel.errors import AccelError, first_few, warn
+from accel.errors import AccelError, first_few
 from accel.model import adapters
 from accel.update import UpdateGroups
 
@@ -22,30 +23,41 @@ class FrozenParameters:
 
     def __init__(self, backend: Backend, update_groups: UpdateGroups) -> None:
         self._backend, self._update_groups = backend, update_groups
-        # By the model's number and the parameter's name.
-        self._known: dict[tuple[int, str], Fingerprint] = {}
-        self._kept: set[tuple[int, str]] = set()
+        self._kept: set[tuple[int, str]] = set()  # by the model's number and the parameter's name
+        # By id, this process's share of each parameter's fingerprint, as the script's own set-up left it.
+        self._at_start: dict[int, Fingerprint] = {}
+        self._models_seen = 0
+
+    def note_start(self) -> None:
+        """Called at each backward, save and load. The first ends a model's set-up, which a resume repeats.
+
+        It cannot wait for a save to show that this is needed, and a write through `.data` leaves no other trace.
+        """
+        models = self._update_groups.models
+        if self._models_seen != len(models):
+            new, self._models_seen = models[self._models_seen :], len(models)
+            self._remember(param for model in new for param in model.parameters() if not param.requires_grad)
 
     def choose(self, call: str) -> LeftOut:
         """What a save is to leave out. Every process must call it."""
+        comm = self._backend.comm
+        comm.run_or_raise_on_all(call, self.note_start)
         named, masters = self._named(), self._update_groups.master_weights()
         groups, models = self._update_groups.groups, self._update_groups.models
         needed = {each for group in groups for one in group.optimizers for each, state in one.state.items() if state}
         needed.update(masters, *(group.trained for group in groups))
-        if not self._backend.comm.rank:  # only it is sure to see the base model's config
+        if not comm.rank:  # only it is sure to see the base model's config
             needed.update(*map(adapters.drawn_at_random, models))
         trained = [key for key, each in named.items() if each.requires_grad or each in needed]
-        self._kept.update(*self._backend.comm.all_gather_distinct(call, trained))
+        self._kept.update(*comm.all_gather_distinct(call, trained))
         frozen = {key: each for key, each in named.items() if key not in self._kept and is_storable(each)}
-        now = dict(zip(frozen, fingerprint.take(self._backend, call, [*frozen.values()]), strict=True))
-        if changed := [key for key, each in now.items() if not self._known.setdefault(key, each).matches(each)]:
-            self._kept.update(changed)
-            warn(
-                f"save() got frozen=False, but the frozen {first_few([name for _, name in changed])} changed during "
-                "the run, so from now on they are saved too. Earlier checkpoints lack them. Use frozen=True for a "
-                "model whose frozen parameters change, such as a moving average."
-            )
-        return {each: now[key] for key, each in frozen.items() if key not in self._kept}
+        params = [*frozen.values()]
+        share = comm.run_or_raise_on_all(call, lambda: fingerprint.own_share(self._backend, params))
+        own = zip(frozen.items(), fingerprint.combine(params, [share]), strict=True)
+        changed = [key for (key, param), now in own if not self._is_as_at_start(param, now)]
+        self._kept.update(*comm.all_gather_distinct(call, changed))
+        whole = zip(frozen.items(), fingerprint.combine(params, comm.all_gather_object(call, share)), strict=True)
+        return {param: now for (key, param), now in whole if key not in self._kept}
 
     def check(self, call: str, expected: LeftOut, source: object) -> None:
         """Raises unless these parameters have the numbers that the checkpoint `source` left out. All must call it."""
@@ -59,10 +71,19 @@ class FrozenParameters:
             )
 
     def note_load(self, left_out: LeftOut) -> None:
-        """Goes on from a checkpoint: if it left out any, what it has will be in the next one too."""
-        named = self._named()
-        self._known = {key: left_out[each] for key, each in named.items() if each in left_out}
-        self._kept = named.keys() - self._known.keys() if left_out else set()
+        """Called before a load changes any weight. If the checkpoint left out any, what it has is in the next too."""
+        self.note_start()
+        self._remember(left_out)
+        self._kept = {key for key, param in self._named().items() if param not in left_out} if left_out else set()
+
+    def _remember(self, parameters: Iterable[Tensor]) -> None:
+        new = {id(param): param for param in parameters if id(param) not in self._at_start and is_storable(param)}
+        with suppress(RuntimeError, TypeError):  # one that cannot be read, as a quantised one may not, is always saved
+            share = fingerprint.own_share(self._backend, [*new.values()]) if new else b""
+            self._at_start |= zip(new, fingerprint.combine([*new.values()], [share]), strict=True)
+
+    def _is_as_at_start(self, param: Tensor, now: Fingerprint) -> bool:
+        return id(param) in self._at_start and self._at_start[id(param)].matches(now)
 
     def _named(self) -> dict[tuple[int, str], Tensor]:
         """Each saved parameter once, under the first of its names."""

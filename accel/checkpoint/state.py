@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from accel.checkpoint import codec, frozen, transfer, weights
+from accel.checkpoint import codec, frozen, registered, transfer, weights
 from accel.checkpoint.fingerprint import Fingerprint
 from accel.checkpoint.format import STATE_TENSORS, Content, model_file
 from accel.checkpoint.tensor_file import is_storable
@@ -23,14 +23,6 @@ from accel.tracking import Trackers
 from accel.update import UpdateGroups
 
 
-class Stateful(Protocol):
-    """Anything that can be saved in a checkpoint."""
-
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any, /) -> object: ...
-
-
 @dataclasses.dataclass
 class RunState:
     """The parts of a run that have a state."""
@@ -40,7 +32,7 @@ class RunState:
     batch_state: BatchState
     update_groups: UpdateGroups
     randomness: Randomness
-    registered: dict[str, Stateful]
+    registry: registered.Registry
     settings: RunSettings
     recorder: Recorder | None
     trackers: Trackers
@@ -61,7 +53,13 @@ class RunState:
         loaders = self.batch_state.state_dict(window_starts, trains=bool(self.update_groups.groups))
         return {"random": self.randomness.state_dict(), "loaders": loaders}
 
-    def capture(self, processes: list[dict[str, Any]], extra: dict[str, Any], left_out: frozen.LeftOut) -> Content:
+    def capture(
+        self,
+        processes: list[dict[str, Any]],
+        objects: registered.Collected,
+        extra: dict[str, Any],
+        left_out: frozen.LeftOut,
+    ) -> Content:
         """Makes a checkpoint's content. Its tensors are the run's own, not copies."""
         groups = self.update_groups.groups
         for group in groups:
@@ -80,7 +78,6 @@ class RunState:
             "models": leftovers,
             "groups": self.update_groups.state_dict(),
             "processes": processes,
-            "registered": {name: each.state_dict() for name, each in self.registered.items()},
             "extra": extra,
             "config": self.settings.describe(),
         }
@@ -90,9 +87,9 @@ class RunState:
             state["trackers"] = tracked
         if left_out:
             state["left_out"] = fingerprints
-        files[STATE_TENSORS] = {}
+        files[STATE_TENSORS] = dict(objects.tensors)
         tree = {key: codec.encode(value, key, files[STATE_TENSORS]) for key, value in state.items()}
-        return Content(groups[0].index if groups else 0, tree, files)
+        return Content(groups[0].index if groups else 0, tree | objects.state, files)
 
     def replicated(self, content: Content) -> set[Tensor]:
         """The tensors of a `capture` that accel keeps alike on all processes: those of the models that it trains."""
@@ -110,12 +107,16 @@ class RunState:
         """
         comm, call, state = self.comm, "load()", outline.state
         models, groups, saved_tensors = self.update_groups.models, self.update_groups.groups, outline.tensors
-        owners = comm.run_or_raise_on_all(call, lambda: self._owners(outline))
+        incoming = comm.run_or_raise_on_all(
+            call, lambda: self.registry.fit(state, saved_tensors[STATE_TENSORS], source)
+        )
+        owners = comm.run_or_raise_on_all(call, lambda: self._owners(outline, incoming))
         # All must expect the same tensors in the same order, even if the checkpoint fits only some of them.
         own = [name for name, each in saved_tensors[STATE_TENSORS].items() if each in owners]
         later = {name for names in comm.all_gather_distinct(call, own) for name in names}
         tensors = saved_tensors[STATE_TENSORS]
-        tensors = tensors | courier.deliver({name: each for name, each in tensors.items() if name not in later})
+        early = {name: tensor for name, tensor in tensors.items() if name not in later}
+        tensors = tensors | courier.deliver(early, unwanted=registered.not_for_this_process(incoming, early))
 
         def decoded(node: Any) -> Any:
             return codec.decode(node, tensors.__getitem__)
@@ -153,7 +154,7 @@ class RunState:
 
         def load_the_rest() -> None:
             self.update_groups.load_state_dict(decoded(state["groups"]), by_parameter, same_layout=same_layout)
-            self._restore_registered(decoded(state["registered"]))
+            self.registry.restore(incoming, tensors, source)
             self.batch_state.load_state_dict(loaders)
             if self.recorder is not None:
                 self.recorder.load_state_dict(decoded(state.get("record")))
@@ -166,20 +167,17 @@ class RunState:
         extra: dict[str, Any] = decoded(state["extra"])
         return extra
 
-    def _owners(self, outline: Content) -> dict[Tensor, Tensor]:
+    def _owners(self, outline: Content, incoming: Mapping[str, registered.Incoming]) -> dict[Tensor, Tensor]:
         """For the optimizers' saved tensors, their parameters; and for a registered object's, the shards among its own.
 
         `_check` has yet to say whether they fit.
         """
         tensors = outline.tensors[STATE_TENSORS]
         found: dict[Tensor, Tensor] = {}
-        groups, registered = (codec.outline(outline.state[key], tensors) for key in ("groups", "registered"))
+        groups = codec.outline(outline.state["groups"], tensors)
         for group, saved in zip(self.update_groups.groups, self.update_groups.in_use(groups), strict=False):
             found |= group.owners_of_state(saved)
-        for name in self.registered.keys() & registered.keys() if self.comm.topology.is_sharded else ():
-            pairs = _pairs(registered[name], self.registered[name].state_dict())
-            found |= {saved: own for saved, own in pairs if self.comm.is_shard(own)}
-        return found
+        return found | self.registry.shard_owners(incoming, tensors)
 
     def _check(
         self,
@@ -204,23 +202,6 @@ class RunState:
     def _warn_of_changes(self, saved: dict[str, Any], source: object) -> None:
         for change in changes_to_the_run(saved, self.settings.describe()):
             warn(f"The run changes as it resumes from {source}: {change}. Set that back to go on with the same run.")
-
-    def _restore_registered(self, saved: dict[str, Any]) -> None:
-        for name in sorted(saved.keys() ^ self.registered.keys()):
-            fault = "is in the checkpoint but not registered" if name in saved else "is not in the checkpoint"
-            warn(f"'{name}' {fault}, so it is not restored. Call register() before load().")
-        for name in [name for name in self.registered if name in saved]:
-            self.registered[name].load_state_dict(saved[name])
-
-
-def _pairs(saved: Any, own: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    """The tensors that are at the same place in both."""
-    if isinstance(saved, Tensor) and isinstance(own, Tensor):
-        yield saved, own
-    elif isinstance(saved, Mapping) and isinstance(own, Mapping):
-        yield from (pair for key in saved.keys() & own.keys() for pair in _pairs(saved[key], own[key]))
-    elif isinstance(saved, list | tuple) and isinstance(own, list | tuple):
-        yield from (pair for parts in zip(saved, own, strict=False) for pair in _pairs(*parts))
 
 
 def _check_count(kind: str, saved: int, ours: int, source: object) -> None:

@@ -2,13 +2,35 @@
 
 import os
 import time
-from typing import TYPE_CHECKING, Any
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from torch import Tensor
+
+from accel.accelerator import Accelerator
+from accel.checkpoint import Place, resolve, store
+from accel.checkpoint.storage import explaining_failure
+from accel.errors import AccelError
+from accel.runner.ema import EMA
 from accel.runner.hook import Hook, positive
 from accel.runner.measures import Best
+from accel.runner.task import modules_of
 
 if TYPE_CHECKING:
     from accel.runner.loop import Runner
+
+
+class _Finished(NamedTuple):
+    """Where a `fit` ended."""
+
+    acc: "weakref.ref[Accelerator]"
+    updates: int
+    epochs: int
+    was_stopped: bool
+
+
+# By directory. On the disk, a second runner looks just like a restart: only the process knows that it is none.
+_finished: dict[Place, _Finished] = {}
 
 
 class Checkpoint(Hook):
@@ -21,7 +43,8 @@ class Checkpoint(Hook):
         every: Saves every so many updates.
         minutes: Saves when this long has passed since the last save, by rank 0's clock.
         keep: How many of the newest numbered checkpoints stay. None keeps all.
-        best: A metric of the history, such as `val_loss`. The run at its best is kept as the snapshot `best`.
+        best: A metric of the history, such as `val_loss`. The run at its best is kept as the snapshot `best`, whose
+            weights file has the weights that were scored, such as the `EMA`'s.
         mode: Whether that metric is best at its `min` or its `max`.
         initial: Also keeps the snapshot `initial`, from before the first update.
         blocking: With False, saves are written in the background, apart from the last.
@@ -33,6 +56,7 @@ class Checkpoint(Hook):
     """
 
     priority = 90
+    per_process = False
 
     def __init__(
         self,
@@ -54,9 +78,12 @@ class Checkpoint(Hook):
         self._options: dict[str, Any] = {"sharded": sharded, "frozen": frozen}
         self._best = None if best is None else Best(best, mode)
         self._saved_place: object = None
+        self._evaluated_model: Any = None
         self._has_new_best = False  # a resume from an earlier checkpoint could replace it with a worse one
 
     def on_restore(self, runner: "Runner") -> None:
+        if not runner.updates:
+            self._refuse_a_finished_directory(runner)
         if not runner.updates and runner.acc.load(self._directory) is not None:  # not in a second fit()
             self._saved_place = _place(runner)
         elif self._initial and not runner.updates:
@@ -68,9 +95,14 @@ class Checkpoint(Hook):
         if self._has_new_best or (self._every and runner.updates % self._every == 0) or self._poll_clock(runner):
             self._save(runner)
 
+    def on_evaluation_start(self, runner: "Runner") -> None:
+        self._evaluated_model = runner.evaluated_model
+
     def on_record(self, runner: "Runner", record: dict[str, float]) -> None:
         if self._best is not None and self._best.update(record):
-            runner.save(self._directory, name="best", blocking=self._blocking, **self._options)
+            is_evaluated = self._best.metric.startswith("val_")
+            weights = _scored_weights(runner, self._evaluated_model) if is_evaluated else None
+            runner.save(self._directory, name="best", blocking=self._blocking, weights=weights, **self._options)
             self._has_new_best = True
 
     def on_epoch_end(self, runner: "Runner") -> None:
@@ -80,6 +112,9 @@ class Checkpoint(Hook):
     def on_fit_end(self, runner: "Runner") -> None:
         if _place(runner) != self._saved_place or not self._blocking:  # a blocking one also waits for the last
             runner.save(self._directory, keep=self._keep, **self._options)
+        if not runner._is_preempted():
+            end = _Finished(weakref.ref(runner.acc), runner.updates, runner.loader.epoch, runner._is_stopped)
+            _finished[resolve(self._directory, runner.acc.config.timeout)[1].resolve()] = end
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._best is None else {self._best.metric: self._best.value}
@@ -87,6 +122,22 @@ class Checkpoint(Hook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._best is not None:
             self._best.value = state.get(self._best.metric, self._best.value)
+
+    def _refuse_a_finished_directory(self, runner: "Runner") -> None:
+        """A second runner, as for the next fold, would load the first one's run and return that as its result."""
+        storage, path = resolve(self._directory, runner.acc.config.timeout)
+        end = _finished.get(path.resolve())
+        is_over = end and (end.acc() is runner.acc or end.was_stopped or runner._is_reached(end.updates, end.epochs))
+        if runner.acc.broadcast(bool(is_over)):
+            with explaining_failure("read", path):
+                is_there = runner.acc.is_main and bool(store.entries(storage, path))  # the script may have emptied it
+            if runner.acc.broadcast(is_there):
+                raise AccelError(
+                    f"An earlier Runner in this script has finished its run in {path}, which this one would load in "
+                    "place of training its own. Give each Runner a directory of its own. To get that run back, call "
+                    "acc.load() on the directory before fit()."
+                )
+        _finished.pop(path.resolve(), None)
 
     def _save(self, runner: "Runner") -> None:
         runner.save(self._directory, keep=self._keep, blocking=self._blocking, **self._options)
@@ -102,6 +153,27 @@ class Checkpoint(Hook):
         is_time, wait = runner.acc.broadcast((left <= 0, int(min(100, max(1, left / per_update / 2)))))
         self._looked_at, self._last_look, self._next_look = now, runner.updates, runner.updates + wait
         return bool(is_time)
+
+
+def _scored_weights(runner: "Runner", evaluated_model: Any) -> dict[Tensor, Tensor] | None:
+    """By parameter or buffer, what the evaluation used in its place."""
+    weights: dict[Tensor, Tensor] = {}
+    if evaluated_model is runner.model:
+        for hook in runner._hooks:
+            weights |= hook._swapped_in() if isinstance(hook, EMA) else {}
+    else:
+        for own, used in zip(_tensors_of(runner.model), _tensors_of(evaluated_model), strict=True):
+            if [tensor.shape for tensor in own] == [tensor.shape for tensor in used]:  # else it is no copy of the model
+                weights |= zip(own, used, strict=True)
+    return weights or None
+
+
+def _tensors_of(model: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """The parameters and the buffers, without the counter that torch's `AveragedModel` adds."""
+    modules = modules_of(model)
+    params = dict.fromkeys(param for module in modules for param in module.parameters())
+    buffers = dict.fromkeys(b for module in modules for name, b in module.named_buffers() if name != "n_averaged")
+    return [*params], [*buffers]
 
 
 def _place(runner: "Runner") -> object:

@@ -27,6 +27,7 @@ class EMA(Hook):
     """
 
     priority = 10
+    per_process = False
 
     def __init__(self, decay: float = 0.999, *, evaluate: bool = True) -> None:
         if not 0 <= decay <= 1:
@@ -92,6 +93,10 @@ class EMA(Hook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._average.load_state_dict(state)
 
+    def _swapped_in(self) -> dict[Tensor, Tensor]:
+        """By parameter, what evaluation puts in its place, where the average has no model of its own."""
+        return self._average.averages if self._evaluates and isinstance(self._average, _ShardedAverage) else {}
+
     def _follow_until_first_update(self) -> None:
         """An average of no updates is the model as it is now, which may have been filled since the runner was made."""
         if not self._average.n_averaged:
@@ -115,12 +120,12 @@ class _ShardedAverage:
 
     def __init__(self, source: nn.Module, decay: float) -> None:
         self._source, self._decay, self.n_averaged = source, decay, torch.tensor(0, device="cpu")
-        self._averages = {each: each.detach().to(torch.float32, copy=True) for each in source.parameters()}
+        self.averages = {each: each.detach().to(torch.float32, copy=True) for each in source.parameters()}
         self._raw: dict[Tensor, Tensor] = {}
 
     @torch.no_grad()
     def update_parameters(self, _: nn.Module) -> None:
-        for parameter, average in self._averages.items():
+        for parameter, average in self.averages.items():
             if self.n_averaged:
                 average.lerp_(parameter.to(average.dtype), 1 - self._decay)
             else:
@@ -129,8 +134,8 @@ class _ShardedAverage:
 
     @torch.no_grad()
     def swap_in(self) -> None:
-        self._raw = self._raw or {parameter: parameter.clone() for parameter in self._averages}
-        for parameter, average in self._averages.items():
+        self._raw = self._raw or {parameter: parameter.clone() for parameter in self.averages}
+        for parameter, average in self.averages.items():
             parameter.copy_(average)
 
     @torch.no_grad()
@@ -141,7 +146,7 @@ class _ShardedAverage:
     def state_dict(self, *, keep_vars: bool) -> dict[str, Any]:
         own = self._source.state_dict(prefix="module.", keep_vars=keep_vars)
         averaged = {
-            key: self._averages.get(each, each) if isinstance(each, nn.Parameter) else each for key, each in own.items()
+            key: self.averages.get(each, each) if isinstance(each, nn.Parameter) else each for key, each in own.items()
         }
         return {"n_averaged": self.n_averaged.clone(), **averaged}
 
@@ -149,4 +154,4 @@ class _ShardedAverage:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.n_averaged.fill_(int(state["n_averaged"]))
         for name, parameter in self._source.named_parameters("module"):
-            self._averages[parameter].copy_(state[name])
+            self.averages[parameter].copy_(state[name])

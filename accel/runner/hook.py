@@ -11,11 +11,11 @@ if TYPE_CHECKING:
 class Hook:
     """The base of a runner's hooks. Override the events that matter, each of which gets the runner.
 
-    Every process calls each event. A hook that also has `state_dict` and `load_state_dict` is saved in checkpoints,
-    from rank 0.
+    Every process calls each event. A hook that also has `state_dict` and `load_state_dict` is saved in checkpoints.
 
     Attributes:
         priority: The hook with the lowest goes first.
+        per_process: Whether each process gets its own saved state back, as for `Accelerator.register`.
 
     Example:
         >>> class Unfreeze(accel.runner.Hook):
@@ -25,6 +25,7 @@ class Hook:
     """
 
     priority = 50
+    per_process = True
 
     def on_attach(self, runner: "Runner") -> None:
         """Called once, when the runner has been made and has set up its models."""
@@ -62,7 +63,7 @@ class Hook:
         """Called after an epoch's last batch, and its evaluation if it has one."""
 
     def on_save(self, runner: "Runner") -> None:
-        """Called before `runner.save` writes: the moment to bring any per-process state to rank 0."""
+        """Called before `runner.save` writes: the moment to combine state that any process count is to load."""
 
     def on_fit_end(self, runner: "Runner") -> None:
         """Called as `fit` ends, also after an early stop, but not after an error."""

@@ -1,18 +1,21 @@
 """The runner's loop."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, Literal, TypedDict, Unpack
 
 import torch
+from torch import Tensor
 
 from accel.accelerator import Accelerator, Models, Optimizers, Schedulers
-from accel.checkpoint import Place
+from accel.checkpoint import NameTakenError, Place
 from accel.data import Loader
 from accel.data.batch_state import EpochLength
 from accel.errors import AccelError
+from accel.runner.checkpointing import Checkpoint
 from accel.runner.hook import Hook, positive
 from accel.runner.measures import Means, Outputs
 from accel.runner.metrics import Metrics
@@ -31,6 +34,7 @@ class SaveOptions(TypedDict, total=False):
     name: str | None
     sharded: bool
     frozen: bool
+    weights: Mapping[Tensor, Tensor] | None
 
 
 class Runner:
@@ -99,10 +103,10 @@ class Runner:
         self._optimizer_mode: str | None = None  # None where a load, or the script, may have set it
         usual = (Progress, Metrics) if acc.config.trackers else (Progress,)
         self._hooks = [*hooks, *(kind() for kind in usual if not any(isinstance(hook, kind) for hook in hooks))]
-        self._register("runner", self)
+        self._register("runner", self, per_process=False)
         for hook in self._hooks:
             if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict"):
-                self._register(type(hook).__name__, hook)
+                self._register(type(hook).__name__, hook, per_process=hook.per_process)
         self._call("on_attach")
 
     def fit(
@@ -130,14 +134,17 @@ class Runner:
             `val_` in front.
 
         Raises:
-            AccelError: Neither `epochs` nor `max_steps` is given, or a count is not above 0.
+            AccelError: Neither `epochs` nor `max_steps` is given, a count is not above 0, `step` gave no loss at all,
+                or the `Checkpoint` hook's directory has the finished run of another runner in this script.
+            SystemExit: A signal came, and the `Checkpoint` hook has saved. For Ctrl-C it is KeyboardInterrupt. With
+                `handle_signals: true`, or once the script has read `should_stop`, `fit` returns instead.
         """
         positive("fit()", epochs=epochs, max_steps=max_steps, evaluate_every=evaluate_every)
         if epochs is None and max_steps is None:
             raise AccelError("fit() needs to know when to end. Pass epochs= or max_steps=.")
         self._use_loader(self._set_up(train_loader, train=True))
         self._val_loader = None if val_loader is None else self._set_up(val_loader, train=False)
-        self._max_steps, self._evaluate_every, self._is_stopped = max_steps, evaluate_every, False
+        self._epochs, self._max_steps, self._evaluate_every, self._is_stopped = epochs, max_steps, evaluate_every, False
         self.total_updates = max_steps
         with suppress(TypeError):  # a stream of unknown length
             self.total_updates = min(filter(None, (max_steps, (epochs or 0) * self.loader.updates_per_epoch)))
@@ -146,6 +153,8 @@ class Runner:
                 schedule_length.check((each for task in self._tasks for each in task.schedulers), length, float(epochs))
 
         with ExitStack() as stack:
+            if any(isinstance(hook, Checkpoint) for hook in self._hooks):
+                stack.enter_context(self.acc._stop_request.postponing())
             for hook in self._hooks:
                 stack.callback(hook.close)
             stack.push(self._forget_pass_after_error)
@@ -156,9 +165,11 @@ class Runner:
                 # As from_pretrained leaves it. A teacher, or a layer that the script put in eval mode, stays so.
                 if not module.training and any(parameter.requires_grad for parameter in module.parameters()):
                     module.train()
-            while not self._is_over() and (epochs is None or self.loader.epoch < epochs):
+            while not self._is_over() and not self._is_reached(self.updates, self.loader.epoch):
                 self._train_epoch()
-            if not self.acc.should_stop:  # a preempted run has no time, and its resume will get here
+            if not self._is_preempted():  # such a run has no time, and its resume will get here
+                for task in self._tasks if self.steps and not self.updates else ():
+                    task.check_has_trained(self.acc)
                 self._record()
                 self._set_optimizers_to("eval")
             self._call("on_fit_end")
@@ -230,7 +241,7 @@ class Runner:
 
         Args:
             directory: Where the run's checkpoints go.
-            **options: `Accelerator.save`'s `keep`, `extra`, `blocking`, `name`, `sharded` and `frozen`.
+            **options: `Accelerator.save`'s `keep`, `extra`, `blocking`, `name`, `sharded`, `frozen` and `weights`.
 
         Returns:
             The checkpoint's path.
@@ -266,7 +277,15 @@ class Runner:
             self._batches = None
 
     def _is_over(self) -> bool:
-        return self._is_stopped or self.acc.should_stop or self.updates >= (self._max_steps or self.updates + 1)
+        return self._is_stopped or self._is_preempted() or self._is_reached(self.updates, 0)
+
+    def _is_preempted(self) -> bool:
+        """Not through `should_stop`, whose read would say that the script itself stops after a signal."""
+        return self.acc._stop_request.is_agreed
+
+    def _is_reached(self, updates: int, epochs: int) -> bool:
+        """Whether a run that has come so far has nothing left of this `fit`."""
+        return updates >= (self._max_steps or math.inf) or epochs >= (self._epochs or math.inf)
 
     def _record(self) -> None:
         if self.updates == (self.history[-1]["step"] if self.history else 0):
@@ -316,7 +335,7 @@ class Runner:
             self._loaders[id(loader), train] = loader, self.acc.set_up_loader(loader, train=train)
         return self._loaders[id(loader), train][1]
 
-    def _register(self, name: str, owner: Any) -> None:
+    def _register(self, name: str, owner: Any, *, per_process: bool) -> None:
         for number in itertools.count(1):
-            with suppress(AccelError):  # the name is taken, by another hook of its class or an earlier runner
-                return self.acc.register(name if number == 1 else f"{name}-{number}", owner)
+            with suppress(NameTakenError):  # by another hook of its class or an earlier runner
+                return self.acc.register(name if number == 1 else f"{name}-{number}", owner, per_process=per_process)

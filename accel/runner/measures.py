@@ -23,6 +23,7 @@ class Outputs:
 
     values: dict[str, Scalar]
     weight: Scalar
+    states_weight: bool = False  # if not, `weight` is the samples, and `backward_step` may know better
 
 
 class Means:

@@ -33,6 +33,7 @@ class Metrics(Hook):
     """
 
     priority = 30
+    per_process = False
 
     def __init__(
         self,
@@ -95,7 +96,7 @@ class Metrics(Hook):
         self._means.share(runner.acc)
 
     def on_fit_end(self, runner: "Runner") -> None:
-        if not runner.acc.should_stop:  # a resume goes on with the same window
+        if not runner._is_preempted():  # a resume goes on with the same window
             self._report(runner)
 
     def close(self) -> None:

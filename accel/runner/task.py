@@ -17,6 +17,7 @@ from accel.update.optimizer_state import has_two_passes
 
 # Takes the runner's model and a batch, of whatever types the script has.
 StepFunction = Callable[[Any, Any], Tensor | Mapping[str, Any] | None]
+_ADVICE = "Return the loss, or a mapping with it under 'loss'."
 
 
 @dataclass
@@ -28,7 +29,8 @@ class Task:
     models: list[nn.Module]
     optimizers: list[Any]
     schedulers: list[Any]
-    batches_without_loss: int = 0
+    batches_without_loss: int = 0  # in a row
+    has_had_loss: bool = False
 
     def train(self, acc: Accelerator, model: Any, batch: Any, samples: int) -> tuple[Outputs, Step]:
         loss, outputs = self.run(model, batch, samples)
@@ -37,7 +39,8 @@ class Task:
             self._complain(acc)
             acc.backward_step(torch.zeros((), device=acc.device), self.optimizers, weight=0)
         else:
-            acc.backward_step(loss, self.optimizers, weight=outputs.weight)
+            self.has_had_loss = True
+            acc.backward_step(loss, self.optimizers, weight=outputs.weight if outputs.states_weight else None)
         return outputs, acc.optimizer_step(self.optimizers)
 
     def run(self, model: Any, batch: Any, samples: int) -> tuple[Any, Outputs]:
@@ -46,9 +49,14 @@ class Task:
         named: dict[str, Any] = dict(result) if isinstance(result, Mapping) else {"loss": result}
         weight = named.pop("weight", None)
         values = {self.prefix + name: _number(name, value) for name, value in named.items() if _is_metric(name, value)}
-        return named.get("loss"), Outputs(
-            values, _number("weight", weight) if samples and weight is not None else samples
-        )
+        if samples and weight is not None:
+            return named.get("loss"), Outputs(values, _number("weight", weight), states_weight=True)
+        return named.get("loss"), Outputs(values, samples, states_weight=not samples)
+
+    def check_has_trained(self, acc: Accelerator) -> None:
+        """For the end of a run too short to reach `max_skipped_steps`. Every process must call it."""
+        if not any(acc.gather([self.has_had_loss])):
+            raise AccelError(f"{self._name} returned no loss for any batch, so it has trained nothing. {_ADVICE}")
 
     def advance_schedulers(self) -> None:
         for scheduler in self.schedulers:
@@ -61,12 +69,14 @@ class Task:
             if isinstance(scheduler, ReduceLROnPlateau) and loss is not None:
                 scheduler.step(loss)
 
+    @property
+    def _name(self) -> str:
+        return f"step['{self.prefix[:-1]}']" if self.prefix else "step"
+
     def _complain(self, acc: Accelerator) -> None:
-        who = f"step['{self.prefix[:-1]}']" if self.prefix else "step"
-        advice = "Return the loss, or a mapping with it under 'loss'."
         if self.batches_without_loss >= acc.config.max_skipped_steps:
-            raise AccelError(f"{who} returned no loss {self.batches_without_loss} times in a row. {advice}")
-        warn(f"{who} returned no loss, so this batch trains nothing. {advice}")
+            raise AccelError(f"{self._name} returned no loss {self.batches_without_loss} times in a row. {_ADVICE}")
+        warn(f"{self._name} returned no loss, so this batch trains nothing. {_ADVICE}")
 
 
 def set_up_tasks(acc: Accelerator, model: Any, optimizer: Any, scheduler: Any, step: Any) -> list[Task]:

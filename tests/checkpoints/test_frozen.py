@@ -111,12 +111,42 @@ def test_what_the_run_has_changed_is_saved_though_it_is_frozen(tmp_path):
         model[3].bias.requires_grad_(False)
         assert saved(acc) == ["3.bias", "3.weight"]
         model[0].bias.data.add_(1)
-        with pytest.warns(UserWarning, match=r"the frozen 0\.bias changed during the run"):
-            assert saved(acc) == ["0.bias", "3.bias", "3.weight"]
+        assert saved(acc) == ["0.bias", "3.bias", "3.weight"]
     with accel.get_accelerator("cpu") as acc, told("has frozen or unfrozen"):
         acc.set_up(resumed := mlp(), torch.optim.SGD(resumed.parameters(), 0.1))
         acc.load(tmp_path)
         assert (gap(resumed, model), saved(acc)) == (0, ["0.bias", "3.bias", "3.weight"])
+
+
+@on(1, 2, backends=["cpu", "fsdp"])
+def test_a_frozen_teacher_that_the_run_updates_is_in_the_first_save(make, tmp_path):
+    forbid_warnings()
+
+    def start():
+        acc, student, teacher, base = make(), mlp(), mlp().requires_grad_(False), mlp(seed=1).requires_grad_(False)
+        acc.set_up(student, adamw(student))
+        acc.set_up([teacher, base])
+        base.load_state_dict(mlp(seed=2).state_dict())  # a resume does that too
+        return acc, student, teacher
+
+    def check(path, expected):
+        saved = [sorted(safetensors.torch.load_file(path / f"model-{number}.safetensors")) for number in (2, 3)]
+        assert saved == [["0.bias", "0.weight"], []]
+        acc, _, teacher = start()
+        acc.load(path)
+        assert gap(teacher, expected) == 0
+
+    acc, student, teacher = start()
+    train(acc, student, acc.set_up_loader(DataLoader(samples(acc.world_size))), 1)
+    teacher[0].weight.data.lerp_(student[0].weight.data, 0.5)
+    with torch.no_grad():
+        teacher[0].bias.lerp_(student[0].bias, 0.5)
+    expected = acc.state_dict(teacher)
+    check(acc.save(tmp_path, frozen=False), expected)
+    whole = acc.save(tmp_path)
+    acc, _, _ = start()
+    acc.load(whole)  # which changes the teacher too
+    check(acc.save(tmp_path, frozen=False), expected)
 
 
 def test_accel_diff_compares_the_fingerprints(tmp_path, capsys):

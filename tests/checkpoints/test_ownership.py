@@ -88,7 +88,8 @@ def test_another_run_does_not_stand_in_for_a_damaged_one(directory):
 def test_a_checkpoint_of_a_release_belongs_to_the_run_that_loads_it(tmp_path):
     def save(directory, resume=None):
         with accel.get_accelerator("cpu") as acc:
-            model, optimizer = toy(acc, Scalar, momentum=0.5)
+            _, optimizer = toy(acc, Scalar, momentum=0.5)
+            acc.register("layer", torch.nn.Linear(1, 1, bias=False))
             _scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
             if resume:
                 acc.load(resume)

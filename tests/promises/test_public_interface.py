@@ -48,7 +48,7 @@ KEYS = {
     "gradient_compression": (None, "bf16"),
     "xla_barrier": (True, False),
     "trackers": (None, {"jsonl": "metrics.jsonl"}),
-    "handle_signals": (False, True),
+    "handle_signals": (None, True),
     "timeout": (600, 5),
 }
 SPELLINGS = {

@@ -2,11 +2,13 @@
 
 import itertools
 import json
+import shutil
 import signal
 import warnings
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -15,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import accel
 from accel import AccelError, Runner
-from accel.runner import EMA, Checkpoint, EarlyStopping, EmptyCache, Hook, Metrics, Profiler, Progress
+from accel.runner import EMA, Checkpoint, EarlyStopping, EmptyCache, Hook, Metrics, Profiler, Progress, checkpointing
 from tests.support.pool import ALL_BACKENDS, on
 from tests.support.toys import Toy, gap, mlp, near, samples, train_plainly
 
@@ -113,6 +115,8 @@ def test_a_step_with_no_loss(make):
     assert runner.model.w.item() == -4
     with pytest.warns(UserWarning, match="step returned no loss"), pytest.raises(AccelError, match="3 times in a row"):
         toy_runner(make(max_skipped_steps=3), step=lambda model, x: {"x": x}).fit(ones(4), max_steps=1)
+    with pytest.raises(AccelError, match="no loss for any batch"):
+        toy_runner(make(), step=lambda model, x: {"Loss": model(x)}).fit(ones(4), epochs=1)
 
 
 @on_cpu
@@ -195,7 +199,8 @@ def test_a_resumed_run_has_the_same_weights_history_and_logs(pools, tmp_path, st
     assert [step for step, _ in resumed[1][1]["loss"]] == [3, 6, 9, 12, 15, 16]
     kept = sorted(path.name.split("-step-")[-1] for path in (tmp_path / "broken").iterdir() if path.is_dir())
     assert kept == ["16", "16", "best", "initial"]
-    assert run(processes, "broken")[0] == resumed[0][0]  # a finished run has nothing left to do
+    (tmp_path / "broken").rename(tmp_path / "finished")  # which these processes know nothing of, as after a restart
+    assert run(processes, "finished")[0] == resumed[0][0]  # it has nothing left to do
 
 
 @on_cpu
@@ -205,6 +210,7 @@ def test_the_best_snapshot_early_stopping_and_the_average(make, tmp_path):
 
     for _ in range(2):  # the second run resumes, and stops at once
         acc = make()
+        checkpointing._finished.clear()  # as in a new process
         hooks = [
             Checkpoint(tmp_path, best="val_distance"),
             EarlyStopping("val_distance", patience=2),
@@ -217,6 +223,73 @@ def test_the_best_snapshot_early_stopping_and_the_average(make, tmp_path):
     assert runner.model.w.item() == -2
     with pytest.raises(AccelError, match=r"no metric 'val_loss' to go by\. Choose from step, epoch, loss"):
         toy_runner(make(), EarlyStopping()).fit(ones(2), epochs=1)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@on(1, 2, backends=["cpu", "fsdp"])
+def test_the_best_snapshot_has_the_average_that_was_scored_and_resumes_with_the_model(make, tmp_path, sharded):
+    def step(model, x):
+        return {"loss": model(x), "distance": (model([1.0]) + 2).abs()}
+
+    def start(directory):
+        return toy_runner(make(), EMA(0.5), Checkpoint(directory, best="val_distance", sharded=sharded), step=step)
+
+    # The weight goes -1, -2, -3, -4, and its average -1, -1.5, -2.25, -3.125.
+    runner, best = start(tmp_path / "first"), tmp_path / "first" / "best"
+    count = runner.acc.world_size
+    history = runner.fit(ones(count), ones(count), epochs=4)
+    assert [row["val_distance"] for row in history] == [1, 0.5, 0.25, 1.125]
+    runner.acc.load_weights(model := Toy(), best)
+    assert model.w.item() == -2.25
+    if not sharded:
+        assert safetensors.torch.load_file(best / "model.safetensors")["table.weight"].tolist() == [[-2.25 / 2]] * 4
+    runner = start(tmp_path / "second")
+    runner.acc.load(best)
+    assert runner.model.w.item() == -3
+    assert runner.fit(ones(count), ones(count), epochs=4) == history
+    with pytest.raises(AccelError, match="needs weights= to map parameters"):
+        runner.save(tmp_path, weights=model.state_dict())
+
+
+@on_cpu
+def test_a_second_runner_does_not_return_the_first_ones_result(make, tmp_path):
+    def fit(acc, epochs=2):
+        runner = toy_runner(acc, Checkpoint(tmp_path / "run"))
+        return len(runner.fit(ones(acc.world_size), epochs=epochs)), runner.model.w.item()
+
+    first = make()
+    assert fit(first) == (2, -2)
+    for acc, epochs in [(make(), 2), (make(), 1), (first, 3)]:
+        with pytest.raises(AccelError, match="An earlier Runner in this script has finished its run"):
+            fit(acc, epochs)
+    runner = toy_runner(make(), Checkpoint(tmp_path / "run"))
+    runner.acc.load(tmp_path / "run")
+    assert len(runner.fit(ones(first.world_size), epochs=2)) == 2
+    assert fit(make(), 3) == (3, -3)
+    with first.main_first():
+        shutil.rmtree(tmp_path / "run", ignore_errors=True)
+    assert fit(make(), 1) == (1, -1)
+
+
+@on_cpu
+def test_a_signal_saves_and_still_ends_a_script_that_does_not_read_should_stop(make, tmp_path):
+    before, acc = signal.getsignal(signal.SIGTERM), make()
+    runner = toy_runner(acc, Checkpoint(tmp_path / "ended"), Crash(2, "signal"))
+    with pytest.raises(SystemExit, match="143"):
+        runner.fit(ones(10), epochs=9)
+    assert [path.name for path in (tmp_path / "ended").iterdir()] == ["ckpt-000001-step-3"]
+    assert signal.getsignal(signal.SIGTERM) == before
+
+    seen = []
+    toy_runner(make(), step=lambda model, x: seen.append(signal.getsignal(signal.SIGTERM)) or model(x)).fit(
+        ones(4), max_steps=2
+    )
+    assert seen == [before] * 2  # with nowhere to save, there is nothing to wait for
+
+    runner = toy_runner(acc := make(), Checkpoint(tmp_path / "returned"), Crash(2, "signal"))
+    assert not acc.should_stop
+    runner.fit(ones(10), epochs=9)
+    assert (acc.should_stop, runner.updates) == (True, 3)
 
 
 @on(1, backends=["cpu"])

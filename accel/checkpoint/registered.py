@@ -1,0 +1,277 @@
+"""The script's own objects in a checkpoint. A state is stored once, however many processes have it."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from accel.backend import Backend
+from accel.checkpoint import codec, fingerprint, tensor_file, transfer
+from accel.comm.communicator import digest_of
+from accel.errors import AccelError, warn
+from accel.tensors import as_bytes, map_tensors
+
+_SMALL_BYTES = 2**16  # a process's tensors go with a message up to this size, and beyond it in a stream of their own
+# A copy of a model, such as its average, has these from each process's own batches. Rank 0's stand for all.
+_BATCH_NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+class Stateful(Protocol):
+    """Anything that can be saved in a checkpoint."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+class NameTakenError(AccelError):
+    """Another object is registered under that name."""
+
+
+class Collected(NamedTuple):
+    """The objects' part of a checkpoint's content. Only rank 0 has the other processes'."""
+
+    state: dict[str, Any]  # keys of state.json, encoded
+    tensors: dict[str, Tensor]
+
+
+class Incoming(NamedTuple):
+    """The saved state of one object that this process is to get."""
+
+    tree: Any
+    tensor_names: dict[str, str]  # in the checkpoint, by their names in the tree
+    saved_on: int | None  # the count of processes, if it was another and their states differed
+
+
+class Registration(NamedTuple):
+    obj: Stateful
+    per_process: bool
+
+
+class _Unclaimed(NamedTuple):
+    """A state that `load` found no object for. It waits for one, and later checkpoints keep it."""
+
+    state: Any
+    saved_on: int | None
+    source: object
+
+
+class _Encoded(NamedTuple):
+    pair: list[Any]  # the name and the state
+    tensors: dict[str, Tensor]
+
+
+class _Offer(NamedTuple):
+    """What one process has under a name."""
+
+    is_registered: bool
+    digest: bytes | None  # None if rank 0's is to stand for it
+    size: int
+
+
+class Registry:
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._comm = backend, backend.comm
+        self.objects: dict[str, Registration] = {}
+        self._unclaimed: dict[str, _Unclaimed] = {}
+
+    def add(self, name: str, obj: Stateful, *, per_process: bool) -> None:
+        """Registers an object, and gives it any state that an earlier `load` found under its name."""
+        if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
+            raise AccelError(
+                f"register() needs state_dict and load_state_dict on '{name}'. Put plain values in extra=."
+            )
+        if name in self.objects and self.objects[name].obj is not obj:
+            raise NameTakenError(f"Something else is already registered as '{name}'. Choose another name.")
+        if (unclaimed := self._unclaimed.get(name)) is not None:
+            if per_process and unclaimed.saved_on:
+                raise self._other_count(name, unclaimed.saved_on, unclaimed.source)
+            obj.load_state_dict(self._as_shards(unclaimed.state, obj))
+            del self._unclaimed[name]
+        self.objects[name] = Registration(obj, per_process)
+
+    def clear(self) -> None:
+        self.objects.clear()
+        self._unclaimed.clear()
+
+    def collect(self, call: str) -> Collected:
+        """Brings each different state to rank 0. Every process must call it."""
+        comm = self._comm
+        own = comm.run_or_raise_on_all(call, self._encode)
+        offers = comm.run_or_raise_on_all(call, lambda: {name: self._offer(name, own[name]) for name in own})
+        by_rank = comm.all_gather_object(call, offers)
+        names = dict.fromkeys(name for of in by_rank for name in of)
+        owners = {name: _owners([of.get(name) for of in by_rank]) for name in names}
+        self._tell_of_unclaimed(by_rank)
+        own = {name: encoded for name, encoded in own.items() if owners[name][comm.rank] is not None}
+        state: dict[str, Any] = {"registered": {"dict": [encoded.pair for encoded in own.values()]}}
+        tensors = {key: tensor for encoded in own.values() for key, tensor in encoded.tensors.items()}
+        differing = {name: ranks for name, ranks in owners.items() if any(ranks)}
+        if differing:
+            trees, theirs = self._bring_to_rank_0(call, own, differing, by_rank)
+            tensors |= theirs
+            state["registered_by_rank"] = [[name, ranks, trees.get(name, [])] for name, ranks in differing.items()]
+        return Collected(state, tensors)
+
+    def fit(self, state: Mapping[str, Any], saved: Mapping[str, Tensor], source: object) -> dict[str, Incoming]:
+        """Chooses this process's states from a checkpoint's, or raises. It changes nothing."""
+        trees = {codec.outline(name, {}): (0, tree) for name, tree in state["registered"]["dict"]}
+        counts = {}
+        for name, ranks, others in state.get("registered_by_rank", ()):
+            registration = self.objects.get(name)
+            if registration and not registration.per_process:
+                continue
+            if len(ranks) != self._comm.world_size:
+                if registration:
+                    raise self._other_count(name, len(ranks), source)
+                counts[name] = len(ranks)
+            elif (owner := ranks[self._comm.rank]) is None:
+                trees.pop(name, None)
+            elif owner:
+                trees[name] = owner, dict(others)[owner]
+
+        def stored_name(owner: int, key: str) -> str:  # a shard is stored once, in full
+            return _of_rank(owner, key) if _of_rank(owner, key) in saved else key
+
+        return {
+            name: Incoming(tree, {key: stored_name(owner, key) for key in codec.tensor_names(tree)}, counts.get(name))
+            for name, (owner, tree) in trees.items()
+        }
+
+    def shard_owners(self, incoming: Mapping[str, Incoming], saved: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
+        """For the saved tensors that are shards in a registered object, those shards."""
+        found: dict[Tensor, Tensor] = {}
+        for name in self.objects.keys() & incoming.keys():
+            outline = codec.outline(incoming[name].tree, _tensors_of(incoming[name], saved))
+            found |= self._shards_for(outline, self.objects[name].obj)
+        return found
+
+    def restore(self, incoming: Mapping[str, Incoming], saved: Mapping[str, Tensor], source: object) -> None:
+        def decoded(name: str) -> Any:
+            return codec.decode(incoming[name].tree, _tensors_of(incoming[name], saved).__getitem__)
+
+        unclaimed = [name for name in incoming if name not in self.objects]
+        self._unclaimed = {name: _Unclaimed(decoded(name), incoming[name].saved_on, source) for name in unclaimed}
+        for name, registration in self.objects.items():
+            if name in incoming:
+                registration.obj.load_state_dict(decoded(name))
+            else:
+                held = f" It holds {', '.join(map(repr, unclaimed))}, should that be its old name." if unclaimed else ""
+                warn(f"'{name}' is not in the checkpoint, so it starts from the state that it has now.{held}")
+
+    def _encode(self) -> dict[str, _Encoded]:
+        states = {name: registration.obj.state_dict() for name, registration in self.objects.items()}
+        states |= {name: unclaimed.state for name, unclaimed in self._unclaimed.items() if not unclaimed.saved_on}
+        tensors: dict[str, Tensor] = {}
+        encoded = {}
+        for name, state in states.items():
+            (pair,) = codec.encode({name: state}, "registered", tensors)["dict"]
+            encoded[name] = _Encoded(pair, {key: tensors[key] for key in codec.tensor_names(pair)})
+        tensor_file.check(tensors)
+        return encoded
+
+    def _offer(self, name: str, encoded: _Encoded) -> _Offer:
+        registration, whole = self.objects.get(name), self._without_shards(encoded)
+        if self._comm.world_size == 1 or (registration and not registration.per_process):
+            return _Offer(registration is not None, None, 0)
+        compared = [tensor for key, tensor in whole.items() if not key.endswith(_BATCH_NORM_STATISTICS)]
+        stay_on_device = dict.fromkeys(t for t in compared if t.is_floating_point() and not t.is_cpu)
+        checksums = [zlib.crc32(as_bytes(t.cpu()).numpy()) for t in compared if t not in stay_on_device and t.numel()]
+        layout = [(tensor.shape, tensor.dtype) for tensor in compared]
+        digest = digest_of((encoded.pair, layout, checksums, fingerprint.sums_of(self._backend, [*stay_on_device])))
+        return _Offer(registration is not None, digest, sum(tensor.nbytes for tensor in whole.values()))
+
+    def _bring_to_rank_0(
+        self,
+        call: str,
+        own: Mapping[str, _Encoded],
+        differing: Mapping[str, list[int | None]],
+        offers: list[dict[str, _Offer]],
+    ) -> tuple[dict[str, list[Any]], dict[str, Tensor]]:
+        """The other processes' states: by name a list of [rank, tree], and their tensors."""
+        comm = self._comm
+        names_of = {r: [name for name, ranks in differing.items() if ranks[r] == r] for r in range(1, comm.world_size)}
+        large = [rank for rank, names in names_of.items() if sum(offers[rank][n].size for n in names) > _SMALL_BYTES]
+        sent = {name: own[name] for name in names_of.get(comm.rank, ())}
+        own_tensors = {
+            _of_rank(comm.rank, key): tensor
+            for encoded in sent.values()
+            for key, tensor in self._without_shards(encoded).items()
+        }
+        own_trees = {name: encoded.pair[1] for name, encoded in sent.items()}
+        message = own_trees, {} if comm.rank in large else own_tensors
+        trees: dict[str, list[Any]] = {}
+        tensors: dict[str, Tensor] = {}
+        for rank, (their_trees, their_tensors) in enumerate(comm.gather_nested(call, message)):
+            tensors |= their_tensors
+            for name, tree in their_trees.items():
+                trees.setdefault(name, []).append([rank, tree])
+        for rank in large:
+            outline = transfer.broadcast_outline(comm, call, own_tensors, rank)
+            unwanted = set(outline.values()) if comm.rank else set()
+            arrived = transfer.Courier(self._backend, call, rank).deliver(outline, unwanted=unwanted)
+            tensors |= {} if comm.rank else arrived
+        return trees, tensors
+
+    def _tell_of_unclaimed(self, offers: list[dict[str, _Offer]]) -> None:
+        for name, unclaimed in self._unclaimed.items() if self._comm.rank == 0 else ():
+            if not any(name in of and of[name].is_registered for of in offers):
+                left_out = f"It was saved on {unclaimed.saved_on} processes, so new checkpoints leave it out"
+                outcome = left_out if unclaimed.saved_on else "Its state stays in memory, and in new checkpoints"
+                warn(f"'{name}' is in the checkpoint that was loaded, and nothing is registered as that. {outcome}.")
+
+    def _without_shards(self, encoded: _Encoded) -> dict[str, Tensor]:
+        return {key: tensor for key, tensor in encoded.tensors.items() if not self._comm.is_shard(tensor)}
+
+    def _shards_for(self, state: Any, obj: Stateful) -> dict[Tensor, Tensor]:
+        pairs = _pairs(state, obj.state_dict()) if self._comm.topology.is_sharded else ()
+        return {saved: own for saved, own in pairs if self._comm.is_shard(own)}
+
+    def _as_shards(self, state: Any, obj: Stateful) -> Any:
+        """A state of whole tensors, as `load` would have handed it to this object."""
+        strategy, shards = self._backend.strategy, {}
+        for saved, own in self._shards_for(state, obj).items():
+            if saved.shape == own.shape and (shard := strategy.empty_shard_like(own, saved.dtype)) is not None:
+                strategy.destination(shard).fill_from(saved)
+                shards[saved] = shard
+        return map_tensors(lambda tensor: shards.get(tensor, tensor), state) if shards else state
+
+    def _other_count(self, name: str, count: int, source: object) -> AccelError:
+        return AccelError(
+            f"'{name}' had a different state on each of the {count} processes that saved {source}, and this run has "
+            f"{self._comm.world_size}. Resume on {count}, or to give every process rank 0's state, register it with "
+            "per_process=False (on a hook, set that attribute)."
+        )
+
+
+def not_for_this_process(incoming: Mapping[str, Incoming], saved: Mapping[str, Tensor]) -> set[Tensor]:
+    """The saved tensors that belong only to other processes' states."""
+    wanted = {stored for state in incoming.values() for stored in state.tensor_names.values()}
+    return {tensor for name, tensor in saved.items() if name.startswith(("registered", "rank-")) and name not in wanted}
+
+
+def _owners(offers: list[_Offer | None]) -> list[int | None]:
+    """For each process, the first one with the same state, or None if it has none."""
+    if any(offer and offer.is_registered for offer in offers):  # what only waits on the others is out of date
+        offers = [offer if offer and offer.is_registered else None for offer in offers]
+    first: dict[bytes | None, int] = {}
+    return [first.setdefault(offer.digest, rank) if offer else None for rank, offer in enumerate(offers)]
+
+
+def _of_rank(rank: int, key: str) -> str:
+    return f"rank-{rank}/{key}"
+
+
+def _tensors_of(incoming: Incoming, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key: saved[stored] for key, stored in incoming.tensor_names.items()}
+
+
+def _pairs(saved: Any, own: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """The tensors that are at the same place in both."""
+    if isinstance(saved, Tensor) and isinstance(own, Tensor):
+        yield saved, own
+    elif isinstance(saved, Mapping) and isinstance(own, Mapping):
+        yield from (pair for key in saved.keys() & own.keys() for pair in _pairs(saved[key], own[key]))
+    elif isinstance(saved, list | tuple) and isinstance(own, list | tuple):
+        yield from (pair for parts in zip(saved, own, strict=False) for pair in _pairs(*parts))
