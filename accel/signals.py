@@ -94,7 +94,7 @@ class _Handlers:
         """Whether this process is listening, in memory that it shares with its workers."""
         if self._shared_flag is None:
             self._prepare_for_forks()
-            self._shared_flag = torch.tensor([bool(self.requests)], device="cpu").share_memory_()  # type: ignore[no-untyped-call]
+            self._shared_flag = torch.tensor([bool(self.requests)], device="cpu").share_memory_()
             # Runs just before multiprocessing ends the workers that are left, with a SIGTERM that they must obey.
             multiprocessing.util.Finalize(None, self._tell_workers, kwargs={"is_listening": False}, exitpriority=0)
         return self._shared_flag

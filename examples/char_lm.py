@@ -77,7 +77,7 @@ def main() -> None:
     held_out = torch.arange(len(passages)) % 20 == 0
 
     config = {"backend": "cpu", "seed": 0, "global_batch_size": 48, "clip_grad_norm": 1.0}
-    acc = accel.get_accelerator(config, handle_signals=bool(args.resume))
+    acc = accel.get_accelerator(config)
     train_loader = acc.set_up_loader(DataLoader(passages[~held_out], batch_size=16, shuffle=True))
     val_loader = acc.set_up_loader(DataLoader(passages[held_out], batch_size=64), train=False)
     updates = args.epochs * train_loader.updates_per_epoch

@@ -176,10 +176,10 @@ class Registry:
         if self._comm.world_size == 1 or (registration and not registration.per_process):
             return _Offer(registration is not None, None, 0)
         compared = [tensor for key, tensor in whole.items() if not key.endswith(_BATCH_NORM_STATISTICS)]
-        stay_on_device = dict.fromkeys(t for t in compared if t.is_floating_point() and not t.is_cpu)
-        checksums = [zlib.crc32(as_bytes(t.cpu()).numpy()) for t in compared if t not in stay_on_device and t.numel()]
+        on_device = dict.fromkeys(tensor for tensor in compared if tensor.is_floating_point() and not tensor.is_cpu)
+        checksums = [_checksum(tensor) for tensor in compared if tensor not in on_device]
         layout = [(tensor.shape, tensor.dtype) for tensor in compared]
-        digest = digest_of((encoded.pair, layout, checksums, fingerprint.sums_of(self._backend, [*stay_on_device])))
+        digest = digest_of((encoded.pair, layout, checksums, fingerprint.sums_of(self._backend, [*on_device])))
         return _Offer(registration is not None, digest, sum(tensor.nbytes for tensor in whole.values()))
 
     def _bring_to_rank_0(
@@ -257,6 +257,10 @@ def _owners(offers: list[_Offer | None]) -> list[int | None]:
         offers = [offer if offer and offer.is_registered else None for offer in offers]
     first: dict[bytes | None, int] = {}
     return [first.setdefault(offer.digest, rank) if offer else None for rank, offer in enumerate(offers)]
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(as_bytes(tensor.cpu()).numpy().data) if tensor.numel() else 0
 
 
 def _of_rank(rank: int, key: str) -> str:

@@ -66,7 +66,7 @@ def set_aside_if_foreign(storage: Storage, folder: Place, lineage: Lineage) -> P
     if is_of_run(storage, folder, lineage) or (entry := _entry(storage, folder)) is None:
         return None
     names = (f"{folder.name}-earlier-{number:06}" for number in itertools.count(entry.sequence))
-    aside = next(path for path in map(folder.with_name, names) if not storage.exists(path))
+    aside = folder.with_name(next(name for name in names if not storage.exists(folder.with_name(name))))
     storage.set_aside(folder, aside)
     return aside
 

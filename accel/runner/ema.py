@@ -120,7 +120,9 @@ class _ShardedAverage:
 
     def __init__(self, source: nn.Module, decay: float) -> None:
         self._source, self._decay, self.n_averaged = source, decay, torch.tensor(0, device="cpu")
-        self.averages = {each: each.detach().to(torch.float32, copy=True) for each in source.parameters()}
+        self.averages: dict[Tensor, Tensor] = {
+            param: param.detach().to(torch.float32, copy=True) for param in source.parameters()
+        }
         self._raw: dict[Tensor, Tensor] = {}
 
     @torch.no_grad()

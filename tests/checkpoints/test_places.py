@@ -14,7 +14,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch import nn
 from torch.utils.data import DataLoader
 
 import accel

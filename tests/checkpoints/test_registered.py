@@ -76,6 +76,18 @@ def test_each_process_gets_its_own_state_also_if_it_registers_late(make, tmp_pat
         assert (shards["average"].full_tensor() if acc.is_sharded else shards["average"]).tolist() == [[5.0]] * 4
 
 
+@pytest.mark.slow
+@on(2, backends=["ddp-cuda"])
+def test_states_on_the_device_are_told_apart(make, tmp_path):
+    acc, rows = make(), torch.arange(2.0**15).view(2, -1)
+    acc.register("own", own := Box(rows.roll(acc.rank, 0).to(acc.device)))
+    acc.register("same", Box([rows.to(acc.device), torch.tensor(1.5).to(acc.device)]))
+    state = json.loads((acc.save(tmp_path) / "state.json").read_text())
+    acc.load(tmp_path)
+    assert [name for name, *_ in state["registered_by_rank"]] == ["own"]
+    assert torch.equal(own.state.cpu(), rows.roll(acc.rank, 0))
+
+
 def save_differing(make, directory):
     acc = make()
     feed(acc, toy(acc)[0], 1)

@@ -36,12 +36,13 @@ class Signalling(Dataset):
         return torch.tensor(1.0)
 
 
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 @on(1, 2, backends=["cpu"])
-def test_the_documented_loop_saves_and_stops_with_workers_that_started_before_the_first_read(make, tmp_path):
-    for number in SIGNALS:
+def test_a_signal_to_the_whole_job_spares_workers_that_started_before_the_first_read(make, start):
+    for number in SIGNALS if start == "fork" else SIGNALS[:1]:
         before, acc = handlers(), make()
         model, _ = toy(acc)
-        loader = acc.set_up_loader(DataLoader(Signalling(number), num_workers=1))
+        loader = acc.set_up_loader(DataLoader(Signalling(number), num_workers=1, multiprocessing_context=start))
         assert handlers() == before
         stops = [
             (feed(acc, model, x), acc.should_stop)[1] for x in loader

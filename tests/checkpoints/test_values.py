@@ -100,7 +100,7 @@ VALUES = st.recursive(
 @given(extra=st.dictionaries(KEYS, VALUES, max_size=4), blocking=st.booleans())
 def test_any_value_comes_back(acc, tmp_path, extra, blocking):
     acc.save(tmp_path, keep=1, extra=extra, blocking=blocking)
-    assert picture(acc.load(tmp_path)) == picture(extra)
+    assert picture(dict(acc.load(tmp_path))) == picture(extra)
 
 
 def nested(depth, wrap):

@@ -13,7 +13,8 @@ TRAIN = """
     from torch.utils.data import DataLoader
 
     out, mode = pathlib.Path(sys.argv[1]), sys.argv[2]
-    acc = accel.get_accelerator("ddp", device="cpu", seed=0, global_batch_size=8, handle_signals=mode == "signal")
+    signals = {} if mode == "signal" else {"handle_signals": False}
+    acc = accel.get_accelerator("ddp", device="cpu", seed=0, global_batch_size=8, **signals)
     model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
     acc.set_up(model, torch.optim.AdamW(model.parameters()))
     loader = acc.set_up_loader(DataLoader(torch.randn(78, 3), 2, shuffle=True, num_workers=mode == "signal"))
