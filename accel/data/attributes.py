@@ -1,15 +1,10 @@
-"""Lets a loader that is set up answer for the attributes of the one that it wraps, and warns where that misleads."""
+"""Lets a loader that is set up answer for the attributes of the one that it wraps."""
 
 import functools
-import inspect
-from typing import Any
-
-from torch.utils.data import DataLoader
+from typing import Any, NoReturn
 
 from accel.data.source import Source
-from accel.errors import warn
-
-_OPTIONS = frozenset(inspect.signature(DataLoader).parameters)
+from accel.errors import AccelError
 
 
 def read(source: Source, name: str) -> Any:
@@ -19,21 +14,17 @@ def read(source: Source, name: str) -> Any:
         return found
 
     @functools.wraps(found)
-    def warn_and_call(*args: Any, **kwargs: Any) -> Any:
-        warn(
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise AccelError(
             f"After set_up_loader(), {name}() does not keep this loader's place, so a resume would lose or repeat "
             "batches. Remove it, and any register() of the loader: acc.save() and acc.load() keep the place."
         )
-        return found(*args, **kwargs)
 
-    return warn_and_call
+    return refuse
 
 
 def write(source: Source, name: str, value: object) -> bool:
-    """Sets an attribute that the wrapped loader has, if that takes effect. Returns whether it did."""
-    if source.reads_a_copy and name in _OPTIONS:
-        warn(f"Setting {name} on a loader that is set up does not change its batches. Set it before set_up_loader().")
-        return False
+    """Sets an attribute that the wrapped loader has. Returns whether it has."""
     if has_it := hasattr(source.loader, name):
         setattr(source.loader, name, value)
     return has_it

@@ -31,5 +31,18 @@ def sampled_checksum(data: Any, limit: int = 256) -> int:
     return checksum
 
 
+def whole_checksum(data: Any) -> int:
+    """A checksum of all of a batch's arrays, numbers and text."""
+    checksum = 0
+    for leaf in leaves(data):
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+            leaf = as_bytes(leaf.detach().cpu()).numpy()
+        if isinstance(leaf, numpy.ndarray | numpy.generic) and leaf.dtype != object:
+            checksum = zlib.crc32(leaf.tobytes(), checksum)
+        elif isinstance(leaf, str | bytes | int | float):
+            checksum = zlib.crc32(ascii(leaf).encode(), checksum)
+    return checksum
+
+
 def _spread(flat: Any, limit: int) -> Any:
     return flat[:: len(flat) // limit | 1]  # an odd step, so that it does not keep to one column

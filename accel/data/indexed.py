@@ -2,20 +2,23 @@
 
 import copy
 import itertools
+import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from accel.data.batch_state import Batch
+from accel.data.checksum import whole_checksum
 from accel.data.dealer import Dealer
 from accel.data.position import Position
-from accel.data.source import Item, Source, deal, rebuild, samplers_of
+from accel.data.seeds import Borrowed, Seeds, generators_of
+from accel.data.source import Dealt, Item, Source, deal, rebuild, samplers_of
+from accel.errors import AccelError
 from accel.randomness import derive, seed_host, seeded
 
 _SAMPLER_CHUNK = 32  # batches drawn under one seeding, which costs more than drawing one
+_TRIAL_SAMPLES = 64  # enough that a rare augmentation shows
 
 
 def is_indexed(loader: object) -> bool:
@@ -33,57 +36,89 @@ def is_replaceable(sampler: Any) -> bool:
 class IndexedSource(Source):
     """Reads a map-style DataLoader through a loader of its own, which is asked only for this process's batches."""
 
-    reads_a_copy = True
-
     def prepare(self) -> None:
         self._is_batched = self.loader.batch_sampler is not None
         self._sampler = _unsplit(self.loader.batch_sampler if self._is_batched else self.loader.sampler)
         self._counted = self._sampler
         self._requests = _Requests()
+        self._needs_trial = self.is_bitwise
         if self._is_batched:
             self._fetcher = rebuild(self.loader, batch_sampler=self._requests)
         else:
             self._fetcher = rebuild(self.loader, sampler=self._requests, batch_size=None)
 
-    def batches(self, seed: int, start: Position, dealer: Dealer) -> Iterator[Batch]:
-        epoch = start.epoch
+    def batches(self, seeds: Seeds, start: Position, dealer: Dealer) -> Iterator[Dealt]:
+        epoch, data_rank = start.epoch, self.topology.data_rank
         for sampler in filter(is_replaceable, samplers_of(self._sampler)):
             sampler.epoch = epoch  # a copy, which the user's set_epoch does not reach
-        load_seed = derive(seed, epoch, "load")
-        in_workers = self._fetcher.num_workers > 0
-        planned: deque[Batch] = deque()
+        load_seed = derive(seeds.load, epoch, "load")
+        left: Iterator[Item] = itertools.islice(self._draw(derive(seeds.order, epoch, "order")), start.batches, None)
+        if self._needs_trial:
+            left = self._try_out(left, load_seed, start.batches)
+        planned: deque[Dealt] = deque()
 
-        def requests() -> Iterator[Any]:
-            left = itertools.islice(self._draw(derive(seed, epoch, "order")), start.batches, None)
-            for batch in deal(left, dealer.turns(start.batches), self.topology.data_rank, fill=self.train):
+        def requests() -> Iterator[tuple[int, Any]]:
+            for batch in deal(left, dealer.turns(start.batches), data_rank, fill=self.train):
                 planned.append(batch)
-                if in_workers:
-                    yield _SeedsOnArrival(load_seed + batch.number, batch.data)
-                else:
-                    seed_host(load_seed + batch.number)
-                    yield batch.data
+                yield batch.number, batch.data
 
-        self._requests.iterator = requests()
-        fetched = self.open(self._fetcher, load_seed)
-        while True:
-            with seeded(load_seed):
-                data = next(fetched, _END)
-            if data is _END:
-                return
+        # A dataset may seed a generator of its own from its worker's seed. With bitwise, no draw may go by the rank.
+        workers_seed = derive(load_seed, data_rank) if data_rank and not self.is_bitwise else load_seed
+        for data in self._fetch(requests(), load_seed, workers_seed):
             batch = planned.popleft()
             batch.samples = batch.samples if self._is_batched or batch.is_filler else self.count_samples(data)
             batch.data = data
             yield batch
 
+    def _fetch(self, requests: Iterable[tuple[int, Any]], seed: int, workers_seed: int) -> Iterator[Any]:
+        """Loads batches by their keys, each with the draws of its number."""
+        in_workers = self._fetcher.num_workers > 0
+
+        def seeding() -> Iterator[Any]:
+            for number, keys in requests:
+                if in_workers:
+                    yield _SeedsOnArrival(seed + number, keys)
+                else:
+                    seed_host(seed + number)
+                    yield keys
+
+        self._requests.iterator = seeding()
+        fetched = self.open(self._fetcher, workers_seed)
+        while True:
+            with seeded(seed):
+                data = next(fetched, _END)
+            if data is _END:
+                return
+            yield data
+
+    def _try_out(self, items: Iterator[Item], seed: int, number: int) -> Iterator[Item]:
+        """Raises unless the first batches load alike twice, and in another worker. Returns all the items."""
+        first: list[Item] = []
+        for item in items:
+            first.append(item)
+            if sum(tried.samples for tried in first) >= _TRIAL_SAMPLES:
+                break
+        workers = max(self._fetcher.num_workers, 1)  # they take turns, so a whole round brings each its batch again
+        requests = itertools.cycle(enumerate((item.data for item in first), number))
+        round_ = list(itertools.islice(requests, math.ceil(len(first) / workers) * workers))
+        trial = [*round_, *round_, *round_[1:2]]
+        checksums = list(map(whole_checksum, self._fetch(trial, seed, seed)))
+        if len({(tried, checksum) for (tried, _), checksum in zip(trial, checksums, strict=True)}) > len(first):
+            raise AccelError(
+                "bitwise cannot work with a dataset or collate_fn that has a random generator or a state of its own: "
+                "the same batch, loaded twice, came out differently. Draw from random, numpy.random or torch, which "
+                "accel seeds for each batch, or seed that generator from them for each sample."
+            )
+        self._needs_trial = False
+        return itertools.chain(first, items)
+
     def _draw(self, seed: int) -> Iterator[Item]:
         """The sampler's batches, with their sizes."""
-        for sampler in samplers_of(self._sampler):
-            if isinstance(getattr(sampler, "generator", None), torch.Generator):
-                sampler.generator.manual_seed(seed)
-        with seeded(seed):
+        generators = Borrowed(dict.fromkeys(generators_of(samplers_of(self._sampler)), seed))
+        with seeded(seed), generators.drawing():
             drawn = iter(self._sampler)
         for number in itertools.count(1):
-            with seeded(seed + number):
+            with seeded(seed + number), generators.drawing():
                 # Copied, since a batch sampler may refill the list that it yielded.
                 chunk = [list(keys) if self._is_batched else keys for keys in itertools.islice(drawn, _SAMPLER_CHUNK)]
             if number == 1:

@@ -7,19 +7,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from torch import nn
+from torch.utils.data import IterableDataset
 
 from accel.comm.communicator import Communicator
-from accel.data import attributes
-from accel.data.batch_state import UNEQUAL_LOADERS, Batch, BatchState, EpochLength
+from accel.data import attributes, misuse, survey
+from accel.data.batch_state import UNEQUAL_LOADERS, BatchState, EpochLength
 from accel.data.checksum import sampled_checksum
 from accel.data.dealer import Dealer
 from accel.data.indexed import IndexedSource, is_indexed, is_replaceable
 from accel.data.position import Position
-from accel.data.source import ENDED, loader_samplers
+from accel.data.seeds import LoaderSeeds, Seeds
+from accel.data.source import ENDED, Dealt, loader_samplers
 from accel.data.streams import StreamSource
 from accel.devices.base import Device
-from accel.errors import AccelError, by_rank, differ, warn
-from accel.randomness import Randomness, derive
+from accel.errors import AccelError, by_rank, differ
+from accel.randomness import Randomness
 from accel.replicas import broadcast_buffers
 from accel.tensors import join_batches, map_tensors
 
@@ -41,8 +43,8 @@ def to_device(batch: T, device: Device) -> T:
 class Loader(Generic[T]):
     """This process's share of a loader's batches, on the device. `Accelerator.set_up_loader` makes one.
 
-    Attributes that are not listed here are the wrapped loader's, to read and to set. Setting a `DataLoader`'s own
-    options, or using a training loader's `state_dict`, would not do what it does there, and so draws a warning.
+    Attributes that are not listed here are the wrapped loader's, to read and to set. An option such as `collate_fn`
+    counts from the next loop on. A training loader's own `state_dict` would not hold its place, and so raises.
     """
 
     def __init__(
@@ -66,6 +68,7 @@ class Loader(Generic[T]):
             raise AccelError(f"set_up_loader() got a {type(loader).__name__}. Wrap it in a DataLoader first.")
         indexed = is_indexed(loader)
         splitting = [sampler for sampler in loader_samplers(loader) if getattr(sampler, "num_replicas", 1) > 1]
+        is_meant_to_differ = sharded is not None
         if sharded is None and any(not (indexed and is_replaceable(sampler)) for sampler in splitting):
             sharded = True
         if sharded and train and randomness.is_bitwise:
@@ -80,30 +83,44 @@ class Loader(Generic[T]):
                 "loader's sampler splits the data otherwise. Give it num_replicas=acc.data_size and rank=acc.data_rank."
             )
         kind = IndexedSource if indexed and not sharded else StreamSource
-        self._source = kind(loader, comm, train=train, sharded=sharded, handles_signals=handles_signals)
+        self._source = kind(
+            loader,
+            comm,
+            train=train,
+            sharded=sharded,
+            handles_signals=handles_signals,
+            is_bitwise=randomness.is_bitwise,
+        )
         self._comm, self._batch_state, self._randomness = comm, batch_state, randomness
         self._train, self._drives = train, train and drives
         self._device, self._topology = device, comm.topology
         self._models = models  # all that are set up, now or later
-        self._role = role
-        randomness.agree("set_up_loader()", None)
-        randomness.fix_first_seed()
-        self._current: Batch | None = None
+        self._current: Dealt | None = None
         self._pass: object = None
         self._resumed: Position | None = None  # where the latest pass began, if a load had chosen that
         self._given = 0
-        self._backward_count: int | None = None  # the run's, as the latest pass gave its first batch
         self._fillers_known = False
         self._length: EpochLength | None = None
 
         totals = comm.all_gather_object("set_up_loader()", self._source.total())
         if differ(totals) and not sharded:
             raise AccelError(f"The loader's length differs between processes ({by_rank(totals)}). {UNEQUAL_LOADERS}")
+        dataset, surveys = getattr(loader, "dataset", None), batch_state.cursors.surveys
+        if comm.world_size > 1 and not (is_meant_to_differ or isinstance(dataset, IterableDataset)):
+            survey.check_alike(comm, "set_up_loader()", surveys.of(dataset))
         self._total = _count_places(totals) if sharded and train else self._source.total()
         shape = self._source.shape()
-        self._cursor = batch_state.cursors.add("training" if self._drives else "side" if train else "evaluation", shape)
+        # What an evaluation's passes are counted by, so that a new loader over the same samples draws anew.
+        self._samples = "" if train else comm.all_gather_object("set_up_loader()", surveys.name(dataset))[0]
+        kind_of_cursor = "training" if self._drives else "side" if train else "evaluation"
+        self._cursor = batch_state.cursors.add(kind_of_cursor, shape, batch_state.backward_count)
+        role = "driver" if self._drives else self._cursor.slot if train else "evaluation"
+        self._seeds = LoaderSeeds(randomness, self._source.generator_seeds(), role)
+        self._unread: misuse.UnreadLoader | None = None
         if all(total == 0 for total in totals):
             raise self._empty()
+        if train:
+            randomness.note_training_loader()
         if self._drives:
             self._own_dealer = batch_state.dealer_for(shape.batch_size)
             if self._total:
@@ -111,6 +128,8 @@ class Loader(Generic[T]):
                 self._length = batch_state.measure_epoch(longest, self._count_turns(), self._dealer)
             if batch_state.batch is None:
                 batch_state.drive(self, self._dealer)
+            needs_dealing = topology.data_size > 1 and not (sharded or splitting)
+            self._unread = misuse.UnreadLoader(batch_state, self._cursor, loader, needs_dealing=needs_dealing)
 
     @property
     def epoch(self) -> int:
@@ -121,14 +140,15 @@ class Loader(Generic[T]):
         """Chooses the next loop's epoch, and so its shuffle.
 
         The epoch advances by itself once every batch has been read, or when a new loop follows one that was trained
-        on. Call this if the script builds a loader for each epoch, or saves after cutting one short.
+        on. Call this to repeat an epoch, or before a save that follows one that was cut short.
 
         Args:
             epoch: Counted from 0. Naming the epoch that a `load` has resumed keeps the position within it.
         """
         is_there = epoch == self.epoch and (self._cursor.resumes or not self._cursor.after.batches)
         if not is_there:
-            self._cursor.move_to(Position(int(epoch)))
+            self._cursor.move_to(Position(int(epoch), earlier=self._cursor.after.earlier))
+            self._batch_state.cursors.make_latest(self._cursor)
         self._current = None
 
     @property
@@ -140,8 +160,8 @@ class Loader(Generic[T]):
     def is_filler(self) -> bool:
         """Whether the current batch is a repeat with a weight of zero, which keeps this process in step with the rest.
 
-        Leave such a batch out of the script's own metrics. With `drives=False`, give its loss a weight of 0: a filler
-        draws a warning there if the script has never read this.
+        Leave such a batch out of the script's own metrics. With `drives=False`, give its loss a weight of 0. A filler
+        is an error there, and in a pass that trains nothing, if the script has never read this.
         """
         self._fillers_known = True
         return self._current is not None and self._current.is_filler
@@ -149,6 +169,7 @@ class Loader(Generic[T]):
     @property
     def samples_in_batch(self) -> int:
         """The current batch's default weight: 0 for a filler."""
+        self._fillers_known = True
         return 0 if self._current is None else self._current.samples
 
     @property
@@ -178,6 +199,10 @@ class Loader(Generic[T]):
         return total if self._source.sharded else len(range(self._topology.data_rank, total, self._topology.data_size))
 
     @property
+    def _seeds_the_body(self) -> bool:
+        return self._drives or self._batch_state.driver is None
+
+    @property
     def _dealer(self) -> Dealer:
         """A loader beside the driver has its fillers where that has, so that their batches pair up on any split."""
         if self._drives:
@@ -196,12 +221,12 @@ class Loader(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         """Starts a pass over this process's batches: the epoch's, or after a `load`, those that were left."""
-        run_seed = self._randomness.agree_on_seed("set_up_loader()")  # which a load may have changed
-        self._seed = derive(run_seed, self._role)
-        start = self._start_pass()
+        self._source.refresh()
         self._pass = this_pass = object()
-        batches = iter(()) if start.done else self._on_device(self._source.batches(self._seed, start, self._dealer))
-        return self._training(batches, start, this_pass) if self._train else self._evaluation(batches)
+        if not self._train:
+            self._current, self._given = None, 0
+            return self._evaluation()
+        return self._training(self._start_pass(), this_pass)
 
     def gather(self, results: Sequence[object]) -> Any:
         """Joins the results of the last evaluation loop from all processes. Every process must call it.
@@ -234,41 +259,56 @@ class Loader(Generic[T]):
         return join_batches(in_order, getattr(self, "batch_size", None)) if in_order else []
 
     def _start_pass(self) -> Position:
-        """Moves the cursor to where the pass begins. In the result, `epoch` is the one that orders the data."""
-        cursor = self._cursor
+        """Moves the cursor to where a training pass begins. In the result, `shuffle` orders the data."""
+        cursor, batch_state = self._cursor, self._batch_state
         was_peek = (
-            self._drives and self._given <= 1 and not self._batch_state.is_trained_on and cursor.before is self._resumed
+            self._drives and self._given <= 1 and not batch_state.is_trained_on and cursor.before is self._resumed
         )
         resumed = cursor.before if was_peek else cursor.after if cursor.resumes else None
+        if resumed is not None and resumed.split_over is not None:
+            raise misuse.split_otherwise(resumed, cursor.shape.shards)
+        inside_epoch = resumed if resumed and resumed.batches else None
+        self._seeds.agree(self._source.generator_seeds(), inside_epoch, is_in_step=self._seeds_the_body)
+        if self._unread is not None:
+            self._unread.end()
         # It was cut short, or all read by a zip() or a counted loop that never asked for more.
         if resumed is None and (cursor.after.done or (cursor.after.batches and self._was_trained_on())):
             self._finish_epoch()
-        # An evaluation's draws are the same each time, so that they cannot depend on a resume.
-        shuffle = self._source.start_epoch(self.epoch if self._train else 0)
+        start = resumed or (cursor.after.at_start() if cursor.after.batches else cursor.after)
+        start = batch_state.cursors.begin_pass(cursor, start, batch_state.backward_count)
+        shuffle = self._source.start_epoch(start.number)
         if resumed is not None:
             self._source.restore(resumed)
-        start = resumed or cursor.after
-        if start.batches and (resumed is None or start.shuffle != shuffle):
-            start = Position(self.epoch)
+        if start.batches and start.shuffle != shuffle:
+            start = start.at_start()
+        cursor.backward_count = -1 if start.batches else None  # one that goes on was trained on before the load
         cursor.move_to(start)
-        self._resumed, self._current, self._given, self._backward_count = resumed, None, 0, None
-        return dataclasses.replace(start, epoch=shuffle)
+        self._resumed, self._current, self._given = resumed and start, None, 0
+        return dataclasses.replace(start, shuffle=shuffle)
 
     def _was_trained_on(self) -> bool:
-        """Whether a backward has come since the latest pass gave its first batch, or before a load that resumed it."""
-        if self._resumed is not None and self._resumed.batches:
-            return True
-        return self._backward_count is not None and self._backward_count < self._batch_state.backward_count
+        return self._cursor.was_trained_on(self._batch_state.backward_count)
 
-    def _training(self, batches: Iterator[Batch], start: Position, this_pass: object) -> Iterator[Any]:
-        batch_state, cursor, epoch, own_epoch = self._batch_state, self._cursor, start.epoch, self.epoch
-        body_seed = derive(self._seed, epoch, "body")
+    def _batches(self, seeds: Seeds, start: Position, epoch: int) -> Iterator[Dealt]:
+        if start.done:
+            return iter(())
+        return self._on_device(self._source.batches(seeds, dataclasses.replace(start, epoch=epoch), self._dealer))
+
+    def _training(self, start: Position, this_pass: object) -> Iterator[Any]:
+        batch_state, cursor, role = self._batch_state, self._cursor, self._seeds.role
+        epoch, seeds, passes_over = start.shuffle or 0, self._seeds.of_training(start), start.passes_over
+        kept_seeds = self._seeds.for_position(seeds)
+        second_skip = None
         if self._drives:
             batch_state.drive(self, self._dealer)
             batch_state.epoch_length = self._length
-        for batch in batches:
-            if not self._given:
-                self._backward_count = batch_state.backward_count
+            if start.batches and not start.done and not batch_state.backward_count:
+                second_skip = misuse.SecondSkip(
+                    batch_state, self._dealer.count_turns(start.batches), is_usual=passes_over
+                )
+        for batch in self._batches(seeds, start, epoch):
+            if not self._given and cursor.backward_count is None:
+                cursor.backward_count = batch_state.backward_count
             if self._drives:
                 if self._given and batch_state.driver is not self:
                     raise AccelError(
@@ -277,28 +317,47 @@ class Loader(Generic[T]):
                     )
                 batch_state.drive(self, self._dealer, batch)
                 batch_state.place = epoch, start.batches // self._topology.data_size + self._given
-                batch_state.orders[self._seed] = self._source.fingerprint
+                batch_state.orders[role] = self._source.fingerprint
             else:  # processes may read a side loader at different paces
-                batch_state.orders.setdefault(self._seed + epoch, self._source.fingerprint)
-                batch_state.orders.pop(self._seed + epoch - 1, None)
-            if self._drives or batch_state.driver is None:
-                self._randomness.seed_batch(body_seed, batch.number)
+                batch_state.orders.setdefault((role, epoch), self._source.fingerprint)
+                batch_state.orders.pop((role, epoch - 1), None)
+            has_fillers = batch.real < self._topology.data_size and not self._fillers_known
+            if has_fillers:
+                self._watch_fillers(batch)
+            if self._seeds_the_body:
+                self._seeds.seed_body(epoch, batch.number)
             self._current, self._given = batch, self._given + 1
             ended = batch.is_last or batch.stream_state is ENDED
             stream = self._source.end_state if ended else batch.stream_state
-            proof = self._source.proof_after(batch)
-            after = Position(own_epoch, batch.turn.stop, batch.is_last, stream, ended, epoch, proof)
+            after = Position(
+                start.epoch,
+                batch.turn.stop,
+                batch.is_last,
+                stream,
+                stream_ended=ended,
+                shuffle=epoch,
+                proof=self._source.proof_after(batch),
+                earlier=start.earlier,
+                seeds=kept_seeds,
+                passes_over=passes_over,
+            )
             cursor.before, cursor.after = cursor.after, after
-            counts = batch_state.backward_count, batch_state.weighted_backward_count
+            backward_count = batch_state.backward_count
             try:
                 yield batch.data
             except GeneratorExit:
+                batch_state.checks.pop(cursor, None)
                 # A loader beside the driver ends with the driver's epoch, so that a resume does not go on with it.
                 if not self._drives and cursor.after is after and batch_state.has_run_out and self._was_trained_on():
                     self._finish_epoch()
                 raise
-            if batch.is_filler and not self._fillers_known:
-                self._warn_of_filler(*counts)
+            if backward_count == batch_state.backward_count:
+                passes_over = self._drives
+                if second_skip is not None:
+                    second_skip.passed_over += 1
+                if has_fillers and not (self._fillers_known or self._was_trained_on()):
+                    batch_state.checks.pop(cursor, None)
+                    raise misuse.untrained_filler()
             if cursor.resumes:  # a load inside the loop, to roll back
                 yield from self
                 return
@@ -308,46 +367,58 @@ class Loader(Generic[T]):
             raise self._empty()
         if cursor.after.batches and not cursor.resumes:  # or else set_epoch or load has chosen what comes next
             self._finish_epoch()
+        if second_skip is not None:
+            second_skip.has_run_out = True
         if self._drives:
             batch_state.run_out()
 
-    def _warn_of_filler(self, backward_count: int, weighted_backward_count: int) -> None:
-        """Warns where accel has had no chance to give a filler a weight of 0. The counts are from before it."""
-        batches = self._batch_state
-        if batches.backward_count > backward_count and batches.weighted_backward_count == weighted_backward_count:
+    def _watch_fillers(self, batch: Dealt) -> None:
+        """For a turn with fillers that the script does not ask about. Only the driver's get a weight of 0."""
+        batch_state, cursor = self._batch_state, self._cursor
+        if self._drives:
+            if self._given > 1 and not self._was_trained_on():
+                raise misuse.untrained_filler()
             return
-        if not self._was_trained_on() and self._drives:
-            advice = "Nothing was trained on it: for evaluation, pass train=False to set_up_loader."
-        elif not self._drives:
-            advice = "It has drives=False: give that batch's loss a weight of 0 when loader.is_filler."
-        else:
-            return
-        self._fillers_known = True
-        warn(f"A training loader gave a filler, a repeated batch, and it counted as data. {advice}")
+
+        def check() -> None:
+            del batch_state.checks[cursor]
+            if not self._fillers_known:
+                misuse.check_side_filler(batch_state, batch, self._topology.data_size)
+
+        batch_state.checks[cursor] = check
 
     def _finish_epoch(self) -> None:
+        done = self._cursor.after
         if self._drives:  # or draws between epochs would depend on which batch this process had last
-            self._randomness.seed_between_epochs(self._role, self.epoch)
-        self._cursor.move_to(Position(self.epoch + 1, stream=self._source.end_state, stream_ended=True))
+            self._randomness.seed_between_epochs(self._seeds.role, done.number)
+        stream = self._source.end_state
+        self._cursor.move_to(Position(done.epoch + 1, stream=stream, stream_ended=True, earlier=done.earlier))
         self._current = None
 
-    def _evaluation(self, batches: Iterator[Batch]) -> Iterator[Any]:
+    def _evaluation(self) -> Iterator[Any]:
+        comm, seeding = self._comm, self._seeds
+        if comm.open_evaluations:
+            seeds, body_seed = seeding.of_inner_evaluation()
+        else:
+            seeds, body_seed = seeding.of_evaluation(_EVALUATION, self._source.generator_seeds(), self._samples)
+        batches = self._batches(seeds, Position(0), self._source.start_epoch(0))
         first = list(itertools.islice(batches, 1))
-        if not self._comm.open_evaluations:
-            starts = self._comm.all_gather_object(_EVALUATION, (self._source.fingerprint, bool(first)))
+        if not comm.open_evaluations:
+            starts = comm.all_gather_object(_EVALUATION, (self._source.fingerprint, bool(first)))
             if differ([fingerprint for fingerprint, _ in starts]):
                 raise AccelError(f"The processes' loaders give different batches. {UNEQUAL_LOADERS}")
             if not any(has_batch for _, has_batch in starts):
                 raise self._empty()
-            broadcast_buffers(self._comm, _EVALUATION, self._models)
-        with self._comm.evaluating(_EVALUATION):
+            broadcast_buffers(comm, _EVALUATION, self._models)
+        with comm.evaluating(_EVALUATION):
             for batch in itertools.chain(first, batches):
                 self._current, self._given = batch, self._given + 1
-                yield batch.data
-                self._device.sync()
+                with self._randomness.evaluating(None if body_seed is None else body_seed + batch.number):
+                    yield batch.data
+                    self._device.sync()
         self._cursor.move_to(Position(self.epoch + 1))
 
-    def _on_device(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+    def _on_device(self, batches: Iterator[Dealt]) -> Iterator[Dealt]:
         if self._drives and self._batch_state.wants_checksums:
             batches = map(_with_checksum, batches)
         moved = (dataclasses.replace(batch, data=to_device(batch.data, self._device)) for batch in batches)
@@ -371,14 +442,14 @@ def _count_places(totals: Sequence[int | None]) -> int | None:
     return max((total - 1) * len(totals) + rank + 1 if total else 0 for rank, total in enumerate(totals))
 
 
-def _with_checksum(batch: Batch) -> Batch:
+def _with_checksum(batch: Dealt) -> Dealt:
     """Takes all of a batch of tokens, and a sample of one of images."""
     return dataclasses.replace(batch, checksum=sampled_checksum(batch.data, limit=2**16) or None)
 
 
-def _one_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+def _one_ahead(batches: Iterator[Dealt]) -> Iterator[Dealt]:
     """Loads each batch before handing over the one before. A dataset's error still comes at its own batch."""
-    held: list[Batch] = []
+    held: list[Dealt] = []
     while True:
         try:
             held.append(next(batches))

@@ -2,24 +2,25 @@
 
 import dataclasses
 import itertools
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy
-import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from accel import signals
 from accel.comm.communicator import Communicator
 from accel.data.batch_state import Batch
+from accel.data.checksum import whole_checksum
 from accel.data.dealer import Dealer
 from accel.data.position import Position, Proof, Shape
+from accel.data.seeds import GeneratorSeeds, Seeds, seed_of
 from accel.patching import MethodPatch, patches
 from accel.randomness import seeded
-from accel.tensors import as_bytes, leaves
+from accel.tensors import leaves
 
 ENDED = object()  # in place of a stream's state, once it has given its last item
 
@@ -33,17 +34,29 @@ class Item(NamedTuple):
     mark: int | None = None  # a checksum, if it is a stream's first item of a turn
 
 
+@dataclasses.dataclass
+class Dealt(Batch):
+    """A batch, with what every process knows of its turn."""
+
+    real: int = 0  # how many processes have a batch that is no filler
+
+
 class Source(ABC):
     """One process's share of a user's loader, still on the host."""
 
-    reads_a_copy = False  # of the user's DataLoader, from `rebuild`
-
     def __init__(
-        self, loader: Any, comm: Communicator, *, train: bool, sharded: bool | None, handles_signals: bool
+        self,
+        loader: Any,
+        comm: Communicator,
+        *,
+        train: bool,
+        sharded: bool | None,
+        handles_signals: bool,
+        is_bitwise: bool,
     ) -> None:
         self.loader = self._counted = loader
         self.comm, self.topology = comm, comm.topology
-        self.train = train
+        self.train, self.is_bitwise = train, is_bitwise
         self.sharded = sharded
         self.fingerprint: int | None = None  # of the epoch's first batches, where all processes should see the same
         self.end_state: Any = None  # a stream's own state_dict, after its last item
@@ -51,6 +64,7 @@ class Source(ABC):
         self._protects_workers = has_workers and handles_signals and signals.CAN_PROTECT_WORKERS
         if self._protects_workers:
             loader.worker_init_fn = signals.SignalProofWorkerInit(loader.worker_init_fn)
+        self._options = _options_of(loader)
         self.prepare()
         dataset = getattr(loader, "dataset", loader)
         parts = [*loader_samplers(loader), dataset] if train else loader_samplers(loader)
@@ -59,6 +73,17 @@ class Source(ABC):
     @abstractmethod
     def prepare(self) -> None:
         """Builds what this kind of source reads from. The constructor calls it."""
+
+    def refresh(self) -> None:
+        """Takes up the options, such as `collate_fn`, that the script has set on its DataLoader since the last pass."""
+        if self._options != _options_of(self.loader):
+            if self._protects_workers:
+                self.loader.worker_init_fn = signals.SignalProofWorkerInit(self.loader.worker_init_fn)
+            self._options = _options_of(self.loader)
+            self.prepare()
+
+    def generator_seeds(self) -> GeneratorSeeds:
+        return GeneratorSeeds(seed_of(loader_samplers(self.loader)), seed_of([self.loader]))
 
     def total(self) -> int | None:
         """The loader's batches in an epoch, if that is known."""
@@ -78,14 +103,14 @@ class Source(ABC):
         """What a resume after this batch can check its place by, where it needs to."""
         return None
 
-    def open(self, loader: Any, seed: int) -> Iterator[Any]:
+    def open(self, loader: Any, seed: int, inside: AbstractContextManager[None] | None = None) -> Iterator[Any]:
         """Starts a pass over `loader`, and so its workers."""
-        with seeded(seed), signals.blocked(self._protects_workers):
+        with seeded(seed), inside or nullcontext(), signals.blocked(self._protects_workers):
             batches: Iterator[Any] = iter(loader)
         return batches
 
     @abstractmethod
-    def batches(self, seed: int, start: Position, dealer: Dealer) -> Iterator[Batch]:
+    def batches(self, seeds: Seeds, start: Position, dealer: Dealer) -> Iterator[Dealt]:
         """This process's batches of one epoch, from `start` on."""
 
     def start_epoch(self, epoch: int) -> int:
@@ -107,17 +132,7 @@ class Source(ABC):
 
     def digest(self, data: Any) -> int | None:
         """A checksum of `data`, to compare with the other processes'. None if there are none."""
-        if self.comm.world_size == 1:
-            return None
-        checksum = 0
-        for leaf in leaves(data):
-            if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-                leaf = as_bytes(leaf.detach().cpu()).numpy()
-            if isinstance(leaf, numpy.ndarray | numpy.generic) and leaf.dtype != object:
-                checksum = zlib.crc32(leaf.tobytes(), checksum)
-            elif isinstance(leaf, str | bytes | int | float):
-                checksum = zlib.crc32(ascii(leaf).encode(), checksum)
-        return checksum
+        return None if self.comm.world_size == 1 else whole_checksum(data)
 
 
 class _SetEpochPatch(MethodPatch):
@@ -160,23 +175,30 @@ def loader_samplers(loader: Any) -> list[Any]:
 
 def rebuild(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     """A DataLoader with the user's dataset, collate_fn and workers. It gives its batches in order."""
-    kept = ("num_workers", "collate_fn", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
-    options = {name: getattr(loader, name) for name in (*kept, "persistent_workers", "pin_memory")}
+    options = _options_of(loader)
+    if not loader.num_workers:  # the script may have set that to 0 since
+        options |= {"prefetch_factor": None, "persistent_workers": False, "multiprocessing_context": None}
     return DataLoader(loader.dataset, **(options | changes))
 
 
-def dealt(item: Item, number: int, turn: range, ahead: Item | None, *, is_last: bool) -> Batch:
+def _options_of(loader: Any) -> dict[str, Any]:
+    kept = ("num_workers", "collate_fn", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
+    names = (*kept, "persistent_workers", "pin_memory") if isinstance(loader, DataLoader) else ()
+    return {name: getattr(loader, name) for name in names}
+
+
+def dealt(item: Item, number: int, turn: range, ahead: Item | None, *, is_last: bool, real: int) -> Dealt:
     """The batch that an item becomes. `ahead` is the first item of the next turn."""
     next_mark = ahead.mark if ahead else None
-    return Batch(item.data, item.samples, item.stream_state, number, turn, is_last, next_mark=next_mark)
+    return Dealt(item.data, item.samples, item.stream_state, number, turn, is_last, next_mark=next_mark, real=real)
 
 
-def as_filler(batch: Batch) -> Batch:
+def as_filler(batch: Dealt) -> Dealt:
     """The same batch, as one that counts for nothing."""
     return dataclasses.replace(batch, samples=0, is_filler=True)
 
 
-def deal(items: Iterator[Item], turns: Iterator[range], data_rank: int, *, fill: bool) -> Iterator[Batch]:
+def deal(items: Iterator[Item], turns: Iterator[range], data_rank: int, *, fill: bool) -> Iterator[Dealt]:
     """Deals the items in these turns, looking one ahead to know the last. Yields this process's."""
     ahead = next(items, None)
     while ahead is not None:
@@ -186,5 +208,5 @@ def deal(items: Iterator[Item], turns: Iterator[range], data_rank: int, *, fill:
         ahead = next(items, None)
         if mine is not None or fill:
             own = (mine or first)._replace(stream_state=item.stream_state)
-            batch = dealt(own, turn.start + data_rank, turn, ahead, is_last=ahead is None)
+            batch = dealt(own, turn.start + data_rank, turn, ahead, is_last=ahead is None, real=place + 1)
             yield batch if mine is not None else as_filler(batch)

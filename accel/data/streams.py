@@ -7,20 +7,31 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from accel.data.alike import may_draw_its_split, starting_alike
 from accel.data.batch_state import Batch
 from accel.data.checksum import sampled_checksum
 from accel.data.dealer import Dealer
 from accel.data.position import Position, Proof
-from accel.data.source import ENDED, Item, Source, as_filler, deal, dealt, rebuild
-from accel.errors import warn
-from accel.randomness import derive, seeded
+from accel.data.seeds import Borrowed, Seeds, generators_of
+from accel.data.source import ENDED, Dealt, Item, Source, as_filler, deal, dealt, loader_samplers, rebuild
+from accel.errors import AccelError
+from accel.randomness import derive, seed_python_and_numpy, seeded
 from accel.tensors import map_tensors
 
 _CALL = "the training loader's next batch"
 _ONE_BY_ONE = Dealer(1, 1)
+
+
+class _Draws(NamedTuple):
+    """The seeds of a stream's pass."""
+
+    own: int
+    alike: int | None  # for Python and NumPy until the first batch, where `own` differs between processes
+    generators: dict[torch.Generator, int]
 
 
 class StreamSource(Source):
@@ -34,21 +45,32 @@ class StreamSource(Source):
         if type(loader) is DataLoader and _is_stream(loader) and loader.batch_size:
             batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
             self._stream = rebuild(loader, collate_fn=_CountingCollate(loader.collate_fn), **batching)
-            self.reads_a_copy = True
 
-    def batches(self, seed: int, start: Position, dealer: Dealer) -> Iterator[Batch]:
+    def batches(self, seeds: Seeds, start: Position, dealer: Dealer) -> Iterator[Dealt]:
         rank, count, turns = self.topology.data_rank, self.topology.data_size, dealer.turns(start.batches)
-        seed = derive(seed, start.epoch, "stream", rank if self.sharded else 0)
+        draws = self._draws(seeds, start.epoch)
         resumed, self._resumed = self._resumed if start.batches else None, None
         if not self.sharded:
-            return deal(self._read(seed, resumed, start.batches, dealer), turns, rank, fill=self.train)
+            return deal(self._read(draws, resumed, start.batches, dealer), turns, rank, fill=self.train)
         has_ended = start.batches and start.stream_ended
         items = (
-            iter(()) if has_ended else self._read(seed, resumed, len(range(rank, start.batches, count)), _ONE_BY_ONE)
+            iter(()) if has_ended else self._read(draws, resumed, len(range(rank, start.batches, count)), _ONE_BY_ONE)
         )
         if self.train:
             return self._in_lockstep(items, turns, resumed)
-        return (dealt(item, turn[rank], turn, None, is_last=False) for item, turn in zip(items, turns, strict=False))
+        pairs = zip(items, turns, strict=False)
+        return (dealt(item, turn[rank], turn, None, is_last=False, real=count) for item, turn in pairs)
+
+    def _draws(self, seeds: Seeds, epoch: int) -> _Draws:
+        own, alike = (derive(seeds.load, epoch, "stream", rank) for rank in (self.topology.data_rank, 0))
+        # Seeded for each epoch, so that a resume finds the same order. The first has the script's own seed.
+        given = generators_of([self._stream, *loader_samplers(self._stream)]) if self.train else []
+        generators = {one: derive(one.initial_seed(), epoch) if epoch else one.initial_seed() for one in given}
+        if not self.sharded:
+            return _Draws(alike, None, generators)
+        return _Draws(
+            own, alike if self.topology.data_size > 1 and may_draw_its_split(self.loader) else None, generators
+        )
 
     def restore(self, position: Position) -> None:
         self._resumed = position
@@ -59,8 +81,21 @@ class StreamSource(Source):
     def proof_after(self, batch: Batch) -> Proof | None:
         return None if batch.next_mark is None else Proof(batch.next_mark, self._first_mark, self._state_at_start)
 
-    def _read(self, seed: int, resumed: Position | None, seen: int, dealer: Dealer) -> Iterator[Item]:
-        """The items after the first `seen`. A resume takes the first way there that leads to the item it expects."""
+    def _read(self, draws: _Draws, resumed: Position | None, seen: int, dealer: Dealer) -> Iterator[Item]:
+        """The items after the first `seen`."""
+        items = self._find_place(draws, resumed, seen, dealer)
+        if items is None and draws.alike is not None:  # earlier releases saved passes that did not start alike
+            items = self._find_place(draws._replace(alike=None), resumed, seen, dealer)
+        if items is None:
+            raise AccelError(
+                "The stream does not go on with the batch that was next when the checkpoint was saved, so this epoch "
+                "would lose or repeat samples. Give it a fixed seed, and the same data and number of workers. To give "
+                "up the rest of the epoch, call loader.set_epoch(loader.epoch + 1) after load()."
+            )
+        yield from items
+
+    def _find_place(self, draws: _Draws, resumed: Position | None, seen: int, dealer: Dealer) -> Iterator[Item] | None:
+        """Takes the first way past `seen` items that leads to the one that a resume expects, if there is one."""
         proof, keeper = resumed.proof if resumed else None, self._state_keeper()
         own_state = resumed.stream if resumed and keeper is not None else None
         self._first_mark, self._state_at_start = (
@@ -70,7 +105,7 @@ class StreamSource(Source):
         def start_from(state: Any, read: int) -> tuple[bool, Iterator[Item]]:
             """Loads a state that is past `read` items. Returns whether the expected item comes next, and the items."""
             self._load_state(state)
-            items = self._read_on(seed, read, seen, dealer, must_repeat=own_state is not None)
+            items = self._read_on(draws, read, seen, dealer, must_repeat=own_state is not None)
             first = list(itertools.islice(items, 1))
             return proof is None or [item.mark for item in first] == [proof.next_mark], itertools.chain(first, items)
 
@@ -93,23 +128,22 @@ class StreamSource(Source):
                         is_in_place, items = start_from(state, 0)
         if not is_in_place:
             is_in_place, items = start_from(own_state, 0 if own_state is None else seen)
-        if not is_in_place:
-            warn(
-                "The stream does not go on with the batch that was next when the checkpoint was saved, so this epoch "
-                "may lose or repeat samples. Give it a fixed seed, and the same data and number of workers."
-            )
-        yield from items
+        return items if is_in_place else None
 
-    def _read_on(self, seed: int, read: int, seen: int, dealer: Dealer, *, must_repeat: bool) -> Iterator[Item]:
+    def _read_on(self, draws: _Draws, read: int, seen: int, dealer: Dealer, *, must_repeat: bool) -> Iterator[Item]:
         """Opens the stream, whose state is past `read` items, and reads on past `seen`.
 
         With `must_repeat`, it ends at once if the pass does not begin as it did before the resume.
         """
         keeper = self._state_keeper() if self.train else None
-        stream = self.open(self._stream, seed)
+        generators = Borrowed(draws.generators)
+        with generators.drawing():
+            stream = self.open(self._stream, draws.own, starting_alike(self._stream, draws.alike))
         places = ((each == turn[0], each == turn[-1]) for turn in dealer.turns(seen) for each in turn)
         for number in itertools.count(read + 1):
-            with seeded(seed + number):
+            with seeded(draws.own + number), generators.drawing():
+                if number == 1 and draws.alike is not None:
+                    seed_python_and_numpy(draws.alike + number)
                 try:
                     item = next(stream)
                 except StopIteration:
@@ -143,9 +177,9 @@ class StreamSource(Source):
             (each for each in candidates if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")), None
         )
 
-    def _in_lockstep(self, items: Iterator[Item], turns: Iterator[range], resumed: Position | None) -> Iterator[Batch]:
+    def _in_lockstep(self, items: Iterator[Item], turns: Iterator[range], resumed: Position | None) -> Iterator[Dealt]:
         """Takes batch k from the stream of rank k mod n. A process with none in a turn, or none left, gets a filler."""
-        item = next(items, None)
+        item = self.comm.run_or_raise_on_all(_CALL, lambda: next(items, None)) if resumed else next(items, None)
         have = self.comm.all_gather_object(_CALL, item is not None)
         state, filler = resumed.stream if resumed else self._state_at_start, None
         if any(have) and not all(have):  # one with no batch at all borrows its filler
@@ -153,16 +187,17 @@ class StreamSource(Source):
         while any(have):
             turn = next(turns)
             number = turn.start + (self.topology.data_rank - turn.start) % self.topology.data_size
+            real = sum(have[place % self.topology.data_size * self.topology.tensor_size] for place in turn)
             ahead = next(items, None) if item is not None and number in turn else item
             have = self.comm.all_gather_object(_CALL, ahead is not None)
             if item is not None and number in turn:
                 if ahead is None and any(have):  # copied before the loop body can change it
                     filler, item = copy.deepcopy(item.data), item._replace(stream_state=ENDED)
                 state = item.stream_state
-                yield dealt(item, number, turn, ahead, is_last=not any(have))
+                yield dealt(item, number, turn, ahead, is_last=not any(have), real=real)
             else:
                 repeat = Item(copy.deepcopy(item.data), 0, state) if item else Item(copy.deepcopy(filler), 0, ENDED)
-                yield as_filler(dealt(repeat, number, turn, ahead, is_last=not any(have)))
+                yield as_filler(dealt(repeat, number, turn, ahead, is_last=not any(have), real=real))
             item = ahead
 
 

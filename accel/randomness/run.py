@@ -15,6 +15,7 @@ from accel.randomness.host import derive
 T = TypeVar("T")
 
 _NO_BATCH = -1
+_NEW_PASS = "a new loop over the training loader"
 
 
 class Seeding(NamedTuple):
@@ -37,6 +38,7 @@ class Randomness:
         self._configured = seed
         self._first = self._latest = seed
         self._is_first_fixed = False  # a loader's position may depend on it
+        self.has_training_loader = False
         self._is_seeded_per_rank = False
         self._has_updated = False  # since a pass last began
         self._batch = _NO_BATCH
@@ -78,8 +80,8 @@ class Randomness:
             self.agree(call, None)
         return self.first_seed
 
-    def fix_first_seed(self) -> None:
-        self._is_first_fixed = True
+    def note_training_loader(self) -> None:
+        self.has_training_loader = self._is_first_fixed = True
 
     def agree(self, call: str, value: T, *, repeats: Collection[int] | None = None) -> T:
         """Takes up any new seeding, and returns rank 0's `value`. Every process must call it.
@@ -100,13 +102,15 @@ class Randomness:
         first: T = values[0]
         return first
 
-    def start_pass(self, call: str, value: T, *, has_changed: bool, repeats: Collection[int] | None) -> T:
+    def start_pass(self, value: T, *, has_changed: bool, repeats: Collection[int] | None, is_spent: bool) -> T:
         """`agree`, for a training pass. With no update since the last it needs a cause: one process may peek alone."""
-        is_due = self._has_updated or has_changed or self._pending is not None or host.unseen_seed() is not None
-        self._has_updated = False
-        if is_due:
+        has_cause = has_changed or host.unseen_seed() is not None or (self._pending is not None and repeats is None)
+        if self._has_updated or has_cause:
+            call = _NEW_PASS if self._has_updated else f"torch.manual_seed() before {_NEW_PASS}"
             value = self.agree(call, value, repeats=repeats)
             host.mark()
+        # A pass that was resumed may have no batch left, and the updates before the save count for the next.
+        self._has_updated = is_spent
         return value
 
     def offer(self) -> Seeding | None:
@@ -188,17 +192,28 @@ class Randomness:
         self._seed_torch(seed)
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
-        """What `seed_batch` does inside leaves no trace."""
-        state, batch = host.host_state(), self._batch
-        device_state = self._device.rng_state()
+    def evaluating(self, seed: int | None) -> Iterator[None]:
+        """Runs the body of an evaluation loop for one batch. With a `seed`, its draws follow that, and leave no trace.
+
+        A seeding in there is not the run's, as the processes have different numbers of batches.
+        """
+        if seed is None:
+            try:
+                yield
+            finally:
+                if host.unseen_seed() is not None:
+                    host.mark()
+            return
+        state = host.host_state() if self.is_bitwise else None
+        on_host, on_device = torch.get_rng_state(), self._device.rng_state()
+        (self.seed_all if self.is_bitwise else self._seed_torch)(seed)
         try:
             yield
         finally:
-            self._notice()
-            host.set_host_state(state if self.is_bitwise else (*host.host_state()[:2], state[2]))
-            self._device.set_rng_state(device_state)
-            self._batch = batch
+            if state is not None:
+                host.set_host_state(state)
+            torch.set_rng_state(on_host)
+            self._device.set_rng_state(on_device)
 
     def _seed_torch(self, seed: int) -> None:
         self._notice(marks=False)
@@ -210,7 +225,8 @@ class Randomness:
     def state_dict(self) -> dict[str, Any]:
         """This process's generators, and what has become of the first seed. It sends nothing, and changes nothing."""
         device, pending = self._device, self._pending_now()
-        state = {"host": host.host_state(), "device_type": device.torch_device.type, "device": device.rng_state()}
+        state: dict[str, Any] = {"host": host.host_state(), "device_type": device.torch_device.type}
+        state["device"] = device.rng_state()
         if self._latest != self._first:
             state["seed"] = self._latest
         if pending is not None:

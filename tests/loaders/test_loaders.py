@@ -1,7 +1,6 @@
 """Dealing batches out, fillers, streams and evaluation."""
 
 import collections
-import contextlib
 import dataclasses
 import itertools
 import random
@@ -258,7 +257,7 @@ def test_workers_see_the_users_dataset_and_its_errors_arrive(make):
 def test_empty_and_unusable_loaders(make):
     acc = make()
     once = acc.set_up_loader(iter([torch.ones(1)]))
-    list(once)
+    assert len([x for x in once if once.is_filler]) == acc.rank
     for call, message in [
         (lambda: acc.set_up_loader(DataLoader([])), "empty.*dataset has samples"),
         (lambda: acc.set_up_loader(DataLoader(range(3), batch_size=4, drop_last=True)), "empty.*lower batch_size"),
@@ -305,8 +304,8 @@ def test_generators_agree_until_set_up_and_then_only_torchs_differ(make, seed):
         def __getitem__(self, index):
             return sum(random.random() + numpy.random.rand() for _ in range(index + 1))
 
-    for _ in acc.set_up_loader(DataLoader(Drawing(), shuffle=True)):
-        assert agree() == [False, True, True]
+    for _ in (loader := acc.set_up_loader(DataLoader(Drawing(), shuffle=True))):
+        assert (agree(), loader.samples_in_batch <= 1) == ([False, True, True], True)
 
 
 @on(1)
@@ -323,9 +322,6 @@ def test_batches_whose_weight_is_unknown_draw_a_warning(make):
     model, _ = toy(acc)
     with pytest.warns(UserWarning, match=r"In place of itertools\.cycle"):
         feed(acc, model, *itertools.islice(itertools.cycle(acc.set_up_loader(DataLoader(torch.ones(2)))), 2))
-    side = acc.set_up_loader(DataLoader(torch.ones(1)), drives=False)
-    with contextlib.nullcontext() if acc.is_main else pytest.warns(UserWarning, match="gave a filler"):
-        list(side)
 
 
 @on(1)

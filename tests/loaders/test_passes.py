@@ -101,15 +101,6 @@ def test_epochs_that_are_cut_short_resume(make, tmp_path):
     assert (run(2), run(4)) == near((-10, -20))
 
 
-@on(2, backends=["cpu"])
-def test_a_validation_loader_without_train_false(make):
-    acc = make()
-    loader = acc.set_up_loader(DataLoader(torch.ones(6), batch_size=2))
-    if acc.rank:
-        with told("for evaluation, pass train=False"):
-            list(loader)
-
-
 @on(1, 2, backends=["cpu"])
 def test_text_and_arrays_are_gathered_in_order(make):
     acc, rows = make(), [(number, f"n{number}") for number in range(7)]
@@ -190,17 +181,18 @@ class Doubling:
         return iter([torch.ones(1) * (1 + self.doubles)])
 
 
-def test_an_attribute_that_the_script_sets_reaches_the_loader_or_warns():
+def test_an_attribute_that_the_script_sets_reaches_the_loader():
     with accel.get_accelerator("cpu") as acc:
         loader = acc.set_up_loader(plain := Doubling(), train=False)
         assert [*loader] == [2]
         loader.doubles, loader.note = False, "the script's own"
         assert ([*loader], loader.doubles, hasattr(plain, "note")) == ([1], False, False)
         for dataset in (range(4), Buffered()):
-            loader = acc.set_up_loader(DataLoader(dataset))
-            for name in ("collate_fn", "batch_size"):
-                with told(f"Setting {name} .* does not change its batches"):
-                    setattr(loader, name, None)
+            loader = acc.set_up_loader(DataLoader(dataset, batch_size=2))
+            loader.collate_fn = len
+            assert next(iter(loader)) == 2
+            with pytest.raises(ValueError, match="batch_size attribute should not be set"):  # as PyTorch has it
+                loader.batch_size = 3
 
 
 def test_a_loader_s_own_state_is_not_passed_off_as_its_place():
@@ -211,15 +203,14 @@ def test_a_loader_s_own_state_is_not_passed_off_as_its_place():
         with warnings.catch_warnings(action="error"):
             assert hasattr(loader, "state_dict")
             assert not hasattr(acc.set_up_loader([1], drives=False), "state_dict")
-        with told(r"state_dict\(\) does not keep this loader's place"):
-            state = loader.state_dict()
-        with told(r"load_state_dict\(\) does not keep this loader's place"):
-            loader.load_state_dict(state)
+        for call in (loader.state_dict, lambda: loader.load_state_dict({})):
+            with pytest.raises(accel.AccelError, match=r"state_dict\(\) does not keep this loader's place"):
+                call()
 
 
 @on(1)
 def test_a_stream_that_does_not_repeat_itself(make, tmp_path):
     read_two_epochs(make, Buffered(), tmp_path, 10)
-    with told("may lose or repeat samples"):
+    with pytest.raises(accel.AccelError, match="would lose or repeat samples"):
         read_two_epochs(make, stream := Buffered(seed=5), tmp_path, 11)
     assert stream.reads < 75  # a look or two along each of four ways; one reading past what was seen would add 20
