@@ -148,7 +148,7 @@ class Accelerator(ABC):
         *,
         weight: float | Tensor | None = None,
         retain_graph: bool = False,
-        reduction: Literal["mean", "sum"] = "mean",
+        reduction: Literal["mean", "sum"] | None = None,
     ) -> None:
         """Adds a loss's gradients to the window, in place of `loss.backward()`.
 
@@ -159,19 +159,21 @@ class Accelerator(ABC):
         Args:
             loss: One number, which is a mean over `weight` things, or a sum.
             optimizer: Says which update group is meant, if there are several.
-            weight: What the loss is a mean over. By default that is the samples in the training loader's batch, or 1
-                with no loader. At 0 the batch is left out, even if its loss is NaN. A tensor on a GPU adds no wait
-                per micro-batch.
+            weight: What the loss is a mean over. By default that is a cross-entropy's or NLL's own total, such as its
+                tokens; for other losses, the samples in the training loader's batch, or 1 with no loader. At 0 the
+                batch is left out, even if its loss is NaN. A tensor on a GPU adds no wait per micro-batch.
             retain_graph: Keeps the graph for another backward, as in `Tensor.backward`.
             reduction: `sum` says that the loss is a sum, which has no `weight`. The update's gradient is then the sum
-                over all micro-batches of all processes, with fillers left out.
+                over all micro-batches of all processes, with fillers left out. By default a loss is a sum if one of
+                torch's loss functions has made it with `reduction="sum"`, and else a mean.
 
         Raises:
             AccelError: The loss is not one number with a graph, the weight is negative, or the script has made or
                 changed gradients by itself.
 
         Example:
-            >>> acc.backward_step(model(**batch).loss, weight=(batch["labels"][:, 1:] != -100).sum())
+            >>> acc.backward_step(model(**batch).loss)
+            >>> acc.backward_step((errors * mask).sum() / mask.sum(), weight=mask.sum())
         """
         if self.config.bitwise:
             self._kernel_settings.check_bitwise()

@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -51,6 +51,30 @@ def never_compile(*functions: Callable[..., Any]) -> None:
 def version(tensor: Tensor) -> int:
     """Counts the in-place writes to `tensor`."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def saved_by(node: object, name: str) -> Any:
+    """An argument or a result that a node of autograd's graph keeps for backward, or None if it keeps none such."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+def watch_memory(tensor: Tensor) -> None:
+    """Makes `is_memory_untouched` true until anything gets ready to write to the tensor, also through `.data`.
+
+    It marks the memory as copy-on-write. Nothing shares it, so that a write clears the mark and copies nothing.
+    """
+    if tensor.layout == torch.strided and tensor.device.type != "xla":
+        with suppress(RuntimeError):  # memory that is not torch's own, as from NumPy
+            tensor.detach()._lazy_clone()
+
+
+def is_memory_untouched(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.device.type != "xla" and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def get_buffer(module: nn.Module, name: str) -> Tensor | None:
+    """A module's buffer, in a small part of the time that `getattr` takes."""
+    return module._buffers.get(name)
 
 
 def is_compiled(module: nn.Module) -> bool:

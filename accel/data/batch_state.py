@@ -48,6 +48,7 @@ class Batch:
     is_filler: bool = False
     next_mark: int | None = None  # of a stream's first item after this turn
     checksum: int | None = None  # of its data on the host, for the record
+    on_host: Any = None  # its data as it was loaded, once `data` is on the device
 
 
 @dataclass
@@ -84,7 +85,9 @@ class BatchState:
         self.place: tuple[int, int] | None = None  # the epoch, and the turn in it, of the driver's latest batch
         self.orders: dict[object, object] = {}  # by training loader; equal where processes deal the same batches
         self.forward = Forward.NONE
+        self.traced_loss: Any = None  # what the latest compiled forward has noted of its loss
         self.joint_part: JointPart | None = None
+        self.are_rows_checked = False  # of a loss over all processes
         self.has_run_out = False  # and no backward has come since
         self.wants_checksums = False  # of the driving loader's batches
         self.checks: dict[object, Callable[[], None]] = {}  # the loaders' objections, which a backward may raise
@@ -100,11 +103,18 @@ class BatchState:
             )
         return self.dealer.turns_per_update
 
+    @property
+    def samples(self) -> int:
+        """The current batch's samples: 0 for a filler, and 1 with no loader."""
+        return 1 if self.batch is None else self.batch.samples
+
     def weight_of_loss(self, given: object) -> object:
-        """The weight that the script has given, or else the batch's sample count, or else 1. A filler's is always 0."""
-        if self.batch is not None and (given is None or self.batch.is_filler):
-            return self.batch.samples
-        return 1 if given is None else given
+        """The weight that the script has given, or 0 for a filler."""
+        return 0 if self.batch is not None and self.batch.is_filler else given
+
+    def do_weights_matter(self) -> bool:
+        """Whether an update has several batches to weigh against each other, or must round as if it had."""
+        return self._config.bitwise or self.dealer != (1, 1)
 
     def note_gather(self) -> None:
         """Notes that `gather(grad=True)` has joined rows with a graph."""

@@ -421,7 +421,10 @@ class Loader(Generic[T]):
     def _on_device(self, batches: Iterator[Dealt]) -> Iterator[Dealt]:
         if self._drives and self._batch_state.wants_checksums:
             batches = map(_with_checksum, batches)
-        moved = (dataclasses.replace(batch, data=to_device(batch.data, self._device)) for batch in batches)
+        moved = (
+            dataclasses.replace(batch, data=to_device(batch.data, self._device), on_host=batch.data)
+            for batch in batches
+        )
         return _one_ahead(moved) if self._device.prefetches else moved
 
     def _empty(self) -> AccelError:

@@ -92,6 +92,10 @@ class Device:
         value = self.scalar(value)
         return value if isinstance(value, Tensor) else torch.scalar_tensor(value, device=self.torch_device)
 
+    def one_like(self, loss: Tensor) -> Tensor | None:
+        """The gradient for backward to start from, or None where autograd's own costs nothing."""
+        return None
+
     def read(self, values: Sequence[Scalar]) -> list[float]:
         """Returns the values as numbers, waiting for the device at most once."""
         return read_scalars(values)
@@ -151,7 +155,7 @@ def read_scalars(values: Sequence[Scalar]) -> list[float]:
 def pack_scalars(values: Sequence[Scalar]) -> Tensor | None:
     """Those of `values` that are tensors, as one tensor, or None if there are none."""
     tensors = [value.float() for value in values if isinstance(value, Tensor)]
-    return torch.stack(tensors) if tensors else None
+    return torch.stack(tensors) if len(tensors) > 1 else tensors[0].reshape(1) if tensors else None
 
 
 def unpack_scalars(values: Sequence[Scalar], packed: Tensor | None) -> list[float]:

@@ -43,6 +43,7 @@ class AcceleratorDevice(Device):
         self._uses_batch_norm_kernels = not (config.compile or config.tensor_parallel > 1) and all(
             torch_private.has_kernel(name, device.type) for name in _BATCH_NORM_KERNELS
         )
+        self._one: Tensor | None = None
         generators = getattr(self._module, "default_generators", ())
         self._generator = generators[device.index] if device.index < len(generators) else _ModuleGenerator(device)
 
@@ -90,6 +91,13 @@ class AcceleratorDevice(Device):
         # Only a copy from pinned memory lets the host run ahead. An expanded tensor cannot be pinned as it is.
         pinned = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
         return pinned.to(self.torch_device, non_blocking=True)
+
+    def one_like(self, loss: Tensor) -> Tensor | None:
+        if loss.device != self.torch_device or loss.dtype != torch.float32 or type(loss) is not Tensor:
+            return None
+        if self._one is None or torch_private.version(self._one):  # a hook may have edited it in place
+            self._one = torch.ones_like(loss).data  # whose count of writes starts at 0
+        return self._one
 
     def start_read(self, tensor: Tensor) -> PendingRead:
         if not self._pins_batches:

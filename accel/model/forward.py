@@ -11,6 +11,7 @@ from accel import torch_private
 from accel.data.batch_state import BatchState, Forward
 from accel.errors import AccelError
 from accel.model.blocks import outermost_with_forward
+from accel.model.losses import TracingLosses
 from accel.model.precision import Precision
 from accel.patching import MethodPatch, patches
 from accel.tensors import leaves
@@ -48,10 +49,27 @@ class _ForwardPatch(MethodPatch):
         super().__init__(model)
         self._precision, self._batch_state = precision, batch_state
         self._run = compiled(self.original, model, compile)
+        self._is_compiled = bool(compile) or any(map(torch_private.is_compiled, model.modules()))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.owner.training and torch.is_grad_enabled():
             self._batch_state.forward = Forward.AWAITING_BACKWARD
+        is_compiled = self._is_compiled or torch.compiler.is_compiling()
+        if not (is_compiled and self._may_have_a_loss_to_weigh(args, kwargs)):
+            return self._in_precision(args, kwargs)
+        tracing = TracingLosses()
+        with tracing:
+            output = self._in_precision(args, kwargs)
+        self._batch_state.traced_loss = tracing.found
+        return output
+
+    def _may_have_a_loss_to_weigh(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """A cross-entropy has integers for targets."""
+        if not (torch.is_grad_enabled() and self._batch_state.do_weights_matter()):
+            return False
+        return any(isinstance(leaf, Tensor) and not leaf.is_floating_point() for leaf in leaves((args, kwargs)))
+
+    def _in_precision(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             if self._precision.dtype is None:
                 return self._run(*args, **kwargs)

@@ -46,8 +46,7 @@ def step_with(
         passes_before = group.batch_state.backward_count
         result = closure(*args, **kwargs)
         if group.batch_state.backward_count == passes_before:  # a line search may want only the loss
-            weight: Any = group.batch_state.weight_of_loss(None)
-            return metrics.reduce(group.comm, result, "mean", weight) if _is_number(result) else result
+            return _reduce_loss(group, result) if _is_number(result) else result
         loss = _finish_pass(group, attempt)
         results.append(loss if result is None else _as_returned(loss, result))  # `backward_joint` has none to return
         if attempt.has_failed:
@@ -125,6 +124,8 @@ def _begin(group: UpdateGroup, optimizer: Optimizer, call: str) -> Attempt:
     if group.config.shard_optimizer and topology.world_size > 1 and not topology.is_sharded:
         raise AccelError(f"shard_optimizer cannot work with {name}'s {call}, which needs all the weights. Turn it off.")
     group.settle()
+    if group.window.phase is Phase.EMPTY:
+        group.latest_weighting = None
     group.attempt = Attempt(optimizer, group.engine.parameters)
     return group.attempt
 
@@ -151,7 +152,7 @@ def _finish_pass(group: UpdateGroup, attempt: Attempt) -> Scalar:
         norm = reports.read_and_agree_on_norm(group, totals, norm)
         attempt.is_finite &= math.isfinite(norm)
     attempt.left_out = attempt.left_out or totals.left_out
-    attempt.has_weight &= isinstance(totals.weight, Tensor) or totals.weight != 0
+    attempt.has_weight &= isinstance(totals.weight, Tensor) or totals.weight != 0 or not totals.needs_weight
     if not attempt.has_failed:
         engine.scale(device.scalar(step.clip(group, 1.0, norm)))
     device.sync()
@@ -181,6 +182,13 @@ def _end(group: UpdateGroup, attempt: Attempt) -> None:
     group.window.fingerprint = attempt.fingerprint
     group.count_micro_batch(1)
     step.close_window(group, conclude)
+
+
+def _reduce_loss(group: UpdateGroup, loss: Any) -> Any:
+    """A loss that has had no backward, over all processes. With no graph, it is weighed as the batch's last was."""
+    reduction, weight = group.latest_weighting or ("mean", group.batch_state.samples)
+    loss = loss.detach() if isinstance(loss, Tensor) else loss
+    return metrics.reduce(group.comm, loss, reduction, float(weight != 0) if reduction == "sum" else weight)
 
 
 def _is_number(value: object) -> bool:

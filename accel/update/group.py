@@ -71,9 +71,10 @@ class UpdateGroup:
         self.verdict: Verdict | None = None  # on the latest update, until it is read
         self.window = Window()
         self.unit_weight: float | None = None  # a typical weight, the same on all processes; None before any backward
+        self.latest_weighting: tuple[str, Scalar] | None = None  # the latest loss's reduction and weight
+        self.accumulates_by_itself = False  # the script has put several of the loader's batches in one micro-batch
         self.expects_joint = False  # all processes meet for `backward_joint`'s loss, even one that skips its batches
         self.attempt: Attempt | None = None  # while an optimizer looks at several gradients
-        self.restarts = 0  # of windows that had whole micro-batches, since one last closed
         self.last_kinds: list[bytes] = []  # of the last update's gradients, by rank
         self.trained: set[Tensor] = set()  # the parameters that have had a gradient in any update
         self.foreign_optimizer: str | None = None  # the class of one that is not set up, and has stepped in this window
@@ -98,6 +99,11 @@ class UpdateGroup:
         may_choose = self.is_plain() and not self.config.bitwise  # several processes could not do the same
         return weight if isinstance(weight, float) and weight and may_choose else self.unit_weight
 
+    def expected_weight(self, unit: float) -> float:
+        """The weight of a full update in which each batch has one unit."""
+        assert self.batch_state.dealer is not None
+        return unit * self.batch_state.dealer.per_update
+
     def is_in_last_micro_batch(self) -> bool:
         return self.window_end.is_next(self.window.micro_batches)
 
@@ -115,13 +121,15 @@ class UpdateGroup:
     def restart_window(self) -> None:
         """Starts the dropped window again from its first micro-batch."""
         self.settle()
-        self.restarts += self.window.micro_batches > 0
+        if self.window.micro_batches and self.comm.rank == 0:
+            lost = self.window.micro_batches
+            self._logger.warning("accel: update %d starts anew, as %d micro-batch(es) were dropped", self.index + 1, lost)
         self.window = self.window.restarted()
         self.schedulers.end_window(self.index)
 
     def start_new_window(self) -> None:
         """Drops the window and its gradients."""
-        self.window, self.restarts, self.foreign_optimizer, self.attempt = Window(), 0, None, None
+        self.window, self.foreign_optimizer, self.attempt = Window(), None, None
         self.engine.reset()
 
     def log_skip(self, reason: str) -> None:

@@ -15,11 +15,12 @@ from accel.backend import Backend
 from accel.comm import rows
 from accel.data import BatchState
 from accel.data.position import Cursor, Position
-from accel.errors import AccelError, differ, warn
+from accel.errors import AccelError, differ
 from accel.model import bitwise, empty
 from accel.model.activation_checkpointing import checkpoint_blocks
 from accel.model.batchnorm import patch_batch_norms
 from accel.model.forward import patch_forward
+from accel.model.losses import TracingLosses
 from accel.model.precision import Precision
 from accel.model.running_stats import RunningStatistics
 from accel.randomness import Randomness
@@ -80,8 +81,8 @@ class UpdateGroups:
         if backend.config.bitwise:
             bitwise.check_layers(new)
         if optimizers and self._loaded_in_part_at == self._batch_state.backward_count:
-            warn(
-                "load() gave the checkpoint's latest optimizer state to an earlier optimizer, and this one starts "
+            raise AccelError(
+                "load() gave the checkpoint's latest optimizer state to an earlier optimizer, so this one would start "
                 "afresh. Set up the optimizer that was in use before load()."
             )
         if _closed_models:
@@ -114,7 +115,7 @@ class UpdateGroups:
             patch_optimizers(self.groups[-1])
             # A script may compile its whole training step, and the compiler fails on an update's bookkeeping.
             torch_private.never_compile(UpdateGroups.backward, UpdateGroups.optimizer_step, UpdateGroups.skip_batch)
-            torch_private.never_compile(UpdateGroups.gather)
+            torch_private.never_compile(UpdateGroups.gather, TracingLosses.__torch_function__)
         for optimizer, state in zip(optimizers, saved_states, strict=True):
             if state is not None:  # loading moves and casts it to match the parameters
                 optimizer.load_state_dict(state)
@@ -143,7 +144,9 @@ class UpdateGroups:
             raise AccelError(f"{call} got a {type(wanted).__name__} where the optimizer goes. Name other arguments.")
         raise AccelError(f"{call} got an optimizer that has not been set up. {misuse.NO_OPTIMIZER}")
 
-    def backward(self, loss: Tensor, optimizer: object, weight: object, reduction: str, retain_graph: bool) -> None:
+    def backward(
+        self, loss: Tensor, optimizer: object, weight: object, reduction: str | None, retain_graph: bool
+    ) -> None:
         """Runs `step.backward` on the optimizer's update group."""
         group = self._find_for_pass(optimizer, "backward_step()")
         self._batch_state.start_backward()

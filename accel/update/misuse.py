@@ -9,7 +9,7 @@ from torch import Tensor
 
 from accel.config import Config
 from accel.data import BatchState
-from accel.errors import OPTIMIZER_STEP, AccelError, warn
+from accel.errors import OPTIMIZER_STEP, AccelError
 from accel.model.batchnorm import has_synced_norms
 from accel.tensors import Scalar
 from accel.update.group import UpdateGroup
@@ -18,7 +18,7 @@ from accel.update.window import JOINT, Phase
 NO_OPTIMIZER = "Call set_up(model, optimizer) before training it."
 MIXED_REDUCTIONS = (
     "One update has a loss with reduction='sum' and one with reduction='mean'. Give all its losses the same: "
-    "divide the sum by its count, or multiply the mean by it."
+    "divide the sum by its count, or multiply the mean by it. If both are sums, say so to backward_step()."
 )
 MIXED_WITH_JOINT = (
     "One update has had backward_joint() and another loss. Call it once for each batch, and no backward_step(): "
@@ -27,8 +27,8 @@ MIXED_WITH_JOINT = (
 _MOST_VIEWS = 10  # of one sample, as in multi-crop training. More rows than that are its tokens
 
 
-def check_reduction(group: UpdateGroup, reduction: object, weight: object) -> None:
-    if reduction not in ("mean", "sum"):
+def check_weighting(weight: object, reduction: object) -> None:
+    if reduction not in ("mean", "sum", None):
         raise AccelError(
             f"backward_step() got reduction={reduction!r:.60}. Say whether the loss is a 'mean' or a 'sum'."
         )
@@ -37,6 +37,9 @@ def check_reduction(group: UpdateGroup, reduction: object, weight: object) -> No
             "backward_step() got weight= with reduction='sum', but only a mean has a weight. "
             "Multiply the loss itself; to leave a batch out, call acc.skip_batch()."
         )
+
+
+def check_reduction(group: UpdateGroup, reduction: str) -> None:
     if group.window.reduction not in (None, reduction):
         raise AccelError(MIXED_WITH_JOINT if group.window.reduction == JOINT else MIXED_REDUCTIONS)
     if reduction == "sum" and group.batch_state.has_gathered():
@@ -52,9 +55,9 @@ def check_gather(config: Config, batches: BatchState) -> None:
     if config.bitwise:
         raise AccelError(f"bitwise cannot work with gather(grad=True), which sums by the process count. {advice}")
     if batches.dealer is not None and batches.accumulation_steps > 1:
-        warn(
+        raise AccelError(
             f"gather(grad=True) joins only one of the update's {batches.accumulation_steps} micro-batches from each "
-            f"process, so the loss has fewer samples than the update, and depends on the process count. {advice}"
+            f"process, so the loss would have fewer samples than the update, and depend on the process count. {advice}"
         )
 
 
@@ -67,15 +70,21 @@ def check_outside_joint(batches: BatchState) -> None:
 
 
 def check_rows(call: str, tensors: Iterable[object], batches: BatchState) -> None:
-    """Warns of a batch's views that lie one below the other, as in SimCLR's code. Joined, they would interleave."""
-    samples = 0 if batches.batch is None else batches.batch.samples
-    for count in (len(each) for each in tensors if samples > 1 and isinstance(each, Tensor) and each.ndim):
+    """Refuses a batch's views that lie one below the other, as in SimCLR's code. Joined, they would interleave.
+
+    It goes by the run's first batch that can tell, since a later one's count of tokens may be a multiple by chance.
+    """
+    samples = batches.samples
+    if samples < 2 or batches.are_rows_checked:
+        return
+    for count in (len(tensor) for tensor in tensors if isinstance(tensor, Tensor) and tensor.ndim):
         if not count % samples and 1 < count // samples <= _MOST_VIEWS:
-            warn(
+            raise AccelError(
                 f"{call} got {count // samples} rows for each sample, and puts each batch's rows after those of the "
-                "batch before. So the views in torch.cat([first, second]) do not stay in two halves. Give each view a "
-                "tensor of its own, or an axis: torch.stack([first, second], 1)."
+                "batch before. So the views in torch.cat([first, second]) would not stay in two halves. Give each "
+                "view a tensor of its own, or an axis: torch.stack([first, second], 1)."
             )
+    batches.are_rows_checked = True
 
 
 def check_joint(group: UpdateGroup, forward: object, loss_fn: object) -> None:
@@ -86,17 +95,14 @@ def check_joint(group: UpdateGroup, forward: object, loss_fn: object) -> None:
         raise AccelError(MIXED_WITH_JOINT)
 
 
-def checked_backward(group: UpdateGroup, loss: object, weight: object) -> tuple[Tensor, Scalar]:
-    """Returns the loss as a 0-d tensor of at least fp32, and the weight as a number or else a 0-d device tensor."""
+def check_backward(group: UpdateGroup) -> None:
     _check_open(group, "backward_step()")
     window = group.window
     if window.phase is Phase.IN_MICRO_BATCH and not window.passes and window.is_on_same_batch(group.batch_state):
-        warn(
-            "backward_step() came after skip_batch() on the same batch, which now counts after all. "
+        raise AccelError(
+            "backward_step() came after skip_batch() on the same batch. "
             "Skip all of a batch's losses; to leave out one, multiply it by 0."
         )
-    weight = _checked_weight(weight)
-    return checked_loss(loss, "backward_step()", is_weightless=not isinstance(weight, Tensor) and weight == 0), weight
 
 
 def check_skip(group: UpdateGroup) -> None:
@@ -108,42 +114,26 @@ def check_skip(group: UpdateGroup) -> None:
         )
 
 
-def check_default_weight(group: UpdateGroup, *, is_skipped: bool) -> None:
-    """Warns where a script that accumulates by itself gets another sum than in PyTorch, which weights nothing."""
-    window, batch = group.window, group.batch_state.batch
-    if window.phase is not Phase.IN_MICRO_BATCH or batch is None or window.is_on_same_batch(group.batch_state):
-        return
-    if is_skipped or not window.passes:  # other processes may have had a batch for that turn
-        is_uneven = group.comm.topology.data_size > 1 and window.reduction != "sum"
-    else:
-        is_uneven = (
-            isinstance(window.weight_of_passes, float) and window.weight_of_passes != window.passes * batch.samples
-        )
-    if is_uneven:
-        warn(
-            "The script accumulates over batches of different sizes. accel weights each loss by its samples, as in one "
-            "large batch, where PyTorch would add them as they are. Set accumulation_steps in place of the script's "
-            "own, or say what is meant with weight= in backward_step()."
+def check_own_accumulation(group: UpdateGroup) -> None:
+    """Raises if accel is to accumulate too, where a micro-batch goes on with another batch."""
+    batches = group.batch_state
+    key = batches.update_size_key
+    if group.window.passes and (key != "accumulation_steps" or batches.accumulation_steps > 1):
+        raise AccelError(
+            "backward_step() ran on two batches with no optimizer_step() between them, so updates would be larger "
+            f"than {key} says. Call optimizer_step() after each batch, and do not divide the loss; or remove {key}."
         )
 
 
-def check_pass(group: UpdateGroup) -> None:
-    """Warns if the backward pass that is about to begin gives an update more or fewer batches than the config says."""
-    window, batches = group.window, group.batch_state
-    if window.phase is Phase.DROPPED:
-        if window.micro_batches and (window.is_on_same_batch(batches) or group.restarts):
-            warn(
-                "optimizer.zero_grad() after backward_step(), or an exception in backward, has dropped the window's "
-                "earlier micro-batches too, so updates are smaller than asked for, or never come. For a gradient that "
-                "is not to be trained on, use torch.autograd.grad; or do not accumulate."
-            )
-    elif window.passes and window.turn != batches.turn and None not in (window.turn, batches.turn):
-        key = batches.update_size_key
-        if key != "accumulation_steps" or batches.accumulation_steps > 1:
-            warn(
-                "backward_step() ran on two batches with no optimizer_step() between them, so updates are larger than "
-                f"{key} says. Call optimizer_step() after each batch, and do not divide the loss; or remove {key}."
-            )
+def check_redo(group: UpdateGroup) -> None:
+    """Raises if the batch's backward is made again after a drop that has taken earlier micro-batches with it."""
+    window = group.window
+    if window.phase is Phase.DROPPED and window.micro_batches and window.is_on_same_batch(group.batch_state):
+        raise AccelError(
+            "optimizer.zero_grad() after backward_step(), or an exception in backward, has dropped the window's "
+            "earlier micro-batches too, so this batch's second try would make the update by itself. After an "
+            "exception, call acc.skip_batch(). For a gradient that is not to be trained on, use torch.autograd.grad."
+        )
 
 
 def check_bitwise_pass(group: UpdateGroup) -> None:
@@ -182,10 +172,10 @@ def check_optimizer_step(group: UpdateGroup) -> None:
         return
     check_micro_batch(group, OPTIMIZER_STEP)
     if window.turn is None and window.passes == group.batch_state.accumulation_steps > 1:  # no loader tells
-        warn(
+        raise AccelError(
             f"backward_step() ran {window.passes} times in one micro-batch, which is accumulation_steps. "
             "If that is the script's own accumulation, call optimizer_step() after each, or leave "
-            "accumulation_steps at 1. If they are several losses of one batch, all is well."
+            "accumulation_steps at 1. If they are several losses of one batch, pass their sum."
         )
 
 
@@ -243,7 +233,8 @@ def _is_zero(gradient: Tensor) -> bool:
         return not gradient.any()
 
 
-def _checked_weight(weight: object) -> Scalar:
+def checked_weight(weight: object) -> Scalar:
+    """Returns the weight as a number, or else as a 0-d tensor on the device."""
     if isinstance(weight, Tensor) and weight.numel() == 1 and not weight.is_cpu:
         return weight.detach().reshape(()).to(torch.float32, copy=True)  # it may be all-reduced in place
     try:

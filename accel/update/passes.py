@@ -9,7 +9,7 @@ from accel.errors import first_few
 from accel.strategies.engine import BackwardPass
 from accel.strategies.gradients import discarded
 from accel.tensors import Scalar
-from accel.update import misuse
+from accel.update import misuse, weighting
 from accel.update.group import UpdateGroup
 from accel.update.window import LeftOut, Phase
 
@@ -18,7 +18,7 @@ def begin_pass(group: UpdateGroup, weight: Scalar) -> None:
     """Gets the window ready for a backward pass, or a skip in its place."""
     if group.config.bitwise:
         misuse.check_bitwise_pass(group)
-    misuse.check_pass(group)
+    misuse.check_redo(group)
     if group.window.phase is Phase.DROPPED and not group.window.is_on_same_batch(group.batch_state):
         group.restart_window()
     if group.unit_weight is None:
@@ -43,7 +43,8 @@ def run(
     try:
         with ExitStack() as scope:
             reached = scope.enter_context(discarded(group.other_parameters)) if group.other_parameters else []
-            engine.begin_backward(scaled_loss, backward_pass, scope).backward(retain_graph=retain_graph)
+            root = engine.begin_backward(scaled_loss, backward_pass, scope)
+            root.backward(group.device.one_like(root), retain_graph=retain_graph)
             engine.end_backward(backward_pass)
     except BaseException:  # the script may catch it and go on, and a part of the pass is in .grad
         engine.abort_backward()
@@ -72,7 +73,8 @@ def skip_batch(group: UpdateGroup) -> None:
     if batches.is_gather_pending():  # its backward needs every process, so either all skip or none
         group.comm.barrier("skip_batch() after gather(grad=True)")
     batches.note_training()
-    misuse.check_default_weight(group, is_skipped=True)
+    if weighting.begin_own_turn(group, 0.0) is not None:
+        window.default_weight = None
     if window.passes and window.is_on_same_batch(batches):  # one of its losses is in .grad, and cannot be taken out
         drop(group)
     if group.window.phase is Phase.DROPPED and window.turn == batches.turn and group.attempt is None:

@@ -9,13 +9,14 @@ from accel.replicas import named_parameters
 from accel.strategies.engine import UNUSED, check_parameter_counts
 from accel.update.group import UpdateGroup
 from accel.update.misuse import MIXED_REDUCTIONS, MIXED_WITH_JOINT
-from accel.update.window import JOINT, Report
+from accel.update.window import JOINT, Counted, Report
 
 
 def check_reports(group: UpdateGroup, reports: Sequence[Report]) -> None:
     """Raises, on all processes alike, if they are not making the same update."""
     if len(reports) > 1:
         _check_alike(reports)
+    _check_weights_alike(reports)
     if not group.config.find_unused_parameters:
         _check_all_used(group, reports)
     earlier, group.last_kinds = group.last_kinds, [report.gradient_kinds for report in reports]
@@ -30,9 +31,9 @@ def _check_alike(reports: Sequence[Report]) -> None:
     if differ(sizes := [report.sizes[0] for report in reports]):
         raise AccelError(f"The parameters' sizes differ between processes ({by_rank(sizes)}). Resize them on all.")
     if differ(frozen := [report.sizes[1] for report in reports]):
-        warn(
-            f"The processes have frozen different parameters (numbers by {by_rank(frozen)}), so those train on a part "
-            "of the batch. Freeze and unfreeze on every process at the same step."
+        raise AccelError(
+            f"The processes have frozen different parameters (numbers by {by_rank(frozen)}), so those would train on "
+            "a part of the batch. Freeze and unfreeze on every process at the same step."
         )
     if len(reductions := {report.reduction for report in reports} - {None}) > 1:
         raise AccelError(MIXED_WITH_JOINT if JOINT in reductions else MIXED_REDUCTIONS)
@@ -51,6 +52,14 @@ def _check_alike(reports: Sequence[Report]) -> None:
         raise AccelError(
             f"The learning rates differ between processes ({shown}). Step the scheduler on every process, "
             "and give a plateau scheduler the same metric on all, from acc.reduce(metric, 'mean')."
+        )
+
+
+def _check_weights_alike(reports: Sequence[Report]) -> None:
+    if all(any(report.counted & kind.bit for report in reports) for kind in (Counted.TOKENS, Counted.SAMPLES)):
+        raise AccelError(
+            "One update has a cross-entropy, which is weighed by its targets, and on another batch a loss that is "
+            "weighed by its samples. Say what each is a mean over, with weight= in backward_step()."
         )
 
 

@@ -22,6 +22,7 @@ def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[R
         weighted_loss=_if_on_host(window.weighted_loss),
         micro_batches=window.micro_batches,
         reduction=window.reduction,
+        counted=window.counted,
         drops=None if window.is_given_up else window.drops,
         has_dropped_overflow=window.has_dropped_overflow,
         sizes=replicas.measure(group.engine.parameters) if has_others else (0, 0),
@@ -69,6 +70,16 @@ def reduce_totals(group: UpdateGroup, everyone: Sequence[Report]) -> tuple[Scala
     if on_device := [each for each in (weight, weighted_loss) if isinstance(each, Tensor)]:
         group.comm.sum_over_data_ranks(OPTIMIZER_STEP, on_device)
     return weight, weighted_loss, sum(micro_batches)
+
+
+def sum_now(group: UpdateGroup, call: str, values: Sequence[Scalar]) -> list[Scalar]:
+    """Sums each value over the processes, in a message of its own, and with no wait for the device."""
+    by_rank = group.comm.topology.per_data_rank(group.comm.all_gather_object(call, [*map(_if_on_host, values)]))
+    copies = (value.clone() if isinstance(value, Tensor) else value for value in values)
+    sums = [_start_sum(group, own, terms) for own, terms in zip(copies, zip(*by_rank, strict=True), strict=True)]
+    if on_device := [total for total in sums if isinstance(total, Tensor)]:
+        group.comm.sum_over_data_ranks(call, on_device)
+    return sums
 
 
 def read_and_agree_on_norm(group: UpdateGroup, totals: Totals, norm: Scalar) -> float:

@@ -15,26 +15,24 @@ from torch import Tensor
 from accel.patching import patches
 from accel.strategies.engine import BackwardPass
 from accel.tensors import Scalar
-from accel.update import joint, misuse, passes, recording, reports
+from accel.update import joint, misuse, passes, recording, reports, weighting
 from accel.update.group import UpdateGroup
 from accel.update.verdict import Verdict
-from accel.update.window import JOINT, Phase, Step, Totals
+from accel.update.window import JOINT, Counted, Phase, Step, Totals
 
 NO_WEIGHT = "its weight is 0, and the schedule waits"
 
 
-def backward(group: UpdateGroup, loss: Tensor, weight: object, reduction: str, retain_graph: bool) -> list[Tensor]:
+def backward(
+    group: UpdateGroup, loss: Tensor, given_weight: object, reduction: str | None, retain_graph: bool
+) -> list[Tensor]:
     """Adds one loss's gradients to the window. Returns the parameters outside the group that the loss reached."""
     device, batches = group.device, group.batch_state
-    misuse.check_reduction(group, reduction, weight)
-    if reduction == "sum":  # each loss counts as one unit, and so does the divisor
-        weight = group.window.unit or group.unit_weight or 1
-    elif weight is None:
-        misuse.check_default_weight(group, is_skipped=False)
-    weight = batches.weight_of_loss(weight)  # the script's, or else the batch's size; 0 for a batch that is padding
-    loss, weight = misuse.checked_backward(group, loss, weight)
+    misuse.check_backward(group)
+    weight, reduction, counted, is_zero_by_itself = weighting.weigh(group, loss, given_weight, reduction)
+    loss = misuse.checked_loss(loss, "backward_step()", is_weightless=not isinstance(weight, Tensor) and weight == 0)
     passes.begin_pass(group, weight)
-    window = group.window
+    window, group.latest_weighting = group.window, (reduction, weight)
 
     # WEIGHT the loss, in units of a typical weight so that token counts do not overflow fp16, and apply the loss scale.
     window.reduction, window.unit = reduction, window.unit or group.unit_for(weight)
@@ -46,9 +44,17 @@ def backward(group: UpdateGroup, loss: Tensor, weight: object, reduction: str, r
 
     # SUM over the micro-batches. Rows that were gathered have gradients from other processes' losses, at any weight.
     has_weight = weight > 0
-    backward_pass = BackwardPass(group.is_in_last_micro_batch(), batches.shares_rows() or has_weight)
+    backward_pass = BackwardPass(
+        group.is_in_last_micro_batch(), is_zero_by_itself or batches.shares_rows() or has_weight
+    )
     reached = passes.run(group, scaled_loss, backward_pass, retain_graph)
-    window.add(loss, weight, has_weight, device)  # several losses of one micro-batch count once, at their mean weight
+
+    # At a weight of 0 the loss counts for nothing, even if it is NaN.
+    share = weight / group.expected_weight(window.unit)
+    weighted_loss = device.scalar(loss.detach()) * device.scalar(share) if has_weight is not False else 0.0
+    if isinstance(has_weight, Tensor):
+        weighted_loss = torch.where(has_weight, weighted_loss, 0)
+    window.add(weighted_loss, weight, counted)
     return reached
 
 
@@ -96,15 +102,26 @@ def _reduce(group: UpdateGroup) -> Totals:
     # NORMALISE: one factor divides by the summed weight, and takes out the unit and the loss scale. It is applied last.
     reductions = {each.reduction for each in everyone}
     unit = 1.0 if JOINT in reductions else group.window.unit or group.unit_weight or 1.0
-    if reductions & {"sum", JOINT}:
-        per_weight: Scalar = 1 / unit
-    elif isinstance(weight, Tensor):
-        per_weight = torch.where(weight > 0, weight.reciprocal(), 0)
-    else:
-        per_weight = 1 / weight if weight else 0.0
-    factor = per_weight * (mean_to_sum * unit / group.loss_scale.value)
-    loss = weighted_loss * group.device.scalar(per_weight)
-    return group.window.finish(Totals(weight, loss, micro_batches, factor, reports.find_left_out(everyone)))
+    expected = 1.0 if JOINT in reductions else group.expected_weight(unit)
+    divisor = unit if reductions & {"sum", JOINT} else weight
+    per_expected = _divide(expected, divisor)  # 1 in a full update of like batches
+    factor = per_expected * (mean_to_sum * unit / (expected * group.loss_scale.value))
+    loss = _times(weighted_loss, group.device.scalar(per_expected))
+    needs_weight = not any(report.counted & (Counted.LABELS.bit | Counted.TOKENS.bit) for report in everyone)
+    totals = Totals(weight, loss, micro_batches, factor, reports.find_left_out(everyone), needs_weight)
+    return group.window.finish(totals)
+
+
+def _divide(number: float, divisor: Scalar) -> Scalar:
+    """0 where the divisor is."""
+    if isinstance(divisor, Tensor):
+        return torch.where(divisor > 0, divisor.reciprocal(), 0) * number
+    return number / divisor if divisor else 0.0
+
+
+def _times(value: Scalar, factor: Scalar) -> Scalar:
+    """Multiplies with no launch where the factor is the number 1."""
+    return value * factor if isinstance(factor, Tensor) or factor != 1 else value
 
 
 def _update(group: UpdateGroup, max_norm: float | None = None) -> Step:
@@ -112,7 +129,7 @@ def _update(group: UpdateGroup, max_norm: float | None = None) -> Step:
     if totals.norm_before_edits is not None:  # the script has had the gradients, from finish_gradients
         engine.adopt_edits()
     recording.note_gradients(group, totals)
-    norm = engine.compute_norm() * device.scalar(totals.factor)
+    norm = _times(engine.compute_norm(), device.scalar(totals.factor))
     loss, grad_norm = device.as_tensor(totals.loss), device.as_tensor(norm)
     group.settle()  # the update before this one, which the device has had until now to finish
 
@@ -125,7 +142,7 @@ def _update(group: UpdateGroup, max_norm: float | None = None) -> Step:
     if group.overflow.must_check and not device_decides:
         norm = reports.read_and_agree_on_norm(group, totals, norm)  # the update's one wait for the device
     if not isinstance(totals.weight, Tensor):
-        if totals.weight == 0:
+        if totals.weight == 0 and totals.needs_weight:
             group.log_skip(NO_WEIGHT)
             return outcome(group, loss, grad_norm, skipped=True)
         if (typical_weight := totals.weight / totals.micro_batches) > 2 * (group.unit_weight or 0):
@@ -142,7 +159,7 @@ def _update(group: UpdateGroup, max_norm: float | None = None) -> Step:
     # STEP on the gradients times the factor, which a fused kernel applies as it reads them.
     with patches.suspended(group.optimizers, "step", "zero_grad"):
         if device_decides:
-            _step_unless_skipped(group, device.scalar(factor), grad_norm, totals.weight)
+            _step_unless_skipped(group, device.scalar(factor), grad_norm, totals.weight if totals.needs_weight else 1)
         else:
             engine.step(device.scalar(factor))
             group.index += 1

@@ -5,12 +5,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from accel.data.batch_state import BatchState
 from accel.data.position import Cursor, Position
-from accel.devices.base import Device
 from accel.randomness import Seeding
 from accel.record.fingerprint import Fingerprint, MicroBatch, Share
 from accel.tensors import Scalar
@@ -56,6 +54,20 @@ class Phase(Enum):
     DROPPED = auto()  # in a micro-batch, in which zero_grad or an exception has thrown the gradients so far away
 
 
+class Counted(Enum):
+    """What a loss's weight counts."""
+
+    BY_SCRIPT = auto()  # whatever `weight=` does
+    SAMPLES = auto()  # the batch's, for want of anything better
+    LABELS = auto()  # those of a cross-entropy that has one for each sample
+    TOKENS = auto()  # the targets of any other cross-entropy, or their classes' weights
+    WITH_FIRST = auto()  # nothing: the loss adds to an earlier one of its micro-batch
+
+    @property
+    def bit(self) -> int:
+        return 1 << self.value
+
+
 class Report(NamedTuple):
     """What one process tells the others about its window, as that closes."""
 
@@ -63,6 +75,7 @@ class Report(NamedTuple):
     weighted_loss: float | None  # None when it is on the device
     micro_batches: int
     reduction: str | None  # None if it has had no loss
+    counted: int  # a bit for each `Counted` among its losses' weights
     drops: tuple[int, ...] | None  # None if the update is given up
     has_dropped_overflow: bool
     sizes: tuple[int, int]  # of all its parameters, and of the frozen ones
@@ -95,6 +108,7 @@ class Totals:
     micro_batches: int
     factor: Scalar
     left_out: LeftOut | None
+    needs_weight: bool  # if not, it is made at a weight of 0 too, as PyTorch does when all targets are ignored
     norm_before_edits: Scalar | None = None  # if the script has had the gradients
 
 
@@ -109,10 +123,14 @@ class Window:
     reduction: str | None = None  # of its losses
     unit: float | None = None  # the weight of a loss that goes into backward as it is
     are_gradients_exact: bool = True  # whether `.grad` holds what it would in one plain process
+    counted: int = 0  # as in its report
     weight: Scalar = 0.0
-    weighted_loss: Scalar = 0.0
+    weighted_loss: Scalar = 0.0  # over the group's `expected_weight`, so that it is usually the mean as it is
     passes: int = 0  # of backward, in the micro-batch that is running
+    weighed_passes: int = 0  # those that have a weight of their own
     weight_of_passes: Scalar = 0.0
+    default_weight: Scalar | None = None  # of the current batch's first loss that the script gave none
+    first_turn_weight: Scalar = 0.0  # the same for the micro-batch's first batch, if it has several
     loss_of_passes: Scalar = 0.0  # weighted
     is_on_filler: bool = False
     by_batch: list[tuple[Scalar, Scalar]] = field(default_factory=list)  # weights and weighted losses; no filler's
@@ -135,20 +153,29 @@ class Window:
         self.phase, self.turn, self.passes_begun = Phase.IN_MICRO_BATCH, batch_state.turn, self.passes_begun + 1
         self.is_on_filler = batch_state.batch is not None and batch_state.batch.is_filler
 
-    def add(self, loss: Tensor, weight: Scalar, has_weight: bool | Tensor, device: Device) -> None:
-        """Counts one backward pass. At a weight of 0 its loss counts for nothing, even if it is NaN."""
-        if isinstance(has_weight, Tensor):
-            weighted_loss: Scalar = torch.where(has_weight, device.scalar(loss.detach()) * device.scalar(weight), 0)
+    def add(self, weighted_loss: Scalar, weight: Scalar, counted: Counted) -> None:
+        """Counts one backward pass."""
+        if counted is Counted.WITH_FIRST:
+            self.passes += 1
         else:
-            weighted_loss = device.scalar(loss.detach()) * device.scalar(weight) if weight else 0.0
-        self.add_weight(weight)
+            self.add_weight(weight)
+        if counted is not Counted.BY_SCRIPT:
+            self.default_weight = weight
+        if counted not in (Counted.BY_SCRIPT, Counted.WITH_FIRST):
+            self.first_turn_weight = weight
+        self.counted |= 0 if self.is_on_filler else counted.bit
         self.loss_of_passes = _plus(self.loss_of_passes, weighted_loss)
         self.weighted_loss = _plus(self.weighted_loss, weighted_loss)
 
     def add_weight(self, weight: Scalar) -> None:
         """Counts one pass, without its loss."""
-        self.passes += 1
+        self.passes, self.weighed_passes = self.passes + 1, self.weighed_passes + 1
         self.weight_of_passes = _plus(self.weight_of_passes, weight)
+
+    def take_as_first_turn(self, weight: Scalar) -> None:
+        """Gives the micro-batch a later turn's weight. That is 0 unless its earlier turns had none on any process."""
+        self.first_turn_weight = _plus(weight, self.first_turn_weight)
+        self.weight_of_passes = _plus(weight, self.weight_of_passes)
 
     def add_joint_loss(self, loss: Scalar) -> None:
         """Counts the one loss of a window of `backward_joint`, which belongs to no batch."""
@@ -159,12 +186,13 @@ class Window:
         """Counts the running micro-batch once, with its passes' mean weight, so that their losses add up."""
         if self.phase in (Phase.IN_MICRO_BATCH, Phase.DROPPED):
             self.is_given_up |= self.phase is Phase.DROPPED
-            weight = self.weight_of_passes / self.passes if self.passes > 1 else self.weight_of_passes
+            weight = self.weight_of_passes / self.weighed_passes if self.weighed_passes > 1 else self.weight_of_passes
             self.weight = _plus(self.weight, weight)
             if not self.is_on_filler:
                 self.by_batch.append((weight, self.loss_of_passes))
             self.phase, self.micro_batches = Phase.BETWEEN_MICRO_BATCHES, self.micro_batches + 1
-            self.passes, self.weight_of_passes, self.loss_of_passes = 0, 0.0, 0.0
+            self.passes, self.weighed_passes, self.weight_of_passes, self.loss_of_passes = 0, 0, 0.0, 0.0
+            self.default_weight, self.first_turn_weight = None, 0.0
 
     def finish(self, totals: Totals) -> Totals:
         """Notes that the gradients have been reduced, and returns `totals`."""

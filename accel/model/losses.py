@@ -1,0 +1,187 @@
+"""What autograd's graph states about a loss: that it is a sum, or a mean over the targets of a cross-entropy."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from accel import torch_private
+from accel.torch_private import saved_by
+
+_MEAN, _SUM = 1, 2  # ATen's numbers for `reduction`
+_NLL = ("NllLossBackward0", "NllLoss2DBackward0")
+# On one number, these leave it as it is.
+_IDENTITIES = {f"{op}Backward0" for op in ("ToCopy", "Clone", "Alias", "View", "UnsafeView", "Squeeze", "Unsqueeze")}
+# torch builds these from smaller ops. Each is its nodes' names, from the result down.
+_SUMMED_L1 = ("SumBackward0", "AbsBackward0", "SubBackward0")
+_SUMMED_KL = ("SumBackward0", "SubBackward0", "MulBackward0")
+_SMOOTHING = ("SumBackward0", "MaskedFillBackward0", "NegBackward0", "SumBackward1")
+
+
+class TargetMean(NamedTuple):
+    """A mean cross-entropy or NLL."""
+
+    total: Tensor  # what it was divided by: the targets that are not ignored, each times its class's weight
+    target: Tensor
+    ignore_index: int
+    class_weights: Tensor | None
+
+
+class Sum:
+    """A loss with `reduction="sum"`."""
+
+
+Stated = TargetMean | Sum | None
+
+
+class Traced(NamedTuple):
+    """A cross-entropy inside compiled code, whose graph autograd shows as a single node."""
+
+    loss: Tensor
+    stated: Stated
+
+
+class _Term(NamedTuple):
+    """One of the numbers that add up to a loss."""
+
+    node: Any
+    output: int
+    is_scaled: bool
+
+
+def read(loss: Tensor, traced: Traced | None) -> Stated:
+    """What the graph states about this one number. Where that is not exact, as for two unlike means, it is None."""
+    terms = list(_terms(loss.grad_fn, loss.output_nr, is_scaled=False))
+    stated = [_read_term(term, traced) for term in terms]
+    first = stated[0] if stated else None
+    if isinstance(first, TargetMean):
+        return first if all(_has_same_targets(first, other) for other in stated[1:]) else None
+    # A sum that is scaled may be the script's own mean. Beside one that is not, it is a further sum, as in a VAE.
+    has_plain_sum = any(isinstance(kind, Sum) and not term.is_scaled for term, kind in zip(terms, stated, strict=True))
+    are_sums = (isinstance(kind, Sum) or _name(t.node) == "SumBackward0" for t, kind in zip(terms, stated, strict=True))
+    return Sum() if has_plain_sum and all(are_sums) else None
+
+
+def targets_of(loss: Tensor) -> list[Tensor]:
+    """The tensors that torch's loss functions among the loss's terms have compared the model's output with."""
+    found = (saved_by(term.node, "target") for term in _terms(loss.grad_fn, loss.output_nr, is_scaled=False))
+    return [target for target in found if target is not None]
+
+
+def _terms(root: Any, output: int, *, is_scaled: bool) -> Iterator[_Term]:
+    """Takes a number apart at additions, and at products with a Python number."""
+    waiting = [_Term(root, output, is_scaled)] if root is not None else []
+    while waiting:  # no recursion, as a loss that is added up over time steps has a long chain
+        node, _, is_scaled = term = waiting.pop()
+        name, inputs = _name(node), _inputs(node)
+        if name in _IDENTITIES or (name in ("MeanBackward0", "SumBackward0") and not saved_by(node, "self_sym_sizes")):
+            waiting.append(_Term(*inputs[0], is_scaled))
+        elif name == "AddBackward0" and len(inputs) == 2 and _is_smoothing(inputs[1][0]):
+            waiting.append(_Term(*_inputs(inputs[0][0])[0], is_scaled))
+        elif name in ("AddBackward0", "SubBackward0"):
+            waiting += [_Term(*edge, is_scaled or saved_by(node, "alpha") != 1) for edge in inputs]
+        elif name in ("MulBackward0", "DivBackward0") and len(inputs) == 1 and _is_number(saved_by(node, "other")):
+            waiting.append(_Term(*inputs[0], is_scaled=True))
+        else:
+            yield term
+
+
+def _read_term(term: _Term, traced: Traced | None) -> Stated:
+    node = term.node
+    if traced is not None and traced.loss.grad_fn is node and traced.loss.output_nr == term.output:
+        return traced.stated
+    reduction = saved_by(node, "reduction")
+    if reduction == _MEAN and _name(node) in _NLL:
+        ignore_index = (saved_by(node, "ignore_index") + 2**63) % 2**64 - 2**63  # it comes without its sign
+        total, target, class_weights = (saved_by(node, name) for name in ("total_weight", "target", "weight"))
+        return TargetMean(total, target, ignore_index, class_weights)
+    is_kl = _starts_with(node, _SUMMED_KL) and _inputs(node)[0][0].next_functions[0][0] is None
+    return Sum() if reduction == _SUM or is_kl or _starts_with(node, _SUMMED_L1) else None
+
+
+def _has_same_targets(first: TargetMean, other: Stated) -> bool:
+    """Whether two means are sure to have the same total, with no look at their numbers."""
+    return (
+        isinstance(other, TargetMean)
+        and other.ignore_index == first.ignore_index
+        and other.class_weights is first.class_weights
+        and are_same_numbers(other.target, first.target)
+    )
+
+
+def are_same_numbers(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors are one, or views of the same stretch of one."""
+    if first is second:
+        return True
+    if torch_private.base_of(first) is not torch_private.base_of(second) or first.numel() != second.numel():
+        return False
+    return first.is_contiguous() and second.is_contiguous() and first.storage_offset() == second.storage_offset()
+
+
+def _is_smoothing(node: Any) -> bool:
+    """Whether this is the term that `label_smoothing` adds to a cross-entropy, which is reduced in the same way."""
+    if _name(node) != "MulBackward1":
+        return False
+    node = _inputs(node)[0][0]
+    return _starts_with(_inputs(node)[0][0] if _name(node) == "DivBackward0" else node, _SMOOTHING)
+
+
+def _is_number(factor: object) -> bool:
+    """Whether autograd has made this tensor of a Python number. Any other may be the script's own weighting."""
+    if not isinstance(factor, Tensor):
+        return factor is not None
+    narrow = torch.float16 if factor.is_floating_point() else torch.int8
+    return factor.dtype != narrow and torch.result_type(factor, torch.empty((), dtype=narrow, device="cpu")) == narrow
+
+
+def _starts_with(node: Any, names: tuple[str, ...]) -> bool:
+    for name in names:
+        if _name(node) != name:
+            return False
+        node = _inputs(node)[0][0]
+    return True
+
+
+def _inputs(node: Any) -> list[tuple[Any, int]]:
+    return [edge for edge in node.next_functions if edge[0] is not None]
+
+
+def _name(node: Any) -> str:
+    return type(node).__name__
+
+
+class TracingLosses(TorchFunctionMode):
+    """Notes the last cross-entropy or NLL of a forward that is being compiled. Its count joins the compiled graph."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: Traced | None = None
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func is F.cross_entropy or func is F.nll_loss:
+            self.found = Traced(result, _state(*args, **kwargs or {}))
+        return result
+
+
+def _state(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Stated:
+    """What the graph of such a call would state, were it not compiled."""
+    if target.is_floating_point() or reduction == "none" or size_average is not None or reduce is not None:
+        return None
+    if reduction == "sum":
+        return Sum()
+    counts = target != ignore_index
+    total = (counts if weight is None else weight[target * counts] * counts).sum(dtype=torch.float32)
+    return TargetMean(total, target, ignore_index, weight)

@@ -1,0 +1,94 @@
+"""A loss's weight: the one that the script gives, or else what its graph states, or else the batch's samples."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from accel import torch_private
+from accel.data.batch_state import Batch
+from accel.model import losses
+from accel.tensors import Scalar, leaves
+from accel.update import misuse, reports
+from accel.update.group import UpdateGroup
+from accel.update.window import Counted, Phase
+
+
+class Weighting(NamedTuple):
+    """How one loss enters its update."""
+
+    weight: Scalar
+    reduction: str = "mean"
+    counted: Counted = Counted.BY_SCRIPT
+    is_zero_by_itself: bool = False  # at a weight of 0 its gradients are zeros, and need no mask
+
+
+def weigh(group: UpdateGroup, loss: object, weight: object, reduction: str | None) -> Weighting:
+    """Takes `backward_step`'s arguments. Where the script accumulates by itself, every process must call it."""
+    batches, window = group.batch_state, group.window
+    misuse.check_weighting(weight, reduction)
+    given = None if weight is None else misuse.checked_weight(batches.weight_of_loss(weight))
+    is_weightless = isinstance(given, float) and not given  # which suits a sum too
+    stated = _read(group, loss) if reduction != "sum" and (given is None or is_weightless) else None
+    if reduction == "sum" or (reduction is None and isinstance(stated, losses.Sum)):
+        unit = 0 if is_weightless else window.unit or group.unit_weight or 1  # each counts as one, as does the divisor
+        weighting = Weighting(misuse.checked_weight(batches.weight_of_loss(unit)), "sum")
+    elif given is not None:
+        weighting = Weighting(given)
+    elif isinstance(stated, losses.TargetMean) and not (batches.batch and batches.batch.is_filler):
+        is_one_per_sample = stated.class_weights is None and stated.target.numel() == batches.samples
+        counted = Counted.LABELS if is_one_per_sample else Counted.TOKENS
+        weighting = Weighting(_total(stated, batches.batch), "mean", counted, stated.class_weights is None)
+    else:
+        weighting = Weighting(float(batches.samples), "mean", Counted.SAMPLES)
+    misuse.check_reduction(group, weighting.reduction)
+
+    # Later losses of a micro-batch add to its first, as in PyTorch, whatever they are means over.
+    is_default = weighting.counted is not Counted.BY_SCRIPT
+    if (share := begin_own_turn(group, weighting.weight if is_default else 0.0)) is None:
+        share = window.default_weight if window.phase is Phase.IN_MICRO_BATCH else None
+    if share is None or not is_default:
+        return weighting
+    return weighting._replace(weight=share, counted=Counted.WITH_FIRST)
+
+
+def begin_own_turn(group: UpdateGroup, weight: Scalar) -> Scalar | None:
+    """Where a script that accumulates by itself has gone on to another batch, returns that batch's default weight.
+
+    Over all processes, each turn then counts as much as the micro-batch's first that had any weight. So the turns'
+    means add up, as they do in one plain process. Elsewhere it returns None, and sends nothing.
+    """
+    window, batches = group.window, group.batch_state
+    is_open = window.phase is Phase.IN_MICRO_BATCH or (window.phase is Phase.DROPPED and group.accumulates_by_itself)
+    if not is_open or None in (window.turn, batches.turn) or window.turn == batches.turn:
+        return None
+    misuse.check_own_accumulation(group)
+    group.accumulates_by_itself = True
+    own_first = window.first_turn_weight if window.phase is Phase.IN_MICRO_BATCH else 0.0
+    first, total = reports.sum_now(group, "backward_step() on a further batch", [own_first, weight])
+    if window.phase is Phase.DROPPED:
+        return None
+    is_first = first == 0  # arithmetic in place of branches, as these may be on the device
+    window.take_as_first_turn(weight * is_first)
+    share: Scalar = weight * (first + total * is_first) / (total + (total == 0))
+    return share
+
+
+def _read(group: UpdateGroup, loss: object) -> losses.Stated:
+    batches = group.batch_state
+    traced, batches.traced_loss = batches.traced_loss, None
+    # After a gather, the loss covers other processes' samples too.
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not batches.do_weights_matter() or batches.has_gathered():
+        return None
+    return losses.read(loss, traced)
+
+
+def _total(mean: losses.TargetMean, batch: Batch | None) -> Scalar:
+    """The mean's total. A number costs the device no launch, so labels that the loader has moved are counted here."""
+    target = mean.target
+    if not target.is_cpu and batch is not None and batch.on_host is not None and mean.class_weights is None:
+        for moved, on_host in zip(leaves(batch.data), leaves(batch.on_host), strict=False):
+            is_as_moved = isinstance(moved, Tensor) and torch_private.version(moved) == 0
+            if is_as_moved and on_host.is_cpu and losses.are_same_numbers(target, moved):
+                return float(torch.count_nonzero(on_host != mean.ignore_index))
+    return misuse.checked_weight(mean.total)
