@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from accel import torch_private, weights
 from accel.backend import Runtime
+from accel.buffers import Buffers
 from accel.checkpoint import Checkpointer, LoadedKeys, Place, Registry, RunState, Stateful
 from accel.comm import metrics
 from accel.comm.ranks import check_clash, find_topology
@@ -590,9 +591,10 @@ class Accelerator(ABC):
             ...     acc.save("runs/first", keep=3)
         """
         self._update_groups.check_filled("save()", self._update_groups.models)
-        return self._checkpointer.save(
-            directory, keep, extra, blocking, name, sharded=sharded, frozen=frozen, weights=weights
-        )
+        with self._update_groups.rewound("save()"):
+            return self._checkpointer.save(
+                directory, keep, extra, blocking, name, sharded=sharded, frozen=frozen, weights=weights
+            )
 
     def load(self, directory_or_checkpoint: str | os.PathLike[str]) -> dict[str, Any] | None:
         """Resumes from the newest whole checkpoint, on any backend and process count. Every process must call it.
@@ -856,7 +858,8 @@ class Accelerator(ABC):
             logger = self._logger or logging.getLogger("accel")
             seed, record = self._agree_on_config()
             self._randomness = Randomness(backend.device, comm, seed, is_bitwise=self.config.bitwise)
-            self._batch_state = BatchState(self.config, comm.topology.data_size, self._randomness)
+            buffers = Buffers(comm, are_batch_norms_synced=self.config.sync_batchnorm, is_bitwise=self.config.bitwise)
+            self._batch_state = BatchState(self.config, comm.topology.data_size, self._randomness, buffers)
             settings = RunSettings(self.backend, backend, self._precision.name, self._batch_state)
             self._recorder = recorder = None if record is None else Recorder(record, backend.device, comm, settings)
             self._batch_state.wants_checksums = recorder is not None

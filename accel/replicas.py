@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.devices.base import Device
-from accel.errors import OPTIMIZER_STEP, AccelError, differ, warn
+from accel.errors import AccelError, differ
 
 UPDATES_BETWEEN_CHECKS = 100
 _ROUNDING = 1e-5
@@ -37,29 +37,6 @@ def named_buffers(models: Sequence[nn.Module], *, saved_only: bool) -> dict[str,
     return buffers
 
 
-def watched_buffers(models: Sequence[nn.Module]) -> dict[str, tuple[nn.Module, str]]:
-    """By path, the module and name of each saved buffer but the running statistics, which every forward changes."""
-    saved = {id(buffer) for buffer in named_buffers(models, saved_only=True).values()}
-    return {
-        f"{path}.{name}": (module, name)
-        for prefix, model in _prefixed(models)
-        for path, module in model.named_modules(prefix=prefix)
-        for name, buffer in module.named_buffers(recurse=False)
-        if id(buffer) in saved and not isinstance(module, torch_private.RunningNorm)
-    }
-
-
-def buffer_versions(places: dict[str, tuple[nn.Module, str]]) -> dict[str, tuple[int, int]]:
-    """By path, what changes when one of these buffers is written to or replaced."""
-    buffers = {path: getattr(*place) for path, place in places.items()}
-    return {path: (id(each), torch_private.version(each)) for path, each in buffers.items() if each is not None}
-
-
-def broadcast_buffers(comm: Communicator, call: str, models: Sequence[nn.Module]) -> None:
-    """Gives every process rank 0's saved buffers, such as BatchNorm's statistics."""
-    comm.broadcast_tensors(call, named_buffers(models, saved_only=True) if comm.world_size > 1 else {})
-
-
 class Replicas:
     """The copies of one update group's models, or with no optimizers, of the models that are frozen."""
 
@@ -67,8 +44,6 @@ class Replicas:
         self, comm: Communicator, device: Device, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
     ) -> None:
         self._comm, self._device, self._models, self._optimizers = comm, device, models, optimizers
-        self._watched = watched_buffers(models)
-        self._shared_versions = buffer_versions(self._watched)
         self._size = 0
         self.is_check_due = True
 
@@ -87,20 +62,6 @@ class Replicas:
         """The learning rates that can be read without waiting for the device."""
         rates = (param_group.get("lr") for optimizer in self._optimizers for param_group in optimizer.param_groups)
         return tuple(float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True))
-
-    def changed_buffers(self) -> list[str]:
-        """The saved buffers, such as a codebook, that this process has written since they were last broadcast."""
-        return [
-            path
-            for path, version in buffer_versions(self._watched).items()
-            if version != self._shared_versions.get(path)
-        ]
-
-    def broadcast_changed_buffers(self, changed_by_rank: Sequence[list[str]]) -> None:
-        """Gives every process rank 0's values for the buffers that any process has changed."""
-        if paths := sorted({path for paths in changed_by_rank for path in paths}):
-            self._comm.broadcast_tensors(OPTIMIZER_STEP, {path: getattr(*self._watched[path]) for path in paths})
-            self._shared_versions = buffer_versions(self._watched)
 
     @torch.no_grad()
     def reconcile_weights(self, call: str) -> None:
@@ -166,8 +127,10 @@ class Replicas:
             raise AccelError(
                 f"The weights have drifted apart: {finding} Make any change to weights or finished gradients {advice}"
             )
-        # No error, since it may be an average that only rank 0 keeps up and uses.
-        warn(f"In a model with no optimizer, {finding} Load or change its weights {advice}")
+        raise AccelError(
+            f"In a model with no optimizer, {finding} Load or change its weights {advice} "
+            "Do not set up a model that only one process keeps up: register() it."
+        )
 
 
 def _prefixed(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:

@@ -37,7 +37,7 @@ class RunSettings:
         if samples is not None:
             batches = samples // batch_size if batch_size else None
         else:
-            batches = config.batches_per_update or config.accumulation_steps * self._backend.comm.topology.data_size
+            batches = self._batch_state.dealer_for(batch_size).per_update
             samples = batches * batch_size if batch_size else None
         return self._fixed | {"batch_size": batch_size, "batches_per_update": batches, "samples_per_update": samples}
 

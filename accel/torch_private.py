@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -58,18 +58,23 @@ def saved_by(node: object, name: str) -> Any:
     return getattr(node, f"_saved_{name}", None)
 
 
-def watch_memory(tensor: Tensor) -> None:
-    """Makes `is_memory_untouched` true until anything gets ready to write to the tensor, also through `.data`.
+def watch_memory(tensor: Tensor) -> bool:
+    """Makes `is_memory_untouched` true until anything gets ready to write to a dense tensor, also through `.data`.
 
-    It marks the memory as copy-on-write. Nothing shares it, so that a write clears the mark and copies nothing.
+    It marks the memory as copy-on-write. Nothing shares it, so a write clears the mark and copies nothing. Returns
+    False for memory that cannot be marked, such as NumPy's or XLA's.
     """
-    if tensor.layout == torch.strided and tensor.device.type != "xla":
-        with suppress(RuntimeError):  # memory that is not torch's own, as from NumPy
-            tensor.detach()._lazy_clone()
+    if tensor.device.type == "xla":
+        return False
+    try:
+        tensor.detach()._lazy_clone()
+    except RuntimeError:
+        return False
+    return is_memory_untouched(tensor)
 
 
 def is_memory_untouched(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and tensor.device.type != "xla" and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
 
 
 def get_buffer(module: nn.Module, name: str) -> Tensor | None:

@@ -75,7 +75,7 @@ class Checkpointer:
         run.randomness.share_seeding(call)
         processes = comm.gather_nested(call, comm.run_or_raise_on_all(call, run.of_this_process))
         processes = [*comm.topology.per_data_rank(processes)]
-        run.update_groups.align_replicas(call)
+        run.update_groups.check_weights(call)
         run.flush_record(call)
         self._backend.device.sync()
 

@@ -45,11 +45,6 @@ class RunState:
     def of_this_process(self) -> dict[str, Any]:
         """The part of the state that differs between processes."""
         window_starts = self.update_groups.open_window_starts()
-        if window_starts:
-            warn(
-                "save() was called inside a window. Its gradients are not saved, so a resume repeats its batches. "
-                "Save when optimizer_step() returns true, or flush() first."
-            )
         loaders = self.batch_state.state_dict(window_starts, trains=bool(self.update_groups.groups))
         return {"random": self.randomness.state_dict(), "loaders": loaders}
 
@@ -132,6 +127,8 @@ class RunState:
             frozen_parameters.check(call, left_out, source)
         loaders = comm.run_or_raise_on_all(call, lambda: self.batch_state.fit_state_dict(mine["loaders"]))
         if "config" in state:  # the first release saved none
+            size = self.batch_state.find_saved_size(decoded(state["config"]), mine["loaders"])
+            comm.run_or_raise_on_all(call, lambda: self.update_groups.keep_update_size(size, decoded(state["groups"])))
             comm.run_or_raise_on_all(call, lambda: self._warn_of_changes(decoded(state["config"]), source))
         self.flush_record(call)
 

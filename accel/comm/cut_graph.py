@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from accel import torch_private
-from accel.errors import warn
+from accel.errors import AccelError
 from accel.tensors import leaves
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ def mark_if_cut(result: T, value: object) -> T:
 
 
 class CutFromGraph(Tensor):
-    """A tensor that stems from such a result. It warns if it joins a graph, and `detach` makes it ordinary."""
+    """A tensor that stems from such a result. A backward that it has joined raises, and `detach` makes it ordinary."""
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -39,14 +39,19 @@ class CutFromGraph(Tensor):
         result = torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs)
         if isinstance(result, Tensor | tuple | list):
             with torch_private.without_torch_function():
-                if any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in leaves(result)):
-                    warn(
-                        "The result of acc.gather() or acc.reduce() carries no gradient, so this loss will not train "
-                        "what went into it. Use acc.gather(tensor, grad=True); if that is not meant, detach() it first."
-                    )
+                if joined := [leaf for leaf in leaves(result) if isinstance(leaf, Tensor) and leaf.grad_fn is not None]:
+                    for leaf in joined:
+                        leaf.register_hook(_refuse)
                 elif not any(result is each for each in args):  # in place, it is the script's own tensor
                     _mark(result)
         return result
+
+
+def _refuse(_: Tensor) -> None:
+    raise AccelError(
+        "The result of acc.gather() or acc.reduce() carries no gradient, so this loss would not train what went into "
+        "it. Use acc.gather(tensor, grad=True); if that is not meant, detach() it first."
+    )
 
 
 def _mark(value: object) -> None:

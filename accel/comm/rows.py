@@ -59,7 +59,8 @@ class Layout:
             shown = dict.fromkeys(", ".join(f"{('n', *axes)} {kind}" for axes, kind in each) for each in forms)
             raise AccelError(
                 f"{call} cannot join the batches' tensors ({' and '.join([*shown][:2])}). "
-                "Give all the same types and axes but for the first: pad, or pool over the sequence."
+                "Give all the same types and axes but for the first: pool over the sequence, or pad it to one length, "
+                "such as acc.reduce(length, 'max')."
             )
         self._forms = forms[0]
         self.have_graphs = [*map(any, zip(*(each.have_graphs for each in listed), strict=True))]

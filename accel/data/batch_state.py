@@ -2,18 +2,25 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple, Self
 
+from torch import Tensor
+
+from accel import torch_private
+from accel.buffers import Buffers
 from accel.config import Config
 from accel.data.dealer import Dealer, dealer_for, update_size_key
 from accel.data.position import Cursor, Cursors, FittedState, Position
 from accel.errors import AccelError, ConfigError, warn
 from accel.randomness import Randomness
+from accel.tensors import leaves
 
+NEXT_FORWARD = "the next training forward, for rank 0's buffers"
 UNEQUAL_LOADERS = (
     "Every process must build the same loader and set the same epoch; a sampler or stream with a random generator "
     "of its own needs a fixed seed. If the loader splits the data by itself, pass sharded=True to set_up_loader."
@@ -25,7 +32,7 @@ class Forward(Enum):
 
     NONE = auto()
     AWAITING_BACKWARD = auto()
-    STALE = auto()  # the driving loader has handed over another batch since
+    STALE = auto()  # it was on an earlier batch than the driving loader's latest
 
 
 class JointPart(Enum):
@@ -56,21 +63,41 @@ class EpochLength:
     """An epoch of the driving loader, in the units that a script might size a schedule by."""
 
     batches: int  # over all processes: the plain loader's length
+    places: int  # those, and any gaps that unequal shards leave
     turns: int  # the length of the loader that is set up
     updates: int
-    is_accumulation_derived: bool = False  # from global_batch_size or batches_per_update
-    is_known_to_script: bool = False  # it has read `updates_per_epoch`
+    is_known_to_script: bool  # it has read `updates_per_epoch`
+
+    @classmethod
+    def of(cls, batches: int, places: int, dealer: Dealer, is_known_to_script: bool) -> Self:
+        updates = math.ceil(places / dealer.per_update)
+        return cls(batches, places, dealer.count_turns(places), updates, is_known_to_script)
+
+
+class SavedSize(NamedTuple):
+    """The size of a checkpoint's updates."""
+
+    batch_size: int | None
+    batches: int
+
+
+class Mark(NamedTuple):
+    """The run as the driving loader handed over a window's first batch. `Buffers.keep` has the buffers."""
+
+    draws: dict[str, Any]
+    closed_windows: int
 
 
 class BatchState:
     """The driving loader's current batch, and the length of a window."""
 
-    def __init__(self, config: Config, data_size: int, randomness: Randomness) -> None:
-        self._config, self.randomness = config, randomness
+    def __init__(self, config: Config, data_size: int, randomness: Randomness, buffers: Buffers) -> None:
+        self._config, self.randomness, self.buffers = config, randomness, buffers
         self._data_size = data_size
         # The driving loader's. Before there is one, the config's, if that needs no batch size.
         self.dealer = None if config.global_batch_size else dealer_for(config, data_size, None)
         self.update_size_key = update_size_key(config)
+        self._dealers: dict[int | None, Dealer] = {}  # by batch size
         self.driver: object = None
         self.batch: Batch | None = None
         self.turn: int | None = None  # tells that batch from every other
@@ -81,6 +108,7 @@ class BatchState:
         self.weighted_backward_count = 0  # of those that were not on a filler
         self.epoch_length: EpochLength | None = None  # of the driving loader, if that is known
         self.is_length_read = False  # whether the script has called len() on a driving loader
+        self.has_misread_epoch = False  # the script took an epoch's length before a load changed it
         self.cursors = Cursors()
         self.place: tuple[int, int] | None = None  # the epoch, and the turn in it, of the driver's latest batch
         self.orders: dict[object, object] = {}  # by training loader; equal where processes deal the same batches
@@ -91,6 +119,11 @@ class BatchState:
         self.has_run_out = False  # and no backward has come since
         self.wants_checksums = False  # of the driving loader's batches
         self.checks: dict[object, Callable[[], None]] = {}  # the loaders' objections, which a backward may raise
+        self.open_windows: set[int] = set()  # the numbers of the update groups that have one
+        self.closed_windows = 0
+        self.mark: Mark | None = None
+        # The tensors of this pass's batches that have had no backward, or must have no weight, by their ids.
+        self._passed_over: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._turns = itertools.count()
         self._expecting_reuse: set[int] = set()
 
@@ -155,15 +188,59 @@ class BatchState:
 
     def dealer_for(self, batch_size: int | None) -> Dealer:
         """The dealer of a driving loader with this batch size."""
-        return dealer_for(self._config, self._data_size, batch_size)
+        if batch_size not in self._dealers:
+            self._dealers[batch_size] = dealer_for(self._config, self._data_size, batch_size)
+        return self._dealers[batch_size]
 
-    def measure_epoch(self, batches: int, turns: int, dealer: Dealer) -> EpochLength:
+    def find_saved_size(self, settings: Mapping[str, Any], loaders: Sequence[Mapping[str, Any]]) -> SavedSize | None:
+        """The size to go on with, from a checkpoint's settings and loaders, unless the script has set another."""
+        config, size = self._config, SavedSize(settings["batch_size"], settings["batches_per_update"])
+        if (
+            update_size_key(config) != "accumulation_steps"
+            or config.accumulation_steps != settings["accumulation_steps"]
+        ):
+            return None
+        # With no loader, or one that cuts its own batches by the process count, the script divides the work itself.
+        shapes = [loader["shape"] for loader in loaders if loader["role"] == "training"]
+        if not size.batches or not any(shape["batch_size"] or not shape["shards"] for shape in shapes):
+            return None
+        cursors = [cursor for cursor in self.cursors.positions(after=False) if cursor.role == "training"]
+        return None if cursors and cursors[-1].shape.batch_size != size.batch_size else size
+
+    def find_misread_epoch(self, size: SavedSize | None) -> tuple[int, int] | None:
+        """The updates in an epoch as the script has read them, and with this size, if those differ."""
+        epoch = self.epoch_length
+        if size is None or epoch is None or not (epoch.is_known_to_script or self.is_length_read):
+            return None
+        updates = math.ceil(epoch.places / size.batches)
+        return None if updates == epoch.updates else (epoch.updates, updates)
+
+    def keep_saved_size(self, size: SavedSize | None) -> None:
+        """Makes updates of this size from now on, on any process count."""
+        self.has_misread_epoch = self.find_misread_epoch(size) is not None
+        if size is None or self.dealer_for(size.batch_size).per_update == size.batches:
+            return
+        self.dealer = self._dealers[size.batch_size] = Dealer(self._data_size, size.batches)
+        self.update_size_key = "the checkpoint's batches_per_update"
+        if (epoch := self.epoch_length) is not None:
+            vars(epoch).update(vars(EpochLength.of(epoch.batches, epoch.places, self.dealer, epoch.is_known_to_script)))
+
+    def measure_epoch(self, batches: int, places: int, dealer: Dealer) -> EpochLength:
         """An epoch of a driving loader with this dealer."""
-        updates = math.ceil(turns / dealer.turns_per_update)
-        return EpochLength(batches, turns, updates, self.update_size_key != "accumulation_steps")
+        epoch = EpochLength.of(batches, places, dealer, is_known_to_script=False)
+        if self.batch is None:
+            self.epoch_length = epoch
+        return epoch
 
     def drive(self, driver: object, dealer: Dealer, batch: Batch | None = None) -> None:
         """Notes that the loader `driver` hands over `batch`, or with none, that it is new or starts a pass."""
+        if batch is None:
+            self._passed_over.clear()
+        else:
+            self._leave_batch()
+        if batch is not None and not self.open_windows:
+            self.mark = Mark(self.randomness.state_dict(), self.closed_windows)
+            self.buffers.keep()
         self.driver, self.dealer, self.batch, self.has_run_out = driver, dealer, batch, False
         self.is_finished_with, self._gathered_at = False, None
         self.turn, self.is_trained_on = None if batch is None else next(self._turns), False
@@ -172,6 +249,7 @@ class BatchState:
 
     def run_out(self) -> None:
         """Notes that the driving loader's pass has ended."""
+        self._leave_batch()
         self.batch, self.turn, self.has_run_out = None, None, True
         self.forward = Forward.NONE
         if self._expecting_reuse:
@@ -180,6 +258,26 @@ class BatchState:
                 "The loader's last batch was trained on less often than the batch before it, so its window is still "
                 "open. Call acc.flush() when the script is done with that batch."
             )
+
+    def _leave_batch(self) -> None:
+        self.buffers.catch_up(NEXT_FORWARD)
+        if self.batch is not None and (self.batch.is_filler or not self.is_trained_on):
+            self._passed_over.update({id(leaf): leaf for leaf in leaves(self.batch.data) if isinstance(leaf, Tensor)})
+
+    def begin_forward(self, inputs: object) -> None:
+        """Notes a training forward that is not being compiled."""
+        self.buffers.catch_up(NEXT_FORWARD)
+        is_stale = self.forward is not Forward.AWAITING_BACKWARD and self.is_passed_over(lambda: inputs)
+        self.forward = Forward.STALE if is_stale else Forward.AWAITING_BACKWARD
+
+    def is_passed_over(self, find_tensors: Callable[[], object]) -> bool:
+        """Whether these tensors come from a batch that the script has fetched past, and not from the current one."""
+        if not self._passed_over:
+            return False
+        tensors = [leaf for leaf in leaves(find_tensors()) if isinstance(leaf, Tensor)]
+        ids = {id(found) for tensor in tensors for found in (tensor, torch_private.base_of(tensor))}
+        current = () if self.batch is None else map(id, leaves(self.batch.data))
+        return not ids.isdisjoint(self._passed_over) and ids.isdisjoint(current)
 
     def note_reuse(self, asker: object, *, is_expected: bool) -> None:
         """Notes whether `asker` keeps a window open because it expects the last batch to be trained on again."""
@@ -201,22 +299,21 @@ class BatchState:
                 f"which takes any iterable, or make {self.update_size_key} a multiple of the process count."
             )
 
-    def start_backward(self) -> None:
-        """Marks the current batch as trained on, and objects if the loss cannot be that batch's."""
-        forward = self.forward
+    def start_backward(self, *, has_weight: bool, find_targets: Callable[[], object] = list) -> None:
+        """Marks the current batch as trained on, and raises if the loss cannot be that batch's."""
+        is_stale = self.forward is Forward.STALE or self.is_passed_over(find_targets)
         self.note_training()
-        if forward is Forward.STALE:
+        if self.has_run_out and (is_stale or not has_weight):
             raise AccelError(
-                "backward_step() got a loss whose forward came before the loader's latest fetch, so the loader's "
-                "weight and last-batch signal belong to another batch. Fetch after optimizer_step(), "
-                "or pass drives=False to set_up_loader and weight= to backward_step (0 for a filler)."
-            )
-        if self.has_run_out:
-            self.has_run_out = False
-            warn(
                 "backward_step() came after the training loader had run out, so this batch's size, and whether it is a "
                 "filler, are unknown. In place of itertools.cycle(loader), loop over the loader again and again. "
-                "If the script fetches ahead, stop that, or pass drives=False and weight=."
+                "If the script fetches ahead, stop that, or pass drives=False. For other data, pass weight=."
+            )
+        if is_stale:
+            raise AccelError(
+                "backward_step() got a loss on a batch from before the loader's latest fetch, so the loader's "
+                "weight and last-batch signal belong to another batch. Fetch after optimizer_step(), "
+                "or pass drives=False to set_up_loader and weight= to backward_step (0 for a filler)."
             )
 
     def state_dict(self, window_starts: Sequence[dict[Cursor, Position]], *, trains: bool) -> list[dict[str, Any]]:

@@ -22,7 +22,6 @@ from accel.data.streams import StreamSource
 from accel.devices.base import Device
 from accel.errors import AccelError, by_rank, differ
 from accel.randomness import Randomness
-from accel.replicas import broadcast_buffers
 from accel.tensors import join_batches, map_tensors
 
 T = TypeVar("T")
@@ -122,12 +121,12 @@ class Loader(Generic[T]):
         if train:
             randomness.note_training_loader()
         if self._drives:
-            self._own_dealer = batch_state.dealer_for(shape.batch_size)
             if self._total:
                 longest = max(total or 0 for total in totals)
-                self._length = batch_state.measure_epoch(longest, self._count_turns(), self._dealer)
+                self._length = batch_state.measure_epoch(longest, self._total, self._dealer)
+            dealer = self._dealer  # which raises if the config does not fit this loader
             if batch_state.batch is None:
-                batch_state.drive(self, self._dealer)
+                batch_state.drive(self, dealer)
             needs_dealing = topology.data_size > 1 and not (sharded or splitting)
             self._unread = misuse.UnreadLoader(batch_state, self._cursor, loader, needs_dealing=needs_dealing)
 
@@ -206,7 +205,7 @@ class Loader(Generic[T]):
     def _dealer(self) -> Dealer:
         """A loader beside the driver has its fillers where that has, so that their batches pair up on any split."""
         if self._drives:
-            return self._own_dealer
+            return self._batch_state.dealer_for(self._cursor.shape.batch_size)
         drivers = self._batch_state.dealer if self._train else None
         return drivers or Dealer(self._topology.data_size, self._topology.data_size)
 
@@ -409,7 +408,7 @@ class Loader(Generic[T]):
                 raise AccelError(f"The processes' loaders give different batches. {UNEQUAL_LOADERS}")
             if not any(has_batch for _, has_batch in starts):
                 raise self._empty()
-            broadcast_buffers(comm, _EVALUATION, self._models)
+            self._batch_state.buffers.align(_EVALUATION)
         with comm.evaluating(_EVALUATION):
             for batch in itertools.chain(first, batches):
                 self._current, self._given = batch, self._given + 1

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from accel import torch_private
+from accel.buffers import is_statistics
 from accel.comm.communicator import Communicator
 from accel.data.batch_state import BatchState
 from accel.errors import AccelError, first_few
 from accel.model.blocks import has_forward, outermost_with_forward
 from accel.patching import MethodPatch, patches
-from accel.replicas import buffer_versions, watched_buffers
 
 
 def check_layers(models: Sequence[nn.Module]) -> None:
@@ -38,8 +38,8 @@ def patch_modules(model: nn.Module, comm: Communicator, batch_state: BatchState)
         if has_forward(module) and next(module.parameters(), None) is not None:
             patches.install(_InputViewsPatch(module))
     for module in outermost_with_forward(model):
-        if places := watched_buffers([module]):
-            patches.install(_BufferCheckPatch(module, places, comm, batch_state))
+        if any(not is_statistics(watched) for watched in batch_state.buffers.of(module)):
+            patches.install(_BufferCheckPatch(module, comm, batch_state))
 
 
 class _InputViewsPatch(MethodPatch):
@@ -64,20 +64,17 @@ class _BufferCheckPatch(MethodPatch):
 
     method = "forward"
 
-    def __init__(
-        self, module: nn.Module, places: dict[str, tuple[nn.Module, str]], comm: Communicator, batch_state: BatchState
-    ) -> None:
+    def __init__(self, module: nn.Module, comm: Communicator, batch_state: BatchState) -> None:
         super().__init__(module)
-        self._places, self._comm, self._batch_state = places, comm, batch_state
+        self._comm, self._batch_state = comm, batch_state
+        self._watched = [watched for watched in batch_state.buffers.of(module) if not is_statistics(watched)]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._comm.is_closed or self._batch_state.batch is None:
             return self.original(*args, **kwargs)
-        before = buffer_versions(self._places)
+        self._batch_state.buffers.notice_writes()
         output = self.original(*args, **kwargs)
-        if changed := [
-            path.lstrip(".") for path, now in buffer_versions(self._places).items() if now != before.get(path)
-        ]:
+        if changed := [watched.path for watched in self._watched if self._batch_state.buffers.has_new_values(watched)]:
             raise AccelError(
                 f"bitwise cannot work with a forward that writes to {first_few(changed)}, as each process sees other "
                 "batches. Update such a buffer after optimizer_step(), alike on all; give a cache persistent=False."

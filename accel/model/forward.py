@@ -53,7 +53,10 @@ class _ForwardPatch(MethodPatch):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.owner.training and torch.is_grad_enabled():
-            self._batch_state.forward = Forward.AWAITING_BACKWARD
+            if torch.compiler.is_compiling():
+                self._batch_state.forward = Forward.AWAITING_BACKWARD
+            else:
+                self._batch_state.begin_forward((args, kwargs))
         is_compiled = self._is_compiled or torch.compiler.is_compiling()
         if not (is_compiled and self._may_have_a_loss_to_weigh(args, kwargs)):
             return self._in_precision(args, kwargs)

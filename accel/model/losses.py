@@ -65,8 +65,10 @@ def read(loss: Tensor, traced: Traced | None) -> Stated:
     return Sum() if has_plain_sum and all(are_sums) else None
 
 
-def targets_of(loss: Tensor) -> list[Tensor]:
+def targets_of(loss: object) -> list[Tensor]:
     """The tensors that torch's loss functions among the loss's terms have compared the model's output with."""
+    if not isinstance(loss, Tensor):
+        return []
     found = (saved_by(term.node, "target") for term in _terms(loss.grad_fn, loss.output_nr, is_scaled=False))
     return [target for target in found if target is not None]
 

@@ -1,5 +1,6 @@
 """Learning-rate schedules."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -8,6 +9,12 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from accel.config.values import suggest
 from accel.errors import ConfigError
+
+_DECAYS: dict[str, Callable[[float, float], float]] = {
+    "cosine": lambda done, _: (1 + math.cos(math.pi * done)) / 2,
+    "linear": lambda done, _: 1 - done,
+    "polynomial": lambda done, power: math.pow(1 - done, power),
+}
 
 
 def warmup_schedule(
@@ -35,13 +42,8 @@ def warmup_schedule(
     Raises:
         ConfigError: The decay is unknown, or a number is out of range.
     """
-    shapes: dict[str, Callable[[float], float]] = {
-        "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
-        "linear": lambda done: 1 - done,
-        "polynomial": lambda done: math.pow(1 - done, power),
-    }
-    if decay not in shapes:
-        raise ConfigError(f"There is no schedule '{decay}'. {suggest(decay, list(shapes))}")
+    if decay not in _DECAYS:
+        raise ConfigError(f"There is no schedule '{decay}'. {suggest(decay, list(_DECAYS))}")
     warmup_steps = round(warmup * total_steps) if warmup < 1 else warmup
     if total_steps < 1 or warmup < 0 or warmup_steps > total_steps or warmup_steps % 1:
         raise ConfigError(
@@ -49,12 +51,13 @@ def warmup_schedule(
         )
     if not 0 <= floor <= 1 or power <= 0:
         raise ConfigError(f"floor={floor} must be a share of the peak rate, from 0 to 1, and power={power} above 0.")
+    # A partial function's numbers are in reach of a resume, and of the check of a schedule's length.
+    options = {"total_steps": total_steps, "warmup_steps": warmup_steps, "decay": decay, "floor": floor, "power": power}
+    return LambdaLR(optimizer, functools.partial(_factor, **options))  # type: ignore[arg-type]
 
-    def factor(step: int) -> float:
-        if step < warmup_steps:
-            return (step + 1) / warmup_steps  # so that the first update is not wasted on a rate of zero
-        done = min(1.0, (step - warmup_steps) / max(1, total_steps - warmup_steps))
-        return floor + (1 - floor) * shapes[decay](done)
 
-    vars(factor)["total_steps"] = total_steps  # for the check of its length
-    return LambdaLR(optimizer, factor)
+def _factor(step: int, *, total_steps: int, warmup_steps: float, decay: str, floor: float, power: float) -> float:
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps  # so that the first update is not wasted on a rate of zero
+    done = min(1.0, (step - warmup_steps) / max(1, total_steps - warmup_steps))
+    return floor + (1 - floor) * _DECAYS[decay](done, power)

@@ -13,7 +13,6 @@ from torch import Tensor
 from accel.accelerator import Accelerator, Models, Optimizers, Schedulers
 from accel.checkpoint import NameTakenError, Place
 from accel.data import Loader
-from accel.data.batch_state import EpochLength
 from accel.errors import AccelError
 from accel.runner.checkpointing import Checkpoint
 from accel.runner.hook import Hook, positive
@@ -146,11 +145,6 @@ class Runner:
         self._val_loader = None if val_loader is None else self._set_up(val_loader, train=False)
         self._epochs, self._max_steps, self._evaluate_every, self._is_stopped = epochs, max_steps, evaluate_every, False
         self.total_updates = max_steps
-        with suppress(TypeError):  # a stream of unknown length
-            self.total_updates = min(filter(None, (max_steps, (epochs or 0) * self.loader.updates_per_epoch)))
-            if epochs and max_steps is None and self._scheduler_interval == "update":
-                length = EpochLength(len(train_loader), len(self.loader), self.loader.updates_per_epoch)  # type: ignore[arg-type]
-                schedule_length.check((each for task in self._tasks for each in task.schedulers), length, float(epochs))
 
         with ExitStack() as stack:
             if any(isinstance(hook, Checkpoint) for hook in self._hooks):
@@ -160,6 +154,8 @@ class Runner:
             stack.push(self._forget_pass_after_error)
             self._optimizer_mode = None
             self._call("on_restore")
+            with suppress(TypeError):  # a stream of unknown length
+                self._measure_run(train_loader, epochs)  # only now, as a resume may bring the size of its updates
             self._call("on_fit_start")
             for module in (module for task in self._tasks for module in task.models):
                 # As from_pretrained leaves it. A teacher, or a layer that the script put in eval mode, stays so.
@@ -174,6 +170,14 @@ class Runner:
                 self._set_optimizers_to("eval")
             self._call("on_fit_end")
         return self.history
+
+    def _measure_run(self, train_loader: Any, epochs: int | None) -> None:
+        updates = self.loader.updates_per_epoch
+        self.total_updates = min(filter(None, (self._max_steps, (epochs or 0) * updates)))
+        if epochs and self._max_steps is None and self._scheduler_interval == "update":
+            schedulers = (scheduler for task in self._tasks for scheduler in task.schedulers)
+            if fault := schedule_length.find_fault(schedulers, (len(train_loader), len(self.loader)), updates, epochs):
+                raise AccelError(fault)
 
     def _train_epoch(self) -> None:
         self.epoch = self.loader.epoch

@@ -64,7 +64,9 @@ def step_with(
         returned = results[0]
     except BaseException:
         attempt.take_back()
+        window = group.window
         group.start_new_window()
+        group.interrupted = window
         raise
     _end(group, attempt)
     return returned

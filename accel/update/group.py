@@ -1,5 +1,6 @@
 """An update group: the parts that an update works with, and their saved state."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,8 @@ from torch.optim import Optimizer
 
 from accel.backend import Backend
 from accel.data import BatchState
-from accel.errors import OPTIMIZER_STEP, RESUME_ADVICE, AccelError, first_few, warn
+from accel.data.position import Cursor, Position
+from accel.errors import OPTIMIZER_STEP, RESUME_ADVICE, AccelError, first_few
 from accel.model.precision import Precision
 from accel.model.running_stats import RunningStatistics
 from accel.patching import MethodPatch, patches
@@ -25,8 +27,9 @@ from accel.update import optimizer_state, schedule_length
 from accel.update.attempt import Attempt
 from accel.update.optimizer_calls import OptimizerCalls
 from accel.update.overflow import LossScale, OverflowPolicy
+from accel.update.script_settings import ScriptSettings
 from accel.update.verdict import Verdict
-from accel.update.window import Window
+from accel.update.window import Phase, Window
 from accel.update.window_end import WindowEnd
 
 
@@ -55,8 +58,9 @@ class UpdateGroup:
         self._strategy, self._logger = backend.strategy, logger
         self.engine = backend.strategy.create_engine(backend.comm, models, optimizers)
         self.engine.refresh_parameters()
-        self.schedulers = SchedulerGate(optimizer_state.with_inner(optimizers), schedulers)
+        self.schedulers = SchedulerGate(optimizer_state.with_inner(optimizers), schedulers, lambda: batch_state.turn)
         self.schedulers.note_new_scheduler(batch_state.is_length_read)
+        self.script_settings = ScriptSettings(optimizers, self.schedulers, functools.partial(_by_plain_name, models))
         self.window_end = WindowEnd(batch_state)
         self.replicas = Replicas(backend.comm, backend.device, models, optimizers)
         self.loss_scale = LossScale(backend.config, precision)
@@ -74,6 +78,8 @@ class UpdateGroup:
         self.latest_weighting: tuple[str, Scalar] | None = None  # the latest loss's reduction and weight
         self.accumulates_by_itself = False  # the script has put several of the loader's batches in one micro-batch
         self.expects_joint = False  # all processes meet for `backward_joint`'s loss, even one that skips its batches
+        self.interrupted: Window | None = None  # by an exception, which a handler may follow with a save
+        self.is_half_stepped = False  # the optimizer's latest step has not ended
         self.attempt: Attempt | None = None  # while an optimizer looks at several gradients
         self.last_kinds: list[bytes] = []  # of the last update's gradients, by rank
         self.trained: set[Tensor] = set()  # the parameters that have had a gradient in any update
@@ -84,9 +90,10 @@ class UpdateGroup:
         self.engine.refresh_parameters()
         if self.schedulers.expects_new_scheduler:
             self.schedulers.discover()
+        self.script_settings.note_start()
         if self.schedulers.unchecked:
             schedule_length.check_early(
-                self.schedulers.take_unchecked(), self.batch_state.epoch_length, self.schedulers.is_built_after_len
+                self.schedulers.take_unchecked(), self.batch_state, self.schedulers.is_built_after_len
             )
 
     def is_plain(self) -> bool:
@@ -118,18 +125,29 @@ class UpdateGroup:
         if self.verdict is not None:
             self.verdict.read()
 
+    def unfinished_start(self) -> dict[Cursor, Position] | None:
+        """Where the loaders were as the window opened, if its batches have yet to make their update."""
+        if self.window.phase not in (Phase.EMPTY, Phase.DROPPED):
+            return self.window.start
+        is_current = self.interrupted is not None and self.interrupted.turn == self.batch_state.turn
+        return self.interrupted.start if self.interrupted and is_current else None
+
     def restart_window(self) -> None:
         """Starts the dropped window again from its first micro-batch."""
         self.settle()
         if self.window.micro_batches and self.comm.rank == 0:
             lost = self.window.micro_batches
-            self._logger.warning("accel: update %d starts anew, as %d micro-batch(es) were dropped", self.index + 1, lost)
+            self._logger.warning(
+                "accel: update %d starts anew, as %d micro-batch(es) were dropped", self.index + 1, lost
+            )
         self.window = self.window.restarted()
         self.schedulers.end_window(self.index)
 
     def start_new_window(self) -> None:
         """Drops the window and its gradients."""
         self.window, self.foreign_optimizer, self.attempt = Window(), None, None
+        self.interrupted = None
+        self.batch_state.open_windows.discard(self.number)
         self.engine.reset()
 
     def log_skip(self, reason: str) -> None:
@@ -169,6 +187,7 @@ class UpdateGroup:
     def state_dict(self) -> dict[str, Any]:
         """The group's state, less its models' weights, after a `refresh`. Its tensors are not copies."""
         masters, names = self.engine.master_weights(), self.parameter_names()
+        is_batch_to_come = not self.batch_state.is_trained_on or self.unfinished_start() is not None
         return {
             "index": self.index,
             **self.overflow.state_dict(),
@@ -180,7 +199,8 @@ class UpdateGroup:
             "engine": self.engine.state_dict(),
             "loose_parameters": [masters.get(each, each) for each in self._loose_parameters()],
             "optimizers": [self._state_of(each, names) for each in self.optimizers],
-            "schedulers": self.schedulers.state_dict(),
+            "schedulers": self.schedulers.state_dict(is_batch_to_come=is_batch_to_come),
+            "script": self.script_settings.state_dict(),
         }
 
     def _state_of(self, optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[str, Any]:
@@ -222,12 +242,14 @@ class UpdateGroup:
     def prepare_to_load(self) -> None:
         """Drops the window and the optimizers' state, so that the old and the new are never held together."""
         self.start_new_window()
+        self.is_half_stepped = False
         self.engine.prepare_to_load()
         for optimizer in self.optimizers:
             optimizer.state.clear()
 
     def load_state_dict(self, state: dict[str, Any], weights: Mapping[Tensor, Tensor], *, same_layout: bool) -> None:
         """Restores a `state_dict`, once the models have their `weights`, which are given by parameter as saved."""
+        unloaded = self.script_settings.before_load()
         self.index = state["index"]
         self.schedulers.end_window(self.index)
         self.window_end.load_state_dict(state)
@@ -235,12 +257,20 @@ class UpdateGroup:
         self.overflow.load_state_dict(state)
         self.loss_scale.load_state_dict(state["loss_scale"])
         self._load_weights(weights, state["loose_parameters"])
-        self._load_frozen(set(state["frozen"]))
+        frozen = set(state["frozen"])
+        for name, parameter in self._model_parameters().items():
+            if parameter.requires_grad == (name in frozen):
+                parameter.requires_grad_(name not in frozen)
         names = self.parameter_names()
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer_state.load(optimizer, names, saved)
         self.engine.load_state_dict(state["engine"] if same_layout else {})
         self.schedulers.load_state_dict(state["schedulers"])
+        keeps_schedules = self.batch_state.has_misread_epoch
+        for change in self.script_settings.keep_changes(state.get("script"), unloaded, keeps_schedules=keeps_schedules):
+            if self.comm.rank == 0:
+                self._logger.warning("accel: the run changes as it resumes: %s", change)
+        self.schedulers.make_missed_steps()
 
     @torch.no_grad()
     def _load_weights(self, in_models: Mapping[Tensor, Tensor], loose: Sequence[Tensor]) -> None:
@@ -250,20 +280,8 @@ class UpdateGroup:
         for parameter, master in self.engine.master_weights().items():
             master.copy_(saved[parameter] if parameter in saved else in_models[parameter])
 
-    def _load_frozen(self, frozen: set[str]) -> None:
-        changed = {
-            name: each for name, each in self._model_parameters().items() if each.requires_grad == (name in frozen)
-        }
-        for name, parameter in changed.items():
-            parameter.requires_grad_(name not in frozen)
-        if changed:
-            warn(
-                f"load() has frozen or unfrozen {first_few(list(changed))}, as in the checkpoint. "
-                "To train other parameters from here on, change them after load()."
-            )
-
     def _model_parameters(self) -> dict[str, Tensor]:
-        return {plain_name(name): each for name, each in named_parameters(self.models).items()}
+        return _by_plain_name(self.models)
 
     def _loose_parameters(self) -> list[Tensor]:
         """The parameters that an optimizer trains outside any model: a learnt temperature, say."""
@@ -275,3 +293,7 @@ class UpdateGroup:
         names = {each: name for name, each in self._model_parameters().items()}
         names |= {each: f"loose parameter {number}" for number, each in enumerate(self._loose_parameters())}
         return names | {master: names[each] for each, master in self.engine.master_weights().items()}
+
+
+def _by_plain_name(models: Sequence[nn.Module]) -> dict[str, Tensor]:
+    return {plain_name(name): parameter for name, parameter in named_parameters(models).items()}

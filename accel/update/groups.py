@@ -1,9 +1,11 @@
 """Everything that has been set up: the models, and the update groups that train them."""
 
+import functools
 import gc
 import logging
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -14,21 +16,21 @@ from accel import torch_private
 from accel.backend import Backend
 from accel.comm import rows
 from accel.data import BatchState
+from accel.data.batch_state import SavedSize
 from accel.data.position import Cursor, Position
-from accel.errors import AccelError, differ
-from accel.model import bitwise, empty
+from accel.errors import AccelError, differ, warn
+from accel.model import bitwise, empty, losses
 from accel.model.activation_checkpointing import checkpoint_blocks
 from accel.model.batchnorm import patch_batch_norms
 from accel.model.forward import patch_forward
-from accel.model.losses import TracingLosses
 from accel.model.precision import Precision
 from accel.model.running_stats import RunningStatistics
 from accel.randomness import Randomness
 from accel.record import Recorder
-from accel.replicas import Replicas, broadcast_buffers, named_buffers, named_parameters
+from accel.replicas import Replicas, named_buffers, named_parameters
 from accel.signals import StopRequest
 from accel.tensors import leaves
-from accel.update import closures, joint, misuse, passes, schedule_length, step
+from accel.update import closures, joint, misuse, passes, rewinding, schedule_length, script_settings, step
 from accel.update.empty_parameters import EmptyParameters
 from accel.update.group import UpdateGroup
 from accel.update.held import HeldBatch
@@ -36,7 +38,7 @@ from accel.update.optimizer_patches import patch_optimizers, release_from_earlie
 from accel.update.ownership import OwnershipChecks
 from accel.update.set_up_checks import check_block_names, check_modes, check_set_up
 from accel.update.strays import ForeignOptimizers, StrayGradients
-from accel.update.window import Phase, Step
+from accel.update.window import Step
 
 T = TypeVar("T")
 
@@ -97,6 +99,7 @@ class UpdateGroups:
             backend.strategy.distribute(comm, self._precision, new, optimizers)
             empties.finish(saved_states)
         self._was_given_empty |= bool(empties.names)
+        self._batch_state.buffers.note_load(new)
         self._patch_forwards(new)
         self.models += new
 
@@ -115,7 +118,7 @@ class UpdateGroups:
             patch_optimizers(self.groups[-1])
             # A script may compile its whole training step, and the compiler fails on an update's bookkeeping.
             torch_private.never_compile(UpdateGroups.backward, UpdateGroups.optimizer_step, UpdateGroups.skip_batch)
-            torch_private.never_compile(UpdateGroups.gather, TracingLosses.__torch_function__)
+            torch_private.never_compile(UpdateGroups.gather, losses.TracingLosses.__torch_function__)
         for optimizer, state in zip(optimizers, saved_states, strict=True):
             if state is not None:  # loading moves and casts it to match the parameters
                 optimizer.load_state_dict(state)
@@ -149,8 +152,11 @@ class UpdateGroups:
     ) -> None:
         """Runs `step.backward` on the optimizer's update group."""
         group = self._find_for_pass(optimizer, "backward_step()")
-        self._batch_state.start_backward()
-        self._ownership.after_backward(group, loss, step.backward(group, loss, weight, reduction, retain_graph))
+        find_targets = functools.partial(losses.targets_of, loss)
+        self._batch_state.start_backward(has_weight=weight is not None, find_targets=find_targets)
+        others_reached = step.backward(group, loss, weight, reduction, retain_graph)
+        self._foreign_optimizers.note_backward(group, loss, others_reached)
+        self._ownership.after_backward(group, loss, others_reached)
 
     def backward_joint(
         self, forward: Any, batch: object, loss_fn: Any, optimizer: object, randomness: Randomness
@@ -159,7 +165,7 @@ class UpdateGroups:
         group = self._find_for_pass(optimizer, "backward_joint()")
         misuse.check_joint(group, forward, loss_fn)
         held = HeldBatch(forward, batch, loss_fn, self.models, self._backend.comm, self._batch_state, randomness)
-        self._batch_state.start_backward()
+        self._batch_state.start_backward(has_weight=False)
         self._ownership.after_backward(group, None, joint.hold(group, held))
 
     def gather(self, value: T) -> T:
@@ -188,8 +194,12 @@ class UpdateGroups:
         passes.skip_batch(group)
 
     def open_window_starts(self) -> list[dict[Cursor, Position]]:
-        """For each window that is open, where the loaders were as it opened."""
-        return [each.window.start for each in self.groups if each.window.phase not in (Phase.EMPTY, Phase.DROPPED)]
+        """For each window that is open or was interrupted, where the loaders were as it opened."""
+        return [start for group in self.groups if (start := group.unfinished_start()) is not None]
+
+    def rewound(self, call: str) -> AbstractContextManager[None]:
+        """For a save: makes the buffers alike, or takes them and the generators back to where a resume begins."""
+        return rewinding.rewound(call, self._backend.comm, self.groups, self._batch_state)
 
     def state_dict(self) -> list[dict[str, Any]]:
         """Each update group's state. Where groups have the same models, each also has the numbers of its own."""
@@ -209,11 +219,20 @@ class UpdateGroups:
         left_out = replaced[: max(0, len(state) - len(self.groups))]
         return [each for each in state if not any(each is other for other in left_out)]
 
+    def keep_update_size(self, size: SavedSize | None, state: list[dict[str, Any]]) -> None:
+        """Goes on with a checkpoint's size of an update, or raises if the script has made its schedule for another."""
+        if size is not None and (epoch := self._batch_state.find_misread_epoch(size)):
+            for group, saved in zip(self.groups, self.in_use(state), strict=True):
+                script_settings.check_schedules_scale(group.schedulers.with_own_state(), saved, epoch, size.batches)
+        self._batch_state.keep_saved_size(size)
+
     def load_state_dict(
         self, state: list[dict[str, Any]], weights: Mapping[Tensor, Tensor], *, same_layout: bool
     ) -> None:
         """Restores a `state_dict`, once the models have their `weights`."""
         self._running_statistics.discard()
+        self._batch_state.buffers.note_load(self.models)
+        self._batch_state.closed_windows, self._batch_state.mark = 0, None
         for group, saved in zip(self.groups, self.in_use(state), strict=True):
             group.load_state_dict(saved, weights, same_layout=same_layout)
         self._loaded_in_part_at = self._batch_state.backward_count if len(state) > len(self.groups) else None
@@ -229,7 +248,11 @@ class UpdateGroups:
 
     def align_replicas(self, call: str) -> None:
         """Makes sure that any one process's state stands for all. Every process must call it."""
-        broadcast_buffers(self._backend.comm, call, self.models)
+        self._batch_state.buffers.align(call)
+        self.check_weights(call)
+
+    def check_weights(self, call: str) -> None:
+        """Raises unless all processes have the same weights. Every process must call it."""
         if self._backend.comm.world_size > 1:
             for replicas in filter(None, (*(group.replicas for group in self.groups), self._frozen_replicas)):
                 replicas.reconcile_weights(call)
@@ -240,13 +263,16 @@ class UpdateGroups:
         if epoch is not None and not epoch.is_known_to_script:
             for group in self.groups:
                 group.settle()
-                schedule_length.check(group.schedulers.per_update(), epoch, group.index / epoch.updates)
+                counts, epochs = (epoch.batches, epoch.turns), group.index / epoch.updates
+                if fault := schedule_length.find_fault(group.schedulers.per_update(), counts, epoch.updates, epochs):
+                    warn(fault)
 
     def close(self) -> None:
         """Makes the optimizers and schedulers ordinary again, and lets go of all that was set up."""
         for group in self.groups:
             group.close()
         self._running_statistics.close()
+        self._batch_state.buffers.close()
         self._stray_gradients.close()
         self._foreign_optimizers.close()
         _closed_models.update({id(model): model for model in self.models})
@@ -291,6 +317,7 @@ class UpdateGroups:
             backend.strategy.place(model)
             sync_all = backend.config.sync_batchnorm
             patch_batch_norms(model, backend.device, backend.comm, self._batch_state, sync_all=sync_all)
+            self._batch_state.buffers.watch([model])
             if backend.config.bitwise:
                 self._running_statistics.patch(model)
                 bitwise.patch_modules(model, backend.comm, self._batch_state)

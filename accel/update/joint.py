@@ -46,6 +46,7 @@ def hold(group: UpdateGroup, held: HeldBatch) -> list[Tensor]:
     window = group.window
     window.reduction, window.held[window.micro_batches] = JOINT, held
     window.add_weight(weight)
+    window.samples += group.batch_state.samples
     return backward(group) if group.is_in_last_micro_batch() else []
 
 
@@ -91,8 +92,7 @@ def backward(group: UpdateGroup) -> list[Tensor]:
                 gradients = by_turn.get(turn, [None] * len(joined))
                 reached += _backward_of_rows(group, held.pop(turn, None), gradients, is_last=turn == turns[-1])
     except BaseException:
-        if group.window.phase is not Phase.DROPPED:
-            passes.drop(group)
+        passes.interrupt(group)
         raise
     finally:
         if latest is not None:

@@ -121,7 +121,8 @@ def check_own_accumulation(group: UpdateGroup) -> None:
     if group.window.passes and (key != "accumulation_steps" or batches.accumulation_steps > 1):
         raise AccelError(
             "backward_step() ran on two batches with no optimizer_step() between them, so updates would be larger "
-            f"than {key} says. Call optimizer_step() after each batch, and do not divide the loss; or remove {key}."
+            f"than {key} says. Call optimizer_step() after each batch, and do not divide the loss; or leave the "
+            "size of an update to the script alone."
         )
 
 

@@ -163,6 +163,7 @@ class _AddParamGroupPatch(_OptimizerPatch):
             named = {f"parameter {number}": each for number, each in enumerate(parameters)}
             self.group.comm.broadcast_tensors("add_param_group()", named)
         self.original(param_group)
+        self.group.script_settings.note_set_up()
 
 
 class _SettlingPatch(_OptimizerPatch):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 # These say how an optimizer runs on one device, so a checkpoint's must not replace the script's.
-_DEVICE_CHOICES = ("fused", "foreach", "capturable")
+DEVICE_CHOICES = ("fused", "foreach", "capturable")
 
 
 def names_by_param_group(optimizer: Optimizer, names: Mapping[Tensor, str]) -> list[list[str]]:
@@ -43,7 +43,7 @@ def load(optimizer: Optimizer, names: Mapping[Tensor, str], saved: dict[str, Any
         load(inner, names, entry)  # first, since the outer one then shares its new parameter groups with it
     param_groups = zip(saved["state"]["param_groups"], optimizer.param_groups, saved["names"], strict=True)
     for theirs, ours, their_names in param_groups:
-        theirs.update({key: ours[key] for key in (*_DEVICE_CHOICES, "param_names") if key in ours})
+        theirs.update({key: ours[key] for key in (*DEVICE_CHOICES, "param_names") if key in ours})
         # torch pairs state with parameters by order, which a parameter group that was built from a set does not keep.
         by_name = dict(zip(their_names, theirs["params"], strict=True))
         theirs["params"] = [by_name[names[each]] for each in ours["params"]]

@@ -75,7 +75,7 @@ class OwnershipChecks:
             self._in_no_optimizer = {}  # so that it warns once
             warn(
                 f"{first_few(names)} got gradients, but no optimizer that was set up "
-                "holds them, so they will not train. Pass their optimizer to set_up() too, or freeze them."
+                "holds them, so that work is wasted. Freeze them, or pass their optimizer to set_up() too."
             )
         if not group.engine.has_gradients() and not set(reached) <= set(named_parameters(group.models).values()):
             raise AccelError(

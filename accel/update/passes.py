@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from torch import Tensor
 
+from accel.data.batch_state import NEXT_FORWARD
 from accel.errors import first_few
 from accel.strategies.engine import BackwardPass
 from accel.strategies.gradients import discarded
@@ -27,6 +28,7 @@ def begin_pass(group: UpdateGroup, weight: Scalar) -> None:
         group.unit_weight = (weights[0] if group.config.bitwise else max(weights)) or 1.0
         group.expects_joint = any(expect_joint)
     group.window.begin_pass(group.batch_state)
+    group.batch_state.open_windows.add(group.number)
     group.schedulers.begin_micro_batch()
 
 
@@ -48,7 +50,7 @@ def run(
             engine.end_backward(backward_pass)
     except BaseException:  # the script may catch it and go on, and a part of the pass is in .grad
         engine.abort_backward()
-        drop(group)
+        interrupt(group)
         raise
     _guard_gradients(group)
     return [] if backward_pass.is_weightless else reached
@@ -73,6 +75,7 @@ def skip_batch(group: UpdateGroup) -> None:
     if batches.is_gather_pending():  # its backward needs every process, so either all skip or none
         group.comm.barrier("skip_batch() after gather(grad=True)")
     batches.note_training()
+    batches.buffers.catch_up(NEXT_FORWARD)
     if weighting.begin_own_turn(group, 0.0) is not None:
         window.default_weight = None
     if window.passes and window.is_on_same_batch(batches):  # one of its losses is in .grad, and cannot be taken out
@@ -102,6 +105,14 @@ def drop(group: UpdateGroup) -> None:
     else:
         group.engine.drop()
     group.window = group.window.dropped()
+    group.batch_state.open_windows.discard(group.number)
+
+
+def interrupt(group: UpdateGroup) -> None:
+    """Drops the update for an exception. Until the script goes on, a save has the window's batches still to come."""
+    if group.window.phase is not Phase.DROPPED:
+        drop(group)
+    group.interrupted = group.window
 
 
 def leave_out(group: UpdateGroup, left_out: LeftOut) -> None:

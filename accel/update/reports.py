@@ -29,7 +29,7 @@ def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[R
         gradient_kinds=gradient_kinds,
         metadata=metadata,
         learning_rates=replicas.learning_rates() if has_others else (),
-        changed_buffers=replicas.changed_buffers() if has_others else [],
+        buffers=(group.batch_state.buffers.offer() if has_others else 0, window.samples),
         place=group.batch_state.place,
         orders=group.batch_state.orders,
         seeding=group.batch_state.randomness.offer(),
@@ -46,7 +46,7 @@ def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[R
         group.recorder.receive([each.shares for each in everyone])
     check_reports(group, everyone)
     if has_others:
-        replicas.broadcast_changed_buffers([each.changed_buffers for each in everyone])
+        group.batch_state.buffers.share(OPTIMIZER_STEP, [report.buffers for report in everyone])
     return everyone
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from accel.errors import AccelError
 from accel.patching import patches
 from accel.strategies.engine import BackwardPass
 from accel.tensors import Scalar
@@ -55,6 +56,7 @@ def backward(
     if isinstance(has_weight, Tensor):
         weighted_loss = torch.where(has_weight, weighted_loss, 0)
     window.add(weighted_loss, weight, counted)
+    window.samples += 0 if backward_pass.is_weightless else batches.samples
     return reached
 
 
@@ -68,6 +70,7 @@ def end_micro_batch(group: UpdateGroup, max_norm: float | None = None) -> Step:
     if is_last:
         return close_window(group, functools.partial(_update, max_norm=max_norm))
     window.end_micro_batch()
+    group.batch_state.open_windows.add(group.number)
     group.engine.end_turn(group.step_call)
     group.device.sync()
     return outcome(group)
@@ -75,10 +78,16 @@ def end_micro_batch(group: UpdateGroup, max_norm: float | None = None) -> Step:
 
 def close_window(group: UpdateGroup, update: Callable[[UpdateGroup], Step]) -> Step:
     """Runs `update`, and starts a new window even if that raises."""
+    window, index = group.window, group.index
     try:
         step, fingerprint = update(group), group.window.fingerprint
-    finally:
-        group.start_new_window()  # DROP the gradients: they have been applied, or the update was skipped
+    except BaseException as error:
+        group.start_new_window()
+        if group.index == index and not isinstance(error, AccelError):  # which would only come again
+            group.interrupted = window
+        raise
+    group.start_new_window()  # DROP the gradients: they have been applied, or the update was skipped
+    group.batch_state.closed_windows += 1
     group.device.sync()
     recording.note_update(group, fingerprint, step)
     if group.verdict is not None and group.overflow.may_raise():  # so that an error comes from this very call
@@ -157,6 +166,7 @@ def _update(group: UpdateGroup, max_norm: float | None = None) -> Step:
     factor = clip(group, totals.factor, norm, max_norm)
 
     # STEP on the gradients times the factor, which a fused kernel applies as it reads them.
+    group.is_half_stepped = True
     with patches.suspended(group.optimizers, "step", "zero_grad"):
         if device_decides:
             _step_unless_skipped(group, device.scalar(factor), grad_norm, totals.weight if totals.needs_weight else 1)
@@ -164,6 +174,7 @@ def _update(group: UpdateGroup, max_norm: float | None = None) -> Step:
             engine.step(device.scalar(factor))
             group.index += 1
             group.schedulers.end_window(group.index)  # so the next scheduler.step() advances
+    group.is_half_stepped = False
     return outcome(group, loss, grad_norm)
 
 

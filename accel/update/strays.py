@@ -2,13 +2,15 @@
 
 import weakref
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from accel.errors import warn
+from accel.errors import AccelError, warn
 from accel.strategies.engine import optimizer_parameters
 from accel.strategies.guard import StrayGradient
 from accel.update.group import UpdateGroup
@@ -46,15 +48,49 @@ def _mark(parameter: Tensor) -> None:
 
 
 class ForeignOptimizers:
-    """Warns when an optimizer that is not set up steps an update group's parameters on gradients that are not final."""
+    """Objects when an optimizer that is not set up steps on gradients from `backward_step` that are not final."""
 
     def __init__(self, groups: Sequence[UpdateGroup]) -> None:
         self.groups = groups  # all, now or later
+        self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._searched: weakref.WeakSet[UpdateGroup] = weakref.WeakSet()  # since an optimizer was last new
+        self._outside: WeakTensorKeyDictionary = WeakTensorKeyDictionary()  # by tensor, any gradient that is partial
+        self._discarded: Sequence[Tensor] = ()  # the parameters whose gradients the latest pass has thrown away
         handle = register_optimizer_step_pre_hook(_StepHook(weakref.ref(self)))
         self.close = weakref.finalize(self, handle.remove)
 
+    def note_backward(self, group: UpdateGroup, loss: Tensor, discarded: Sequence[Tensor]) -> None:
+        """Notes which gradients outside the group the pass has left scaled or partial, or has thrown away."""
+        if group not in self._searched:  # a search of the graph takes too long for every pass
+            self._searched.add(group)
+            known = {*group.engine.parameters, *group.other_parameters}
+            self._outside.update({leaf: None for leaf in _leaves_of(loss) if leaf not in known})
+        is_exact = group.window.are_gradients_exact
+        for tensor in list(self._outside) if self._outside else ():
+            self._outside[tensor] = None if is_exact or tensor.grad is None else weakref.ref(tensor.grad)
+        self._discarded = discarded
+
+    def _check_outside(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._seen:
+            self._seen.add(optimizer)
+            self._searched.clear()
+        trained = {parameter for group in self.groups for parameter in group.engine.parameters}
+        lost = set(self._discarded) - trained
+        for tensor in optimizer_parameters([optimizer]):
+            partial = self._outside.get(tensor)
+            is_partial = tensor.grad is not None and partial is not None and partial() is tensor.grad
+            if is_partial or (tensor.grad is None and tensor in lost):
+                raise AccelError(
+                    f"{type(optimizer).__name__} has not been set up, so backward_step() has not left it the update's "
+                    "gradient. Pass every optimizer that trains on one loss to one call: "
+                    "set_up(model, [optimizer, other]). It may hold tensors that are in no model."
+                )
+
     def check(self, optimizer: Optimizer) -> None:
-        if is_set_up(optimizer) or any(group.window.phase is Phase.FINISHED for group in self.groups):
+        if is_set_up(optimizer):
+            return
+        self._check_outside(optimizer)
+        if any(group.window.phase is Phase.FINISHED for group in self.groups):
             return  # it may be the inner part of one that is stepping
         has_closure = needs_closure(optimizer)  # which is yet to make the gradients
         stepped = {each for each in optimizer_parameters([optimizer]) if has_closure or each.grad is not None}
@@ -66,6 +102,18 @@ class ForeignOptimizers:
                     "not summed, normalised or clipped. Pass every optimizer to set_up(), a new one too; "
                     "of one that wraps another, pass the one whose step() the script calls."
                 )
+
+
+def _leaves_of(loss: Tensor) -> list[Tensor]:
+    """The tensors that a loss's backward gives a gradient to."""
+    found, seen, waiting = [], set(), [loss.grad_fn]
+    while waiting:
+        node: Any = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+            found += [node.variable] if type(node).__name__ == "AccumulateGrad" else []
+    return found
 
 
 class _StepHook:

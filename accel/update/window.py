@@ -82,7 +82,7 @@ class Report(NamedTuple):
     gradient_kinds: bytes  # from `Engine.finish_local`
     metadata: Any  # from `Engine.finish_local`
     learning_rates: tuple[float, ...]
-    changed_buffers: list[str]
+    buffers: tuple[int, int]  # from `Buffers.offer`, and the window's samples
     place: tuple[int, int] | None  # the driving loader's epoch and turn
     orders: dict[object, object]  # each training loader's shuffle, which must be alike on all
     seeding: Seeding | None  # a torch.manual_seed of the script's since the last update
@@ -124,6 +124,7 @@ class Window:
     unit: float | None = None  # the weight of a loss that goes into backward as it is
     are_gradients_exact: bool = True  # whether `.grad` holds what it would in one plain process
     counted: int = 0  # as in its report
+    samples: int = 0  # of the passes that were not left out
     weight: Scalar = 0.0
     weighted_loss: Scalar = 0.0  # over the group's `expected_weight`, so that it is usually the mean as it is
     passes: int = 0  # of backward, in the micro-batch that is running

@@ -3,7 +3,7 @@
 from typing import Any
 
 from accel.data import BatchState
-from accel.errors import warn
+from accel.errors import AccelError, warn
 
 
 class WindowEnd:
@@ -34,6 +34,12 @@ class WindowEnd:
         if batch_state.turn != self._turn:
             self._earlier_uses = self._uses or self._earlier_uses
             self._turn, self._uses, self._has_closed_early = batch_state.turn, 0, False
+        elif self._uses and batch_state.accumulation_steps > 1 and batch_state.update_size_key != "accumulation_steps":
+            raise AccelError(
+                f"One batch has served for two micro-batches, so {batch_state.update_size_key} would count it twice, "
+                "and the run would depend on the process count. For inner epochs, as in PPO, have the loader repeat "
+                "each update's batches. Or raise its batch size until an update needs no accumulation."
+            )
         elif self._has_closed_early:
             warn(
                 "The loader's last batch has ended a window early, and is now trained on again, more often than the "

@@ -16,7 +16,6 @@ from accel.devices.base import Device
 from accel.errors import OPTIMIZER_STEP, AccelError, differ, warn
 from accel.strategies.bitwise import BitwiseEngine
 from accel.strategies.engine import Engine, Rows, optimizer_parameters, with_wrapped
-from accel.strategies.optimizer_step import is_elementwise
 from accel.strategies.partition import Partition, all_rows, take_rows
 from accel.strategies.stand_ins import standing_in
 from accel.strategies.zero.state import ShardedState
@@ -38,8 +37,7 @@ class ShardedStepEngine(Engine):
         self.partition = Partition(comm.world_size)
         self.states = {optimizer: ShardedState(optimizer, self.partition, comm) for optimizer in optimizers}
         self._shapes: dict[Tensor, torch.Size] = {}  # of all that have been seen, dealt or not
-        for optimizer in with_wrapped(optimizers):
-            _warn_if_foreign(optimizer)
+        self._unsharded = [optimizer for optimizer in optimizers if not _may_shard(optimizer)]
 
     def refresh_parameters(self) -> None:
         """Deals each parameter group by itself, so that a resume, which has them all at once, deals them alike."""
@@ -48,14 +46,15 @@ class ShardedStepEngine(Engine):
         if self.parameters is earlier:
             return
         layers = (layer for model in self.models for layer in model.modules() if getattr(layer, "sparse", False))
-        sparse = {parameter for layer in layers for parameter in layer.parameters(recurse=False)}
+        undealt: set[Tensor] = {parameter for layer in layers for parameter in layer.parameters(recurse=False)}
+        undealt.update(optimizer_parameters(self._unsharded))
         whole = set(optimizer_parameters([each for each, state in self.states.items() if not state.is_by_rows]))
         for param_group in (each for optimizer in self.optimizers for each in optimizer.param_groups):
             new = [each for each in param_group["params"] if each not in self._shapes]
             self._shapes |= {each: each.shape for each in new}
             for is_trained in (True, False):  # apart, as those that are frozen may never have a state
                 own = [
-                    each for each in new if each.requires_grad == is_trained and each not in sparse and _has_rows(each)
+                    each for each in new if each.requires_grad == is_trained and each not in undealt and _has_rows(each)
                 ]
                 self.partition.deal([each for each in own if each in whole], may_cut=False, pool=is_trained)
                 self.partition.deal([each for each in own if each not in whole], may_cut=True, pool=is_trained)
@@ -108,8 +107,12 @@ class ShardedStepEngine(Engine):
                 "shard_optimizer cannot split a sparse gradient that no layer has declared. "
                 "Use nn.Embedding(sparse=True), whose state stays whole, or make the gradient dense."
             )
-        if any(state.is_by_rows and not is_elementwise(optimizer) for optimizer, state in self.states.items()):
-            warn(_HOOK_WARNING)
+        sharded = (optimizer for optimizer in self.optimizers if optimizer not in self._unsharded)
+        if any(map(torch_private.has_step_hooks, with_wrapped(sharded))):
+            raise AccelError(
+                "With shard_optimizer, a step hook would see only this process's part of the parameters. Add the hook "
+                "before set_up(), which then leaves the state whole, or move its work to after optimizer_step()."
+            )
 
 
 class ReduceScatterEngine(ShardedStepEngine):
@@ -150,12 +153,6 @@ class BitwiseShardedEngine(ShardedStepEngine, BitwiseEngine):
     """Steps a part, on gradients that are whole everywhere: a norm over parts would round by where they were cut."""
 
 
-_HOOK_WARNING = (
-    "With shard_optimizer, an optimizer's step hook sees only this process's part of the parameters, and the others' "
-    "parts are not yet updated. Move its work to after optimizer_step(), or under `if acc.finish_gradients():`."
-)
-
-
 def _has_rows(parameter: Tensor) -> bool:
     """Whether any stretch of its rows is one stretch of memory, as the fused kernels need."""
     if type(parameter) not in (nn.Parameter, Tensor) or parameter.layout != torch.strided or parameter.is_complex():
@@ -164,12 +161,13 @@ def _has_rows(parameter: Tensor) -> bool:
     return bool(parameter.ndim and parameter.numel()) and any(parameter.is_contiguous(memory_format=f) for f in formats)
 
 
-def _warn_if_foreign(optimizer: Optimizer) -> None:
-    if not type(optimizer).__module__.startswith(("torch.optim", "accel.optim")):
-        warn(
-            f"With shard_optimizer, each process's {type(optimizer).__name__} sees only some of the parameters. That "
-            "is the same run if it steps each tensor by itself. If it looks at all, as for a global norm or a learnt "
-            "step size, turn shard_optimizer off."
-        )
-    elif torch_private.has_step_hooks(optimizer):
-        warn(_HOOK_WARNING)
+def _may_shard(optimizer: Optimizer) -> bool:
+    """Whether the optimizer is known to step each tensor by itself, with no hook looking on. Warns if not."""
+    for part in with_wrapped([optimizer]):
+        if not type(part).__module__.startswith(("torch.optim", "accel.optim")) or torch_private.has_step_hooks(part):
+            warn(
+                f"shard_optimizer leaves the state of {type(optimizer).__name__} whole on every process, as it or its "
+                "step hook may look at all parameters at once. To save that memory, use an optimizer of torch's."
+            )
+            return False
+    return True
