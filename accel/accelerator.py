@@ -25,7 +25,7 @@ from accel.comm.topology import Topology
 from accel.config import Config, ConfigSource, read_settings
 from accel.data import BatchState, Loader
 from accel.data.loader import to_device
-from accel.errors import AccelError, ConfigError, by_rank, differ, warn
+from accel.errors import AccelError, ConfigError, by_rank, differ
 from accel.kernels import KernelSettings
 from accel.model import empty
 from accel.randomness import Randomness
@@ -520,18 +520,17 @@ class Accelerator(ABC):
             print(*values, **options)  # type: ignore[call-overload]
 
     def log(self, values: Mapping[str, object], step: int | Step | None = None) -> None:
-        """Sends the main process's metrics to the config's `trackers`. On other processes it does nothing.
+        """Sends the main process's metrics to the config's `trackers`, or if those are unset, to a new file.
 
-        As training goes on, it waits neither for the device nor for a server, only for a W&B run that the script has
-        started to take the row. A tracker that fails draws a warning, and the run goes on.
+        As training goes on, it waits neither for the device nor for a server, unless it logs to a W&B run that the
+        script has started. A tracker that fails draws a warning, its rows are kept, and the run goes on.
 
         Args:
-            values: Numbers and one-number tensors by name, or dicts of those. None is left out.
-            step: Where they go on the x-axis, which must not run backwards. By default, the updates applied so far.
-                A `Step` stands for its `index`.
+            values: Numbers and one-number tensors by name, or dicts and lists of those. None is left out.
+            step: Where they go on the x-axis. By default, the updates applied so far. A `Step` stands for its `index`.
 
         Raises:
-            AccelError: `values` is not a mapping, or `step` is not a whole number.
+            AccelError: `values` is not a mapping of numbers, or `step` is not a whole number.
 
         Example:
             >>> if step := acc.optimizer_step():
@@ -539,11 +538,8 @@ class Accelerator(ABC):
         """
         if not isinstance(values, Mapping):
             raise AccelError(f"log() takes a dict, such as {{'loss': step.loss}}, not a {type(values).__name__}.")
-        given = step_of(*(each.index if isinstance(each, Step) else each for each in (step, values.get("step"))))
-        if self.is_main:
-            if not self.config.trackers:
-                return warn("log() has nowhere to write. Set the config key trackers, as to {tensorboard: runs/first}.")
-            self._trackers.log(values, given)
+        argument, value = (given.index if isinstance(given, Step) else given for given in (step, values.get("step")))
+        self._trackers.log({**values, "step": value}, step_of(argument, value))
 
     # Checkpoints
 
@@ -865,7 +861,7 @@ class Accelerator(ABC):
             self._batch_state.wants_checksums = recorder is not None
             groups = UpdateGroups(backend, self._precision, self._batch_state, self._stop_request, logger, recorder)
             self._update_groups = groups
-            destinations = (self.config.trackers or {}) if self.is_main else {}
+            destinations = self.config.trackers if self.is_main else {}
             clock = Clock(lambda: [group.index for group in groups.groups])
             self._trackers = comm.run_or_raise_on_all(
                 "get_accelerator()", lambda: Trackers(destinations, backend.device, clock)

@@ -13,6 +13,7 @@ from accel.check import check
 from accel.checkpoint import paths
 from accel.checkpoint.inspection import inspect
 from accel.config import read_settings, template
+from accel.config.excerpts import shorten
 from accel.config.model import canonical, key_of
 from accel.config.sources import ENV_FILE, ENV_PREFIX
 from accel.diff import diff
@@ -125,7 +126,7 @@ def _config_variables(file: str | None, settings: Sequence[str]) -> dict[str, st
     for setting in settings:
         spelling, equals, text = setting.partition("=")
         if not equals:
-            raise ConfigError(f"--set takes KEY=VALUE, such as backend=ddp, not '{setting}'.")
+            raise ConfigError(f"--set takes KEY=VALUE, such as backend=ddp, not '{shorten(setting)}'.")
         canonical([(spelling, text)], "--set")
         key = key_of(spelling)
         # An empty variable is unset, so this also silences the key's other spellings.

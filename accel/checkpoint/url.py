@@ -5,16 +5,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
-from urllib.parse import unquote
 
-# A password may hold a slash, as AWS's keys do. A number between a colon and a slash is a port.
-_FORM = re.compile(
-    r"(?P<scheme>[a-z][a-z0-9+.-]+)://(?:(?P<user>[^/?]*|[^/?:@]*:(?!\d+/)[^@]*)@)?"
-    r"(?P<host>[^/?]*)(?P<path>[^?]*)(?:\?(?P<query>.*))?",
-    re.IGNORECASE | re.DOTALL,
-)
+from accel.config.secrets import AFTER_SCHEME, HIDDEN, secrets_of_url, without
+
+_FORM = re.compile(rf"(?P<scheme>[a-z][a-z0-9+.-]+)://{AFTER_SCHEME}", re.IGNORECASE | re.DOTALL)
 _NAMES_A_CONTAINER = ("abfs", "abfss", "az", "oci")  # before the @, where others have a user or a token
-_HIDDEN = "***"
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -42,7 +37,7 @@ class Url:
         return self._spelled(self.user, self.query)
 
     def __str__(self) -> str:
-        return self._spelled(_HIDDEN if self.has_credentials else self.user, self.query and _HIDDEN)
+        return self._spelled(HIDDEN if self.has_credentials else self.user, self.query and HIDDEN)
 
     def __repr__(self) -> str:
         return f"Url({str(self)!r})"
@@ -86,15 +81,7 @@ class Url:
 
     def without_secrets(self, text: str) -> str:
         """Another library's message, in which this URL's credentials may stand whole or in pieces."""
-        user = self.user if self.has_credentials else ""
-        values = [pair.partition("=")[2] for pair in self.query.split("&")]
-        pieces = [each for each in (*re.split("[:/]", user), *values) if len(each) > 5]  # a short one may be any word
-        secrets = {
-            form for each in (user, user.partition(":")[2], self.query, *pieces) for form in (each, unquote(each))
-        }
-        for secret in sorted(filter(None, secrets), key=len, reverse=True):
-            text = text.replace(secret, _HIDDEN)
-        return text
+        return without(secrets_of_url(self.user if self.has_credentials else "", self.query), text)
 
     def _spelled(self, user: str, query: str) -> str:
         path = "".join(f"/{part}" for part in self.parts)

@@ -21,7 +21,7 @@ from accel.comm.transport import SingleProcessTransport, Transport
 from accel.config import Config
 from accel.devices import swapping
 from accel.devices.base import Device, pack_scalars, unpack_scalars
-from accel.devices.xla_replicas import XLATransport
+from accel.devices.xla_replicas import XLATransport, has_runtime_started
 from accel.errors import BackendUnavailableError, ConfigError, warn
 from accel.tensors import Scalar, leaves, map_tensors
 
@@ -137,6 +137,11 @@ def _turn_off_xnnpack() -> None:
     """XLA's CPU devices would go on multiplying by a large weight's old values, after an update has changed it."""
     flags = os.environ.get("XLA_FLAGS", "")
     if os.environ.get("PJRT_DEVICE", "").upper() == "CPU" and "xla_cpu_use_xnnpack" not in flags:
+        if has_runtime_started():
+            raise BackendUnavailableError(
+                "XLA has started on its CPU devices with XNNPACK, which can give wrong gradients. Make the accelerator "
+                "before any other use of XLA, or add --xla_cpu_use_xnnpack=false to XLA_FLAGS."
+            )
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_xnnpack=false".strip()
 
 

@@ -129,3 +129,8 @@ def broadcast(tensors: Sequence[Tensor], *, is_source: bool) -> None:
     all_reduce(shares)
     for tensor, share in zip(tensors, shares, strict=True):
         tensor.copy_(share)
+
+
+def has_runtime_started() -> bool:
+    """Whether XLA has read its flags, which it does once."""
+    return bool(torch_xla._XLAC._xla_runtime_is_initialized())

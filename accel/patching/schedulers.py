@@ -250,13 +250,13 @@ class _StepPatch(MethodPatch):
         return result
 
     def state_dict(self, *, is_batch_to_come: bool, has_any_advanced: bool) -> dict[str, Any]:
-        gate = self.gate
+        gate, callers = self.gate, _callers()
         is_with_update, has_advanced = gate.turn() == gate.turn_of_update, self.advanced_at == gate.updates
         if has_advanced and is_with_update and self.streak:
-            self._later_saves.add(_callers())
+            self._later_saves.add(callers)
         # Otherwise the script has left its call out on purpose, as after a warm-up, or makes it for the next batch.
         may_be_due = (
-            is_with_update and self._follows_update and not (has_any_advanced or _callers() in self._later_saves)
+            is_with_update and self._follows_update and not (has_any_advanced or callers in self._later_saves)
         )
         optional = {
             "advanced_after": self._advanced_after,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from accel import torch_private
-from accel.errors import REMOVE_GRAD_SCALER, warn
+from accel.errors import REMOVE_GRAD_SCALER, AccelError, warn
 
 METADATA = {"__get__", "__set__", "__len__", "numel", "size", "dim", "is_inference", "is_complex", "is_floating_point"}
 _HARMLESS = {*METADATA, "zero_", "requires_grad_", "element_size", "stride", "is_contiguous", "data_ptr"}
@@ -26,8 +26,10 @@ def warn_if_read(func: Callable[..., Any], message: str) -> None:
     """Gives `message` if `func`, which has been called on a gradient, looks at its numbers."""
     name = getattr(func, "__name__", "")
     if name == torch_private.GRAD_SCALER_UNSCALE:
-        warn(f"A GradScaler cannot work on gradients that span micro-batches or processes. {REMOVE_GRAD_SCALER}")
-    elif name not in _HARMLESS:
+        raise AccelError(
+            f"A GradScaler cannot work on gradients that span micro-batches or processes. {REMOVE_GRAD_SCALER}"
+        )
+    if name not in _HARMLESS:
         warn(message)
 
 

@@ -14,7 +14,7 @@ import accel
 from accel import AccelError, ConfigError
 from tests.exact.recipes import differences, outcome
 from tests.support.pool import on
-from tests.support.toys import forbid_warnings, gap, samples, told, train, train_plainly
+from tests.support.toys import forbid_warnings, gap, mlp, samples, told, train, train_plainly
 
 SHARDED = {"shard_optimizer": True, "global_batch_size": 12, "clip_grad_norm": 0.5}
 OPTIMIZERS = {
@@ -156,21 +156,27 @@ def test_a_whole_state_loads_by_hand_and_a_part_is_never_given_out(make):
 
 
 @on(2, backends=["cpu"])
-def test_what_may_need_all_parameters_is_told(make):
-    class Global(torch.optim.SGD):
-        pass
+def test_what_may_need_all_parameters_has_them_or_is_stopped(make):
+    class Normalised(torch.optim.SGD):
+        def step(self):
+            nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.01)
+            super().step()
 
-    with told("each process's Global sees only some"):
-        make(**SHARDED).set_up(model := Network(), Global(model.parameters()))
+    acc, model, plain = make(**SHARDED), mlp(), mlp()
+    with told("leaves the state of Normalised whole"):
+        acc.set_up(model, Normalised(model.parameters(), 1, 0.9))
+    train(acc, model, acc.set_up_loader(DataLoader(samples(12), 3)))
+    train_plainly(plain, Normalised(plain.parameters(), 1, 0.9), samples(12), 6)
+    assert gap(model, plain) < 1e-6
     acc, model = make(**SHARDED), Network()
     _, optimizer, _ = acc.set_up(model, torch.optim.SGD(model.parameters()))
     optimizer.register_step_post_hook(lambda *_: None)
-    with told("step hook sees only this process's part"):
+    with pytest.raises(AccelError, match="step hook would see only this process's part"):
         train(acc, model, acc.set_up_loader(DataLoader(samples(12), 3)), epochs=1)
     acc, model = make(**SHARDED), Network()
     model.first.requires_grad_(acc.is_main)
     acc.set_up(model, torch.optim.SGD(model.parameters()))
-    with told("frozen different"), pytest.raises(AccelError, match="the same frozen parameters"):
+    with pytest.raises(AccelError, match="frozen different parameters"):
         train(acc, model, acc.set_up_loader(DataLoader(samples(12), 3)))
     with pytest.raises(ConfigError, match="which shard_optimizer replaces"):
         make(**SHARDED, gradient_compression="bf16")

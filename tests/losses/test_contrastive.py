@@ -12,7 +12,7 @@ import accel
 from accel import AccelError
 from tests.losses.towers import PAIRS, Towers, by_gather, by_joint, plainly, sgd, with_accel
 from tests.support.pool import ALL_BACKENDS, on
-from tests.support.toys import Toy, forbid_warnings, gap, near, told, toy
+from tests.support.toys import Toy, forbid_warnings, gap, near, toy
 
 pytestmark = pytest.mark.torch_version
 WHOLE = {"global_batch_size": 12, "clip_grad_norm": 1, "seed": 0}
@@ -229,9 +229,13 @@ def test_wrong_uses(make):
             acc.set_up(model, torch.optim.SGD(model.parameters(), 1))
             with pytest.raises(AccelError, match=message):
                 action(acc, model)
-    with make(accumulation_steps=2) as acc:
-        with told("only one of the update's 2 micro-batches.*backward_joint"):
-            rows = acc.gather(toy(acc)[0](1)[None], grad=True)
+    with make(accumulation_steps=2) as acc, pytest.raises(AccelError, match=r"only one of the update's 2.*_joint"):
+        acc.gather(toy(acc)[0](1)[None], grad=True)
+    with make() as acc:
+        if acc.world_size > 1:
+            with pytest.raises(AccelError, match=r"pad it to one length, such as acc\.reduce"):
+                acc.gather(torch.ones(2, 3 + acc.rank, requires_grad=True), grad=True)
+        rows = acc.gather(toy(acc)[0](1)[None], grad=True)
         with pytest.raises(AccelError, match="once for each process"):
             acc.backward_step(rows.sum(), reduction="sum")
     with make(bitwise=True, batches_per_update=2) as acc, pytest.raises(AccelError, match=r"bitwise.*backward_joint"):
@@ -274,9 +278,11 @@ def test_habits_of_hand_written_gathers(make):
     acc, model = make(), Towers()
     acc.set_up(model, sgd(model))
     pair = next(iter(acc.set_up_loader(DataLoader(PAIRS, 3))))
-    with told("2 rows for each sample"):
+    with pytest.raises(AccelError, match="2 rows for each sample"):
         acc.gather(torch.cat(model(*pair)).detach(), grad=True)
     with pytest.raises(AccelError, match=r"called in backward_joint\(\)'s forward"):
         acc.backward_joint(lambda pair: acc.gather(model(*pair), grad=True), pair, model.loss)
-    with told("2 rows for each sample"), pytest.raises(AccelError, match=r"called in backward_joint\(\)'s loss_fn"):
-        acc.backward_joint(lambda pair: torch.cat(model(*pair)), pair, lambda rows: acc.gather(rows, grad=True).sum())
+    with pytest.raises(AccelError, match="2 rows for each sample"):
+        acc.backward_joint(lambda pair: torch.cat(model(*pair)), pair, torch.sum)
+    with pytest.raises(AccelError, match=r"called in backward_joint\(\)'s loss_fn"):
+        acc.backward_joint(lambda pair: model(*pair)[0], pair, lambda rows: acc.gather(rows, grad=True).sum())

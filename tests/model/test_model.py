@@ -192,6 +192,7 @@ def test_a_buffer_that_training_writes_follows_rank_0(make):
     acc.set_up(model, torch.optim.SGD(model.parameters(), lr=1))
     model.codebook += 1 + acc.rank
     feed(acc, model, 1)
+    model(1)
     assert model.codebook.tolist() == [1, 1]
 
 

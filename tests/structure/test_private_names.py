@@ -21,7 +21,7 @@ OTHER_LIBRARIES = {
         *("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict", "_fix_state_dict_keys_on_load"),
     },
     "apex": {"_amp_state", "_amp_stash", "_deactivate", "_enable_caching", "_all_wrappers"},
-    "torch_xla": {"_internal"},
+    "torch_xla": {"_internal", "_XLAC", "_xla_runtime_is_initialized"},
 }
 STANDARD_LIBRARY = {"_fields", "_replace", "_exit", "_register_atexit"}
 

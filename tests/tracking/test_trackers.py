@@ -1,5 +1,6 @@
 """`acc.log`, with each tracker's real client, offline and on local files."""
 
+import contextlib
 import io
 import json
 import os
@@ -346,3 +347,15 @@ def test_the_script_may_end_its_own_wandb_run(tmp_path):
             acc.log({"x": step}, step)
         run.finish()
     assert read_wandb(tmp_path) == [(step, "x", step) for step in range(50)]
+
+
+@on(2, backends=["cpu"])
+def test_rows_with_no_tracker_go_to_a_file_and_all_processes_refuse_text(make, tmp_path):
+    with contextlib.chdir(tmp_path):
+        with make(trackers=False) as acc:
+            acc.log({"a": 1})
+        with make() as acc, told("No trackers are set") if acc.is_main else contextlib.nullcontext():
+            acc.log({"b": 2})
+            with pytest.raises(accel.AccelError, match="cannot write 'c'"):
+                acc.log({"c": "text"})
+    assert not acc.is_main or read_jsonl(tmp_path, "*.jsonl") == [(0, "b", 2)]

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from accel import AccelError
 from tests.support.pool import ALL_BACKENDS, on
-from tests.support.toys import Toy, feed, forbid_warnings, gap, mlp, near, samples, told, toy
+from tests.support.toys import Toy, feed, forbid_warnings, gap, mlp, near, samples, toy
 
 pytestmark = pytest.mark.torch_version
 MAIN_BACKENDS = [each for each in ALL_BACKENDS if each != "xla-spmd"]
@@ -82,7 +82,7 @@ def test_a_backward_that_is_only_for_the_inputs_gradient(make):
             train()
             assert model.w.item() == near(-4)
         else:
-            with told("dropped the window's earlier micro-batches"):
+            with pytest.raises(AccelError, match="dropped the window's earlier micro-batches"):
                 train()
 
 
@@ -253,7 +253,7 @@ def test_skip_batch_inside_the_scripts_own_accumulation(make):
     assert model.w.item() == near(-3)
     x = next(iter(acc.set_up_loader([torch.ones(1)])))
     acc.skip_batch()
-    with told("now counts after all"):
+    with pytest.raises(AccelError, match="Skip all of a batch's losses"):
         acc.backward_step(model(x))
 
 

@@ -139,7 +139,7 @@ def test_a_grad_scaler_goes_on_after_an_overflow(make):
 @on(1, 2)
 def test_a_grad_scaler_that_cannot_work(make):
     acc = make(accumulation_steps=2 // make().world_size)
-    with told("Remove the GradScaler"):
+    with pytest.raises(AccelError, match="Remove the GradScaler"):
         scaled_step(acc, *toy(acc), torch.amp.GradScaler("cpu"), 1)
 
 
@@ -157,7 +157,7 @@ def test_a_grad_scaler_with_a_fused_optimizer(make):
 def test_a_stock_grad_scaler_loop_on_shards(make):
     (model, optimizer), scaler = toy(make()), torch.amp.GradScaler("cpu")
     scaler.scale(model(1)).backward()
-    with told("Remove the GradScaler"):
+    with pytest.raises(AccelError, match="Remove the GradScaler"):
         scaler.step(optimizer)
 
 
@@ -216,9 +216,10 @@ def test_a_sum_on_one_process_and_a_mean_on_another(make):
 def test_the_scripts_own_accumulation_beside_global_batch_size(make):
     acc = make(global_batch_size=2)
     model, _ = toy(acc)
-    with told("updates are larger than global_batch_size says"):
-        for x in acc.set_up_loader(DataLoader(torch.ones(4))):
-            acc.backward_step(model(x))
+    batches = iter(acc.set_up_loader(DataLoader(torch.ones(4))))
+    acc.backward_step(model(next(batches)))
+    with pytest.raises(AccelError, match="updates would be larger than global_batch_size says"):
+        acc.backward_step(model(next(batches)))
 
 
 @on(1)
@@ -261,8 +262,11 @@ def test_a_collectives_result_inside_a_loss(make, collective, tmp_path):
         assert (type(metric), metric.tolist()) == (torch.Tensor, joined.numpy().tolist())
     assert f"{joined.mean():.1f} {joined}".count("tensor(") == 1
     getattr(acc, collective)(embeddings.detach()) * temperature
-    with told("carries no gradient"):
-        F.normalize(joined) @ joined.T * temperature
+    model, _ = toy(acc)
+    logits = F.normalize(joined) @ joined.T * temperature  # which is harmless while it is only a metric
+    with pytest.raises(AccelError, match=r"carries no gradient.*grad=True"):
+        acc.backward_step(logits.mean() + model(1))
+    assert (model.grad, temperature.grad) == (None, None)
 
 
 def convolution():
@@ -331,7 +335,7 @@ def test_a_teacher_that_only_rank_0_loads(make, tmp_path, call):
     student, _ = toy(acc)
     if acc.is_main:
         teacher.load_state_dict(Toy(3).state_dict())
-    with told(r"no optimizer, 'table\.weight' on rank 1 differs.*acc\.broadcast"):
+    with pytest.raises(AccelError, match=r"no optimizer, 'table\.weight' on rank 1 differs.*acc\.broadcast"):
         acc.save(tmp_path) if call == "save" else feed(acc, student, 1)
 
 
@@ -353,14 +357,14 @@ def test_a_resume_with_only_the_optimizer_that_replaced_another(make, tmp_path):
     acc.save(tmp_path)
     for optimizers in (1, 2):
         acc, model = make(), Toy()
-        trainers = [add_optimizer(acc, model, 0.1) for _ in range(optimizers)]
+        trainers = [add_optimizer(acc, model, momentum) for momentum in (0.9, 0.5)[-optimizers:]]
         acc.load(tmp_path)
         assert (trainers[-1](1).index, model.w.item()) == (2, near(-8))
 
     acc, model = make(), Toy()
     add_optimizer(acc, model, 0.9)
     acc.load(tmp_path)
-    with told("this one starts afresh"):
+    with pytest.raises(AccelError, match="this one would start afresh"):
         add_optimizer(acc, model, 0.5)
 
 
@@ -431,5 +435,5 @@ def test_freezing_on_only_one_process(make):
     acc, model = make(), nn.ModuleList([Toy(), Toy()])
     acc.set_up(model, torch.optim.SGD(model.parameters()))
     model[0].requires_grad_(acc.is_main)
-    with told("frozen different parameters"):
+    with pytest.raises(AccelError, match="frozen different parameters"):
         feed(acc, lambda x: model[0](x) + model[1](x), 1)

@@ -1,6 +1,5 @@
 """A scheduler's calls mean what they do in one plain process."""
 
-import contextlib
 import gc
 import warnings
 
@@ -10,6 +9,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import accel
+from accel import AccelError
 from tests.support.pool import on
 from tests.support.toys import Toy, feed, forbid_warnings, near, told, toy
 
@@ -105,10 +105,11 @@ def test_calls_that_begin_in_the_middle_of_a_window(make):
     model, optimizer = toy(acc)
     scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
     feed(acc, model, 1, 1)
-    with told("the schedule is one step ahead"):
-        for _ in range(2):
-            feed(acc, model, 1)
-            scheduler.step()
+    feed(acc, model, 1)
+    scheduler.step()
+    feed(acc, model, 1)
+    with pytest.raises(AccelError, match="would be one step ahead"):
+        scheduler.step()
 
 
 def linear_from_transformers(optimizer, length):
@@ -127,6 +128,9 @@ SIZED = {
     ),
     "accel's": accel.optim.warmup_schedule,
     "transformers'": linear_from_transformers,
+    "steps": lr_scheduler.StepLR,
+    "milestones": lambda optimizer, length: lr_scheduler.MultiStepLR(optimizer, [length]),
+    "lambda": lambda optimizer, length: lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / length),
 }
 
 
@@ -141,7 +145,7 @@ def test_a_schedule_that_is_sized_by_the_plain_loader(make, kind):
             feed(acc, model, x)
             scheduler.step()
 
-    with told(r"lasts 24 steps, which is 4 x len\(loader\).*an epoch has 3.*updates_per_epoch"):
+    with told(r"counts 24 steps, which is 4 x len\(loader\).*an epoch has 3.*updates_per_epoch"):
         run(lambda plain, _: len(plain))
     forbid_warnings()
     run(lambda _, loader: loader.updates_per_epoch)
@@ -155,21 +159,38 @@ def test_the_runner_knows_how_long_its_schedule_should_be(make):
         scheduler = lr_scheduler.CosineAnnealingLR(optimizer, length)
         accel.Runner(make(), model, optimizer, scheduler, step=Toy.__call__).fit(DataLoader(torch.ones(6)), epochs=2)
 
-    with told("lasts 12 steps"):
+    with pytest.raises(AccelError, match="counts 12 steps"):
         run(12)
     forbid_warnings()
     run(6)
 
 
-@pytest.mark.parametrize("divides", [True, False])
-@on(1, 2, backends=["cpu"])
-def test_a_script_that_may_have_divided_by_accumulation_steps(make, divides):
+@pytest.mark.parametrize("kind", SIZED)
+@on(1, backends=["cpu"])
+def test_a_schedule_that_is_sized_by_the_set_up_loader_is_stopped(make, kind):
+    def run(length, **config):
+        acc = make(**config)
+        (model, optimizer), loader = toy(acc), acc.set_up_loader(DataLoader(torch.ones(8)))
+        scheduler = SIZED[kind](optimizer, 3 * length(loader))
+        for x in loader:
+            feed(acc, model, x)
+            scheduler.step()
+
     forbid_warnings()
-    acc = make(accumulation_steps=2)
-    (model, optimizer), loader = toy(acc), acc.set_up_loader(DataLoader(torch.ones(8)))
-    scheduler = lr_scheduler.CosineAnnealingLR(optimizer, 4 * len(loader) // (2 if divides else 1))
+    for config in ({"accumulation_steps": 2}, {"global_batch_size": 2}):
+        with pytest.raises(AccelError, match=r"3 x len\(loader\).*updates_per_epoch"):
+            run(len, **config)
+        run(lambda loader: len(loader) // 2, **config)
+    run(len)
+
+
+@on(1, backends=["cpu"])
+def test_a_plain_loaders_length_under_accumulation_steps_is_told_as_the_run_ends(make):
+    acc, plain = make(accumulation_steps=2), DataLoader(torch.ones(8))
+    model, optimizer = toy(acc)
+    scheduler, loader = lr_scheduler.CosineAnnealingLR(optimizer, 4 * len(plain)), acc.set_up_loader(plain)
     for x in (x for _ in range(4) for x in loader):
         feed(acc, model, x)
         scheduler.step()
-    with contextlib.nullcontext() if divides else told(r"which is 4 x len\(loader\)"):
+    with told(r"which is 4 x len\(loader\)"):
         acc.close()

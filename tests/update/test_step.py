@@ -310,23 +310,22 @@ def test_a_script_that_accumulates_by_itself(make):
     acc = make()
     model, _ = toy(acc)
     loader = acc.set_up_loader(DataLoader(torch.tensor([1.0, 2, 3, 4, 5, 6, 14]), batch_size=2))
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for _ in range(2):
-            for x in loader:
-                acc.backward_step(model(x) / len(loader))
-            acc.optimizer_step()
-    assert model.w.item() == near(-10)
-    has_short_batch = acc.rank == acc.world_size - 1
-    assert ["batches of different sizes" in str(each.message) for each in caught] == [True] * 2 * has_short_batch
+    warnings.simplefilter("error", UserWarning)
+    for _ in range(2):
+        for x in loader:
+            acc.backward_step(model(x) / len(loader))
+        acc.optimizer_step()
+    means = {1: [1.5, 3.5, 5.5, 14], 2: [2.5, 25 / 3]}[acc.world_size]  # of each turn's samples
+    assert model.w.item() == near(-2 * sum(means) / len(means))
 
 
 @on(1)
-def test_accumulating_twice_over_draws_a_warning(make):
+def test_accumulating_twice_over_is_stopped(make):
     acc = make(accumulation_steps=2)
     model, _ = toy(acc)
     acc.backward_step(model(1))
     acc.backward_step(model(1))
-    with pytest.warns(UserWarning, match="leave accumulation_steps at 1"):
+    with pytest.raises(AccelError, match="leave accumulation_steps at 1"):
         acc.optimizer_step()
 
 

@@ -1,0 +1,107 @@
+"""Loops that fetch ahead, reuse a batch or have an optimizer on the side: each is right, or stopped in time."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from accel import AccelError
+from tests.support.pool import on
+from tests.support.toys import gap, mlp, near, samples, toy, train_plainly
+
+
+@pytest.mark.parametrize("is_in_model", [False, True])
+@on(1, 2, backends=["cpu"])
+def test_a_learnt_tensor_with_an_optimizer_of_its_own(make, is_in_model):
+    def train(is_set_up, **config):
+        acc, model, gain = make(**config), nn.Linear(1, 1), nn.Parameter(torch.ones(()))
+        optimizers = [torch.optim.SGD(model.parameters(), 0.1), torch.optim.SGD([gain], 0.1)]
+        model.gain = gain if is_in_model else None
+        acc.set_up(model, optimizers[: 1 + is_set_up])
+        acc.backward_step(0.01 * model(torch.ones(1)).sum() + 0.013 * gain)
+        try:
+            for optimizer in optimizers:
+                optimizer.step()
+        except AccelError as error:
+            assert gain.item() == 1
+            return str(error)
+        return gain.item()
+
+    warnings.simplefilter("ignore")  # of the gradient that is thrown away
+    assert train(True, precision="fp16") == near(0.9987)
+    assert "set_up(model, [optimizer, other])" in train(False, precision="fp16")
+    if make().world_size == 1 and not is_in_model:
+        assert train(False) == near(0.9987)
+    else:
+        assert "has not been set up" in train(False)
+
+
+@on(2, backends=["cpu"])
+def test_an_optimizer_of_the_scripts_own_backward_is_left_alone(make):
+    acc, delta = make(), torch.zeros((), requires_grad=True)
+    (model, _), attacker = toy(acc), torch.optim.SGD([delta], 1)
+    for _ in range(3):
+        attacker.zero_grad()
+        (2 * delta).backward()
+        attacker.step()
+        acc.backward_step(model(1) + delta)
+        acc.optimizer_step()
+    assert delta.item() == -6
+
+
+def again_and_again(loader):
+    while True:
+        yield from loader
+
+
+PREPARE = {"as it is": lambda x: x, "a view": lambda x: x[:, :6], "scaled": lambda x: x / 255}
+
+
+@pytest.mark.parametrize("prepare", PREPARE)
+@on(1, 2, backends=["cpu"])
+def test_a_loop_that_fetches_ahead_is_stopped_before_its_first_update(make, prepare):
+    acc, model = make(), mlp()
+    acc.set_up(model, torch.optim.SGD(model.parameters(), 1))
+    batches = again_and_again(acc.set_up_loader(DataLoader(samples(14), 2)))
+    (x, y), _ = next(batches), next(batches)
+    with pytest.raises(AccelError, match=r"before the loader's latest fetch.*drives=False"):
+        acc.backward_step(F.cross_entropy(model(PREPARE[prepare](x)), y))
+
+
+@on(1, 2, backends=["cpu"])
+def test_a_batch_that_is_passed_over_or_kept_for_a_second_term_is_no_fetch_ahead(make):
+    acc, model = make(), mlp()
+    acc.set_up(model, torch.optim.SGD(model.parameters(), 1))
+    batches = iter(acc.set_up_loader(DataLoader(samples(12), 2)))
+    fixed, _ = next(batches)
+    for x, y in batches:
+        acc.backward_step(F.cross_entropy(model(x), y) + model(fixed).square().mean())
+        assert acc.optimizer_step()
+
+
+@on(1, 2, backends=["cpu"])
+def test_inner_epochs_over_one_batch(make):
+    def train(repeat_batch, **config):
+        acc, model, data = make(global_batch_size=4, **config), mlp(), samples(8)
+        acc.set_up(model, torch.optim.SGD(model.parameters(), 0.5))
+        batches = [[0, 1], [2, 3]] * (1 if repeat_batch else 4) + [[4, 5], [6, 7]] * (1 if repeat_batch else 4)
+        loader = DataLoader(data, 2, sampler=[index for batch in batches for index in batch])
+        for x, y in acc.set_up_loader(loader):
+            for _ in range(4 if repeat_batch else 1):
+                acc.backward_step(F.cross_entropy(model(x), y))
+                acc.optimizer_step()
+        return model
+
+    plain = mlp()
+    optimizer = torch.optim.SGD(plain.parameters(), 0.5)
+    for start in (0, 4):
+        train_plainly(plain, optimizer, TensorDataset(*samples(8)[start : start + 4]), 4, epochs=4)
+    assert gap(train(repeat_batch=False), plain) < 1e-6
+    if make().world_size == 2:
+        assert gap(train(repeat_batch=True), plain) < 1e-6
+    else:
+        with pytest.raises(AccelError, match=r"global_batch_size would count it twice.*have the loader repeat"):
+            train(repeat_batch=True)
