@@ -1,7 +1,6 @@
 """The interface. A backend subclasses it to say which device and strategy it runs on."""
 
 import atexit
-import itertools
 import logging
 import os
 import sys
@@ -92,7 +91,6 @@ class Accelerator(ABC):
     ) -> None:
         self._settings = read_settings(cfg)
         self._logger = logger
-        self._side_loaders = itertools.count()
         self._ranks_in_use = False
         self.check_available()
         self._start(find_topology(rank, local_rank, world_size))
@@ -355,7 +353,6 @@ class Accelerator(ABC):
             >>> val_loader = acc.set_up_loader(DataLoader(val_set, batch_size=64), train=False)
         """
         self._settle_ranks("set_up_loader()")
-        role = "evaluation" if not train else "driver" if drives else next(self._side_loaders)
         earlier_dealer = self._batch_state.dealer
         share = Loader(
             loader,
@@ -363,11 +360,9 @@ class Accelerator(ABC):
             self._comm,
             self._batch_state,
             self._randomness,
-            self._update_groups.models,
             train=train,
             drives=drives,
             sharded=sharded,
-            role=role,
             handles_signals=self.config.handle_signals is not False,
         )
         if self.is_main and self._batch_state.dealer != earlier_dealer:  # the start line could not know the batch size

@@ -105,7 +105,6 @@ class BatchState:
         self.is_finished_with = False  # whether a micro-batch on that batch has ended
         self._gathered_at: int | None = None  # `backward_count` at this micro-batch's latest gather with a graph
         self.backward_count = 0
-        self.weighted_backward_count = 0  # of those that were not on a filler
         self.epoch_length: EpochLength | None = None  # of the driving loader, if that is known
         self.is_length_read = False  # whether the script has called len() on a driving loader
         self.has_misread_epoch = False  # the script took an epoch's length before a load changed it
@@ -291,7 +290,6 @@ class BatchState:
         for check in [*self.checks.values()]:
             check()
         self.is_trained_on, self.backward_count, self.forward = True, self.backward_count + 1, Forward.NONE
-        self.weighted_backward_count += self.batch is None or not self.batch.is_filler
         if self.batch is None and self.dealer is not None and self.dealer.fillers_per_update:
             raise AccelError(
                 f"{self.dealer.per_update} batches per update do not divide among {self._data_size} processes, so they "

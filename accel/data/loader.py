@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from torch import nn
 from torch.utils.data import IterableDataset
 
 from accel.comm.communicator import Communicator
@@ -53,12 +52,10 @@ class Loader(Generic[T]):
         comm: Communicator,
         batch_state: BatchState,
         randomness: Randomness,
-        models: Sequence[nn.Module],
         *,
         train: bool,
         drives: bool,
         sharded: bool | None,
-        role: object,
         handles_signals: bool,
     ) -> None:
         if isinstance(loader, Loader):
@@ -93,7 +90,6 @@ class Loader(Generic[T]):
         self._comm, self._batch_state, self._randomness = comm, batch_state, randomness
         self._train, self._drives = train, train and drives
         self._device, self._topology = device, comm.topology
-        self._models = models  # all that are set up, now or later
         self._current: Dealt | None = None
         self._pass: object = None
         self._resumed: Position | None = None  # where the latest pass began, if a load had chosen that

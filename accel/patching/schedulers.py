@@ -255,9 +255,7 @@ class _StepPatch(MethodPatch):
         if has_advanced and is_with_update and self.streak:
             self._later_saves.add(callers)
         # Otherwise the script has left its call out on purpose, as after a warm-up, or makes it for the next batch.
-        may_be_due = (
-            is_with_update and self._follows_update and not (has_any_advanced or callers in self._later_saves)
-        )
+        may_be_due = is_with_update and self._follows_update and not (has_any_advanced or callers in self._later_saves)
         optional = {
             "advanced_after": self._advanced_after,
             "micro_batches": gate.micro_batches,
