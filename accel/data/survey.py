@@ -6,7 +6,8 @@ It loads no sample: those may be random, and loading one may open a file that wo
 import math
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -26,10 +27,10 @@ _CONTAINERS = (Subset, ConcatDataset, TensorDataset, StackDataset)
 
 
 class Surveys:
-    """A dataset of the script's own class is surveyed once, since later it may hold each process's own cache."""
+    """An array of the script's own dataset is surveyed once, since each process may then fill it as a cache."""
 
     def __init__(self) -> None:
-        self._known: weakref.WeakKeyDictionary[Any, Survey] = weakref.WeakKeyDictionary()
+        self._known: weakref.WeakKeyDictionary[Any, dict[str, tuple[int, Survey]]] = weakref.WeakKeyDictionary()
 
     def of(self, dataset: Any) -> Survey:
         return dict(self._walk(dataset, "dataset", 0, _DEPTH))
@@ -43,13 +44,13 @@ class Surveys:
         """The lists and arrays in `value` that have an entry for each of so many samples."""
         if not depth or isinstance(value, str | bytes | type):
             return
-        if isinstance(value, Mapping):
+        if isinstance(value, dict | UserDict):  # another mapping may read from a file
             for key in list(value)[:_ROWS] if len(value) < samples else ():
                 yield from self._walk(value[key], f"{path}[{key!r}]", samples, depth - 1)
-        elif isinstance(value, list | tuple) and value and _holds_samples(value[0], samples, len(value)):
-            for place, part in list(enumerate(value))[:_ROWS]:
+        elif type(value) in (list, tuple) and value and _holds_samples(value[0], samples, len(value)):
+            for place, part in enumerate(value[:_ROWS]):
                 yield from self._walk(part, f"{path}[{place}]", samples, depth - 1)
-        elif isinstance(value, list | tuple | range | Tensor | numpy.ndarray) or hasattr(type(value), "iloc"):
+        elif _is_array(value):
             if (length := _length(value)) >= max(samples, 1):
                 rows = getattr(value, "iloc", value)  # pandas
                 yield path, [_summary(rows[place]) for place in range(0, length, math.ceil(length / _ROWS))]
@@ -57,16 +58,15 @@ class Surveys:
             yield from ((path + rest, found) for rest, found in self._attributes(value, depth).items())
 
     def _attributes(self, dataset: Any, depth: int) -> Survey:
-        with suppress(TypeError, KeyError):  # TypeError: it is not hashable
-            return self._known[dataset]
-        samples = max(_length(dataset), 1)
-        found: Survey = {}
-        for name, value in getattr(dataset, "__dict__", {}).items():
-            found |= dict(self._walk(value, f".{name}", samples, depth - 1))
+        known: dict[str, tuple[int, Survey]] = {}
         if type(dataset) not in _CONTAINERS:
-            with suppress(TypeError):
-                self._known[dataset] = found
-        return found
+            with suppress(TypeError):  # it is not hashable
+                known = self._known.setdefault(dataset, known)
+        samples, attributes = max(_length(dataset), 1), getattr(dataset, "__dict__", {})
+        for name, value in attributes.items():
+            if name not in known or known[name][0] != id(value):
+                known[name] = id(value), dict(self._walk(value, f".{name}", samples, depth - 1))
+        return {path: found for name in attributes for path, found in known[name][1].items()}
 
 
 def check_alike(comm: Communicator, call: str, survey: Survey) -> None:
@@ -84,6 +84,13 @@ def check_alike(comm: Communicator, call: str, survey: Survey) -> None:
                 )
 
 
+def _is_array(value: Any) -> bool:
+    """Whether indexing it runs none of the script's code."""
+    if type(value) is Tensor:
+        return value.layout == torch.strided and not value.is_nested
+    return type(value) in (list, tuple, range, numpy.ndarray, numpy.memmap) or hasattr(type(value), "iloc")
+
+
 def _holds_samples(first: Any, samples: int, length: int) -> bool:
     """Whether a list that begins with `first` is one of datasets or of columns, and not of samples."""
     if isinstance(first, Dataset):
@@ -96,7 +103,7 @@ def _summary(row: Any, depth: int = 3) -> Any:
     if isinstance(row, str | os.PathLike):
         return os.path.basename(row)[-80:]  # hosts may keep the same files in different folders
     if isinstance(row, bool | int | float):
-        return row
+        return float(row) if isinstance(row, float) else int(row)  # a subclass may not pickle
     if isinstance(row, Tensor):
         if type(row) is not Tensor or row.layout != torch.strided or row.is_meta or row.is_quantized or row.is_nested:
             return None
@@ -109,7 +116,7 @@ def _summary(row: Any, depth: int = 3) -> Any:
         if flat.dtype.kind in "biuf":
             return (float if flat.dtype.kind == "f" else int)(flat.sum(dtype="f8" if flat.dtype.kind == "f" else "i8"))
         row = flat.tolist()
-    parts = list(row.values()) if isinstance(row, Mapping) else row
+    parts = list(row.values()) if isinstance(row, dict | UserDict) else row
     return [_summary(part, depth - 1) for part in parts[:8]] if depth and isinstance(parts, list | tuple) else None
 
 

@@ -3,6 +3,7 @@
 import json
 import random
 import zlib
+from unittest import mock
 
 import numpy
 import pytest
@@ -291,6 +292,24 @@ def test_a_sharded_stream_shuffles_its_files_alike_and_augments_apart(make):
         for rows in epochs:
             assert sorted(rows[:, 0].tolist()) == list(range(12))
             assert (rows[1:6, 1:] != rows[7:, 1:]).all()
+
+
+@on(2, backends=["cpu"])
+def test_a_sharded_stream_resumes_also_from_a_pass_that_did_not_start_alike(make, tmp_path):
+    def run(directory):
+        acc, seen = make(seed=0), []
+        model, _ = toy(acc)
+        acc.load(directory)
+        for x in acc.set_up_loader(DataLoader(Files(acc.rank, "python")), sharded=True):
+            seen.append(x.tolist())
+            if feed(acc, model, x)[0].index == 2:
+                acc.save(directory)
+        return seen
+
+    for starts_alike in (True, False):  # release 0.1.0's did not
+        with mock.patch("accel.data.streams.may_draw_its_split", return_value=starts_alike):
+            unbroken = run(directory := tmp_path / str(starts_alike) / "run")
+        assert run(directory) == unbroken[2:]
 
 
 @on(1, backends=["cpu"])

@@ -56,6 +56,10 @@ def test_a_split_that_differs_between_processes_is_refused(make):
     for dataset, options in itertools.product(leaking, ({}, {"train": False})):
         with pytest.raises(AccelError, match="dataset differs between processes"):
             acc.set_up_loader(DataLoader(dataset, 2), **options)
+    acc.set_up_loader(DataLoader(resplit := Own(VALUES[:16])))
+    resplit.rows = VALUES[half()]
+    with pytest.raises(AccelError, match=r"differs between processes, in dataset\.rows"):
+        acc.set_up_loader(DataLoader(resplit))
     with pytest.raises(AccelError, match="give different batches"):
         list(acc.set_up_loader(DataLoader(VALUES, sampler=SubsetRandomSampler(half())), train=False))
     with pytest.raises(AccelError, match="not dealing the same batches"):
