@@ -57,7 +57,7 @@ def main() -> None:
         acc.load_weights(model, folder)
 
     def loss_and_tokens(batch: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-        """The loss is a mean over the predicted tokens, so their count is its weight."""
+        """The loss is a mean over the predicted tokens, so a mean over batches goes by their counts."""
         return model(**batch).loss, (batch["labels"][:, 1:] != -100).sum()
 
     def report(when: str) -> None:
@@ -70,8 +70,7 @@ def main() -> None:
     report("before")
     for _ in range(loader.epoch, args.epochs):
         for batch in loader:
-            loss, tokens = loss_and_tokens(batch)
-            acc.backward_step(loss, weight=tokens)
+            acc.backward_step(model(**batch).loss)
             step = acc.optimizer_step()
             scheduler.step()
             if step and step.index % 5 == 0:

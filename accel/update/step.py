@@ -51,10 +51,12 @@ def backward(
     reached = passes.run(group, scaled_loss, backward_pass, retain_graph)
 
     # At a weight of 0 the loss counts for nothing, even if it is NaN.
-    share = weight / group.expected_weight(window.unit)
-    weighted_loss = device.scalar(loss.detach()) * device.scalar(share) if has_weight is not False else 0.0
+    expected = group.expected_weight(window.unit)
     if isinstance(has_weight, Tensor):
-        weighted_loss = torch.where(has_weight, weighted_loss, 0)
+        per_scaled = device.scalar(window.unit / (expected * loss_scale))
+        weighted_loss: Scalar = torch.where(has_weight, scaled_loss.detach() * per_scaled, 0)
+    else:
+        weighted_loss = device.scalar(loss.detach()) * device.scalar(weight / expected) if has_weight else 0.0
     window.add(weighted_loss, weight, counted)
     window.samples += 0 if backward_pass.is_weightless else batches.samples
     return reached

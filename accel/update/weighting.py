@@ -28,9 +28,10 @@ def weigh(group: UpdateGroup, loss: object, weight: object, reduction: str | Non
     batches, window = group.batch_state, group.window
     misuse.check_weighting(weight, reduction)
     given = None if weight is None else misuse.checked_weight(batches.weight_of_loss(weight))
-    is_weightless = isinstance(given, float) and not given  # which suits a sum too
+    is_weightless = isinstance(given, float) and not given  # it leaves a batch out of a sum too
     stated = _read(group, loss) if reduction != "sum" and (given is None or is_weightless) else None
-    if reduction == "sum" or (reduction is None and isinstance(stated, losses.Sum)):
+    follows_sum = is_weightless and group.latest_weighting is not None and group.latest_weighting[0] == "sum"
+    if reduction == "sum" or (reduction is None and (isinstance(stated, losses.Sum) or follows_sum)):
         unit = 0 if is_weightless else window.unit or group.unit_weight or 1  # each counts as one, as does the divisor
         weighting = Weighting(misuse.checked_weight(batches.weight_of_loss(unit)), "sum")
     elif given is not None:

@@ -1,17 +1,22 @@
 """Joint losses, closures and logging on the device."""
 
+import itertools
 import json
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
 
 from tests.losses import test_closures as closures
 from tests.losses import test_contrastive as contrastive
+from tests.losses import test_weights as weights
 from tests.losses.towers import PAIRS, Towers, by_gather, by_joint, sgd
 from tests.support.pool import CUDA_BACKENDS, on, simulated_only
 from tests.support.simulated_cuda import meter
-from tests.support.toys import gap, toy
+from tests.support.toys import gap, samples, toy
 
 
 @on(1, 2, backends=CUDA_BACKENDS)
@@ -62,3 +67,36 @@ def test_a_row_waits_for_its_tensors_and_keeps_their_values(make, tmp_path):
             assert not (tmp_path / "log").read_text()
     rows = [*map(json.loads, (tmp_path / "log").read_text().splitlines())]
     assert rows == [{"step": 1, "total": 1}, {"step": 2, "rate": 0.5}]
+
+
+@on(1, 2, backends=CUDA_BACKENDS)
+def test_weights_from_the_graph(make):
+    for name in ("tokens", "2-D", "one label a sample", "class weights", "smoothed", "summed"):
+        weights.assert_matches(make, name)
+
+
+@simulated_only
+@on(1, 2, backends=["ddp-cuda"])
+def test_what_a_weight_from_the_graph_and_running_statistics_cost(make):
+    def cost(accumulation_steps, labels=lambda y: y, has_statistics=False, **options):
+        """An update's launches. It has one wait, whatever they are."""
+        acc = make(accumulation_steps=accumulation_steps)
+        norms = (nn.BatchNorm1d(6, track_running_stats=has_statistics) for _ in range(5))
+        acc.set_up(model := nn.Sequential(*norms), torch.optim.AdamW(model.parameters()))
+        batches = iter(acc.set_up_loader(DataLoader(samples(100), 4)))
+        for _ in range(4):
+            with meter.measure() as reading:
+                for x, y in itertools.islice(batches, accumulation_steps):
+                    acc.backward_step(F.cross_entropy(model(x), labels(y)), **options)
+                    acc.optimizer_step()
+        assert len(reading.waits) == 1, reading.waits
+        return reading.launches.total()
+
+    has_others = make().world_size > 1
+    for steps in (1, 2):
+        by_number = cost(steps, weight=4)
+        assert cost(steps) == by_number  # labels from the loader are counted on the host
+        extra = cost(steps, torch.clone) - by_number - steps
+        assert extra <= (10 * steps + 8 if has_others or steps > 1 else 0)
+        counters = 5 * steps  # PyTorch's own
+        assert cost(steps, has_statistics=True) - by_number - counters == (3 if has_others else 1)

@@ -166,7 +166,7 @@ def test_what_may_need_all_parameters_has_them_or_is_stopped(make):
     with told("leaves the state of Normalised whole"):
         acc.set_up(model, Normalised(model.parameters(), 1, 0.9))
     train(acc, model, acc.set_up_loader(DataLoader(samples(12), 3)))
-    train_plainly(plain, Normalised(plain.parameters(), 1, 0.9), samples(12), 6)
+    train_plainly(plain, Normalised(plain.parameters(), 1, 0.9), samples(12), 12)
     assert gap(model, plain) < 1e-6
     acc, model = make(**SHARDED), Network()
     _, optimizer, _ = acc.set_up(model, torch.optim.SGD(model.parameters()))

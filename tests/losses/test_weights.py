@@ -150,6 +150,20 @@ def test_an_argument_wins(make):
         assert gap(model, plain) < 1e-6
 
 
+@on(2, backends=["cpu"])
+def test_a_weight_of_0_leaves_a_batch_out_of_a_sum(make):
+    tensors = [tensor[6:10] for tensor in token_data()]
+    acc, model, plain = make(), tagger(), tagger()
+    loader = set_up(acc, model, tensors)
+    for is_stand_in in (False, True):
+        for x, y in loader:
+            loss = torch.zeros(()) if acc.rank and is_stand_in else LOSSES["summed"](model(x), y)
+            acc.backward_step(loss, weight=0 if acc.rank else None)
+            acc.optimizer_step()
+    train_plainly(plain, LOSSES["summed"], [tensor[[0, 1, 0, 1]] for tensor in tensors], 2)
+    assert gap(model, plain) < 1e-6
+
+
 @on(1, 2)
 def test_a_script_that_accumulates_by_itself_adds_its_turns_as_pytorch_does(make):
     forbid_warnings()
