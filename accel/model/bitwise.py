@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from accel import torch_private
-from accel.buffers import is_statistics
+from accel.buffers import Statistics
 from accel.comm.communicator import Communicator
 from accel.data.batch_state import BatchState
 from accel.errors import AccelError, first_few
@@ -38,7 +38,7 @@ def patch_modules(model: nn.Module, comm: Communicator, batch_state: BatchState)
         if has_forward(module) and next(module.parameters(), None) is not None:
             patches.install(_InputViewsPatch(module))
     for module in outermost_with_forward(model):
-        if any(not is_statistics(watched) for watched in batch_state.buffers.of(module)):
+        if any(not isinstance(watched, Statistics) for watched in batch_state.buffers.of(module)):
             patches.install(_BufferCheckPatch(module, comm, batch_state))
 
 
@@ -67,7 +67,7 @@ class _BufferCheckPatch(MethodPatch):
     def __init__(self, module: nn.Module, comm: Communicator, batch_state: BatchState) -> None:
         super().__init__(module)
         self._comm, self._batch_state = comm, batch_state
-        self._watched = [watched for watched in batch_state.buffers.of(module) if not is_statistics(watched)]
+        self._watched = [watched for watched in batch_state.buffers.of(module) if not isinstance(watched, Statistics)]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._comm.is_closed or self._batch_state.batch is None:

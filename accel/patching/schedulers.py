@@ -98,8 +98,7 @@ class SchedulerGate:
 
     def refresh(self) -> None:
         """Finds new schedulers, and forgets those that the script has replaced, before a save or a load."""
-        if self.expects_new_scheduler:
-            self.discover()
+        self.discover()  # whether or not one is expected: a ReduceLROnPlateau gives no sign as it is built
         if len(self._alive()) > max(1, len(self._given)):
             gc.collect()  # a replaced one lingers until then
 

@@ -17,7 +17,18 @@ from tests.support.toys import forbid_warnings, gap, mlp, samples
 from tests.update.test_habits import sam_step
 
 SECTION = (ROOT / "docs" / "adopting.md").read_text().partition("\n## Recipes\n")[2].partition("\n## ")[0]
-NAMES = ["sum", "by hand", "sam", "schedule", "carried state", "reinforcement", "skipping", "out of memory", "folds"]
+NAMES = [
+    "sum",
+    "by hand",
+    "sam",
+    "schedule",
+    "inner epochs",
+    "carried state",
+    "reinforcement",
+    "skipping",
+    "out of memory",
+    "folds",
+]
 RECIPES = dict(zip(NAMES, re.findall(r"^```python\n(.*?)^```", SECTION, re.S | re.M), strict=True))
 
 
@@ -70,6 +81,17 @@ def test_a_loop_over_a_loader(make, name):
 def test_a_schedules_length(make):
     names = run("schedule", make(global_batch_size=8), mlp(), train_loader=DataLoader(samples(22), 2), epochs=5)
     assert names["scheduler"].T_max == 15
+
+
+@on(1, 2)
+def test_inner_epochs(make):
+    model, plain, dataset = mlp(), mlp(), samples(32)
+    for indices in torch.randperm(32, generator=torch.Generator().manual_seed(0)).split(16):
+        x, y = dataset[indices]
+        for _ in range(4):
+            descend(plain, F.cross_entropy(plain(x), y))
+    run("inner epochs", make(global_batch_size=16), model, dataset=dataset, global_batch_size=16, DataLoader=DataLoader)
+    assert gap(model, plain) < 1e-6
 
 
 class Recurrent(nn.Module):

@@ -30,6 +30,26 @@ def test_tensor_helpers():
     assert layer.weight is tensors[0]
 
 
+def test_a_write_through_data_clears_the_mark_on_memory_and_moves_nothing():
+    layer = nn.BatchNorm1d(3)
+    buffer = torch_private.get_buffer(layer, "running_var")
+    address = buffer.data_ptr()
+    assert torch_private.watch_memory(buffer)
+    assert (buffer * 2).sum() == 6
+    assert torch_private.is_memory_untouched(buffer)
+    layer.running_var.data.add_(1)
+    assert not torch_private.is_memory_untouched(buffer)
+    assert buffer.data_ptr() == address
+    assert not torch_private.watch_memory(torch.from_numpy(buffer.numpy()))
+
+
+def test_a_loss_keeps_its_total():
+    target = torch.tensor([0, -100, 1])
+    node = nn.functional.cross_entropy(torch.ones(3, 2, requires_grad=True), target).grad_fn
+    assert [torch_private.saved_by(node, name) for name in ("total_weight", "reduction", "alpha")] == [2, 1, None]
+    assert torch_private.saved_by(node, "target") is target
+
+
 def test_a_module_that_loads_itself_is_seen():
     hooked = nn.Linear(1, 1)
     hooked.register_load_state_dict_pre_hook(lambda *_: None)

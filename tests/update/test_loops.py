@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 from accel import AccelError
 from tests.support.pool import on
@@ -84,24 +84,19 @@ def test_a_batch_that_is_passed_over_or_kept_for_a_second_term_is_no_fetch_ahead
 
 @on(1, 2, backends=["cpu"])
 def test_inner_epochs_over_one_batch(make):
-    def train(repeat_batch, **config):
-        acc, model, data = make(global_batch_size=4, **config), mlp(), samples(8)
-        acc.set_up(model, torch.optim.SGD(model.parameters(), 0.5))
-        batches = [[0, 1], [2, 3]] * (1 if repeat_batch else 4) + [[4, 5], [6, 7]] * (1 if repeat_batch else 4)
-        loader = DataLoader(data, 2, sampler=[index for batch in batches for index in batch])
-        for x, y in acc.set_up_loader(loader):
-            for _ in range(4 if repeat_batch else 1):
+    acc, model, plain = make(global_batch_size=4), mlp(), mlp()
+    acc.set_up(model, torch.optim.SGD(model.parameters(), 0.5))
+
+    def train():
+        for x, y in acc.set_up_loader(DataLoader(samples(4), 2)):
+            for _ in range(4):
                 acc.backward_step(F.cross_entropy(model(x), y))
                 acc.optimizer_step()
-        return model
 
-    plain = mlp()
-    optimizer = torch.optim.SGD(plain.parameters(), 0.5)
-    for start in (0, 4):
-        train_plainly(plain, optimizer, TensorDataset(*samples(8)[start : start + 4]), 4, epochs=4)
-    assert gap(train(repeat_batch=False), plain) < 1e-6
-    if make().world_size == 2:
-        assert gap(train(repeat_batch=True), plain) < 1e-6
+    if acc.world_size == 2:
+        train()
+        train_plainly(plain, torch.optim.SGD(plain.parameters(), 0.5), samples(4), 4, epochs=4)
     else:
         with pytest.raises(AccelError, match=r"global_batch_size would count it twice.*have the loader repeat"):
-            train(repeat_batch=True)
+            train()
+    assert gap(model, plain) < 1e-6

@@ -313,3 +313,15 @@ def run_sized(make, directory, schedule, updates, options):
         return sized_run(make, directory, by_name[schedule], updates, **options)
     except AccelError as error:
         return str(error)
+
+
+@on(1)
+def test_a_plateau_scheduler_that_is_built_during_training_is_saved(make, tmp_path):
+    acc = make()
+    model, optimizer = toy(acc)
+    feed(acc, model, 1)
+    (scheduler := lr_scheduler.ReduceLROnPlateau(optimizer)).step(7)
+    acc.save(tmp_path)
+    scheduler.step(3)
+    acc.load(tmp_path)
+    assert scheduler.best == 7
