@@ -12,7 +12,7 @@ import accel
 from accel import AccelError, ConfigError
 from accel.check.parts import TP_PLAN
 from tests.mesh.models import SPLIT_LAYOUTS, causal_lm, meshed, net, on_each, on_four
-from tests.support.toys import gap, samples, told
+from tests.support.toys import gap, samples
 
 X = samples(8).tensors[0]
 
@@ -93,8 +93,6 @@ def test_a_plan_that_would_train_another_model(make, layout):
             acc.backward_step(set_up(acc, build())(X).square().mean())
             with pytest.raises(AccelError, match=message):
                 acc.optimizer_step()
-    with meshed(make, layout, tp_plan=pair) as acc, told("If the model cuts them into parts"):
-        set_up(acc, nn.ModuleDict({"up": nn.Linear(6, 24), "down": nn.Linear(8, 3)}))
 
 
 @on_each(SPLIT_LAYOUTS[:2])

@@ -16,7 +16,8 @@ from accel.runner import EMA, Progress
 from tests.backends import test_fsdp_whole as whole
 from tests.mesh.models import LAYOUTS, SPLIT_LAYOUTS, causal_lm, meshed, net, on_each, on_four, sentences, token_loss
 from tests.record.runs import finding
-from tests.support.toys import forbid_warnings, gap, samples, train, train_plainly
+from tests.support.pool import on
+from tests.support.toys import forbid_warnings, gap, samples, told, train, train_plainly
 
 pytestmark = pytest.mark.torch_version
 adamw = functools.partial(torch.optim.AdamW, lr=0.01, eps=1e-3)
@@ -217,4 +218,24 @@ def test_synced_batch_norm_counts_a_sample_once(make, layout):
     acc.set_up(model, torch.optim.SGD(model.parameters(), 0.1))
     train(acc, model, acc.set_up_loader(DataLoader(samples(16), 4)), 1)
     train_plainly(plain, torch.optim.SGD(plain.parameters(), 0.1), samples(16), 8, 1)
+    assert gap(acc.state_dict(model), plain) < 1e-6
+
+
+@on(2, backends=["fsdp"])
+def test_a_fused_layer_that_the_plan_would_cut_wrongly(make):
+    class Fused(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.gate_up, self.down = nn.Linear(6, 16), nn.Linear(8, 3)
+
+        def forward(self, x):
+            gate, up = self.gate_up(x).chunk(2, -1)
+            return self.down(gate.sigmoid() * up)
+
+    acc, model, plain = make(tensor_parallel=2, tp_plan={"gate_up": "colwise", "down": "rowwise"}), Fused(), Fused()
+    with told("gate_up has more outputs.*gathered"):
+        acc.set_up(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    train(acc, model, acc.set_up_loader(DataLoader(samples(8), batch_size=4)))
+    train_plainly(plain, torch.optim.SGD(plain.parameters(), lr=0.1), samples(8), 4)
     assert gap(acc.state_dict(model), plain) < 1e-6

@@ -14,6 +14,7 @@ from accel.strategies.fsdp.plan import places_of
 
 COLWISE, ROWWISE, GATHER_OUTPUT, SPLIT_INPUT, SUMMED_GRADIENTS = TP_STYLES
 _OLDER_NAMES = {"colwise_rep": GATHER_OUTPUT, "rowwise_rep": SPLIT_INPUT}
+_ON_WHOLE_TENSORS = {COLWISE: GATHER_OUTPUT, ROWWISE: SPLIT_INPUT}
 # These take and give whole tensors, so their layers can stay whole.
 _OPTIONAL_STYLES = ("embedding_rowwise", "embedding_colwise", "replicate")
 _ADVICE = "Set tp_plan, such as {mlp.up: colwise, mlp.down: rowwise}."
@@ -56,7 +57,7 @@ class Planner:
         layers = {inner: layer for module, layer in layers.items() for inner in _inside_adapter(module, layer)}
         self._check(layers, models)
         self._matched = matched
-        return layers
+        return layers if self._given is None else _gathering_fused(layers)
 
     def _plans(self, model: nn.Module) -> Iterator[tuple[nn.Module, Mapping[str, str]]]:
         """Each plan, with the module whose descendants it names."""
@@ -88,8 +89,6 @@ class Planner:
             if any(len(places[each]) > 1 for each in module.parameters()):
                 raise AccelError(f"tensor_parallel cannot split {layer.name}, a tied weight. Leave it out of tp_plan.")
             self._check_size(module, layer)
-        if self._given is not None:
-            _warn_if_fused(split)
 
     def _check_size(self, module: Any, layer: Layer) -> None:
         is_by_outputs = layer.style in (COLWISE, GATHER_OUTPUT)
@@ -134,14 +133,24 @@ def _is_plain_linear(module: nn.Module, parent: nn.Module) -> bool:
     return parameters.keys() - {"bias"} == {"weight"} and all(is_ordinary)
 
 
-def _warn_if_fused(layers: Mapping[Any, Layer]) -> None:
-    """A layer whose output the model cuts into queries, keys and values would still run, as another function."""
-    for module, layer in layers.items():
-        siblings = {each: other for each, other in layers.items() if other.parent is layer.parent}
-        widths = {each.out_features: other.name for each, other in siblings.items() if other.style == COLWISE}
-        if layer.style == ROWWISE and widths and min(widths) > module.in_features:
-            return warn(
-                f"{widths[min(widths)]} has more outputs than {layer.name} has inputs. If the model cuts them into "
-                "parts, such as queries, keys and values, colwise gives each process the wrong ones: use "
-                f"{GATHER_OUTPUT} and {SPLIT_INPUT} for the two, or a layer for each part."
-            )
+def _gathering_fused(layers: Mapping[nn.Module, Layer]) -> dict[nn.Module, Layer]:
+    """Gives whole tensors to a module that may cut a layer's output into parts, such as queries, keys and values.
+
+    With `colwise`, each peer would cut up its own share. That would still run, as another function.
+    """
+    planned = dict(layers)
+    for parent in dict.fromkeys(layer.parent for layer in layers.values()):
+        siblings: dict[Any, Layer] = {module: layer for module, layer in layers.items() if layer.parent is parent}
+        outputs = {module.out_features: layer.name for module, layer in siblings.items() if layer.style == COLWISE}
+        inputs = [module.in_features for module, layer in siblings.items() if layer.style == ROWWISE]
+        if not (outputs and inputs) or (min(outputs) <= min(inputs) and max(outputs) <= max(inputs)):
+            continue
+        warn(
+            f"{outputs[max(outputs)]} has more outputs than the rowwise layer beside it has inputs, so the model may "
+            "cut them into parts. They are gathered for that, which costs time. To avoid it, use a layer for each part."
+        )
+        for module in planned.keys() & parent.modules():
+            layer = planned.pop(module)
+            if layer.style != SUMMED_GRADIENTS:
+                planned[module] = layer._replace(style=_ON_WHOLE_TENSORS.get(layer.style, layer.style))
+    return {module: planned[module] for module in layers if module in planned}
