@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from accel import torch_private
 from accel.checkpoint import transfer
 from accel.comm.communicator import Communicator
-from accel.errors import AccelError, first_few, warn
+from accel.errors import AccelError, first_few
 from accel.tensors import leaves
 from accel.torch_private import plain_name
 
@@ -49,7 +49,7 @@ def receive(
     """
     own = {key: each for key, each in own_entries(model).items() if key in outline}
     tensors = {key: each for key, each in own.items() if isinstance(each, Tensor) and isinstance(outline[key], Tensor)}
-    plain = _plainly_loaded(comm, model)
+    plain = plainly_loaded(comm, model)
     in_place = {key: each for key, each in tensors.items() if each in plain and each.shape == outline[key].shape}
     last_key = {each: key for key, each in in_place.items()}  # of a tied weight, that is the one that torch keeps
     passed_over = [key for key in outline if key not in own or (key in in_place and last_key[in_place[key]] != key)]
@@ -62,7 +62,7 @@ def receive(
     return {key: filled[last_key[in_place[key]] if key in in_place else key] for key in own}
 
 
-def _plainly_loaded(comm: Communicator, model: nn.Module) -> set[Tensor]:
+def plainly_loaded(comm: Communicator, model: nn.Module) -> set[Tensor]:
     """The parameters and buffers whose loading no code of the script's can see or change."""
     if type(model).load_state_dict is not nn.Module.load_state_dict or "load_state_dict" in vars(model):
         return set()
@@ -146,15 +146,6 @@ def compare(
         listed = (f"{kind}: {first_few(each)}" for kind, each in faults.items() if each)
         raise AccelError(f"The weights in {source} do not fit the model ({'; '.join(listed)}). {advice}")
     return keys
-
-
-def warn_if_none_match(weights: Mapping[str, Any], keys: LoadedKeys, source: object) -> None:
-    if keys.missing_keys and len(keys.unexpected_keys) == len(weights):
-        theirs, ours = first_few(keys.unexpected_keys) or "it has none", first_few(keys.missing_keys)
-        warn(
-            f"load_weights() loaded nothing: no key in {source} ({theirs}) is one of the model's ({ours}). "
-            "Pass the module that they belong to, or rename them."
-        )
 
 
 def assign(model: nn.Module, weights: Mapping[str, Any]) -> None:

@@ -1,22 +1,23 @@
 """How peft names and initialises a model's adapters. It is never imported unless the script has done so."""
 
+import copy
 import functools
-import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from accel import torch_private
-from accel.model.hugging_face import is_instance, outline_of, resized_embeddings
+from accel.model import derived_adapters
+from accel.model.hugging_face import is_adapted_layer, is_instance, outline_of, resized_embeddings, without_added_levels
 from accel.torch_private import plain_name
 
-_ADDED_LEVELS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 _ORIGINAL = ".original_module."  # the frozen layer beside a copy that trains whole
 _FROM_NOTHING = (True, False, "gaussian")  # the values of `init_lora_weights` that need no data or weights
-_SCALING = ("lora_alpha", "use_rslora", "alpha_pattern")
+_SCALING = ("lora_alpha", "use_rslora", "alpha_pattern", "alpha", "scaling")
 
 
 def is_peft_model(module: nn.Module) -> bool:
@@ -37,7 +38,7 @@ def base_keys(model: nn.Module, keys: Collection[str]) -> dict[str, str]:
     base = prefixes[base_model_of(model)]
     adapters = tuple(prefixes[each] for layer in prefixes for each in _adapters_in(layer))
     return {
-        key: _ADDED_LEVELS.sub("", key).removeprefix(base)
+        key: without_added_levels(key).removeprefix(base)
         for key in keys
         if key.startswith(base) and not key.startswith(adapters)
     }
@@ -74,28 +75,23 @@ def _keeping_vars(model: nn.Module) -> Iterator[None]:
 
 
 def changed_in_base(model: nn.Module, entries: Mapping[str, Tensor], saved: Collection[str]) -> list[str]:
-    """The keys that an adapter's file needs beside those `saved`: what else trains, and embeddings that are resized."""
-    resized, in_file = resized_embeddings(base_model_of(model)), {entries[key] for key in saved}
-    changed = (key for key, each in entries.items() if each.requires_grad or each in resized)
+    """The keys that an adapter's file needs beside those `saved`, as the base model's files would not restore them."""
+    unlike_base = resized_embeddings(base_model_of(model)) | derived_adapters.changed_for_good(model)
+    # Training moves buffers too, such as BatchNorm's statistics. Large integer ones are a quantised layer's weights.
+    unlike_base |= {buffer for buffer in model.buffers() if buffer.is_floating_point() or buffer.ndim < 2}
+    in_file = {entries[key] for key in saved}
+    changed = (key for key, entry in entries.items() if entry.requires_grad or entry in unlike_base)
     return [key for key in changed if entries[key] not in in_file and _ORIGINAL not in key]
 
 
 def drawn_at_random(model: nn.Module) -> set[Tensor]:
-    """The frozen parameters that the base model's files may well lack: a new head's, and new tokens' embeddings."""
+    """The frozen parameters that the base model's files may well lack, such as a new head and new embeddings."""
     heads = {each for name, each in model.named_parameters() if _ORIGINAL in name}
-    return heads | resized_embeddings(base_model_of(model))
+    return heads | resized_embeddings(base_model_of(model)) | derived_adapters.changed_for_good(model)
 
 
 def has_adapters(model: nn.Module) -> bool:
-    return is_peft_model(model) or any(map(_is_adapted_layer, model.modules()))
-
-
-def depend_on_base(model: nn.Module) -> bool:
-    """Whether an adapter's first values are computed from the weights beneath it, as with DoRA and PiSSA."""
-    return any(
-        getattr(each, "use_dora", False) or getattr(each, "init_lora_weights", True) not in _FROM_NOTHING
-        for each in getattr(torch_private.uncompiled(model), "peft_config", {}).values()
-    )
+    return is_peft_model(model) or any(map(is_adapted_layer, model.modules()))
 
 
 def unlike_scaling(model: nn.Module, saved: Mapping[str, Any]) -> list[str]:
@@ -103,6 +99,24 @@ def unlike_scaling(model: nn.Module, saved: Mapping[str, Any]) -> list[str]:
     outer: Any = torch_private.uncompiled(model)
     own = {key: getattr(outer.active_peft_config, key, None) for key in _SCALING if key in saved}
     return [f"{key} ({saved[key]}, not {value})" for key, value in own.items() if (saved[key] or 0) != (value or 0)]
+
+
+def change_to_base(model: nn.Module) -> str | None:
+    """How a peft model's adapter has changed the weights beneath it, if it has."""
+    outer: Any = torch_private.uncompiled(model)
+    return derived_adapters.change_to_base(getattr(outer.active_peft_config, "init_lora_weights", None))
+
+
+def write_config(model: nn.Module, folder: Path) -> None:
+    """Writes the adapter's config, as a peft model's `save_pretrained` does."""
+    outer: Any = torch_private.uncompiled(model)
+    config, base = copy.copy(outer.active_peft_config), base_model_of(model)
+    config.inference_mode = True
+    config.base_model_name_or_path = config.base_model_name_or_path or vars(base).get("name_or_path") or None
+    if derived_adapters.changed_for_good(model):  # the file has those weights, so peft need not change them again
+        config.init_lora_weights = True
+    kind = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+    config.save_pretrained(str(folder), auto_mapping_dict=None if config.task_type else kind)
 
 
 def adapter_modules(model: nn.Module) -> set[nn.Module]:
@@ -119,7 +133,7 @@ def lora_initialisers(model: nn.Module) -> dict[nn.Module, Callable[[], None]]:
     found: dict[nn.Module, Callable[[], None]] = {}
     for module in model.modules():
         if isinstance(configs := vars(module).get("peft_config"), Mapping):
-            layers = [each for each in module.modules() if _is_adapted_layer(each) and hasattr(each, "lora_A")]
+            layers = [each for each in module.modules() if is_adapted_layer(each) and hasattr(each, "lora_A")]
             found |= {layer: functools.partial(_reset_lora, layer, configs) for layer in layers}
     return found
 
@@ -132,9 +146,5 @@ def _reset_lora(layer: Any, configs: Mapping[str, Any]) -> None:
             layer.reset_lora_parameters(name, config.init_lora_weights)
 
 
-def _is_adapted_layer(module: nn.Module) -> bool:
-    return is_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
-
-
 def _adapters_in(layer: nn.Module) -> list[nn.Module]:
-    return [each for name, each in layer.named_children() if name != "base_layer"] if _is_adapted_layer(layer) else []
+    return [each for name, each in layer.named_children() if name != "base_layer"] if is_adapted_layer(layer) else []

@@ -6,12 +6,12 @@ to use it, and which go once it is filled.
 """
 
 import functools
-import sys
 import threading
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,11 +21,21 @@ from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.errors import AccelError, first_few
 from accel.model.data_writes import CountingDataWrites
+from accel.model.tape import History, Recorder
 from accel.replicas import named_parameters
 
 _GUARD = "_accel_empty"
+_HISTORY = "_accel_history"  # on a parameter, until its module's guard takes it
 _building_lock = threading.RLock()  # blocks on two threads could undo each other's patch
 _building_threads: list[int] = []
+_once_empty: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+class LostWrites(NamedTuple):
+    """What was written to a parameter on the meta device, to no effect."""
+
+    writes: int
+    history: History | None  # None if some of that was outside the `init_empty` block
 
 
 @dataclass
@@ -34,9 +44,9 @@ class _Guard:
 
     hooks: list[RemovableHandle]
     unfilled: dict[str, int] = field(default_factory=dict)  # its own that hold NaN, with their counts of writes then
-    lost: dict[str, int] = field(default_factory=dict)  # how often each of its own was written on the meta device
+    lost: dict[str, LostWrites] = field(default_factory=dict)  # of its own, as they left the meta device
     made: set[Tensor] = field(default_factory=set)  # the parameters that it was built with, and had first
-    given: set[Tensor] = field(default_factory=set)  # those of them that came with numbers, which are gone
+    histories: dict[Tensor, History | None] = field(default_factory=dict)  # of its own, until then
 
 
 @contextmanager
@@ -48,23 +58,31 @@ def building() -> Iterator[None]:
     thread = threading.get_ident()
     owners: dict[nn.Module, None] = {}
     first_owners: dict[Tensor, nn.Module] = {}
+    recorder, made = Recorder(), []
 
     def create_empty(cls: type[nn.Parameter], data: Any = None, *args: Any, **kwargs: Any) -> Any:
         if cls is nn.Parameter and threading.get_ident() == thread and _can_be_empty(data):
-            data = torch.empty_like(data, device="meta")
+            made.append(create(cls, recorder.emptied(data), *args, **kwargs))
+            return made[-1]
         return create(cls, data, *args, **kwargs)
 
-    def note_owner(owner: nn.Module, name: str, parameter: Tensor) -> None:
+    def note_owner(owner: nn.Module, name: str, part: Tensor | nn.Module | None) -> None:
         if threading.get_ident() == thread:
             owners[owner] = None
-            first_owners.setdefault(parameter, owner)
+            if isinstance(part, nn.Parameter):
+                first_owners.setdefault(part, owner)
 
-    with _building_lock, nn.modules.module.register_module_parameter_registration_hook(note_owner):
+    with (
+        _building_lock,
+        nn.modules.module.register_module_parameter_registration_hook(note_owner),
+        nn.modules.module.register_module_buffer_registration_hook(note_owner),
+        nn.modules.module.register_module_module_registration_hook(note_owner),  # a deep copy registers nothing else
+    ):
         create = nn.Parameter.__new__
         _building_threads.append(thread)
         nn.Parameter.__new__ = staticmethod(create_empty)  # type: ignore[assignment, method-assign]
         try:
-            with CountingDataWrites():
+            with recorder, CountingDataWrites():
                 yield
         except Exception as error:  # from `.to(device)` or `from_pretrained`, say
             error.add_note(
@@ -75,9 +93,18 @@ def building() -> Iterator[None]:
         finally:
             nn.Parameter.__new__ = staticmethod(create)  # type: ignore[method-assign]
             _building_threads.pop()
+    for param in made:
+        vars(param)[_HISTORY] = recorder.history_of(param)
     guard(owners)
-    for owner in (each for each in owners if _GUARD in vars(each)):
-        _note_built(owner, {each for _, each in _own_parameters(owner) if first_owners.get(each) is owner})
+    for module in _modules([*owners]):
+        recorder.fill_by_products([*module.buffers(recurse=False), *vars(module).values()])
+        if _GUARD in vars(module):
+            _take_histories(module)
+            _guard_of(module).made |= {
+                param for _, param in _own_parameters(module) if first_owners.get(param) is module
+            }
+        if _marked_in(module) or any(True for _ in module.buffers(recurse=False)):
+            vars(module).setdefault(torch_private.CONVERT_MODULE, functools.partial(_convert, module))
 
 
 def check_not_building(call: str) -> None:
@@ -105,8 +132,8 @@ def give_one_number(parameter: Tensor) -> None:
 
 def make_fillable(model: nn.Module, parameters: Collection[Tensor]) -> None:
     """Gives host memory to those of a model's `parameters` that have none, as it is not set up. They stay empty."""
+    note_lost_writes(model)
     if on_meta := {each for each in parameters if each.is_meta and can_hold_nan(each)}:
-        note_lost_writes(model)
         for parameter in on_meta:
             give_memory(parameter, "cpu")
         mark([model], on_meta)
@@ -121,23 +148,24 @@ def make_empty_again(model: nn.Module, parameters: Collection[Tensor]) -> None:
 
 
 def note_lost_writes(model: nn.Module) -> None:
-    """Before a model's parameters leave the meta device, notes how often each has been written there, to no effect."""
+    """Before a model's parameters leave the meta device, notes what has been written to them there."""
     for module in model.modules():
         _stop_converting(module)
-        for name, parameter in _own_parameters(module):
-            if parameter.is_meta:
-                _guard_of(module).lost[name] = torch_private.version(parameter)
+        _note_lost(module)
 
 
-def lost_writes(model: nn.Module) -> dict[Tensor, int]:
-    """The counts of `note_lost_writes`. A tied parameter has none, since it was initialised once for each owner."""
-    found: dict[Tensor, int] = {}
+def lost_writes(model: nn.Module) -> dict[Tensor, LostWrites]:
+    """What `note_lost_writes` found. A tied parameter has no count, since it was initialised once for each owner."""
+    found: dict[Tensor, LostWrites] = {}
     for module in (each for each in model.modules() if _GUARD in vars(each)):
-        noted = _guard_of(module)
-        for name, parameter in _own_parameters(module):
-            count = sys.maxsize if parameter in noted.given else noted.lost.get(name, 0)
-            found[parameter] = 0 if parameter in found else count
+        for name, param in _own_parameters(module):
+            lost = _guard_of(module).lost.get(name, LostWrites(0, None))
+            found[param] = LostWrites(0, found[param].history or lost.history) if param in found else lost
     return found
+
+
+def was_once_empty(model: nn.Module) -> bool:
+    return any(module in _once_empty for module in model.modules())
 
 
 def makers(model: nn.Module) -> dict[Tensor, nn.Module]:
@@ -184,6 +212,7 @@ def guard(models: Iterable[nn.Module]) -> None:
         if is_needed:
             _guard_of(module)
         elif _GUARD in vars(module):
+            _once_empty.add(module)
             _stop_converting(module)
             for hook in vars(module).pop(_GUARD).hooks:
                 hook.remove()
@@ -258,22 +287,39 @@ def _guard_of(module: nn.Module) -> _Guard:
     return found
 
 
-def _note_built(module: nn.Module, made: set[Tensor]) -> None:
-    noted = _guard_of(module)
-    noted.made = made
-    if type(module).__module__.startswith("torch.nn."):  # these layers write to each parameter that they make
-        noted.given = {each for each in made if not torch_private.version(each)}
-    vars(module)[torch_private.CONVERT_MODULE] = functools.partial(_convert, module)
+def _take_histories(module: nn.Module) -> None:
+    """Moves them from the parameters to the guard, where a deep copy of the module has them too."""
+    for _, param in _own_parameters(module):
+        if _HISTORY in vars(param):
+            _guard_of(module).histories[param] = vars(param).pop(_HISTORY)
+
+
+def _note_lost(module: nn.Module) -> None:
+    _take_histories(module)
+    for name, param in _own_parameters(module):
+        if param.is_meta:
+            history, writes = _guard_of(module).histories.get(param), torch_private.version(param)
+            _guard_of(module).lost[name] = LostWrites(
+                writes, history if history and writes <= history.version else None
+            )
 
 
 def _convert(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Runs an empty module's `to` or `to_empty`. A move is an error, and newly allocated parameters stay empty."""
     on_meta = [name for name, each in _own_parameters(module) if each.is_meta]
+    buffers = dict(module.named_buffers(recurse=False))
+    _note_lost(module)
     try:
         result = getattr(type(module), torch_private.CONVERT_MODULE)(module, *args, **kwargs)
     except NotImplementedError as error:
         raise AccelError("An empty model cannot be moved. Remove its .to(device): set_up() does that.") from error
-    make_empty_again(module, {each for name, each in _own_parameters(module) if name in on_meta and not each.is_meta})
+    for name, buffer in module.named_buffers(recurse=False):
+        if name in buffers and buffer is not buffers[name] and not buffers[name].is_meta:
+            buffer.detach().copy_(buffers[name])  # no file would restore what `to_empty` has dropped
+    if on_meta:
+        make_empty_again(
+            module, {each for name, each in _own_parameters(module) if name in on_meta and not each.is_meta}
+        )
     return result
 
 
@@ -294,6 +340,7 @@ def _before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
 
 
 def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+    _note_lost(module)
     for name, parameter in _own_parameters(module):
         given = state.get(prefix + name)
         if isinstance(given, Tensor) and not given.is_meta and given.shape == parameter.shape:

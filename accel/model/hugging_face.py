@@ -1,6 +1,6 @@
-"""How transformers names and converts a model's weights in its files, and every private name of its that accel uses.
+"""How transformers and diffusers name, convert and cast a model's weights, and every private name of theirs in use.
 
-It is never imported unless the script has done so. tests/weights/ holds it to what is assumed here.
+Neither is imported unless the script has done so. tests/weights/ holds them to what is assumed here.
 """
 
 import copy
@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from accel.errors import warn
-
 INIT_WEIGHTS = "_init_weights"  # a model's method that initialises one module. nanoGPT and timm have it too
+_ADDED_LEVELS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 _OLD_BUFFERS = ("rotary_emb.inv_freq", "position_ids")  # which earlier releases saved
 
 
@@ -41,6 +40,28 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 def is_transformers_model(module: nn.Module) -> bool:
     return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def is_diffusers_model(module: nn.Module) -> bool:
+    return is_instance(module, "diffusers.models.modeling_utils", "ModelMixin")
+
+
+def is_adapted_layer(module: nn.Module) -> bool:
+    return is_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
+
+
+def without_added_levels(key: str) -> str:
+    """A key as it was before peft wrapped its layer."""
+    return _ADDED_LEVELS.sub("", key)
+
+
+def is_named_for_fp32(model: Any, key: str, dtype: torch.dtype) -> bool:
+    """Whether the model lists this entry among those that `from_pretrained` does not cast to `dtype`."""
+    names = [*(model._keep_in_fp32_modules or ())]
+    if is_diffusers_model(model):
+        return not set(names).isdisjoint(key.split("."))
+    patterns = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ()), *names * (dtype == torch.float16)]
+    return _matches([pattern.replace("*", ".*") for pattern in patterns], key)
 
 
 def reset_conv1d(layer: Any) -> None:
@@ -75,6 +96,15 @@ def from_file(model: Any, keys: Collection[str], own: Collection[str]) -> Transl
     return Translation({key: new_keys[key] for key in keys if key in new_keys}, conversions)
 
 
+def from_diffusers_file(model: Any, keys: Collection[str]) -> Translation:
+    """How diffusers' `from_pretrained` would take a file's `keys` to the model's, as for an old attention layer."""
+    old_keys = {key: key for key in keys}
+    # The base class's, as an override may change the model.
+    sys.modules["diffusers.models.modeling_utils"].ModelMixin._fix_state_dict_keys_on_load(model, old_keys)
+    obsolete, own = model._keys_to_ignore_on_load_unexpected or (), model.state_dict(keep_vars=True)
+    return Translation({old: new for new, old in old_keys.items() if new in own or not _matches(obsolete, new)}, [])
+
+
 def to_file(model: Any, entries: Mapping[str, Tensor]) -> Translation:
     """How `save_pretrained` would write a model's entries."""
     tied_to = getattr(model, "all_tied_weights_keys", {})
@@ -100,18 +130,13 @@ def may_be_missing(model: Any, key: str) -> bool:
 
 
 def resized_embeddings(model: Any) -> set[Tensor]:
-    """The parameters with a row for each token, if the config that the model came from has another vocabulary."""
+    """The parameters with a row for each token, unless the config that the model came from has the same vocabulary."""
     if not (is_transformers_model(model) and model.config.name_or_path):
         return set()
     try:
         saved = type(model.config).from_pretrained(model.config.name_or_path, local_files_only=True)
-    except (OSError, ValueError):
-        if _vocabulary_of(model.config) and not all(each.requires_grad for each in _embeddings_of(model)):
-            warn(
-                f"The config of {model.config.name_or_path} cannot be read, so accel cannot tell whether its "
-                "embeddings were resized, and does not save them. If they were, unfreeze them or restore that config."
-            )
-        return set()
+    except (OSError, ValueError):  # saving them in vain costs only space
+        return _embeddings_of(model) if _vocabulary_of(model.config) else set()
     return _embeddings_of(model) if _vocabulary_of(saved) != _vocabulary_of(model.config) else set()
 
 

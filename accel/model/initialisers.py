@@ -23,6 +23,15 @@ class Initialiser(NamedTuple):
     module: nn.Module
     run: Callable[[], object]
 
+    @property
+    def code(self) -> object:
+        return getattr(inspect.unwrap(getattr(self.run, "func", self.run)), "__code__", None)
+
+    @property
+    def has_options(self) -> bool:
+        """Whether a constructor may call it with other arguments than accel does, as timm's do."""
+        return bool(inspect.signature(self.run).parameters)
+
 
 def find_initialisers(model: nn.Module, fn: Callable[[nn.Module], object] | None) -> list[Initialiser]:
     """Each module's own reset, then the model's `_init_weights`, then peft's for its adapters, and last `fn`."""

@@ -1,9 +1,10 @@
 """Loads only a model's weights, with all processes."""
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,17 +12,41 @@ from torch import Tensor, nn
 from accel.backend import Backend
 from accel.checkpoint import Checkpointer, LoadedKeys, Place, resolve, transfer, weights
 from accel.checkpoint.storage import Storage, explaining_failure
-from accel.comm.communicator import digest_of
+from accel.comm.communicator import Communicator, digest_of
 from accel.comm.stream import PIECE_BYTES, Destination, stream
-from accel.errors import AccelError, differ, warn
-from accel.model import adapters, empty
+from accel.errors import AccelError, differ
+from accel.model import adapters, derived_adapters, empty
 from accel.update import UpdateGroups
-from accel.weights import file_checks, folder, initialising
+from accel.weights import configs, file_checks, folder, initialising
 from accel.weights.matching import Match, match
 from accel.weights.reading import WeightReader
 
 _CALL = "load_weights()"
 _ADVICE = "Check the file, or pass strict=False if only keys are missing or unexpected."
+
+
+class _Source(NamedTuple):
+    """What a process sees at the path. A path that is a file counts as the model's."""
+
+    model: Place | None
+    adapter: Place | None
+    is_checkpoint: bool
+
+
+class _Files(NamedTuple):
+    storage: Storage
+    reader: WeightReader
+    file: Place | None  # only rank 0 is sure to see it, and only it has this
+    is_pretrained: bool
+
+
+class _Saved(NamedTuple):
+    """Weights that are ready to be loaded. A checkpoint's have no `files`."""
+
+    path: Place
+    entries: dict[str, Any]
+    courier: transfer.Courier
+    files: _Files | None = None
 
 
 def load_weights(
@@ -36,53 +61,116 @@ def load_weights(
     comm = backend.comm
     comm.run_or_raise_on_all(_CALL, lambda: initialising.check_model(_CALL, model))
     storage, path = comm.run_or_raise_on_all(_CALL, lambda: resolve(given, backend.config.timeout))
-    files = comm.run_or_raise_on_all(_CALL, lambda: [] if comm.rank else _find_files(storage, path))
-    is_file, has_files = comm.all_gather_object(_CALL, (files == [path], bool(files)))[0]
+    source = comm.run_or_raise_on_all(_CALL, lambda: None if comm.rank else _find_source(storage, path, model))
+    is_file, has_base, has_adapter, is_checkpoint = (
+        comm.all_gather_object(
+            _CALL, source and (source.model == path, bool(source.model), bool(source.adapter), source.is_checkpoint)
+        )[0]
+        or (False,) * 4
+    )
 
-    with WeightReader(storage) as reader:
-        if not is_file and (found := checkpointer.find_models(_CALL, given)):
-            saved, courier, converter = _best_fit(model, update_groups.models, found[0] or [{}]), found[1], None
-            if comm.rank == 0 and files and not folder.is_checkpoint(storage, path):
-                warn(f"{_CALL} takes the newest checkpoint in {path}. For the weights beside that, give {files[0]}.")
-        elif has_files:
-            (saved, courier), converter = _open(backend, reader, storage, path, files), reader.converter
-            if comm.rank == 0 and len(files) > 1 and files[0].name not in folder.ADAPTERS:
-                for adapter in (each for each in files if each.name in folder.ADAPTERS):
-                    warn(f"{_CALL} takes the base model in {path}. For the adapter, call it again with {adapter}.")
-        else:
+    if not is_file and (found := checkpointer.find_models(_CALL, given)):
+        if (has_base or has_adapter) and not is_checkpoint:
             raise AccelError(
-                f"There are no weights at {path}. Give a file, a save_pretrained folder, a checkpoint or a directory "
-                "of them. For a model on the Hugging Face Hub, huggingface_hub.snapshot_download() gives its folder."
+                f"{path} holds both checkpoints and a file of weights, which may differ. Give {_CALL} that file, or "
+                "one checkpoint's folder."
             )
-        is_pretrained = not is_file or folder.is_index(path)
-        matched = comm.run_or_raise_on_all(_CALL, lambda: match(model, saved, converter, is_pretrained=is_pretrained))
-        keys = comm.run_or_raise_on_all(_CALL, lambda: _compare(model, matched, path, strict))
+        saved = _best_fit(model, update_groups.models, found[0] or [{}])
+        return _load(backend, update_groups, model, _Saved(path, saved, found[1]), strict)
+    if not (has_base or has_adapter):
+        raise AccelError(
+            f"There are no weights at {path}. Give a file, a save_pretrained folder, a checkpoint or a directory "
+            "of them. For a model on the Hugging Face Hub, huggingface_hub.snapshot_download() gives its folder."
+        )
+    if has_base and has_adapter and not adapters.is_peft_model(model):
+        raise AccelError(
+            f"{path} holds a base model and an adapter, and this model has no place for the adapter. Wrap it with "
+            "peft.get_peft_model() first. For the base alone, give its file or its index."
+        )
 
-        def check_meaning() -> None:
-            weights.warn_if_none_match(matched.entries, keys, path)
-            if converter is not None:
-                file_checks.check_ties(model, matched.entries, reader, is_pretrained=is_pretrained)
-            if converter is not None and matched.is_adapter:
-                file_checks.check_adapter(model, storage, files[0])
-            elif matched.optional and adapters.depend_on_base(model):
-                warn(
-                    f"peft has computed this kind of adapter from the weights that {_CALL} replaces. Add it once the "
-                    "base model is filled, unless a saved adapter is loaded next."
-                )
+    is_pretrained = not is_file or folder.is_index(path) or folder.is_pretrained(path)
 
-        comm.run_or_raise_on_all(_CALL, lambda: None if comm.rank else check_meaning())
+    def load_file(pick: Callable[[_Source], Place | None]) -> LoadedKeys:
+        with WeightReader(storage) as reader:
+            entries, courier = _open(backend, reader, lambda: pick(source or _find_source(storage, path, model)))
+            files = _Files(storage, reader, pick(source) if source else None, is_pretrained)
+            return _load(backend, update_groups, model, _Saved(path, entries, courier, files), strict)
+
+    base = load_file(lambda seen: seen.model) if has_base else LoadedKeys([], [])
+    adapter = load_file(lambda seen: seen.adapter) if has_adapter else LoadedKeys([], [])
+    return LoadedKeys(base.missing_keys + adapter.missing_keys, base.unexpected_keys + adapter.unexpected_keys)
+
+
+def _find_source(storage: Storage, path: Place, model: nn.Module) -> _Source:
+    with explaining_failure("read", path):
+        if storage.is_file(path):
+            return _Source(path, None, False)
+        path = folder.find_component(storage, path, adapters.base_model_of(model))
+        return _Source(
+            folder.find_model(storage, path), folder.find_adapter(storage, path), folder.is_checkpoint(storage, path)
+        )
+
+
+def _load(backend: Backend, update_groups: UpdateGroups, model: nn.Module, saved: _Saved, strict: bool) -> LoadedKeys:
+    """Checks all that can be checked, and only then changes the model."""
+    comm, path, files = backend.comm, saved.path, saved.files
+    converter, is_pretrained = (files.reader.converter, files.is_pretrained) if files else (None, False)
+    matched = comm.run_or_raise_on_all(
+        _CALL, lambda: match(model, saved.entries, converter, is_pretrained=is_pretrained)
+    )
+    entries, is_base = matched.entries, bool(matched.optional) and not matched.is_adapter
+    due = {key: param for key, param in weights.parameters(model).items() if key in entries}
+    empties = set(empty.agree(comm, _CALL, [model]).values())
+    # An empty parameter has nothing to lose, and is checked once it is filled. So a large model's files are read once.
+    checked_later = {key: entry for key, entry in entries.items() if files is None or due.get(key) in empties}
+
+    def check_fit() -> tuple[LoadedKeys, list[derived_adapters.Derivation]]:
+        file_checks.check_types(comm, model, entries, path)
+        keys = weights.compare(model, entries, strict=strict, source=path, advice=_ADVICE, optional=matched.optional)
+        file_checks.check_any_match(entries, keys, path)
         if matched.is_adapter:
-            _check_base_is_filled(backend, model, matched)
-        _fill(backend, courier, model, matched.entries)
+            _check_base_is_filled(model, matched, empties)
+        return keys, derived_adapters.plan(model, {*due.values()}, empties) if is_base else []
 
-    initialising.init_absent(backend, _CALL, model, () if matched.is_adapter else matched.optional)
+    def check_files() -> dict[str, Any] | None:
+        if files is None or files.file is None:
+            return None
+        checked_now = {key: entry for key, entry in entries.items() if key not in checked_later}
+        file_checks.check_numbers(model, checked_now, files.reader, path)
+        file_checks.check_ties(model, entries, files.reader)
+        if matched.is_adapter:
+            file_checks.check_adapter(model, entries, files.storage, files.file)
+        return configs.read_generation(model, files.storage, files.file) if is_pretrained else None
+
+    keys, derivations = comm.run_or_raise_on_all(_CALL, check_fit)
+    generation = comm.all_gather_object(_CALL, comm.run_or_raise_on_all(_CALL, check_files))[0]
+    _fill(backend, saved.courier, model, entries)
+    try:
+        _check_loaded(comm, model, checked_later, saved)
+    except AccelError:
+        empty.make_empty_again(model, empties.intersection(due.values()))
+        raise
+
+    initialising.init_absent(backend, _CALL, model, matched.optional if is_base else ())
+    if derivations:
+        initialising.derive_adapters(backend, _CALL, model, derivations)
+    if generation is not None:
+        configs.adopt_generation(model, generation)
     empty.guard(update_groups.models)
     return keys
 
 
-def _find_files(storage: Storage, path: Place) -> list[Place]:
-    with explaining_failure("read", path):
-        return [path] if storage.is_file(path) else folder.find_weights(storage, path)
+def _check_loaded(comm: Communicator, model: nn.Module, entries: dict[str, Any], saved: _Saved) -> None:
+    def find(test: Callable[[Tensor], Tensor]) -> list[str]:
+        found = comm.all_gather_distinct(_CALL, file_checks.find_loaded(model, entries, test))
+        return [*dict.fromkeys(key for keys in found for key in keys)]
+
+    if (files := saved.files) is None:
+        file_checks.refuse_nan(find(torch.isnan), saved.path)
+    elif odd := {key: entries[key] for key in find(lambda numbers: ~numbers.isfinite())}:
+        # Only the file tells an infinity that is meant from one that the cast has made.
+        check = functools.partial(file_checks.check_numbers, model, odd, files.reader, saved.path)
+        comm.run_or_raise_on_all(_CALL, lambda: None if comm.rank else check())
 
 
 def _best_fit(model: nn.Module, set_up: Sequence[nn.Module], options: list[dict[str, Any]]) -> dict[str, Any]:
@@ -94,31 +182,30 @@ def _best_fit(model: nn.Module, set_up: Sequence[nn.Module], options: list[dict[
 
 
 def _open(
-    backend: Backend, reader: WeightReader, storage: Storage, path: Place, files: Sequence[Place]
+    backend: Backend, reader: WeightReader, find_file: Callable[[], Place | None]
 ) -> tuple[dict[str, Any], transfer.Courier]:
-    """The outline of the weights in the first of rank 0's `files`, and what fills it in."""
+    """The outline of the weights in rank 0's file, and what fills it in."""
     comm = backend.comm
-    comm.run_or_raise_on_all(_CALL, lambda: None if comm.rank else reader.open(files[0]))
+
+    def open_file() -> None:
+        if file := find_file():
+            reader.open(file)
+
+    comm.run_or_raise_on_all(_CALL, lambda: None if comm.rank else open_file())
     # Where each process needs everything, one read and a broadcast spare the storage.
     if comm.topology.is_sharded and comm.all_gather_object(_CALL, reader.can_read_parts)[0]:
         if comm.rank:
-            with suppress(AccelError, IndexError):  # the files may be on rank 0's host alone
-                reader.open(_find_files(storage, path)[0])
+            with suppress(AccelError):  # the files may be on rank 0's host alone
+                open_file()
         if not differ(comm.all_gather_object(_CALL, digest_of(reader.identity()))):
             return reader.entries, _FileCourier(backend, reader, all_read=True)
     return transfer.broadcast_outline(comm, _CALL, reader.entries, 0), _FileCourier(backend, reader, all_read=False)
 
 
-def _compare(model: nn.Module, matched: Match, path: Place, strict: bool) -> LoadedKeys:
-    return weights.compare(
-        model, matched.entries, strict=strict, source=path, advice=_ADVICE, optional=matched.optional
-    )
-
-
-def _check_base_is_filled(backend: Backend, model: nn.Module, matched: Match) -> None:
+def _check_base_is_filled(model: nn.Module, matched: Match, empties: set[Tensor]) -> None:
     """Refuses an adapter for an empty base, whose later load would overwrite the layers that peft trains whole."""
     base = {each for key, each in weights.parameters(model).items() if key in matched.optional}
-    if base and base.issubset(empty.agree(backend.comm, _CALL, [model]).values()):
+    if base and base <= empties:
         raise AccelError(f"{_CALL} got an adapter for a base model that is still empty. Load the base first.")
 
 

@@ -22,7 +22,7 @@ def match(model: nn.Module, saved: Mapping[str, Any], converter: Converter | Non
     Args:
         model: The model to be loaded.
         saved: The entries of a file or a checkpoint.
-        converter: With None, transformers has no say.
+        converter: With None, transformers and diffusers have no say.
         is_pretrained: Whether they are from a `save_pretrained` folder, which transformers may convert even if all
             its keys are the model's.
     """
@@ -42,6 +42,8 @@ def match(model: nn.Module, saved: Mapping[str, Any], converter: Converter | Non
         optional |= {key for key, name in base_keys.items() if hugging_face.may_be_missing(base, name)}
         if is_pretrained or not in_base.issuperset(saved):
             saved = converter.translate(saved, hugging_face.from_file(base, saved, in_base))
+    elif converter is not None and hugging_face.is_diffusers_model(base):
+        saved = converter.translate(saved, hugging_face.from_diffusers_file(base, saved))
     entries = {key: saved[name] for key, name in base_keys.items() if name in saved}
     # peft's copy of a tied head has no entry under its own name.
     by_weight = {id(own[key]): each for key, each in entries.items()}

@@ -97,7 +97,8 @@ class WeightReader(ExitStack):
     def _open_file(self, path: Place) -> dict[str, Any]:
         with explaining_failure("read", path):
             file = self.enter_context(self._storage.open(path))
-            if file.read(9)[8:] != b"{":
+            folder.check_not_pointer(path, start := file.read(64))
+            if start[8:9] != b"{":
                 self.can_read_parts = False
                 return weights.read_torch_file(self._storage.local_file(path), path)
             try:

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from accel.backend import Backend
 from accel.checkpoint import Place, resolve, tensor_file, transfer, weights
 from accel.checkpoint.storage import Storage, explaining_failure
-from accel.errors import AccelError, first_few, warn
+from accel.errors import AccelError, first_few
 from accel.model import adapters, empty, hugging_face
 from accel.tensors import size_in_bytes
 from accel.update import UpdateGroups
-from accel.weights import folder, initialising
+from accel.weights import configs, folder, initialising
 from accel.weights.conversions import Converter
 
 FILE_BYTES = 5 * 10**9  # a model that is larger gets several files and an index
@@ -48,6 +48,8 @@ def save_weights(
         finally:
             gatherer.finish()
 
+    if path.suffix != folder.SUFFIX:
+        configs.describe_weights(model, entries)
     comm.run_or_raise_on_all(_CALL, write_or_serve)
 
 
@@ -76,58 +78,80 @@ class _Writer:
                 f"{_CALL} would write into a checkpoint at {path}, and could damage it. Give another path."
             )
         if is_file:
-            self._write_file(path, entries)
-        elif adapters.is_peft_model(model):
-            if not (keys := adapters.file_keys(model, entries)):
-                raise AccelError(
-                    f"{_CALL} can make a folder only of one adapter, and not for prompt learning. Give a "
-                    f"{folder.SUFFIX} file, or call model.save_pretrained(path, state_dict=acc.state_dict(model))."
-                )
-            keys |= {key: key for key in adapters.changed_in_base(model, weights.own_entries(model), keys.values())}
-            self._write_file(path / folder.ADAPTER, {key: entries[own] for key, own in keys.items()})
-        elif hugging_face.is_transformers_model(base := adapters.base_model_of(model)):
-            if adapters.has_adapters(base):
-                raise AccelError(
-                    f"{_CALL} cannot make a folder of a model that has had add_adapter(). Use peft.get_peft_model() "
-                    "instead, or call model.save_pretrained(path, state_dict=acc.state_dict(model))."
-                )
-            if self._storage.is_file(path / folder.ADAPTER_CONFIG):
-                warn(f"from_pretrained() will add the adapter in {path} to these weights. Give them another folder.")
-            self._write_folder(path, self._converter.translate(entries, hugging_face.to_file(base, entries)))
+            return self._write_file(path, entries)
+        if adapters.is_peft_model(model):
+            self._write_adapter(model, entries, path)
         else:
-            self._write_folder(path, entries)
+            path = folder.find_component(self._storage, path, base := adapters.base_model_of(model))
+            self._write_model(base, entries, path)
+        configs.write(model, self._storage, path)
 
-    def _write_folder(self, path: Place, entries: Mapping[str, Tensor]) -> None:
-        """One last write or removal takes readers from the old weights to the new, as `MODEL` goes before `INDEX`."""
-        storage, groups = self._storage, _split(entries)
+    def _write_adapter(self, model: nn.Module, entries: dict[str, Tensor], path: Place) -> None:
+        if not (keys := adapters.file_keys(model, entries)):
+            raise AccelError(
+                f"{_CALL} can make a folder only of one adapter, and not for prompt learning. Give a "
+                f"{folder.SUFFIX} file, or call model.save_pretrained(path, state_dict=acc.state_dict(model))."
+            )
+        keys |= {key: key for key in adapters.changed_in_base(model, weights.own_entries(model), keys.values())}
+        self._write_file(path / folder.ADAPTER, {key: entries[own] for key, own in keys.items()})
+
+    def _write_model(self, model: nn.Module, entries: dict[str, Tensor], path: Place) -> None:
+        is_transformers, is_diffusers = (
+            hugging_face.is_transformers_model(model),
+            hugging_face.is_diffusers_model(model),
+        )
+        if (is_transformers or is_diffusers) and adapters.has_adapters(model):
+            raise AccelError(
+                f"{_CALL} cannot make a folder of a model that has had add_adapter(), as from_pretrained() would not "
+                f"open it. Give a {folder.SUFFIX} file, or use peft.get_peft_model() instead."
+            )
+        if is_transformers:
+            if self._storage.is_file(path / folder.ADAPTER_CONFIG):
+                raise AccelError(
+                    f"{path} holds an adapter, which from_pretrained() would add to these weights. Give them another "
+                    "folder, or remove the adapter."
+                )
+            entries = self._converter.translate(entries, hugging_face.to_file(model, entries))
+        elif is_diffusers or folder.has_diffusers_weights(self._storage, path):
+            self._write_folder(path, entries, folder.DIFFUSERS)
+            return self._remove(path, [folder.TRANSFORMERS.single, folder.TRANSFORMERS.index])  # they are read first
+        self._write_folder(path, entries, folder.TRANSFORMERS)
+
+    def _write_folder(self, path: Place, entries: Mapping[str, Tensor], naming: folder.Naming) -> None:
+        """One write or removal takes readers from the old weights to the new, whichever file they prefer."""
+        groups = _split(entries)
         old: list[str] = []
         with suppress(FileNotFoundError, AccelError):
-            old += [name for name in folder.read_index(storage, path / folder.INDEX) if name.endswith(folder.SUFFIX)]
+            old += [
+                name for name in folder.read_index(self._storage, path / naming.index) if name.endswith(folder.SUFFIX)
+            ]
         if len(groups) == 1:
-            self._write_file(path / folder.MODEL, entries)
-            storage.remove_file(path / folder.INDEX)
-            kept = [folder.MODEL]
+            self._write_file(path / naming.single, entries)
+            kept = [naming.single]
         else:
-            kept = [f"model-{number + 1:05}-of-{len(groups):05}{folder.SUFFIX}" for number in range(len(groups))]
+            parts = [f"{number + 1:05}-of-{len(groups):05}{folder.SUFFIX}" for number in range(len(groups))]
+            kept = [f"{naming.stem}-{part}" for part in parts]
             if not set(kept).isdisjoint(old):
                 mark = secrets.token_hex(4)
-                kept = [name.replace("model-", f"model-{mark}-") for name in kept]
-            self._write_indexed(path, dict(zip(kept, groups, strict=True)))
-            storage.remove_file(path / folder.MODEL)
-        for name in set(old).difference(kept):
-            storage.remove_file(path / name)
+                kept = [f"{naming.stem}-{mark}-{part}" for part in parts]
+            self._write_indexed(path / naming.index, dict(zip(kept, groups, strict=True)))
+            kept.append(naming.index)
+        self._remove(path, [name for name in dict.fromkeys([naming.single, naming.index, *old]) if name not in kept])
 
-    def _write_indexed(self, path: Place, files: Mapping[str, Mapping[str, Tensor]]) -> None:
+    def _remove(self, path: Place, names: Sequence[str]) -> None:
+        for name in names:
+            self._storage.remove_file(path / name)
+
+    def _write_indexed(self, index: Place, files: Mapping[str, Mapping[str, Tensor]]) -> None:
         try:
             for name, tensors in files.items():
-                self._write_file(path / name, tensors)
+                self._write_file(index.with_name(name), tensors)
         except BaseException:
             with suppress(OSError):
-                for name in files:
-                    self._storage.remove_file(path / name)
+                self._remove(index.parent, [*files])
             raise
         # If this fails, the index may still have arrived, so its files stay.
-        self._storage.write_file(path / folder.INDEX, [folder.index_of(files)])
+        self._storage.write_file(index, [folder.index_of(files)])
 
     def _write_file(self, path: Place, tensors: Mapping[str, Tensor]) -> None:
         self._storage.write_file(

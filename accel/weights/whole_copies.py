@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from accel import torch_private
 from accel.backend import Backend
 from accel.errors import AccelError, by_rank, differ
+from accel.model.tape import OVERWRITES
 from accel.tensors import leaves
 
 _METADATA = {"shape", "dtype", "device", "ndim", "requires_grad", "is_meta", "size", "dim", "numel", "__len__"}
-_OVERWRITES = {"normal_", "uniform_", "kaiming_uniform_", "constant_", "fill_", "zero_"}
 _OWNER = "_accel_copies"
 
 
@@ -35,20 +35,22 @@ class _Closed(nn.Parameter):
         name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
         tensors = [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
         if name not in _METADATA and (closed := [each for each in tensors if type(each) is cls]):
-            vars(closed[0])[_OWNER].open(tensors, is_overwritten=name in _OVERWRITES and len(tensors) == 1)
+            vars(closed[0])[_OWNER].open(tensors, is_overwritten=name in OVERWRITES and len(tensors) == 1)
         return torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs or {})
 
 
 class WholeCopies:
     """Stand-ins for a model's parameters. What is written to those of `targets` is kept.
 
-    Opening a shard gathers it, so every process must touch the same parameters in the same order.
+    Those of `unwritten` have no numbers yet. Opening a shard gathers it, so every process must touch the same
+    parameters in the same order.
     """
 
     def __init__(
-        self, backend: Backend, call: str, model: nn.Module, targets: Collection[Tensor], *, writes_buffers: bool
+        self, backend: Backend, call: str, model: nn.Module, targets: Collection[Tensor], unwritten: Collection[Tensor]
     ) -> None:
-        self._backend, self._call, self._targets, self._writes_buffers = backend, call, targets, writes_buffers
+        self._backend, self._call, self._targets = backend, call, targets
+        self._writes_buffers = all(param in unwritten for param in model.parameters())
         self._names: dict[Tensor, str] = {each: name for name, each in model.named_parameters()}
         self._parameter_at: dict[tuple[nn.Module, str], Tensor] = {
             (module, name): each
@@ -63,7 +65,7 @@ class WholeCopies:
         self._stand_ins = {each: self._make_stand_in(each) for each in self._names}
         self._originals = {stand_in: each for each, stand_in in self._stand_ins.items()}
         self._open: list[Tensor] = []
-        self._unwritten = set(targets)
+        self._unwritten = set(unwritten)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -96,6 +98,10 @@ class WholeCopies:
         with torch_private.without_torch_function():
             return {each: torch_private.version(stand_in) for each, stand_in in self._stand_ins.items()}
 
+    def overwrite(self, param: Tensor, whole: Tensor) -> None:
+        """Sets a parameter's numbers, as an initialiser would."""
+        self._stand_ins[param].zero_().copy_(whole)  # the first op spares a gather
+
     def open(self, tensors: list[Tensor], *, is_overwritten: bool) -> None:
         """Gives memory and numbers to the stand-ins among an op's `tensors`, once the others have given theirs up."""
         in_use = dict.fromkeys(tensors)
@@ -108,7 +114,9 @@ class WholeCopies:
                 )
             elif self._backend.comm.is_shard(parameter):
                 self._confirm(self._names[parameter])
-                whole = self._backend.strategy.full_tensor(self._call, parameter).to("cpu", dtype).contiguous()
+                # Copied, as the collective may still hold its result, which `_close` would take for a view.
+                whole = self._backend.strategy.full_tensor(self._call, parameter)
+                whole = whole.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
             else:
                 whole = parameter.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
             stand_in.__class__ = nn.Parameter  # type: ignore[assignment]

@@ -136,11 +136,11 @@ def test_fn_sees_whole_tensors_as_in_plain_pytorch():
         assert gap(initialised_alone(fn=count), Net().apply(count)) == 0
 
 
-def test_what_no_initialiser_repeats_is_named(acc):
+def test_what_cannot_be_repeated_is_named(acc):
     class Scaled(nn.Module):
         def __init__(self):
             super().__init__()
-            self.layer, self.scale = nn.Linear(2, 2), nn.Parameter(torch.ones(2))
+            self.layer, self.scale = nn.Linear(2, 2), nn.Parameter(torch.empty(2))
 
     model, _ = built_empty(acc, Scaled)
     with pytest.raises(AccelError, match=r"left 1 of the parameters empty.*: scale\..*reset_parameters"):
@@ -148,14 +148,11 @@ def test_what_no_initialiser_repeats_is_named(acc):
     before = model.layer.weight.clone()
     acc.init_weights(model, lambda module: [nn.init.ones_(each) for each in module.parameters()])
     assert (model.scale.tolist(), torch.equal(model.layer.weight, before)) == ([1, 1], True)
-    with pytest.warns(UserWarning, match="has not called fn"):
-        acc.init_weights(model, print)
 
-    with acc.init_empty():
-        model = Net()
-        nn.init.zeros_(model.gate.bias)
-    with pytest.warns(UserWarning, match=r"cannot repeat all that was written to gate\.bias while"):
-        acc.init_weights(model)
+    forbid_warnings()
+    acc.init_weights(model, pytest.fail)  # as after a resume
+    with pytest.raises(AccelError, match="was not built empty"):
+        acc.init_weights(Net(), print)
     for arguments, message in [(("model",), "takes a torch.nn.Module"), ((model, 1), "as fn")]:
         with pytest.raises(AccelError, match=message):
             acc.init_weights(*arguments)
@@ -318,20 +315,6 @@ def test_filling_before_set_up_works_and_says_what_it_costs(make):
     check_trains_like(acc, model, plain)
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda: nn.Embedding.from_pretrained(torch.eye(3)),
-        lambda: (layer := nn.Linear(3, 3), layer.weight.data.uniform_(-9, 9))[0],
-        lambda: (layer := nn.Linear(3, 3), setattr(layer.weight, "data", torch.eye(3)))[0],
-        lambda: (layer := nn.Linear(3, 3), setattr(layer, "weight", nn.Parameter(torch.eye(3))))[0],
-    ],
-)
-def test_numbers_that_a_constructor_gives_are_not_lost_in_silence(acc, build):
-    with pytest.warns(UserWarning, match="cannot repeat all that was written to weight while"):
-        acc.init_weights(built_empty(acc, lambda: build().requires_grad_())[0])
-
-
 def test_a_cast_or_a_copy_loses_no_numbers(acc):
     with acc.init_empty():
         model = nn.Sequential(
@@ -373,7 +356,7 @@ def test_moving_an_empty_model(acc):
         model = nn.Sequential(nn.Linear(2, 2), nn.GRU(2, 2))
     with pytest.raises(AccelError, match=r"Remove its \.to\(device\)"):
         model.to("cpu")
-    with pytest.raises(AccelError, match="2 of the parameters are still empty"):
+    with pytest.raises(AccelError, match="6 of the parameters are still empty"):
         model.double().to_empty(device="cpu")(torch.ones(1, 2))
     acc.init_weights(model)
     assert model(torch.ones(1, 2).double())[0].isfinite().all()

@@ -1,5 +1,7 @@
 """`load_weights` and `save_weights`, against plain PyTorch and the safetensors library."""
 
+import copy
+import itertools
 import json
 import os
 import shutil
@@ -20,6 +22,7 @@ from tests.weights.models import TOKENS, Net, built_empty, check_trains_like, ne
 
 pytestmark = pytest.mark.torch_version
 INDEX = "model.safetensors.index.json"
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{64 * '0'}\nsize 12345\n"
 
 
 @pytest.fixture
@@ -149,12 +152,65 @@ def test_bad_folders_are_named_and_change_nothing(acc, tmp_path):
         (edit_part(lambda raw: raw.replace(b'"F32"', b'"F64"')), "does not fit its shape"),
         (edit_part(lambda raw: raw.replace(b'"F32"', b'"Q32"')), "unknown type Q32"),
         (edit_part(lambda raw: raw.replace(b'"shape"', b'"shapo"')), "damaged"),
-        (edit_part(lambda raw: b"version https://git-lfs"), "neither safetensors nor"),
+        (edit_part(lambda raw: b"<html>Not found</html>"), "neither safetensors nor"),
+        (edit_part(lambda raw: POINTER.encode()), "part-1.safetensors is a Git LFS pointer"),
+        (edit_index(lambda text: POINTER), "index.json is a Git LFS pointer"),
     ]:
         damage(write_folder(tmp_path, net()))
         with pytest.raises(AccelError, match=message):
             acc.load_weights(model, tmp_path)
     assert gap(model, net(1)) == 0
+
+
+@on(1, 2, backends=ALL_BACKENDS)
+def test_numbers_that_are_no_weights_are_refused(make, tmp_path):
+    acc, state = make(), {key: value for key, value in net().state_dict().items() if key != "head.weight"}
+    weight = state["blocks.1.0.weight"]
+    cases = {
+        r"blocks\.1\.0\.weight holds NaN": {"blocks.1.0.weight": weight.index_fill(0, torch.tensor(9), torch.nan)},
+        r"blocks\.1\.0\.weight is torch\.int8 in": {"blocks.1.0.weight": (weight * 127).to(torch.int8)},
+        r"is torch\.float8_e4m3fn in": {
+            "blocks.1.0.weight": weight.to(torch.float8_e4m3fn),
+            "blocks.1.0.weight_scale": torch.ones(1),
+        },
+    }
+    (empty, _), (filled, _, _) = built_empty(acc, Net), acc.set_up(net(1))
+    for number, (message, changes) in enumerate(cases.items()):
+        if acc.is_main:
+            safetensors.torch.save_file(state | changes, tmp_path / f"{number}.safetensors")
+            torch.save(state | changes, tmp_path / f"{number}.pt")
+        for model, suffix in itertools.product((filled, empty), ("safetensors", "pt")):
+            with pytest.raises(AccelError, match=message):
+                acc.load_weights(model, tmp_path / f"{number}.{suffix}", strict=False)
+    assert gap(acc.state_dict(filled), net(1)) == 0
+    with pytest.raises(AccelError, match="11 of the parameters are still empty"):
+        empty(TOKENS.to(acc.device))
+
+
+def test_numbers_that_are_odd_and_sound_are_loaded(acc, tmp_path):
+    (source := net()).offset[0] = torch.nan  # a buffer's may be a mark
+    source.gate.bias.data.fill_(-torch.inf)
+    source.gate.weight.data.fill_(1e5)
+    acc.save_weights(source, tmp_path)
+    acc.load_weights(model := net(1), tmp_path)
+    torch.testing.assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0, equal_nan=True)
+    for half in (net().half(), built_empty(acc, lambda: Net().half())[0]):
+        acc.save_weights(source, tmp_path)
+        with pytest.raises(AccelError, match=r"gate\.weight holds numbers beyond the range of float16"):
+            acc.load_weights(half, tmp_path)
+        acc.save_weights(narrow := copy.deepcopy(source).half().float(), tmp_path)
+        acc.load_weights(half, tmp_path)
+        assert torch.equal(half.gate.weight.float(), narrow.gate.weight)
+
+
+def test_a_file_of_which_nothing_fits_is_refused(acc, tmp_path):
+    torch.save(nn.ModuleDict({"encoder": mlp()}).state_dict(), tmp_path / "all.pt")
+    with pytest.raises(AccelError, match=r"load nothing.*encoder\.0\.weight.*model's \(0\.weight"):
+        acc.load_weights(mlp(), tmp_path / "all.pt", strict=False)
+    with pytest.raises(AccelError, match=r"load nothing.*it has none"):
+        acc.load_weights(mlp(), acc.save(tmp_path / "no-models"), strict=False)
+    both = nn.ModuleDict({"encoder": mlp(), "head": mlp()})
+    assert len(acc.load_weights(both, tmp_path / "all.pt", strict=False).missing_keys) == 4
 
 
 def test_every_type_and_shape_that_the_library_writes_is_read(acc, tmp_path):
@@ -219,12 +275,13 @@ def test_a_save_that_cannot_be_raises_on_all(make, tmp_path):
     assert acc.load(tmp_path) == {}
 
 
-def test_a_checkpoint_goes_before_the_weights_beside_it(acc, tmp_path):
+def test_checkpoints_and_weights_in_one_folder_are_not_chosen_between(acc, tmp_path):
     acc.set_up(net(0))
     checkpoint = acc.save(tmp_path)
     acc.save_weights(net(1), tmp_path)
-    with pytest.warns(UserWarning, match=r"newest checkpoint.*give .*model\.safetensors"):
-        acc.load_weights(model := net(2), tmp_path)
+    with pytest.raises(AccelError, match="both checkpoints and a file of weights"):
+        acc.load_weights(net(2), tmp_path)
+    acc.load_weights(model := net(2), checkpoint)
     assert gap(model, net(0)) == 0
     shutil.rmtree(checkpoint)
     acc.load_weights(model, tmp_path)

@@ -1,7 +1,7 @@
 """transformers and peft are the independent answer: their folders load, and they open what accel saves."""
 
+import json
 import warnings
-from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -12,7 +12,7 @@ import accel
 from accel import AccelError
 from accel.weights import saving
 from tests.support.pool import ALL_BACKENDS, on
-from tests.support.toys import forbid_warnings, gap, told
+from tests.support.toys import forbid_warnings, gap
 from tests.weights.models import (
     TOKENS,
     built_empty,
@@ -59,7 +59,10 @@ def check_round_trip(acc, folder, family):
         acc.save_weights(model, folder / "tuned")
     state = acc.state_dict(model)
     if acc.is_main:
+        for name in ("config.json", "generation_config.json"):
+            assert (folder / "tuned" / name).read_text() == (folder / "base" / name).read_text()
         model.config.save_pretrained(folder / "tuned")
+        assert (folder / "tuned" / "config.json").read_text() == (folder / "base" / "config.json").read_text()
         assert gap(from_pretrained(folder / "tuned"), state) == 0
         assert read_folder(folder / "tuned").keys() == read_folder(folder / "base").keys()
 
@@ -144,7 +147,6 @@ def check_lora(acc, folder):
     acc.save_weights(model, folder / "all.safetensors")
     state = acc.state_dict(model)
     if acc.is_main:
-        model.peft_config["default"].save_pretrained(folder / "adapter")
         assert gap(peft.PeftModel.from_pretrained(from_pretrained(folder / "base"), folder / "adapter"), state) == 0
     for names in (["base", "adapter"], ["all.safetensors"]):
         with acc.init_empty():
@@ -177,9 +179,13 @@ def test_other_ways_to_an_adapter(acc, tmp_path):
     with pytest.raises(AccelError, match="add any other kind once the base model is filled"):
         acc.init_weights(model)
 
-    acc.save_weights(model := lora_llama(), tmp_path)
-    with pytest.warns(UserWarning, match=r"For the adapter, call it again with .*adapter_model"):
-        acc.load_weights(model, tmp_path)
+    acc.save_weights(model := with_lora(causal_lm(), init_lora_weights=False), tmp_path)  # beside its base
+    other, _ = built_empty(acc, lambda: with_lora(causal_lm()))
+    assert acc.load_weights(other, tmp_path) == ([], [])
+    torch.testing.assert_close(logits_of(other), logits_of(model), rtol=0, atol=0)
+    with pytest.raises(AccelError, match="no place for the adapter"):
+        acc.load_weights(causal_lm(), tmp_path)
+    assert acc.load_weights(causal_lm(), tmp_path / "model.safetensors") == ([], [])
     model.add_adapter("second", peft.LoraConfig(target_modules=["q_proj"]))
     with pytest.raises(AccelError, match="only of one adapter"):
         acc.save_weights(model, tmp_path)
@@ -191,11 +197,9 @@ def test_a_tied_weight_with_two_values_in_the_file(make, tmp_path):
     if acc.is_main:
         untied.save_pretrained(tmp_path)
     model, _ = built_empty(acc, causal_lm, tie_word_embeddings=True)
-    with pytest.raises(AccelError, match=r"embed_tokens\.weight and lm_head\.weight are one tied weight"):
-        acc.load_weights(model, tmp_path)
-    with told("the second counts") if acc.is_main else nullcontext():
-        acc.load_weights(model, tmp_path / "model.safetensors")
-    assert torch.equal(acc.state_dict(model)["model.embed_tokens.weight"], untied.lm_head.weight)
+    for path in (tmp_path, tmp_path / "model.safetensors"):
+        with pytest.raises(AccelError, match=r"embed_tokens\.weight and lm_head\.weight are one tied weight"):
+            acc.load_weights(model, path)
 
 
 def test_what_no_file_holds_is_initialised_as_by_transformers(acc, tmp_path):
@@ -231,14 +235,15 @@ def test_adapters_that_would_be_wrong_in_silence(acc, tmp_path):
 
     build(lora_alpha=64).save_pretrained(tmp_path / "adapter")
     model, _ = built_empty(acc, build)
-    with pytest.raises(AccelError, match="Load the base first"), told(r"lora_alpha \(64, not 8\)"):
+    with pytest.raises(AccelError, match="Load the base first"):
         acc.load_weights(model, tmp_path / "adapter")
     acc.load_weights(model, tmp_path / "base")
     torch.testing.assert_close(logits_of(model), logits_of(base))
-    with told("computed this kind of adapter from the weights"):
-        acc.load_weights(build(use_dora=True), tmp_path / "base")
-    with told("will add the adapter"):
+    with pytest.raises(AccelError, match=r"another lora_alpha \(64, not 8\)"):
+        acc.load_weights(model, tmp_path / "adapter")
+    with pytest.raises(AccelError, match="holds an adapter, which from_pretrained"):
         acc.save_weights(base, tmp_path / "adapter")
+    assert not (tmp_path / "adapter" / "model.safetensors").exists()
     base.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
     with pytest.raises(AccelError, match=r"has had add_adapter\(\)"):
         acc.save_weights(base, tmp_path / "injected")
@@ -273,17 +278,47 @@ def test_a_config_that_cannot_be_read_is_not_taken_for_one_that_fits(acc, tmp_pa
     causal_lm().save_pretrained(tmp_path / "base")
     acc.set_up(model := with_lora(from_pretrained(tmp_path / "base")))
     (tmp_path / "base").rename(tmp_path / "moved")
-    with told("cannot tell whether its embeddings were resized"):
-        acc.save_weights(model, tmp_path / "adapter")
-    with told("cannot tell whether its embeddings were resized"):
-        acc.save(tmp_path / "run", frozen=False)
+    forbid_warnings()
+    acc.save_weights(model, tmp_path / "adapter")
+    embeddings = "base_model.model.model.embed_tokens.weight"  # which may have been resized
+    assert embeddings in safetensors.torch.load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    assert embeddings in read_folder(acc.save(tmp_path / "run", frozen=False))
     for damaged in ('{"lora_alpha": 6', "8"):
         (tmp_path / "adapter" / "adapter_config.json").write_text(damaged)
-        with told("its lora_alpha was not checked"):
+        with pytest.raises(AccelError, match=r"adapter_config\.json is damaged"):
             acc.load_weights(model, tmp_path / "adapter")
     (tmp_path / "adapter" / "adapter_config.json").unlink()
-    model.get_input_embeddings().requires_grad_(True)
-    model.get_output_embeddings().requires_grad_(True)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        acc.load_weights(model, tmp_path / "adapter")
-        acc.save_weights(model, tmp_path / "adapter")
+    assert acc.load_weights(model, tmp_path / "adapter") == ([], [])
+
+
+@on(1, 2, backends=["cpu", "fsdp"])
+def test_a_tuned_model_generates_as_its_base_does(make, tmp_path):
+    import transformers
+
+    def build():
+        config = transformers.AutoConfig.from_pretrained(tmp_path / "base")
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+
+    def settings(name):
+        saved = json.loads((tmp_path / name / "generation_config.json").read_text())
+        return saved["eos_token_id"], saved["temperature"], saved.get("max_new_tokens")
+
+    acc, base = make(), causal_lm().bfloat16()
+    base.generation_config.update(eos_token_id=[3, 4], do_sample=True, temperature=0.6)
+    if acc.is_main:
+        base.save_pretrained(tmp_path / "base")
+    acc.barrier()
+    model, _ = built_empty(acc, build)
+    model.generation_config.max_new_tokens = 5
+    acc.load_weights(model, tmp_path / "base")
+    assert (model.generation_config.eos_token_id, model.generation_config.max_new_tokens) == ([3, 4], 5)
+    acc.save_weights(model, tmp_path / "tuned")
+    assert settings("tuned") == ([3, 4], 0.6, 5)
+    model.generation_config.do_sample = False  # save_pretrained refuses that beside a temperature
+    acc.save_weights(model, tmp_path / "greedy")
+    assert from_pretrained(tmp_path / "greedy").generation_config.do_sample is False
+    acc.save_weights(build(), tmp_path / "resumed")
+    assert settings("resumed") == ([3, 4], 0.6, None)
+
+    acc.save_weights(from_pretrained(tmp_path / "base").float(), tmp_path / "widened")
+    assert from_pretrained(tmp_path / "widened").dtype == torch.float32
