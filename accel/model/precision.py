@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from accel.config import Config
 from accel.devices.base import Device
+from accel.model.fp32_tensors import keeping_fp32
 from accel.tensors import leaves, map_tensors
 
 NEAREST_TO_OPT_LEVEL = {"O0": "fp32", "O1": "fp16", "O2": "fp16", "O3": "fp16-true"}
@@ -32,8 +33,9 @@ class Precision:
 
     def prepare(self, model: nn.Module) -> None:
         """Casts a model's weights, if this precision does."""
-        if self.casts_weights:  # model.to(dtype) would make complex buffers real
-            model.half() if self.dtype == torch.float16 else model.bfloat16()
+        if self.casts_weights and self.dtype is not None:
+            with keeping_fp32(model, self.dtype):  # model.to(dtype) would make complex buffers real
+                model.half() if self.dtype == torch.float16 else model.bfloat16()
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.dtype is None else torch.autocast(self._device_type, self.dtype)

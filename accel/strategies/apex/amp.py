@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from accel.config import Config
 from accel.devices.base import Device
 from accel.errors import AccelError
+from accel.model.fp32_tensors import keeping_fp32
 from accel.model.precision import NEAREST_TO_OPT_LEVEL, Precision
 from accel.patching import patches
 from accel.strategies.container import force_requires_grad
@@ -75,7 +76,8 @@ class Amp(Precision):
         ):
             # In a list of their own, the models are cast but keep their `forward`, which amp would make a closure.
             models = nn.ModuleList(self._models)
-            amp.initialize(models, self._optimizers or None, opt_level=self.level, loss_scale=1.0, verbosity=0)
+            with keeping_fp32(models, torch.float16) if self.casts_weights else nullcontext():
+                amp.initialize(models, self._optimizers or None, opt_level=self.level, loss_scale=1.0, verbosity=0)
             if self.level == "O1":
                 self._o1_handle = amp._amp_state.handle
                 self._o1_handle._enable_caching = False  # its cache fails on a layer that is used twice
