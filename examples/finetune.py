@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 import torch
 from huggingface_hub import snapshot_download
 from torch.utils.data import DataLoader
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import accel
 
@@ -82,10 +82,7 @@ def main() -> None:
     if args.out:
         acc.save_weights(model, args.out)
         if acc.is_main:
-            model.config.save_pretrained(args.out)
             tokenizer.save_pretrained(args.out)
-            if Path(folder, "generation_config.json").exists():
-                GenerationConfig.from_pretrained(folder).save_pretrained(args.out)
 
 
 if __name__ == "__main__":

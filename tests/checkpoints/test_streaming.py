@@ -39,7 +39,8 @@ def odd_model(seed):
 @on(1, 3, backends=["cpu", "fsdp"])
 def test_pieces_of_any_size_load_as_plain_pytorch_does(make, tmp_path):
     acc = make()
-    saved = odd_model(1).state_dict() | {"2.weight": torch.randn(40, 5).double().t(), "unknown": torch.ones(9)}
+    saved = odd_model(1).state_dict() | {"unknown": torch.ones(9)}
+    saved["2.weight"] = saved["1.weight"].t().contiguous().double().t()
     if acc.is_main:
         torch.save(saved, tmp_path / "weights.pt")
     for piece in (1, 100, 2**20):
