@@ -42,9 +42,8 @@ class Classifier(nn.Module):
         super().__init__()
         self.encoder, self.head = nn.ModuleDict({"layers": mlp()}), nn.Linear(3, 3)
 
-    def forward(self, input_ids, labels=None):
-        logits = self.head(self.encoder["layers"](input_ids))
-        return logits if labels is None else type("Output", (), {"loss": logits.mean()})
+    def forward(self, x):
+        return self.head(self.encoder["layers"](x))
 
 
 @pytest.fixture
