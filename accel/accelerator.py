@@ -475,13 +475,13 @@ class Accelerator(ABC):
     def state_dict(self, model_or_optimizer: nn.Module | Optimizer) -> dict[str, Any]:
         """Copies a model's or an optimizer's whole state to the CPU, also on `fsdp`. Every process must call it.
 
-        First it gives every process rank 0's buffers, and checks that their weights are alike.
+        First it makes the processes' buffers alike, and checks that their weights are.
 
         Args:
             model_or_optimizer: One that has been set up.
 
         Returns:
-            Its `state_dict`, with rank 0's buffers, which loads into a plain model or optimizer.
+            Its `state_dict`, which loads into a plain model or optimizer.
 
         Raises:
             AccelError: The weights are still empty or have drifted apart, or a process made another call or none.
@@ -552,7 +552,8 @@ class Accelerator(ABC):
     ) -> Place:
         """Writes a new checkpoint of the whole run, which appears whole or not at all. Every process must call it.
 
-        It holds everything that is set up or registered, the random generators and the loaders' positions.
+        It holds everything that is set up or registered, the random generators and the loaders' positions. Inside a
+        window, or after an exception, those are as the window began, so that a resume runs it again.
 
         Args:
             directory: Where the run's checkpoints go: a path, or an fsspec URL. Give each job its own. A
@@ -574,8 +575,8 @@ class Accelerator(ABC):
             The checkpoint's path.
 
         Raises:
-            AccelError: On all processes, if the storage fails, a value cannot be stored, or the weights are still
-                empty. Earlier checkpoints stay.
+            AccelError: On all processes, if the storage fails, a value cannot be stored, the weights are still
+                empty, or the update that is under way cannot be run again. Earlier checkpoints stay.
 
         Example:
             >>> if step and step.index % 1000 == 0:

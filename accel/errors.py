@@ -59,7 +59,7 @@ def by_rank(values: Iterable[object]) -> str:
     return "; ".join(f"rank {first_few(who)}: {what}" for what, who in ranks.items())
 
 
-def skip_advice(*calls: str) -> str:
+def missed_call_advice(*calls: str) -> str:
     """Sentences to end a message with, when some process missed a call. It takes this one's, or each rank's."""
     training = (OPTIMIZER_STEP, "backward_step()")
     others = [call for call in calls if not any(name in call for name in training)]

@@ -157,7 +157,7 @@ class Buffers:
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        """Inside the block, the models have the values from `keep`, in other tensors than their own."""
+        """Inside the block, the models have the values from `keep`, in other memory than their own."""
         earlier: dict[tuple[nn.Module, str], Tensor] = {}
         for number, watched in self._among(self._uncopied):
             (copies, then), module = self._copies[number], watched.module
@@ -168,14 +168,15 @@ class Buffers:
                 if (counter := torch_private.get_buffer(module, COUNTER)) is not None:
                     earlier[module, COUNTER] = counter - (now[1] - then[1])
             earlier |= {(module, name): copy.view().clone() for name, copy in zip(watched.names, copies, strict=True)}
-        own = {place: torch_private.get_buffer(*place) for place in earlier}
+        by_buffer = {own: tensor for place, tensor in earlier.items() if (own := torch_private.get_buffer(*place)) is not None}
+        memory = {buffer: buffer.data for buffer in by_buffer}
         try:
-            for place, tensor in earlier.items():
-                torch_private.put_buffer(*place, tensor)
+            for buffer, tensor in by_buffer.items():
+                buffer.data = tensor
             yield
         finally:
-            for place, buffer in own.items():
-                torch_private.put_buffer(*place, buffer)
+            for buffer, data in memory.items():
+                buffer.data = data
 
     def notice_writes(self) -> None:
         for number, watched in enumerate(self._watched):

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from accel import torch_private
 from accel.comm.topology import Topology
 from accel.comm.transport import Transport
-from accel.errors import AccelError, by_rank, differ, first_few, skip_advice
+from accel.errors import AccelError, by_rank, differ, first_few, missed_call_advice
 from accel.tensors import as_bytes, copy_to_cpu, from_bytes, leaves, map_tensors
 
 T = TypeVar("T")
@@ -99,7 +99,7 @@ class Communicator:
         if differ(calls):
             raise AccelError(
                 f"The processes made different calls ({by_rank(calls)}). All must make the same ones."
-                + skip_advice(*calls)
+                + missed_call_advice(*calls)
             )
         return list(values)
 

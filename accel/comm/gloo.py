@@ -21,7 +21,7 @@ from accel.comm import open_files
 from accel.comm.gloo_gather import FEW, all_gather, as_timedelta, small_sum_bytes
 from accel.comm.topology import Topology
 from accel.comm.transport import Exchange, Transport, in_chunks, share_of_chunk
-from accel.errors import AccelError, skip_advice
+from accel.errors import AccelError, missed_call_advice
 from accel.tensors import add_in_order, as_bytes
 
 # Every all-gather starts with at least this many bytes from each process: gloo must never see a size it did not expect.
@@ -136,7 +136,7 @@ class GlooTransport(Transport):
             traceback.clear_frames(error.__traceback__)
             finding, advice = self._diagnose(own, self._roll_call(own))
             self._failure = f"{call} on rank {self._topology.rank} gave up after {waited:.1f} s: {finding}. {advice}"
-            self._failure += skip_advice(call)
+            self._failure += missed_call_advice(call)
             raise AccelError(self._failure) from None
 
     def _roll_call(self, own: _Wait) -> dict[int, _Wait] | None:

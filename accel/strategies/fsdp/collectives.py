@@ -23,7 +23,7 @@ from torch import Tensor
 from accel.comm.communicator import Communicator
 from accel.comm.transport import Transport, TransportWrapper
 from accel.config import Config
-from accel.errors import AccelError, by_rank, differ, skip_advice
+from accel.errors import AccelError, by_rank, differ, missed_call_advice
 from accel.strategies.fsdp.gradients import StrayDTensor
 from accel.strategies.fsdp.mesh import REPLICA, SHARD, Mesh
 from accel.strategies.fsdp.ordered import OrderedTerms, Sums
@@ -113,7 +113,7 @@ class CollectiveScheduler(TransportWrapper):
         self._unannounced = 0
         if gone := [str(rank) for rank, each in enumerate(messages) if each == _CLOSING]:
             raise AccelError(
-                f"Rank {', '.join(gone)} did not make this call, {call}, but closed its accelerator.{skip_advice(call)}"
+                f"Rank {', '.join(gone)} did not make this call, {call}, but closed its accelerator.{missed_call_advice(call)}"
             )
         if differ([each[1:5] for each in messages]):
             raise AccelError(
