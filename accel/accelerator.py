@@ -340,13 +340,13 @@ class Accelerator(ABC):
             drives: Whether its batches give the default weight, and its last batch ends the window. Pass False for a
                 loader that is read beside the main one.
             sharded: True if the loader already gives each process data of its own. False turns off the check that
-                all processes' streams are alike. By default a sampler's `num_replicas` decides.
+                all processes' datasets and streams are alike. By default a sampler's `num_replicas` decides.
 
         Returns:
             This process's share, with the wrapped loader's attributes.
 
         Raises:
-            AccelError: The loader is empty or already set up, or its length differs between processes.
+            AccelError: The loader is empty or already set up, or it or its dataset differs between processes.
             ConfigError: `global_batch_size` is no multiple of its batch size.
 
         Example:
@@ -592,8 +592,8 @@ class Accelerator(ABC):
         """Resumes from the newest whole checkpoint, on any backend and process count. Every process must call it.
 
         Set up everything first, as the run that saved it did. That run's checkpoints then count as this one's. A
-        damaged checkpoint is passed over with a warning, and each setting that has changed in a way that alters the run
-        draws one too.
+        damaged checkpoint is passed over with a warning. A rate, schedule or config key that the script has changed
+        takes effect, and is reported. On another process count, updates keep their size unless the script sets one.
 
         Args:
             directory_or_checkpoint: The directory or URL that was given to `save`, or one checkpoint in it.
@@ -643,7 +643,8 @@ class Accelerator(ABC):
         """Lets a `with` block build a model whose parameters take no memory. Its buffers are real.
 
         `set_up` then gives each process only its own part. Fill the model after that, with `load`, `load_weights` or
-        `init_weights`. Until then a forward, a save or a `state_dict` is an error.
+        `init_weights`. Until then a forward, a save or a `state_dict` is an error. What the constructor writes to
+        parameters is noted, for `init_weights`.
 
         Returns:
             A context manager, inside which each new floating-point `nn.Parameter` is on the meta device.
@@ -665,10 +666,11 @@ class Accelerator(ABC):
         Args:
             model: A module from `init_empty`, or a part of one.
             fn: Is called with each module, as by `model.apply(fn)`, and sees whole tensors on the CPU. It has the last
-                word, after the model's own initialisers: `reset_parameters`, transformers' and peft's, and the like.
+                word, after the model's own initialisers and what its constructor wrote.
 
         Raises:
-            AccelError: A parameter is left without values. The message names it.
+            AccelError: A parameter is left without values, or a write to it cannot be repeated. Or there is an `fn`,
+                and the model was never empty.
 
         Example:
             >>> acc.load_weights(model, "bert-base-uncased", strict=False)
@@ -683,38 +685,38 @@ class Accelerator(ABC):
 
         Args:
             model: Any module, set up or not, and empty or not.
-            path: A path or an fsspec URL of: a `save_pretrained` folder or its index, a safetensors file, a
-                `torch.save` file with a `state_dict`, or a checkpoint or a directory of them. The prefixes `module.`
-                and `_orig_mod.` are taken off its keys, and a transformers or peft model's are matched as there.
-            strict: Whether a missing or unexpected key is an error. Without it, no match at all gives a warning.
+            path: A path or an fsspec URL of: a `save_pretrained` folder of transformers, diffusers or peft, or its
+                index; a diffusers pipeline; a safetensors file; a `torch.save` file with a `state_dict`; or a
+                checkpoint or a directory of them. The prefixes `module.` and `_orig_mod.` are taken off its keys, and
+                those libraries' keys are matched as there.
+            strict: Whether a missing or unexpected key is an error. No match at all always is.
 
         Returns:
             The `missing_keys`, which keep their values or stay empty, and the `unexpected_keys`, which were not used.
 
         Raises:
-            AccelError: There are no weights at `path`, a file is missing or damaged, or they do not fit the model.
+            AccelError: There are no weights at `path`; a file is missing, damaged or quantised, or holds NaN; or they
+                do not fit the model or its adapter's config.
         """
         return weights.load_weights(self._backend, self._update_groups, self._checkpointer, model, path, strict)
 
     def save_weights(self, model: nn.Module, path: str | os.PathLike[str]) -> None:
-        """Writes only a model's weights, a tensor at a time, from rank 0. Every process must call it.
+        """Writes a model's weights for other tools, a tensor at a time, from rank 0. Every process must call it.
 
         They replace earlier weights at `path` at once or not at all. A folder's other files stay.
 
         Args:
             model: Any module, set up or not.
             path: A path or an fsspec URL. One that ends in `.safetensors` becomes a file with the whole `state_dict`.
-                Any other becomes a folder that `from_pretrained` opens once the model's config is in it. For a peft
-                model that holds only the adapter, as with its own `save_pretrained`.
+                Any other becomes a folder that `from_pretrained` opens, with the configs that `save_pretrained` writes.
+                For a peft model that holds the adapter, and what the base's files would not restore.
 
         Raises:
-            AccelError: On all processes, if the storage fails, the weights are still empty, or safetensors cannot
-                hold an entry.
+            AccelError: On all processes, if the storage fails, the weights are still empty, safetensors cannot hold an
+                entry, or `from_pretrained` would open another model from that folder.
 
         Example:
             >>> acc.save_weights(model, "tuned")
-            >>> if acc.is_main:
-            ...     model.config.save_pretrained("tuned")
         """
         weights.save_weights(self._backend, self._update_groups, model, path)
 
