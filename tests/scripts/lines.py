@@ -4,6 +4,7 @@ A script has a loop body for each global batch: the usual body, with lines added
 a body once. accel runs it for each micro-batch of that batch, on every process.
 """
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,9 +25,13 @@ class Script:
     accumulation: int
     samples: int
     optimizer: str
-    reduction: str
+    loss: str
+    norm: str | None  # "own" or "synced", for a BatchNorm
     clip: float | None
     has_late_scheduler: bool
+    seeds_at: str | None  # where it first seeds, if it shuffles, augments and drops out
+    renews_loader: bool  # each pass has a new one
+    keep: int | None
     bodies: list
 
     def __str__(self):
@@ -44,49 +49,73 @@ USUAL_BODIES = [
     ["forward", "zero_grad", "backward", "schedule", "step"],
     ["forward", "backward", "optimizer_step", "schedule"],
 ]
+LOSSES = ["mean", "mean", "tokens", "tokens", "classes", "sum", "declared sum"]
+SEEDING_PLACES = ["the config", "the top", "before set_up", "after set_up", "after set_up_loader"]
+CHANGES = [("lr", 0.01), ("lr", 0.03), ("weight_decay", 0.3), ("gamma", 0.9)]
+LEAVE = {"break", "load", "restart", "rerun", "stop"}
 # A script runs these once for a global batch, under a condition such as `if step:`.
-ONCE = {"break", "new_iter", "freeze", "unfreeze", "add_param_group", "cast", "layout", "save", "load", "restart"}
+ONCE = {"new_iter", "freeze", "unfreeze", "add_param_group", "cast", "layout", "save", "seed", "evaluate_once"}
+ONCE |= LEAVE - {"stop"}
 STEPS = {"step", "optimizer_step"}
 BACKWARDS = {"backward", "loss.backward", "failing_forward", "failing_backward", "skip_batch"}
-LEAVE = {"break", "load", "restart"}
 
 
 def draw_script(random, processes):
     accumulation = random.choice([1, 1, 2, 3])
     size = processes * accumulation * BATCH_SIZE
     usual = [Line(name) for name in random.choice(USUAL_BODIES)]
-    return Script(
+    script = Script(
         processes,
         accumulation,
         samples=random.randint(2, 4) * size + random.choice([0, random.randrange(size)]),
         optimizer=random.choice(["sgd", "adamw"]),
-        reduction=random.choice(["mean", "mean", "mean", "sum"]),
+        loss=random.choice(LOSSES),
+        norm=random.choice([None, None, None, "own", "own", "synced"]),
         clip=random.choice([None, None, 0.3]),
         has_late_scheduler=random.random() < 0.3,
-        bodies=[_draw_body(random, usual, processes, accumulation) for _ in range(random.randint(4, 8))] + [usual],
+        seeds_at=random.choice([None, random.choice(SEEDING_PLACES)]),
+        renews_loader=random.random() < 0.3,
+        keep=random.choice([None, 1, 2]),
+        bodies=[],
     )
+    script.bodies += [_draw_body(random, usual, script) for _ in range(random.randint(4, 8))]
+    has_rerun = any(Line("rerun") in body for body in script.bodies)
+    script.bodies.append(usual + [Line("save"), Line("save", "best")] * has_rerun)
+    return script
 
 
-def _draw_body(random, usual, processes, accumulation):
+def _draw_body(random, usual, script):
     while True:
         body = list(usual)
         for _ in range(random.choice([0, 0, 1, 1, 2, 3])):
             change = random.random()
-            if change < 0.2 and body:
+            if change < 0.15 and body:
                 line = body.pop(random.randrange(len(body)))
-                if change < 0.12:
+                if change < 0.09:
                     body.insert(random.randint(0, len(body)), line)
-            elif change < 0.35 and Line("backward") in body:
-                body[body.index(Line("backward"))] = _draw_mishap(random, processes)
-            elif change < 0.4 and Line("backward") in body:
+            elif change < 0.27 and Line("backward") in body:
+                body[body.index(Line("backward"))] = _draw_mishap(random, script.processes)
+            elif change < 0.31 and Line("backward") in body:
                 body.insert(body.index(Line("backward")) + 1, Line("halve_finished_gradients"))
             else:
                 place = random.randint(0, len(body))
-                body[place:place] = _draw_lines(random, processes)
-        # If only some processes had one of a batch's two losses, no plain script would be its match.
-        has_uneven_losses = "'pass'" in repr(body) and sum(line.name in BACKWARDS for line in body) > 1
-        if not has_uneven_losses and (accumulation == 1 or _is_one_update(body)):
+                body[place:place] = (_draw_lines if change < 0.7 else _draw_event)(random, script)
+        if _has_plain_match(body, script):
             return body
+
+
+def _has_plain_match(body, script):
+    names = [line.name for line in body]
+    # Only some processes would have one of a batch's two losses, or would go on to move statistics or to seed.
+    if "'pass'" in repr(body) and sum(name in BACKWARDS for name in names) > 1:
+        return False
+    if any(line.name == "continue" and line.argument for line in body) and (script.norm or "seed" in names):
+        return False
+    if script.accumulation == 1:
+        return True
+    work = [name for name in names if name in ("forward", *BACKWARDS)]
+    # A forward with no backward would move statistics on either side of the update.
+    return _is_one_update(body) and not (script.norm and work[-1:] == ["forward"])
 
 
 def _some_ranks(random, processes):
@@ -97,6 +126,8 @@ def _draw_mishap(random, processes):
     """What takes the place of a backward. On the other ranks it is one."""
     ranks, layer = _some_ranks(random, processes), random.randrange(4)
     handler = random.choice(["skip_batch", "skip_batch", "continue", "pass"])
+    if len(ranks) == processes and random.random() < 0.3:
+        handler = "stop"
     return random.choice(
         [
             Line("skip_batch", ranks),
@@ -106,24 +137,39 @@ def _draw_mishap(random, processes):
     )
 
 
-def _draw_lines(random, processes):
+def _draw_lines(random, script):
     layer = random.randrange(3)
+    # Between two micro-batches, it would pool statistics or bring a seed in, where a global batch has no such place.
+    evaluate = "evaluate_once" if script.norm or script.seeds_at else "evaluate"
     return random.choice(
         [
-            *([Line(name)] for name in ("forward", "backward", "zero_grad", "step", "schedule", "evaluate")),
+            *([Line(name)] for name in ("forward", "backward", "zero_grad", "step", "schedule", evaluate)),
             *([Line(name)] for name in ("continue", "break", "new_iter", "add_param_group", "save", "load")),
             [Line("forward", "without the middle layer")],
             [Line("forward"), Line("backward")],
             [Line("zero_grad"), Line("continue")],
             [Line("zero_grad"), Line("forward"), Line("backward")],
-            [Line("continue", _some_ranks(random, processes))],
+            [Line("continue", _some_ranks(random, script.processes))],
             [Line("freeze", layer)],
             [Line("unfreeze", layer)],
             [Line("cast", random.choice(["float32", "float64"]))],
             [Line("layout", random.choice(["channels_last", "contiguous_format"]))],
-            [Line("save"), Line("restart")],
             [Line("save")],
             [Line(random.choice(["model.zero_grad", "clip_grad_norm_", "update_by_hand", "loss.backward"]))],
+        ]
+    )
+
+
+def _draw_event(random, script):
+    """What befalls a run from outside its loop's usual work."""
+    return random.choice(
+        [
+            *[[Line("seed", random.randrange(100, 10_000))]] * (4 if script.seeds_at else 0),
+            *[[Line("save"), Line("restart", random.choice([None, *CHANGES]))]] * 2,
+            [Line("stop", random.randrange(script.accumulation))],  # it saves in that micro-batch, and restarts
+            [Line("save"), Line("save", "best"), Line("rerun")],
+            [Line("save")],
+            [Line("load")],
         ]
     )
 
@@ -141,6 +187,10 @@ def _is_one_update(body):
         return False
     if "break" in names[work[-1] : min(steps, default=len(names))]:
         return False  # it would leave a part of a global batch in the window
+    if "stop" in names[min(steps, default=0) :] or names.count("stop") > 1:
+        return False  # only the last micro-batch's step is the update
+    if "stop" in names and not ONCE.isdisjoint(names[work[0] : names.index("stop")]):
+        return False
     if "new_iter" in names[: max(work + steps) + 1]:
         return False
     # With no step in a micro-batch, each of its calls of scheduler.step() counts, as in PyTorch.
@@ -148,3 +198,9 @@ def _is_one_update(body):
     return "schedule" not in names[: min(leaves, default=len(names))] or any(
         all(each < leave for leave in leaves) for each in steps
     )
+
+
+def order_of_steps(body):
+    """A body's calls of the optimizer and the scheduler."""
+    reached = itertools.takewhile(lambda line: "continue" not in repr(line), body)
+    return tuple(line.name for line in reached if line.name in ("schedule", *STEPS))

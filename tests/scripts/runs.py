@@ -1,15 +1,19 @@
-"""Runs a drawn script: on plain PyTorch, which is the answer, and on accel."""
+"""The model, the data and the lines that a script has both with and without accel."""
 
-import copy
-import itertools
-import math
+import random
 
 import torch
+import torch.nn.functional as F
 from torch import nn
-from torch.optim.lr_scheduler import ExponentialLR
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset
 
-from tests.scripts.lines import BACKWARDS, BATCH_SIZE, ONCE, STEPS
+from tests.scripts.lines import BATCH_SIZE
+
+STARTING_SEED = 7
+SETTINGS = {"lr": 0.02, "weight_decay": 0.1, "gamma": 0.8}
+ADAPTER_RATE = 0.01
+TOKENS, CLASSES, PADDING = 2, 3, -100
+NORM_PLACE = 0  # a forward that fails at this place has not reached the norm
 
 
 class Failure(Exception):
@@ -20,19 +24,25 @@ class InvalidScript(Exception):
     pass
 
 
-class _Leave(Exception):
+class Leave(Exception):
     """Ends a body early, as `continue` does."""
 
 
 class Net(nn.Module):
-    def __init__(self):
+    def __init__(self, has_norm):
         super().__init__()
-        torch.manual_seed(0)
-        self.layers = nn.ModuleList([nn.Conv2d(2, 3, 2), nn.Linear(3, 3), nn.Linear(3, 1)])
-        self.adapter = nn.Linear(3, 3).requires_grad_(False)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            first = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3) if has_norm else nn.Identity())
+            self.layers = nn.ModuleList([first, nn.Linear(3, 3), nn.Linear(3, TOKENS * CLASSES)])
+            self.adapter = nn.Linear(3, 3).requires_grad_(False)
 
-    def forward(self, x, skips=False, fails_forward=None, fails_backward=None):
-        """Each sample's loss. It can fail before any layer, or after the last."""
+    @property
+    def norm(self):
+        return self.layers[0][1]
+
+    def forward(self, x, gains=None, skips=False, fails_forward=None, fails_backward=None):
+        """Each sample's logits. It can fail before any layer, or after the last."""
 
         def passing(place, value):
             if place == fails_forward:
@@ -42,9 +52,10 @@ class Net(nn.Module):
             )
 
         first, middle, last = self.layers
-        x = passing(1, first(passing(0, x.to(first.weight.dtype))).flatten(1).tanh())
+        x = passing(1, first(passing(NORM_PLACE, x.to(last.weight.dtype))).tanh().mean((2, 3)))
+        x = x if gains is None else x * gains
         x = x if skips else middle(x).tanh()
-        return passing(3, last(passing(2, x + self.adapter(x))) - 1).square().flatten()
+        return passing(3, last(passing(2, x + self.adapter(x))))
 
 
 class _FailsInBackward(torch.autograd.Function):
@@ -73,34 +84,76 @@ class Order:
         return iter(torch.randperm(self.samples, generator=torch.Generator().manual_seed(self.epoch)).tolist())
 
 
+class Augmented(Dataset):
+    """Each sample's number, with a draw from torch's generator and one from Python's."""
+
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __len__(self):
+        return self.samples
+
+    def __getitem__(self, index):
+        return index, 0.5 + torch.rand(1) * random.random()
+
+
+def build_loader(script):
+    order = {"shuffle": True} if script.seeds_at else {"sampler": Order(script.samples)}
+    return DataLoader(Augmented(script.samples), BATCH_SIZE, **order)
+
+
+def draw_mask(samples):
+    """Dropout whose every mask is another, so that a wrong one always shows."""
+    return 0.5 + torch.rand(samples, 3)
+
+
 class Run:
-    """The lines that are the same with and without accel. A line's method has its name, with _ for a dot."""
+    """A line's method has its name, with _ for a dot."""
 
     def __init__(self, script):
-        self.script, self.evaluations = script, []
-        self.data = torch.randn(script.samples, 2, 2, 2, generator=torch.Generator().manual_seed(1))
-        self.losses = None
+        self.script, self.evaluations, self.settings = script, [], dict(SETTINGS)
+        generator = torch.Generator().manual_seed(1)
+        self.data = torch.randn(script.samples, 2, 3, 3, generator=generator)
+        self.data += torch.randn(script.samples, 1, 1, 1, generator=generator)  # so that batches have unlike means
+        self.labels = torch.randint(CLASSES, (script.samples, TOKENS), generator=generator)
+        lengths = torch.randint(TOKENS + 1, (script.samples, 1), generator=generator)
+        self.labels[torch.arange(TOKENS) >= lengths] = PADDING
+        self.logits = None
 
     def build(self):
-        self.model = Net()
-        parameters = self.model.layers.parameters()
+        self.model = Net(self.script.norm is not None)
+        parameters, lr, decay = self.model.layers.parameters(), self.settings["lr"], self.settings["weight_decay"]
         if self.script.optimizer == "sgd":
-            self.optimizer = torch.optim.SGD(parameters, 0.02, momentum=0.5, weight_decay=0.1)
+            self.optimizer = torch.optim.SGD(parameters, lr, momentum=0.5, weight_decay=decay)
         else:
-            self.optimizer = torch.optim.AdamW(parameters, 0.02, eps=1e-2, weight_decay=0.1)
+            self.optimizer = torch.optim.AdamW(parameters, lr, eps=1e-2, weight_decay=decay)
+
+    def build_scheduler(self):
+        return torch.optim.lr_scheduler.ExponentialLR(self.optimizer, self.settings["gamma"])
 
     def run_line(self, line):
         name = line.name.replace(".", "_") + "_" * (line.name in ("continue", "break"))
         getattr(self, name)(*([] if line.argument is None else [line.argument]))
 
-    def forward(self, skips=False, **failures):
-        self.losses = self.model(self.x, bool(skips), **failures)
-
-    def take_losses(self):
-        losses, self.losses = self.losses, None
-        if losses is None:
+    def take_logits(self):
+        logits, self.logits = self.logits, None
+        if logits is None:
             raise InvalidScript
-        return losses
+        return logits
+
+    def loss_of(self, logits, indices):
+        labels = self.labels[indices]
+        match self.script.loss:
+            case "mean":
+                return (logits - 1).square().mean()
+            case "tokens":
+                return F.cross_entropy(logits.view(-1, CLASSES), labels.view(-1))
+            case "classes":
+                return F.cross_entropy(logits[:, :CLASSES], labels[:, 0], logits.new_tensor([0.2, 1.0, 3.0]))
+            case "sum":
+                return F.cross_entropy(logits.view(-1, CLASSES), labels.view(-1), reduction="sum")
+            case "declared sum":
+                return (logits - 1).square().mean(1).sum()
 
     def zero_grad(self):
         self.optimizer.zero_grad()
@@ -119,7 +172,9 @@ class Run:
 
     def add_param_group(self):
         if len(self.optimizer.param_groups) == 1:
-            self.optimizer.add_param_group({"params": self.model.adapter.requires_grad_().parameters(), "lr": 0.01})
+            self.optimizer.add_param_group(
+                {"params": self.model.adapter.requires_grad_().parameters(), "lr": ADAPTER_RATE}
+            )
 
     def cast(self, dtype):
         self.model.to(getattr(torch, dtype))
@@ -136,242 +191,3 @@ class Run:
     def update_by_hand(self):
         for parameter, gradient in self.gradients():
             parameter.data -= 0.01 * gradient
-
-
-class PlainRun(Run):
-    """One process, with the global batch. A comment marks each rule that accel's docs add to PyTorch's."""
-
-    def __init__(self, script):
-        super().__init__(script)
-        self.build()
-        self.scheduler = ExponentialLR(self.optimizer, 0.8)
-        self.epoch = self.place = 0
-        self.is_pass_trained_on = self.is_batch_trained_on = self.awaits_step = False
-        self.saved = self.resumed_at = None
-
-    def run(self):
-        """Returns, for each body, the size of its batch and the weights afterwards."""
-        history = []
-        for body in self.script.bodies:
-            self.fetch()
-            try:
-                for line in body:
-                    self.run_line(line)
-            except _Leave:
-                pass
-            history.append((len(self.x), [each.detach().clone() for each in self.model.parameters()]))
-        return history
-
-    def fetch(self):
-        if self.place >= self.script.samples:
-            self.resumed_at = None
-            self.new_iter()
-        order = Order(self.script.samples)
-        order.set_epoch(self.epoch)
-        self.x = self.data[list(order)[self.place : self.place + self.script.global_batch_size]]
-        self.place_of_batch, self.place, self.is_batch_trained_on = self.place, self.place + len(self.x), False
-        self.losses = None
-
-    def note_training(self):
-        self.awaits_step = True
-        self.is_batch_trained_on, self.is_pass_trained_on = True, self.place > self.place_of_batch
-
-    def ranks_of_samples(self):
-        return torch.arange(len(self.x)) // BATCH_SIZE % self.script.processes
-
-    def backward(self, left_out=()):
-        losses = self.take_losses()[~torch.isin(self.ranks_of_samples(), torch.tensor(left_out))]
-        self.note_training()
-        if len(losses):
-            getattr(losses, self.script.reduction)().backward()
-        elif len(left_out) < self.script.processes or self.gradients():
-            raise InvalidScript
-
-    loss_backward = skip_batch = backward
-
-    def failing_forward(self, failure):
-        ranks, _, handler = failure
-        self.forward()
-        if handler == "skip_batch" or (handler == "pass" and len(ranks) < self.script.processes):
-            self.backward(left_out=ranks)
-        else:
-            self.losses = None
-            self.handle(handler)
-
-    def failing_backward(self, failure):
-        self.note_training()
-        self.losses = None
-        self.zero_grad()  # an exception in backward drops the update
-        self.handle(failure[2])
-
-    def handle(self, handler):
-        if handler == "continue":
-            self.zero_grad()
-            raise _Leave
-
-    def halve_finished_gradients(self):
-        for _, gradient in self.gradients():
-            gradient.mul_(0.5)
-
-    def step(self):
-        if self.script.clip:
-            nn.utils.clip_grad_norm_(self.model.parameters(), self.script.clip)
-        self.optimizer.step()
-        if not self.awaits_step:  # then it is this batch's
-            self.note_training()
-        self.awaits_step = False
-        self.zero_grad()  # an update clears its gradients
-
-    optimizer_step = step
-
-    def continue_(self, ranks=None):
-        raise _Leave
-
-    def break_(self):
-        self.new_iter()
-        raise _Leave
-
-    def new_iter(self):
-        if not (self.resumed_at == self.place_of_batch and not self.is_pass_trained_on):  # a peek keeps the place
-            self.epoch += (
-                self.is_pass_trained_on or bool(self.resumed_at) or self.place >= self.script.samples
-            )  # and the shuffle
-            self.place_of_batch, self.resumed_at = 0, None
-        self.place, self.is_pass_trained_on = self.place_of_batch, False
-
-    def evaluate(self):
-        with torch.no_grad():
-            self.evaluations.append(self.model(self.data[:5]).sum().item())
-
-    def save(self):
-        parts = (self.model, self.optimizer, self.scheduler)
-        place = self.place if self.is_batch_trained_on else self.place_of_batch  # or it is still to come
-        trained = [each.requires_grad for each in self.model.parameters()]
-        self.saved = copy.deepcopy([each.state_dict() for each in parts]), self.epoch, place, trained
-
-    def load(self):
-        if self.saved is None:
-            raise InvalidScript
-        states, self.epoch, self.place, trained = copy.deepcopy(self.saved)
-        for part, state in zip((self.model, self.optimizer, self.scheduler), states, strict=True):
-            part.load_state_dict(state)
-        for parameter, is_trained in zip(self.model.parameters(), trained, strict=True):
-            parameter.requires_grad_(is_trained)
-        self.zero_grad()
-        self.resumed_at, self.is_pass_trained_on, self.awaits_step = self.place, False, False
-        raise _Leave
-
-    restart = load
-
-
-class AccelRun(Run):
-    def __init__(self, script, make, directory):
-        super().__init__(script)
-        self.make, self.directory = make, directory
-        self.start()
-
-    def start(self, earlier=None):
-        script = self.script
-        # With no accumulation, the script is left free to accumulate by itself.
-        size = script.global_batch_size if script.accumulation > 1 else None
-        self.acc = self.make(global_batch_size=size, clip_grad_norm=script.clip)
-        self.build()
-        if earlier is not None:  # a restarted script builds the model as it was
-            self.model.to(earlier.adapter.weight.dtype)
-            for old, new in zip(earlier.layers.parameters(), self.model.layers.parameters(), strict=True):
-                new.requires_grad_(old.requires_grad)
-        self.scheduler = None if script.has_late_scheduler else ExponentialLR(self.optimizer, 0.8)
-        self.acc.set_up(self.model, self.optimizer, self.scheduler)
-        self.scheduler = self.scheduler or ExponentialLR(self.optimizer, 0.8)
-        dataset = TensorDataset(self.data)
-        self.loader = self.acc.set_up_loader(DataLoader(dataset, BATCH_SIZE, sampler=Order(script.samples)))
-        self.validation = self.acc.set_up_loader(DataLoader(self.data[:5], BATCH_SIZE), train=False)
-        self.batches = iter(self.loader)
-
-    def run_body(self, body, samples):
-        turns = math.ceil(samples / (BATCH_SIZE * self.script.processes))
-        is_before_backward = [*itertools.takewhile(lambda line: line.name not in BACKWARDS | STEPS, body)]
-        for turn in range(turns):
-            (self.x,), self.losses = next(self.batches, None) or next(self.new_iter()), None
-            self.is_first_turn, self.is_last_turn = turn == 0, turn == turns - 1
-            try:
-                for place, line in enumerate(body):
-                    its_turn = self.is_first_turn if place < len(is_before_backward) else self.is_last_turn
-                    if its_turn or line.name not in ONCE:
-                        self.run_line(line)
-            except _Leave as leave:
-                if leave.args:
-                    return
-
-    def new_iter(self):
-        self.batches = iter(self.loader)
-        return self.batches
-
-    def take_losses(self):
-        if self.losses is None:  # on a process that has run past another's `continue`
-            self.forward()
-        return super().take_losses()
-
-    def backward(self):
-        reduction = self.script.reduction
-        self.acc.backward_step(getattr(self.take_losses(), reduction)(), reduction=reduction)
-
-    def loss_backward(self):
-        self.take_losses().mean().backward()
-
-    def skip_batch(self, ranks):
-        self.acc.skip_batch() if self.acc.rank in ranks else self.backward()
-
-    def failing_forward(self, failure, where="fails_forward"):
-        ranks, layer, handler = failure
-        try:
-            self.forward(**{where: layer if self.acc.rank in ranks else None})
-            self.backward()
-        except Failure:
-            if handler == "skip_batch":
-                self.acc.skip_batch()
-            elif handler == "continue":
-                self.zero_grad()
-                raise _Leave from None
-
-    def failing_backward(self, failure):
-        self.failing_forward(failure, "fails_backward")
-
-    def halve_finished_gradients(self):
-        if self.acc.finish_gradients():
-            for _, gradient in self.gradients():
-                gradient.mul_(0.5)
-
-    def step(self):
-        self.optimizer.step()
-
-    def optimizer_step(self):
-        self.acc.optimizer_step()
-
-    def continue_(self, ranks=None):
-        if ranks is None or self.acc.rank in ranks:
-            raise _Leave
-
-    def break_(self):
-        self.new_iter()
-        raise _Leave("the loop")
-
-    def evaluate(self):
-        with torch.no_grad():
-            results = [self.model(x) for x in self.validation]
-        self.evaluations.append(self.validation.gather(results).sum().item())
-
-    def save(self):
-        self.acc.save(self.directory)
-
-    def load(self):
-        self.acc.load(self.directory)
-        self.break_()
-
-    def restart(self):
-        has_adapter = len(self.optimizer.param_groups) > 1
-        self.acc.close()
-        self.start(self.model)
-        if has_adapter:
-            self.add_param_group()
-        self.load()
