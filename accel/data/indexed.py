@@ -85,7 +85,7 @@ class IndexedSource(Source):
         self._requests.iterator = seeding()
         fetched = self.open(self._fetcher, workers_seed)
         while True:
-            with seeded(seed):
+            with seeded(None):
                 data = next(fetched, _END)
             if data is _END:
                 return

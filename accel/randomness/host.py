@@ -48,10 +48,11 @@ def set_host_state(state: tuple[Any, Any, Tensor]) -> None:
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Draws made inside depend on `seed` alone, and leave the generators as they were."""
+def seeded(seed: int | None) -> Iterator[None]:
+    """Draws made inside depend on `seed` alone, and leave the generators as they were. With None, seed them inside."""
     state = host_state()
-    seed_host(seed)
+    if seed is not None:
+        seed_host(seed)
     try:
         yield
     finally:

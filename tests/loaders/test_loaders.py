@@ -179,11 +179,11 @@ def test_a_collective_inside_an_evaluation_loop(make):
 
 
 @on(2)
-def test_evaluation_uses_rank_0s_buffers(make):
+def test_evaluation_uses_the_statistics_of_all_processes(make):
     acc = make()
     model, _, _ = acc.set_up(nn.BatchNorm1d(1, momentum=1))
     model(torch.tensor([[1.0], [3.0]]) + 10 * acc.rank)
-    assert [model.running_mean.item() for _ in acc.set_up_loader(DataLoader(range(2)), train=False)] == [2]
+    assert [model.running_mean.item() for _ in acc.set_up_loader(DataLoader(range(2)), train=False)] == [(2 + 12) / 2]
 
 
 @on(1, 2)
@@ -317,10 +317,10 @@ def test_each_driving_loader_has_its_own_window_length(make):
 
 
 @on(2)
-def test_batches_whose_weight_is_unknown_draw_a_warning(make):
+def test_batches_whose_weight_is_unknown_are_refused(make):
     acc = make()
     model, _ = toy(acc)
-    with pytest.warns(UserWarning, match=r"In place of itertools\.cycle"):
+    with pytest.raises(AccelError, match=r"In place of itertools\.cycle"):
         feed(acc, model, *itertools.islice(itertools.cycle(acc.set_up_loader(DataLoader(torch.ones(2)))), 2))
 
 

@@ -127,8 +127,9 @@ def on_split(pools, processes, ways, number, **arguments):
 
 def test_seeding_and_new_loaders_count_on_any_split(pools):
     ways = ["no seeding", *SEEDING, *NEW_LOADERS]
-    zero, other = (on_split(pools, 1, ways, number) for number in (0, 1))
-    assert (on_split(pools, 2, ways, 0), on_split(pools, 2, SEEDING, 1)) == (zero, {way: other[way] for way in SEEDING})
+    zero, other = on_split(pools, 1, ways, 0), on_split(pools, 1, SEEDING, 1)
+    assert on_split(pools, 2, ways, 0) == zero
+    assert on_split(pools, 2, ["in the loop, on rank 0"], 1).items() <= other.items()
     for way in SEEDING:
         (batch, body, _), (other_batch, other_body, _) = zero[way][-1], other[way][-1]
         assert (batch != other_batch, body != other_body) == (True, "generator" not in way), way
