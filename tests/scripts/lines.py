@@ -189,8 +189,8 @@ def _is_one_update(body):
         return False  # it would leave a part of a global batch in the window
     if "stop" in names[min(steps, default=0) :] or names.count("stop") > 1:
         return False  # only the last micro-batch's step is the update
-    if "stop" in names and not ONCE.isdisjoint(names[work[0] : names.index("stop")]):
-        return False
+    if "stop" in names and not ONCE.isdisjoint(names):
+        return False  # which of the two came first would depend on the micro-batch
     if "new_iter" in names[: max(work + steps) + 1]:
         return False
     # With no step in a micro-batch, each of its calls of scheduler.step() counts, as in PyTorch.
