@@ -64,7 +64,7 @@ def watch_memory(tensor: Tensor) -> bool:
     It marks the memory as copy-on-write. Nothing shares it, so a write clears the mark and copies nothing. Returns
     False for memory that cannot be marked, such as NumPy's or XLA's.
     """
-    if tensor.is_xla:
+    if tensor.is_xla:  # type: ignore[attr-defined]
         return False
     try:
         tensor.detach()._lazy_clone()

@@ -168,7 +168,9 @@ class Buffers:
                 if (counter := torch_private.get_buffer(module, COUNTER)) is not None:
                     earlier[module, COUNTER] = counter - (now[1] - then[1])
             earlier |= {(module, name): copy.view().clone() for name, copy in zip(watched.names, copies, strict=True)}
-        by_buffer = {own: tensor for place, tensor in earlier.items() if (own := torch_private.get_buffer(*place)) is not None}
+        by_buffer = {
+            own: tensor for place, tensor in earlier.items() if (own := torch_private.get_buffer(*place)) is not None
+        }
         memory = {buffer: buffer.data for buffer in by_buffer}
         try:
             for buffer, tensor in by_buffer.items():

@@ -46,7 +46,8 @@ class RunState:
         """The part of the state that differs between processes."""
         window_starts = self.update_groups.open_window_starts()
         loaders = self.batch_state.state_dict(window_starts, trains=bool(self.update_groups.groups))
-        return {"random": self.randomness.state_dict(), "loaders": loaders}
+        mark = self.batch_state.rewound_to
+        return {"random": self.randomness.state_dict() if mark is None else mark.draws, "loaders": loaders}
 
     def capture(
         self,

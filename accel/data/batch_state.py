@@ -17,6 +17,7 @@ from accel.config import Config
 from accel.data.dealer import Dealer, dealer_for, update_size_key
 from accel.data.position import Cursor, Cursors, FittedState, Position
 from accel.errors import AccelError, ConfigError, warn
+from accel.patching.pace import Place
 from accel.randomness import Randomness
 from accel.tensors import leaves
 
@@ -121,6 +122,7 @@ class BatchState:
         self.open_windows: set[int] = set()  # the numbers of the update groups that have one
         self.closed_windows = 0
         self.mark: Mark | None = None
+        self.rewound_to: Mark | None = None  # during a save whose resume begins there
         # The tensors of this pass's batches that have had no backward, or must have no weight, by their ids.
         self._passed_over: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._turns = itertools.count()
@@ -147,6 +149,10 @@ class BatchState:
     def do_weights_matter(self) -> bool:
         """Whether an update has several batches to weigh against each other, or must round as if it had."""
         return self._config.bitwise or self.dealer != (1, 1)
+
+    def find_place(self) -> Place:
+        is_current = self.mark is not None and self.mark.closed_windows == self.closed_windows
+        return Place(self.turn, self.mark if is_current and (self.batch is not None or self.open_windows) else None)
 
     def note_gather(self) -> None:
         """Notes that `gather(grad=True)` has joined rows with a graph."""

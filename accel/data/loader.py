@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from accel.comm.communicator import Communicator
 from accel.data import attributes, misuse, survey
@@ -20,6 +20,7 @@ from accel.data.source import ENDED, Dealt, loader_samplers
 from accel.data.streams import StreamSource
 from accel.devices.base import Device
 from accel.errors import AccelError, by_rank, differ
+from accel.patching import patches
 from accel.randomness import Randomness
 from accel.tensors import join_batches, map_tensors
 
@@ -114,8 +115,12 @@ class Loader(Generic[T]):
         self._unread: misuse.UnreadLoader | None = None
         if all(total == 0 for total in totals):
             raise self._empty()
+        needs_dealing = topology.data_size > 1 and not (sharded or splitting)
+        self._dropped: misuse.DroppedShare | None = None
         if train:
             randomness.note_training_loader()
+        elif needs_dealing and isinstance(loader, DataLoader):
+            self._dropped = patches.install(misuse.DroppedShare(loader, self))
         if self._drives:
             if self._total:
                 longest = max(total or 0 for total in totals)
@@ -123,7 +128,6 @@ class Loader(Generic[T]):
             dealer = self._dealer  # which raises if the config does not fit this loader
             if batch_state.batch is None:
                 batch_state.drive(self, dealer)
-            needs_dealing = topology.data_size > 1 and not (sharded or splitting)
             self._unread = misuse.UnreadLoader(batch_state, self._cursor, loader, needs_dealing=needs_dealing)
 
     @property
@@ -218,6 +222,9 @@ class Loader(Generic[T]):
         """Starts a pass over this process's batches: the epoch's, or after a `load`, those that were left."""
         self._source.refresh()
         self._pass = this_pass = object()
+        if self._dropped is not None:
+            patches.undo(self._dropped)
+            self._dropped = None
         if not self._train:
             self._current, self._given = None, 0
             return self._evaluation()

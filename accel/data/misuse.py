@@ -58,6 +58,24 @@ class _OpenPatch(MethodPatch):
         return self.original(*args, **kwargs)
 
 
+class DroppedShare(MethodPatch):
+    """Objects to a loop over an evaluation's own DataLoader, if the script has kept no share of it to loop over."""
+
+    method = torch_private.OPEN_LOADER
+
+    def __init__(self, plain: DataLoader[Any], share: object) -> None:
+        super().__init__(plain)
+        self._share = weakref.ref(share)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_active and self._share() is None:
+            raise AccelError(
+                "The script evaluates without the loader that set_up_loader() returned, so every process would count "
+                "every sample. Write loader = acc.set_up_loader(loader, train=False), and loop over that."
+            )
+        return self.original(*args, **kwargs)
+
+
 class SecondSkip:
     """Objects to the first backward after a resume, if the script has passed over batches to get to its own place."""
 

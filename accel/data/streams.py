@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from accel.data.alike import may_draw_its_split, starting_alike
+from accel.data.alike import drawing_alike, may_draw_its_split, starting_alike
 from accel.data.batch_state import Batch
 from accel.data.checksum import sampled_checksum
 from accel.data.dealer import Dealer
@@ -19,7 +19,7 @@ from accel.data.position import Position, Proof
 from accel.data.seeds import Borrowed, Seeds, generators_of
 from accel.data.source import ENDED, Dealt, Item, Source, as_filler, deal, dealt, loader_samplers, rebuild
 from accel.errors import AccelError
-from accel.randomness import derive, seed_python_and_numpy, seeded
+from accel.randomness import derive, seeded
 from accel.tensors import map_tensors
 
 _CALL = "the training loader's next batch"
@@ -30,7 +30,9 @@ class _Draws(NamedTuple):
     """The seeds of a stream's pass."""
 
     own: int
-    alike: int | None  # for Python and NumPy until the first batch, where `own` differs between processes
+    alike: (
+        int | None
+    )  # for Python, NumPy and torch.randperm until the first batch, where `own` differs between processes
     generators: dict[torch.Generator, int]
 
 
@@ -141,9 +143,8 @@ class StreamSource(Source):
             stream = self.open(self._stream, draws.own, starting_alike(self._stream, draws.alike))
         places = ((each == turn[0], each == turn[-1]) for turn in dealer.turns(seen) for each in turn)
         for number in itertools.count(read + 1):
-            with seeded(draws.own + number), generators.drawing():
-                if number == 1 and draws.alike is not None:
-                    seed_python_and_numpy(draws.alike + number)
+            alike = draws.alike + number if number == 1 and draws.alike is not None else None
+            with seeded(draws.own + number), generators.drawing(), drawing_alike(alike):
                 try:
                     item = next(stream)
                 except StopIteration:

@@ -1,8 +1,8 @@
 """Learning-rate schedules."""
 
-import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
@@ -51,9 +51,15 @@ def warmup_schedule(
         )
     if not 0 <= floor <= 1 or power <= 0:
         raise ConfigError(f"floor={floor} must be a share of the peak rate, from 0 to 1, and power={power} above 0.")
-    # A partial function's numbers are in reach of a resume, and of the check of a schedule's length.
-    options = {"total_steps": total_steps, "warmup_steps": warmup_steps, "decay": decay, "floor": floor, "power": power}
-    return LambdaLR(optimizer, functools.partial(_factor, **options))  # type: ignore[arg-type]
+    options: dict[str, Any] = {"total_steps": total_steps, "warmup_steps": warmup_steps, "decay": decay}
+    options |= {"floor": floor, "power": power}
+
+    def factor(step: int) -> float:
+        return _factor(step, **options)
+
+    # As a partial function has them, for a resume and the check of its length. A real one would alter the saved state.
+    vars(factor)["keywords"] = options
+    return LambdaLR(optimizer, factor)
 
 
 def _factor(step: int, *, total_steps: int, warmup_steps: float, decay: str, floor: float, power: float) -> float:

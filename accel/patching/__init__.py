@@ -17,7 +17,7 @@
 | SAM's `first_step`, `second_step`           | `update/optimizer_patches`          | until `close()`   |
 | an optimizer's `add_param_group`            | `update/optimizer_patches`          | until `close()`   |
 | on XLA, what saves or loads an optimizer    | `update/optimizer_patches`          | until `close()`   |
-| a scheduler's `step`, `state_dict`          | `patching/schedulers`               | until `close()`   |
+| a scheduler's `step`, `state_dict`          | `patching/pace`, `schedulers`       | until `close()`   |
 | a sampler's or dataset's `set_epoch`        | `data/source`                       | for good          |
 | a `DataLoader`'s `_get_iterator`            | `data/misuse`                       | until it is read  |
 

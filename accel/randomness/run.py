@@ -43,6 +43,7 @@ class Randomness:
         self._has_updated = False  # since a pass last began
         self._batch = _NO_BATCH
         self._pending: Seeding | None = None
+        self._is_pending_from_load = False  # so that setting a loader up after the load does not take it up
         self._evaluations: dict[str, int] = {}  # by dataset, the passes since the last update or seeding
         self._generators = HostGenerators(comm, has_seed=seed is not None)
         if seed is not None:
@@ -94,6 +95,7 @@ class Randomness:
         earlier, own = self._pending, self._notice(marks=self._comm.world_size > 1)
         if self._first is None:
             own = Seeding(_NO_BATCH, own.seed if own else host.torch_seed())
+        repeats = () if repeats is None and self._is_pending_from_load else repeats
         if repeats is not None and not (is_new and own and own.seed not in repeats):
             own = None
         offers, values = zip(*self._comm.all_gather_object(call, (own, value)), strict=True)
@@ -104,6 +106,7 @@ class Randomness:
 
     def start_pass(self, value: T, *, has_changed: bool, repeats: Collection[int] | None, is_spent: bool) -> T:
         """`agree`, for a training pass. With no update since the last it needs a cause: one process may peek alone."""
+        self._is_pending_from_load = False
         has_cause = has_changed or host.unseen_seed() is not None or (self._pending is not None and repeats is None)
         if self._has_updated or has_cause:
             call = _NEW_PASS if self._has_updated else f"torch.manual_seed() before {_NEW_PASS}"
@@ -120,7 +123,7 @@ class Randomness:
     def note_update(self, offers: Iterable[Seeding | None]) -> None:
         """Takes every process's `offer`, in rank order."""
         self._adopt(offers)
-        self._has_updated = True
+        self._has_updated, self._is_pending_from_load = True, False
         self._evaluations.clear()
 
     def share_seeding(self, call: str) -> None:
@@ -245,6 +248,7 @@ class Randomness:
         """Resumes from a checkpoint. On another layout `state` is rank 0's, and the others take new seeds from it."""
         self._first, self._latest, self._evaluations = seed, state.get("seed", seed), dict(state.get("evaluations", {}))
         self._pending = Seeding(*state["seeding"]) if "seeding" in state else None
+        self._is_pending_from_load = self._pending is not None
         self._is_first_fixed = self._is_seeded_per_rank = True
         self._batch, data_rank = _NO_BATCH, self._comm.topology.data_rank
         is_new_process = data_rank and not same_layout

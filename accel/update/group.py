@@ -58,7 +58,7 @@ class UpdateGroup:
         self._strategy, self._logger = backend.strategy, logger
         self.engine = backend.strategy.create_engine(backend.comm, models, optimizers)
         self.engine.refresh_parameters()
-        self.schedulers = SchedulerGate(optimizer_state.with_inner(optimizers), schedulers, lambda: batch_state.turn)
+        self.schedulers = SchedulerGate(optimizer_state.with_inner(optimizers), schedulers, batch_state.find_place)
         self.schedulers.note_new_scheduler(batch_state.is_length_read)
         self.script_settings = ScriptSettings(optimizers, self.schedulers, functools.partial(_by_plain_name, models))
         self.window_end = WindowEnd(batch_state)
@@ -187,7 +187,6 @@ class UpdateGroup:
     def state_dict(self) -> dict[str, Any]:
         """The group's state, less its models' weights, after a `refresh`. Its tensors are not copies."""
         masters, names = self.engine.master_weights(), self.parameter_names()
-        is_batch_to_come = not self.batch_state.is_trained_on or self.unfinished_start() is not None
         return {
             "index": self.index,
             **self.overflow.state_dict(),
@@ -199,7 +198,7 @@ class UpdateGroup:
             "engine": self.engine.state_dict(),
             "loose_parameters": [masters.get(each, each) for each in self._loose_parameters()],
             "optimizers": [self._state_of(each, names) for each in self.optimizers],
-            "schedulers": self.schedulers.state_dict(is_batch_to_come=is_batch_to_come),
+            "schedulers": self.schedulers.state_dict(),
             "script": self.script_settings.state_dict(),
         }
 

@@ -121,4 +121,4 @@ def leave_out(group: UpdateGroup, left_out: LeftOut) -> None:
         group.overflow.record(group.index + 1, is_finite=False)
     if left_out.dropped_by:
         group.log_skip(f"its gradients were dropped on rank {first_few([*map(str, left_out.dropped_by)])}")
-    group.schedulers.end_window(group.index)  # as in PyTorch, where a step on no gradients still counts
+    group.schedulers.leave_out(group.index)  # as in PyTorch, where a step on no gradients still counts

@@ -14,11 +14,11 @@ _SAVE_LATER = "Save when optimizer_step() returns true, or call acc.flush() firs
 
 @contextmanager
 def rewound(call: str, comm: Communicator, groups: Sequence[UpdateGroup], batches: BatchState) -> Iterator[None]:
-    """Inside the block, the generators and buffers are as a resume needs them. Every process must call it.
+    """Inside the block, the draws, buffers and schedules are as a resume needs them. Every process must call it.
 
     The gradients so far are not saved, so a resume runs the window again from its first batch.
     """
-    mark, randomness = batches.mark if batches.batch is not None or batches.open_windows else None, batches.randomness
+    mark = batches.mark if batches.batch is not None or batches.open_windows else None
     is_begun = any(group.unfinished_start() is not None for group in groups)
     is_fetched = bool(groups) and batches.batch is not None and not batches.is_trained_on
     has_run = is_begun or (is_fetched and batches.forward is Forward.AWAITING_BACKWARD)
@@ -30,8 +30,10 @@ def rewound(call: str, comm: Communicator, groups: Sequence[UpdateGroup], batche
         raise AccelError(f"{call} came {fault} Nothing was written, and earlier checkpoints stay.")
     with ExitStack() as stack:
         if mark is not None and (is_begun or is_fetched):
-            stack.callback(randomness.rewind, randomness.state_dict())
-            randomness.rewind(mark.draws)
+            batches.rewound_to = mark
+            stack.callback(setattr, batches, "rewound_to", None)
+            for group in groups:
+                stack.enter_context(group.schedulers.rewound())
         if mark is not None and any(have_run):
             stack.enter_context(batches.buffers.rewound())
         else:

@@ -65,7 +65,7 @@ def length_of(scheduler: object) -> int:
         start, last = torch_private.last_stage(scheduler)
         return start + length if (length := length_of(last)) else 0
     own = vars(scheduler)
-    # transformers' schedules and accel's own are partial functions.
+    # transformers' schedules are partial functions, and accel's own look like those.
     functions = own.get("lr_lambdas", ())
     options = [own, *(getattr(each, name, {}) for each in functions for name in ("keywords", "__dict__"))]
     lengths = (

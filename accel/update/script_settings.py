@@ -17,7 +17,9 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from accel import torch_private
 from accel.errors import AccelError, first_few
-from accel.patching.schedulers import SchedulerGate, copy_of_state
+from accel.patching.pace import copy_of_state
+from accel.patching.schedulers import SchedulerGate
+from accel.tensors import map_tensors
 from accel.update.optimizer_state import DEVICE_CHOICES
 from accel.update.schedule_length import length_of
 
@@ -37,6 +39,7 @@ class ScriptSettings:
         self._optimizers, self._gate, self._parameters = optimizers, gate, parameters
         self._at_set_up: Values = {}
         self._at_start: Values | None = None  # at the first backward or load, since a script may go on after set_up
+        self._unloaded = Unloaded({}, {})  # as of then
         self.note_set_up()
 
     def note_set_up(self) -> None:
@@ -45,7 +48,7 @@ class ScriptSettings:
 
     def note_start(self) -> None:
         if self._at_start is None:
-            self._at_start = self._read()
+            self._at_start, self._unloaded = self._read(), Unloaded(self._param_groups(), self._schedulers())
 
     def state_dict(self) -> list[Values]:
         stages = [self._at_set_up, self._at_start or {}, self._read()]
@@ -53,7 +56,10 @@ class ScriptSettings:
 
     def before_load(self) -> "Unloaded":
         self.note_start()
-        return Unloaded(self._param_groups(), self._schedulers())
+        now = Unloaded(self._param_groups(), self._schedulers())  # for what has been added since
+        now.options |= self._unloaded.options
+        now.states |= {owner: map_tensors(Tensor.clone, state) for owner, state in self._unloaded.states.items()}
+        return now
 
     def keep_changes(self, saved: list[Values] | None, unloaded: "Unloaded", *, keeps_schedules: bool) -> list[str]:
         """Once a checkpoint is loaded, puts the script's changes back. Returns a phrase for each.
@@ -96,7 +102,9 @@ class ScriptSettings:
                 if steps >= 0:
                     for name, param_group in param_groups.items():
                         options = unloaded.options[name]
-                        param_group.update({key: options[key] for key in ("lr", "initial_lr") if key in options})
+                        param_group.update(
+                            {key: copy.deepcopy(options[key]) for key in ("lr", "initial_lr") if key in options}
+                        )
                     scheduler.load_state_dict(unloaded.states[owner])
                     torch_private.mark_as_stepped(optimizer)
                     return self._wind_forward(scheduler, steps)
@@ -160,7 +168,7 @@ class ScriptSettings:
 
 
 class Unloaded:
-    """The script's parameter groups and schedulers, just before a checkpoint replaces their state."""
+    """The script's parameter groups and schedulers, before training or a checkpoint has moved them."""
 
     def __init__(self, param_groups: Mapping[str, dict[str, Any]], schedulers: Mapping[str, Any]) -> None:
         self.options = {

@@ -30,7 +30,8 @@ def backward(
     """Adds one loss's gradients to the window. Returns the parameters outside the group that the loss reached."""
     device, batches = group.device, group.batch_state
     misuse.check_backward(group)
-    weight, reduction, counted, is_zero_by_itself = weighting.weigh(group, loss, given_weight, reduction)
+    weighed = weighting.weigh(group, loss, given_weight, reduction)
+    weight, reduction = weighed.weight, weighed.reduction
     loss = misuse.checked_loss(loss, "backward_step()", is_weightless=not isinstance(weight, Tensor) and weight == 0)
     passes.begin_pass(group, weight)
     window, group.latest_weighting = group.window, (reduction, weight)
@@ -44,20 +45,19 @@ def backward(
     scaled_loss = loss * multiplier if isinstance(multiplier, Tensor) or multiplier != 1 else loss
 
     # SUM over the micro-batches. Rows that were gathered have gradients from other processes' losses, at any weight.
-    has_weight = weight > 0
-    backward_pass = BackwardPass(
-        group.is_in_last_micro_batch(), is_zero_by_itself or batches.shares_rows() or has_weight
-    )
+    has_weight = weighed.has_weight()
+    backward_pass = BackwardPass(group.is_in_last_micro_batch(), batches.shares_rows() or has_weight)
     reached = passes.run(group, scaled_loss, backward_pass, retain_graph)
 
     # At a weight of 0 the loss counts for nothing, even if it is NaN.
     expected = group.expected_weight(window.unit)
-    if isinstance(has_weight, Tensor):
+    if isinstance(weight, Tensor):
+        is_counted = has_weight if isinstance(has_weight, Tensor) else weight > 0
         per_scaled = device.scalar(window.unit / (expected * loss_scale))
-        weighted_loss: Scalar = torch.where(has_weight, scaled_loss.detach() * per_scaled, 0)
+        weighted_loss: Scalar = torch.where(is_counted, scaled_loss.detach() * per_scaled, 0)
     else:
-        weighted_loss = device.scalar(loss.detach()) * device.scalar(weight / expected) if has_weight else 0.0
-    window.add(weighted_loss, weight, counted)
+        weighted_loss = device.scalar(loss.detach()) * device.scalar(weight / expected) if weight else 0.0
+    window.add(weighted_loss, weight, weighed.counted)
     window.samples += 0 if backward_pass.is_weightless else batches.samples
     return reached
 

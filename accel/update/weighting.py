@@ -1,5 +1,6 @@
 """A loss's weight: the one that the script gives, or else what its graph states, or else the batch's samples."""
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
@@ -14,13 +15,28 @@ from accel.update.group import UpdateGroup
 from accel.update.window import Counted, Phase
 
 
+class AtZero(Enum):
+    """What a loss's gradients are at a weight of 0."""
+
+    LEFT_OUT = auto()
+    ZEROS = auto()  # by themselves, as a cross-entropy's are when all its targets are ignored
+    MASKED = auto()  # zeros in place of NaNs, as when its targets' classes have no weight
+
+
 class Weighting(NamedTuple):
     """How one loss enters its update."""
 
     weight: Scalar
     reduction: str = "mean"
     counted: Counted = Counted.BY_SCRIPT
-    is_zero_by_itself: bool = False  # at a weight of 0 its gradients are zeros, and need no mask
+    at_zero: AtZero = AtZero.LEFT_OUT
+
+    def has_weight(self) -> bool | Tensor:
+        """For its backward pass. A tensor has the gradients masked, and False leaves none at all."""
+        if self.at_zero is AtZero.ZEROS:
+            return True
+        is_positive = self.weight > 0
+        return torch.tensor(False) if is_positive is False and self.at_zero is AtZero.MASKED else is_positive
 
 
 def weigh(group: UpdateGroup, loss: object, weight: object, reduction: str | None) -> Weighting:
@@ -39,7 +55,8 @@ def weigh(group: UpdateGroup, loss: object, weight: object, reduction: str | Non
     elif isinstance(stated, losses.TargetMean) and not (batches.batch and batches.batch.is_filler):
         is_one_per_sample = stated.class_weights is None and stated.target.numel() == batches.samples
         counted = Counted.LABELS if is_one_per_sample else Counted.TOKENS
-        weighting = Weighting(_total(stated, batches.batch), "mean", counted, stated.class_weights is None)
+        at_zero = AtZero.ZEROS if stated.class_weights is None else AtZero.MASKED
+        weighting = Weighting(_total(stated, batches.batch), "mean", counted, at_zero)
     else:
         weighting = Weighting(float(batches.samples), "mean", Counted.SAMPLES)
     misuse.check_reduction(group, weighting.reduction)

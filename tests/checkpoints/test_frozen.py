@@ -112,8 +112,9 @@ def test_what_the_run_has_changed_is_saved_though_it_is_frozen(tmp_path):
         assert saved(acc) == ["3.bias", "3.weight"]
         model[0].bias.data.add_(1)
         assert saved(acc) == ["0.bias", "3.bias", "3.weight"]
-    with accel.get_accelerator("cpu") as acc, told("has frozen or unfrozen"):
-        acc.set_up(resumed := mlp(), torch.optim.SGD(resumed.parameters(), 0.1))
+    with accel.get_accelerator("cpu") as acc:
+        (resumed := mlp())[0].requires_grad_(False)
+        acc.set_up(resumed, torch.optim.SGD(resumed.parameters(), 0.1))
         acc.load(tmp_path)
         assert (gap(resumed, model), saved(acc)) == (0, ["0.bias", "3.bias", "3.weight"])
 

@@ -145,8 +145,7 @@ def test_a_save_inside_a_window_or_before_a_batchs_backward(make, tmp_path):
             acc.save(tmp_path / "fetched")
         feed(acc, model, x)
         if x.item() - acc.rank == 9:
-            with pytest.warns(UserWarning, match="inside a window"):
-                acc.save(tmp_path / "inside")
+            acc.save(tmp_path / "inside")
     for name in ("fetched", "inside"):
         acc, model, loader = start()
         assert acc.load(tmp_path / name) == {}

@@ -278,7 +278,10 @@ class Files(IterableDataset):
 
     def __iter__(self):
         files = list(range(12))
-        {"python": random.shuffle, "numpy": numpy.random.shuffle}[self.shuffle](files)
+        if self.shuffle == "torch":
+            files = torch.randperm(12).tolist()
+        else:
+            {"python": random.shuffle, "numpy": numpy.random.shuffle}[self.shuffle](files)
         for file in files[self.rank :: 2]:
             yield torch.tensor([file, random.random(), numpy.random.rand(), torch.rand(())])
 
@@ -286,7 +289,7 @@ class Files(IterableDataset):
 @on(2, backends=["cpu"])
 def test_a_sharded_stream_shuffles_its_files_alike_and_augments_apart(make):
     acc = make(seed=0)
-    for shuffle, workers in (("python", 0), ("numpy", 0), ("python", 1)):
+    for shuffle, workers in (("python", 0), ("numpy", 0), ("torch", 0), ("python", 1), ("torch", 1)):
         loader = acc.set_up_loader(DataLoader(Files(acc.rank, shuffle), num_workers=workers), sharded=True)
         epochs = [acc.gather(torch.cat(list(loader))) for _ in range(2)]
         assert epochs[0][:, 0].tolist() != epochs[1][:, 0].tolist()

@@ -113,6 +113,18 @@ def test_a_loop_over_the_plain_loader(make):
 
 
 @on(2, backends=["cpu"])
+def test_an_evaluation_over_the_plain_loader(make):
+    acc, plain = make(), DataLoader(torch.ones(4))
+    acc.set_up_loader(plain, train=False)
+    with pytest.raises(AccelError, match=r"loader = acc\.set_up_loader\(loader, train=False\)"):
+        list(plain)
+    share = acc.set_up_loader(plain, train=False)
+    assert (len(list(plain)), len(list(share))) == (4, 2)  # as for rank 0 alone
+    del share
+    assert len(list(plain)) == 4
+
+
+@on(2, backends=["cpu"])
 def test_a_validation_loader_without_train_false(make):
     acc = make()
     for samples, seen_at_most, drives in ((7, 3, True), (1, 1, True), (3, 2, False)):

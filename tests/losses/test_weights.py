@@ -110,15 +110,16 @@ def test_on_xla(make):
         assert_matches(make, name)
 
 
-@on(1, 2, backends=["cpu"])
-def test_an_update_whose_targets_are_all_ignored_steps_on_zeros(make):
+@pytest.mark.parametrize("name", ["tokens", "class weights"])
+@on(1, 2)
+def test_an_update_whose_targets_are_all_ignored_steps_on_zeros(make, name):
     tokens, labels = token_data(12)
     labels[4:8] = -100
     acc, model, plain = make(global_batch_size=4), tagger(), tagger()
     for x, y in set_up(acc, model, (tokens, labels)):
-        acc.backward_step(CE(model(x), y))
+        acc.backward_step(LOSSES[name](model(x), y))
         acc.optimizer_step()
-    train_plainly(plain, CE, (tokens, labels), 4)
+    train_plainly(plain, LOSSES[name], (tokens, labels), 4)
     assert gap(model, plain) < 1e-6
 
 

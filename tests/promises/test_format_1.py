@@ -43,12 +43,19 @@ def structure(node):
     return float if isinstance(node, float) else node
 
 
+def without_newer_keys(state):
+    """A release passes over these."""
+    groups = [{"dict": [pair for pair in group["dict"] if pair[0] != "script"]} for group in state["groups"]]
+    return {key: value for key, value in state.items() if key != "config"} | {"groups": groups}
+
+
 def contents(checkpoint):
     files = {path.name: safetensors.torch.load_file(path) for path in checkpoint.glob("*.safetensors")}
     shapes = {file: {name: (each.shape, each.dtype) for name, each in files[file].items()} for file in files}
     state = json.loads((checkpoint / "state.json").read_text())
-    state.pop("config", None)  # newer than the release, which passes over it
-    return shapes, structure(state)
+    for pair in dict(state["registered"]["dict"]).get("Metrics", {}).get("dict", ()):
+        pair[1] = [] if pair[0] == "latest_rows" else pair[1]  # the release kept them also with no file to write to
+    return shapes, structure(without_newer_keys(state))
 
 
 def stop_half_way(make, run, directory):

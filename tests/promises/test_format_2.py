@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from accel.cli import main
 from tests.promises.released_runs import Noisy, network
-from tests.promises.test_format_1 import DATA, structure
+from tests.promises.test_format_1 import DATA, structure, without_newer_keys
 from tests.support.pool import on
 from tests.support.toys import gap
 
@@ -48,8 +48,7 @@ def test_a_run_that_was_stopped_mid_epoch_goes_on_to_the_releases_weights(make):
 def test_today_writes_what_the_release_wrote(pools, tmp_path):
     def contents(checkpoint):
         state, index = (json.loads((checkpoint / name).read_text()) for name in ("state.json", "index.json"))
-        del state["config"]  # which gains keys
-        return sorted(path.name for path in checkpoint.iterdir()), index, structure(state)
+        return sorted(path.name for path in checkpoint.iterdir()), index, structure(without_newer_keys(state))
 
     pools.run(2, __name__, "run", "fsdp", {"directory": tmp_path, "stop_at": 4})
     assert contents(tmp_path / "checkpoint") == contents(FOLDER / "checkpoint")

@@ -100,6 +100,9 @@ def acc():
         yield acc
 
 
+NEW_DEFAULTS = {("accel.Accelerator.backward_step", "reduction"): None}  # each with its upgrade step in CHANGELOG.md
+
+
 @pytest.mark.parametrize("line", RELEASED_NAMES)
 def test_every_released_call_still_means_the_same(acc, line):
     path, bracket, parameters = line.partition("(")
@@ -109,7 +112,9 @@ def test_every_released_call_still_means_the_same(acc, line):
     today = {name: each for name, each in inspect.signature(found).parameters.items() if name != "self"}
     released = signature_of(parameters.removesuffix(")")).parameters
     for name, then in released.items():
-        assert (today[name].kind, today[name].default) == (then.kind, then.default), name
+        assert (today[name].kind, today[name].default) == (then.kind, NEW_DEFAULTS.get((path, name), then.default)), (
+            name
+        )
     by_position = [name for name, each in released.items() if each.kind == each.POSITIONAL_OR_KEYWORD]
     assert list(today)[: len(by_position)] == by_position
     assert [name for name, each in today.items() if name not in released and each.default is each.empty] == []

@@ -24,7 +24,8 @@ def run(
 ):
     """Two epochs of 14 batches, which is 3 updates of 6, 6 and 2. Returns the model."""
     with make(**{"seed": 0, "global_batch_size": 24, "record": record, **config}) as acc:
-        model = mlp(dropout, seed=int(fault == "initial weights"))
+        with torch.random.fork_rng([]):  # or that seed would be the shuffle's too
+            model = mlp(dropout, seed=int(fault == "initial weights"))
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         acc.set_up(model, optimizer, scheduler)

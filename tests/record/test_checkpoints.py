@@ -82,8 +82,9 @@ def test_load_warns_of_each_change_to_the_run_and_of_no_other(make, before_train
         (None, {}, []),
         (None, {"global_batch_size": 8}, []),
         (2, {"accumulation_steps": 2}, []),
-        (4, {"accumulation_steps": 2}, ["an update had 8 samples over all processes and has 16"]),
-        (None, {"accumulation_steps": 2}, ["an update had 2 batches over all processes and has 4"]),
+        (4, {"accumulation_steps": 2}, []),  # on twice the processes, which then accumulate half as much
+        (4, {"accumulation_steps": 3}, ["an update had 8 samples over all processes and has 24"]),
+        (None, {"batches_per_update": 4}, ["an update had 2 batches over all processes and has 4"]),
         (
             4,
             {"precision": "mixed", "clip_grad_norm": 0},

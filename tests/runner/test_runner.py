@@ -404,8 +404,7 @@ def test_a_resume_keeps_what_a_hook_unfroze_and_a_skipped_nan_spoils_no_mean(mak
     data = DataLoader(torch.tensor([torch.nan, 1.0, 1.0]))
     assert toy_runner(make(), Unfreeze(), Checkpoint(tmp_path)).fit(data, epochs=1)[0]["loss"] == -0.5
     runner = toy_runner(make(), Unfreeze(), Checkpoint(tmp_path))
-    with pytest.warns(UserWarning, match="frozen or unfrozen other"):
-        runner.fit(data, epochs=2)
+    runner.fit(data, epochs=2)
     assert runner.model.other.requires_grad
 
 

@@ -325,3 +325,62 @@ def test_a_plateau_scheduler_that_is_built_during_training_is_saved(make, tmp_pa
     scheduler.step(3)
     acc.load(tmp_path)
     assert scheduler.best == 7
+
+
+@on(1)
+def test_a_schedule_that_the_script_steps_for_each_batch_or_for_a_skipped_one_resumes(make, tmp_path):
+    def rates(directory, body, stop=None):
+        acc, found = make(), []
+        model, optimizer = toy(acc)
+        scheduler, loader = lr_scheduler.ExponentialLR(optimizer, 0.5), acc.set_up_loader(range(12))
+        acc.load(directory)
+        for number in loader:
+            acc.skip_batch() if (body, number) == ("skips", 7) else acc.backward_step(model(1))
+            if body == "skips" or number % 3 == 2:
+                found.append(rate(optimizer))
+                optimizer.step()
+            if number == stop and body == "skips":
+                break
+            scheduler.step()
+            if number == stop:
+                break
+        acc.save(directory)
+        return found
+
+    for body, numbers in (("skips", range(12)), ("accumulates", (2, 5, 8, 11))):
+        assert rates(tmp_path / body, body, 7) + rates(tmp_path / body, body) == [0.5**n for n in numbers]
+
+
+@on(1)
+def test_a_rollback_keeps_a_changed_schedule(make, tmp_path):
+    acc = make()
+    options_in(1, *acc.set_up(*build("cosine")), acc)
+    acc.save(tmp_path)
+    acc = make()
+    parts = acc.set_up(*build("cosine", length=4))
+    for _ in range(2):
+        acc.load(tmp_path)
+        assert options_in(2, *parts, acc) == options_in(3, *build("cosine", length=4))[1:]
+
+
+@on(1, 2, backends=["cpu"])
+def test_a_seeding_just_before_a_save(make, tmp_path):
+    def draws(directory, seeds_at, stop=None):
+        acc, found = make(accumulation_steps=2, seed=0), []
+        model, _ = toy(acc)
+        acc.load(directory)
+        for turn, x in enumerate(acc.set_up_loader(DataLoader(torch.arange(16.0), shuffle=True))):
+            found.append((x.item(), torch.rand(1).item()))
+            feed(acc, model, x)
+            if turn == seeds_at:
+                torch.manual_seed(5)
+            if turn == stop:
+                acc.save(directory)
+                break
+        acc.close()
+        return found
+
+    inside, after = (draws(tmp_path / "none", turn) for turn in (0, 1))
+    draws(tmp_path / "inside", 0, stop=0)
+    assert draws(tmp_path / "inside", 0) == inside
+    assert draws(tmp_path / "after", 1, stop=1) + draws(tmp_path / "after", None) == after

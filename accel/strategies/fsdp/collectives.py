@@ -113,7 +113,8 @@ class CollectiveScheduler(TransportWrapper):
         self._unannounced = 0
         if gone := [str(rank) for rank, each in enumerate(messages) if each == _CLOSING]:
             raise AccelError(
-                f"Rank {', '.join(gone)} did not make this call, {call}, but closed its accelerator.{missed_call_advice(call)}"
+                f"Rank {', '.join(gone)} did not make this call, {call}, but closed its accelerator."
+                + missed_call_advice(call)
             )
         if differ([each[1:5] for each in messages]):
             raise AccelError(
