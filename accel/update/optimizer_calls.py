@@ -31,8 +31,8 @@ class OptimizerCalls:
     def note_step(self, optimizer: Optimizer, moment: object, *, ends_micro_batch: bool) -> None:
         """Notes a call of `optimizer.step()`. `moment` changes with each batch and each backward pass."""
         if self._stepped.get(optimizer) == moment:
-            warn(
-                "optimizer.step() was called twice on the same gradients, and the second call does nothing: "
+            raise AccelError(
+                "optimizer.step() was called twice on the same gradients, and the second call would do nothing: "
                 "an update clears its gradients. Call backward_step(loss) before each."
             )
         self._stepped[optimizer] = moment
