@@ -305,6 +305,9 @@ class PlainRun(Run):
             if len({order_of_steps(self.script.bodies[number]) for number in numbers}) > 1:
                 raise InvalidScript
         states, trained, moment, is_step_due, self.were_scheduled, settings = copy.deepcopy(self.saved)
+        later_steps = [name for body in self.script.bodies[self.number + 1 :] for name in order_of_steps(body)]
+        if is_step_due and later_steps[:1] == ["schedule"]:
+            raise InvalidScript  # that call may be the one that was due, or a further one
         self.epoch, self.place, seeds, statistics, (self.scheduler.last_epoch, rates) = moment
         for part, state in zip((self.model, self.optimizer), states, strict=True):
             part.load_state_dict(state)
