@@ -158,13 +158,13 @@ class Accelerator(ABC):
         Args:
             loss: One number, which is a mean over `weight` things, or a sum.
             optimizer: Says which update group is meant, if there are several.
-            weight: What the loss is a mean over. By default that is a cross-entropy's or NLL's own total, such as its
-                tokens; for other losses, the samples in the training loader's batch, or 1 with no loader. At 0 the
-                batch is left out, even if its loss is NaN. A tensor on a GPU adds no wait per micro-batch.
+            weight: What the loss is a mean over. By default that is a cross-entropy's own total, such as its tokens,
+                or the tensor that a sum is divided by; and else the samples in the training loader's batch, or 1 with
+                no loader. At 0 the batch is left out, even if its loss is NaN. A tensor on a GPU adds no wait.
             retain_graph: Keeps the graph for another backward, as in `Tensor.backward`.
             reduction: `sum` says that the loss is a sum, which has no `weight`. The update's gradient is then the sum
-                over all micro-batches of all processes, with fillers left out. By default a loss is a sum if one of
-                torch's loss functions has made it with `reduction="sum"`, and else a mean.
+                over all micro-batches of all processes, with fillers left out. By default a loss is a sum if its graph
+                shows a `reduction="sum"`, and else a mean.
 
         Raises:
             AccelError: The loss is not one number with a graph, the weight is negative, or the script has made or
@@ -172,7 +172,7 @@ class Accelerator(ABC):
 
         Example:
             >>> acc.backward_step(model(**batch).loss)
-            >>> acc.backward_step((errors * mask).sum() / mask.sum(), weight=mask.sum())
+            >>> acc.backward_step(errors[mask].mean(), weight=mask.sum())
         """
         if self.config.bitwise:
             self._kernel_settings.check_bitwise()
@@ -852,7 +852,9 @@ class Accelerator(ABC):
             logger = self._logger or logging.getLogger("accel")
             seed, record = self._agree_on_config()
             self._randomness = Randomness(backend.device, comm, seed, is_bitwise=self.config.bitwise)
-            buffers = Buffers(comm, are_batch_norms_synced=self.config.sync_batchnorm, is_bitwise=self.config.bitwise)
+            buffers = Buffers(
+                comm, backend.device, are_batch_norms_synced=self.config.sync_batchnorm, is_bitwise=self.config.bitwise
+            )
             self._batch_state = BatchState(self.config, comm.topology.data_size, self._randomness, buffers)
             settings = RunSettings(self.backend, backend, self._precision.name, self._batch_state)
             self._recorder = recorder = None if record is None else Recorder(record, backend.device, comm, settings)

@@ -58,25 +58,6 @@ def saved_by(node: object, name: str) -> Any:
     return getattr(node, f"_saved_{name}", None)
 
 
-def watch_memory(tensor: Tensor) -> bool:
-    """Makes `is_memory_untouched` true until anything gets ready to write to a dense tensor, also through `.data`.
-
-    It marks the memory as copy-on-write. Nothing shares it, so a write clears the mark and copies nothing. Returns
-    False for memory that cannot be marked, such as NumPy's or XLA's.
-    """
-    if tensor.is_xla:  # type: ignore[attr-defined]
-        return False
-    try:
-        tensor.detach()._lazy_clone()
-    except RuntimeError:
-        return False
-    return is_memory_untouched(tensor)
-
-
-def is_memory_untouched(tensor: Tensor) -> bool:
-    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
-
-
 def get_buffer(module: nn.Module, name: str) -> Tensor | None:
     """A module's buffer, in a small part of the time that `getattr` takes."""
     return module._buffers.get(name)

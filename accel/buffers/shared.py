@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor, nn
 
 from accel import torch_private
 from accel.buffers.packing import Copy, pack, pool
-from accel.buffers.watched import COUNTER, Statistics, Watched, find_watched
+from accel.buffers.watched import COUNTER, Statistics, Watched, find_watched, is_plain, read_digests
 from accel.comm.communicator import Communicator
-from accel.replicas import named_buffers
+from accel.devices.base import Device
+from accel.replicas import UPDATES_BETWEEN_CHECKS, named_buffers
 
-_SMALL = 2**20  # bytes. A larger buffer gets a copy only once it has been written, since most are constants
+_UPDATES_ALWAYS_READ = 2  # the first
 
 
 class Buffers:
@@ -25,25 +25,26 @@ class Buffers:
     was written is then *due*: it follows rank 0's before the next forward, as under torch's DDP.
     """
 
-    def __init__(self, comm: Communicator, *, are_batch_norms_synced: bool, is_bitwise: bool) -> None:
+    def __init__(self, comm: Communicator, device: Device, *, are_batch_norms_synced: bool, is_bitwise: bool) -> None:
         self._comm, self._are_batch_norms_synced, self._is_bitwise = comm, are_batch_norms_synced, is_bitwise
+        self._device = device
         self.close()
 
     def close(self) -> None:
-        self.due = 0
+        self.due = self._updates = 0
         self._models: list[nn.Module] = []
+        self._modules_of = functools.cache(_modules_of)
         self._watched: list[Watched] = []
         self._unshared = self._uncopied = 0  # written since the processes last had them alike, and since `keep`
         self._copies: dict[int, tuple[list[Copy], tuple[int, int] | None]] = {}  # and a norm's versions then
         self._pooled: dict[int, list[Copy]] = {}  # copies that pooling has left, for the next `keep`
 
-    def watch(self, models: Sequence[nn.Module]) -> None:
-        self._models += models
+    def watch(self, model: nn.Module) -> None:
+        self._models.append(model)
         known = {(watched.module, watched.names[0]) for watched in self._watched}
-        for watched in find_watched(models):
+        for watched in find_watched([model]):
             if (watched.module, watched.names[0]) not in known:
-                is_small = sum(tensor.numel() * tensor.element_size() for tensor in watched.tensors()) <= _SMALL
-                self._uncopied |= is_small << len(self._watched)
+                self._uncopied |= watched.is_small() << len(self._watched)  # others only once they are written
                 self._watched.append(watched)
 
     def of(self, module: nn.Module) -> list[Watched]:
@@ -53,24 +54,31 @@ class Buffers:
 
     def note_load(self, models: Sequence[nn.Module]) -> None:
         """Notes that all processes have been given the same values for these models."""
-        modules = {module for model in models for module in model.modules()}
+        modules = _modules_of(models)
         for number, watched in enumerate(self._watched):
             if watched.module in modules:
                 watched.settle()
                 self._uncopied |= (number in self._copies) << number
                 self._unshared, self.due = self._unshared & ~(1 << number), self.due & ~(1 << number)
                 self._pooled.pop(number, None)
+        self._updates = 0
+        self.notice_writes(reads_all=True)
 
     # Between processes
 
-    def offer(self) -> int:
-        """For an update's report: the buffers that this process has written, but for norms that are not training."""
-        self.notice_writes()
-        offered = self._unshared
-        for number, watched in enumerate(self._watched):
-            if isinstance(watched, Statistics) and not watched.module.training:
-                offered &= ~(1 << number)
-            offered |= watched.can_hide_writes << number
+    def offer(self, models: Sequence[nn.Module]) -> int:
+        """For the report of these models' update: the buffers that this process has written.
+
+        Another model's wait for its own update, as a graph may still need them. A norm that is not training waits too.
+        """
+        self._updates += 1
+        self.notice_writes(
+            reads_all=self._updates <= _UPDATES_ALWAYS_READ or not self._updates % UPDATES_BETWEEN_CHECKS
+        )
+        offered, modules = 0, self._modules_of(tuple(models)) if self._unshared else ()
+        for number, watched in self._among(self._unshared):
+            is_ready = watched.module.training if isinstance(watched, Statistics) else watched.module in modules
+            offered |= is_ready << number
         return offered
 
     def share(self, call: str, offers: Sequence[tuple[int, int]]) -> None:
@@ -91,6 +99,7 @@ class Buffers:
             for number, watched in due:
                 watched.settle()
                 self._unshared &= ~(1 << number)
+            self.notice_writes()  # which takes the digests anew
 
     def align(self, call: str) -> None:
         """Makes all saved buffers alike now. Every process must call it."""
@@ -102,6 +111,7 @@ class Buffers:
         self._comm.broadcast_tensors(call, named_buffers(self._models, saved_only=True))
         for watched in self._watched:
             watched.settle()
+        self.notice_writes(reads_all=True)
         self.due = self._unshared = 0
 
     def _pool(self, call: str, offers: Sequence[tuple[int, int]], *, is_rare: bool) -> None:
@@ -136,23 +146,21 @@ class Buffers:
             return
         changed = dict(self._among(self._uncopied))
         unpacked = (watched for number, watched in changed.items() if number not in self._pooled)
-        copies = pack([tensor for watched in unpacked for tensor in watched.tensors() if _is_plain(tensor)])
+        copies = pack([tensor for watched in unpacked for tensor in watched.tensors() if is_plain(tensor)])
         for number, watched in changed.items():
             own = self._pooled.get(number) or [copies[tensor] for tensor in watched.tensors() if tensor in copies]
             self._copies[number] = own, watched.versions() if isinstance(watched, Statistics) else None
         self._uncopied, self._pooled = 0, {}
 
-    def has_new_values(self, watched: Watched) -> bool:
-        """As `is_written`, but a kernel that only asked for the buffer's memory is told apart, with a wait."""
-        if not watched.is_written() or watched.has_new_version():
-            return watched.is_written()
-        copies = self._copies.get(self._watched.index(watched), [[]])[0]
-        pairs = zip(copies, watched.tensors(), strict=False)
-        return not all(torch.allclose(copy.view(), tensor, 0, 0, equal_nan=True) for copy, tensor in pairs)
+    def look(self, buffers: Sequence[Watched]) -> list[object]:
+        """For each of these, what changes when it is written. It waits only for one that is known to hide writes."""
+        read = [watched for watched in buffers if watched.hides_writes or watched.is_cheap_to_read()]
+        digests = dict(zip(read, read_digests(read, self._device), strict=True))
+        return [(watched.read_stamp(), digests.get(watched)) for watched in buffers]
 
     def find_lost(self) -> list[str]:
-        """The paths of the buffers that have been written since `keep`, and have no copy."""
-        self.notice_writes()
+        """The paths of the buffers that have been written since `keep`, and have no copy from then."""
+        self.notice_writes(reads_all=True)
         return [watched.path for number, watched in self._among(self._uncopied) if not self._copies.get(number, [0])[0]]
 
     @contextmanager
@@ -180,20 +188,36 @@ class Buffers:
             for buffer, data in memory.items():
                 buffer.data = data
 
-    def notice_writes(self) -> None:
+    def notice_writes(self, *, reads_all: bool = False) -> None:
+        """Reads small buffers on the host. With `reads_all`, also those that take a wait for the device, or long."""
+        to_read = {}
         for number, watched in enumerate(self._watched):
-            if watched.is_written():
+            if is_written := watched.hides_writes or watched.has_new_version():
                 watched.settle()
-                self._unshared, self._uncopied = self._unshared | 1 << number, self._uncopied | 1 << number
-                self._pooled.pop(number, None)
+                self._note_write(number)
+            may_hide = not (watched.hides_writes or isinstance(watched, Statistics))
+            if may_hide and (watched.is_cheap_to_read() or (reads_all and not is_written)):
+                to_read[number] = watched
+        digests = read_digests(list(to_read.values()), self._device) if to_read else ()
+        for (number, watched), digest in zip(to_read.items(), digests, strict=True):
+            if watched.digest not in (None, digest):
+                watched.hides_writes = True
+                self._note_write(number)
+                if not watched.is_cheap_to_read():  # it may have changed before its copy was taken for current
+                    self._copies.pop(number, None)
+            watched.digest = digest
+
+    def _note_write(self, number: int) -> None:
+        self._unshared, self._uncopied = self._unshared | 1 << number, self._uncopied | 1 << number
+        self._pooled.pop(number, None)
 
     def _among(self, bits: int) -> Iterator[tuple[int, Watched]]:
         return ((number, watched) for number, watched in enumerate(self._watched) if bits >> number & 1)
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
-
-
 def _union(sets: Iterable[int]) -> int:
     return functools.reduce(operator.or_, sets, 0)
+
+
+def _modules_of(models: Iterable[nn.Module]) -> set[nn.Module]:
+    return {module for model in models for module in model.modules()}

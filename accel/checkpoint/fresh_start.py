@@ -98,6 +98,8 @@ def _holds_a_run(file: Place, *, weights_count: bool) -> bool:
     words = _words(file)
     if file.suffix == ".distcp" or re.fullmatch(r"random_states_\d+\.pkl", file.name):
         return True
+    if file.suffix in ("", ".pkl"):
+        return bool(words & (_MOMENTS | _TRAINING_STATE)) and weights_count and not words & _SETTINGS
     if file.suffix in _MODEL_SUFFIXES and weights_count:
         return not words & _SETTINGS
     telling = _TRAINING_STATE | (_WEIGHTS | _MOMENTS | _COUNTS if weights_count else set())

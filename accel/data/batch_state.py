@@ -56,7 +56,7 @@ class Batch:
     is_filler: bool = False
     next_mark: int | None = None  # of a stream's first item after this turn
     checksum: int | None = None  # of its data on the host, for the record
-    on_host: Any = None  # its data as it was loaded, once `data` is on the device
+    integers: Sequence[tuple[Tensor, Tensor]] = ()  # those of its tensors, on the device and as they were loaded
 
 
 @dataclass
@@ -102,6 +102,7 @@ class BatchState:
         self.driver: object = None
         self.batch: Batch | None = None
         self.turn: int | None = None  # tells that batch from every other
+        self.is_loop_left = False  # by a break or an exception, while it had that batch
         self.is_trained_on = False  # whether that batch has had a backward
         self.is_finished_with = False  # whether a micro-batch on that batch has ended
         self._gathered_at: int | None = None  # `backward_count` at this micro-batch's latest gather with a graph
@@ -152,7 +153,8 @@ class BatchState:
 
     def find_place(self) -> Place:
         is_current = self.mark is not None and self.mark.closed_windows == self.closed_windows
-        return Place(self.turn, self.mark if is_current and (self.batch is not None or self.open_windows) else None)
+        is_running = bool(self.open_windows) if self.batch is None else not self.is_loop_left
+        return Place(self.turn, self.mark if is_current and is_running else None)
 
     def note_gather(self) -> None:
         """Notes that `gather(grad=True)` has joined rows with a graph."""
@@ -247,7 +249,7 @@ class BatchState:
             self.mark = Mark(self.randomness.state_dict(), self.closed_windows)
             self.buffers.keep()
         self.driver, self.dealer, self.batch, self.has_run_out = driver, dealer, batch, False
-        self.is_finished_with, self._gathered_at = False, None
+        self.is_finished_with, self.is_loop_left, self._gathered_at = False, False, None
         self.turn, self.is_trained_on = None if batch is None else next(self._turns), False
         overtakes_forward = batch is not None and self.forward is Forward.AWAITING_BACKWARD
         self.forward = Forward.STALE if overtakes_forward else Forward.NONE

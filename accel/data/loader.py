@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
+import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from accel.comm.communicator import Communicator
@@ -22,7 +24,7 @@ from accel.devices.base import Device
 from accel.errors import AccelError, by_rank, differ
 from accel.patching import patches
 from accel.randomness import Randomness
-from accel.tensors import join_batches, map_tensors
+from accel.tensors import join_batches, leaves, map_tensors
 
 T = TypeVar("T")
 
@@ -167,7 +169,7 @@ class Loader(Generic[T]):
 
     @property
     def samples_in_batch(self) -> int:
-        """The current batch's default weight: 0 for a filler."""
+        """The samples in the current batch: 0 for a filler."""
         self._fillers_known = True
         return 0 if self._current is None else self._current.samples
 
@@ -349,6 +351,7 @@ class Loader(Generic[T]):
                 yield batch.data
             except GeneratorExit:
                 batch_state.checks.pop(cursor, None)
+                batch_state.is_loop_left |= batch_state.batch is batch
                 # A loader beside the driver ends with the driver's epoch, so that a resume does not go on with it.
                 if not self._drives and cursor.after is after and batch_state.has_run_out and self._was_trained_on():
                     self._finish_epoch()
@@ -423,11 +426,19 @@ class Loader(Generic[T]):
     def _on_device(self, batches: Iterator[Dealt]) -> Iterator[Dealt]:
         if self._drives and self._batch_state.wants_checksums:
             batches = map(_with_checksum, batches)
-        moved = (
-            dataclasses.replace(batch, data=to_device(batch.data, self._device), on_host=batch.data)
-            for batch in batches
-        )
+        moved = map(self._moved, batches)
         return _one_ahead(moved) if self._device.prefetches else moved
+
+    def _moved(self, batch: Dealt) -> Dealt:
+        data, integers = to_device(batch.data, self._device), []
+        if self._drives and self._device.torch_device.type != "cpu":  # so that the host can count a loss's targets
+            pairs = zip(leaves(data), leaves(batch.data), strict=False)
+            integers = [
+                (moved, own)
+                for moved, own in pairs
+                if isinstance(own, Tensor) and own.is_cpu and own.dtype == torch.int64
+            ]
+        return dataclasses.replace(batch, data=data, integers=integers)
 
     def _empty(self) -> AccelError:
         loader = self._source.loader

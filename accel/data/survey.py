@@ -22,6 +22,7 @@ from accel.errors import AccelError
 Survey = dict[str, list[Any]]  # by the path of a list or array, a few numbers or names from all over it
 
 _ROWS = 64
+_FEWEST_ROWS = 8  # of an array that is shorter than its dataset, as when each entry gives several samples
 _DEPTH = 8
 _CONTAINERS = (Subset, ConcatDataset, TensorDataset, StackDataset)
 
@@ -41,7 +42,7 @@ class Surveys:
         return digest_of((type(dataset).__name__, _length(dataset), labels, self.of(dataset))).hex()
 
     def _walk(self, value: Any, path: str, samples: int, depth: int) -> Iterator[tuple[str, list[Any]]]:
-        """The lists and arrays in `value` that have an entry for each of so many samples."""
+        """The lists and arrays in `value` that may hold so many samples."""
         if not depth or isinstance(value, str | bytes | type):
             return
         if isinstance(value, dict | UserDict):  # another mapping may read from a file
@@ -51,7 +52,7 @@ class Surveys:
             for place, part in enumerate(value[:_ROWS]):
                 yield from self._walk(part, f"{path}[{place}]", samples, depth - 1)
         elif _is_array(value):
-            if (length := _length(value)) >= max(samples, 1):
+            if (length := _length(value)) >= min(max(samples, 1), _FEWEST_ROWS):
                 rows = getattr(value, "iloc", value)  # pandas
                 yield path, [_summary(rows[place]) for place in range(0, length, math.ceil(length / _ROWS))]
         elif isinstance(value, Dataset) or (not samples and hasattr(value, "__dict__")):
@@ -116,6 +117,7 @@ def _summary(row: Any, depth: int = 3) -> Any:
         if flat.dtype.kind in "biuf":
             return (float if flat.dtype.kind == "f" else int)(flat.sum(dtype="f8" if flat.dtype.kind == "f" else "i8"))
         row = flat.tolist()
+    row = row if isinstance(row, dict | UserDict | list | tuple) else getattr(row, "__dict__", None)  # a record
     parts = list(row.values()) if isinstance(row, dict | UserDict) else row
     return [_summary(part, depth - 1) for part in parts[:8]] if depth and isinstance(parts, list | tuple) else None
 

@@ -72,9 +72,10 @@ class _BufferCheckPatch(MethodPatch):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._comm.is_closed or self._batch_state.batch is None:
             return self.original(*args, **kwargs)
-        self._batch_state.buffers.notice_writes()
+        before = self._batch_state.buffers.look(self._watched)
         output = self.original(*args, **kwargs)
-        if changed := [watched.path for watched in self._watched if self._batch_state.buffers.has_new_values(watched)]:
+        looks = zip(self._watched, before, self._batch_state.buffers.look(self._watched), strict=True)
+        if changed := [watched.path for watched, then, now in looks if then != now]:
             raise AccelError(
                 f"bitwise cannot work with a forward that writes to {first_few(changed)}, as each process sees other "
                 "batches. Update such a buffer after optimizer_step(), alike on all; give a cache persistent=False."

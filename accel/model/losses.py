@@ -1,4 +1,4 @@
-"""What autograd's graph states about a loss: that it is a sum, or a mean over the targets of a cross-entropy."""
+"""What autograd's graph states about a loss: that it is a sum, or what it is a mean over."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -18,23 +18,26 @@ _IDENTITIES = {f"{op}Backward0" for op in ("ToCopy", "Clone", "Alias", "View", "
 # torch builds these from smaller ops. Each is its nodes' names, from the result down.
 _SUMMED_L1 = ("SumBackward0", "AbsBackward0", "SubBackward0")
 _SUMMED_KL = ("SumBackward0", "SubBackward0", "MulBackward0")
+_SUMMED_CTC = ("SumBackward0", "CtcLossBackward0")
 _SMOOTHING = ("SumBackward0", "MaskedFillBackward0", "NegBackward0", "SumBackward1")
 
 
-class TargetMean(NamedTuple):
-    """A mean cross-entropy or NLL."""
+class Mean(NamedTuple):
+    """A mean cross-entropy or NLL, or a sum that the script has divided by a tensor, such as a mask's count."""
 
-    total: Tensor  # what it was divided by: the targets that are not ignored, each times its class's weight
-    target: Tensor
-    ignore_index: int
-    class_weights: Tensor | None
-
-
-class Sum:
-    """A loss with `reduction="sum"`."""
+    total: Tensor  # the divisor: for a cross-entropy, the targets that are not ignored, each times its class's weight
+    target: Tensor | None = None
+    ignore_index: int = 0
+    class_weights: Tensor | None = None
 
 
-Stated = TargetMean | Sum | None
+class Sum(NamedTuple):
+    """A loss with `reduction="sum"`, which the script may have multiplied by a number."""
+
+    factor: float = 1.0
+
+
+Stated = Mean | Sum | None
 
 
 class Traced(NamedTuple):
@@ -49,44 +52,58 @@ class _Term(NamedTuple):
 
     node: Any
     output: int
-    is_scaled: bool
+    factor: float = 1.0
+    is_divided: bool = False
 
 
 def read(loss: Tensor, traced: Traced | None) -> Stated:
     """What the graph states about this one number. Where that is not exact, as for two unlike means, it is None."""
-    terms = list(_terms(loss.grad_fn, loss.output_nr, is_scaled=False))
-    stated = [_read_term(term, traced) for term in terms]
-    first = stated[0] if stated else None
-    if isinstance(first, TargetMean):
-        return first if all(_has_same_targets(first, other) for other in stated[1:]) else None
-    # A sum that is scaled may be the script's own mean. Beside one that is not, it is a further sum, as in a VAE.
-    has_plain_sum = any(isinstance(kind, Sum) and not term.is_scaled for term, kind in zip(terms, stated, strict=True))
-    are_sums = (isinstance(kind, Sum) or _name(t.node) == "SumBackward0" for t, kind in zip(terms, stated, strict=True))
-    return Sum() if has_plain_sum and all(are_sums) else None
+    return _read(_Term(loss.grad_fn, loss.output_nr), traced)
+
+
+def _read(root: _Term, traced: Traced | None) -> Stated:
+    terms = [(term, _read_term(term, traced)) for term in _terms(root)]
+    if means := [stated for _, stated in terms if isinstance(stated, Mean)]:
+        # A term that is no mean, such as a penalty on the weights or a router's loss, has no count to set against it.
+        has_others = any(not isinstance(stated, Mean) and (stated or _is_a_mean(term)) for term, stated in terms)
+        return None if has_others or not all(_has_same_total(means[0], other) for other in means[1:]) else means[0]
+    # A sum that is divided is the script's own mean. Beside one that is not, `.sum()` is a further sum, as in a VAE.
+    factors = [term.factor for term, stated in terms if stated and not term.is_divided]
+    if factors and all(stated or _name(term.node) == "SumBackward0" for term, stated in terms):
+        return Sum(1.0 if 1.0 in factors else factors[0])
+    return None
 
 
 def targets_of(loss: object) -> list[Tensor]:
     """The tensors that torch's loss functions among the loss's terms have compared the model's output with."""
     if not isinstance(loss, Tensor):
         return []
-    found = (saved_by(term.node, "target") for term in _terms(loss.grad_fn, loss.output_nr, is_scaled=False))
+    found = (saved_by(term.node, "target") for term in _terms(_Term(loss.grad_fn, loss.output_nr)))
     return [target for target in found if target is not None]
 
 
-def _terms(root: Any, output: int, *, is_scaled: bool) -> Iterator[_Term]:
+def _terms(root: _Term) -> Iterator[_Term]:
     """Takes a number apart at additions, and at products with a Python number."""
-    waiting = [_Term(root, output, is_scaled)] if root is not None else []
+    waiting = [root] if root.node is not None else []
     while waiting:  # no recursion, as a loss that is added up over time steps has a long chain
-        node, _, is_scaled = term = waiting.pop()
+        node, _, factor, is_divided = term = waiting.pop()
         name, inputs = _name(node), _inputs(node)
-        if name in _IDENTITIES or (name in ("MeanBackward0", "SumBackward0") and not saved_by(node, "self_sym_sizes")):
-            waiting.append(_Term(*inputs[0], is_scaled))
+        is_reduction = name in ("MeanBackward0", "SumBackward0")
+        if name in _IDENTITIES or (is_reduction and not saved_by(node, "self_sym_sizes")):
+            waiting.append(_Term(*inputs[0], factor, is_divided))
+        elif is_reduction and len(saved_by(node, "self_sym_sizes")) == 1 and _name(inputs[0][0]) == "StackBackward0":
+            waiting += [_Term(*edge, factor, is_divided or name == "MeanBackward0") for edge in _inputs(inputs[0][0])]
         elif name == "AddBackward0" and len(inputs) == 2 and _is_smoothing(inputs[1][0]):
-            waiting.append(_Term(*_inputs(inputs[0][0])[0], is_scaled))
+            waiting.append(_Term(*_inputs(inputs[0][0])[0], factor, is_divided))
         elif name in ("AddBackward0", "SubBackward0"):
-            waiting += [_Term(*edge, is_scaled or saved_by(node, "alpha") != 1) for edge in inputs]
-        elif name in ("MulBackward0", "DivBackward0") and len(inputs) == 1 and _is_number(saved_by(node, "other")):
-            waiting.append(_Term(*inputs[0], is_scaled=True))
+            edges = zip(node.next_functions, (1, saved_by(node, "alpha")), strict=True)
+            waiting += [
+                _Term(edge[0], edge[1], factor * alpha, is_divided) for edge, alpha in edges if edge[0] is not None
+            ]
+        elif name == "MulBackward0" and len(inputs) == 1 and _is_number(other := saved_by(node, "other")):
+            waiting.append(_Term(*inputs[0], factor * float(other), is_divided))
+        elif name == "DivBackward0" and len(inputs) == 1 and _is_number(saved_by(node, "other")):
+            waiting.append(_Term(*inputs[0], factor, is_divided=True))
         else:
             yield term
 
@@ -99,19 +116,30 @@ def _read_term(term: _Term, traced: Traced | None) -> Stated:
     if reduction == _MEAN and _name(node) in _NLL:
         ignore_index = (saved_by(node, "ignore_index") + 2**63) % 2**64 - 2**63  # it comes without its sign
         total, target, class_weights = (saved_by(node, name) for name in ("total_weight", "target", "weight"))
-        return TargetMean(total, target, ignore_index, class_weights)
+        return Mean(total, target, ignore_index, class_weights)
+    if _name(node) == "DivBackward0" and node.next_functions[1][0] is None:
+        parts = list(_terms(_Term(*node.next_functions[0])))
+        are_sums = (_name(part.node) == "SumBackward0" or isinstance(_read_term(part, traced), Sum) for part in parts)
+        return Mean(saved_by(node, "other")) if all(are_sums) and not any(part.is_divided for part in parts) else None
     is_kl = _starts_with(node, _SUMMED_KL) and _inputs(node)[0][0].next_functions[0][0] is None
-    return Sum() if reduction == _SUM or is_kl or _starts_with(node, _SUMMED_L1) else None
+    is_built = is_kl or _starts_with(node, _SUMMED_L1) or _starts_with(node, _SUMMED_CTC)
+    return Sum() if reduction == _SUM or is_built else None
 
 
-def _has_same_targets(first: TargetMean, other: Stated) -> bool:
+def _is_a_mean(term: _Term) -> bool:
+    """Whether a term that states no count may still be a mean over something."""
+    name = _name(term.node)
+    is_opaque = isinstance(term.node, torch.autograd.function.BackwardCFunction)
+    is_quotient = term.is_divided or name == "DivBackward0"
+    return is_opaque or is_quotient or name.startswith("Mean") or saved_by(term.node, "reduction") is not None
+
+
+def _has_same_total(first: Mean, other: Mean) -> bool:
     """Whether two means are sure to have the same total, with no look at their numbers."""
-    return (
-        isinstance(other, TargetMean)
-        and other.ignore_index == first.ignore_index
-        and other.class_weights is first.class_weights
-        and are_same_numbers(other.target, first.target)
-    )
+    if first.target is None or other.target is None:
+        return other.total is first.total
+    is_alike = other.ignore_index == first.ignore_index and other.class_weights is first.class_weights
+    return is_alike and are_same_numbers(other.target, first.target)
 
 
 def are_same_numbers(first: Tensor, second: Tensor) -> bool:
@@ -186,4 +214,4 @@ def _state(
         return Sum()
     counts = target != ignore_index
     total = (counts if weight is None else weight[target * counts] * counts).sum(dtype=torch.float32)
-    return TargetMean(total, target, ignore_index, weight)
+    return Mean(total, target, ignore_index, weight)

@@ -21,7 +21,7 @@ class Place(NamedTuple):
     """Where the training loader is."""
 
     turn: object  # tells its current batch from every other
-    window: object  # the same for the window that this batch is for. None once that has closed
+    window: object  # the same for the window that this batch is for. None once that has closed, or the loop is left
 
 
 class Progress:
@@ -38,7 +38,7 @@ class Progress:
         self.turn_of_update: object = None
         self.micro_batches = 0  # that have ended since then, also in windows that were skipped
         self.all_micro_batches = 0
-        self.is_in_micro_batch = False
+        self.is_in_micro_batch = self.is_window_open = False
         self.unchecked: list[Any] = []  # schedulers that have just shown that they advance at every update
         self.made_by_load: list[StepPatch] = []  # whose last step `load` has made, and the script has not confirmed
         self.rates_at_start: tuple[object, Rates] = None, []  # of a window inside which a scheduler has advanced
@@ -47,7 +47,7 @@ class Progress:
         self._undecided: tuple[Callable[[], bool], int, int] | None = None  # from `end_window_if`
 
     def begin_micro_batch(self) -> None:
-        self.is_in_micro_batch = True
+        self.is_in_micro_batch = self.is_window_open = True
         for patch in [*self.made_by_load]:
             patch.take_back_if_unwanted()
 
@@ -115,11 +115,10 @@ class StepPatch(MethodPatch):
             if not updates and (is_made or self._is_repeat()):
                 return None
             turn, window = gate.place()
-            if window is not None:
-                self._note_start_of(window)
+            self._note_start_of(window)
             self.advanced_at, self._advanced_after = gate.updates, gate.micro_batches
             if updates:
-                self._mid_window_at = gate.all_micro_batches if gate.micro_batches else None
+                self._mid_window_at = gate.all_micro_batches if gate.micro_batches and gate.is_window_open else None
                 self.streak = self.streak + 1 if updates == 1 and not (args or kwargs) else 0
                 self._follows_update = turn == gate.turn_of_update
                 self._check_not_behind()
@@ -144,6 +143,9 @@ class StepPatch(MethodPatch):
         return self._entry(self.owner.state_dict(), may_be_due=may_be_due)
 
     def _note_start_of(self, window: object) -> None:
+        if window is None:  # the script has gone on, as to an epoch's end after a break
+            self._at_start, self.gate.rates_at_start = (None, {}), (None, [])
+            return
         if self._at_start[0] is not window and hasattr(self.owner, "state_dict"):
             self._at_start = window, self._entry(copy_of_state(self.owner), may_be_due=False)
         if self.gate.rates_at_start[0] is not window:

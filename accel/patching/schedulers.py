@@ -71,10 +71,10 @@ class SchedulerGate(Progress):
         return patches.suspended(self._alive(), "step")
 
     @contextmanager
-    def rewound(self) -> Iterator[None]:
-        """Inside the block, the rates and `state_dict` are as the current window began."""
+    def rewound(self, to: object) -> Iterator[None]:
+        """Inside the block, the rates and `state_dict` are as the window `to` began."""
         (window, earlier), own = self.rates_at_start, []
-        if window is not None and window is self.place().window:
+        if window is to:
             self._rewound_to, own = window, [(param_group, param_group.get("lr")) for param_group, _ in earlier]
         try:
             for param_group, rate in earlier if own else ():

@@ -146,7 +146,7 @@ class UpdateGroup:
     def start_new_window(self) -> None:
         """Drops the window and its gradients."""
         self.window, self.foreign_optimizer, self.attempt = Window(), None, None
-        self.interrupted = None
+        self.interrupted, self.schedulers.is_window_open = None, False
         self.batch_state.open_windows.discard(self.number)
         self.engine.reset()
 

@@ -317,7 +317,7 @@ class UpdateGroups:
             backend.strategy.place(model)
             sync_all = backend.config.sync_batchnorm
             patch_batch_norms(model, backend.device, backend.comm, self._batch_state, sync_all=sync_all)
-            self._batch_state.buffers.watch([model])
+            self._batch_state.buffers.watch(model)
             if backend.config.bitwise:
                 self._running_statistics.patch(model)
                 bitwise.patch_modules(model, backend.comm, self._batch_state)

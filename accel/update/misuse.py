@@ -49,6 +49,15 @@ def check_reduction(group: UpdateGroup, reduction: str) -> None:
         )
 
 
+def check_scaled_sum(factor: float, batches: BatchState) -> None:
+    """Raises unless a sum's factor makes it the mean over the batch's samples. A filler has none to tell by."""
+    if batches.samples and not math.isclose(factor * batches.samples, 1):
+        raise AccelError(
+            f"backward_step() got a loss with reduction='sum' times {factor:g}, which may be a sum or a mean. "
+            "Say which, with reduction='sum' or reduction='mean'."
+        )
+
+
 def check_gather(config: Config, batches: BatchState) -> None:
     """Objects where a loss over one turn's rows would make the run depend on the split."""
     advice = "acc.backward_joint() gives the loss over the whole update on any split."

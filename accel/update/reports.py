@@ -29,7 +29,7 @@ def exchange(group: UpdateGroup, gradient_kinds: bytes, metadata: Any) -> list[R
         gradient_kinds=gradient_kinds,
         metadata=metadata,
         learning_rates=replicas.learning_rates() if has_others else (),
-        buffers=(group.batch_state.buffers.offer() if has_others else 0, window.samples),
+        buffers=(group.batch_state.buffers.offer(group.models), window.samples),
         place=group.batch_state.place,
         orders=group.batch_state.orders,
         seeding=group.batch_state.randomness.offer(),

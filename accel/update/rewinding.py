@@ -1,5 +1,6 @@
 """What `save` writes where the run is not between two updates: the state in which the unfinished window began."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -20,7 +21,8 @@ def rewound(call: str, comm: Communicator, groups: Sequence[UpdateGroup], batche
     """
     mark = batches.mark if batches.batch is not None or batches.open_windows else None
     is_begun = any(group.unfinished_start() is not None for group in groups)
-    is_fetched = bool(groups) and batches.batch is not None and not batches.is_trained_on
+    is_in_body = batches.batch is not None and (not batches.is_loop_left or sys.exception() is not None)
+    is_fetched = bool(groups) and is_in_body and not batches.is_trained_on
     has_run = is_begun or (is_fetched and batches.forward is Forward.AWAITING_BACKWARD)
     fault = _find_fault(groups, batches, is_begun=is_begun, has_run=has_run)
     faults, closed, have_run = zip(*comm.all_gather_object(call, (fault, batches.closed_windows, has_run)), strict=True)
@@ -33,7 +35,7 @@ def rewound(call: str, comm: Communicator, groups: Sequence[UpdateGroup], batche
             batches.rewound_to = mark
             stack.callback(setattr, batches, "rewound_to", None)
             for group in groups:
-                stack.enter_context(group.schedulers.rewound())
+                stack.enter_context(group.schedulers.rewound(mark))
         if mark is not None and any(have_run):
             stack.enter_context(batches.buffers.rewound())
         else:
@@ -57,6 +59,9 @@ def _find_fault(groups: Sequence[UpdateGroup], batches: BatchState, *, is_begun:
         )
     if is_begun and batches.closed_windows != batches.mark.closed_windows:
         return f"inside a window whose batches another update has trained on, and a resume would repeat. {_SAVE_LATER}"
+    is_cut_short = sys.exception() is not None and batches.closed_windows != batches.mark.closed_windows
+    if is_cut_short and any(group.window_end.has_missed_batch() for group in groups):
+        return "after an exception between two update groups' steps on one batch, so a resume would lose the second."
     if has_run and (lost := batches.buffers.find_lost()):
         return f"inside the first window that has written to {first_few(lost)}, with no way back. {_SAVE_LATER}"
     return None

@@ -30,12 +30,15 @@ def check_early(schedulers: Iterable[object], batches: BatchState, is_built_afte
         return
     count = epoch.turns if is_built_after_len else epoch.batches
     may_have_divided = batches.update_size_key == "accumulation_steps" and count == epoch.turns
-    if count == epoch.updates or (may_have_divided and not is_built_after_len):
-        return
-    for scheduler in schedulers:
+    for scheduler in schedulers if count != epoch.updates else ():
+        if may_have_divided and (length_of(scheduler) or not is_built_after_len):  # a length is told as the run ends
+            continue
         if length := next((number for number in _spans_of(scheduler) if number > 0 and number % count == 0), 0):
             if is_built_after_len:
-                raise AccelError(_describe(scheduler, length, epoch.updates, count))
+                raise AccelError(
+                    f"{_describe(scheduler, length, epoch.updates, count)} If that multiple is chance, reading "
+                    "loader.updates_per_epoch once says so."
+                )
             warn(_describe(scheduler, length, epoch.updates, count))
 
 

@@ -51,8 +51,8 @@ class ScriptSettings:
             self._at_start, self._unloaded = self._read(), Unloaded(self._param_groups(), self._schedulers())
 
     def state_dict(self) -> list[Values]:
-        stages = [self._at_set_up, self._at_start or {}, self._read()]
-        return [stage for number, stage in enumerate(stages) if stage not in stages[number + 1 :]]
+        """The settings at `set_up`, at the start, and now."""
+        return [self._at_set_up, self._at_set_up | (self._at_start or {}), self._read()]
 
     def before_load(self) -> "Unloaded":
         self.note_start()
@@ -66,13 +66,16 @@ class ScriptSettings:
 
         `saved` is its `state_dict`, if it has one. With `keeps_schedules`, the schedulers keep all that it has.
         """
-        stages, param_groups, schedulers = saved or [self._read_older()], self._param_groups(), self._schedulers()
+        stages, param_groups, schedulers = saved or [self._read_older()] * 3, self._param_groups(), self._schedulers()
         given = self._at_set_up | (self._at_start or {})
         if keeps_schedules:
             for owner, scheduler in schedulers.items():
                 _set_keywords(scheduler, stages[-1].get(owner, {}))
                 self._at_set_up[owner] = (self._at_start or {})[owner] = given[owner] = _settings_of(scheduler)
-        changes = {owner: _changed(given.get(owner, {}), owner, stages) for owner in (*param_groups, *schedulers)}
+        changes = {
+            owner: self._find_changes(owner, given.get(owner, {}), stages, is_scheduler=owner in schedulers)
+            for owner in (*param_groups, *schedulers)
+        }
         for owner, param_group in param_groups.items():
             param_group.update({key: unloaded.options[owner][key] for key in changes[owner] if key != "lr"})
         for optimizer in self._optimizers:
@@ -81,11 +84,28 @@ class ScriptSettings:
             if any("lr" in changes[owner] for owner in own) or any(changes[owner] for owner in its):
                 self._follow_script(optimizer, own, its, changes, unloaded)
         phrases = [
-            f"{key} of {owner} was {then!r:.60} and is {given[owner][key]!r:.60}"
+            f"{key} of {owner} was {then!r:.60} and is {now!r:.60}"
             for owner, changed in changes.items()
-            for key, then in changed.items()
+            for key, (then, now) in changed.items()
         ]
         return phrases + self._keep_frozen(given[FROZEN]["names"], saved or [])
+
+    def _find_changes(
+        self, owner: str, given: Mapping[str, Any], stages: Sequence[Values], *, is_scheduler: bool
+    ) -> dict[str, tuple[Any, Any]]:
+        """For each setting that the script has changed, the value that it gave then, and gives at that stage now."""
+        changes, own_first = {}, self._at_set_up.get(owner, {})
+        first, start, last = (stage.get(owner, {}) for stage in stages)
+        for key, value in given.items():
+            is_moved = is_scheduler and start.get(key, last.get(key)) != last.get(key)  # a counter, say
+            if key not in last or value == last[key] or is_moved:
+                continue
+            if key in first and own_first.get(key, first[key]) != first[key]:
+                if value == own_first[key] or value != start.get(key):
+                    changes[key] = first[key], own_first[key]
+            elif all(value != stage.get(key) for stage in (first, start)):
+                changes[key] = start.get(key, last[key]), value
+        return changes
 
     def _follow_script(
         self,
@@ -110,9 +130,11 @@ class ScriptSettings:
                     return self._wind_forward(scheduler, steps)
         for owner, param_group in param_groups.items():
             if "lr" in changes[owner]:
-                then, now = changes[owner]["lr"], _base_rate(unloaded.options[owner])
+                then, now = changes[owner]["lr"]
                 param_group["lr"] = param_group["lr"] / then * now if then and param_group["lr"] != then else now
-                param_group.update({"initial_lr": now} if "initial_lr" in param_group else {})
+                param_group.update(
+                    {"initial_lr": _base_rate(unloaded.options[owner])} if "initial_lr" in param_group else {}
+                )
         for owner, scheduler in schedulers.items():
             own = unloaded.states[owner]
             kept = {key: own[key] for key in (*changes[owner], *_BASE_RATES) if key in own}
@@ -149,12 +171,12 @@ class ScriptSettings:
         }
 
     def _read_older(self) -> Values:
-        """What a loaded checkpoint that has no `state_dict` of this shows, less the options that a run often moves."""
-        found = self._read()
-        for owner, param_group in self._param_groups().items():
-            known = ("weight_decay", *(["lr"] if "initial_lr" in param_group else []))
-            found[owner] = {key: value for key, value in found[owner].items() if key in known}
-        return found
+        """What a loaded checkpoint that has no `state_dict` of this shows, and no run moves."""
+        rates = {owner: group["initial_lr"] for owner, group in self._param_groups().items() if "initial_lr" in group}
+        torchs = {owner: own for owner, own in self._schedulers().items() if type(own).__module__.startswith("torch.")}
+        return {owner: _all_plain({"lr": rate}) for owner, rate in rates.items()} | {
+            owner: _settings_of(scheduler) for owner, scheduler in torchs.items()
+        }
 
     def _param_groups(self) -> dict[str, dict[str, Any]]:
         return {
@@ -205,12 +227,6 @@ def check_schedules_scale(schedulers: Sequence[Any], saved: dict[str, Any], epoc
 
 def name_of(scheduler: object, number: int) -> str:
     return f"{type(scheduler).__name__} {number}"
-
-
-def _changed(given: Mapping[str, Any], owner: str, stages: Sequence[Values]) -> dict[str, Any]:
-    """For each setting that the saved run never had this value for, the value that its script gave."""
-    had = {key: [stage[owner][key] for stage in stages if key in stage.get(owner, ())] for key in given}
-    return {key: values[0] for key, values in had.items() if values and given[key] not in values}
 
 
 def _options_of(param_group: Mapping[str, Any]) -> dict[str, Any]:

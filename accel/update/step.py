@@ -34,7 +34,8 @@ def backward(
     weight, reduction = weighed.weight, weighed.reduction
     loss = misuse.checked_loss(loss, "backward_step()", is_weightless=not isinstance(weight, Tensor) and weight == 0)
     passes.begin_pass(group, weight)
-    window, group.latest_weighting = group.window, (reduction, weight)
+    window, is_reused = group.window, group.attempt is not None and isinstance(weight, Tensor)
+    group.latest_weighting = reduction, weight + 0 if is_reused else weight  # the window's is all-reduced in place
 
     # WEIGHT the loss, in units of a typical weight so that token counts do not overflow fp16, and apply the loss scale.
     window.reduction, window.unit = reduction, window.unit or group.unit_for(weight)
@@ -52,7 +53,7 @@ def backward(
     # At a weight of 0 the loss counts for nothing, even if it is NaN.
     expected = group.expected_weight(window.unit)
     if isinstance(weight, Tensor):
-        is_counted = has_weight if isinstance(has_weight, Tensor) else weight > 0
+        is_counted = has_weight if weighed.is_finite is None and isinstance(has_weight, Tensor) else weight > 0
         per_scaled = device.scalar(window.unit / (expected * loss_scale))
         weighted_loss: Scalar = torch.where(is_counted, scaled_loss.detach() * per_scaled, 0)
     else:

@@ -1,26 +1,18 @@
 """A loss's weight: the one that the script gives, or else what its graph states, or else the batch's samples."""
 
-from enum import Enum, auto
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from accel import torch_private
-from accel.data.batch_state import Batch
+from accel.data.batch_state import Batch, BatchState
 from accel.model import losses
-from accel.tensors import Scalar, leaves
+from accel.tensors import Scalar
 from accel.update import misuse, reports
 from accel.update.group import UpdateGroup
 from accel.update.window import Counted, Phase
-
-
-class AtZero(Enum):
-    """What a loss's gradients are at a weight of 0."""
-
-    LEFT_OUT = auto()
-    ZEROS = auto()  # by themselves, as a cross-entropy's are when all its targets are ignored
-    MASKED = auto()  # zeros in place of NaNs, as when its targets' classes have no weight
 
 
 class Weighting(NamedTuple):
@@ -29,14 +21,11 @@ class Weighting(NamedTuple):
     weight: Scalar
     reduction: str = "mean"
     counted: Counted = Counted.BY_SCRIPT
-    at_zero: AtZero = AtZero.LEFT_OUT
+    is_finite: bool | Tensor | None = None  # whether its gradients are free of a 0 / 0, if its graph tells
 
     def has_weight(self) -> bool | Tensor:
         """For its backward pass. A tensor has the gradients masked, and False leaves none at all."""
-        if self.at_zero is AtZero.ZEROS:
-            return True
-        is_positive = self.weight > 0
-        return torch.tensor(False) if is_positive is False and self.at_zero is AtZero.MASKED else is_positive
+        return self.weight > 0 if self.is_finite is None else self.is_finite
 
 
 def weigh(group: UpdateGroup, loss: object, weight: object, reduction: str | None) -> Weighting:
@@ -46,17 +35,17 @@ def weigh(group: UpdateGroup, loss: object, weight: object, reduction: str | Non
     given = None if weight is None else misuse.checked_weight(batches.weight_of_loss(weight))
     is_weightless = isinstance(given, float) and not given  # it leaves a batch out of a sum too
     stated = _read(group, loss) if reduction != "sum" and (given is None or is_weightless) else None
+    if reduction is None and given is None and isinstance(stated, losses.Sum) and stated.factor != 1:
+        misuse.check_scaled_sum(stated.factor, batches)
+        stated = None
     follows_sum = is_weightless and group.latest_weighting is not None and group.latest_weighting[0] == "sum"
     if reduction == "sum" or (reduction is None and (isinstance(stated, losses.Sum) or follows_sum)):
         unit = 0 if is_weightless else window.unit or group.unit_weight or 1  # each counts as one, as does the divisor
         weighting = Weighting(misuse.checked_weight(batches.weight_of_loss(unit)), "sum")
     elif given is not None:
         weighting = Weighting(given)
-    elif isinstance(stated, losses.TargetMean) and not (batches.batch and batches.batch.is_filler):
-        is_one_per_sample = stated.class_weights is None and stated.target.numel() == batches.samples
-        counted = Counted.LABELS if is_one_per_sample else Counted.TOKENS
-        at_zero = AtZero.ZEROS if stated.class_weights is None else AtZero.MASKED
-        weighting = Weighting(_total(stated, batches.batch), "mean", counted, at_zero)
+    elif isinstance(stated, losses.Mean) and not (batches.batch and batches.batch.is_filler):
+        weighting = _weigh_mean(stated, batches)
     else:
         weighting = Weighting(float(batches.samples), "mean", Counted.SAMPLES)
     misuse.check_reduction(group, weighting.reduction)
@@ -98,15 +87,30 @@ def _read(group: UpdateGroup, loss: object) -> losses.Stated:
     # After a gather, the loss covers other processes' samples too.
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not batches.do_weights_matter() or batches.has_gathered():
         return None
-    return losses.read(loss, traced)
+    stated = losses.read(loss, traced)
+    is_no_count = isinstance(stated, losses.Mean) and stated.total.is_cpu and not 0 <= stated.total.item() < math.inf
+    return None if is_no_count else stated
 
 
-def _total(mean: losses.TargetMean, batch: Batch | None) -> Scalar:
+def _weigh_mean(mean: losses.Mean, batches: BatchState) -> Weighting:
+    target, weight = mean.target, _total(mean, batches.batch)
+    is_plain = target is not None and mean.class_weights is None
+    counted = (
+        Counted.LABELS if is_plain and target is not None and target.numel() == batches.samples else Counted.TOKENS
+    )
+    # A cross-entropy's gradients are zeros when all its targets are ignored, and NaN when their classes weigh nothing.
+    if is_plain or (isinstance(weight, float) and weight):
+        return Weighting(weight, "mean", counted, is_finite=True)
+    is_positive = weight > 0 if isinstance(weight, Tensor) else torch.tensor(False)
+    return Weighting(
+        weight, "mean", counted, is_positive if target is None else is_positive | (target == mean.ignore_index).all()
+    )
+
+
+def _total(mean: losses.Mean, batch: Batch | None) -> Scalar:
     """The mean's total. A number costs the device no launch, so labels that the loader has moved are counted here."""
-    target = mean.target
-    if not target.is_cpu and batch is not None and batch.on_host is not None and mean.class_weights is None:
-        for moved, on_host in zip(leaves(batch.data), leaves(batch.on_host), strict=False):
-            is_as_moved = isinstance(moved, Tensor) and torch_private.version(moved) == 0
-            if is_as_moved and on_host.is_cpu and losses.are_same_numbers(target, moved):
+    if mean.target is not None and mean.class_weights is None:
+        for moved, on_host in batch.integers if batch else ():
+            if torch_private.version(moved) == 0 and losses.are_same_numbers(mean.target, moved):
                 return float(torch.count_nonzero(on_host != mean.ignore_index))
     return misuse.checked_weight(mean.total)

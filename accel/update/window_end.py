@@ -28,6 +28,10 @@ class WindowEnd:
         """Whether the driving loader has handed over a batch since the latest micro-batch ended."""
         return self._batch_state.turn not in (None, self._turn)
 
+    def has_missed_batch(self) -> bool:
+        """Whether a micro-batch has ended on the batch before the current one, and none on this."""
+        return self._turn is not None and self._batch_state.turn == self._turn + 1
+
     def count_micro_batch(self, number: int) -> None:
         """Notes that the current micro-batch ends. `number` is its place in the window, from 1."""
         batch_state, ends_the_pass = self._batch_state, self._ends_the_pass()

@@ -74,6 +74,7 @@ def runs(acc):
     others = ["hub/model.safetensors", "state/optimizer.bin", "state/random_states_0.pkl", "torch/resnet50.pth"]
     others += ["project/checkpoints/checkpoint_3/pytorch_model.bin", "dcp/saved/__0_0.distcp", "timm/last.pth.tar"]
     others += ["lit/lightning_logs/version_0/checkpoints/epoch=0-step=9.ckpt", "trainer/checkpoint-5/optimizer.pt"]
+    others += ["by hand/checkpoint"]
     for file in (*(f"logged/{name}" for name in own), f"killed/.accel-scratch-{0:012}/model.safetensors", *others):
         Path(file).parent.mkdir(parents=True, exist_ok=True)
         Path(file).touch()
@@ -101,7 +102,7 @@ def test_a_fresh_start_is_logged(acc, runs, caplog, path):
         ("hub", r"holds model\.safetensors.*load_weights"),
         ("state", r"holds optimizer\.bin, random_states_0\.pkl"),
         ("project", r"checkpoint_3 holds pytorch_model\.bin"),
-        *((folder, "holds") for folder in ("torch", "dcp", "timm", "lit", "trainer")),
+        *((folder, "holds") for folder in ("torch", "dcp", "timm", "lit", "trainer", "by hand")),
     ],
 )
 def test_a_near_miss_or_another_librarys_files_are_no_fresh_start(acc, runs, path, advice):

@@ -17,6 +17,7 @@ from tests.losses.towers import PAIRS, Towers, by_gather, by_joint, sgd
 from tests.support.pool import CUDA_BACKENDS, on, simulated_only
 from tests.support.simulated_cuda import meter
 from tests.support.toys import gap, samples, toy
+from tests.update import test_buffers as buffers
 
 
 @on(1, 2, backends=CUDA_BACKENDS)
@@ -71,7 +72,7 @@ def test_a_row_waits_for_its_tensors_and_keeps_their_values(make, tmp_path):
 
 @on(1, 2, backends=CUDA_BACKENDS)
 def test_weights_from_the_graph(make):
-    for name in ("tokens", "2-D", "one label a sample", "class weights", "smoothed", "summed"):
+    for name in ("tokens", "2-D", "one label a sample", "class weights", "smoothed", "summed", "masked"):
         weights.assert_matches(make, name)
 
 
@@ -100,3 +101,28 @@ def test_what_a_weight_from_the_graph_and_running_statistics_cost(make):
         assert extra <= (10 * steps + 8 if has_others or steps > 1 else 0)
         counters = 5 * steps  # PyTorch's own
         assert cost(steps, has_statistics=True) - by_number - counters == (3 if has_others else 1)
+
+
+@on(1, backends=["ddp-cuda"])
+def test_labels_that_the_script_replaces_in_its_batch_are_not_counted_on_the_host(make):
+    (tokens, labels), plain = weights.token_data(8), weights.tagger()
+    acc, model = make(accumulation_steps=4), weights.tagger()
+    acc.set_up(model, torch.optim.SGD(model.parameters(), 0.01))
+    for batch in acc.set_up_loader(
+        [{"y": y.clamp(min=0), "x": x} for x, y in zip(tokens.split(2), labels.split(2), strict=True)]
+    ):
+        batch["y"] = batch["y"].masked_fill(batch["y"] == 0, -100)
+        acc.backward_step(weights.CE(model(batch["x"]), batch["y"]))
+        acc.optimizer_step()
+    weights.train_plainly(plain, weights.CE, (tokens, labels.masked_fill(labels == 0, -100)), 8)
+    assert gap(model, plain) < 1e-6
+
+
+@on(2, backends=["ddp-cuda"])
+def test_a_write_through_data_on_the_device(make):
+    acc, model = make(), buffers.Stateful("through data")
+    acc.set_up(model, torch.optim.SGD(model.parameters(), 0.1))
+    for x in acc.set_up_loader(list(torch.arange(1.0, 11).view(10, 1, 1))):
+        acc.backward_step(model(x))
+        acc.optimizer_step()
+    assert model.found == [0, 0, 3, 8, 15]

@@ -202,3 +202,28 @@ def test_a_sharded_loader_that_is_resumed_on_another_count(pools, tmp_path):
     for _ in range(2):  # its save does not make the place look sound
         assert "2 way(s), and now 1" in on_split(1)[0]
     assert on_split(1, gives_up=True) == [(1, 0)]
+
+
+class Example:
+    def __init__(self, number):
+        self.number = number
+
+
+class Windows(torch.utils.data.Dataset):
+    def __init__(self, entries, each):
+        self.entries, self.each = entries, each
+
+    def __len__(self):
+        return len(self.entries) * self.each
+
+    def __getitem__(self, index):
+        return index
+
+
+@on(2, backends=["cpu"])
+def test_records_and_entries_with_several_samples_are_compared_too(make):
+    acc = make()
+    order = torch.arange(16).roll(acc.rank)
+    for dataset in (Windows([Example(number) for number in order.tolist()], 1), Windows(order.numpy(), 3)):
+        with pytest.raises(AccelError, match=r"differs between processes, in dataset\.entries"):
+            acc.set_up_loader(DataLoader(dataset))

@@ -35,7 +35,7 @@ def tagger():
 
 
 def flat(loss_fn, **options):
-    return lambda logits, labels: loss_fn(logits.flatten(0, 1), labels.flatten(), **options)
+    return lambda logits, labels, **more: loss_fn(logits.flatten(0, 1), labels.flatten(), **options, **more)
 
 
 def hot(labels):
@@ -58,6 +58,10 @@ LOSSES = {
     "scaled and cast": lambda logits, labels: (0.5 * CE(logits, labels).double() / 3 + 1).float().mean(),
     "two heads": lambda logits, labels: CE(logits, labels) + 0.3 * CE(2 * logits, labels),
     "recomputed": lambda logits, labels: checkpoint(CE, logits, labels, use_reentrant=False),
+    "stacked": lambda logits, labels: torch.stack([CE(logits, labels), CE(2 * logits, labels)]).mean(),
+    "masked": lambda logits, labels: (logits.square().sum(-1) * (labels >= 0)).sum() / (labels >= 0).sum(),
+    "a sum over the tokens": lambda logits, labels: CE(logits, labels, reduction="sum") / (labels >= 0).sum(),
+    "a sum times the samples' share": lambda logits, labels: 1 / len(labels) * CE(logits, labels, reduction="sum"),
     "summed": flat(F.cross_entropy, reduction="sum"),
     "summed and smoothed": lambda logits, labels: by_class(logits, labels, reduction="sum", label_smoothing=0.1),
     "summed MSE": lambda logits, labels: F.mse_loss(logits, hot(labels), reduction="sum"),
@@ -137,6 +141,22 @@ def test_no_weight_is_taken_where_it_is_not_exact():
         torch.ones((), requires_grad=True),
     ):
         assert losses.read(loss, None) is None, loss.grad_fn
+
+
+@on(1, 2, backends=["cpu"])
+def test_a_penalty_on_the_weights_goes_by_the_cross_entropys_count(make):
+    def loss_of(model):
+        return lambda logits, labels: CE(logits, labels) + 0.1 * sum(p.square().sum() for p in model.parameters())
+
+    acc, model, plain = make(global_batch_size=8), tagger(), tagger()
+    for x, y in set_up(acc, model, token_data()):
+        acc.backward_step(loss_of(model)(model(x), y))
+        acc.optimizer_step()
+    train_plainly(plain, loss_of(plain), token_data(), 8)
+    assert gap(model, plain) < 1e-6
+    x, y = next(iter(acc.set_up_loader(DataLoader(TensorDataset(*token_data()), 4))))
+    with pytest.raises(AccelError, match=r"times 0\.5, which may be a sum or a mean"):
+        acc.backward_step(0.5 * LOSSES["summed MSE"](model(x), y))
 
 
 @on(1, 2, backends=["cpu"])

@@ -66,7 +66,7 @@ def names(tmp_path, monkeypatch):
             "scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9),
             "critic_step": lambda models, batch: models["critic"](batch[0]).mean(),
             "generator_step": lambda models, batch: models["critic"](models["generator"](batch[0])).mean(),
-            **{"x": torch.ones(2, 6), "target": torch.ones(2, 3), "mask": torch.ones(2, 3)},
+            **{"x": torch.ones(2, 6), "target": torch.ones(2, 3), "mask": torch.ones(2, 3, dtype=torch.bool)},
             "cfg": "cpu",
             "best_accuracy": 0,
             "tokens": torch.arange(100),

@@ -30,17 +30,9 @@ def test_tensor_helpers():
     assert layer.weight is tensors[0]
 
 
-def test_a_write_through_data_clears_the_mark_on_memory_and_moves_nothing():
+def test_a_buffer_is_found():
     layer = nn.BatchNorm1d(3)
-    buffer = torch_private.get_buffer(layer, "running_var")
-    address = buffer.data_ptr()
-    assert torch_private.watch_memory(buffer)
-    assert (buffer * 2).sum() == 6
-    assert torch_private.is_memory_untouched(buffer)
-    layer.running_var.data.add_(1)
-    assert not torch_private.is_memory_untouched(buffer)
-    assert buffer.data_ptr() == address
-    assert not torch_private.watch_memory(torch.from_numpy(buffer.numpy()))
+    assert torch_private.get_buffer(layer, "running_var") is layer.running_var
 
 
 def test_a_loss_keeps_its_total():

@@ -127,3 +127,29 @@ def test_bitwise_refuses_a_write_through_data_but_not_a_read(make):
     reader.register_buffer("table", torch.ones(3))
     reader.forward = lambda x: reader.weight.sum() * float(reader.table.numpy().sum())
     train(reader)
+
+
+@on(1, 2, backends=["cpu"])
+def test_a_buffer_may_grow(make):
+    acc, model = make(), nn.Linear(1, 1)
+    model.register_buffer("ranges", torch.zeros(1))
+    acc.set_up(model, torch.optim.SGD(model.parameters(), 0.1))
+    for x in acc.set_up_loader([torch.ones(1)] * 3 * acc.world_size):
+        model.ranges.resize_(len(model.ranges) + 2).fill_(1 + acc.rank)
+        acc.backward_step(model(x).mean())
+        acc.optimizer_step()
+    assert model.ranges.tolist() == [1] * 7
+
+
+@on(2, backends=["cpu"])
+def test_one_groups_update_leaves_the_buffers_in_anothers_graph_alone(make):
+    acc, generator, critic = make(), Stateful("in place"), nn.Linear(1, 1)
+    optimizers = [acc.set_up(model, torch.optim.SGD(model.parameters(), 0.1))[1] for model in (generator, critic)]
+    for _ in range(3):
+        fake = generator(torch.ones(1) + acc.rank)[None]
+        own = generator.state.clone()
+        for optimizer, x in zip(optimizers[::-1], (fake.detach(), fake), strict=True):
+            acc.backward_step(critic(x).mean(), optimizer)
+            assert torch.equal(generator.state, own)
+            acc.optimizer_step(optimizer)
+    assert generator.found == [0, 0, 1]

@@ -240,7 +240,7 @@ def test_calls_on_optimizers_that_pytorch_would_treat_otherwise(make):
     acc.set_up([first, second], optimizers)
     acc.backward_step(first(1) + second(1))
     optimizers[0].step()
-    with told("called twice on the same gradients"):
+    with pytest.raises(AccelError, match="called twice on the same gradients"):
         optimizers[0].step()
     for optimizer in optimizers:
         optimizer.zero_grad(set_to_none=False)

@@ -384,3 +384,55 @@ def test_a_seeding_just_before_a_save(make, tmp_path):
     draws(tmp_path / "inside", 0, stop=0)
     assert draws(tmp_path / "inside", 0) == inside
     assert draws(tmp_path / "after", 1, stop=1) + draws(tmp_path / "after", None) == after
+
+
+@on(1)
+def test_a_changed_rate_under_a_schedule_by_hand(make, tmp_path):
+    def resumed_rate(directory, base, built_with, warms_up):
+        acc = make()
+        model, optimizer = toy(acc, lr=built_with or base)
+        optimizer.param_groups[0]["lr"] = base
+        if not acc.load(directory):
+            for update in range(3):
+                optimizer.param_groups[0]["lr"] = base * (0.1 if warms_up and not update else 1)
+                feed(acc, model, 1)
+            acc.save(directory)
+        return rate(optimizer)
+
+    for options in ((None, True), (1e-3, False)):
+        for base in (0.1, 0.1, 0.05, 0.1 * 0.1):
+            assert resumed_rate(tmp_path / str(options), base, *options) == pytest.approx(base), options
+
+
+@on(1)
+def test_an_epochs_step_after_a_break_is_saved(make, tmp_path):
+    acc = make()
+    model, optimizer = toy(acc)
+    scheduler, loader = lr_scheduler.ExponentialLR(optimizer, 0.5), acc.set_up_loader(range(8))
+    for number in loader:
+        if number == 3:
+            break
+        feed(acc, model, 1)
+    scheduler.step()
+    random.random()
+    acc.save(tmp_path)
+    expected = random.random()
+    acc.load(tmp_path)
+    assert (rate(optimizer), random.random()) == (0.5, expected)
+
+
+@on(1)
+def test_a_save_after_an_exception_between_two_groups_steps_is_refused(make, tmp_path):
+    acc = make()
+    players, batches = [toy(acc), toy(acc)], iter(acc.set_up_loader([1.0] * 4))
+    for these in (players, players[:1]):
+        x = next(batches)
+        for model, optimizer in these:
+            acc.backward_step(model(x), optimizer)
+            acc.optimizer_step(optimizer)
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        with pytest.raises(AccelError, match="a resume would lose the second"):
+            acc.save(tmp_path)
+    acc.save(tmp_path)  # as where the second is stepped only now and then

@@ -1,5 +1,6 @@
 """A scheduler's calls mean what they do in one plain process."""
 
+import contextlib
 import gc
 import warnings
 
@@ -177,20 +178,35 @@ def test_a_schedule_that_is_sized_by_the_set_up_loader_is_stopped(make, kind):
             scheduler.step()
 
     forbid_warnings()
-    for config in ({"accumulation_steps": 2}, {"global_batch_size": 2}):
+    has_no_length = kind in ("steps", "milestones", "lambda")
+    for config in ({"global_batch_size": 2}, {"accumulation_steps": 2})[: 1 + has_no_length]:
         with pytest.raises(AccelError, match=r"3 x len\(loader\).*updates_per_epoch"):
             run(len, **config)
         run(lambda loader: len(loader) // 2, **config)
     run(len)
 
 
-@on(1, backends=["cpu"])
-def test_a_plain_loaders_length_under_accumulation_steps_is_told_as_the_run_ends(make):
-    acc, plain = make(accumulation_steps=2), DataLoader(torch.ones(8))
-    model, optimizer = toy(acc)
-    scheduler, loader = lr_scheduler.CosineAnnealingLR(optimizer, 4 * len(plain)), acc.set_up_loader(plain)
+@pytest.mark.parametrize("divides", [True, False])
+@on(1, 2, backends=["cpu"])
+def test_a_script_that_may_have_divided_by_accumulation_steps(make, divides):
+    forbid_warnings()
+    acc = make(accumulation_steps=2)
+    (model, optimizer), loader = toy(acc), acc.set_up_loader(DataLoader(torch.ones(8)))
+    scheduler = lr_scheduler.CosineAnnealingLR(optimizer, 4 * len(loader) // (2 if divides else 1))
     for x in (x for _ in range(4) for x in loader):
         feed(acc, model, x)
         scheduler.step()
-    with told(r"which is 4 x len\(loader\)"):
+    with contextlib.nullcontext() if divides else told(r"which is 4 x len\(loader\)"):
         acc.close()
+
+
+@on(1)
+def test_calls_that_begin_at_a_skipped_update(make):
+    acc = make()
+    model, optimizer = toy(acc)
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for number, x in enumerate((1, float("inf"), 1, 1)):
+        feed(acc, model, x)
+        if number:
+            scheduler.step()
+    assert rate(optimizer) == 0.125
