@@ -85,10 +85,8 @@ def read_digests(buffers: Sequence[Watched], device: Device) -> list[object]:
     ]
     halves = [part.sum(dtype=torch.float32) for tensor in on_device for part in (tensor, tensor.reshape(-1)[::2])]
     sums = map(repr, device.read(halves))  # as text, since NaN is not equal to itself
-    return [
-        [
-            zlib.crc32(as_bytes(tensor.detach()).numpy().data) if tensor.is_cpu else (next(sums), next(sums))
-            for tensor in own
-        ]
-        for own in tensors
-    ]
+    return [[_checksum(tensor) if tensor.is_cpu else (next(sums), next(sums)) for tensor in own] for own in tensors]
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(as_bytes(tensor.clone()).numpy().data)  # a tensor that NumPy has seen can never be resized

@@ -35,10 +35,13 @@ def weigh(group: UpdateGroup, loss: object, weight: object, reduction: str | Non
     given = None if weight is None else misuse.checked_weight(batches.weight_of_loss(weight))
     is_weightless = isinstance(given, float) and not given  # it leaves a batch out of a sum too
     stated = _read(group, loss) if reduction != "sum" and (given is None or is_weightless) else None
-    if reduction is None and given is None and isinstance(stated, losses.Sum) and stated.factor != 1:
-        misuse.check_scaled_sum(stated.factor, batches)
-        stated = None
-    follows_sum = is_weightless and group.latest_weighting is not None and group.latest_weighting[0] == "sum"
+    latest_reduction = group.latest_weighting and group.latest_weighting[0]
+    if reduction is None and given is None and isinstance(stated, losses.Sum):
+        if stated.factor != 1:
+            misuse.check_scaled_sum(stated.factor, batches)
+        if stated.factor != 1 or (batches.samples <= 1 and latest_reduction == "mean"):  # as 1 / n is for one sample
+            stated = None
+    follows_sum = is_weightless and latest_reduction == "sum"
     if reduction == "sum" or (reduction is None and (isinstance(stated, losses.Sum) or follows_sum)):
         unit = 0 if is_weightless else window.unit or group.unit_weight or 1  # each counts as one, as does the divisor
         weighting = Weighting(misuse.checked_weight(batches.weight_of_loss(unit)), "sum")
