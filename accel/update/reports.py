@@ -66,7 +66,11 @@ def reduce_totals(group: UpdateGroup, everyone: Sequence[Report]) -> tuple[Scala
         return _sum_by_batch(group, reports, 0), _sum_by_batch(group, reports, 1), sum(len(r.by_batch) for r in reports)
     weights, weighted_losses, micro_batches, *_ = zip(*reports, strict=True)
     weight = _start_sum(group, window.weight, weights)
-    weighted_loss = _start_sum(group, window.weighted_loss, weighted_losses)
+    # By the model, which all processes have, as one may have had no loss. A line search needs all of its digits.
+    is_double = None in weighted_losses and group.engine.parameters[0].dtype == torch.float64
+    weighted_loss = _start_sum(
+        group, window.weighted_loss, weighted_losses, torch.float64 if is_double else torch.float32
+    )
     if on_device := [each for each in (weight, weighted_loss) if isinstance(each, Tensor)]:
         group.comm.sum_over_data_ranks(OPTIMIZER_STEP, on_device)
     return weight, weighted_loss, sum(micro_batches)
@@ -100,13 +104,13 @@ def read_and_agree_on_norm(group: UpdateGroup, totals: Totals, norm: Scalar) -> 
     )
 
 
-def _start_sum(group: UpdateGroup, own: Scalar, reported: Sequence[Any]) -> Scalar:
+def _start_sum(group: UpdateGroup, own: Scalar, reported: Sequence[Any], dtype: torch.dtype = torch.float32) -> Scalar:
     """The sum if every process reported its term, and else this process's term on the device, to be all-reduced."""
     if None not in reported:
         return float(sum(reported))
     if isinstance(own, Tensor):
-        return own.float()
-    return torch.full((), own, dtype=torch.float32, device=group.device.torch_device)
+        return own.to(dtype)
+    return torch.full((), own, dtype=dtype, device=group.device.torch_device)
 
 
 def _sum_by_batch(group: UpdateGroup, reports: Sequence[Report], field: int) -> Scalar:

@@ -23,7 +23,7 @@ def norms():
 
 
 def loss_of(model, x):
-    return sum(model[3](norm(x)).square().mean() for norm in model[:3])
+    return sum(model[3](norm(x).detach()).square().mean() for norm in model[:3])
 
 
 @on(2, 3, backends=ALL_BACKENDS)

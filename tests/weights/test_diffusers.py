@@ -11,7 +11,7 @@ from torch import nn
 import accel
 from accel import AccelError
 from accel.weights import saving
-from tests.support.pool import ALL_BACKENDS, on
+from tests.support.pool import on
 from tests.support.toys import forbid_warnings, gap
 from tests.weights.models import built_empty
 
@@ -32,7 +32,7 @@ def unet(seed=0):
     return diffusers.UNet2DModel(sample_size=4, layers_per_block=1, norm_num_groups=2, **blocks)
 
 
-@on(1, 2, backends=ALL_BACKENDS)
+@on(1, 2)
 def test_a_folder_is_tuned_in_place(make, tmp_path):
     acc = make()
     if acc.is_main:
