@@ -2,6 +2,7 @@ import gc
 import importlib.util
 import logging
 import os
+import signal
 import sys
 
 import pytest
@@ -15,6 +16,8 @@ if importlib.util.find_spec("apex") is None:
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as in a shell's background job, whose children inherit that
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 logging.getLogger("accel").addHandler(logging.NullHandler())
 
 

@@ -126,6 +126,7 @@ class BatchState:
         self.rewound_to: Mark | None = None  # during a save whose resume begins there
         # The tensors of this pass's batches that have had no backward, or must have no weight, by their ids.
         self._passed_over: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._first_batch: Mapping[int, Tensor] = {}  # the same, of the pass's first
         self._turns = itertools.count()
         self._expecting_reuse: set[int] = set()
 
@@ -244,6 +245,7 @@ class BatchState:
         if batch is None:
             self._passed_over.clear()
         else:
+            self._first_batch = _weakly(batch) if self.batch is None else self._first_batch
             self._leave_batch()
         if batch is not None and not self.open_windows:
             self.mark = Mark(self.randomness.state_dict(), self.closed_windows)
@@ -257,6 +259,7 @@ class BatchState:
     def run_out(self) -> None:
         """Notes that the driving loader's pass has ended."""
         self._leave_batch()
+        self._passed_over.update(self._first_batch)  # with which a replay would begin
         self.batch, self.turn, self.has_run_out = None, None, True
         self.forward = Forward.NONE
         if self._expecting_reuse:
@@ -269,7 +272,7 @@ class BatchState:
     def _leave_batch(self) -> None:
         self.buffers.catch_up(NEXT_FORWARD)
         if self.batch is not None and (self.batch.is_filler or not self.is_trained_on):
-            self._passed_over.update({id(leaf): leaf for leaf in leaves(self.batch.data) if isinstance(leaf, Tensor)})
+            self._passed_over.update(_weakly(self.batch))
 
     def begin_forward(self, inputs: object) -> None:
         """Notes a training forward that is not being compiled."""
@@ -309,12 +312,16 @@ class BatchState:
         """Marks the current batch as trained on, and raises if the loss cannot be that batch's."""
         is_stale = self.forward is Forward.STALE or self.is_passed_over(find_targets)
         self.note_training()
-        if self.has_run_out and (is_stale or not has_weight):
-            raise AccelError(
+        has_run_out, self.has_run_out = self.has_run_out, False
+        if has_run_out and (is_stale or not has_weight):
+            message = (
                 "backward_step() came after the training loader had run out, so this batch's size, and whether it is a "
                 "filler, are unknown. In place of itertools.cycle(loader), loop over the loader again and again. "
-                "If the script fetches ahead, stop that, or pass drives=False. For other data, pass weight=."
+                "If the script fetches ahead, stop that, or pass drives=False."
             )
+            if is_stale:
+                raise AccelError(message)
+            warn(f"{message} If the batch is not from that loader, all is well.")
         if is_stale:
             raise AccelError(
                 "backward_step() got a loss on a batch from before the loader's latest fetch, so the loader's "
@@ -339,3 +346,7 @@ class BatchState:
 
     def load_state_dict(self, state: FittedState) -> None:
         self.cursors.load_state_dict(state)
+
+
+def _weakly(batch: Batch) -> Mapping[int, Tensor]:
+    return weakref.WeakValueDictionary({id(leaf): leaf for leaf in leaves(batch.data) if isinstance(leaf, Tensor)})

@@ -45,9 +45,10 @@ class SchedulerGate(Progress):
             referrers = gc.get_referrers(*self._optimizers)
             attributes = [each for each in referrers if type(each) is dict and "optimizer" in each]
             referrers += gc.get_referrers(*attributes) if attributes else ()
-        for referrer in referrers:
-            if issubclass(type(referrer), LRScheduler) and referrer.optimizer in self._optimizers:
-                self._patch(referrer)
+        known = [] if self.expects_new_scheduler else self._alive()
+        for found in referrers:
+            if issubclass(type(found), LRScheduler) and found.optimizer in self._optimizers and found not in known:
+                self._patch(found)
         self.expects_new_scheduler = False
 
     def refresh(self) -> None:

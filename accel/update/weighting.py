@@ -70,7 +70,8 @@ def begin_own_turn(group: UpdateGroup, weight: Scalar) -> Scalar | None:
     """
     window, batches = group.window, group.batch_state
     is_open = window.phase is Phase.IN_MICRO_BATCH or (window.phase is Phase.DROPPED and group.accumulates_by_itself)
-    if not is_open or None in (window.turn, batches.turn) or window.turn == batches.turn:
+    # With bitwise, the pass is refused as it begins.
+    if not is_open or group.config.bitwise or None in (window.turn, batches.turn) or window.turn == batches.turn:
         return None
     misuse.check_own_accumulation(group)
     group.accumulates_by_itself = True

@@ -1,5 +1,6 @@
 """Loops that fetch ahead, reuse a batch or have an optimizer on the side: each is right, or stopped in time."""
 
+import itertools
 import warnings
 
 import pytest
@@ -69,6 +70,20 @@ def test_a_loop_that_fetches_ahead_is_stopped_before_its_first_update(make, prep
     (x, y), _ = next(batches), next(batches)
     with pytest.raises(AccelError, match=r"before the loader's latest fetch.*drives=False"):
         acc.backward_step(F.cross_entropy(model(PREPARE[prepare](x)), y))
+
+
+@on(1, 2, backends=["cpu"])
+def test_a_replay_is_stopped(make):
+    acc, model = make(), mlp()
+    acc.set_up(model, torch.optim.SGD(model.parameters(), 1))
+
+    def train():
+        for x, y in itertools.islice(itertools.cycle(acc.set_up_loader(DataLoader(samples(7), 2))), 9):
+            acc.backward_step(F.cross_entropy(model(x), y), weight=len(x))
+            acc.optimizer_step()
+
+    with pytest.raises(AccelError, match=r"had run out.*itertools\.cycle"):
+        train()
 
 
 @on(1, 2, backends=["cpu"])
