@@ -142,7 +142,7 @@ def test_each_process_writes_a_part_and_nothing_twice(make, tmp_path, shard_opti
     first.load(tmp_path / "sharded")
     second.load_weights(second_model, tmp_path / "sharded")
     acc.load(tmp_path / "whole")
-    assert own.weight.unique().tolist() == [1]
+    assert own.weight.unique().tolist() == [1 + acc.rank]
     torch.testing.assert_close(second.state_dict(second_model)["1.weight"], acc.state_dict(model)["1.weight"])
     for each, its_model in ((acc, model), (first, first_model)):
         feed(each, its_model, torch.ones(40))

@@ -65,7 +65,7 @@ def test_a_row_waits_for_its_tensors_and_keeps_their_values(make, tmp_path):
             acc.log({"total": total}, 1)
             total.zero_()
             acc.log({"rate": 0.5}, 2)
-            assert not (tmp_path / "log").read_text()
+            assert not (tmp_path / "log").exists()
     rows = [*map(json.loads, (tmp_path / "log").read_text().splitlines())]
     assert rows == [{"step": 1, "total": 1}, {"step": 2, "rate": 0.5}]
 
