@@ -16,8 +16,8 @@ TRAIN = """
     signals = {} if mode == "signal" else {"handle_signals": False}
     acc = accel.get_accelerator("ddp", device="cpu", seed=0, global_batch_size=8, **signals)
     model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
-    acc.set_up(model, torch.optim.AdamW(model.parameters()))
     loader = acc.set_up_loader(DataLoader(torch.randn(78, 3), 2, shuffle=True, num_workers=mode == "signal"))
+    acc.set_up(model, torch.optim.AdamW(model.parameters()))
     is_fresh = acc.load(out) is None
     for epoch in range(loader.epoch, 2):
         for x in loader:
