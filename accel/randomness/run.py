@@ -220,8 +220,8 @@ class Randomness:
 
     def _seed_torch(self, seed: int) -> None:
         self._notice(marks=False)
+        self._device.seed(seed)  # first, as a backend whose generator is the CPU's would wipe the mark
         host.seed_and_mark(seed)
-        self._device.seed(seed)
 
     # Checkpoints
 
@@ -258,13 +258,14 @@ class Randomness:
             host.set_host_state(state["host"])
         torch.set_rng_state(state["host"][TORCH])
         fresh = derive(host.unmarked_torch_state().numpy().tobytes(), data_rank)
-        host.mark()
         if is_new_process:
+            host.mark()
             self._seed_torch(fresh)
         elif state["device_type"] == self._device.torch_device.type:
             self._device.set_rng_state(state["device"])
         else:
             self._device.seed(fresh)
+        host.mark()
 
 
 def _choose(offers: Iterable[Seeding | None]) -> Seeding | None:
