@@ -2,19 +2,19 @@
 
 from accel import optim, runner
 from accel.accelerator import Accelerator
-from accel.backends import get_accelerator
-from accel.backends.apex import ApexDDPAccelerator
+from accel.backends.apex.accelerator import ApexDDPAccelerator
+from accel.backends.base.runtime import DistributedRuntime
+from accel.backends.choice import get_accelerator
 from accel.backends.cpu import CPUAccelerator
-from accel.backends.ddp import NativeDDPAccelerator
-from accel.backends.fsdp import FSDPAccelerator
+from accel.backends.ddp.accelerator import NativeDDPAccelerator
+from accel.backends.fsdp.accelerator import FSDPAccelerator
 from accel.backends.registry import register_backend
-from accel.backends.runtime import DistributedRuntime
-from accel.backends.xla import XLAAccelerator
+from accel.backends.xla.accelerator import XLAAccelerator
 from accel.config import Config
 from accel.errors import AccelError, BackendUnavailableError, ConfigError
-from accel.launcher import launch
 from accel.runner import Runner
-from accel.update import Step
+from accel.tools.launch import launch
+from accel.train import Step
 
 __all__ = [
     "AccelError",

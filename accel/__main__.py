@@ -1,5 +1,5 @@
 import sys
 
-from accel.cli import main
+from accel.tools.cli import main
 
 sys.exit(main())

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel import torch_private, weights
-from accel.backend import Runtime
-from accel.buffers import Buffers
+from accel.backends.base.backend import Runtime
+from accel.backends.exact.kernels import KernelSettings
 from accel.checkpoint import Checkpointer, LoadedKeys, Place, Registry, RunState, Stateful
 from accel.comm import metrics
 from accel.comm.ranks import check_clash, find_topology
@@ -25,15 +25,15 @@ from accel.config import Config, ConfigSource, read_settings
 from accel.data import BatchState, Loader
 from accel.data.loader import to_device
 from accel.errors import AccelError, ConfigError, by_rank, differ
-from accel.kernels import KernelSettings
 from accel.model import empty
+from accel.model.buffers import Buffers
 from accel.randomness import Randomness
-from accel.record import Recorder
 from accel.run_settings import RunSettings
 from accel.signals import StopRequest
 from accel.tensors import copy_to_cpu, map_tensors
+from accel.tools.record import Recorder
 from accel.tracking import Clock, Trackers, step_of
-from accel.update import Step, UpdateGroups, step
+from accel.train import Step, UpdateGroups, step
 
 
 class Scheduler(Protocol):

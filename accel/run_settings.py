@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from accel.backend import Backend
+from accel.backends.base.backend import Backend
 from accel.config.excerpts import brief
 from accel.config.model import MESH_KEYS
 from accel.data import BatchState

@@ -17,12 +17,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import accel
+from accel.backends.base.device import Device
 from accel.comm.communicator import Communicator
 from accel.comm.metrics import reduce
 from accel.comm.topology import Topology
 from accel.comm.transport import SingleProcessTransport
-from accel.devices.base import Device
-from accel.replicas import Replicas
+from accel.model.replicas import Replicas
 
 ROUNDS = 7
 IMPORT = "import time; {}; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"

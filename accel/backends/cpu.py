@@ -1,13 +1,13 @@
 """The `cpu` backend."""
 
 from accel.accelerator import Accelerator
-from accel.backend import Runtime
-from accel.backends.composed import ComposedRuntime
+from accel.backends.base.all_reduce import AllReduceStrategy
+from accel.backends.base.backend import Runtime
+from accel.backends.base.composed import ComposedRuntime
+from accel.backends.base.device import Device
+from accel.backends.base.partitioned import partitioned_or
 from accel.comm.topology import Topology
 from accel.config import Config
-from accel.devices.base import Device
-from accel.strategies.all_reduce import AllReduceStrategy
-from accel.strategies.partitioned import partitioned_or
 
 
 class CPUAccelerator(Accelerator):

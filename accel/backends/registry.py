@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator
 
 from accel.accelerator import Accelerator
-from accel.backends.apex import ApexDDPAccelerator
+from accel.backends.apex.accelerator import ApexDDPAccelerator
 from accel.backends.cpu import CPUAccelerator
-from accel.backends.ddp import NativeDDPAccelerator
-from accel.backends.fsdp import FSDPAccelerator
-from accel.backends.xla import XLAAccelerator
+from accel.backends.ddp.accelerator import NativeDDPAccelerator
+from accel.backends.fsdp.accelerator import FSDPAccelerator
+from accel.backends.xla.accelerator import XLAAccelerator
 from accel.config.values import BACKEND_SPELLINGS
 from accel.errors import AccelError, BackendUnavailableError
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from accel.backend import Backend
+from accel.backends.base.backend import Backend
 from accel.checkpoint import codec, config_nodes, format, fresh_start, store, substitutes, tensor_file, transfer
 from accel.checkpoint.background import BackgroundWriter
 from accel.checkpoint.draft import Draft

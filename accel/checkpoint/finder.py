@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from accel.backend import Backend
+from accel.backends.base.backend import Backend
 from accel.checkpoint import format, store, transfer
 from accel.checkpoint.format import Content, DamagedError
 from accel.checkpoint.lineage import Lineage

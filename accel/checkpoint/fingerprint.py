@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accel.backend import Backend
+from accel.backends.base.backend import Backend
+from accel.backends.base.device import Device
 from accel.comm.stream import Destination
-from accel.devices.base import Device
-from accel.record import sketch
+from accel.tools.record import sketch
 
 _PORTION = 2**22  # numbers at a time, which bounds the copies that a sketch makes
 _SAME_TYPE_TOLERANCE = 1e-3  # of the norm. The projections' own rounding depends on the device and the split

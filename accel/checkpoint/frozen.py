@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from accel.backend import Backend
+from accel.backends.base.backend import Backend
 from accel.checkpoint import codec, fingerprint, weights
 from accel.checkpoint.fingerprint import Fingerprint
 from accel.checkpoint.format import Content
 from accel.checkpoint.tensor_file import is_storable
 from accel.errors import AccelError, first_few
 from accel.model import adapters
-from accel.update import UpdateGroups
+from accel.train import UpdateGroups
 
 LeftOut = Mapping[Tensor, Fingerprint]  # by parameter
 

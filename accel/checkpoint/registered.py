@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from accel.backend import Backend
+from accel.backends.base.backend import Backend
 from accel.checkpoint import codec, fingerprint, tensor_file, transfer
 from accel.comm.communicator import digest_of
 from accel.errors import AccelError, warn

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel.backends.base.device import Device
 from accel.checkpoint import codec, frozen, registered, transfer, weights
 from accel.checkpoint.fingerprint import Fingerprint
 from accel.checkpoint.format import STATE_TENSORS, Content, model_file
 from accel.checkpoint.tensor_file import is_storable
 from accel.comm.communicator import Communicator
 from accel.data import BatchState
-from accel.devices.base import Device
 from accel.errors import RESUME_ADVICE, AccelError, warn
 from accel.randomness import Randomness
-from accel.record import Recorder
 from accel.run_settings import RunSettings, changes_to_the_run
+from accel.tools.record import Recorder
 from accel.tracking import Trackers
-from accel.update import UpdateGroups
+from accel.train import UpdateGroups
 
 
 @dataclasses.dataclass

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from accel.backend import Backend
+from accel.backends.base.backend import Backend
 from accel.checkpoint.tensor_file import read_rows
 from accel.comm.communicator import Communicator
 from accel.comm.stream import PIECE_BYTES, Destination, stream

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 
 from accel import torch_private
-from accel.buffers import Buffers
 from accel.config import Config
 from accel.data.dealer import Dealer, dealer_for, update_size_key
 from accel.data.position import Cursor, Cursors, FittedState, Position
 from accel.errors import AccelError, ConfigError, warn
-from accel.patching.pace import Place
+from accel.model.buffers import Buffers
 from accel.randomness import Randomness
 from accel.tensors import leaves
 
@@ -80,6 +79,13 @@ class SavedSize(NamedTuple):
 
     batch_size: int | None
     batches: int
+
+
+class Place(NamedTuple):
+    """Where the training loader is."""
+
+    turn: object  # tells its current batch from every other
+    window: object  # the same for the window that this batch is for. None once that has closed, or the loop is left
 
 
 class Mark(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from accel.backends.base.device import Device
 from accel.comm.communicator import Communicator
 from accel.data import attributes, misuse, survey
 from accel.data.batch_state import UNEQUAL_LOADERS, BatchState, EpochLength
@@ -20,7 +21,6 @@ from accel.data.position import Position
 from accel.data.seeds import LoaderSeeds, Seeds
 from accel.data.source import ENDED, Dealt, loader_samplers
 from accel.data.streams import StreamSource
-from accel.devices.base import Device
 from accel.errors import AccelError, by_rank, differ
 from accel.patching import patches
 from accel.randomness import Randomness

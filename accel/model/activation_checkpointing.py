@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from accel.devices.base import Device
+from accel.backends.base.device import Device
 from accel.errors import warn
 from accel.model.blocks import find_blocks
 from accel.model.repeatable import Repeatable

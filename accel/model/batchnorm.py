@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from accel import torch_private
+from accel.backends.base.device import Device
 from accel.comm.communicator import Communicator
 from accel.data.batch_state import BatchState, JointPart
-from accel.devices.base import Device
 from accel.patching import MethodPatch, patches
 
 _CALL = "sync_batchnorm"

@@ -21,8 +21,8 @@ from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.errors import AccelError, first_few
 from accel.model.data_writes import CountingDataWrites
+from accel.model.replicas import named_parameters
 from accel.model.tape import History, Recorder
-from accel.replicas import named_parameters
 
 _GUARD = "_accel_empty"
 _HISTORY = "_accel_history"  # on a parameter, until its module's guard takes it

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accel.backends.base.device import Device
 from accel.config import Config
-from accel.devices.base import Device
 from accel.model.fp32_tensors import keeping_fp32
 from accel.tensors import leaves, map_tensors
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from accel.backends.base.device import Device
 from accel.comm.communicator import Communicator
-from accel.devices.base import Device
 from accel.randomness import host
 from accel.randomness.apart import TORCH, HostGenerators
 from accel.randomness.host import derive

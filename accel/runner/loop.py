@@ -20,8 +20,8 @@ from accel.runner.measures import Means, Outputs
 from accel.runner.metrics import Metrics
 from accel.runner.progress import Progress
 from accel.runner.task import StepFunction, modules_of, set_up_tasks, with_total_loss
-from accel.update import Step, schedule_length
-from accel.update.optimizer_state import has_modes
+from accel.train import Step, schedule_length
+from accel.train.optimizer_state import has_modes
 
 
 class SaveOptions(TypedDict, total=False):

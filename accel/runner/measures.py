@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from accel.accelerator import Accelerator
-from accel.devices.base import read_scalars
+from accel.backends.base.device import read_scalars
 from accel.errors import AccelError
 from accel.tensors import Scalar
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from accel.devices.base import Device
+from accel.backends.base.device import Device
 from accel.errors import AccelError
 from accel.runner.hook import Hook, positive
 from accel.runner.measures import Means, Outputs, Throughput

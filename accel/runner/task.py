@@ -12,8 +12,8 @@ from accel.accelerator import Accelerator
 from accel.errors import AccelError, warn
 from accel.runner.measures import Outputs
 from accel.tensors import Scalar, leaves
-from accel.update import Step
-from accel.update.optimizer_state import has_two_passes
+from accel.train import Step
+from accel.train.optimizer_state import has_two_passes
 
 # Takes the runner's model and a batch, of whatever types the script has.
 StepFunction = Callable[[Any, Any], Tensor | Mapping[str, Any] | None]

@@ -13,8 +13,8 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from accel.backends.base.device import Device, PendingRead, pack_scalars, unpack_scalars
 from accel.config.secrets import hide_in_urls, secrets_in, without
-from accel.devices.base import Device, PendingRead, pack_scalars, unpack_scalars
 from accel.errors import ConfigError, is_failing, warn
 from accel.tensors import Scalar
 from accel.tracking.clock import Clock

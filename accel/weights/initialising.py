@@ -5,14 +5,14 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor, nn
 
-from accel.backend import Backend
+from accel.backends.base.backend import Backend
 from accel.checkpoint import weights
 from accel.errors import AccelError, first_few, warn
 from accel.model import adapters, derived_adapters, empty
 from accel.model.data_writes import CountingDataWrites
 from accel.model.initialisers import ADAPTER, FN, Initialiser, find_initialisers
 from accel.randomness import derive, seed_host, seeded
-from accel.update import UpdateGroups
+from accel.train import UpdateGroups
 from accel.weights.constructor_values import ConstructorValues
 from accel.weights.whole_copies import WholeCopies
 

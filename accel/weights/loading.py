@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from accel.backend import Backend
+from accel.backends.base.backend import Backend
 from accel.checkpoint import Checkpointer, LoadedKeys, Place, resolve, transfer, weights
 from accel.checkpoint.storage import Storage, explaining_failure
 from accel.comm.communicator import Communicator, digest_of
 from accel.comm.stream import PIECE_BYTES, Destination, stream
 from accel.errors import AccelError, differ
 from accel.model import adapters, derived_adapters, empty
-from accel.update import UpdateGroups
+from accel.train import UpdateGroups
 from accel.weights import configs, file_checks, folder, initialising
 from accel.weights.matching import Match, match
 from accel.weights.reading import WeightReader

@@ -8,13 +8,13 @@ from contextlib import suppress
 
 from torch import Tensor, nn
 
-from accel.backend import Backend
+from accel.backends.base.backend import Backend
 from accel.checkpoint import Place, resolve, tensor_file, transfer, weights
 from accel.checkpoint.storage import Storage, explaining_failure
 from accel.errors import AccelError, first_few
 from accel.model import adapters, empty, hugging_face
 from accel.tensors import size_in_bytes
-from accel.update import UpdateGroups
+from accel.train import UpdateGroups
 from accel.weights import configs, folder, initialising
 from accel.weights.conversions import Converter
 

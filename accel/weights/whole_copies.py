@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from accel import torch_private
-from accel.backend import Backend
+from accel.backends.base.backend import Backend
 from accel.errors import AccelError, by_rank, differ
 from accel.model.tape import OVERWRITES
 from accel.tensors import leaves

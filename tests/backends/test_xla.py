@@ -205,7 +205,7 @@ def test_collectives_between_two_real_replicas(tmp_path):
     # On the CPU, replicas are threads, and a collective needs a graph to itself that rank 0 starts first.
     replicas = """
         import threading, torch, torch_xla, torch_xla.runtime as xr, accel
-        from accel.devices import xla_replicas as replicas
+        from accel.backends.xla import replicas
 
         turn = threading.Barrier(2, timeout=60)
 

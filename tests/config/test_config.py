@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 
 import accel
 from accel import BackendUnavailableError, Config, ConfigError
-from accel.cli import main
+from accel.tools.cli import main
 
 
 def read(*args, **kwargs):

@@ -9,7 +9,7 @@ import pytest
 from omegaconf import OmegaConf
 
 import accel
-from accel.cli import main
+from accel.tools.cli import main
 
 SECRET = "hunter2hunter2"
 URLS = [

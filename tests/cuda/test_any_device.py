@@ -15,10 +15,10 @@ from torch.utils.data import DataLoader
 
 import accel
 from accel import torch_private
-from accel.check.scenarios import SCENARIOS
-from accel.check.verdicts import run_scenario
-from accel.devices import choice
+from accel.backends.base import device_choice as choice
 from accel.runner import EmptyCache
+from accel.tools.check.scenarios import SCENARIOS
+from accel.tools.check.verdicts import run_scenario
 from tests.support.pool import CHIP_BACKENDS, on
 from tests.support.simulated_cuda import meter
 from tests.support.toys import gap, mlp, samples, train, train_plainly
@@ -29,7 +29,7 @@ alone, on_two = on(1, backends=["ddp-chip"]), on(2, backends=["ddp-chip"])
 
 @alone
 def test_the_device_is_strict(make):
-    as_accel = {"__name__": "accel.devices", "torch": torch}
+    as_accel = {"__name__": "accel.backends", "torch": torch}
     for call in ("cuda.is_available()", "chip.set_device(0)", "chip.synchronize()", "chip.get_rng_state()"):
         with pytest.raises(pytest.fail.Exception):
             eval(f"torch.{call}", as_accel)

@@ -5,8 +5,8 @@ import functools
 import pytest
 import torch
 
+from tests.backends.exact import runs
 from tests.cuda import loops
-from tests.exact import runs
 from tests.support.pool import marks_for, on, simulated_only
 from tests.support.toys import gap
 

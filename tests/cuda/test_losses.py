@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.losses import test_closures as closures
-from tests.losses import test_contrastive as contrastive
-from tests.losses import test_weights as weights
-from tests.losses.towers import PAIRS, Towers, by_gather, by_joint, sgd
 from tests.support.pool import CUDA_BACKENDS, on, simulated_only
 from tests.support.simulated_cuda import meter
 from tests.support.toys import gap, samples, toy
-from tests.update import test_buffers as buffers
+from tests.train import test_buffers as buffers
+from tests.train import test_closures as closures
+from tests.train import test_contrastive as contrastive
+from tests.train import test_weights as weights
+from tests.train.towers import PAIRS, Towers, by_gather, by_joint, sgd
 
 
 @on(1, 2, backends=CUDA_BACKENDS)

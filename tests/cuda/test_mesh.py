@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.mesh.models import LAYOUTS, meshed, net
+from tests.backends.mesh.models import LAYOUTS, meshed, net
 from tests.support.pool import on, simulated_only
 from tests.support.simulated_cuda import meter
 from tests.support.toys import gap, samples, train, train_plainly

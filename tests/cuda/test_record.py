@@ -6,9 +6,9 @@ from unittest import mock
 import torch
 
 from tests.cuda import loops
-from tests.record.runs import FAULT_AT, finding, is_main, lines_of, run
 from tests.support.pool import CHIP_BACKENDS, on, simulated_only
 from tests.support.toys import feed, toy
+from tests.tools.record.runs import FAULT_AT, finding, is_main, lines_of, run
 
 pytestmark = simulated_only
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from accel.check.scenarios import SCENARIOS
+from accel.tools.check.scenarios import SCENARIOS
 from tests.support.jobs import ROOT, run, started
 
 
@@ -45,7 +45,7 @@ def test_the_gpu_report_says_what_is_missing(tmp_path):
 
 def test_the_command_runs_from_a_tree_that_is_not_installed():
     hide = "import importlib.metadata as m; m.Distribution.discover = lambda **_: iter([])"
-    out, _ = run(sys.executable, "-c", f"{hide}; from accel.cli import main; main(['config'])")
+    out, _ = run(sys.executable, "-c", f"{hide}; from accel.tools.cli import main; main(['config'])")
     assert out.startswith("accelerator:")
 
 

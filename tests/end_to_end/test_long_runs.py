@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.exact.runs import assert_same_on, outcomes
+from tests.backends.exact.runs import assert_same_on, outcomes
 
 LONG = {"epochs": 25}
 

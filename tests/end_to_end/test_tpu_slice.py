@@ -28,7 +28,7 @@ DOUBLE = """
     import json, multiprocessing, os, pathlib, sys, time, types, torch, accel
     from torch_xla._internal import tpu
     from accel.comm.ranks import find_topology
-    from accel.devices import xla_replicas as replicas
+    from accel.backends.xla import replicas
 
     def initialize_multiprocess(local_rank, local_world_size):
         os.environ.update(PJRT_LOCAL_PROCESS_RANK=str(local_rank), PJRT_LOCAL_PROCESS_COUNT=str(local_world_size))

@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import accel
-from accel import cli
+from accel.tools import cli
 from tests.manual.test_recipes import RECIPES
 from tests.support.jobs import ROOT
 from tests.support.toys import gap, mlp, samples, train_plainly

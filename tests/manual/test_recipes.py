@@ -14,7 +14,7 @@ import accel
 from tests.support.jobs import ROOT
 from tests.support.pool import on
 from tests.support.toys import forbid_warnings, gap, mlp, samples
-from tests.update.test_habits import sam_step
+from tests.train.test_habits import sam_step
 
 SECTION = (ROOT / "docs" / "adopting.md").read_text().partition("\n## Recipes\n")[2].partition("\n## ")[0]
 NAMES = [

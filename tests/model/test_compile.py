@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import accel
-from accel.devices.torch_accelerator import asks_for_graphs
+from accel.backends.base.torch_accelerator import asks_for_graphs
 from tests.support.pool import REPLICATED, on
 from tests.support.toys import gap, mlp, near, samples, train, train_plainly
 

@@ -1,4 +1,4 @@
-"""The runs whose checkpoints are in tests/data. Changing one would cut it off from its checkpoint.
+"""The runs whose checkpoints are in tests/promises/checkpoints. Changing one would cut it off from its checkpoint.
 
 The release of format 1 ran each on two processes: with `stop_at=4` for the checkpoint, which is in the middle of the
 second epoch, and from start to end for `weights.safetensors`.

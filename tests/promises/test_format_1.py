@@ -16,7 +16,7 @@ from tests.support.toys import Scalar, feed, gap, near
 
 pytestmark = pytest.mark.torch_version
 
-DATA = ROOT / "tests" / "data"
+DATA = ROOT / "tests" / "promises" / "checkpoints"
 WRITTEN_ON = {"by_hand": "ddp", "on_the_runner": "fsdp"}
 
 
@@ -69,7 +69,7 @@ def test_today_writes_what_the_release_wrote(pools, tmp_path, run):
 
 
 def test_a_run_that_was_worked_out_on_paper():
-    """tests/data/version-1 holds this very run after its first update."""
+    """tests/promises/checkpoints/version-1 holds this very run after its first update."""
     with accel.get_accelerator("cpu", seed=0) as acc:
         model = Scalar()
         _, optimizer, _ = acc.set_up(model, torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.5))

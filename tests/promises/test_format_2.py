@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
-from accel.cli import main
+from accel.tools.cli import main
 from tests.promises.released_runs import Noisy, network
 from tests.promises.test_format_1 import DATA, structure, without_newer_keys
 from tests.support.pool import on

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import accel
-from accel import cli
+from accel.tools import cli
 
 RELEASED_NAMES = Path(__file__).with_name("released_names.txt").read_text().splitlines()
 

@@ -56,8 +56,8 @@ def test_no_code_outside_backends_compares_with_a_backends_name():
 def test_only_their_own_parts_import_apex_and_torch_xla():
     users = {module for module in MODULES if any(re.match(r"(apex|torch_xla)\b", each) for each in imports_of(module))}
     assert users == {
-        "accel.strategies.apex.amp",
-        "accel.strategies.apex.strategy",
-        "accel.devices.xla",
-        "accel.devices.xla_replicas",
+        "accel.backends.apex.amp",
+        "accel.backends.apex.strategy",
+        "accel.backends.xla.device",
+        "accel.backends.xla.replicas",
     }

@@ -11,8 +11,8 @@ from tests.structure.source import TREES
 # By file, the libraries whose private names it may use.
 HOMES = {
     "torch_private.py": "torch",
-    "strategies/apex/amp.py": "apex",
-    "devices/xla_replicas.py": "torch_xla",
+    "backends/apex/amp.py": "apex",
+    "backends/xla/replicas.py": "torch_xla",
     "model/hugging_face.py": "transformers",
 }
 OTHER_LIBRARIES = {

@@ -40,7 +40,7 @@ simulated_only = pytest.mark.skipif(bool(GPUS), reason="counts on the simulated 
 gpu_only = pytest.mark.skipif(not GPUS, reason="needs a GPU")
 TEST_SECONDS = 240
 # Workers are forked from a server that has imported these, which would take each of them seconds.
-PRELOADED = [__name__, "torch._dynamo", "accel.strategies.fsdp.strategy"]
+PRELOADED = [__name__, "torch._dynamo", "accel.backends.fsdp.strategy"]
 
 
 def layouts(counts, backends=None):
@@ -196,7 +196,7 @@ def _answer(module, name, backend, arguments):
                 made.append(accel.get_accelerator(cfg, **config))
             except accel.ConfigError as error:
                 if "needs torch 2.13 or later" in str(error) and torch.__version__ < "2.13":
-                    pytest.skip("accel refuses this mesh on this torch, as tests/mesh/test_errors.py shows")
+                    pytest.skip("accel refuses this mesh on this torch, as tests/backends/mesh/test_errors.py shows")
                 raise
         return made[-1]
 

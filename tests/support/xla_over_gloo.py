@@ -10,10 +10,10 @@ import torch
 import torch_xla
 
 from accel import XLAAccelerator
-from accel.backends.composed import ComposedRuntime
-from accel.devices import xla_replicas
-from accel.devices.xla import XLADevice
-from accel.strategies.xla import XLAStrategy
+from accel.backends.base.composed import ComposedRuntime
+from accel.backends.xla import replicas as xla_replicas
+from accel.backends.xla.device import XLADevice
+from accel.backends.xla.engine import XLAStrategy
 
 
 class _Transport(xla_replicas.XLATransport):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accel.backend import Backend
+from accel.backends.base.backend import Backend
 from accel.checkpoint import tensor_file
 from accel.checkpoint.format import Content
 from accel.checkpoint.sharded.index import Chunk, Index, Stored, as_chunk

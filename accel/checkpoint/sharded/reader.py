@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accel.backend import Backend
+from accel.backends.base.backend import Backend
 from accel.checkpoint import format, tensor_file
 from accel.checkpoint.format import Content, DamagedError
 from accel.checkpoint.sharded import index

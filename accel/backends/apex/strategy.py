@@ -1,0 +1,170 @@
+"""The strategy where Apex has `amp` and its own DDP."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from apex import amp
+from apex.parallel import DistributedDataParallel
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from accel.backends.apex.amp import Amp, choose_level, master_weights_of
+from accel.backends.base.container import ParameterContainer
+from accel.backends.base.device import Device
+from accel.backends.base.engine import BackwardPass, Engine, optimizer_parameters
+from accel.backends.base.gradients import discarded
+from accel.backends.base.optimizer_step import OptimizerStep
+from accel.backends.base.rounded import adopt_writes
+from accel.backends.base.strategy import Strategy
+from accel.comm.communicator import Communicator
+from accel.comm.topology import Topology
+from accel.comm.transport import Transport
+from accel.config import Config
+from accel.errors import OPTIMIZER_STEP, AccelError
+from accel.model.precision import Precision, choose_precision
+from accel.tensors import Scalar, in_portions
+
+_TYPES_THAT_APEX_REDUCES = (torch.float16, torch.float32, torch.float64)
+
+
+class ApexStrategy(Strategy):
+    """Sums gradients once per update through Apex's DDP, and leaves fp16 to `amp`."""
+
+    def __init__(self, config: Config, topology: Topology, device: Device, transport: Transport) -> None:
+        super().__init__(config, topology, device, transport)
+        level = choose_level(config, choose_precision(config, device))
+        self._amp = None if level is None else Amp(level, config, device)
+
+    def create_engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+        if self._amp is None:
+            return _ApexDDPEngine(self.config, self.device, comm, models, optimizers)
+        return _AmpEngine(self.config, self.device, comm, models, optimizers, self._amp)
+
+    def create_precision(self) -> Precision:
+        return self._amp or super().create_precision()
+
+    def describe(self) -> list[str]:
+        reduction = ["Apex's DDP"] if self.topology.world_size > 1 else []
+        return [*super().describe(), *reduction, "no amp" if self._amp is None else f"amp {self._amp.level}"]
+
+    def close(self) -> None:
+        if self._amp is not None:
+            self._amp.stop()
+
+
+class _ApexDDPEngine(Engine):
+    """Apex's DDP with `delay_allreduce`, set off as the window closes and not by its own hooks.
+
+    Those would miss a second backward, and pair up different parameters where processes leave different ones unused.
+    """
+
+    _ddp: Any = None
+
+    def _all_reduce_dense(self, gradients: dict[Tensor, Tensor]) -> None:
+        with self.comm.transport.watch(OPTIMIZER_STEP):
+            if self._ddp is None:
+                self._wrap()
+            # Apex's kernel copies the sum back as flat memory, which would scramble a channels_last gradient.
+            by_apex = {each for each in gradients if each in self._wrapped and each.is_contiguous()}
+            if by_apex:
+                with discarded([parameter for parameter in self._wrapped if parameter not in by_apex]):
+                    self._ddp.allreduce_fallback()
+        super()._all_reduce_dense({each: gradient for each, gradient in gradients.items() if each not in by_apex})
+
+    def _wrap(self) -> None:
+        fitting = (each for each in self.parameters if isinstance(each, nn.Parameter))
+        self._wrapped = dict.fromkeys(each for each in fitting if each.dtype in _TYPES_THAT_APEX_REDUCES)
+        container = ParameterContainer(list(self._wrapped))
+        self._ddp = DistributedDataParallel(container, delay_allreduce=True, gradient_average=False)
+        self._ddp.disable_allreduce()
+        self._ddp.grad_accs.clear()  # the autograd nodes with its hooks, which would outlive a change of shape
+
+
+class _AmpEngine(_ApexDDPEngine):
+    """Runs backward under amp. In O2 that fills the model's fp16 gradients, and the update runs on fp32 masters."""
+
+    def __init__(
+        self,
+        config: Config,
+        device: Device,
+        comm: Communicator,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        amp: Amp,
+    ) -> None:
+        super().__init__(config, device, comm, models, optimizers)
+        self._amp = amp
+        self._masters: dict[Tensor, Tensor] = {}
+        self._exposed: dict[Tensor, Tensor] = {}  # by parameter, its gradient as the script was given it
+        self._has_stepped = False
+        amp.add_optimizers(optimizers)
+
+    def refresh_parameters(self) -> None:
+        self._masters = master_weights_of(self.optimizers)
+        originals = {master: parameter for parameter, master in self._masters.items()}
+        self._set_parameters([originals.get(each, each) for each in optimizer_parameters(self.optimizers)])
+
+    def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
+        if not self._amp.has_started and self._amp.casts_weights:
+            raise AccelError(
+                f"This loss was computed before amp {self._amp.level} had cast the model. "
+                "Call model(...), or run its other methods under `with acc.autocast():`."
+            )
+        self._amp.start()
+        loss = super().begin_backward(loss, backward_pass, scope)
+        same_loss: Tensor = scope.enter_context(amp.scale_loss(loss, list(self.optimizers), delay_unscale=True))
+        return same_loss
+
+    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
+        factor = super().reduce(kinds_by_rank, metadata)
+        with amp.scale_loss(self.parameters[0].new_zeros(()), list(self.optimizers)):
+            pass  # leaving it without delay_unscale hands the gradients to the master weights
+        return factor
+
+    def step(self, factor: Scalar) -> None:
+        self.sync_master_weights()  # or amp's step would undo what the script has loaded or edited
+        self._has_stepped = True
+        super().step(factor)
+
+    def gradients(self) -> list[Tensor]:
+        stepped = (self._masters.get(parameter, parameter) for parameter in self.parameters)
+        return [gradient for parameter in stepped if (gradient := parameter.grad) is not None]
+
+    def expose_gradients(self) -> None:
+        for parameter, master in self._masters.items():
+            if master.grad is not None:
+                self._exposed[parameter] = master.grad.to(parameter.dtype)
+                parameter.grad = self._exposed[parameter].clone()
+
+    def adopt_edits(self) -> None:
+        for parameter, master in self._masters.items():
+            exposed, edited = self._exposed.get(parameter), parameter.grad
+            if edited is None or exposed is None or master.grad is None:
+                master.grad = None if edited is None else edited.float()
+            else:  # what the script left alone keeps its fp32 digits
+                master.grad = torch.where(edited == exposed, master.grad, edited.float())
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        self._exposed = {}
+        for master in self._masters.values():
+            master.grad = None
+
+    def master_weights(self) -> dict[Tensor, Tensor]:
+        return self._masters
+
+    def sync_master_weights(self) -> None:
+        if not self._has_stepped:  # a master that was made from an empty parameter is NaN, which would outlast a write
+            for master in self._masters.values():
+                master.detach().masked_fill_(master.isnan(), 0)
+        for parameters in in_portions(list(self._masters), 3):
+            adopt_writes([self._masters[each] for each in parameters], parameters)
+
+    def prepare_to_load(self) -> None:
+        self._amp.start()  # or the master weights would be made later, from rounded weights
+        self.refresh_parameters()
+
+    def _current_optimizer_steps(self) -> list[OptimizerStep]:
+        return [self._amp.optimizer_steps[optimizer] for optimizer in self.optimizers]

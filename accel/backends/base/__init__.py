@@ -1,0 +1,1 @@
+"""What every backend starts from."""

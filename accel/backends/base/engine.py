@@ -1,0 +1,365 @@
+"""A strategy's life cycle: what happens to one update group's gradients. `update/step.py` says when, and why."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from accel import torch_private
+from accel.backends.base.device import Device
+from accel.backends.base.fp32_step import Fp32Step, needs_fp32
+from accel.backends.base.gradients import cloned_after, elements, scale
+from accel.backends.base.guard import GradientGuard, GuardClasses, PartialGradient, UnfinishedGradient
+from accel.backends.base.masking import Mask, MaskedPass, masked_one_by_one
+from accel.backends.base.optimizer_step import OptimizerStep
+from accel.comm.communicator import Communicator
+from accel.config import Config
+from accel.errors import OPTIMIZER_STEP, AccelError, by_rank, differ
+from accel.tensors import Scalar
+
+# What a parameter's gradient is on one process. Over all processes, the largest wins.
+UNUSED, SPARSE, DENSE = range(3)
+
+
+class BackwardPass(NamedTuple):
+    """What an engine may need to know about one backward pass."""
+
+    is_in_last_micro_batch: bool
+    has_weight: bool | Tensor  # if not, its gradients are zeros; a tensor where the weight is on the device
+
+    @property
+    def is_weightless(self) -> bool:
+        """Whether the pass is known to have no weight, so that it does not count as using a parameter either."""
+        return self.has_weight is False
+
+
+class Rows(NamedTuple):
+    """Consecutive rows of a tensor, or all of it."""
+
+    values: Tensor
+    first: int = 0
+
+
+class Engine:
+    """Takes gradients through an update. As it stands here, they pile up in `.grad` and are all-reduced at the end.
+
+    The life cycle, of which a subclass overrides what its library does differently:
+
+        announce_backward               before each backward pass, or a skip in its place
+        begin_backward, end_backward    around each backward pass
+        abort_backward                  in place of `end_backward`, if the pass raised
+        skip_backward                   in place of a pass that only other processes make
+        drop                            if the gradients so far are thrown away, and the window stays open
+        end_turn                        after each micro-batch but the window's last
+        finish_local                    once the window's last pass has run
+        reduce                          once the processes have exchanged what `finish_local` returned
+        step                            unless the update is skipped
+        step_if                         in place of `step`, where the device is to decide on a skip
+        reset                           as the window closes, even if `reduce` or `step` raised
+
+    Between `reduce` and `step`, the update measures and clips the gradients, and the script may edit them. An engine
+    whose reduced gradients are not in its parameters' `.grad` overrides the methods for that too.
+    """
+
+    guard_classes: Mapping[type, GuardClasses] = {Tensor: GuardClasses(UnfinishedGradient, PartialGradient)}
+    has_step_if = False  # whether `can_step_if` is ever true
+
+    def __init__(
+        self,
+        config: Config,
+        device: Device,
+        comm: Communicator,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+    ) -> None:
+        self.config, self.device, self.comm, self.models, self.optimizers = config, device, comm, models, optimizers
+        self.parameters: list[Tensor] = []  # those that backward gives gradients to, in the optimizers' order
+        self.guard = GradientGuard(self.guard_classes)
+        self._listed: list[Tensor] = []  # the same, with one that two optimizers hold listed twice
+        self._unused_before_pass: list[Tensor] = []
+        self._optimizer_steps = [self._create_optimizer_step(optimizer) for optimizer in optimizers]
+
+    def refresh_parameters(self) -> None:
+        """Follows the optimizers, which may gain parameters at any time. `parameters` is then a new list."""
+        self._set_parameters(optimizer_parameters(self.optimizers))
+
+    # The life cycle
+
+    def announce_backward(self, backward_pass: BackwardPass) -> None:
+        """Does what must come while other update groups' gradients are in place, which a pass hides."""
+
+    def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
+        """Returns the tensor to run backward from. What it enters on `scope` ends after `end_backward`, or an error.
+
+        Unless the pass `has_weight`, it must add nothing to the gradients, even if its own are NaN.
+        """
+        self._isolate(self.parameters, backward_pass, scope)
+        is_weightless = backward_pass.is_weightless
+        self._unused_before_pass = [each for each in self.parameters if each.grad is None] if is_weightless else []
+        return loss
+
+    def end_backward(self, backward_pass: BackwardPass) -> None:
+        """Completes a backward pass that did not raise. A weightless one leaves no gradient where there was none."""
+        for parameter in self._unused_before_pass:
+            parameter.grad = None
+
+    def abort_backward(self) -> None:
+        """Leaves the library ready for another pass, and no other process waiting for this one. `drop` follows."""
+
+    def skip_backward(self, backward_pass: BackwardPass) -> None:
+        """Does what other processes need of this one for a pass that it does not make."""
+
+    def drop(self) -> None:
+        """Throws the window's gradients away. It sends nothing: other processes may do so later, or not at all."""
+        self.guard.release()
+        self.zero_grad()
+
+    def end_turn(self, call: str) -> None:
+        """Does what must come between two micro-batches of a window. `call` is the name for any message."""
+
+    def finish_local(self) -> tuple[bytes, Any]:
+        """Ends this process's part of the window. Returns each gradient's kind, and any metadata for `reduce`."""
+        self.guard.release()
+        gradients = (parameter.grad for parameter in self.parameters)
+        return bytes(UNUSED if each is None else SPARSE if each.is_sparse else DENSE for each in gradients), None
+
+    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
+        """Combines the processes' gradients, given what `finish_local` returned on each.
+
+        Returns the factor that turns the result into their sum: 1, or for a mean the number of its terms.
+        """
+        self._all_reduce(self._merge_kinds(kinds_by_rank))
+        return 1.0
+
+    def step(self, factor: Scalar) -> None:
+        """Steps every optimizer on the gradients times `factor`."""
+        optimizer_steps = self._current_optimizer_steps()
+        can_scale = [optimizer_step.prepare() for optimizer_step in optimizer_steps]
+        # A fused kernel writes the scaled gradient back, so a parameter in two optimizers would be scaled twice.
+        if not all(can_scale) or len(self._listed) != len(self.parameters):
+            self.scale(factor)
+            factor = 1.0
+        for optimizer_step, scales in zip(optimizer_steps, can_scale, strict=True):
+            if scales:
+                optimizer_step.step_scaled(factor)
+            else:
+                optimizer_step.step_plainly()
+            torch_private.mark_as_stepped(optimizer_step.optimizer)
+
+    def can_step_if(self) -> bool:
+        """Whether `step_if` can make this update. The answer is the same on every process."""
+        return False
+
+    def step_if(self, condition: Tensor, factor: Scalar) -> list[Callable[[], None]]:
+        """Steps as `step` does if `condition` holds on the device, and does not read it.
+
+        What the optimizers count on the host advances anyway. Returns the calls that take that back.
+        """
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Ends the window: drops its gradients, and all that is known about them."""
+        self.guard.release()
+        self.zero_grad()
+
+    # The gradients, between `reduce` and `step`
+
+    def gradients(self) -> list[Tensor]:
+        """The reduced gradients that the optimizers will read."""
+        return [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
+
+    def gradient_rows(self) -> dict[Tensor, Rows]:
+        """By parameter, the rows of its reduced gradient that this process is to count. Each row is on one process."""
+        masters = self.master_weights()
+        return self._deal_rows({each: masters.get(each, each).grad for each in self.parameters})
+
+    def compute_norm(self) -> Scalar:
+        """Returns the 2-norm of the reduced gradients. Every process must call it."""
+        return self.device.norm([elements(gradient) for gradient in self.gradients()])
+
+    def scale(self, factor: Scalar) -> None:
+        scale(self.gradients(), factor)
+
+    def clamp(self, limit: float) -> None:
+        for gradient in self.gradients():
+            if limit < torch.finfo(gradient.dtype).max:
+                elements(gradient).clamp_(-limit, limit)
+
+    def expose_gradients(self) -> None:
+        """Puts the reduced gradients in the models' `.grad`, where the script may read or edit them."""
+
+    def adopt_edits(self) -> None:
+        """Takes over whatever the script has done to the gradients since `expose_gradients`."""
+
+    # At any time
+
+    def has_gradients(self) -> bool:
+        """Whether a loss has reached any parameter in this window."""
+        return any(parameter.grad is not None for parameter in self.parameters)
+
+    def read_local_norm(self) -> float:
+        """Stops guarding this process's unfinished gradients, and waits for their norm. It needs no other process."""
+        self.guard.release()
+        parts = [self._local_part(each.grad) for each in self.parameters if each.grad is not None]
+        return float(
+            self.device.norm([elements(each.coalesce() if each.is_sparse else each) for each in parts if each.numel()])
+        )
+
+    def zero_grad(self) -> None:
+        """Drops this process's gradients. Between windows, other processes may already be in the next."""
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def master_weights(self) -> dict[Tensor, Tensor]:
+        """By parameter, the more exact copies, if any, that the optimizers step in its place."""
+        return {}
+
+    def weight_rows(self) -> dict[Tensor, Rows]:
+        """As `gradient_rows`, for the weights that are being trained."""
+        masters = self.master_weights()
+        return self._deal_rows({each: masters.get(each, each) for each in self.parameters if each.requires_grad})
+
+    def sync_master_weights(self) -> None:
+        """Copies into the master weights any weight that the script has loaded or edited."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Whatever a resume on this layout needs, to round exactly as the unbroken run does."""
+        return {}
+
+    def prepare_to_load(self) -> None:
+        """Gets ready for a checkpoint's weights, which are about to be assigned."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes a saved `state_dict`, once the weights are assigned. It may be empty, or another strategy's."""
+
+    def close(self) -> None:
+        """Lets go of what the engine holds of its library."""
+
+    # For subclasses
+
+    def _set_parameters(self, listed: list[Tensor]) -> None:
+        if len(listed) != len(self._listed) or not all(map(operator.is_, listed, self._listed)):
+            self._listed, self.parameters = listed, list(dict.fromkeys(listed))
+
+    def _isolate(self, parameters: Sequence[Tensor], backward_pass: BackwardPass, scope: ExitStack) -> None:
+        """Keeps these parameters' gradients safe from a pass of weight 0, and from the next replay of a CUDA graph."""
+        if self.device.replays_graphs:
+            scope.enter_context(cloned_after(parameters))
+        if (mask := self._mask_for(backward_pass)) is not None:
+            scope.enter_context(MaskedPass(mask, parameters).merging())
+        elif backward_pass.has_weight is not True:
+            scope.enter_context(masked_one_by_one(backward_pass.has_weight, parameters))
+
+    def _mask_for(self, backward_pass: BackwardPass) -> Mask | None:
+        """The mask for many gradients at once, if the pass needs one and can have one."""
+        if not (isinstance(backward_pass.has_weight, Tensor) and self.device.has_foreach_kernels):
+            return None
+        # Such a hook would miss the earlier gradients, which are held aside.
+        return (
+            None
+            if any(map(torch_private.has_post_accumulate_hooks, self.parameters))
+            else Mask(backward_pass.has_weight)
+        )
+
+    def _norm_over_processes(self, own_parts: Sequence[Tensor]) -> Scalar:
+        """The 2-norm of gradients of which each number is among the `own_parts` of exactly one process."""
+        norm, device = (
+            self.device.norm([elements(each) for each in own_parts if each.numel()]),
+            self.device.torch_device,
+        )
+        if device.type == "cpu":
+            return math.hypot(*self.comm.all_gather_object(OPTIMIZER_STEP, float(norm)))
+        # Not the norm's own dtype, which goes by the parts that this process happens to have.
+        with torch_private.without_torch_function():
+            dtype = torch.float64 if any(each.dtype == torch.float64 for each in self.parameters) else torch.float32
+        square = self.device.as_tensor(norm).to(dtype).square()
+        self.comm.transport.all_reduce(OPTIMIZER_STEP, [square])
+        return square.sqrt()
+
+    def _local_part(self, gradient: Tensor) -> Tensor:
+        return gradient
+
+    def _deal_rows(self, tensors: Mapping[Tensor, Tensor | None]) -> dict[Tensor, Rows]:
+        """Of tensors that every process has, by parameter, those that fall to this one. All get about as much."""
+        sizes = [parameter.numel() for parameter in tensors]
+        total, rank, count = sum(sizes) + 1, self.comm.rank, self.comm.world_size
+        return {
+            parameter: Rows(tensor)
+            for (parameter, tensor), size, end in zip(tensors.items(), sizes, itertools.accumulate(sizes), strict=True)
+            if tensor is not None and (end - size // 2) * count // total == rank
+        }
+
+    def _create_optimizer_step(self, optimizer: Optimizer) -> OptimizerStep:
+        return create_optimizer_step(optimizer, self.config, self.device)
+
+    def _current_optimizer_steps(self) -> list[OptimizerStep]:
+        return self._optimizer_steps
+
+    def _merge_kinds(self, kinds_by_rank: Sequence[bytes]) -> list[tuple[Tensor, int]]:
+        """Each parameter, with the kind that its gradient has over all processes."""
+        distinct = set(kinds_by_rank)
+        merged = bytes(map(max, *distinct)) if len(distinct) > 1 else kinds_by_rank[0]
+        return list(zip(self.parameters, merged, strict=True))
+
+    def _all_reduce(self, parameters: Sequence[tuple[Tensor, int]]) -> None:
+        """Sums these parameters' gradients, of these kinds, over the processes."""
+        sparse = [parameter for parameter, kind in parameters if kind == SPARSE]
+        if self.comm.topology.data_size > 1:
+            self._all_reduce_dense({each: _densify_gradient(each) for each, kind in parameters if kind == DENSE})
+            if sparse:
+                by_rank = self.comm.all_gather_nested(OPTIMIZER_STEP, [parameter.grad for parameter in sparse])
+                shares = self.comm.topology.per_data_rank(by_rank)
+                for parameter, parts in zip(sparse, zip(*shares, strict=True), strict=True):
+                    first, *rest = (part for part in parts if part is not None)
+                    parameter.grad = sum(rest, first)
+        for parameter in sparse:
+            assert parameter.grad is not None
+            parameter.grad = parameter.grad.coalesce()
+
+    def _all_reduce_dense(self, gradients: dict[Tensor, Tensor]) -> None:
+        """Sums gradients in place. They are keyed by parameter, with the same keys on every process."""
+        self.comm.sum_over_data_ranks(OPTIMIZER_STEP, list(gradients.values()))
+
+
+def optimizer_parameters(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    """The optimizers' parameters in their order. One that two optimizers hold is listed twice."""
+    return [
+        each for optimizer in optimizers for param_group in optimizer.param_groups for each in param_group["params"]
+    ]
+
+
+def check_parameter_counts(kinds_by_rank: Sequence[bytes]) -> None:
+    """Raises unless every process's `finish_local` has told of equally many parameters."""
+    if differ(counts := [*map(len, kinds_by_rank)]):
+        raise AccelError(
+            f"The optimizers hold different numbers of parameters ({by_rank(counts)}). "
+            "Add parameter groups on every process at the same step."
+        )
+
+
+def with_wrapped(optimizers: Iterable[Optimizer]) -> Iterator[Optimizer]:
+    """The optimizers, and those that they wrap, as Lookahead does."""
+    found = list(optimizers)
+    for optimizer in found:
+        found += [each for each in vars(optimizer).values() if isinstance(each, Optimizer) and each not in found]
+        yield optimizer
+
+
+def create_optimizer_step(optimizer: Optimizer, config: Config, device: Device) -> OptimizerStep:
+    """Chooses how to run the optimizer's `step`, which must not be patched at this moment."""
+    kind = Fp32Step if needs_fp32(optimizer) else OptimizerStep
+    return kind(optimizer, optimizer.step, device.torch_device, may_fuse=config.fused and device.fused_updates)
+
+
+def _densify_gradient(parameter: Tensor) -> Tensor:
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    elif parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.to_dense()
+    return parameter.grad

@@ -1,0 +1,70 @@
+"""Steps Adam and its kin in fp32 when the weights are fp16, in which their squares and their `eps` round to zero."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from accel.backends.base.gradients import copies, copy_all, scale
+from accel.backends.base.optimizer_step import OptimizerStep
+from accel.backends.base.stand_ins import standing_in
+from accel.tensors import Scalar
+from accel.torch_private import local_part
+
+
+def needs_fp32(optimizer: Optimizer) -> bool:
+    """Whether the optimizer has an `eps`, and fp16 weights."""
+    return any(
+        "eps" in param_group and any(parameter.dtype == torch.float16 for parameter in param_group["params"])
+        for param_group in optimizer.param_groups
+    )
+
+
+class Fp32Step(OptimizerStep):
+    """Steps fp32 copies of the weights, which it drops afterwards. The optimizer's state stays fp32."""
+
+    def __init__(self, optimizer: Optimizer, step: Callable[[], Any], device: torch.device, *, may_fuse: bool) -> None:
+        super().__init__(optimizer, step, device, may_fuse=may_fuse and device.type != "cpu")
+        self._loading: dict[str, Any] = {}
+        optimizer.register_load_state_dict_pre_hook(lambda _, state_dict: self._loading.update(state_dict))
+        optimizer.register_load_state_dict_post_hook(self._undo_cast_of_loaded_state)
+
+    def prepare(self) -> bool:
+        return True
+
+    @torch.no_grad()
+    def step_scaled(self, factor: Scalar) -> None:
+        listed = (each for param_group in self.optimizer.param_groups for each in param_group["params"])
+        gradients = {each: each.grad for each in listed if each.grad is not None}
+        narrow = [each for each in gradients if each.dtype == torch.float16]
+        widened = dict(zip(narrow, copies(narrow, torch.float32), strict=True))
+        for parameter, gradient in zip(
+            narrow, copies([gradients[each] for each in narrow], torch.float32), strict=True
+        ):
+            widened[parameter].requires_grad_(parameter.requires_grad).grad = gradients[parameter] = gradient
+            state = self.optimizer.state[parameter]
+            state.update({key: _widened(value) for key, value in state.items()})
+        try:
+            with standing_in(self.optimizer, widened):
+                if super().prepare():
+                    super().step_scaled(factor)
+                else:
+                    scale([*map(local_part, gradients.values())], factor)
+                    self.step_plainly()
+        finally:
+            copy_all(narrow, list(widened.values()))
+            torch.autograd.graph.increment_version(narrow)  # a write to its part does not count as one to a shard
+
+    def _undo_cast_of_loaded_state(self, optimizer: Optimizer) -> None:
+        loaded, self._loading = self._loading, {}
+        for saved, param_group in zip(loaded["param_groups"], optimizer.param_groups, strict=True):
+            for number, parameter in zip(saved["params"], param_group["params"], strict=True):
+                for key, value in loaded["state"].get(number, {}).items():
+                    if isinstance(value, Tensor) and optimizer.state[parameter][key].dtype == torch.float16:
+                        optimizer.state[parameter][key] = value.to(parameter.device, torch.float32, copy=True)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype == torch.float16 else value

@@ -1,0 +1,202 @@
+"""Drives torch's DistributedDataParallel through exactly one reduction per window.
+
+DDP wraps a container of the parameters, not the model, and is armed just before backward, not by the forward. So it
+cannot matter how the loss was made: through another method, from several forwards, or after a forward on one rank.
+"""
+
+import weakref
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, suppress
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from accel import torch_private
+from accel.backends.base.container import ParameterContainer, force_requires_grad
+from accel.backends.base.gradients import discarded, scale
+from accel.backends.base.guard import GradientGuard
+from accel.backends.base.masking import MaskedPass
+from accel.backends.ddp.buckets import BucketHook
+from accel.comm.communicator import Communicator
+from accel.comm.process_group import GradientProcessGroup
+
+
+class Reduction(Enum):
+    """Where DDP's reduction stands in the current window."""
+
+    NOT_DUE = auto()
+    DUE = auto()  # the last micro-batch has begun, so other processes may be waiting in it
+    RUNNING = auto()
+    DONE = auto()
+    OUTDATED = auto()  # another backward pass came after it
+
+
+class Reducer:
+    """torch's DDP over the parameters in `wrapped`, which are keyed by id. Its `comm` must set off no `catch_up`."""
+
+    def __init__(
+        self,
+        process_group: GradientProcessGroup,
+        compression: str | None,
+        comm: Communicator,
+        guard: GradientGuard,
+        reducers: "list[weakref.ref[Reducer]]",
+    ) -> None:
+        """Adds itself to `reducers`, which are those of all the job's update groups."""
+        reducers.append(weakref.ref(self))
+        self._reducers, self._call = (
+            reducers,
+            "backward_step()" + (f" of group {len(reducers)}" if reducers[1:] else ""),
+        )
+        self.reduction = Reduction.NOT_DUE
+        self.wrapped: dict[int, Tensor] = {}
+        self._process_group, self._hook = process_group, BucketHook(process_group, compression, comm.topology.data_size)
+        self._comm, self._guard = comm, guard
+        self._ddp: DistributedDataParallel | None = None
+        self._has_buckets = False
+        self._filled: set[int] = set()  # with zeros, ahead of the running pass
+
+    @property
+    def terms(self) -> int:
+        """What the gradients of a reduction that is DONE are multiplied by to give their sum."""
+        return self._hook.terms
+
+    def has_started(self) -> bool:
+        """Whether this window has had its reduction, or is in it."""
+        return self.reduction not in (Reduction.NOT_DUE, Reduction.DUE)
+
+    def fall_due(self) -> None:
+        """Notes that the last micro-batch has begun. Other groups' reductions come first, so all keep one order."""
+        if self.reduction is Reduction.NOT_DUE:
+            catch_up(self._reducers)
+            self.reduction = Reduction.DUE
+
+    def wrap(self, parameters: dict[int, Tensor], common_order: Sequence[Tensor]) -> None:
+        """Builds DDP anew, for these parameters, in the order in which this process expects their gradients.
+
+        DDP's processes know a parameter by its place in `common_order`, which may list more.
+        """
+        self.close()
+        self.wrapped, self._has_buckets = parameters, False
+        # DDP must hear from each of its parameters, also from those that have been frozen since.
+        with force_requires_grad(list(parameters.values())), torch.enable_grad():
+            self._ddp = DistributedDataParallel(
+                ParameterContainer([each for each in common_order if id(each) in parameters]),
+                process_group=self._process_group.handle,
+                init_sync=False,
+                gradient_as_bucket_view=True,
+            )
+        self._ddp.register_comm_hook(self._hook, BucketHook.reduce)
+
+    def begin(self, call: str, scope: ExitStack) -> None:
+        """Arms DDP, so that the next backward pass reduces its gradients as they come. `end` must follow."""
+        assert self._ddp is not None
+        self.reduction = Reduction.NOT_DUE  # as it stays, if the others turn out to be in another call
+        if next(iter(self.wrapped.values())).is_cpu:
+            # gloo blocks the host, which then could not hear of a process that has gone astray. NCCL does not.
+            self._comm.barrier(self._call)
+        self.reduction = Reduction.RUNNING
+        scope.enter_context(self._comm.transport.watch(call))
+        scope.enter_context(torch.inference_mode(False))
+        scope.enter_context(torch.enable_grad())
+        if not self._has_buckets:
+            self._lay_out_buckets(self._ddp)
+        # All that DDP's forward has left to do, but for a log of timings for which it would wait for the device.
+        self._ddp.reducer.prepare_for_forward()
+        self._ddp.reducer.prepare_for_backward([])
+        self._filled = set()
+
+    def mask(self, masked_pass: MaskedPass) -> None:
+        """Has each bucket of the coming pass masked, and joined with the earlier gradients, before it travels."""
+        self._hook.masked_pass = masked_pass
+
+    def fill(self, missed: set[int]) -> None:
+        """Gives zeros to the parameters that the coming pass will miss, so that no bucket waits for them."""
+        self._filled = missed
+        _backward_zeros([parameter for key, parameter in self.wrapped.items() if key in missed])
+
+    def end(self, reached: Collection[int]) -> None:
+        """Completes the reduction with zeros for the parameters whose ids the backward pass has not `reached`."""
+        masked_pass = self._hook.masked_pass
+        try:
+            _backward_zeros(
+                [each for key, each in self.wrapped.items() if key not in reached and key not in self._filled]
+            )
+        finally:
+            self._hook.masked_pass = None
+        self._hook.wait()
+        self.reduction = Reduction.DONE
+        if masked_pass is not None and masked_pass.earlier:  # autograd came to these with no gradient to add them to
+            self.outdate()
+            for parameter, earlier in masked_pass.earlier.items():
+                with torch_private.without_torch_function():
+                    parameter.grad = earlier if parameter.grad is None else parameter.grad.add_(earlier)
+
+    def outdate(self) -> None:
+        """Leaves each process an equal share of what was reduced, so that it may add more and all-reduce again."""
+        if self.reduction is Reduction.DONE:
+            with torch_private.without_torch_function():
+                reduced = [each.grad for each in self.wrapped.values() if each.grad is not None]
+                scale(reduced, self.terms / self._comm.topology.data_size)
+        self.reduction = Reduction.OUTDATED
+
+    def abort(self, reached: Collection[int]) -> None:
+        """After a backward pass raised, sends what the others wait for, and takes DDP apart, as it may be stuck."""
+        try:
+            # If the reduction itself has failed, the first error is the one to show.
+            with suppress(RuntimeError):
+                self.end(reached)
+        finally:
+            self.close()
+            self.reduction = Reduction.OUTDATED
+
+    def run_alone(self, call: str) -> None:
+        """Makes the window's reduction with no backward pass, on the gradients so far."""
+        with ExitStack() as scope:
+            self.begin(call, scope)
+            self.end(())
+
+    def catch_up(self) -> None:
+        """Makes the reduction now, though another backward pass may follow."""
+        self.run_alone("backward_step()")
+        self._guard.accept_changes()
+
+    def close(self) -> None:
+        """Takes DDP apart: as garbage it would keep its process group, and hang a forked worker that collected it."""
+        if self._ddp is not None:
+            vars(self._ddp).clear()
+        self._ddp, self.wrapped = None, {}
+
+    def _lay_out_buckets(self, ddp: DistributedDataParallel) -> None:
+        """Shows DDP the order of the gradients in an empty pass, after which it lays its buckets out by rank 0's.
+
+        Left to do that after the first real pass, it would round that one's sums differently, and a resume with it.
+        """
+        parameters = list(self.wrapped.values())
+        self._hook.is_rehearsal = True
+        try:
+            with discarded(parameters):
+                ddp()
+                for parameter in parameters:
+                    _backward_zeros([parameter])
+                for parameter in parameters:
+                    parameter.grad = None  # or this view would keep the first bucket beside the new ones
+                ddp()
+        finally:
+            self._hook.is_rehearsal = False
+        self._has_buckets = True
+
+
+def catch_up(reducers: "Sequence[weakref.ref[Reducer]]") -> None:
+    """Makes any reduction that other processes may be waiting in."""
+    for reference in reducers:
+        if (reducer := reference()) is not None and reducer.reduction is Reduction.DUE:
+            reducer.catch_up()
+
+
+def _backward_zeros(parameters: list[Tensor]) -> None:
+    if parameters:
+        with force_requires_grad(parameters):
+            torch.autograd.backward(parameters, [each.new_zeros(()).expand_as(each) for each in parameters])

@@ -1,0 +1,1 @@
+"""`bitwise`: the same bits on any split."""

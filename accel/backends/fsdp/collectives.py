@@ -1,0 +1,341 @@
+"""The collectives of `fully_shard`, made safe for processes that do not all run the same layers.
+
+Left alone, such processes would hang, or gather one block's shards with another's. Here each says what it needs, and
+all then take part in everything that was asked for. One that is waiting in any other call takes part too, which is how
+a process with no evaluation batch left keeps the others going.
+
+Tensor-parallel peers cannot stand in for each other like that. They must ask for the same, or all processes raise.
+"""
+
+import math
+import pickle
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from accel.backends.fsdp.gradients import StrayDTensor
+from accel.backends.fsdp.mesh import REPLICA, SHARD, Mesh
+from accel.backends.fsdp.ordered import OrderedTerms, Sums
+from accel.backends.fsdp.shards import as_shard, local
+from accel.backends.fsdp.unit import Unit
+from accel.comm.communicator import Communicator
+from accel.comm.transport import Transport, TransportWrapper
+from accel.config import Config
+from accel.errors import AccelError, by_rank, differ, missed_call_advice
+from accel.tensors import add_in_order
+
+# Renamed in torch 2.13.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_REQUEST, _ANNOUNCEMENT, _OFFER, _MESSAGE, _CLOSING, _IDLE = b"r", b"a", b"o", b"m", b"f", b"i"
+_NO_HELP = (
+    "A process cannot help with a forward from inside a torch.distributed call, such as torchmetrics' compute() "
+    "makes: call acc.barrier() on every process before that."
+)
+FORWARD, BACKWARD = "a sharded model's forward", "backward_step()"
+
+
+class _Request(NamedTuple):
+    unit: int
+    gradients: tuple[int, ...] | None  # those of its parameters to reduce, or None to gather its weights
+    drops: int = 0  # as in `TrainingPass`, as is the next
+    is_in_last_micro_batch: bool = False
+
+
+_Requests = Mapping[_Request, Sequence[int]]  # each with the ranks that have made it
+
+
+@dataclass
+class _Own:
+    """This process's request, with the buffers that `fully_shard` has made for it."""
+
+    request: _Request
+    output: Tensor
+    input: Tensor
+    reached: Sequence[int] = ()  # `input` has a row for each process, with its part of each of these gradients
+    is_weightless: bool = False  # then `input` is all zeros, and serves any sum of those gradients
+    is_answered: bool = False  # whether `output` has got their sums
+
+    def fits(self, indices: Sequence[int]) -> bool:
+        """Whether `input` is just what this process has to bring to the sum of these gradients."""
+        return self.reached == indices and (self.is_weightless or list(self.request.gradients or ()) == indices)
+
+
+class TrainingPass(NamedTuple):
+    """The backward pass that is running."""
+
+    parameters: Collection[Tensor]  # the rest get no gradient from it
+    is_weightless: bool | Tensor  # a tensor where the weight is on the device
+    drops: int  # how often its window has been dropped, which one process may do while another is still in backward
+    is_in_last_micro_batch: bool
+
+
+class CollectiveScheduler(TransportWrapper):
+    """Runs the gathers and reductions that any process asks for, also while this one waits for a message."""
+
+    def __init__(self, inner: Transport, mesh: Mesh, config: Config) -> None:
+        super().__init__(inner)
+        self.units: list[Unit] = []
+        self.training: TrainingPass | None = None
+        # By shard, and then by `drops`: what it got from passes that did not reach it here, or None if all did.
+        self.pending_grads: Sums = {}
+        # Of those keys, the ones whose sum over the replicas waits for the window's end, as it has several passes.
+        self.unsummed: set[tuple[Tensor, int]] = set()
+        self._mesh, self._process_group, self._timeout = mesh, mesh.groups.get(SHARD), config.timeout
+        self._shard_size, self._tensor_size = mesh.topology.shard_size, mesh.topology.tensor_size
+        # With `bitwise`, all of a shard's gradient goes through this to `pending_grads`.
+        self.ordered_terms = OrderedTerms(self.pending_grads, self._shard_size) if config.bitwise else None
+        # Whether all processes are taken to run the same layers, and announce nothing. None outside a training pass.
+        self.is_in_lockstep: bool | None = None
+        self._unannounced = 0  # a checksum of the collectives made in lockstep
+        self._has_announced = False  # to its peers, in this pass
+
+    def add_unit(self, unit: Any, shapes: Sequence[torch.Size]) -> None:
+        """Takes over the collectives of a unit that `fully_shard` has wrapped, and gathers to these shapes."""
+        unit.number = len(self.units)
+        unit.shards = list(unit.parameters())
+        unit.widths = [math.ceil(shape[0] / self._shard_size) * math.prod(shape[1:]) for shape in shapes]
+        self.units.append(unit)
+        unit.set_custom_all_gather(_Collective(unit, self._gather))
+        unit.set_custom_reduce_scatter(_Collective(unit, self._reduce))
+        unit.set_gradient_divide_factor(1.0)  # the core wants the sum
+        unit.set_force_sum_reduction_for_comms(True)
+
+    def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
+        messages = self._wait(call, _MESSAGE + self._unannounced.to_bytes(4) + message, timeout)
+        self._unannounced = 0
+        if gone := [str(rank) for rank, each in enumerate(messages) if each == _CLOSING]:
+            raise AccelError(
+                f"Rank {', '.join(gone)} did not make this call, {call}, but closed its accelerator."
+                + missed_call_advice(call)
+            )
+        if differ([each[1:5] for each in messages]):
+            raise AccelError(
+                f"{call} found that the processes have run different layers, so their weights got mixed. "
+                "Set find_unused_parameters: true."
+            )
+        return [each[5:] for each in messages]
+
+    def serve_until_all_close(self) -> None:
+        """Helps the others until they close too: rank 0 may still be running the model, to print a sample say."""
+        self._wait("close()", _CLOSING, self._timeout)
+
+    def serve_until_idle(self, call: str) -> None:
+        while True:
+            messages = self._exchange(call, _IDLE, self._timeout)
+            if not any(each[:1] in (_REQUEST, _ANNOUNCEMENT) for each in messages):
+                return
+            self._serve(call, _requests(messages), None)
+
+    def announce_to_peers(self, what: str) -> None:
+        """Says that collectives with the peers are next. In lockstep, a pass's first such message stands for all."""
+        if self._tensor_size > 1 and not (self.is_in_lockstep and self._has_announced):
+            self._has_announced, call = True, FORWARD if self.training is None else BACKWARD
+            self._serve(call, _requests(self._exchange(call, _ANNOUNCEMENT + what.encode(), self._timeout)), None)
+
+    def agree_on_lockstep(self, call: str, subject: object) -> bool:
+        """Returns whether all processes are starting the same pass. One that skips its batch is not."""
+        offer = _OFFER + self._unannounced.to_bytes(4) + repr((call, subject)).encode()
+        messages, self._has_announced = self._exchange(call, offer, self._timeout), False
+        self._serve(call, _requests(messages), None)
+        return not differ(messages)
+
+    def _wait(self, call: str, message: bytes, timeout: float) -> list[bytes]:
+        """Sends `message` until every process is waiting with one of its own."""
+        while True:
+            messages = self._exchange(call, message, timeout)
+            if all(each[:1] in (_MESSAGE, _CLOSING) for each in messages):
+                return messages
+            self._serve(call, _requests(messages), None)
+
+    def _exchange(self, call: str, message: bytes, timeout: float) -> list[bytes]:
+        messages = self.inner.all_gather_bytes(call, message, timeout)
+        if self._tensor_size > 1:
+            _check_peers(messages, self._tensor_size)
+        return messages
+
+    def _gather(self, unit: Unit, output: Tensor, input: Tensor) -> None:
+        self._ask(FORWARD if self.training is None else BACKWARD, _Own(_Request(unit.number, None), output, input))
+
+    def _reduce(self, unit: Unit, output: Tensor, input: Tensor) -> None:
+        reached = sorted(unit.reached)
+        unit.reached.clear()
+        if self.training is None:  # the script's own backward, as for a saliency map: it must not reach an update
+            output.fill_(math.nan)
+            for index in reached:
+                mark_as_stray(unit.shards[index])
+            return
+        parameters, is_weightless, drops, is_last = self.training
+        if isinstance(is_weightless, Tensor):
+            input.masked_fill_(is_weightless, 0)
+        elif is_weightless:
+            input.fill_(-0.0)
+        wanted = tuple(index for index in reached if unit.shards[index] in parameters)
+        wanted = () if is_weightless is True and not self.is_in_lockstep else wanted
+        own = _Own(_Request(unit.number, wanted, drops, is_last), output, input, reached, is_weightless is True)
+        self._ask(BACKWARD, own)
+        if not own.is_answered:  # its sums, if it has any, are in `pending_grads`
+            output.fill_(-0.0)  # which changes no bit of what it is added to
+
+    def _ask(self, call: str, own: _Own) -> None:
+        if self.is_in_lockstep:
+            self._unannounced = zlib.crc32(repr(own.request).encode(), self._unannounced)
+            self._serve(call, {own.request: range(self._shard_size)}, own)
+        else:
+            try:
+                messages = self._exchange(call, _REQUEST + pickle.dumps(tuple(own.request)), self._timeout)
+            except AccelError as error:
+                error.args = (f"{error} {_NO_HELP}",) if call == FORWARD else error.args
+                raise
+            self._serve(call, _requests(messages), own)
+
+    @torch.no_grad()
+    def _serve(self, call: str, requests: _Requests, own: _Own | None) -> None:
+        reductions: dict[tuple[int, int], dict[_Request, Sequence[int]]] = {}
+        for request, ranks in requests.items():
+            if request.gradients:
+                reductions.setdefault((request.unit, request.drops), {})[request] = ranks
+        with self.watch(call):
+            for number in sorted({request.unit for request in requests if request.gradients is None}):
+                is_own = own is not None and own.request == _Request(number, None)
+                buffers = (own.output, own.input) if own and is_own else self._spare_buffers(self.units[number])
+                _all_gather(*buffers, group=self._process_group)
+            for number, drops in sorted(reductions):
+                is_own = own is not None and (own.request.unit, own.request.drops) == (number, drops)
+                self._sum(self.units[number], reductions[number, drops], drops, own if is_own else None)
+
+    def _spare_buffers(self, unit: Unit) -> tuple[Tensor, Tensor]:
+        """The output and input for a gather that only other processes need."""
+        flats = (local(shard).flatten() for shard in unit.shards)
+        padded = [F.pad(flat, (0, width - len(flat))) for flat, width in zip(flats, unit.widths, strict=True)]
+        input = torch.cat(padded).to(unit.gathered_as)
+        return input.new_empty(self._shard_size * len(input)), input
+
+    def _sum(self, unit: Unit, requests: _Requests, drops: int, own: _Own | None) -> None:
+        """Reduces every gradient of the unit that one of the requests has."""
+        indices = sorted({index for request in requests for index in request.gradients or ()})
+        is_last = all(request.is_in_last_micro_batch for request in requests)
+        for shard in (unit.shards[index] for index in indices):
+            if drops not in (pending := self.pending_grads.setdefault(shard, {})):
+                pending[drops] = None
+                if REPLICA in self._mesh.groups and not is_last:
+                    self.unsummed.add((shard, drops))
+        is_just_own = own is not None and own.fits(indices)
+        if own is not None and is_just_own and self.ordered_terms is None:
+            self._reduce_scatter(own.output, own.input)
+            self._sum_replicas(unit, indices, drops, own.output)
+            own.is_answered = True
+            return
+        input = own.input if own is not None and is_just_own else self._input_for(unit, indices, own)
+        widths = [unit.widths[index] for index in indices]
+        if self.ordered_terms is not None:
+            rows = [dict(zip(indices, row.split(widths), strict=True)) for row in self._all_to_all(input)]
+            sent = {rank: request.gradients or () for request, ranks in requests.items() for rank in ranks}
+            self.ordered_terms.add(
+                [{(unit.shards[i], drops): row[i] for i in sent.get(rank, ())} for rank, row in enumerate(rows)]
+            )
+        else:
+            self._reduce_scatter(output := input.new_empty(sum(widths)), input)
+            self._sum_replicas(unit, indices, drops, output)
+            for index, total in zip(indices, output.split(widths), strict=True):
+                pending = self.pending_grads[unit.shards[index]]
+                pending[drops] = total if (earlier := pending[drops]) is None else earlier + total
+        if not (is_just_own or input.is_cpu):  # this may be any of fully_shard's streams, and the next reader's another
+            torch.accelerator.current_stream().synchronize()
+
+    def _sum_replicas(self, unit: Unit, indices: list[int], drops: int, output: Tensor) -> None:
+        """Sums what a reduce-scatter gave over the replicas, while backward goes on, unless that is left for later."""
+        if REPLICA in self._mesh.groups:
+            parts = zip(indices, output.split([unit.widths[index] for index in indices]), strict=True)
+            due = [part for index, part in parts if (unit.shards[index], drops) not in self.unsummed]
+            self._mesh.all_reduce(REPLICA, [output] if len(due) == len(indices) else due)
+
+    def _input_for(self, unit: Unit, indices: list[int], own: _Own | None) -> Tensor:
+        """This process's terms of these gradients, with -0.0 for those that it has not got."""
+        parts: dict[int, Tensor] = {}
+        if own is not None and own.request.gradients and own.reached:
+            columns = own.input.view(self._shard_size, -1).split([unit.widths[index] for index in own.reached], 1)
+            parts = {index: columns[own.reached.index(index)] for index in own.request.gradients}
+        nothing = local(unit.shards[0]).new_full((), -0.0).expand
+        return torch.cat([parts.get(i, nothing(self._shard_size, unit.widths[i])) for i in indices], 1).view(-1)
+
+    def _reduce_scatter(self, output: Tensor, input: Tensor) -> None:
+        if input.is_cpu:  # gloo's own is an all-reduce, which sends twice as much, in more hops
+            add_in_order(self._all_to_all(input).unbind(), out=output)
+        else:
+            _reduce_scatter(output, input, group=self._process_group)
+
+    def _all_to_all(self, input: Tensor) -> Tensor:
+        """Sends each process its share of `input`, and returns a row from each."""
+        rows = torch.empty_like(input)
+        dist.all_to_all_single(rows, input, group=self._process_group)
+        return rows.view(self._shard_size, -1)
+
+
+@contextmanager
+def in_lockstep(
+    config: Config, comm: Communicator, collectives: CollectiveScheduler, call: str, subject: object
+) -> Iterator[None]:
+    """With `find_unused_parameters: false`, lets one message stand for all those of a training pass.
+
+    `subject` tells the pass from one through another model.
+    """
+    if collectives.is_in_lockstep is not None or comm.open_evaluations or config.find_unused_parameters:
+        yield
+        return
+    comm.check_usable(call)
+    collectives.is_in_lockstep = collectives.agree_on_lockstep(call, subject)
+    try:
+        yield
+    finally:
+        collectives.is_in_lockstep = None
+
+
+def mark_as_stray(shard: Any) -> None:
+    """Prepares the gradient that `fully_shard` is about to add NaN to, without counting the write."""
+    if shard.grad is None:
+        gradient = as_shard(torch.zeros_like(local(shard)), shard)
+        gradient.__class__ = StrayDTensor
+        shard.grad = gradient
+    torch.autograd.graph.increment_version(shard.grad)  # which the guard of an open window goes by
+
+
+def _check_peers(messages: Sequence[bytes], peers: int) -> None:
+    """Raises unless all peers are running the same layer, or none of them is running any."""
+    running = [each if each[:1] in (_REQUEST, _ANNOUNCEMENT) else b"" for each in messages]
+    if all(each == running[rank - rank % peers] for rank, each in enumerate(running)):
+        return
+    doing = {_REQUEST: "a block of the model", b"": "no layer"}
+    shown = by_rank(doing.get(each[:1]) or each[1:].decode() for each in running)
+    raise AccelError(
+        f"With tensor_parallel, {peers} processes run each layer together, and here they do not ({shown}). Run every "
+        "forward, backward_step() and skip_batch() on all of them: go by acc.data_rank, not by acc.rank or acc.is_main."
+    )
+
+
+def _requests(messages: Sequence[bytes]) -> _Requests:
+    requests: dict[_Request, list[int]] = {}
+    for rank, message in enumerate(messages):
+        if message[:1] == _REQUEST:
+            requests.setdefault(_Request(*pickle.loads(message[1:])), []).append(rank)
+    return requests
+
+
+class _Collective:
+    """One unit's gather or reduction, in the form that `fully_shard` takes for a custom collective."""
+
+    def __init__(self, unit: Unit, run: Callable[[Unit, Tensor, Tensor], None]) -> None:
+        self._unit, self._run = unit, run
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        self._run(self._unit, output_tensor, input_tensor)

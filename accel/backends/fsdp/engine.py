@@ -1,0 +1,232 @@
+"""Backward leaves each process with its shard of the summed gradients. Unsharded ones are all-reduced afterwards."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import Optimizer
+
+from accel import torch_private
+from accel.backends.base.device import Device
+from accel.backends.base.engine import BackwardPass, Engine, Rows, optimizer_parameters, with_wrapped
+from accel.backends.base.guard import GuardClasses
+from accel.backends.base.optimizer_step import is_elementwise
+from accel.backends.base.stand_ins import standing_in
+from accel.backends.fsdp import peers, state_hooks, whole
+from accel.backends.fsdp.collectives import BACKWARD, TrainingPass, in_lockstep
+from accel.backends.fsdp.gradients import PartialDTensor
+from accel.backends.fsdp.guarded import GuardedDTensor, guard_dtensor
+from accel.backends.fsdp.mesh import REPLICA, SHARD, TENSOR
+from accel.backends.fsdp.resident import gradients_on_parts
+from accel.backends.fsdp.sharder import Sharder
+from accel.backends.fsdp.shards import as_shard, local, slices_of
+from accel.comm.communicator import Communicator
+from accel.config import Config
+from accel.errors import OPTIMIZER_STEP, AccelError, differ
+from accel.model.replicas import UPDATES_BETWEEN_CHECKS, named_parameters
+from accel.tensors import Scalar, leaves
+
+
+class FSDPEngine(Engine):
+    guard_classes: Mapping[type, GuardClasses] = {
+        **Engine.guard_classes,
+        DTensor: GuardClasses(GuardedDTensor, PartialDTensor),
+    }
+
+    def __init__(
+        self,
+        config: Config,
+        device: Device,
+        comm: Communicator,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        sharder: Sharder,
+    ) -> None:
+        super().__init__(config, device, comm, models, optimizers)
+        self._sharder, self._collectives, self._mesh = sharder, sharder.collectives, sharder.mesh
+        self._kept_unsharded = ExitStack()
+        self._number = sharder.calls  # of its call of set_up
+        self._drops = 0  # in this window
+        self._windows = 0  # that have been reduced
+        self._latest_loss: Tensor | None = None  # of this window, for the check on the peers
+
+    def refresh_parameters(self) -> None:
+        for optimizer in self.optimizers:
+            self._sharder.point_at_shards(optimizer)
+        super().refresh_parameters()
+
+    def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
+        if isinstance(loss, DTensor):
+            state_hooks.refuse_direct_use()
+        loss = super().begin_backward(loss, backward_pass, scope)
+        has_weight = backward_pass.has_weight
+        is_weightless = ~has_weight if isinstance(has_weight, Tensor) else not has_weight
+        trained, is_last = set(self.parameters), backward_pass.is_in_last_micro_batch
+        self._latest_loss = loss.detach().reshape(()) if TENSOR in self._mesh.groups else None
+        if self._sharder.residents:
+            parts = scope.enter_context(
+                gradients_on_parts(self._sharder.residents, trained, is_weightless=backward_pass.is_weightless)
+            )
+            super()._isolate(parts, backward_pass, scope)
+        self._collectives.training = TrainingPass(trained, is_weightless, self._drops, is_last)
+        scope.callback(setattr, self._collectives, "training", None)
+        scope.enter_context(in_lockstep(self.config, self.comm, self._collectives, BACKWARD, self._number))
+        self._collectives.announce_to_peers(BACKWARD)
+        scope.enter_context(self._kept_unsharded)
+        for unit in self._collectives.units:
+            if unit.is_in_a_backward_graph:
+                self._kept_unsharded.enter_context(unit.kept_unsharded())
+        return loss
+
+    def end_backward(self, backward_pass: BackwardPass) -> None:
+        # Even a weightless pass brings a shard the other processes' gradients.
+        summed = self._collectives.pending_grads
+        self._unused_before_pass = [
+            each for each in self._unused_before_pass if self._drops not in summed.get(each, ())
+        ]
+        super().end_backward(backward_pass)
+        self._kept_unsharded.close()
+        for unit in self._collectives.units:
+            unit.finish_backward()
+
+    def abort_backward(self) -> None:
+        self._kept_unsharded.close()
+        for unit in (*self._sharder.roots, *self._collectives.units):
+            unit.abort_backward()
+
+    def drop(self) -> None:
+        super().drop()
+        for parameter in self.parameters:
+            self._collectives.pending_grads.get(parameter, {}).pop(self._drops, None)
+        self._drops += 1
+
+    def finish_local(self) -> tuple[bytes, Any]:
+        return super().finish_local()[0], self._drops
+
+    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
+        kinds, residents = self._merge_kinds(kinds_by_rank), self._resident_shards()
+        for shard in (each for each in self.parameters if isinstance(each, DTensor) and each not in residents):
+            by_drops = self._collectives.pending_grads.get(shard, {})
+            if self._drops not in by_drops:  # no process has had a gradient for it
+                shard.grad = None
+            elif (pending := by_drops[self._drops]) is not None:
+                part = pending[: local(shard).numel()].view_as(local(shard))
+                shard.grad = as_shard(part if shard.grad is None else part + local(shard.grad), shard)
+        # Where the processes have dropped differently, the update is left out, and they hold different gradients.
+        if (len(self._mesh.groups) > 1 or residents) and not differ(metadata):
+            self._reduce_on_mesh([each for each, kind in kinds if kind and each in residents])
+        self._all_reduce([(each, kind) for each, kind in kinds if not isinstance(each, DTensor)])
+        return 1.0
+
+    def gradients(self) -> list[Tensor]:
+        return [part for gradient in super().gradients() if (part := local(gradient)).numel()]
+
+    def compute_norm(self) -> Scalar:
+        with torch_private.without_torch_function():
+            own = [local(each) for each in super().gradients() if self._mesh.is_first_copy(each)]
+        return self._norm_over_processes(own)
+
+    def expose_gradients(self) -> None:
+        for parameter in self.parameters:
+            guard_dtensor(parameter.grad)
+
+    def step(self, factor: Scalar) -> None:
+        if others := [each for each in self.optimizers if not is_elementwise(each)]:  # their code may be the script's
+            self.expose_gradients()
+            for value in leaves([list(each.state.values()) for each in with_wrapped(others)]):
+                guard_dtensor(value)  # a loaded state is not guarded yet
+        with ExitStack() as stack:
+            stack.enter_context(self.comm.transport.watch(OPTIMIZER_STEP))  # an optimizer may sum over the shards
+            stack.enter_context(implicit_replication())  # an optimizer's own small tensors are the same on all
+            for optimizer in filter(is_elementwise, self.optimizers):
+                stack.enter_context(self._on_local_parts(optimizer))
+            try:
+                super().step(factor)
+            except Exception as error:
+                if not (others and (isinstance(error, whole.ShardError) or whole.is_dtensor_error(error))):
+                    raise
+                names = " or ".join(type(each).__name__ for each in others)
+                raise AccelError(
+                    f"{names} cannot step sharded parameters (DTensors). Use AdamW, SGD or LAMB, or backend: ddp."
+                ) from error
+
+    def reset(self) -> None:
+        super().reset()
+        # Not in zero_grad, which may come after another process's backward, whose gradients must stay.
+        for parameter in self.parameters:
+            self._collectives.pending_grads.pop(parameter, None)
+        if unsummed := self._collectives.unsummed:
+            trained = set(self.parameters)
+            unsummed -= {key for key in unsummed if key[0] in trained}
+        self._drops, self._latest_loss = 0, None
+
+    def _resident_shards(self) -> set[Tensor]:
+        return {shard for unit in self._sharder.residents for shard in unit.shards}
+
+    def _reduce_on_mesh(self, used_residents: Sequence[Tensor]) -> None:
+        """Makes the sums that `fully_shard`'s reductions have left: over the replicas, and of what it does not hold."""
+        if TENSOR in self._mesh.groups:
+            self._windows += 1
+            if self._windows <= peers.FIRST_UPDATES_CHECKED or self._windows % UPDATES_BETWEEN_CHECKS == 0:
+                self._check_peers()
+        for shard in (each for each in used_residents if each.grad is None):
+            shard.grad = as_shard(torch.zeros_like(local(shard)), shard)
+        unsummed = [each for each in self.parameters if (each, self._drops) in self._collectives.unsummed]
+        with self.comm.transport.watch(OPTIMIZER_STEP), torch_private.without_torch_function():
+            self._mesh.all_reduce(SHARD, [local(each.grad) for each in used_residents])
+            self._mesh.all_reduce(REPLICA, [local(each.grad) for each in (*used_residents, *unsummed)])
+
+    def _check_peers(self) -> None:
+        trained, named = set(self.parameters), named_parameters(self.models, self.optimizers)
+        unsplit = {name: p.grad for name, p in named.items() if p in trained and not self._mesh.splits(TENSOR, p)}
+        gradients = {name: local(each) for name, each in unsplit.items() if each is not None and local(each).numel()}
+        peers.check_peers(self.comm, self.device, self._latest_loss, gradients)
+
+    def _isolate(self, parameters: Sequence[Tensor], backward_pass: BackwardPass, scope: ExitStack) -> None:
+        # The others are masked as they are reduced, a unit at a time.
+        super()._isolate([each for each in parameters if not isinstance(each, DTensor)], backward_pass, scope)
+
+    def _local_part(self, gradient: Tensor) -> Tensor:
+        return local(gradient)
+
+    def _deal_rows(self, tensors: Mapping[Tensor, Tensor | None]) -> dict[Tensor, Rows]:
+        rows = super()._deal_rows({each: tensor for each, tensor in tensors.items() if not isinstance(each, DTensor)})
+        with torch_private.without_torch_function():
+            for each, shard in tensors.items():
+                if isinstance(shard, DTensor) and self._mesh.is_first_copy(shard):
+                    own_rows, *others = slices_of(shard)
+                    part = local(shard)
+                    if others and part.shape[1] < shard.shape[1]:  # zeros stand in for its peers' columns
+                        part = F.pad(part.detach(), (others[0].start, shard.shape[1] - others[0].stop))
+                    rows[each] = Rows(part, own_rows.start)
+        return rows
+
+    @contextmanager
+    def _on_local_parts(self, optimizer: Optimizer) -> Iterator[dict[Tensor, Tensor]]:
+        """Gives an optimizer plain tensors inside the block, which it yields by shard. They skip DTensor's dispatch."""
+        state = optimizer.state
+        with torch_private.without_torch_function():  # a guarded shard is slow to ask
+            shards: list[Any] = [each for each in optimizer_parameters([optimizer]) if isinstance(each, DTensor)]
+            parts = {shard: local(shard).detach() for shard in shards}
+            entries = {shard: state.pop(shard, {}) for shard in parts}
+            for shard, part in parts.items():
+                part.requires_grad_(shard.requires_grad).grad = local(shard.grad)
+                state[shard] = {key: local(value) for key, value in entries[shard].items()}
+        try:
+            with standing_in(optimizer, parts):
+                yield parts
+        finally:
+            # A write to a part does not count as one to its shard.
+            torch.autograd.graph.increment_version([shard for shard, part in parts.items() if part.grad is not None])
+            for shard, part in parts.items():
+                for key, value in state.pop(shard).items():
+                    if value is not local(entries[shard].get(key)):
+                        is_part = isinstance(value, Tensor) and value.shape == part.shape
+                        entries[shard][key] = as_shard(value, shard) if is_part else value
+                if entries[shard]:
+                    state[shard] = entries[shard]

@@ -1,0 +1,115 @@
+"""A forward that gathers its module's weights while it runs."""
+
+import functools
+import types
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accel.backends.fsdp.collectives import FORWARD, CollectiveScheduler, in_lockstep
+from accel.backends.fsdp.copies import needs_copies, on_copies, replaced
+from accel.backends.fsdp.unit import AnyUnit, starts_of_backward
+from accel.comm.communicator import Communicator
+from accel.config import Config
+from accel.errors import AccelError
+from accel.model.forward import compiled
+from accel.patching import MethodPatch
+
+
+class GatherPatch(MethodPatch):
+    """Gathers `units` around a module's forward, unless a caller has. With `compiles`, `compile` applies to it."""
+
+    method = "forward"
+
+    def __init__(
+        self,
+        module: nn.Module,
+        units: list[AnyUnit],
+        config: Config,
+        device_type: str,
+        comm: Communicator,
+        collectives: CollectiveScheduler,
+        *,
+        compiles: bool,
+    ) -> None:
+        super().__init__(module)
+        self._units, self._config, self._device_type = units, config, device_type
+        self._comm, self._collectives = comm, collectives
+        self._subject = type(module).__name__, [unit.number for unit in units]
+        self._run: Callable[..., Any] = compiled(self.original, module, compiles and config.compile)
+        is_plain = getattr(self.original, "__func__", None) is type(module).forward
+        is_outermost = any(not unit.shards for unit in units)
+        self._is_inside_compiled_block = bool(config.compile) and is_plain and not (compiles or is_outermost)
+        self._lowered = [
+            name
+            for name, parameter in module.named_parameters(recurse=False)
+            if any(unit.gathered_as != parameter.dtype and any(parameter is p for p in unit.shards) for unit in units)
+        ]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        run = self._run_in_fp32 if self.must_widen() else self._run
+        closed = [unit for unit in self._units if not unit.is_open]
+        output = self._gather_and_run(closed, run, args, kwargs) if closed else run(*args, **kwargs)
+        if not closed and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            starts = starts_of_backward(output)
+            for unit in self._units:
+                unit.inner_outputs += starts
+        return output
+
+    def attributes(self) -> dict[str, Any]:
+        if not self._is_inside_compiled_block:
+            return super().attributes()
+        # torch.compile tells callable objects apart by identity, and so would compile each block anew.
+        return {"_accel_gathering": self, "forward": types.MethodType(_inside_compiled_block, self.owner)}
+
+    def must_widen(self) -> bool:
+        """Whether the module's weight is gathered in autocast's type, and autocast is off."""
+        return bool(self._lowered) and not torch.is_autocast_enabled(self._device_type)
+
+    def _gather_and_run(self, units: list[AnyUnit], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._comm.is_closed:
+            raise AccelError("A sharded model cannot run after close(). Take acc.state_dict(model) before closing.")
+        if needs_copies(units):
+            with on_copies(self._comm, units):
+                return run(*args, **kwargs)
+        if not torch.is_autocast_enabled(self._device_type):
+            run = functools.partial(_run_widened, units, run)
+        for unit in reversed(units):
+            run = functools.partial(unit.run, run)
+        trains = self.owner.training and torch.is_grad_enabled()
+        with (
+            in_lockstep(self._config, self._comm, self._collectives, FORWARD, self._subject)
+            if trains
+            else nullcontext()
+        ):
+            return run(*args, **kwargs)
+
+    def _run_in_fp32(self, /, *args: Any, **kwargs: Any) -> Any:
+        weights = {(self.owner, name): getattr(self.owner, name) for name in self._lowered}
+        # A caller that turned autocast off may have cast the input to the dtype that it saw the weight in.
+        seen = {weight.dtype for weight in weights.values()}
+        args = tuple(each.float() if isinstance(each, Tensor) and each.dtype in seen else each for each in args)
+        with replaced({place: weight.float() for place, weight in weights.items()}):
+            return self._run(*args, **kwargs)
+
+
+def _run_widened(units: list[AnyUnit], run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Runs with all the units' weights in fp32, since any layer may read another's weight or its dtype."""
+    lowered = [unit for unit in units if unit.shards and unit.gathered_as != unit.shards[0].dtype]
+    weights = {place: getattr(*place) for unit in lowered for places in unit.places for place in places}
+    widened = {weight: weight.float() for weight in set(weights.values())}
+    try:
+        with replaced({place: widened[weight] for place, weight in weights.items()}):
+            return run(*args, **kwargs)
+    finally:
+        for weight, copy in widened.items():  # the forward may have written to it
+            weight.data.copy_(copy.data)
+
+
+def _inside_compiled_block(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() and not module._accel_gathering.must_widen():
+        return type(module).forward(module, *args, **kwargs)
+    return module._accel_gathering(*args, **kwargs)

@@ -1,0 +1,182 @@
+"""The classes of the shards that a script can get hold of.
+
+A plain DTensor answers some ordinary lines for this process's part alone, or drops their writes, in silence. Here those
+lines give the full tensor's answer, or an error.
+"""
+
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from accel import torch_private
+from accel.backends.base.guard import METADATA
+from accel.backends.fsdp import state_hooks, whole
+from accel.backends.fsdp.shards import local, shard_like, slices_of, split_axis
+from accel.comm.communicator import Communicator
+from accel.tensors import leaves, map_tensors
+
+# By the names of their mesh's axes, which is all that a DTensor knows of its job.
+COMMUNICATORS: "weakref.WeakValueDictionary[Any, Communicator]" = weakref.WeakValueDictionary()
+
+_REDUCTION = "a sum, norm or maximum of a sharded tensor"
+_SUMS = re.compile(r"(nan)?(sum|mean)|var|std|(linalg_|linalg_vector_|_foreach_)?norm")
+_DRAWS = re.compile(r"\w*(uniform|normal|bernoulli|orthogonal|random|exponential)_")
+_READ = "Indexing or reading a sharded tensor", "Edit it whole, or take its values from acc.state_dict(model)"
+_HOOK = "A hook on a sharded parameter", "Register it before set_up(), which then leaves that parameter whole"
+_REFUSED = {
+    **dict.fromkeys(("__getitem__", "__iter__", "select", "narrow", "item", "__float__"), _READ),
+    **dict.fromkeys(("tolist", "numpy", "__array__", "share_memory_"), _READ),
+    **dict.fromkeys(("register_hook", "register_post_accumulate_grad_hook"), _HOOK),
+    "grad": ("torch.autograd.grad of a sharded parameter", "Use backend: ddp"),
+}
+
+
+class GuardedDTensor(DTensor):
+    """A shard on which an op gives what it would on the full tensor, or raises."""
+
+    __slots__ = ()
+
+    @property
+    def data(self) -> Any:
+        return self.detach()  # which shares the count of writes
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        whole.check_fits("Assigning .data", value, self)
+        if isinstance(value, DTensor) and value.device != self.device:
+            raise whole.ShardError(f"A sharded tensor cannot move to {value.device}. Use acc.state_dict(model).")
+        with torch.no_grad():
+            self.copy_(value if isinstance(value, DTensor) else shard_like(value, self))
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:  # torch does not pass this one to __torch_function__
+        raise whole.ShardError("set_() cannot give a sharded tensor other memory. Use copy_().")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        state_hooks.refuse("Saving a parameter")
+
+    def own_part(self) -> tuple[tuple[int, ...], Tensor]:
+        """Where this process's numbers begin in the full tensor, and those numbers."""
+        return tuple(each.start for each in slices_of(self)), local(self)
+
+    def full_tensor(self, **options: Any) -> Tensor:
+        with _as_plain([self]):
+            return DTensor.full_tensor(self, **options)
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        attribute = getattr(getattr(func, "__self__", None), "__name__", "")
+        if (name, attribute) == ("__set__", "grad") and args[1] is not None and not isinstance(args[1], DTensor):
+            whole.check_fits("Assigning .grad", args[1], args[0])
+            args = args[0], _guard_or_reduce(shard_like(args[1], args[0]))
+        if name in METADATA and attribute not in ("T", "mT"):
+            return torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs)
+        guarded = [each for each in leaves((args, kwargs)) if type(each) is cls]
+        if not guarded:  # torch found one where accel does not look
+            return torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs)
+        if name in _REFUSED:
+            raise whole.ShardError("{} cannot work on fsdp. {}.".format(*_REFUSED[name]))
+        if re.fullmatch(r"_foreach_\w+_", name):  # these do not count their writes, and clipping uses them
+            torch.autograd.graph.increment_version(args[0])
+        with _as_plain(guarded):
+            if _DRAWS.fullmatch(name):
+                return _draw(func, guarded[0], args, kwargs)
+            if not whole.needs_whole(func, args, kwargs):
+                try:
+                    return _run_on_shards(func, name, guarded[0].dtype, args, kwargs)
+                except Exception as error:
+                    if not whole.is_dtensor_error(error):
+                        raise
+            return whole.run_whole(_communicator(guarded[0], name), func, args, kwargs)
+
+
+class ShardProxy(nn.Parameter):
+    """A parameter from before `set_up`, which the script may have kept. Whatever is done to it is done to its shard."""
+
+    shard: Tensor
+
+    @property
+    def data(self) -> Any:
+        return self.shard.data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.shard.data = value
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_tensors(
+            lambda each: each.shard if isinstance(each, ShardProxy) else each, (args, kwargs or {})
+        )
+        return func(*args, **kwargs)
+
+
+def guard_dtensor(tensor: Any) -> None:
+    """Turns a plain DTensor into a GuardedDTensor, in place. Anything else is left as it is."""
+    if type(tensor) is DTensor:
+        tensor.__class__ = GuardedDTensor
+
+
+@contextmanager
+def _as_plain(tensors: list[Any]) -> Iterator[None]:
+    """Makes guarded shards plain DTensors inside the block, since DTensor's dispatch takes no subclass."""
+    for each in tensors:
+        each.__class__ = DTensor
+    try:
+        yield
+    finally:
+        for each in tensors:
+            each.__class__ = GuardedDTensor
+
+
+def _communicator(shard: Any, name: str) -> Communicator:
+    if (comm := COMMUNICATORS.get(shard.device_mesh.mesh_dim_names[0])) is None or comm.is_closed:
+        raise whole.ShardError(f"{name} cannot read a sharded tensor after close(). Take acc.state_dict(model) first.")
+    return comm
+
+
+def _run_on_shards(func: Callable[..., Any], name: str, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
+    """Runs an op through DTensor. A sum of 16-bit numbers is rounded once, as in PyTorch, not on each process."""
+    if torch.is_inference_mode_enabled() and not any(each.is_inference() for each in _tensors((args, kwargs))):
+        with torch.inference_mode(False), torch.no_grad():  # in which DTensor can make a view, as `.data` is
+            return _run_on_shards(func, name, dtype, args, kwargs)
+    if dtype in (torch.float16, torch.bfloat16) and _SUMS.fullmatch(name) and args:
+        is_alike = all(each.dtype == dtype for each in _tensors(args[0]))
+        if is_alike and kwargs.get("dtype") is None and kwargs.get("out") is None:
+            wide = func(map_tensors(Tensor.float, args[0]), *args[1:], **kwargs)
+            return map_tensors(lambda each: _guard_or_reduce(each).to(dtype), wide)
+    result = func(*args, **kwargs)
+    return map_tensors(_guard_or_reduce, result) if isinstance(result, Tensor | list | tuple) else result
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [each for each in leaves(value) if isinstance(each, Tensor)]
+
+
+def _guard_or_reduce(result: Tensor) -> Tensor:
+    """Guards a result that is a shard. Any other, such as a norm, is reduced over the processes to a plain tensor."""
+    if not isinstance(result, DTensor):
+        return result
+    if not any(each.is_partial() for each in result.placements):
+        if all(split_axis(each) is None for each in result.placements):
+            return result.to_local()
+        guard_dtensor(result)
+        return result
+    _communicator(result, _REDUCTION).barrier(_REDUCTION)
+    with torch.enable_grad() if result.requires_grad else torch.no_grad():
+        return result.full_tensor()
+
+
+@torch.no_grad()
+def _draw(func: Callable[..., Any], shard: Any, args: Any, kwargs: Any) -> Any:
+    """Fills a shard at random by way of the full tensor. With one seed, all shards would get the same rows."""
+    full = torch.empty(shard.shape, dtype=shard.dtype, device=shard.device)
+    args, kwargs = map_tensors(lambda each: full if each is shard else each, (args, kwargs))
+    func(*args, **kwargs)
+    return shard.copy_(shard_like(full, shard))

@@ -1,0 +1,106 @@
+"""A job's `DeviceMesh`, and the process groups along its axes."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from accel import torch_private
+from accel.backends.fsdp.shards import split_axis
+from accel.comm import open_files
+from accel.comm.process_group import GradientProcessGroup
+from accel.comm.topology import Topology
+from accel.comm.transport import in_chunks
+from accel.errors import NotOfferedError
+
+REPLICA, SHARD, TENSOR = "replica", "shard", "tensor"
+OLD_TORCH = (
+    "tensor_parallel together with sharding needs torch 2.13 or later: older DTensors may put a tensor's parts in the "
+    "wrong order. Upgrade torch, or set shard_size: 1."
+)
+
+# A sharded model keeps its process groups after those have ended. As garbage, they would hang a forked worker.
+_kept_process_groups: list[Any] = []
+_mesh_numbers = itertools.count()
+
+
+class Mesh:
+    """The axes of a topology that have several processes, each with this process's group along it.
+
+    Shards lie on the `SHARD` and `TENSOR` axes only, so to DTensor each replica is a job of its own.
+    """
+
+    def __init__(self, topology: Topology, device: torch.device, timeout: float) -> None:
+        self.topology = topology
+        sizes = {REPLICA: topology.replica_count, SHARD: topology.shard_size, TENSOR: topology.tensor_size}
+        sizes = {axis: size for axis, size in sizes.items() if size > 1}
+        if SHARD in sizes and TENSOR in sizes and torch.__version__ < "2.13":
+            raise NotOfferedError(OLD_TORCH)
+        ranks = torch.arange(topology.world_size, device="cpu").view(*sizes.values())
+        # torch takes meshes of one name for the same, and would go on using an ended process group.
+        number = next(_mesh_numbers)
+        self._names = {axis: f"accel{number}_{axis}" for axis in sizes}
+        self.names = tuple(self._names.values())
+        self._parent: object = dist.group.WORLD
+        self._all_processes: GradientProcessGroup | None = None
+        if len(sizes) == 1:
+            self._all_processes = GradientProcessGroup(topology, device, timeout)
+            groups: list[Any] = [self._all_processes.handle or dist.group.WORLD]
+            self._root = DeviceMesh.from_group(groups[0], device.type, mesh_dim_names=self.names)
+        else:
+            open_files.make_room(topology.world_size)
+            groups = [_own_group(ranks.movedim(dim, -1).flatten(0, -2), device, timeout) for dim in range(ranks.ndim)]
+            self._root = DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=self.names)
+        self.groups: dict[str, Any] = dict(zip(sizes, groups, strict=True))
+        _keep_alive(groups)
+
+    def along(self, axis: str) -> DeviceMesh:
+        """The one-dimensional mesh of this process along an axis that is in `groups`."""
+        return self._root if len(self.names) == 1 else self._root[self._names[axis]]
+
+    def all_reduce(self, axis: str, tensors: Sequence[Tensor]) -> None:
+        """Sums tensors in place along an axis, if the mesh has it."""
+        if axis in self.groups:
+            in_chunks(tensors, functools.partial(dist.all_reduce, group=self.groups[axis]))
+
+    def splits(self, axis: str, shard: Any) -> bool:
+        """Whether the processes along this axis hold different parts of a tensor."""
+        names = shard.device_mesh.mesh_dim_names if hasattr(shard, "device_mesh") else ()
+        name = self._names.get(axis)
+        return name in names and split_axis(shard.placements[names.index(name)]) is not None
+
+    def is_first_copy(self, tensor: Tensor) -> bool:
+        """Whether this is the first of the processes that hold the same numbers of a tensor, sharded or not."""
+        topology = self.topology
+        places = {REPLICA: topology.replica_rank, SHARD: topology.shard_rank, TENSOR: topology.tensor_rank}
+        return all(not place or self.splits(axis, tensor) for axis, place in places.items())
+
+    def close(self) -> None:
+        torch_private.forget_process_groups(self._root)
+        groups, self.groups = self.groups, {}
+        if self._all_processes is not None:
+            self._all_processes.close()
+        elif self._parent is dist.group.WORLD:  # or they have ended with their parent
+            # The orderly end of a device's groups waits for the others, so those are left to end with the default one.
+            for group in groups.values() if self._root.device_type == "cpu" else ():
+                dist.destroy_process_group(group)
+        self._parent = None
+
+
+def _own_group(ranks_by_group: Tensor, device: torch.device, timeout: float) -> Any:
+    backend = "gloo" if device.type == "cpu" else None
+    return dist.new_subgroups_by_enumeration(ranks_by_group.tolist(), timedelta(seconds=timeout), backend)[0]
+
+
+def _keep_alive(process_groups: Sequence[Any]) -> None:
+    """Keeps these process groups, and lets go, here and now, of each earlier one that nothing else refers to."""
+    earlier = [weakref.ref(each) for each in _kept_process_groups]
+    _kept_process_groups.clear()
+    _kept_process_groups.extend([*process_groups, *filter(None, (reference() for reference in earlier))])

@@ -1,0 +1,79 @@
+"""Parameters that are split among tensor-parallel peers and not sharded further, so that nothing is gathered."""
+
+import functools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel import torch_private
+from accel.backends.fsdp.collectives import CollectiveScheduler, mark_as_stray
+from accel.backends.fsdp.copies import replaced
+from accel.backends.fsdp.plan import Place
+from accel.backends.fsdp.shards import as_shard, from_part, local
+from accel.backends.fsdp.unit import Forward, check_places
+
+
+class ResidentUnit:
+    """Takes a `Unit`'s place in a forward. The script sees guarded shards, and autograd their plain local parts."""
+
+    number = -1
+
+    def __init__(self, places: dict[Any, list[Place]], collectives: CollectiveScheduler) -> None:
+        self.shards, self.places = list(places), list(places.values())
+        self.gathered_as = self.shards[0].dtype if places else None
+        self.is_open = False
+        self.inner_outputs: list[Tensor] = []
+        self._collectives = collectives
+        self.parts = {shard: local(shard).detach().requires_grad_() for shard in self.shards}
+        for shard, part in self.parts.items():
+            part.register_hook(functools.partial(self._mark_if_stray, shard))
+
+    def gathered(self) -> list[Tensor]:
+        """The tensors that the modules hold during a forward."""
+        return [getattr(*places[0]) for places in self.places]
+
+    def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs `forward` on DTensors whose gradients go to `parts`."""
+        if self.is_open:
+            return forward(*args, **kwargs)
+        check_places(self.shards, self.places)
+        weights: dict[Place, Tensor] = {}
+        with torch_private.without_torch_function():
+            for (shard, part), places in zip(self.parts.items(), self.places, strict=True):
+                part.requires_grad_(shard.requires_grad)
+                own = part if torch.is_grad_enabled() else part.detach()  # or the oldest torch fails in inference mode
+                weights |= dict.fromkeys(places, from_part(own, shard.shape, shard.device_mesh, shard.placements))
+        self.is_open = True
+        try:
+            with replaced(weights):
+                return forward(*args, **kwargs)
+        finally:
+            self.is_open, self.inner_outputs = False, []
+
+    def _mark_if_stray(self, shard: Tensor, _: Tensor) -> None:
+        if self._collectives.training is None:  # the script's own backward: it must not reach an update
+            mark_as_stray(shard)
+            local(shard.grad).fill_(math.nan)
+
+
+@contextmanager
+def gradients_on_parts(
+    units: Sequence[ResidentUnit], trained: Collection[Tensor], *, is_weightless: bool
+) -> Iterator[list[Tensor]]:
+    """Moves the `trained` shards' gradients to their parts, which it yields, and back. Other parts' are dropped."""
+    parts = {shard: part for unit in units for shard, part in unit.parts.items()}
+    with torch_private.without_torch_function():
+        for shard, part in parts.items():
+            part.grad = local(shard.grad) if shard in trained else None
+    try:
+        yield [part for shard, part in parts.items() if shard in trained]
+    finally:
+        with torch_private.without_torch_function(), torch.no_grad():
+            for shard, part in parts.items():
+                if shard in trained and part.grad is not local(shard.grad) and not is_weightless:
+                    shard.grad = None if part.grad is None else as_shard(part.grad, shard)
+                part.grad = None

@@ -1,0 +1,1 @@
+"""The `xla` backend."""

@@ -1,1 +1,0 @@
-"""Where tensors live: the CPU, any device of `torch.accelerator`, or XLA."""

@@ -1,5 +1,0 @@
-"""`accel diff`: `records` and `checkpoints` each come to a `Finding`, which `command` prints."""
-
-from accel.diff.command import diff
-
-__all__ = ["diff"]

@@ -1,0 +1,137 @@
+"""Keeps the processes' copies of a model alike, and says so when they are not."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from accel import torch_private
+from accel.backends.base.device import Device
+from accel.comm.communicator import Communicator
+from accel.errors import AccelError, differ
+
+UPDATES_BETWEEN_CHECKS = 100
+_ROUNDING = 1e-5
+
+
+def named_parameters(models: Sequence[nn.Module], optimizers: Sequence[Optimizer] = ()) -> dict[str, Tensor]:
+    """The models' parameters by name, and then those that only an optimizer has."""
+    names: dict[Tensor, str] = {}
+    for prefix, model in _prefixed(models):
+        for name, parameter in model.named_parameters(prefix):
+            names.setdefault(parameter, name)
+    param_groups = (param_group for optimizer in optimizers for param_group in optimizer.param_groups)
+    for loose in (each for param_group in param_groups for each in param_group["params"]):
+        names.setdefault(loose, f"optimizer parameter {len(names)}")
+    return {name: parameter for parameter, name in names.items()}
+
+
+def named_buffers(models: Sequence[nn.Module], *, saved_only: bool) -> dict[str, Tensor]:
+    """The models' buffers by name. `saved_only` leaves out caches, whose shapes may differ between processes."""
+    buffers: dict[str, Tensor] = {}
+    for prefix, model in _prefixed(models):
+        saved = {id(value) for value in model.state_dict(keep_vars=True).values()} if saved_only else None
+        buffers |= {name: each for name, each in model.named_buffers(prefix) if saved is None or id(each) in saved}
+    return buffers
+
+
+class Replicas:
+    """The copies of one update group's models, or with no optimizers, of the models that are frozen."""
+
+    def __init__(
+        self, comm: Communicator, device: Device, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
+    ) -> None:
+        self._comm, self._device, self._models, self._optimizers = comm, device, models, optimizers
+        self._size = 0
+        self.is_check_due = True
+
+    def measure(self, parameters: Sequence[Tensor]) -> tuple[int, int]:
+        """Counts the parameters' numbers, and those that are frozen.
+
+        A change of size makes a check due, as each process draws new rows by itself.
+        """
+        with torch_private.without_torch_function():
+            size = sum(map(Tensor.numel, parameters))
+            frozen = sum([each.numel() for each in parameters if not each.requires_grad])
+        self._size, self.is_check_due = size, self.is_check_due or size != self._size
+        return size, frozen
+
+    def learning_rates(self) -> tuple[float, ...]:
+        """The learning rates that can be read without waiting for the device."""
+        rates = (param_group.get("lr") for optimizer in self._optimizers for param_group in optimizer.param_groups)
+        return tuple(float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True))
+
+    @torch.no_grad()
+    def reconcile_weights(self, call: str) -> None:
+        """Compares the processes' weights by checksum. A difference of rounding is mended, any other reported."""
+        self.is_check_due = False
+        named = named_parameters(self._models, self._optimizers)
+        self._comm.check_shards(call, named)
+        if self._comm.topology.shard_size < self._comm.world_size:
+            self._compare_copies_of_shards(call, {name: p for name, p in named.items() if self._comm.is_shard(p)})
+        parameters = {name: each for name, each in named.items() if not self._comm.is_shard(each)}
+        sums = self._read_sums(parameters.values())
+        own = dict(zip(parameters, map(repr, sums), strict=True))  # as text, since NaN is not equal to itself
+        checksums = self._comm.all_gather_distinct(call, own)
+        for name in dict.fromkeys(name for each in checksums for name in each):
+            if differ([each.get(name) for each in checksums]) and (
+                ranks := self._mend_rounding(call, name, parameters.get(name, torch.empty(0)))
+            ):
+                return self._report_drift(name, ranks)
+
+    def _read_sums(self, tensors: Iterable[Tensor]) -> list[tuple[float, float]]:
+        """Each tensor's sum, and that of its sizes, since a sum alone would miss changes that cancel."""
+        sums = [t.float().sum() for each in tensors for t in (each.real if each.is_complex() else each, each.abs())]
+        numbers = self._device.read(sums)
+        return list(zip(numbers[::2], numbers[1::2], strict=True))
+
+    def _compare_copies_of_shards(self, call: str, shards: Mapping[str, Any]) -> None:
+        """On a mesh, several processes hold each part of a shard. Reports those that differ by more than rounding."""
+        if not shards:
+            return
+        starts, parts = zip(*(each.own_part() for each in shards.values()), strict=True)
+        own = [
+            (start, part.numel(), *sums)
+            for start, part, sums in zip(starts, parts, self._read_sums(parts), strict=True)
+        ]
+        for name, by_rank in zip(shards, zip(*self._comm.all_gather_object(call, own), strict=True), strict=True):
+            firsts: dict[object, list[float]] = {}
+            ranks = []
+            for rank, (start, size, *sums) in enumerate(by_rank):
+                first = firsts.setdefault((start, size), sums)
+                if any(abs(theirs - ours) > _ROUNDING * first[1] for theirs, ours in zip(sums, first, strict=True)):
+                    ranks.append(str(rank))
+            if ranks:
+                return self._report_drift(name, ranks, "that of the first process with the same shard")
+
+    def _mend_rounding(self, call: str, name: str, mine: Tensor) -> list[str]:
+        """Takes rank 0's values if all are close to them, since hosts of different makes round differently.
+
+        Returns the ranks that are not close.
+        """
+        theirs = mine.clone()
+        self._comm.broadcast_tensors(call, {name: theirs})
+        gap, size = self._device.read([(mine - theirs).abs().max(), theirs.abs().max()])
+        gaps = self._comm.all_gather_object(call, gap / (size or 1.0))
+        ranks = [str(rank) for rank, each in enumerate(gaps) if not each <= _ROUNDING]
+        if not ranks:
+            mine.copy_(theirs)
+        return ranks
+
+    def _report_drift(self, name: str, ranks: list[str], others: str = "rank 0's") -> None:
+        finding = f"'{name}' on rank {', '.join(ranks)} differs from {others}."
+        advice = "on every process alike, or call acc.broadcast(model) after it."
+        if self._optimizers:
+            raise AccelError(
+                f"The weights have drifted apart: {finding} Make any change to weights or finished gradients {advice}"
+            )
+        raise AccelError(
+            f"In a model with no optimizer, {finding} Load or change its weights {advice} "
+            "Do not set up a model that only one process keeps up: register() it."
+        )
+
+
+def _prefixed(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    return ((f"model {number}" if len(models) > 1 else "", model) for number, model in enumerate(models))

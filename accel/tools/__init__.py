@@ -1,0 +1,1 @@
+"""The `accel` command, and what stands behind it."""

@@ -1,0 +1,136 @@
+"""The `accel` command."""
+
+import argparse
+import importlib.metadata
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from accel.backends import registry
+from accel.backends.choice import resolve
+from accel.checkpoint import paths
+from accel.checkpoint.inspection import inspect
+from accel.config import read_settings, template
+from accel.config.excerpts import shorten
+from accel.config.model import canonical, key_of
+from accel.config.sources import ENV_FILE, ENV_PREFIX
+from accel.errors import AccelError, ConfigError
+from accel.tools.check import check
+from accel.tools.diff import diff
+from accel.tools.launch.elastic import JobFailedError, run_job
+
+_STORAGE_TIMEOUT = 240  # seconds, in place of the config key, for the commands that read no config
+_TORCHRUN_OPTIONS = {
+    "--nnodes": "hosts: N, or MIN:MAX for an elastic job",
+    "--node-rank": "this host's number, with --master-addr",
+    "--master-addr": "the address of host 0",
+    "--master-port": "a free port on host 0",
+    "--rdzv-backend": "c10d, to find the hosts through --rdzv-endpoint",
+    "--rdzv-endpoint": "HOST:PORT at which the hosts meet",
+    "--rdzv-id": "a name that the job's hosts share",
+    "--rdzv-conf": "KEY=VALUE,... for the rendezvous",
+    "--local-addr": "this host's address, as the others reach it",
+    "--max-restarts": "how often to start the processes again after a failure",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return int(arguments.command(arguments) or 0)
+    except AccelError as error:
+        print(f"accel: {error}", file=sys.stderr)
+        return error.status if isinstance(error, JobFailedError) else 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="accel", description="One PyTorch training script for every backend.")
+    parser.add_argument("--version", action="version", version=_version())
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    config = commands.add_parser("config", help="print a config template that describes every key")
+    config.set_defaults(command=lambda _: print(template(), end=""))
+
+    proof = commands.add_parser("check", help="compare each backend that can run here with plain PyTorch")
+    proof.set_defaults(command=_check)
+    proof.add_argument("--backend", metavar="NAME", help="only this one, which must then be available")
+    proof.add_argument("--nproc", type=int, metavar="N", help="processes (default: one per device, or 2 on a CPU)")
+    proof.add_argument("--import", dest="module", metavar="MODULE", help="a module that calls register_backend")
+    proof.add_argument("--json", action="store_true", help="print JSON in place of tables")
+
+    listing = commands.add_parser("inspect", help="list checkpoints, and whether each is whole")
+    listing.set_defaults(command=lambda arguments: inspect(*paths.resolve(arguments.path, _STORAGE_TIMEOUT)))
+    listing.add_argument("path", metavar="PATH", help="a checkpoint, or a directory of them: a path or a URL")
+
+    compare = commands.add_parser("diff", help="find where two runs part, from their records or checkpoints")
+    compare.set_defaults(command=lambda given: diff(given.first, given.second, given.json, _STORAGE_TIMEOUT))
+    compare.add_argument("first", metavar="A", help="a record, a checkpoint, or a directory of them for its newest")
+    compare.add_argument("second", metavar="B", help="another of the same kind")
+    compare.add_argument("--json", action="store_true", help="print JSON in place of text")
+
+    run = commands.add_parser("run", help="run a script on several processes", allow_abbrev=False)
+    run.set_defaults(command=_run)
+    run.add_argument("--nproc", type=int, metavar="N", help="processes on this host (default: one per device)")
+    run.add_argument("--config", metavar="FILE", help="a config that overrides the script's own")
+    run.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="one key, overriding --config too")
+    run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name, as with python -m")
+    torchrun = run.add_argument_group("as in torchrun")
+    for option, meaning in _TORCHRUN_OPTIONS.items():
+        torchrun.add_argument(option, dest=option, metavar="VALUE", help=meaning)
+    run.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT", help="the script, and its own arguments")
+    return parser
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("accel-torch")
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    if arguments.module is not None:
+        sys.path.append(os.getcwd())
+        try:
+            importlib.import_module(arguments.module.removesuffix(".py"))
+        except (ImportError, ValueError, TypeError) as error:
+            raise AccelError(f"Cannot import '{arguments.module}': {error}. Give a module's name.") from None
+    return check(arguments.backend, arguments.nproc, arguments.json)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    argv = arguments.script[1:] if arguments.script[0] == "--" else arguments.script
+    if not arguments.is_module and not Path(argv[0]).is_file():
+        raise AccelError(f"There is no script at {argv[0]}. Check the path, or pass -m to run a module.")
+    environment = _config_variables(arguments.config, arguments.set)
+    # Read here too, so that a mistake is reported once, and before any process starts.
+    # With --nproc, the backend may be one that the script registers itself.
+    nproc = arguments.nproc
+    config = read_settings(environ={**os.environ, **environment}, backends=None if nproc else registry.Names()).config
+    if nproc is None:
+        nproc = registry.find(resolve(config)).device_count(config) or 1
+    options = [f"{name}={value}" for name in _TORCHRUN_OPTIONS if (value := getattr(arguments, name)) is not None]
+    kind = "module" if arguments.is_module else "script"
+    with tempfile.TemporaryDirectory(prefix="accel-") as folder:
+        run_job(
+            Path(folder),
+            nproc,
+            {"kind": kind, "argv": argv, "environment": environment, "prints_failure": True},
+            options,
+        )
+
+
+def _config_variables(file: str | None, settings: Sequence[str]) -> dict[str, str]:
+    variables = {} if file is None else {ENV_FILE: os.path.abspath(os.path.expanduser(file))}
+    for setting in settings:
+        spelling, equals, text = setting.partition("=")
+        if not equals:
+            raise ConfigError(f"--set takes KEY=VALUE, such as backend=ddp, not '{shorten(setting)}'.")
+        canonical([(spelling, text)], "--set")
+        key = key_of(spelling)
+        # An empty variable is unset, so this also silences the key's other spellings.
+        names = [name for name in os.environ if name.startswith(ENV_PREFIX) and key_of(name[len(ENV_PREFIX) :]) == key]
+        variables |= dict.fromkeys(names, "") | {f"{ENV_PREFIX}{key}".upper(): text}
+    return variables

@@ -1,0 +1,298 @@
+"""An update group: the parts that an update works with, and their saved state."""
+
+import functools
+import itertools
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from accel.backends.base.backend import Backend
+from accel.backends.exact.running_stats import RunningStatistics
+from accel.data import BatchState
+from accel.data.position import Cursor, Position
+from accel.errors import OPTIMIZER_STEP, RESUME_ADVICE, AccelError, first_few
+from accel.model.precision import Precision
+from accel.model.replicas import UPDATES_BETWEEN_CHECKS, Replicas, named_parameters
+from accel.patching import MethodPatch, patches
+from accel.signals import StopRequest
+from accel.tensors import Scalar
+from accel.tools.record import Recorder
+from accel.torch_private import plain_name
+from accel.train import optimizer_state, schedule_length
+from accel.train.attempt import Attempt
+from accel.train.optimizer_calls import OptimizerCalls
+from accel.train.overflow import LossScale, OverflowPolicy
+from accel.train.schedulers import SchedulerGate
+from accel.train.script_settings import ScriptSettings
+from accel.train.verdict import Verdict
+from accel.train.window import Phase, Window
+from accel.train.window_end import WindowEnd
+
+
+class UpdateGroup:
+    """The models, optimizers and schedulers of one call to `set_up`: one window, one norm, one decision to skip."""
+
+    def __init__(
+        self,
+        number: int,
+        backend: Backend,
+        precision: Precision,
+        batch_state: BatchState,
+        running_statistics: RunningStatistics,
+        stop_request: StopRequest,
+        logger: logging.Logger,
+        recorder: Recorder | None,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        schedulers: Sequence[Any],
+    ) -> None:
+        self.number = number  # counted from 1
+        self.config, self.device, self.comm = backend.config, backend.device, backend.comm
+        self.batch_state, self.running_statistics, self.stop_request = batch_state, running_statistics, stop_request
+        self.step_call = OPTIMIZER_STEP if number == 1 else f"{OPTIMIZER_STEP} of group {number}"  # names its messages
+        self.models, self.optimizers, self.recorder = models, optimizers, recorder
+        self._strategy, self._logger = backend.strategy, logger
+        self.engine = backend.strategy.create_engine(backend.comm, models, optimizers)
+        self.engine.refresh_parameters()
+        self.schedulers = SchedulerGate(optimizer_state.with_inner(optimizers), schedulers, batch_state.find_place)
+        self.schedulers.note_new_scheduler(batch_state.is_length_read)
+        self.script_settings = ScriptSettings(optimizers, self.schedulers, functools.partial(_by_plain_name, models))
+        self.window_end = WindowEnd(batch_state)
+        self.replicas = Replicas(backend.comm, backend.device, models, optimizers)
+        self.loss_scale = LossScale(backend.config, precision)
+        self.overflow = OverflowPolicy(backend.config, self.loss_scale)
+        self.optimizer_patches: list[MethodPatch] = []
+        self.optimizer_calls = OptimizerCalls(optimizers)
+        self.frozen_replicas: Replicas | None = None  # of the models that have no optimizer
+        self.other_parameters: list[Tensor] = []  # the parameters that are set up, but not in this group's optimizers
+        self.recorded_names: tuple[object, list[str]] = None, []  # a list of the engine's parameters, and their names
+
+        self.index = 0  # the updates applied so far, and the one whose `verdict` is unread
+        self.verdict: Verdict | None = None  # on the latest update, until it is read
+        self.window = Window()
+        self.unit_weight: float | None = None  # a typical weight, the same on all processes; None before any backward
+        self.latest_weighting: tuple[str, Scalar] | None = None  # the latest loss's reduction and weight
+        self.accumulates_by_itself = False  # the script has put several of the loader's batches in one micro-batch
+        self.expects_joint = False  # all processes meet for `backward_joint`'s loss, even one that skips its batches
+        self.interrupted: Window | None = None  # by an exception, which a handler may follow with a save
+        self.is_half_stepped = False  # the optimizer's latest step has not ended
+        self.attempt: Attempt | None = None  # while an optimizer looks at several gradients
+        self.last_kinds: list[bytes] = []  # of the last update's gradients, by rank
+        self.trained: set[Tensor] = set()  # the parameters that have had a gradient in any update
+        self.foreign_optimizer: str | None = None  # the class of one that is not set up, and has stepped in this window
+
+    def catch_up_with_script(self) -> None:
+        """Takes in the parameters and schedulers that the script has added since the last backward pass."""
+        self.engine.refresh_parameters()
+        if self.schedulers.expects_new_scheduler:
+            self.schedulers.discover()
+        self.script_settings.note_start()
+        if self.schedulers.unchecked:
+            schedule_length.check_early(
+                self.schedulers.take_unchecked(), self.batch_state, self.schedulers.is_built_after_len
+            )
+
+    def is_plain(self) -> bool:
+        """Whether a micro-batch's gradient is the update's, with nothing to add to it or to take out."""
+        return self.comm.topology.data_size == self.batch_state.accumulation_steps == self.loss_scale.value == 1
+
+    def unit_for(self, weight: Scalar) -> float:
+        """The unit of a window whose first loss has this weight. Where it can, that leaves the loss as it is."""
+        assert self.unit_weight is not None
+        may_choose = self.is_plain() and not self.config.bitwise  # several processes could not do the same
+        return weight if isinstance(weight, float) and weight and may_choose else self.unit_weight
+
+    def expected_weight(self, unit: float) -> float:
+        """The weight of a full update in which each batch has one unit."""
+        assert self.batch_state.dealer is not None
+        return unit * self.batch_state.dealer.per_update
+
+    def is_in_last_micro_batch(self) -> bool:
+        return self.window_end.is_next(self.window.micro_batches)
+
+    def count_micro_batch(self, number: int) -> None:
+        """Notes that the current micro-batch ends. `number` is its place in the window, from 1."""
+        self.window_end.count_micro_batch(number)
+        self.schedulers.end_micro_batch()
+        self.batch_state.finish_with_batch()
+
+    def settle(self) -> None:
+        """Reads any verdict, after which `index`, `overflow` and the optimizers' counters are right."""
+        if self.verdict is not None:
+            self.verdict.read()
+
+    def unfinished_start(self) -> dict[Cursor, Position] | None:
+        """Where the loaders were as the window opened, if its batches have yet to make their update."""
+        if self.window.phase not in (Phase.EMPTY, Phase.DROPPED):
+            return self.window.start
+        is_current = self.interrupted is not None and self.interrupted.turn == self.batch_state.turn
+        return self.interrupted.start if self.interrupted and is_current else None
+
+    def restart_window(self) -> None:
+        """Starts the dropped window again from its first micro-batch."""
+        self.settle()
+        if self.window.micro_batches and self.comm.rank == 0:
+            lost = self.window.micro_batches
+            self._logger.warning(
+                "accel: update %d starts anew, as %d micro-batch(es) were dropped", self.index + 1, lost
+            )
+        self.window = self.window.restarted()
+        self.schedulers.end_window(self.index)
+
+    def start_new_window(self) -> None:
+        """Drops the window and its gradients."""
+        self.window, self.foreign_optimizer, self.attempt = Window(), None, None
+        self.interrupted, self.schedulers.is_window_open = None, False
+        self.batch_state.open_windows.discard(self.number)
+        self.engine.reset()
+
+    def log_skip(self, reason: str) -> None:
+        if self.comm.rank == 0:
+            self._logger.warning("accel: update %d is skipped: %s", self.index + 1, reason)
+
+    def is_replica_check_due(self) -> bool:
+        """Whether to compare the processes' weights: after the first update, a change of shape, and now and then."""
+        return self.replicas.is_check_due or self.index % UPDATES_BETWEEN_CHECKS == 0
+
+    def check_replicas(self) -> None:
+        for replicas in filter(None, (self.replicas, self.frozen_replicas)):
+            replicas.reconcile_weights(OPTIMIZER_STEP)
+
+    def release(self, optimizers: Sequence[Optimizer]) -> None:
+        """Makes these optimizers, and all the group's schedulers, ordinary again."""
+        self.settle()
+        for patch in self.optimizer_patches:
+            if any(patch.owner is optimizer for optimizer in optimizers):
+                patches.undo(patch)
+        self.schedulers.release()
+
+    def close(self) -> None:
+        self.start_new_window()
+        self.release(self.optimizers)
+        self.engine.close()
+
+    # Saved state
+
+    def refresh(self) -> None:
+        """Before a save or a load, catches up with the parameters, schedulers and weights that the script changed."""
+        self.settle()
+        self.engine.refresh_parameters()
+        self.engine.sync_master_weights()
+        self.schedulers.refresh()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The group's state, less its models' weights, after a `refresh`. Its tensors are not copies."""
+        masters, names = self.engine.master_weights(), self.parameter_names()
+        return {
+            "index": self.index,
+            **self.overflow.state_dict(),
+            **self.window_end.state_dict(),
+            "unit_weight": self.unit_weight,
+            **({"joint": True} if self.expects_joint else {}),
+            "loss_scale": self.loss_scale.state_dict(),
+            "frozen": [name for name, each in self._model_parameters().items() if not each.requires_grad],
+            "engine": self.engine.state_dict(),
+            "loose_parameters": [masters.get(each, each) for each in self._loose_parameters()],
+            "optimizers": [self._state_of(each, names) for each in self.optimizers],
+            "schedulers": self.schedulers.state_dict(),
+            "script": self.script_settings.state_dict(),
+        }
+
+    def _state_of(self, optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[str, Any]:
+        wrapped = [self._state_of(each, names) for each in optimizer_state.stepped_by_two_passes(optimizer)]
+        return {
+            "class": type(optimizer).__name__,
+            "names": optimizer_state.names_by_param_group(optimizer, names),
+            "state": self._strategy.optimizer_state("save()", optimizer),
+            **({"wrapped": wrapped} if wrapped else {}),
+        }
+
+    def owners_of_state(self, state: dict[str, Any]) -> dict[Tensor, Tensor]:
+        """For each tensor of the optimizers in a saved `state_dict`, the parameter that it belongs to."""
+        parameters = self._model_parameters()
+        return dict(pair for each in state["optimizers"] for pair in optimizer_state.owners(each, parameters).items())
+
+    def check_state_dict(self, state: dict[str, Any], source: object) -> None:
+        """Raises if `state`, from the checkpoint `source`, does not fit this group. It needs a `refresh` first."""
+        optimizers = [type(each).__name__ for each in self.optimizers]
+        for kind, now in (("optimizers", optimizers), ("schedulers", self.schedulers.class_names())):
+            if (then := [each["class"] for each in state[kind]]) != now:
+                raise AccelError(
+                    f"{source} has the {kind} {then}, and this run has {now}. Make all before load(). {RESUME_ADVICE}"
+                )
+        names = self.parameter_names()
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            ours = optimizer_state.names_by_param_group(optimizer, names)
+            for number, pair in enumerate(itertools.zip_longest(saved["names"], ours, fillvalue=())):
+                if odd := sorted(set(pair[0]) ^ set(pair[1])):
+                    raise AccelError(
+                        f"Parameter group {number} differs from that in {source} by {first_few(odd)}. {RESUME_ADVICE}"
+                    )
+        shapes = [[tuple(p.shape) for p in each] for each in (state["loose_parameters"], self._loose_parameters())]
+        if shapes[0] != shapes[1]:
+            raise AccelError(
+                f"{source} has parameters of shapes {shapes[0]} outside its models, not {shapes[1]}. {RESUME_ADVICE}"
+            )
+
+    def prepare_to_load(self) -> None:
+        """Drops the window and the optimizers' state, so that the old and the new are never held together."""
+        self.start_new_window()
+        self.is_half_stepped = False
+        self.engine.prepare_to_load()
+        for optimizer in self.optimizers:
+            optimizer.state.clear()
+
+    def load_state_dict(self, state: dict[str, Any], weights: Mapping[Tensor, Tensor], *, same_layout: bool) -> None:
+        """Restores a `state_dict`, once the models have their `weights`, which are given by parameter as saved."""
+        unloaded = self.script_settings.before_load()
+        self.index = state["index"]
+        self.schedulers.end_window(self.index)
+        self.window_end.load_state_dict(state)
+        self.unit_weight, self.expects_joint = state["unit_weight"], state.get("joint", False)
+        self.overflow.load_state_dict(state)
+        self.loss_scale.load_state_dict(state["loss_scale"])
+        self._load_weights(weights, state["loose_parameters"])
+        frozen = set(state["frozen"])
+        for name, parameter in self._model_parameters().items():
+            if parameter.requires_grad == (name in frozen):
+                parameter.requires_grad_(name not in frozen)
+        names = self.parameter_names()
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer_state.load(optimizer, names, saved)
+        self.engine.load_state_dict(state["engine"] if same_layout else {})
+        self.schedulers.load_state_dict(state["schedulers"])
+        keeps_schedules = self.batch_state.has_misread_epoch
+        for change in self.script_settings.keep_changes(state.get("script"), unloaded, keeps_schedules=keeps_schedules):
+            if self.comm.rank == 0:
+                self._logger.warning("accel: the run changes as it resumes: %s", change)
+        self.schedulers.make_missed_steps()
+
+    @torch.no_grad()
+    def _load_weights(self, in_models: Mapping[Tensor, Tensor], loose: Sequence[Tensor]) -> None:
+        saved = dict(zip(self._loose_parameters(), loose, strict=True))
+        for parameter, value in saved.items():
+            parameter.copy_(value)
+        for parameter, master in self.engine.master_weights().items():
+            master.copy_(saved[parameter] if parameter in saved else in_models[parameter])
+
+    def _model_parameters(self) -> dict[str, Tensor]:
+        return _by_plain_name(self.models)
+
+    def _loose_parameters(self) -> list[Tensor]:
+        """The parameters that an optimizer trains outside any model: a learnt temperature, say."""
+        in_models = {parameter for model in self.models for parameter in model.parameters()}
+        return [parameter for parameter in self.engine.parameters if parameter not in in_models]
+
+    def parameter_names(self) -> dict[Tensor, str]:
+        """The saved name of everything that an optimizer may hold. A master weight has its parameter's."""
+        names = {each: name for name, each in self._model_parameters().items()}
+        names |= {each: f"loose parameter {number}" for number, each in enumerate(self._loose_parameters())}
+        return names | {master: names[each] for each, master in self.engine.master_weights().items()}
+
+
+def _by_plain_name(models: Sequence[nn.Module]) -> dict[str, Tensor]:
+    return {plain_name(name): parameter for name, parameter in named_parameters(models).items()}

@@ -1,0 +1,353 @@
+"""Everything that has been set up: the models, and the update groups that train them."""
+
+import functools
+import gc
+import logging
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from accel import torch_private
+from accel.backends.base.backend import Backend
+from accel.backends.exact import forward as bitwise
+from accel.backends.exact.running_stats import RunningStatistics
+from accel.comm import rows
+from accel.data import BatchState
+from accel.data.batch_state import SavedSize
+from accel.data.position import Cursor, Position
+from accel.errors import AccelError, differ, warn
+from accel.model import empty, losses
+from accel.model.activation_checkpointing import checkpoint_blocks
+from accel.model.batchnorm import patch_batch_norms
+from accel.model.forward import patch_forward
+from accel.model.precision import Precision
+from accel.model.replicas import Replicas, named_buffers, named_parameters
+from accel.randomness import Randomness
+from accel.signals import StopRequest
+from accel.tensors import leaves
+from accel.tools.record import Recorder
+from accel.train import closures, joint, misuse, passes, rewinding, schedule_length, script_settings, step
+from accel.train.empty_parameters import EmptyParameters
+from accel.train.group import UpdateGroup
+from accel.train.held import HeldBatch
+from accel.train.optimizer_patches import patch_optimizers, release_from_earlier_accelerators
+from accel.train.ownership import OwnershipChecks
+from accel.train.set_up_checks import check_block_names, check_modes, check_set_up
+from accel.train.strays import ForeignOptimizers, StrayGradients
+from accel.train.window import Step
+
+T = TypeVar("T")
+
+# A patched model refers to itself, so once the script lets go of it, only the garbage collector frees its memory.
+_closed_models: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
+
+
+class UpdateGroups:
+    """Sets models up, and hands each call of the script's to its update group."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        precision: Precision,
+        batch_state: BatchState,
+        stop_request: StopRequest,
+        logger: logging.Logger,
+        recorder: Recorder | None,
+    ) -> None:
+        self.recorder = recorder
+        self.models: list[nn.Module] = []
+        self.groups: list[UpdateGroup] = []
+        self._backend, self._precision = backend, precision
+        self._batch_state, self._stop_request, self._logger = batch_state, stop_request, logger
+        self._running_statistics = RunningStatistics(backend.comm, batch_state)
+        self._ownership = OwnershipChecks()
+        self._stray_gradients, self._foreign_optimizers = StrayGradients(), ForeignOptimizers(self.groups)
+        self._loaded_in_part_at: int | None = None  # the count of backward passes, at a load that left groups out
+        self._frozen_replicas: Replicas | None = None
+        self._was_given_empty = False  # the same on all processes
+        # Each engine's, as of its latest pass.
+        self._assigned_parameters: dict[UpdateGroup, list[Tensor]] = {}
+
+    def set_up(self, models: Sequence[Any], optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
+        """Prepares the models that are new, and makes an update group if there are optimizers."""
+        backend, comm = self._backend, self._backend.comm
+        check_set_up(comm, self.groups, models, optimizers, schedulers)
+        check_modes(backend.config, comm, optimizers)
+        empties = EmptyParameters(backend, models, optimizers)
+        new = [model for model in dict.fromkeys(models) if model not in self.models]
+        check_block_names(new, backend.config.fsdp_blocks)
+        if backend.config.bitwise:
+            bitwise.check_layers(new)
+        if optimizers and self._loaded_in_part_at == self._batch_state.backward_count:
+            raise AccelError(
+                "load() gave the checkpoint's latest optimizer state to an earlier optimizer, so this one would start "
+                "afresh. Set up the optimizer that was in use before load()."
+            )
+        if _closed_models:
+            _closed_models.clear()
+            gc.collect()
+
+        parameters = empties.leave_out(self._place(new, models, optimizers, empties))
+        with backend.strategy.weights_of_rank_0(comm, parameters | named_buffers(new, saved_only=False)):
+            saved_states = [optimizer.state_dict() if optimizer.state else None for optimizer in optimizers]
+            if differ(comm.all_gather_object("set_up()", [len(optimizer.state) for optimizer in optimizers])):
+                saved_states = comm.broadcast("set_up()", saved_states)  # loaded on rank 0 alone, say
+            backend.strategy.distribute(comm, self._precision, new, optimizers)
+            empties.finish(saved_states)
+        self._was_given_empty |= bool(empties.names)
+        self._batch_state.buffers.note_load(new)
+        self._patch_forwards(new)
+        self.models += new
+
+        release_from_earlier_accelerators(optimizers)
+        if optimizers:
+            shared = (
+                backend,
+                self._precision,
+                self._batch_state,
+                self._running_statistics,
+                self._stop_request,
+                self._logger,
+                self.recorder,
+            )
+            self.groups.append(UpdateGroup(len(self.groups) + 1, *shared, models, optimizers, schedulers))
+            patch_optimizers(self.groups[-1])
+            # A script may compile its whole training step, and the compiler fails on an update's bookkeeping.
+            torch_private.never_compile(UpdateGroups.backward, UpdateGroups.optimizer_step, UpdateGroups.skip_batch)
+            torch_private.never_compile(UpdateGroups.gather, losses.TracingLosses.__torch_function__)
+        for optimizer, state in zip(optimizers, saved_states, strict=True):
+            if state is not None:  # loading moves and casts it to match the parameters
+                optimizer.load_state_dict(state)
+        self._assign_owners()
+        if comm.topology.data_size > 1:
+            in_training = {each for group in self._assigned_parameters for each in group.engine.parameters}
+            named = named_parameters(new, optimizers).values()
+            self._stray_gradients.watch(each for each in named if each not in in_training and not comm.is_shard(each))
+
+    def find(self, optimizer: object, call: str) -> UpdateGroup:
+        """The update group of an optimizer or a list of them. None stands for the only group."""
+        if not self.groups:
+            self._backend.comm.check_usable(call)
+            raise AccelError(
+                f"{call} was called, but no model has been set up with an optimizer. {misuse.NO_OPTIMIZER}"
+            )
+        if optimizer is None:
+            if len(self.groups) > 1:
+                raise AccelError(f"{call} cannot tell which of {len(self.groups)} groups is meant. Pass its optimizer.")
+            return self.groups[0]
+        wanted = optimizer[0] if isinstance(optimizer, list | tuple) and optimizer else optimizer
+        for group in self.groups:
+            if any(wanted is each for each in group.optimizers):
+                return group
+        if not isinstance(wanted, Optimizer):
+            raise AccelError(f"{call} got a {type(wanted).__name__} where the optimizer goes. Name other arguments.")
+        raise AccelError(f"{call} got an optimizer that has not been set up. {misuse.NO_OPTIMIZER}")
+
+    def backward(
+        self, loss: Tensor, optimizer: object, weight: object, reduction: str | None, retain_graph: bool
+    ) -> None:
+        """Runs `step.backward` on the optimizer's update group."""
+        group = self._find_for_pass(optimizer, "backward_step()")
+        find_targets = functools.partial(losses.targets_of, loss)
+        self._batch_state.start_backward(has_weight=weight is not None, find_targets=find_targets)
+        others_reached = step.backward(group, loss, weight, reduction, retain_graph)
+        self._foreign_optimizers.note_backward(group, loss, others_reached)
+        self._ownership.after_backward(group, loss, others_reached)
+
+    def backward_joint(
+        self, forward: Any, batch: object, loss_fn: Any, optimizer: object, randomness: Randomness
+    ) -> None:
+        """Runs `forward`, and `joint.hold` on the optimizer's update group."""
+        group = self._find_for_pass(optimizer, "backward_joint()")
+        misuse.check_joint(group, forward, loss_fn)
+        held = HeldBatch(forward, batch, loss_fn, self.models, self._backend.comm, self._batch_state, randomness)
+        self._batch_state.start_backward(has_weight=False)
+        self._ownership.after_backward(group, None, joint.hold(group, held))
+
+    def gather(self, value: T) -> T:
+        """Joins the processes' rows for a loss, with their graphs."""
+        batches = self._batch_state
+        misuse.check_outside_joint(batches)
+        if self._backend.comm.topology.data_size > 1:
+            misuse.check_rows(rows.GATHER, leaves(value), batches)
+        if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in leaves(value)):
+            misuse.check_gather(self._backend.config, batches)
+        joined = rows.gather(self._backend.comm, value, is_filler=batches.batch is not None and batches.batch.is_filler)
+        if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in leaves(joined)):
+            batches.note_gather()
+        return joined
+
+    def optimizer_step(self, optimizer: object, max_norm: float | None) -> Step:
+        """Runs `step.end_micro_batch` on the optimizer's update group."""
+        group = self.find(optimizer, "optimizer_step()")
+        group.optimizer_calls.has_optimizer_step = True
+        return step.end_micro_batch(group, max_norm)
+
+    def skip_batch(self, optimizer: object) -> None:
+        """Runs `passes.skip_batch` on the optimizer's update group."""
+        group = self._find_for_pass(optimizer, "skip_batch()")
+        misuse.check_skip(group)
+        passes.skip_batch(group)
+
+    def open_window_starts(self) -> list[dict[Cursor, Position]]:
+        """For each window that is open or was interrupted, where the loaders were as it opened."""
+        return [start for group in self.groups if (start := group.unfinished_start()) is not None]
+
+    def rewound(self, call: str) -> AbstractContextManager[None]:
+        """For a save: makes the buffers alike, or takes them and the generators back to where a resume begins."""
+        return rewinding.rewound(call, self._backend.comm, self.groups, self._batch_state)
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        """Each update group's state. Where groups have the same models, each also has the numbers of its own."""
+        numbers = [tuple(map(self.models.index, group.models)) for group in self.groups]
+        states = [group.state_dict() for group in self.groups]
+        if len(set(numbers)) == len(numbers):
+            return states
+        return [state | {"models": own} for state, own in zip(states, numbers, strict=True)]
+
+    def in_use(self, state: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """A saved state without the groups whose optimizers were replaced, where this run has not set those up."""
+        replaced = [
+            each
+            for number, each in enumerate(state)
+            if any(self._overlap(each, later) for later in state[number + 1 :])
+        ]
+        left_out = replaced[: max(0, len(state) - len(self.groups))]
+        return [each for each in state if not any(each is other for other in left_out)]
+
+    def keep_update_size(self, size: SavedSize | None, state: list[dict[str, Any]]) -> None:
+        """Goes on with a checkpoint's size of an update, or raises if the script has made its schedule for another."""
+        if size is not None and (epoch := self._batch_state.find_misread_epoch(size)):
+            for group, saved in zip(self.groups, self.in_use(state), strict=True):
+                script_settings.check_schedules_scale(group.schedulers.with_own_state(), saved, epoch, size.batches)
+        self._batch_state.keep_saved_size(size)
+
+    def load_state_dict(
+        self, state: list[dict[str, Any]], weights: Mapping[Tensor, Tensor], *, same_layout: bool
+    ) -> None:
+        """Restores a `state_dict`, once the models have their `weights`."""
+        self._running_statistics.discard()
+        self._batch_state.buffers.note_load(self.models)
+        self._batch_state.closed_windows, self._batch_state.mark = 0, None
+        for group, saved in zip(self.groups, self.in_use(state), strict=True):
+            group.load_state_dict(saved, weights, same_layout=same_layout)
+        self._loaded_in_part_at = self._batch_state.backward_count if len(state) > len(self.groups) else None
+
+    def master_weights(self) -> dict[Tensor, Tensor]:
+        """By parameter, the more exact copies, if any, that the optimizers step in its place."""
+        return {each: master for group in self.groups for each, master in group.engine.master_weights().items()}
+
+    def check_filled(self, call: str, models: Sequence[nn.Module]) -> None:
+        """Raises if parameters of these models were set up empty, and still are. Every process must call it."""
+        if self._was_given_empty:
+            empty.refuse(call, empty.agree(self._backend.comm, call, models))
+
+    def align_replicas(self, call: str) -> None:
+        """Makes sure that any one process's state stands for all. Every process must call it."""
+        self._batch_state.buffers.align(call)
+        self.check_weights(call)
+
+    def check_weights(self, call: str) -> None:
+        """Raises unless all processes have the same weights. Every process must call it."""
+        if self._backend.comm.world_size > 1:
+            for replicas in filter(None, (*(group.replicas for group in self.groups), self._frozen_replicas)):
+                replicas.reconcile_weights(call)
+
+    def check_schedules(self) -> None:
+        """As the run ends, warns of a schedule that would have ended with it, had each batch been an update."""
+        epoch = self._batch_state.epoch_length
+        if epoch is not None and not epoch.is_known_to_script:
+            for group in self.groups:
+                group.settle()
+                counts, epochs = (epoch.batches, epoch.turns), group.index / epoch.updates
+                if fault := schedule_length.find_fault(group.schedulers.per_update(), counts, epoch.updates, epochs):
+                    warn(fault)
+
+    def close(self) -> None:
+        """Makes the optimizers and schedulers ordinary again, and lets go of all that was set up."""
+        for group in self.groups:
+            group.close()
+        self._running_statistics.close()
+        self._batch_state.buffers.close()
+        self._stray_gradients.close()
+        self._foreign_optimizers.close()
+        _closed_models.update({id(model): model for model in self.models})
+        for held in (self.models, self.groups, self._assigned_parameters):
+            held.clear()
+        self._ownership, self._frozen_replicas = OwnershipChecks(), None
+
+    def _overlap(self, first: dict[str, Any], second: dict[str, Any]) -> bool:
+        """Whether two saved groups train a parameter in common. A checkpoint may not number their models."""
+        are_same_models = first["models"] == second["models"] if "models" in first else len(self.models) == 1
+        names = [
+            {name for each in saved["optimizers"] for listed in each["names"] for name in listed}
+            for saved in (first, second)
+        ]
+        return are_same_models and not names[0].isdisjoint(names[1])
+
+    def _find_for_pass(self, optimizer: object, call: str) -> UpdateGroup:
+        """Finds the optimizer's update group, which then takes in any new parameters and schedulers."""
+        self._backend.comm.check_usable(call)
+        group = self.find(optimizer, call)
+        group.catch_up_with_script()
+        closures.begin_next_pass(group)
+        if group.engine.parameters is not self._assigned_parameters.get(group):
+            self._assigned_parameters[group] = group.engine.parameters
+            self._stray_gradients.release(group.engine.parameters)
+            self._assign_owners()
+        self._ownership.before_backward(group, self.groups)
+        return group
+
+    def _place(
+        self,
+        new: Sequence[nn.Module],
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        empties: EmptyParameters,
+    ) -> dict[str, Tensor]:
+        """Casts and moves the `new` models and any loose parameters. Returns all the call's parameters, by name."""
+        backend = self._backend
+        for model in new:
+            self._precision.prepare(model)
+            empties.take_off_meta(model)
+            backend.strategy.place(model)
+            sync_all = backend.config.sync_batchnorm
+            patch_batch_norms(model, backend.device, backend.comm, self._batch_state, sync_all=sync_all)
+            self._batch_state.buffers.watch(model)
+            if backend.config.bitwise:
+                self._running_statistics.patch(model)
+                bitwise.patch_modules(model, backend.comm, self._batch_state)
+        parameters = named_parameters(models, optimizers)
+        in_models = set(named_parameters([*self.models, *new]).values())
+        in_training = {parameter for group in self.groups for parameter in group.engine.parameters}
+        for parameter in set(parameters.values()) - in_training:
+            parameter.grad = None
+            if parameter not in in_models:
+                backend.device.place_parameter(parameter)
+        return parameters
+
+    def _patch_forwards(self, models: Sequence[nn.Module]) -> None:
+        config, device = self._backend.config, self._backend.device
+        if config.activation_checkpointing:
+            checkpoint_blocks(models, device, config.fsdp_blocks)
+        is_compiled_elsewhere = device.compiles_every_step or self._backend.strategy.compiles_blocks
+        for model in models:
+            patch_forward(model, self._precision, self._batch_state, not is_compiled_elsewhere and config.compile)
+
+    def _assign_owners(self) -> None:
+        in_groups = dict.fromkeys(
+            each for group in self.groups for each in named_parameters(group.models, group.optimizers).values()
+        )
+        frozen = [each for each in named_parameters(self.models).values() if each not in in_groups]
+        untrained = [model for model in self.models if in_groups.keys().isdisjoint(model.parameters())]
+        self._frozen_replicas = Replicas(self._backend.comm, self._backend.device, untrained, ()) if untrained else None
+        for group in self.groups:
+            own = set(group.engine.parameters)
+            group.other_parameters = [parameter for parameter in (*in_groups, *frozen) if parameter not in own]
+            group.frozen_replicas, group.replicas.is_check_due = self._frozen_replicas, True
+        self._ownership.assign_owners(self.groups, frozen)

@@ -1,0 +1,276 @@
+"""The checks for an update's calls that cannot mean what the script wants. Each raises or warns, and names the fix."""
+
+import math
+import warnings
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from accel.config import Config
+from accel.data import BatchState
+from accel.errors import OPTIMIZER_STEP, AccelError
+from accel.model.batchnorm import has_synced_norms
+from accel.tensors import Scalar
+from accel.train.group import UpdateGroup
+from accel.train.window import JOINT, Phase
+
+NO_OPTIMIZER = "Call set_up(model, optimizer) before training it."
+MIXED_REDUCTIONS = (
+    "One update has a loss with reduction='sum' and one with reduction='mean'. Give all its losses the same: "
+    "divide the sum by its count, or multiply the mean by it. If both are sums, say so to backward_step()."
+)
+MIXED_WITH_JOINT = (
+    "One update has had backward_joint() and another loss. Call it once for each batch, and no backward_step(): "
+    "have forward return any other loss as a row for each sample, and add its mean in loss_fn."
+)
+_MOST_VIEWS = 10  # of one sample, as in multi-crop training. More rows than that are its tokens
+
+
+def check_weighting(weight: object, reduction: object) -> None:
+    if reduction not in ("mean", "sum", None):
+        raise AccelError(
+            f"backward_step() got reduction={reduction!r:.60}. Say whether the loss is a 'mean' or a 'sum'."
+        )
+    if reduction == "sum" and weight is not None:
+        raise AccelError(
+            "backward_step() got weight= with reduction='sum', but only a mean has a weight. "
+            "Multiply the loss itself; to leave a batch out, call acc.skip_batch()."
+        )
+
+
+def check_reduction(group: UpdateGroup, reduction: str) -> None:
+    if group.window.reduction not in (None, reduction):
+        raise AccelError(MIXED_WITH_JOINT if group.window.reduction == JOINT else MIXED_REDUCTIONS)
+    if reduction == "sum" and group.batch_state.has_gathered():
+        raise AccelError(
+            "backward_step() got reduction='sum' after gather(grad=True), which would count a loss over all rows "
+            "once for each process. Leave reduction out: the processes' losses are then averaged."
+        )
+
+
+def check_scaled_sum(factor: float, batches: BatchState) -> None:
+    """Raises unless a sum's factor makes it the mean over the batch's samples. A filler has none to tell by."""
+    if batches.samples and not math.isclose(factor * batches.samples, 1):
+        raise AccelError(
+            f"backward_step() got a loss with reduction='sum' times {factor:g}, which may be a sum or a mean. "
+            "Say which, with reduction='sum' or reduction='mean'."
+        )
+
+
+def check_gather(config: Config, batches: BatchState) -> None:
+    """Objects where a loss over one turn's rows would make the run depend on the split."""
+    advice = "acc.backward_joint() gives the loss over the whole update on any split."
+    if config.bitwise:
+        raise AccelError(f"bitwise cannot work with gather(grad=True), which sums by the process count. {advice}")
+    if batches.dealer is not None and batches.accumulation_steps > 1:
+        raise AccelError(
+            f"gather(grad=True) joins only one of the update's {batches.accumulation_steps} micro-batches from each "
+            f"process, so the loss would have fewer samples than the update, and depend on the process count. {advice}"
+        )
+
+
+def check_outside_joint(batches: BatchState) -> None:
+    if batches.joint_part is not None:
+        raise AccelError(
+            f"gather(grad=True) was called in backward_joint()'s {batches.joint_part.value}, so each row would count "
+            "once for each process. Remove it: loss_fn gets the rows of all processes."
+        )
+
+
+def check_rows(call: str, tensors: Iterable[object], batches: BatchState) -> None:
+    """Refuses a batch's views that lie one below the other, as in SimCLR's code. Joined, they would interleave.
+
+    It goes by the run's first batch that can tell, since a later one's count of tokens may be a multiple by chance.
+    """
+    samples = batches.samples
+    if samples < 2 or batches.are_rows_checked:
+        return
+    for count in (len(tensor) for tensor in tensors if isinstance(tensor, Tensor) and tensor.ndim):
+        if not count % samples and 1 < count // samples <= _MOST_VIEWS:
+            raise AccelError(
+                f"{call} got {count // samples} rows for each sample, and puts each batch's rows after those of the "
+                "batch before. So the views in torch.cat([first, second]) would not stay in two halves. Give each "
+                "view a tensor of its own, or an axis: torch.stack([first, second], 1)."
+            )
+    batches.are_rows_checked = True
+
+
+def check_joint(group: UpdateGroup, forward: object, loss_fn: object) -> None:
+    _check_open(group, "backward_joint()")
+    if not (callable(forward) and callable(loss_fn)):
+        raise AccelError("backward_joint() takes a function of the batch, the batch, and a function for the loss.")
+    if group.window.passes or group.window.reduction not in (None, JOINT):
+        raise AccelError(MIXED_WITH_JOINT)
+
+
+def check_backward(group: UpdateGroup) -> None:
+    _check_open(group, "backward_step()")
+    window = group.window
+    if window.phase is Phase.IN_MICRO_BATCH and not window.passes and window.is_on_same_batch(group.batch_state):
+        raise AccelError(
+            "backward_step() came after skip_batch() on the same batch. "
+            "Skip all of a batch's losses; to leave out one, multiply it by 0."
+        )
+
+
+def check_skip(group: UpdateGroup) -> None:
+    _check_open(group, "skip_batch()")
+    if group.comm.topology.data_size > 1 and has_synced_norms(group.models, sync_all=group.config.sync_batchnorm):
+        raise AccelError(
+            "skip_batch() cannot work with synced BatchNorm, whose forward and backward need every process. "
+            "Run the forward, on zeros if the batch is bad, and pass weight=0 to backward_step()."
+        )
+
+
+def check_own_accumulation(group: UpdateGroup) -> None:
+    """Raises if accel is to accumulate too, where a micro-batch goes on with another batch."""
+    batches = group.batch_state
+    key = batches.update_size_key
+    if group.window.passes and (key != "accumulation_steps" or batches.accumulation_steps > 1):
+        raise AccelError(
+            "backward_step() ran on two batches with no optimizer_step() between them, so updates would be larger "
+            f"than {key} says. Call optimizer_step() after each batch, and do not divide the loss; or leave the "
+            "size of an update to the script alone."
+        )
+
+
+def check_redo(group: UpdateGroup) -> None:
+    """Raises if the batch's backward is made again after a drop that has taken earlier micro-batches with it."""
+    window = group.window
+    if window.phase is Phase.DROPPED and window.micro_batches and window.is_on_same_batch(group.batch_state):
+        raise AccelError(
+            "optimizer.zero_grad() after backward_step(), or an exception in backward, has dropped the window's "
+            "earlier micro-batches too, so this batch's second try would make the update by itself. After an "
+            "exception, call acc.skip_batch(). For a gradient that is not to be trained on, use torch.autograd.grad."
+        )
+
+
+def check_bitwise_pass(group: UpdateGroup) -> None:
+    """Raises unless the pass that is about to begin has a place in the loader's order that every split agrees on."""
+    window, batches = group.window, group.batch_state
+    if batches.batch is None:
+        fault = (
+            "a batch that is not from a training loader, which numbers the batches and seeds their draws. Loop over "
+            "acc.set_up_loader(loader), or over acc.set_up_loader(range(batches)) if the script draws its own."
+        )
+    elif batches.is_finished_with:
+        fault = (
+            "a backward_step() after its batch's optimizer_step(), as the split would decide which batches see the "
+            "update. Make all of a batch's backward_step() calls first; to reuse a batch, have the loader repeat it."
+        )
+    elif window.phase in (Phase.IN_MICRO_BATCH, Phase.DROPPED) and not window.is_on_same_batch(batches):
+        fault = "a batch that has no optimizer_step(). Call it after each, also after acc.skip_batch() or zero_grad()."
+    elif window.phase is Phase.DROPPED:
+        fault = (
+            "another backward_step() after zero_grad() or an exception has dropped the update, as the split would "
+            "decide which batches are lost. Call acc.skip_batch() and optimizer_step(), which skip that update."
+        )
+    else:
+        return
+    raise AccelError(f"bitwise cannot work with {fault}")
+
+
+def check_optimizer_step(group: UpdateGroup) -> None:
+    window = group.window
+    if names := group.optimizer_calls.needing_closure:
+        raise AccelError(
+            f"{names[0]} needs a closure. In a loop of your own, call optimizer.step(closure) in place of "
+            f"{OPTIMIZER_STEP}, and acc.backward_step(loss) in the closure."
+        )
+    if window.phase is Phase.FINISHED:
+        return
+    check_micro_batch(group, OPTIMIZER_STEP)
+    if window.turn is None and window.passes == group.batch_state.accumulation_steps > 1:  # no loader tells
+        raise AccelError(
+            f"backward_step() ran {window.passes} times in one micro-batch, which is accumulation_steps. "
+            "If that is the script's own accumulation, call optimizer_step() after each, or leave "
+            "accumulation_steps at 1. If they are several losses of one batch, pass their sum."
+        )
+
+
+def check_micro_batch(group: UpdateGroup, call: str) -> None:
+    """Raises unless a micro-batch is running, whose gradients all came from `backward_step`."""
+    group.comm.check_usable(call)
+    group.optimizer_calls.check()
+    check_gradients(group, call)
+    if group.window.phase not in (Phase.IN_MICRO_BATCH, Phase.DROPPED):
+        raise AccelError(
+            f"{call} has no gradients to work with: call backward_step(loss) first, once per micro-batch. "
+            "To leave a batch out, call acc.skip_batch(). If one loss trains several optimizers, "
+            "give them to one set_up() as a list."
+        )
+
+
+def check_gradients(group: UpdateGroup, call: str) -> None:
+    """Raises if the script has made, cleared or edited a gradient that is not final."""
+    change = group.engine.guard.first_change(group.engine.parameters)
+    if change is None:
+        return
+    then, now = change
+    if group.foreign_optimizer is not None:
+        raise AccelError(
+            f"{call} found that {group.foreign_optimizer}, which has not been set up, has stepped on this window's "
+            "gradients. Pass every optimizer to set_up(), a new one too, and name it in backward_step()."
+        )
+    if then is None:
+        raise AccelError(
+            f"{call} found that gradients were made by something other than backward_step(), so they have no weight "
+            "or loss scale. Replace loss.backward() with acc.backward_step(loss)."
+        )
+    if now is None or _is_zero(now):
+        raise AccelError(
+            f"{call} found that the window's gradients were cleared before their update. "
+            "Remove model.zero_grad(): optimizer_step() clears gradients itself. "
+            "To drop an update, call optimizer.zero_grad()."
+        )
+    raise AccelError(
+        f"{call} found that unfinished gradients were changed; they are still scaled, and not summed over the window "
+        "and the processes. For clip_grad_norm_, set the config key clip_grad_norm. For loss.backward(), call "
+        "acc.backward_step(loss). Put any other edit under `if acc.finish_gradients():`."
+    )
+
+
+def _check_open(group: UpdateGroup, call: str) -> None:
+    if group.window.phase is Phase.FINISHED:
+        raise AccelError(f"{call} came after finish_gradients(). Call optimizer_step() between them.")
+    group.optimizer_calls.check()
+    check_gradients(group, call)
+
+
+def _is_zero(gradient: Tensor) -> bool:
+    with warnings.catch_warnings(action="ignore"):  # this read is not the script's
+        return not gradient.any()
+
+
+def checked_weight(weight: object) -> Scalar:
+    """Returns the weight as a number, or else as a 0-d tensor on the device."""
+    if isinstance(weight, Tensor) and weight.numel() == 1 and not weight.is_cpu:
+        return weight.detach().reshape(()).to(torch.float32, copy=True)  # it may be all-reduced in place
+    try:
+        number = float(weight.detach() if isinstance(weight, Tensor) else weight)  # type: ignore[arg-type]
+    except (TypeError, ValueError, RuntimeError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise AccelError(
+            f"backward_step() got weight={weight!r:.60}. It must be one number, 0 or more: "
+            "what the loss is a mean over, such as mask.sum()."
+        )
+    return number
+
+
+def checked_loss(loss: object, call: str, *, is_weightless: bool = False) -> Tensor:
+    """Returns the loss as a 0-d tensor of at least fp32."""
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise AccelError(f"{call} needs the loss as a tensor of one number, not {got}. Pass its mean.")
+    if not loss.requires_grad:
+        if not is_weightless:
+            raise AccelError(
+                f"{call} got a loss with no graph. Compute it outside torch.no_grad(), from parameters that require "
+                "grad, and without .item(), .detach() or acc.reduce(). acc.gather() needs grad=True."
+            )
+        loss = loss.float().detach().requires_grad_()
+    if loss.element_size() < 4:  # it would overflow as it is scaled
+        loss = loss.float()
+    return loss.squeeze() if loss.ndim else loss

@@ -1,0 +1,70 @@
+"""A process that is slow or stopped is not taken for a dead one."""
+
+import math
+import os
+import signal
+import sys
+import time
+from unittest import mock
+
+import pytest
+from torch.distributed.elastic.multiprocessing.api import PContext
+
+import accel
+from accel import AccelError
+from accel.checkpoint import store
+from accel.tools.launch import elastic
+from tests.comm.test_one_host import OBSTACLES
+from tests.support.pool import on
+
+PATHS = ["none", "short of memory"] if sys.platform == "linux" else ["none"]
+
+
+@pytest.mark.parametrize("obstacle", PATHS)
+@on(2, backends=["cpu"])
+def test_a_slow_save_is_not_taken_for_a_death(make, tmp_path, obstacle):
+    watcher = make()
+    with OBSTACLES[obstacle](watcher.rank):
+        acc = make(timeout=2)
+    finding = "rank 0 came late, and rank 1 had timed out" if acc.is_main else "rank 0 did not make this call"
+    with (
+        mock.patch.object(store, "commit", side_effect=lambda *_: watcher.barrier()),  # until rank 1 has given up
+        pytest.raises(AccelError, match=f"{finding}.*raise the config key timeout") as caught,
+    ):
+        acc.save(tmp_path)
+    if not acc.is_main:
+        watcher.barrier()
+    assert "died" not in str(caught.value)
+
+
+@pytest.mark.parametrize("obstacle", PATHS)
+@on(2, backends=["cpu", "fsdp"])
+def test_a_wait_may_be_as_long_as_it_takes(make, obstacle):
+    with OBSTACLES[obstacle](int(os.environ["RANK"])):
+        acc = make()
+    for timeout in (2**32 / 1000 + 0.002, 1e10, math.inf):  # the first is 2 ms in 32 bits
+        with acc.main_first(timeout=timeout):
+            time.sleep(0.02)
+        acc.barrier(timeout=timeout)
+
+
+def test_a_process_that_the_launcher_has_to_kill_is_not_blamed(tmp_path):
+    def work():
+        if os.environ["RANK"] == "1":
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # as deaf to it as a stopped one
+            (tmp_path / "deaf").touch()
+            time.sleep(60)
+        deadline = time.monotonic() + 60
+        while not (tmp_path / "deaf").exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        raise ValueError("the cause")
+
+    assert PContext.close.__defaults__ == (None, elastic._GRACE_SECONDS)
+    with (
+        mock.patch.object(PContext.close, "__defaults__", (None, 2)),
+        mock.patch.object(elastic, "_GRACE_SECONDS", 2),
+        pytest.raises(AccelError, match=r"(?s)Rank 0 failed first.*the cause") as caught,
+    ):
+        accel.launch(work, nproc=2)
+    assert "memory" not in str(caught.value).replace(str(tmp_path), "")
+    assert "Rank 1 was stopped, stuck or busy" in str(caught.value)

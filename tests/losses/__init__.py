@@ -1,1 +1,0 @@
-"""Losses that mix samples, and optimizers that look twice, give what one plain process does."""
