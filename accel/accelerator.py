@@ -19,8 +19,7 @@ from accel.backends.base.backend import Runtime
 from accel.backends.exact.kernels import KernelSettings
 from accel.checkpoint import Checkpointer, LoadedKeys, Place, Registry, RunState, Stateful
 from accel.comm import metrics
-from accel.comm.ranks import check_clash, find_topology
-from accel.comm.topology import Topology
+from accel.comm.topology import Topology, check_clash, find_topology
 from accel.config import Config, ConfigSource, read_settings
 from accel.data import BatchState, Loader
 from accel.data.loader import to_device
@@ -34,6 +33,8 @@ from accel.tensors import copy_to_cpu, map_tensors
 from accel.tools.record import Recorder
 from accel.tracking import Clock, Trackers, step_of
 from accel.train import Step, UpdateGroups, step
+
+__all__ = ["Accelerator", "Loader", "Models", "Optimizers", "Place", "Scheduler", "Schedulers", "Step"]
 
 
 class Scheduler(Protocol):
@@ -353,7 +354,7 @@ class Accelerator(ABC):
             >>> val_loader = acc.set_up_loader(DataLoader(val_set, batch_size=64), train=False)
         """
         self._settle_ranks("set_up_loader()")
-        earlier_dealer = self._batch_state.dealer
+        earlier_sharding = self._batch_state.sharding
         share = Loader(
             loader,
             self._backend.device,
@@ -365,7 +366,9 @@ class Accelerator(ABC):
             sharded=sharded,
             handles_signals=self.config.handle_signals is not False,
         )
-        if self.is_main and self._batch_state.dealer != earlier_dealer:  # the start line could not know the batch size
+        if (
+            self.is_main and self._batch_state.sharding != earlier_sharding
+        ):  # the start line could not know the batch size
             for clause in self._describe_fillers():
                 self._log(f"accel: {clause}")
         return share
@@ -614,6 +617,20 @@ class Accelerator(ABC):
         empty.guard(self._update_groups.models)  # which takes the hooks off those that are filled now
         return extra
 
+    def list_checkpoints(self, directory: str | os.PathLike[str]) -> list[Place]:
+        """Lists a directory's checkpoints as rank 0 sees them, and verifies none. Every process must call it.
+
+        Args:
+            directory: The directory or URL that was given to `save`.
+
+        Returns:
+            Their absolute paths: numbered ones first, and of each kind the newest. A new directory has none.
+
+        Raises:
+            AccelError: The path is a file, or its storage fails.
+        """
+        return self._checkpointer.list_checkpoints(directory)
+
     def register(self, name: str, obj: Stateful, *, per_process: bool = True) -> None:
         """Adds an object to what `save` and `load` cover. After a `load`, it gets its saved state at once.
 
@@ -636,6 +653,21 @@ class Accelerator(ABC):
         From its first read on, those signals no longer end the process, unless `handle_signals` is false.
         """
         return self._stop_request.read()
+
+    @property
+    def stop_requested(self) -> bool:
+        """`should_stop`, for a library's loop. Reading it does not change how signals are handled."""
+        return self._stop_request.is_agreed
+
+    def defer_signals(self) -> AbstractContextManager[None]:
+        """Lets a library's loop see a signal in `stop_requested` and save, before that signal ends the script.
+
+        It does nothing if `handle_signals` is set, or once the script has read `should_stop`.
+
+        Returns:
+            A context manager. If a signal came, it ends in `SystemExit`, or for Ctrl-C in `KeyboardInterrupt`.
+        """
+        return self._stop_request.postponing()
 
     # Weights alone
 
@@ -864,7 +896,7 @@ class Accelerator(ABC):
             destinations = self.config.trackers if self.is_main else {}
             clock = Clock(lambda: [group.index for group in groups.groups])
             self._trackers = comm.run_or_raise_on_all(
-                "get_accelerator()", lambda: Trackers(destinations, backend.device, clock)
+                "get_accelerator()", lambda: Trackers(destinations, clock, backend.device.start_read)
             )
             self._registry = Registry(backend)
             parts = groups, self._randomness, self._registry, settings, recorder, self._trackers
@@ -911,8 +943,8 @@ class Accelerator(ABC):
         return "; ".join([line, *self._describe_fillers(), *self._settings.describe()])
 
     def _describe_fillers(self) -> list[str]:
-        dealer = self._batch_state.dealer
-        return [dealer.describe()] if dealer and dealer.fillers_per_update else []
+        sharding = self._batch_state.sharding
+        return [sharding.describe()] if sharding and sharding.fillers_per_update else []
 
     def _log(self, line: str) -> None:
         logger = self._logger or logging.getLogger("accel")

@@ -31,6 +31,10 @@ class BackendUnavailableError(AccelError):
     """The backend or device that was named cannot run here."""
 
 
+class NameTakenError(AccelError):
+    """Another object is registered under that name."""
+
+
 def warn(message: str) -> None:
     """Warns at the script's own line, however deep in accel or torch the caller is."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from accel.backends.base.backend import Backend
-from accel.config.excerpts import brief
+from accel.config.messages import brief
 from accel.config.model import MESH_KEYS
 from accel.data import BatchState
 
@@ -37,7 +37,7 @@ class RunSettings:
         if samples is not None:
             batches = samples // batch_size if batch_size else None
         else:
-            batches = self._batch_state.dealer_for(batch_size).per_update
+            batches = self._batch_state.sharding_for(batch_size).per_update
             samples = batches * batch_size if batch_size else None
         return self._fixed | {"batch_size": batch_size, "batches_per_update": batches, "samples_per_update": samples}
 

@@ -7,7 +7,7 @@ import operator
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -234,3 +234,36 @@ def _join(parts: Sequence[Any], join_column: Callable[[Sequence[Any]], Any]) -> 
         kinds = (f"a mapping of {list(part)}" if isinstance(part, Mapping) else type(part).__name__ for part in parts)
         raise AccelError(f"Cannot join {', '.join(dict.fromkeys(kinds))}. Give every part the same structure.")
     return list(parts)
+
+
+class PendingRead(NamedTuple):
+    """A tensor on its way to the host."""
+
+    target: Tensor
+    event: Any = None  # which follows the copy on the device, unless that is done
+
+    def is_ready(self) -> bool:
+        return self.event is None or bool(self.event.query())
+
+    def result(self) -> Tensor:
+        """The tensor on the host. Unless it `is_ready`, this waits for the device."""
+        if not self.is_ready():
+            self.event.synchronize()
+        return self.target
+
+
+def read_scalars(values: Sequence[Scalar]) -> list[float]:
+    """Returns the values as numbers, waiting for their device at most once."""
+    return unpack_scalars(values, pack_scalars(values))
+
+
+def pack_scalars(values: Sequence[Scalar]) -> Tensor | None:
+    """Those of `values` that are tensors, as one tensor, or None if there are none."""
+    tensors = [value.float() for value in values if isinstance(value, Tensor)]
+    return torch.stack(tensors) if len(tensors) > 1 else tensors[0].reshape(1) if tensors else None
+
+
+def unpack_scalars(values: Sequence[Scalar], packed: Tensor | None) -> list[float]:
+    """Returns `values` as numbers, reading those that are tensors from what `pack_scalars` made of them."""
+    numbers = iter([] if packed is None else packed.cpu().tolist())
+    return [next(numbers) if isinstance(value, Tensor) else value for value in values]

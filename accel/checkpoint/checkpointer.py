@@ -9,20 +9,17 @@ from typing import Any
 from torch import Tensor
 
 from accel.backends.base.backend import Backend
-from accel.checkpoint import codec, config_nodes, format, fresh_start, store, substitutes, tensor_file, transfer
-from accel.checkpoint.background import BackgroundWriter
-from accel.checkpoint.draft import Draft
-from accel.checkpoint.finder import Finder, Found
-from accel.checkpoint.format import STATE_TENSORS, Content
+from accel.checkpoint import codec, format, store, transfer
+from accel.checkpoint.codec import unwrap_config
+from accel.checkpoint.draft import BackgroundWriter, Draft
+from accel.checkpoint.finder import Finder, Found, check_fresh_start
+from accel.checkpoint.format import STATE_TENSORS, Content, Lineage, check_storable, in_file_order
 from accel.checkpoint.frozen import FrozenParameters, LeftOut
-from accel.checkpoint.lineage import Lineage
-from accel.checkpoint.paths import resolve
 from accel.checkpoint.registered import Collected
-from accel.checkpoint.sharded.plan import make_plan
-from accel.checkpoint.sharded.writer import ShardWriter
-from accel.checkpoint.state import RunState
-from accel.checkpoint.storage import Storage, explaining_failure
-from accel.checkpoint.url import Place
+from accel.checkpoint.sharded import ShardWriter, make_plan
+from accel.checkpoint.state import RunState, put_in_substitutes, take_out_substitutes
+from accel.checkpoint.storage import Place, Storage, explaining_failure
+from accel.checkpoint.store import resolve
 from accel.errors import AccelError, by_rank, differ, warn
 from accel.tensors import leaves
 
@@ -100,24 +97,36 @@ class Checkpointer:
         if found is None:
             self._comm.run_or_raise_on_all("load()", lambda: self._start_afresh(storage, path.absolute()))
             return None
-        substitutes.take_out(found.outline)
-        extra = self._run.restore(found.outline, found.courier, self._frozen, found.entry.path)
+        take_out_substitutes(found.outline)
+        extra = self._run.restore(found.outline, found.receiver, self._frozen, found.entry.path)
         if found.lineage is not None:
             self._lineage = self._lineage.after_loading(found.lineage)
         self._next_sequence = found.entry.sequence + 1
         self._last_sequence.clear()
         return extra or EmptyExtra()
 
+    def list_checkpoints(self, given: str | os.PathLike[str]) -> list[Place]:
+        call = "list_checkpoints()"
+        storage, directory = self._resolve(call, given)
+
+        def look() -> list[Place]:
+            with explaining_failure("read", directory):
+                return [entry.path for entry in store.entries(storage, directory.resolve())]
+
+        found = self._comm.run_or_raise_on_all(call, lambda: look() if self._comm.rank == 0 else [])
+        paths: list[Place] = self._comm.all_gather_object(call, found)[0]
+        return paths
+
     def find_models(
         self, call: str, given: str | os.PathLike[str]
-    ) -> tuple[list[dict[str, Any]], transfer.Courier] | None:
+    ) -> tuple[list[dict[str, Any]], transfer.Receiver] | None:
         """The outline of each model's weights in the newest whole checkpoint, if any, and what fills it in."""
         if (found := self._find(call, *self._resolve(call, given))) is None:
             return None
-        content, courier = found.outline, found.courier
+        content, receiver = found.outline, found.receiver
         wanted = {name: each for name, each in content.tensors[STATE_TENSORS].items() if name.startswith("models")}
-        rests = codec.decode(content.state["models"], courier.deliver(wanted).__getitem__)
-        return [content.tensors[format.model_file(number)] | rest for number, rest in enumerate(rests)], courier
+        rests = codec.decode(content.state["models"], receiver.receive(wanted).__getitem__)
+        return [content.tensors[format.model_file(number)] | rest for number, rest in enumerate(rests)], receiver
 
     def wait(self) -> None:
         """Waits for a background save, and raises its failure."""
@@ -125,7 +134,7 @@ class Checkpointer:
 
     def _start_afresh(self, storage: Storage, path: Place) -> None:
         if self._comm.rank == 0:
-            fresh_start.check(storage, path)
+            check_fresh_start(storage, path)
             self._log(f"accel: no checkpoint at {path} yet, so nothing is loaded")
 
     def _capture(
@@ -137,11 +146,11 @@ class Checkpointer:
         weights: Mapping[Tensor, Tensor] | None,
     ) -> Content:
         """Raises for whatever could not be loaded, before anything on the disk has changed."""
-        content = self._run.capture(processes, objects, dict(config_nodes.unwrap(extra) or {}), left_out)
+        content = self._run.capture(processes, objects, dict(unwrap_config(extra) or {}), left_out)
         if weights is not None:
-            substitutes.put_in(content, self._run.update_groups.models, weights)
+            put_in_substitutes(content, self._run.update_groups.models, weights)
         for tensors in content.tensors.values():
-            tensor_file.check(tensors)
+            check_storable(tensors)
         return content
 
     @contextmanager
@@ -186,7 +195,7 @@ class Checkpointer:
         def finish(draft: Draft, held: ExitStack) -> None:
             with held:
                 in_files = content.tensors.items()
-                numbers = {file: gatherer.full_tensors(tensor_file.in_file_order(each)) for file, each in in_files}
+                numbers = {file: gatherer.full_tensors(in_file_order(each)) for file, each in in_files}
                 draft.commit(format.write(draft.storage, draft.folder, content, numbers), format.WHOLE)
 
         def write() -> Place:

@@ -1,9 +1,11 @@
-"""Python state as JSON beside a table of tensors, so that loading it runs no code. Whatever encodes, decodes."""
+"""Python state as JSON and tensors."""
 
 import base64
+import enum
 import math
 import pathlib
 import re
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
@@ -12,9 +14,39 @@ import numpy
 import torch
 from torch import Tensor
 
-from accel.checkpoint.config_nodes import unwrap
-from accel.checkpoint.tensor_file import is_storable
+from accel.checkpoint.format import is_storable
 from accel.errors import AccelError
+
+# OmegaConf's nodes as plain data. A script that has such a node has imported OmegaConf, so this never does.
+
+
+def unwrap_config(value: Any) -> Any:
+    """A node's outermost level as a dict, list or tuple. Any other value is returned as it is.
+
+    Each entry is what the script would read. One that cannot be read, such as `???`, is the text that was written.
+    """
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf is None or not omegaconf.OmegaConf.is_config(value):
+        return value
+    written = omegaconf.OmegaConf.to_container(value, resolve=False)
+
+    def read(key: Any) -> Any:
+        try:
+            return _enum_by_name(value[key])
+        except omegaconf.errors.OmegaConfBaseException:
+            return written[key]
+
+    if isinstance(written, dict):
+        return {_enum_by_name(key): read(key) for key in written}
+    return type(written)(map(read, range(len(written)))) if isinstance(written, list | tuple) else written
+
+
+def _enum_by_name(value: object) -> object:
+    """As OmegaConf writes an enum to YAML. One that is also a number or text is plain enough."""
+    return value.name if isinstance(value, enum.Enum) and not isinstance(value, int | float | str) else value
+
+
+# Python state as JSON beside a table of tensors, so that loading it runs no code. Whatever encodes, decodes.
 
 MAX_DEPTH = 100  # decoding takes up to 5 of Python's 1000 frames for each level
 _MAX_INT_BITS = 2000  # Python may refuse to write or read a longer one in decimal
@@ -65,7 +97,7 @@ class _Encoder:
         if len(self._enclosing) > MAX_DEPTH:
             _refuse(value, place[:4], f"it is nested more than {MAX_DEPTH} deep. Flatten it.")
         self._enclosing.add(id(value))
-        node = self._container(unwrap(value), place)
+        node = self._container(unwrap_config(value), place)
         self._enclosing.remove(id(value))
         return node
 

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from accel.backends.base.backend import Backend
-from accel.checkpoint import codec, fingerprint, tensor_file, transfer
+from accel.checkpoint import codec, transfer
+from accel.checkpoint.format import check_storable
+from accel.checkpoint.frozen import sums_of
 from accel.comm.communicator import digest_of
-from accel.errors import AccelError, warn
+from accel.errors import AccelError, NameTakenError, warn
 from accel.tensors import as_bytes, map_tensors
 
 _SMALL_BYTES = 2**16  # a process's tensors go with a message up to this size, and beyond it in a stream of their own
@@ -23,10 +25,6 @@ class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> object: ...
-
-
-class NameTakenError(AccelError):
-    """Another object is registered under that name."""
 
 
 class Collected(NamedTuple):
@@ -168,7 +166,7 @@ class Registry:
         for name, state in states.items():
             (pair,) = codec.encode({name: state}, "registered", tensors)["dict"]
             encoded[name] = _Encoded(pair, {key: tensors[key] for key in codec.tensor_names(pair)})
-        tensor_file.check(tensors)
+        check_storable(tensors)
         return encoded
 
     def _offer(self, name: str, encoded: _Encoded) -> _Offer:
@@ -179,7 +177,7 @@ class Registry:
         on_device = dict.fromkeys(tensor for tensor in compared if tensor.is_floating_point() and not tensor.is_cpu)
         checksums = [_checksum(tensor) for tensor in compared if tensor not in on_device]
         layout = [(tensor.shape, tensor.dtype) for tensor in compared]
-        digest = digest_of((encoded.pair, layout, checksums, fingerprint.sums_of(self._backend, [*on_device])))
+        digest = digest_of((encoded.pair, layout, checksums, sums_of(self._backend, [*on_device])))
         return _Offer(registration is not None, digest, sum(tensor.nbytes for tensor in whole.values()))
 
     def _bring_to_rank_0(
@@ -210,7 +208,7 @@ class Registry:
         for rank in large:
             outline = transfer.broadcast_outline(comm, call, own_tensors, rank)
             unwanted = set(outline.values()) if comm.rank else set()
-            arrived = transfer.Courier(self._backend, call, rank).deliver(outline, unwanted=unwanted)
+            arrived = transfer.Receiver(self._backend, call, rank).receive(outline, unwanted=unwanted)
             tensors |= {} if comm.rank else arrived
         return trees, tensors
 

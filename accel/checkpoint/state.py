@@ -1,18 +1,17 @@
-"""A run's state, as the `state_dict`s of its parts, turned into a checkpoint's content and back."""
+"""What a checkpoint holds of a run."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from accel.backends.base.device import Device
 from accel.checkpoint import codec, frozen, registered, transfer, weights
-from accel.checkpoint.fingerprint import Fingerprint
-from accel.checkpoint.format import STATE_TENSORS, Content, model_file
-from accel.checkpoint.tensor_file import is_storable
+from accel.checkpoint.format import STATE_TENSORS, Content, is_storable, model_file
+from accel.checkpoint.frozen import Fingerprint
 from accel.comm.communicator import Communicator
 from accel.data import BatchState
 from accel.errors import RESUME_ADVICE, AccelError, warn
@@ -21,6 +20,8 @@ from accel.run_settings import RunSettings, changes_to_the_run
 from accel.tools.record import Recorder
 from accel.tracking import Trackers
 from accel.train import UpdateGroups
+
+# A run's state, as the `state_dict`s of its parts, turned into a checkpoint's content and back.
 
 
 @dataclasses.dataclass
@@ -95,7 +96,7 @@ class RunState:
         return of_groups.union(*(content.tensors[file].values() for file in files))
 
     def restore(
-        self, outline: Content, courier: transfer.Courier, frozen_parameters: frozen.FrozenParameters, source: object
+        self, outline: Content, receiver: transfer.Receiver, frozen_parameters: frozen.FrozenParameters, source: object
     ) -> dict[str, Any]:
         """Checks everything first, so that a checkpoint which does not fit changes nothing. Returns its `extra`.
 
@@ -112,7 +113,7 @@ class RunState:
         later = {name for names in comm.all_gather_distinct(call, own) for name in names}
         tensors = saved_tensors[STATE_TENSORS]
         early = {name: tensor for name, tensor in tensors.items() if name not in later}
-        tensors = tensors | courier.deliver(early, unwanted=registered.not_for_this_process(incoming, early))
+        tensors = tensors | receiver.receive(early, unwanted=registered.not_for_this_process(incoming, early))
 
         def decoded(node: Any) -> Any:
             return codec.decode(node, tensors.__getitem__)
@@ -142,13 +143,13 @@ class RunState:
         masters = self.update_groups.master_weights()
         by_parameter = {each: master for each, master in masters.items() if each in left_out}
         for number, (model, rest) in enumerate(zip(models, rests, strict=True)):
-            saved = weights.receive(comm, courier, model, saved_tensors[model_file(number)], masters) | rest
+            saved = weights.receive(comm, receiver, model, saved_tensors[model_file(number)], masters) | rest
             comm.run_or_raise_on_all(call, functools.partial(weights.assign, model, saved))
             named = weights.parameters(model)
             by_parameter |= {named[name]: saved[name] for name in saved if named.get(name) in masters}
             del saved  # it may hold weights that waited on the host
         large = {name: each for name, each in saved_tensors[STATE_TENSORS].items() if name in later}
-        tensors |= courier.deliver(large, like={each: masters.get(owner, owner) for each, owner in owners.items()})
+        tensors |= receiver.receive(large, like={each: masters.get(owner, owner) for each, owner in owners.items()})
 
         def load_the_rest() -> None:
             self.update_groups.load_state_dict(decoded(state["groups"]), by_parameter, same_layout=same_layout)
@@ -207,3 +208,35 @@ def _check_count(kind: str, saved: int, ours: int, source: object) -> None:
         raise AccelError(
             f"{source} holds {saved} {kind}(s), and {ours} are set up. Call set_up() before load(). {RESUME_ADVICE}"
         )
+
+
+# Other weights in a checkpoint's weights files, such as an average, with the trained ones kept for a resume.
+
+_KEY = "trained_weights"
+
+
+def put_in_substitutes(content: Content, models: Sequence[nn.Module], substitutes: Mapping[Tensor, Tensor]) -> None:
+    """`substitutes` has a tensor for some of the models' parameters and buffers."""
+    known = {tensor for model in models for tensor in (*model.parameters(), *model.buffers())}
+    pairs = substitutes.items() if isinstance(substitutes, Mapping) else [(None, None)]
+    if not all(own in known and isinstance(new, Tensor) and new.shape == own.shape for own, new in pairs):
+        raise AccelError(
+            "save() needs weights= to map parameters or buffers of a model that is set up to tensors of their shape, "
+            "as dict(zip(model.parameters(), average.parameters())) does."
+        )
+    trained = []
+    for number, model in enumerate(models):
+        file = content.tensors[model_file(number)]
+        entries = {key: own for key, own in weights.own_entries(model).items() if key in file and own in substitutes}
+        trained.append({key: file[key] for key in entries})
+        file |= {key: substitutes[own] for key, own in entries.items()}
+    content.state[_KEY] = codec.encode(trained, _KEY, content.tensors[STATE_TENSORS])
+
+
+def take_out_substitutes(outline: Content) -> None:
+    """Turns a checkpoint's outline into that of the run that saved it."""
+    node, tensors = outline.state.pop(_KEY, []), outline.tensors[STATE_TENSORS]
+    for number, trained in enumerate(codec.outline(node, tensors)):
+        outline.tensors[model_file(number)] |= trained
+    for name in codec.tensor_names(node):
+        del tensors[name]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from accel.backends.base.backend import Backend
-from accel.checkpoint.tensor_file import read_rows
+from accel.checkpoint.format import read_rows
 from accel.comm.communicator import Communicator
 from accel.comm.stream import PIECE_BYTES, Destination, stream
 from accel.tensors import copy_to_cpu, in_batches, leaves, map_tensors, size_in_bytes
@@ -25,7 +25,7 @@ def broadcast_outline(comm: Communicator, call: str, value: T, source: int) -> T
     return value if comm.rank == source else sent
 
 
-class Courier:
+class Receiver:
     """Fills in outlines from the files of rank `source`. No process holds a tensor but in its final place."""
 
     def __init__(self, backend: Backend, call: str, source: int) -> None:
@@ -34,7 +34,7 @@ class Courier:
         self._is_on_host = backend.device.compiles_every_step
         self._carrier = torch.device("cpu") if self._is_on_host else backend.device.torch_device
 
-    def deliver(
+    def receive(
         self,
         outline: T,
         *,

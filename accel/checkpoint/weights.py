@@ -37,7 +37,7 @@ def parameters(model: nn.Module) -> dict[str, Tensor]:
 
 def receive(
     comm: Communicator,
-    courier: transfer.Courier,
+    receiver: transfer.Receiver,
     model: nn.Module,
     outline: Mapping[str, Any],
     masters: Mapping[Tensor, Tensor] = {},
@@ -53,7 +53,7 @@ def receive(
     in_place = {key: each for key, each in tensors.items() if each in plain and each.shape == outline[key].shape}
     last_key = {each: key for key, each in in_place.items()}  # of a tied weight, that is the one that torch keeps
     passed_over = [key for key in outline if key not in own or (key in in_place and last_key[in_place[key]] != key)]
-    filled = courier.deliver(
+    filled = receiver.receive(
         dict(outline),
         into={outline[key]: masters.get(each, each) for each, key in last_key.items()},
         like={outline[key]: each for key, each in tensors.items() if comm.is_shard(each)},

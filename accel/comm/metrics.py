@@ -1,17 +1,71 @@
-"""`acc.reduce` and `acc.gather`: metrics and results over the processes, in which each batch counts once."""
+"""Metrics and results over the processes."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy
 import torch
 from torch import Tensor
 
+from accel import torch_private
 from accel.comm.communicator import Communicator, digest_of
-from accel.comm.cut_graph import mark_if_cut
 from accel.errors import AccelError, by_rank, differ
-from accel.tensors import as_bytes, from_bytes, join
+from accel.tensors import as_bytes, from_bytes, join, leaves
+
+# A collective's result has lost its gradient. That is harmless in a metric, and wrong in a loss.
+
+T = TypeVar("T")
+
+
+def mark_if_cut(result: T, value: object) -> T:
+    """Returns `result`, a collective's new tensors, marked if `value` went into it with a graph."""
+    if torch.is_grad_enabled() and any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in leaves(value)):
+        _mark(result)
+    return result
+
+
+class CutFromGraph(Tensor):
+    """A tensor that stems from such a result. A backward that it has joined raises, and `detach` makes it ordinary."""
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if torch.compiler.is_compiling():
+            with torch_private.without_torch_function():
+                return func(*args, **kwargs)
+        if name in ("detach", "__reduce_ex__", "__deepcopy__", "__repr__", "__format__"):  # these go by its class
+            args[0].__class__ = Tensor
+            try:
+                return func(*args, **kwargs)
+            finally:
+                if name != "detach":  # nn.Parameter wants a tensor and its detach() to have one class
+                    args[0].__class__ = cls
+        result = torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs)
+        if isinstance(result, Tensor | tuple | list):
+            with torch_private.without_torch_function():
+                if joined := [leaf for leaf in leaves(result) if isinstance(leaf, Tensor) and leaf.grad_fn is not None]:
+                    for leaf in joined:
+                        leaf.register_hook(_refuse)
+                elif not any(result is each for each in args):  # in place, it is the script's own tensor
+                    _mark(result)
+        return result
+
+
+def _refuse(_: Tensor) -> None:
+    raise AccelError(
+        "The result of acc.gather() or acc.reduce() carries no gradient, so this loss would not train what went into "
+        "it. Use acc.gather(tensor, grad=True); if that is not meant, detach() it first."
+    )
+
+
+def _mark(value: object) -> None:
+    for leaf in leaves(value):
+        if type(leaf) is Tensor and leaf.is_floating_point():
+            leaf.__class__ = CutFromGraph
+
+
+# `acc.reduce` and `acc.gather`: metrics and results over the processes, in which each batch counts once.
 
 _MOST_GATHERED = 16 * 2**20  # bytes of one tensor from all processes. Beyond that, a sum of them is an all-reduce
 _COMMON_DTYPES = {

@@ -12,8 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accel import torch_private
-from accel.comm import open_files
-from accel.comm.rendezvous import open_session
+from accel.comm.rendezvous import make_room_for_connections, open_session
 from accel.comm.shared_memory import SharedMemoryTransport
 from accel.comm.topology import Topology
 from accel.comm.transport import Exchange, SingleProcessTransport, TransportWrapper, in_chunks, share_of_chunk
@@ -49,7 +48,7 @@ class ProcessGroupTransport(TransportWrapper):
             return
         self._session = session = open_session(topology, timeout)
         if not dist.is_initialized():
-            open_files.make_room(topology.world_size)
+            make_room_for_connections(topology.world_size)
             dist.init_process_group(
                 dist_backend,
                 store=dist.PrefixStore("default", session),
@@ -126,7 +125,7 @@ class GradientProcessGroup:
         self.handle: Any = None
         self._parent: object = None
         if topology.world_size > 1 and device.type == "cpu":
-            open_files.make_room(topology.world_size)
+            make_room_for_connections(topology.world_size)
             self.handle = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
             self._parent = dist.group.WORLD
 

@@ -1,8 +1,16 @@
-"""Which processes share a batch, a shard and a replica."""
+"""The job's processes, and this one's place among them."""
 
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
+
+import torch.distributed as dist
+
+from accel.errors import AccelError
+
+# Which processes share a batch, a shard and a replica.
 
 T = TypeVar("T")
 
@@ -71,3 +79,97 @@ class Topology:
     def per_data_rank(self, by_rank: Sequence[T]) -> Sequence[T]:
         """Of a value from every process, one for each different batch, so that a sample counts once."""
         return by_rank[:: self.tensor_size]
+
+
+# Finds this process's place in the job, without touching the network.
+
+# Each launcher's variables for the rank, the process count and the local rank. The innermost launcher comes first:
+# torchrun and mpirun both run inside SLURM steps, whose variables then describe them and not us.
+_LAUNCHERS = {
+    "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+    "OpenMPI": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    "MPICH": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),  # and Intel MPI
+    "SLURM": ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
+}
+_LOCAL_WORLD_SIZES = {
+    "torchrun": "LOCAL_WORLD_SIZE",
+    "OpenMPI": "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPICH": "MPI_LOCALNRANKS",
+    "SLURM": "SLURM_STEP_TASKS_PER_NODE",
+}
+
+
+def find_topology(rank: int | None = None, local_rank: int | None = None, world_size: int | None = None) -> Topology:
+    """Ranks from the keywords, a running process group or the environment, in that order."""
+    found = next(_launchers(), Topology())
+    if dist.is_initialized():
+        running = Topology(dist.get_rank(), dist.get_world_size(), source="the running process group")
+        check_clash(running, rank=rank, world_size=world_size)
+        agrees = found.source is not None and found.rank == running.rank
+        found = Topology(running.rank, running.world_size, found.local_rank if agrees else -1, running.source)
+
+    if rank is None and found.source is None and world_size not in (None, 1):
+        rank = local_rank  # one host, as under mp.spawn
+        if rank is None or rank < 0:
+            raise AccelError(f"world_size={world_size} was given with no rank. Pass rank= too, or use `accel run`.")
+    rank = found.rank if rank is None else int(rank)
+    world_size = found.world_size if world_size is None else int(world_size)
+    if not 0 <= rank < world_size:
+        raise AccelError(f"Rank {rank} does not fit a world_size of {world_size}: ranks run from 0 to world_size - 1.")
+    if local_rank is None or local_rank < 0:  # older scripts pass -1 for none
+        local_rank = found.local_rank if found.source and found.rank == rank and found.local_rank >= 0 else rank
+    same = (rank, world_size) == (found.rank, found.world_size)
+    return Topology(rank, world_size, int(local_rank), found.source if same else "keywords")
+
+
+def find_local_world_size(topology: Topology) -> int | None:
+    """How many of the job's processes are on this host, or None if its launcher does not say."""
+    # The script may have made RANK and WORLD_SIZE from an outer launcher's, so any with this job's size will do.
+    for launched in _launchers():
+        if launched.source is not None and launched.world_size == topology.world_size:
+            text = os.environ.get(_LOCAL_WORLD_SIZES[launched.source], "")
+            runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)  # SLURM lists every host's: 4(x2),3 is 4, 4 and 3
+            counts = [int(count) for count, hosts in runs for _ in range(int(hosts or 1))]
+            host = int(os.environ.get("SLURM_NODEID", 0)) if launched.source == "SLURM" else 0
+            if host < len(counts):
+                return counts[host]
+    return None
+
+
+def check_clash(in_use: Topology, **given: int | None) -> None:
+    """Raises if a rank or count that the script gives is not the one in use."""
+    for name, value in given.items():
+        if value is not None and value >= 0 and value != getattr(in_use, name):
+            raise AccelError(
+                f"{name}={value} clashes with {name} {getattr(in_use, name)}, which is already in use "
+                f"(from {in_use.source or 'a start as one process'}). Leave it out, or pass it to get_accelerator."
+            )
+
+
+def _is_typed_into_srun() -> bool:
+    """Whether the shell of an `srun --pty bash` has started this process, which its other tasks then have not."""
+    try:
+        # An interactive shell gives each command a group of processes of its own, and a script does not.
+        return "SLURM_PTY_PORT" in os.environ and os.getpgid(int(os.environ["SLURM_TASK_PID"])) != os.getpgid(0)
+    except (KeyError, ValueError, OSError):
+        return False
+
+
+def _launchers() -> Iterator[Topology]:
+    """This process's place according to each launcher around it, the innermost first."""
+    for source, names in _LAUNCHERS.items():
+        rank, world_size, local_rank = (os.environ.get(name) for name in names)
+        if source == "MPICH" and local_rank is None and os.environ.get("SLURM_STEP_ID"):
+            continue  # srun sets the other two itself
+        if source == "SLURM":
+            # A batch script has these variables too, but only srun starts the other tasks.
+            if not (os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEP_NUM_TASKS")) or _is_typed_into_srun():
+                continue
+            world_size = os.environ.get("SLURM_STEP_NUM_TASKS", world_size)
+        if rank and world_size:
+            try:
+                yield Topology(int(rank), int(world_size), int(local_rank or -1), source)
+            except ValueError:
+                raise AccelError(
+                    f"The variables {', '.join(names)} must be whole numbers. Fix or unset them."
+                ) from None

@@ -20,9 +20,8 @@ from pydantic import (
 )
 
 from accel.config import values
-from accel.config.excerpts import brief, first_line, shorten
-from accel.config.limits import MAX_VALUES, LimitError, check_size
-from accel.config.secrets import hidden
+from accel.config.files import MAX_VALUES, LimitError, check_size
+from accel.config.messages import brief, first_line, hidden, shorten
 from accel.errors import ConfigError
 
 Precision = Literal["fp32", "bf16", "fp16", "mixed", "bf16-true", "fp16-true"]

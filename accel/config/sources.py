@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from accel.config import values, whole
-from accel.config.excerpts import shorten
 from accel.config.files import name_of, read_file
-from accel.config.foreign import foreign_settings, owner_of
+from accel.config.messages import shorten
 from accel.config.model import SIZE_KEYS, SPELLINGS, Config, canonical, key_of, plain_key
-from accel.config.whole import Setting, as_mapping, value_of
+from accel.config.whole import Setting, as_mapping, foreign_settings, owner_of, value_of
 from accel.errors import ConfigError, warn
 
 ENV_PREFIX = "ACCEL_"

@@ -11,10 +11,8 @@ from typing import Any, get_args
 import torch
 from pydantic import BeforeValidator
 
-from accel.config.excerpts import shorten
-from accel.config.files import parse_yaml
-from accel.config.limits import MAX_DIGITS, check_size
-from accel.config.secrets import Options
+from accel.config.files import MAX_DIGITS, check_size, parse_yaml
+from accel.config.messages import Options, shorten
 
 _LONGEST_NAME = 255  # of a file or a folder, on the usual file systems
 BACKEND_SPELLINGS = {

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from accel import torch_private
 from accel.config import Config
-from accel.data.dealer import Dealer, dealer_for, update_size_key
 from accel.data.position import Cursor, Cursors, FittedState, Position
+from accel.data.sharding import BatchSharding, sharding_for, update_size_key
 from accel.errors import AccelError, ConfigError, warn
 from accel.model.buffers import Buffers
 from accel.randomness import Randomness
@@ -69,9 +69,9 @@ class EpochLength:
     is_known_to_script: bool  # it has read `updates_per_epoch`
 
     @classmethod
-    def of(cls, batches: int, places: int, dealer: Dealer, is_known_to_script: bool) -> Self:
-        updates = math.ceil(places / dealer.per_update)
-        return cls(batches, places, dealer.count_turns(places), updates, is_known_to_script)
+    def of(cls, batches: int, places: int, sharding: BatchSharding, is_known_to_script: bool) -> Self:
+        updates = math.ceil(places / sharding.per_update)
+        return cls(batches, places, sharding.count_turns(places), updates, is_known_to_script)
 
 
 class SavedSize(NamedTuple):
@@ -102,9 +102,9 @@ class BatchState:
         self._config, self.randomness, self.buffers = config, randomness, buffers
         self._data_size = data_size
         # The driving loader's. Before there is one, the config's, if that needs no batch size.
-        self.dealer = None if config.global_batch_size else dealer_for(config, data_size, None)
+        self.sharding = None if config.global_batch_size else sharding_for(config, data_size, None)
         self.update_size_key = update_size_key(config)
-        self._dealers: dict[int | None, Dealer] = {}  # by batch size
+        self._shardings: dict[int | None, BatchSharding] = {}  # by batch size
         self.driver: object = None
         self.batch: Batch | None = None
         self.turn: int | None = None  # tells that batch from every other
@@ -138,12 +138,12 @@ class BatchState:
 
     @property
     def accumulation_steps(self) -> int:
-        if self.dealer is None:
+        if self.sharding is None:
             raise ConfigError(
                 "global_batch_size needs the training loader's batch size. "
                 "Call set_up_loader(loader) before training, or set batches_per_update instead."
             )
-        return self.dealer.turns_per_update
+        return self.sharding.turns_per_update
 
     @property
     def samples(self) -> int:
@@ -156,7 +156,7 @@ class BatchState:
 
     def do_weights_matter(self) -> bool:
         """Whether an update has several batches to weigh against each other, or must round as if it had."""
-        return self._config.bitwise or self.dealer != (1, 1)
+        return self._config.bitwise or self.sharding != (1, 1)
 
     def find_place(self) -> Place:
         is_current = self.mark is not None and self.mark.closed_windows == self.closed_windows
@@ -200,11 +200,11 @@ class BatchState:
         finally:
             self.joint_part = earlier
 
-    def dealer_for(self, batch_size: int | None) -> Dealer:
-        """The dealer of a driving loader with this batch size."""
-        if batch_size not in self._dealers:
-            self._dealers[batch_size] = dealer_for(self._config, self._data_size, batch_size)
-        return self._dealers[batch_size]
+    def sharding_for(self, batch_size: int | None) -> BatchSharding:
+        """The sharding of a driving loader with this batch size."""
+        if batch_size not in self._shardings:
+            self._shardings[batch_size] = sharding_for(self._config, self._data_size, batch_size)
+        return self._shardings[batch_size]
 
     def find_saved_size(self, settings: Mapping[str, Any], loaders: Sequence[Mapping[str, Any]]) -> SavedSize | None:
         """The size to go on with, from a checkpoint's settings and loaders, unless the script has set another."""
@@ -232,21 +232,23 @@ class BatchState:
     def keep_saved_size(self, size: SavedSize | None) -> None:
         """Makes updates of this size from now on, on any process count."""
         self.has_misread_epoch = self.find_misread_epoch(size) is not None
-        if size is None or self.dealer_for(size.batch_size).per_update == size.batches:
+        if size is None or self.sharding_for(size.batch_size).per_update == size.batches:
             return
-        self.dealer = self._dealers[size.batch_size] = Dealer(self._data_size, size.batches)
+        self.sharding = self._shardings[size.batch_size] = BatchSharding(self._data_size, size.batches)
         self.update_size_key = "the checkpoint's batches_per_update"
         if (epoch := self.epoch_length) is not None:
-            vars(epoch).update(vars(EpochLength.of(epoch.batches, epoch.places, self.dealer, epoch.is_known_to_script)))
+            vars(epoch).update(
+                vars(EpochLength.of(epoch.batches, epoch.places, self.sharding, epoch.is_known_to_script))
+            )
 
-    def measure_epoch(self, batches: int, places: int, dealer: Dealer) -> EpochLength:
-        """An epoch of a driving loader with this dealer."""
-        epoch = EpochLength.of(batches, places, dealer, is_known_to_script=False)
+    def measure_epoch(self, batches: int, places: int, sharding: BatchSharding) -> EpochLength:
+        """An epoch of a driving loader with this sharding."""
+        epoch = EpochLength.of(batches, places, sharding, is_known_to_script=False)
         if self.batch is None:
             self.epoch_length = epoch
         return epoch
 
-    def drive(self, driver: object, dealer: Dealer, batch: Batch | None = None) -> None:
+    def drive(self, driver: object, sharding: BatchSharding, batch: Batch | None = None) -> None:
         """Notes that the loader `driver` hands over `batch`, or with none, that it is new or starts a pass."""
         if batch is None:
             self._passed_over.clear()
@@ -256,7 +258,7 @@ class BatchState:
         if batch is not None and not self.open_windows:
             self.mark = Mark(self.randomness.state_dict(), self.closed_windows)
             self.buffers.keep()
-        self.driver, self.dealer, self.batch, self.has_run_out = driver, dealer, batch, False
+        self.driver, self.sharding, self.batch, self.has_run_out = driver, sharding, batch, False
         self.is_finished_with, self.is_loop_left, self._gathered_at = False, False, None
         self.turn, self.is_trained_on = None if batch is None else next(self._turns), False
         overtakes_forward = batch is not None and self.forward is Forward.AWAITING_BACKWARD
@@ -307,11 +309,12 @@ class BatchState:
         for check in [*self.checks.values()]:
             check()
         self.is_trained_on, self.backward_count, self.forward = True, self.backward_count + 1, Forward.NONE
-        if self.batch is None and self.dealer is not None and self.dealer.fillers_per_update:
+        if self.batch is None and self.sharding is not None and self.sharding.fillers_per_update:
             raise AccelError(
-                f"{self.dealer.per_update} batches per update do not divide among {self._data_size} processes, so they "
-                "need fillers, and this batch is not from a loader that deals those. Loop over acc.set_up_loader(...), "
-                f"which takes any iterable, or make {self.update_size_key} a multiple of the process count."
+                f"{self.sharding.per_update} batches per update do not divide among {self._data_size} processes, so "
+                "they need fillers, and this batch is not from a loader that deals those. Loop over "
+                f"acc.set_up_loader(...), which takes any iterable, or make {self.update_size_key} a multiple of the "
+                "process count."
             )
 
     def start_backward(self, *, has_weight: bool, find_targets: Callable[[], object] = list) -> None:

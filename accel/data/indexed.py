@@ -9,11 +9,20 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from accel.data.checksum import whole_checksum
-from accel.data.dealer import Dealer
 from accel.data.position import Position
-from accel.data.seeds import Borrowed, Seeds, generators_of
-from accel.data.source import Dealt, Item, Source, deal, rebuild, samplers_of
+from accel.data.sharding import BatchSharding
+from accel.data.source import (
+    Borrowed,
+    Dealt,
+    Item,
+    Seeds,
+    Source,
+    deal,
+    generators_of,
+    rebuild,
+    samplers_of,
+    whole_checksum,
+)
 from accel.errors import AccelError
 from accel.randomness import derive, seed_host, seeded
 
@@ -47,7 +56,7 @@ class IndexedSource(Source):
         else:
             self._fetcher = rebuild(self.loader, sampler=self._requests, batch_size=None)
 
-    def batches(self, seeds: Seeds, start: Position, dealer: Dealer) -> Iterator[Dealt]:
+    def batches(self, seeds: Seeds, start: Position, sharding: BatchSharding) -> Iterator[Dealt]:
         epoch, data_rank = start.epoch, self.topology.data_rank
         for sampler in filter(is_replaceable, samplers_of(self._sampler)):
             sampler.epoch = epoch  # a copy, which the user's set_epoch does not reach
@@ -58,7 +67,7 @@ class IndexedSource(Source):
         planned: deque[Dealt] = deque()
 
         def requests() -> Iterator[tuple[int, Any]]:
-            for batch in deal(left, dealer.turns(start.batches), data_rank, fill=self.train):
+            for batch in deal(left, sharding.turns(start.batches), data_rank, fill=self.train):
                 planned.append(batch)
                 yield batch.number, batch.data
 

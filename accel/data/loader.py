@@ -12,14 +12,21 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from accel.backends.base.device import Device
 from accel.comm.communicator import Communicator
-from accel.data import attributes, misuse, survey
+from accel.data import misuse
 from accel.data.batch_state import UNEQUAL_LOADERS, BatchState, EpochLength
-from accel.data.checksum import sampled_checksum
-from accel.data.dealer import Dealer
 from accel.data.indexed import IndexedSource, is_indexed, is_replaceable
-from accel.data.position import Position
-from accel.data.seeds import LoaderSeeds, Seeds
-from accel.data.source import ENDED, Dealt, loader_samplers
+from accel.data.position import Position, check_datasets_alike
+from accel.data.sharding import BatchSharding
+from accel.data.source import (
+    ENDED,
+    Dealt,
+    LoaderSeeds,
+    Seeds,
+    loader_samplers,
+    read_attribute,
+    sampled_checksum,
+    write_attribute,
+)
 from accel.data.streams import StreamSource
 from accel.errors import AccelError, by_rank, differ
 from accel.patching import patches
@@ -105,7 +112,7 @@ class Loader(Generic[T]):
             raise AccelError(f"The loader's length differs between processes ({by_rank(totals)}). {UNEQUAL_LOADERS}")
         dataset, surveys = getattr(loader, "dataset", None), batch_state.cursors.surveys
         if comm.world_size > 1 and not (is_meant_to_differ or isinstance(dataset, IterableDataset)):
-            survey.check_alike(comm, "set_up_loader()", surveys.of(dataset))
+            check_datasets_alike(comm, "set_up_loader()", surveys.of(dataset))
         self._total = _count_places(totals) if sharded and train else self._source.total()
         shape = self._source.shape()
         # What an evaluation's passes are counted by, so that a new loader over the same samples draws anew.
@@ -126,10 +133,10 @@ class Loader(Generic[T]):
         if self._drives:
             if self._total:
                 longest = max(total or 0 for total in totals)
-                self._length = batch_state.measure_epoch(longest, self._total, self._dealer)
-            dealer = self._dealer  # which raises if the config does not fit this loader
+                self._length = batch_state.measure_epoch(longest, self._total, self._sharding)
+            sharding = self._sharding  # which raises if the config does not fit this loader
             if batch_state.batch is None:
-                batch_state.drive(self, dealer)
+                batch_state.drive(self, sharding)
             self._unread = misuse.UnreadLoader(batch_state, self._cursor, loader, needs_dealing=needs_dealing)
 
     @property
@@ -183,7 +190,7 @@ class Loader(Generic[T]):
         if self._length is not None:
             self._length.is_known_to_script = True
         return math.ceil(
-            len(self) / (self._dealer.turns_per_update if self._drives else self._batch_state.accumulation_steps)
+            len(self) / (self._sharding.turns_per_update if self._drives else self._batch_state.accumulation_steps)
         )
 
     def __len__(self) -> int:
@@ -196,7 +203,7 @@ class Loader(Generic[T]):
         if total is None:
             raise _NoLengthError("This loader is a stream of unknown length. Give its dataset a __len__.")
         if self._train:
-            return self._dealer.count_turns(total)
+            return self._sharding.count_turns(total)
         return total if self._source.sharded else len(range(self._topology.data_rank, total, self._topology.data_size))
 
     @property
@@ -204,20 +211,20 @@ class Loader(Generic[T]):
         return self._drives or self._batch_state.driver is None
 
     @property
-    def _dealer(self) -> Dealer:
+    def _sharding(self) -> BatchSharding:
         """A loader beside the driver has its fillers where that has, so that their batches pair up on any split."""
         if self._drives:
-            return self._batch_state.dealer_for(self._cursor.shape.batch_size)
-        drivers = self._batch_state.dealer if self._train else None
-        return drivers or Dealer(self._topology.data_size, self._topology.data_size)
+            return self._batch_state.sharding_for(self._cursor.shape.batch_size)
+        drivers = self._batch_state.sharding if self._train else None
+        return drivers or BatchSharding(self._topology.data_size, self._topology.data_size)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return attributes.read(self._source, name)
+        return read_attribute(self._source, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name.startswith("_") or hasattr(Loader, name) or not attributes.write(self._source, name, value):
+        if name.startswith("_") or hasattr(Loader, name) or not write_attribute(self._source, name, value):
             super().__setattr__(name, value)
 
     def __iter__(self) -> Iterator[T]:
@@ -296,7 +303,7 @@ class Loader(Generic[T]):
     def _batches(self, seeds: Seeds, start: Position, epoch: int) -> Iterator[Dealt]:
         if start.done:
             return iter(())
-        return self._on_device(self._source.batches(seeds, dataclasses.replace(start, epoch=epoch), self._dealer))
+        return self._on_device(self._source.batches(seeds, dataclasses.replace(start, epoch=epoch), self._sharding))
 
     def _training(self, start: Position, this_pass: object) -> Iterator[Any]:
         batch_state, cursor, role = self._batch_state, self._cursor, self._seeds.role
@@ -304,11 +311,11 @@ class Loader(Generic[T]):
         kept_seeds = self._seeds.for_position(seeds)
         second_skip = None
         if self._drives:
-            batch_state.drive(self, self._dealer)
+            batch_state.drive(self, self._sharding)
             batch_state.epoch_length = self._length
             if start.batches and not start.done and not batch_state.backward_count:
                 second_skip = misuse.SecondSkip(
-                    batch_state, self._dealer.count_turns(start.batches), is_usual=passes_over
+                    batch_state, self._sharding.count_turns(start.batches), is_usual=passes_over
                 )
         for batch in self._batches(seeds, start, epoch):
             if not self._given and cursor.backward_count is None:
@@ -319,7 +326,7 @@ class Loader(Generic[T]):
                         "Two training loaders are being read side by side, but only one can drive the updates. "
                         "Pass drives=False to set_up_loader for the other."
                     )
-                batch_state.drive(self, self._dealer, batch)
+                batch_state.drive(self, self._sharding, batch)
                 batch_state.place = epoch, start.batches // self._topology.data_size + self._given
                 batch_state.orders[role] = self._source.fingerprint
             else:  # processes may read a side loader at different paces

@@ -1,29 +1,116 @@
-"""Loaders that can only be read from start to end: iterable datasets, and any other iterable of batches."""
+"""Loaders with no index to read by."""
 
 import copy
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, IterableDataset
 
-from accel.data.alike import drawing_alike, may_draw_its_split, starting_alike
 from accel.data.batch_state import Batch
-from accel.data.checksum import sampled_checksum
-from accel.data.dealer import Dealer
 from accel.data.position import Position, Proof
-from accel.data.seeds import Borrowed, Seeds, generators_of
-from accel.data.source import ENDED, Dealt, Item, Source, as_filler, deal, dealt, loader_samplers, rebuild
+from accel.data.sharding import BatchSharding
+from accel.data.source import (
+    ENDED,
+    Borrowed,
+    Dealt,
+    Item,
+    Seeds,
+    Source,
+    as_filler,
+    deal,
+    dealt,
+    generators_of,
+    loader_samplers,
+    rebuild,
+    sampled_checksum,
+)
 from accel.errors import AccelError
-from accel.randomness import derive, seeded
+from accel.randomness import derive, host_state, seed_python_and_numpy, seeded, set_host_state
 from accel.tensors import map_tensors
 
+# Lets a stream that splits itself draw alike on all processes until its first batch, as to shuffle its files.
+
+
+def may_draw_its_split(loader: Any) -> bool:
+    """Whether the script's own code chooses the samples. torch's samplers draw only from torch."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return True
+    return not all(type(part).__module__.startswith("torch.") for part in [loader, *loader_samplers(loader)])
+
+
+class SharedPermutations(TorchFunctionMode):
+    """Makes `torch.randperm` draw alike on all processes. torch's other draws stay each process's own."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.randperm and kwargs.get("generator") is None and kwargs.get("device") is None:
+            kwargs = kwargs | {"generator": self._generator}
+        return func(*args, **kwargs)
+
+
+def drawing_alike(seed: int | None) -> AbstractContextManager[object]:
+    """Seeds Python's and NumPy's generators, and inside the block `torch.randperm`. None does nothing."""
+    if seed is None:
+        return nullcontext()
+    seed_python_and_numpy(seed)
+    return SharedPermutations(seed)
+
+
+@contextmanager
+def starting_alike(loader: Any, seed: int | None) -> Iterator[None]:
+    """Is `drawing_alike`, here or in a stream's workers that start inside."""
+    has_workers = isinstance(loader, DataLoader) and loader.num_workers and isinstance(loader.dataset, IterableDataset)
+    if seed is None or not has_workers:
+        with drawing_alike(seed):
+            yield
+        return
+    own = loader.worker_init_fn, loader.collate_fn
+    worker = _Worker(seed, *own, is_persistent=loader.persistent_workers)
+    loader.worker_init_fn, loader.collate_fn = worker.start, worker.collate
+    try:
+        yield
+    finally:
+        loader.worker_init_fn, loader.collate_fn = own
+
+
+class _Worker:
+    """Gives a worker its own draws back with its first batch. A persistent one stays alike, for its next pass."""
+
+    def __init__(
+        self, seed: int, start: Callable[[int], Any] | None, collate: Callable[[Any], Any], *, is_persistent: bool
+    ) -> None:
+        self._seed, self._start, self._collate, self._is_persistent = seed, start, collate, is_persistent
+        self._own_state: tuple[Any, ...] | None = None
+
+    def start(self, worker: int) -> None:
+        if self._start is not None:
+            self._start(worker)
+        self._own_state = None if self._is_persistent else host_state()
+        self._alike = ExitStack()
+        self._alike.enter_context(drawing_alike(derive(self._seed, worker)))
+
+    def collate(self, samples: Any) -> Any:
+        if self._own_state is not None:
+            set_host_state((self._own_state[0], self._own_state[1], torch.get_rng_state()))
+            self._own_state = None
+            self._alike.close()
+        return self._collate(samples)
+
+
+# Loaders that can only be read from start to end: iterable datasets, and any other iterable of batches.
+
 _CALL = "the training loader's next batch"
-_ONE_BY_ONE = Dealer(1, 1)
+_ONE_BY_ONE = BatchSharding(1, 1)
 
 
 class _Draws(NamedTuple):
@@ -48,12 +135,12 @@ class StreamSource(Source):
             batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
             self._stream = rebuild(loader, collate_fn=_CountingCollate(loader.collate_fn), **batching)
 
-    def batches(self, seeds: Seeds, start: Position, dealer: Dealer) -> Iterator[Dealt]:
-        rank, count, turns = self.topology.data_rank, self.topology.data_size, dealer.turns(start.batches)
+    def batches(self, seeds: Seeds, start: Position, sharding: BatchSharding) -> Iterator[Dealt]:
+        rank, count, turns = self.topology.data_rank, self.topology.data_size, sharding.turns(start.batches)
         draws = self._draws(seeds, start.epoch)
         resumed, self._resumed = self._resumed if start.batches else None, None
         if not self.sharded:
-            return deal(self._read(draws, resumed, start.batches, dealer), turns, rank, fill=self.train)
+            return deal(self._read(draws, resumed, start.batches, sharding), turns, rank, fill=self.train)
         has_ended = start.batches and start.stream_ended
         items = (
             iter(()) if has_ended else self._read(draws, resumed, len(range(rank, start.batches, count)), _ONE_BY_ONE)
@@ -83,11 +170,11 @@ class StreamSource(Source):
     def proof_after(self, batch: Batch) -> Proof | None:
         return None if batch.next_mark is None else Proof(batch.next_mark, self._first_mark, self._state_at_start)
 
-    def _read(self, draws: _Draws, resumed: Position | None, seen: int, dealer: Dealer) -> Iterator[Item]:
+    def _read(self, draws: _Draws, resumed: Position | None, seen: int, sharding: BatchSharding) -> Iterator[Item]:
         """The items after the first `seen`."""
-        items = self._find_place(draws, resumed, seen, dealer)
+        items = self._find_place(draws, resumed, seen, sharding)
         if items is None and draws.alike is not None:  # earlier releases saved passes that did not start alike
-            items = self._find_place(draws._replace(alike=None), resumed, seen, dealer)
+            items = self._find_place(draws._replace(alike=None), resumed, seen, sharding)
         if items is None:
             raise AccelError(
                 "The stream does not go on with the batch that was next when the checkpoint was saved, so this epoch "
@@ -96,7 +183,9 @@ class StreamSource(Source):
             )
         yield from items
 
-    def _find_place(self, draws: _Draws, resumed: Position | None, seen: int, dealer: Dealer) -> Iterator[Item] | None:
+    def _find_place(
+        self, draws: _Draws, resumed: Position | None, seen: int, sharding: BatchSharding
+    ) -> Iterator[Item] | None:
         """Takes the first way past `seen` items that leads to the one that a resume expects, if there is one."""
         proof, keeper = resumed.proof if resumed else None, self._state_keeper()
         own_state = resumed.stream if resumed and keeper is not None else None
@@ -107,7 +196,7 @@ class StreamSource(Source):
         def start_from(state: Any, read: int) -> tuple[bool, Iterator[Item]]:
             """Loads a state that is past `read` items. Returns whether the expected item comes next, and the items."""
             self._load_state(state)
-            items = self._read_on(draws, read, seen, dealer, must_repeat=own_state is not None)
+            items = self._read_on(draws, read, seen, sharding, must_repeat=own_state is not None)
             first = list(itertools.islice(items, 1))
             return proof is None or [item.mark for item in first] == [proof.next_mark], itertools.chain(first, items)
 
@@ -132,7 +221,9 @@ class StreamSource(Source):
             is_in_place, items = start_from(own_state, 0 if own_state is None else seen)
         return items if is_in_place else None
 
-    def _read_on(self, draws: _Draws, read: int, seen: int, dealer: Dealer, *, must_repeat: bool) -> Iterator[Item]:
+    def _read_on(
+        self, draws: _Draws, read: int, seen: int, sharding: BatchSharding, *, must_repeat: bool
+    ) -> Iterator[Item]:
         """Opens the stream, whose state is past `read` items, and reads on past `seen`.
 
         With `must_repeat`, it ends at once if the pass does not begin as it did before the resume.
@@ -141,7 +232,7 @@ class StreamSource(Source):
         generators = Borrowed(draws.generators)
         with generators.drawing():
             stream = self.open(self._stream, draws.own, starting_alike(self._stream, draws.alike))
-        places = ((each == turn[0], each == turn[-1]) for turn in dealer.turns(seen) for each in turn)
+        places = ((each == turn[0], each == turn[-1]) for turn in sharding.turns(seen) for each in turn)
         for number in itertools.count(read + 1):
             alike = draws.alike + number if number == 1 and draws.alike is not None else None
             with seeded(draws.own + number), generators.drawing(), drawing_alike(alike):

@@ -1,4 +1,4 @@
-"""How peft names and initialises a model's adapters. It is never imported unless the script has done so."""
+"""peft's adapters."""
 
 import copy
 import functools
@@ -6,14 +6,123 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from accel import torch_private
-from accel.model import derived_adapters
+from accel.errors import AccelError
 from accel.model.hugging_face import is_adapted_layer, is_instance, outline_of, resized_embeddings, without_added_levels
 from accel.torch_private import plain_name
+
+# The adapters that peft computes from the weights beneath them. Some, such as PiSSA, also change those weights.
+
+# Values of `init_lora_weights`. The second set follows from the weights alone, and the rest from data or draws too.
+_CHANGE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+_REPEATABLE = ("pissa", "olora")
+# Kinds of adapter, other than LoRA, that keep factors, norms or copies of the weights that they were added to.
+_COPY_BASE = ("ADAMSS", "DELORA", "FROD", "OSF", "PSOFT", "SUPERTUNING", "TINYLORA", "TRAINABLE_TOKENS")
+
+
+class Derivation(NamedTuple):
+    """Computes one adapter of one layer from that layer's weights."""
+
+    path: str
+    name: str
+    layer: Any
+    run: Callable[[], None]
+
+
+def derived_change_to_base(init: object) -> str | None:
+    """The value of `init_lora_weights`, if it is one with which peft changes the base model's weights."""
+    return init.lower() if isinstance(init, str) and init.lower().startswith(_CHANGE_BASE) else None
+
+
+def changeable_by_adapters(model: nn.Module) -> set[Tensor]:
+    """The base model's weights that one of those values would change."""
+    return {
+        layer.get_base_layer().weight for _, layer, name, _ in _adapted(model) if name in getattr(layer, "lora_A", ())
+    }
+
+
+def changed_for_good(model: nn.Module) -> set[Tensor]:
+    """The base model's weights that peft has changed in a way that it cannot repeat from the base's files."""
+    return {
+        layer.get_base_layer().weight
+        for _, layer, name, config in _adapted(model)
+        if _change_in(layer, name, config) not in (None, *_REPEATABLE)
+    }
+
+
+def plan_derivation(model: nn.Module, loaded: Collection[Tensor], empties: Collection[Tensor]) -> list[Derivation]:
+    """What must be computed once the set of `loaded` weights is replaced. Raises if something cannot be."""
+    due = []
+    for path, layer, name, config in _adapted(model):
+        if not any(param in loaded for param in layer.get_base_layer().parameters()):
+            continue
+        change = _change_in(layer, name, config)
+        is_repeatable = change in _REPEATABLE and layer.lora_A[name].weight in empties
+        if (change and not is_repeatable) or config.peft_type in _COPY_BASE:
+            kind = change or config.peft_type.value
+            raise AccelError(
+                f"peft has computed this model's {kind} adapter from the weights that load_weights() would replace, "
+                "so the two would no longer fit. Load the base model first, and then call get_peft_model()"
+                + (", or build both inside init_empty()." if change in _REPEATABLE else ".")
+                + (" For a base that peft has changed already, set init_lora_weights=True." if change else "")
+            )
+        if change or getattr(config, "use_dora", False) or _init_of(config) == "mica":
+            is_empty = any(param in empties for param in _factors(layer, name))
+            run = functools.partial(_derive, layer, name, _init_of(config), is_empty)
+            due.append(Derivation(path, name, layer, run))
+    return due
+
+
+def _derive(layer: Any, name: str, init: Any, is_empty: bool) -> None:
+    if not is_empty and all(factor.any() for factor in _factors(layer, name)):
+        return  # it has been trained: in a new adapter of these kinds, one factor is zero
+    if init == "pissa" and name in layer.lora_A:
+        layer.pissa_init(name, init)
+    elif init == "olora" and name in layer.lora_A:
+        layer.olora_init(name)
+    elif init == "mica":
+        layer.mica_init(name)
+    if name in layer.lora_magnitude_vector:
+        magnitude, (down, up) = layer.lora_magnitude_vector[name], _factors(layer, name)
+        new = type(magnitude)(fan_in_fan_out=magnitude.fan_in_fan_out)
+        new.update_layer(base_layer=layer.get_base_layer(), lora_A=down, lora_B=up, scaling=layer.scaling[name])
+        magnitude.weight.copy_(new.weight)
+
+
+def _factors(layer: Any, name: str) -> tuple[Tensor, Tensor]:
+    if name in layer.lora_A:
+        return layer.lora_A[name].weight, layer.lora_B[name].weight
+    return layer.lora_embedding_A[name], layer.lora_embedding_B[name]
+
+
+def _change_in(layer: Any, name: str, config: Any) -> str | None:
+    """`change_to_base` for one layer. An embedding's adapter never changes it."""
+    return derived_change_to_base(_init_of(config)) if name in getattr(layer, "lora_A", ()) else None
+
+
+def _init_of(config: Any) -> Any:
+    init = getattr(config, "init_lora_weights", None)
+    return init.lower() if isinstance(init, str) else init
+
+
+def _adapted(model: nn.Module) -> Iterator[tuple[str, Any, str, Any]]:
+    """For each adapter of each layer: the layer's path, the layer, and the adapter's name and config."""
+    found: dict[tuple[nn.Module, str], tuple[str, Any]] = {}
+    for path, module in model.named_modules():
+        if isinstance(configs := vars(module).get("peft_config"), Mapping):
+            for inner, layer in module.named_modules(prefix=path):
+                kept_in: Any = layer.adapter_layer_names if is_adapted_layer(layer) else ()
+                holders = [getattr(layer, holder, ()) for holder in kept_in]
+                names = (name for name in configs if any(name in holder for holder in holders))
+                found |= {(layer, name): (plain_name(inner), configs[name]) for name in names}
+    return ((path, layer, name, config) for (layer, name), (path, config) in found.items())
+
+
+# How peft names and initialises a model's adapters. It is never imported unless the script has done so.
 
 _ORIGINAL = ".original_module."  # the frozen layer beside a copy that trains whole
 _FROM_NOTHING = (True, False, "gaussian")  # the values of `init_lora_weights` that need no data or weights
@@ -76,7 +185,7 @@ def _keeping_vars(model: nn.Module) -> Iterator[None]:
 
 def changed_in_base(model: nn.Module, entries: Mapping[str, Tensor], saved: Collection[str]) -> list[str]:
     """The keys that an adapter's file needs beside those `saved`, as the base model's files would not restore them."""
-    unlike_base = resized_embeddings(base_model_of(model)) | derived_adapters.changed_for_good(model)
+    unlike_base = resized_embeddings(base_model_of(model)) | changed_for_good(model)
     # Training moves buffers too, such as BatchNorm's statistics. Large integer ones are a quantised layer's weights.
     unlike_base |= {buffer for buffer in model.buffers() if buffer.is_floating_point() or buffer.ndim < 2}
     in_file = {entries[key] for key in saved}
@@ -87,7 +196,7 @@ def changed_in_base(model: nn.Module, entries: Mapping[str, Tensor], saved: Coll
 def drawn_at_random(model: nn.Module) -> set[Tensor]:
     """The frozen parameters that the base model's files may well lack, such as a new head and new embeddings."""
     heads = {each for name, each in model.named_parameters() if _ORIGINAL in name}
-    return heads | resized_embeddings(base_model_of(model)) | derived_adapters.changed_for_good(model)
+    return heads | resized_embeddings(base_model_of(model)) | changed_for_good(model)
 
 
 def has_adapters(model: nn.Module) -> bool:
@@ -104,7 +213,7 @@ def unlike_scaling(model: nn.Module, saved: Mapping[str, Any]) -> list[str]:
 def change_to_base(model: nn.Module) -> str | None:
     """How a peft model's adapter has changed the weights beneath it, if it has."""
     outer: Any = torch_private.uncompiled(model)
-    return derived_adapters.change_to_base(getattr(outer.active_peft_config, "init_lora_weights", None))
+    return derived_change_to_base(getattr(outer.active_peft_config, "init_lora_weights", None))
 
 
 def write_config(model: nn.Module, folder: Path) -> None:
@@ -113,7 +222,7 @@ def write_config(model: nn.Module, folder: Path) -> None:
     config, base = copy.copy(outer.active_peft_config), base_model_of(model)
     config.inference_mode = True
     config.base_model_name_or_path = config.base_model_name_or_path or vars(base).get("name_or_path") or None
-    if derived_adapters.changed_for_good(model):  # the file has those weights, so peft need not change them again
+    if changed_for_good(model):  # the file has those weights, so peft need not change them again
         config.init_lora_weights = True
     kind = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
     config.save_pretrained(str(folder), auto_mapping_dict=None if config.task_type else kind)

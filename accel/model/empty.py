@@ -1,28 +1,49 @@
-"""Parameters that have a shape and no numbers yet.
-
-Until `set_up`, an empty parameter is on the meta device. From then on it has its memory, or its shard, which holds NaN.
-So a script may fill it in any way that PyTorch has. Meanwhile its module and all above that have hooks, which refuse
-to use it, and which go once it is filled.
-"""
+"""Empty parameters, and noticing when they are filled."""
 
 import functools
 import threading
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from accel import torch_private
 from accel.comm.communicator import Communicator
 from accel.errors import AccelError, first_few
-from accel.model.data_writes import CountingDataWrites
 from accel.model.replicas import named_parameters
 from accel.model.tape import History, Recorder
+
+# Makes writes through `parameter.data` count, which torch's count of in-place writes leaves out.
+
+
+class CountingDataWrites(TorchFunctionMode):
+    """Has writes through `parameter.data` raise its version. Only for building a model, as graphs check versions."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__self__", None) is Tensor.data and isinstance(parameter := args[0], nn.Parameter):
+            if len(args) == 1:
+                return parameter.detach()  # which shares the count
+            if not _is_conversion(parameter, args[1]):
+                torch.autograd.graph.increment_version(parameter)
+            args = parameter, args[1].to("meta") if parameter.is_meta else args[1]
+        return func(*args, **kwargs or {})
+
+
+def _is_conversion(parameter: Tensor, data: Tensor) -> bool:
+    """Whether `data` is what a module's `to` makes of an empty parameter."""
+    return data is parameter or (data.is_meta and (data.dtype, data.stride()) != (parameter.dtype, parameter.stride()))
+
+
+# Parameters that have a shape and no numbers yet.
+# Until `set_up`, an empty parameter is on the meta device. From then on it has its memory, or its shard, which holds
+# NaN. So a script may fill it in any way that PyTorch has. Meanwhile its module and all above that have hooks, which
+# refuse to use it, and which go once it is filled.
 
 _GUARD = "_accel_empty"
 _HISTORY = "_accel_history"  # on a parameter, until its module's guard takes it

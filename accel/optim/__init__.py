@@ -2,8 +2,8 @@
 
 from accel.optim.build import build_optimizer, build_scheduler
 from accel.optim.decay import decouple_weight_decay
-from accel.optim.groups import freeze, param_groups
 from accel.optim.lamb import LAMB
+from accel.optim.parameters import freeze, param_groups
 from accel.optim.schedules import warmup_schedule
 
 __all__ = [

@@ -2,10 +2,8 @@
 
 from accel.runner.checkpointing import Checkpoint
 from accel.runner.ema import EMA
-from accel.runner.hook import Hook
-from accel.runner.hooks import EarlyStopping, EmptyCache, Profiler
+from accel.runner.hooks import EarlyStopping, EmptyCache, Hook, Profiler
 from accel.runner.loop import Runner
-from accel.runner.metrics import Metrics
-from accel.runner.progress import Progress
+from accel.runner.reporting import Metrics, Progress
 
 __all__ = ["EMA", "Checkpoint", "EarlyStopping", "EmptyCache", "Hook", "Metrics", "Profiler", "Progress", "Runner"]

@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from accel.accelerator import Accelerator
-from accel.checkpoint import Place, resolve, store
-from accel.checkpoint.storage import explaining_failure
+from accel.accelerator import Accelerator, Place
 from accel.errors import AccelError
 from accel.runner.ema import EMA
-from accel.runner.hook import Hook, positive
+from accel.runner.hooks import Hook, positive
 from accel.runner.measures import Best
 from accel.runner.task import modules_of
 
@@ -78,6 +76,7 @@ class Checkpoint(Hook):
         self._options: dict[str, Any] = {"sharded": sharded, "frozen": frozen}
         self._best = None if best is None else Best(best, mode)
         self._saved_place: object = None
+        self._saved_in: Place | None = None
         self._evaluated_model: Any = None
         self._has_new_best = False  # a resume from an earlier checkpoint could replace it with a worse one
 
@@ -87,7 +86,7 @@ class Checkpoint(Hook):
         if not runner.updates and runner.acc.load(self._directory) is not None:  # not in a second fit()
             self._saved_place = _place(runner)
         elif self._initial and not runner.updates:
-            runner.save(self._directory, name="initial", **self._options)
+            self._write(runner, name="initial")
         self._saved_at = self._looked_at = time.monotonic()
         self._last_look, self._next_look = runner.updates, runner.updates + 1
 
@@ -102,7 +101,7 @@ class Checkpoint(Hook):
         if self._best is not None and self._best.update(record):
             is_evaluated = self._best.metric.startswith("val_")
             weights = _scored_weights(runner, self._evaluated_model) if is_evaluated else None
-            runner.save(self._directory, name="best", blocking=self._blocking, weights=weights, **self._options)
+            self._write(runner, name="best", blocking=self._blocking, weights=weights)
             self._has_new_best = True
 
     def on_epoch_end(self, runner: "Runner") -> None:
@@ -111,10 +110,11 @@ class Checkpoint(Hook):
 
     def on_fit_end(self, runner: "Runner") -> None:
         if _place(runner) != self._saved_place or not self._blocking:  # a blocking one also waits for the last
-            runner.save(self._directory, keep=self._keep, **self._options)
-        if not runner._is_preempted():
+            self._write(runner, keep=self._keep)
+        if not runner.acc.stop_requested:
             end = _Finished(weakref.ref(runner.acc), runner.updates, runner.loader.epoch, runner._is_stopped)
-            _finished[resolve(self._directory, runner.acc.config.timeout)[1].resolve()] = end
+            if (directory := self._saved_in or self._find_directory(runner)) is not None:
+                _finished[directory] = end
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._best is None else {self._best.metric: self._best.value}
@@ -125,22 +125,30 @@ class Checkpoint(Hook):
 
     def _refuse_a_finished_directory(self, runner: "Runner") -> None:
         """A second runner, as for the next fold, would load the first one's run and return that as its result."""
-        storage, path = resolve(self._directory, runner.acc.config.timeout)
-        end = _finished.get(path.resolve())
-        is_over = end and (end.acc() is runner.acc or end.was_stopped or runner._is_reached(end.updates, end.epochs))
-        if runner.acc.broadcast(bool(is_over)):
-            with explaining_failure("read", path):
-                is_there = runner.acc.is_main and bool(store.entries(storage, path))  # the script may have emptied it
-            if runner.acc.broadcast(is_there):
-                raise AccelError(
-                    f"An earlier Runner in this script has finished its run in {path}, which this one would load in "
-                    "place of training its own. Give each Runner a directory of its own. To get that run back, call "
-                    "acc.load() on the directory before fit()."
-                )
-        _finished.pop(path.resolve(), None)
+        over = {
+            directory
+            for directory, end in _finished.items()
+            if end.acc() is runner.acc or end.was_stopped or runner._is_reached(end.updates, end.epochs)
+        }
+        directory = self._find_directory(runner) if runner.acc.broadcast(bool(over)) else None
+        if directory is not None and runner.acc.broadcast(directory in over):
+            raise AccelError(
+                f"An earlier Runner in this script has finished its run in {directory}, which this one would load in "
+                "place of training its own. Give each Runner a directory of its own. To get that run back, call "
+                "acc.load() on the directory before fit()."
+            )
+
+    def _find_directory(self, runner: "Runner") -> Place | None:
+        """The directory, in the one spelling that `_finished` has. None if it is new, or the script has emptied it."""
+        checkpoints = runner.acc.list_checkpoints(self._directory)
+        return checkpoints[0].parent if checkpoints else None
+
+    def _write(self, runner: "Runner", **options: Any) -> None:
+        self._saved_in = runner.save(self._directory, **options, **self._options).parent.resolve()
+        _finished.pop(self._saved_in, None)
 
     def _save(self, runner: "Runner") -> None:
-        runner.save(self._directory, keep=self._keep, blocking=self._blocking, **self._options)
+        self._write(runner, keep=self._keep, blocking=self._blocking)
         self._saved_place, self._saved_at, self._has_new_best = _place(runner), time.monotonic(), False
 
     def _poll_clock(self, runner: "Runner") -> bool:

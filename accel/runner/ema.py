@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import swa_utils
 
 from accel.errors import AccelError
-from accel.runner.hook import Hook
+from accel.runner.hooks import Hook
 
 if TYPE_CHECKING:
     from accel.runner.loop import Runner

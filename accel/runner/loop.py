@@ -10,18 +10,14 @@ from typing import Any, Literal, TypedDict, Unpack
 import torch
 from torch import Tensor
 
-from accel.accelerator import Accelerator, Models, Optimizers, Schedulers
-from accel.checkpoint import NameTakenError, Place
-from accel.data import Loader
-from accel.errors import AccelError
+from accel.accelerator import Accelerator, Loader, Models, Optimizers, Place, Schedulers, Step
+from accel.errors import AccelError, NameTakenError
+from accel.introspection import find_overlong_schedule, has_modes
 from accel.runner.checkpointing import Checkpoint
-from accel.runner.hook import Hook, positive
+from accel.runner.hooks import Hook, positive
 from accel.runner.measures import Means, Outputs
-from accel.runner.metrics import Metrics
-from accel.runner.progress import Progress
+from accel.runner.reporting import Metrics, Progress
 from accel.runner.task import StepFunction, modules_of, set_up_tasks, with_total_loss
-from accel.train import Step, schedule_length
-from accel.train.optimizer_state import has_modes
 
 
 class SaveOptions(TypedDict, total=False):
@@ -148,7 +144,7 @@ class Runner:
 
         with ExitStack() as stack:
             if any(isinstance(hook, Checkpoint) for hook in self._hooks):
-                stack.enter_context(self.acc._stop_request.postponing())
+                stack.enter_context(self.acc.defer_signals())
             for hook in self._hooks:
                 stack.callback(hook.close)
             stack.push(self._forget_pass_after_error)
@@ -163,7 +159,7 @@ class Runner:
                     module.train()
             while not self._is_over() and not self._is_reached(self.updates, self.loader.epoch):
                 self._train_epoch()
-            if not self._is_preempted():  # such a run has no time, and its resume will get here
+            if not self.acc.stop_requested:  # such a run has no time, and its resume will get here
                 for task in self._tasks if self.steps and not self.updates else ():
                     task.check_has_trained(self.acc)
                 self._record()
@@ -176,7 +172,7 @@ class Runner:
         self.total_updates = min(filter(None, (self._max_steps, (epochs or 0) * updates)))
         if epochs and self._max_steps is None and self._scheduler_interval == "update":
             schedulers = (scheduler for task in self._tasks for scheduler in task.schedulers)
-            if fault := schedule_length.find_fault(schedulers, (len(train_loader), len(self.loader)), updates, epochs):
+            if fault := find_overlong_schedule(schedulers, (len(train_loader), len(self.loader)), updates, epochs):
                 raise AccelError(fault)
 
     def _train_epoch(self) -> None:
@@ -281,11 +277,7 @@ class Runner:
             self._batches = None
 
     def _is_over(self) -> bool:
-        return self._is_stopped or self._is_preempted() or self._is_reached(self.updates, 0)
-
-    def _is_preempted(self) -> bool:
-        """Not through `should_stop`, whose read would say that the script itself stops after a signal."""
-        return self.acc._stop_request.is_agreed
+        return self._is_stopped or self.acc.stop_requested or self._is_reached(self.updates, 0)
 
     def _is_reached(self, updates: int, epochs: int) -> bool:
         """Whether a run that has come so far has nothing left of this `fit`."""

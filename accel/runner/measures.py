@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from accel.accelerator import Accelerator
-from accel.backends.base.device import read_scalars
 from accel.errors import AccelError
-from accel.tensors import Scalar
+from accel.tensors import Scalar, read_scalars
 
 _WARM_UP_UPDATES = 3
 

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from accel.accelerator import Accelerator
+from accel.accelerator import Accelerator, Step
 from accel.errors import AccelError, warn
+from accel.introspection import has_two_passes
 from accel.runner.measures import Outputs
 from accel.tensors import Scalar, leaves
-from accel.train import Step
-from accel.train.optimizer_state import has_two_passes
 
 # Takes the runner's model and a batch, of whatever types the script has.
 StepFunction = Callable[[Any, Any], Tensor | Mapping[str, Any] | None]

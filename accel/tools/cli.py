@@ -6,20 +6,52 @@ import os
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from accel.backends import registry
 from accel.backends.choice import resolve
-from accel.checkpoint import paths
-from accel.checkpoint.inspection import inspect
+from accel.checkpoint import format, store
+from accel.checkpoint.storage import Place, Storage, explaining_failure
 from accel.config import read_settings, template
-from accel.config.excerpts import shorten
+from accel.config.messages import shorten
 from accel.config.model import canonical, key_of
 from accel.config.sources import ENV_FILE, ENV_PREFIX
 from accel.errors import AccelError, ConfigError
 from accel.tools.check import check
 from accel.tools.diff import diff
-from accel.tools.launch.elastic import JobFailedError, run_job
+from accel.tools.launch import JobFailedError, run_job
+
+# `accel inspect`.
+
+
+def inspect(storage: Storage, path: Place) -> int:
+    """Prints a row for each checkpoint, oldest first. Returns 1 if any is not whole."""
+    with explaining_failure("read", path):
+        entries = sorted(store.entries(storage, path), key=lambda entry: entry.sequence)
+    if not entries:
+        raise AccelError(f"There is no checkpoint at {path}. Give one, or the directory that was passed to save().")
+    rows = [("checkpoint", "step", "size", "state"), *(_row(storage, entry.path) for entry in entries)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, step, size, state in rows:
+        print(f"{name:{widths[0]}}  {step:>{widths[1]}}  {size:>{widths[2]}}  {state}")
+    return int(any(state != "whole" for *_, state in rows[1:]))
+
+
+def _row(storage: Storage, folder: Place) -> tuple[str, str, str, str]:
+    step, state = "?", "whole"
+    try:
+        step = str(format.read_manifest(storage, folder)["step"])
+        format.verify(storage, folder)
+    except format.DamagedError as damage:
+        state = f"damaged: {damage}"
+    except (AccelError, OSError) as error:
+        state = f"unreadable: {error}"
+    size = 0
+    with suppress(OSError):  # the state says that it is unreadable
+        size = sum(storage.size(file) for file in storage.children(folder) if storage.is_file(file))
+    return folder.resolve().name, step, f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB", state
+
 
 _STORAGE_TIMEOUT = 240  # seconds, in place of the config key, for the commands that read no config
 _TORCHRUN_OPTIONS = {
@@ -61,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     proof.add_argument("--json", action="store_true", help="print JSON in place of tables")
 
     listing = commands.add_parser("inspect", help="list checkpoints, and whether each is whole")
-    listing.set_defaults(command=lambda arguments: inspect(*paths.resolve(arguments.path, _STORAGE_TIMEOUT)))
+    listing.set_defaults(command=lambda arguments: inspect(*store.resolve(arguments.path, _STORAGE_TIMEOUT)))
     listing.add_argument("path", metavar="PATH", help="a checkpoint, or a directory of them: a path or a URL")
 
     compare = commands.add_parser("diff", help="find where two runs part, from their records or checkpoints")

@@ -1,17 +1,121 @@
-"""The files that metrics go to. What a restart takes out of one is kept beside it."""
+"""Metrics in files on this host."""
 
+import dataclasses
 import itertools
 import json
 import math
 import os
 import socket
 import time
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from accel.tracking.restart import Entry, Restart, without
-from accel.tracking.rows import Row
+from torch import Tensor
+
+from accel.errors import AccelError
+from accel.tensors import Scalar
+
+# Turns what a script logs into a row of numbers.
+
+Row = dict[str, float]  # with its "step"
+_MOST_ITEMS = 1000  # of a list, each of which becomes a curve
+
+
+def row_of(values: Mapping[str, object], step: int) -> dict[str, Scalar]:
+    """A value named step that is not the row's own step gets the name logged_step."""
+    row: dict[str, Scalar] = {"step": step}
+    named = {name: value for name, value in values.items() if name != "step"}
+    with suppress(TypeError):
+        if (other := int(values.get("step"))) != step:  # type: ignore[call-overload]
+            row["logged_step"] = other
+    for name, value in _numbers_in(named, ""):
+        if name in row:
+            raise AccelError(f"log() got two values for '{name:.100}'. Give one another name.")
+        row[name] = value
+    return row
+
+
+def _numbers_in(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Scalar]]:
+    for name, value in ((f"{prefix}{name}", value) for name, value in values.items() if value is not None):
+        axes = 1 if isinstance(value, list | tuple) else getattr(value, "ndim", 0)
+        if isinstance(value, Mapping):
+            yield from _numbers_in(value, f"{name}/")
+        elif isinstance(value, Tensor) and value.numel() == 1:
+            yield name, value.item() if value.is_cpu else value.detach().reshape(())
+        elif axes == 1 and len(value) <= _MOST_ITEMS:
+            yield from _numbers_in(dict(enumerate(value)), f"{name}/")
+        elif not axes and hasattr(value, "__float__") and not isinstance(value, str):
+            yield name, value if type(value) is int else float(value)
+        else:
+            raise AccelError(
+                f"log() cannot write '{name:.100}', a {type(value).__name__}. It takes numbers, and dicts and lists of "
+                f"up to {_MOST_ITEMS} of them. Give text, images and histograms to the tracker's own client."
+            )
+
+
+# What a file of metrics keeps when training starts, or goes on from an earlier point.
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Entry:
+    """A row, or one of its values, as a file holds it."""
+
+    step: float
+    content: bytes
+    time: float = dataclasses.field(default=0.0, compare=False)
+
+
+class Plan(NamedTuple):
+    wanted: list[Entry]
+    replaced: list[Entry]
+    is_own_run: bool  # the file leads to the checkpoint, so what is replaced came after that
+
+
+class Restart(NamedTuple):
+    """Where training goes on.
+
+    Attributes:
+        step: The first that is written anew, in a file that lacks the checkpoint's rows.
+        saved: The checkpoint's last rows. They mark its place in a file, whatever the steps count.
+        before_load: The rows that this script logged before it loaded, as it does at every start.
+        after_load: Those that it has logged since.
+    """
+
+    step: int
+    saved: Sequence[Row]
+    before_load: Sequence[Row]
+    after_load: Sequence[Row]
+
+    def plan(self, found: Sequence[Entry], encode: Callable[[Row], list[Entry]]) -> Plan:
+        saved, before, after = ([entry for row in rows for entry in encode(row)] for rows in self[1:])
+        earlier = without(found, before + after)
+        end = _end_of_last(saved, earlier)
+        kept = [entry for entry in earlier if entry.step < self.step] + saved if end is None else earlier[:end]
+        known = set(kept)
+        wanted = [*kept, *(entry for entry in before if entry not in known), *after]
+        return Plan(wanted, without(earlier, kept), is_own_run=end is not None)
+
+
+def without(entries: Sequence[Entry], unwanted: Iterable[Entry]) -> list[Entry]:
+    """Each of `unwanted` takes out the last entry that is equal to it."""
+    counts, rest = Counter(unwanted), []
+    for entry in reversed(entries):
+        if counts[entry]:
+            counts[entry] -= 1
+        else:
+            rest.append(entry)
+    return rest[::-1]
+
+
+def _end_of_last(part: list[Entry], whole: list[Entry]) -> int | None:
+    ends = range(len(whole), len(part) - 1, -1) if part else ()
+    return next((end for end in ends if whole[end - 1] == part[-1] and whole[end - len(part) : end] == part), None)
+
+
+# The files that metrics go to. What a restart takes out of one is kept beside it.
 
 _STARTED_AT = time.time()
 _EVENTS_ENDING = ".accel"

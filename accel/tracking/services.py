@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from accel.tracking.rows import Row
+from accel.tracking.files import Row
 
 _NAME_TAG = "accel.name."
 

@@ -1,28 +1,222 @@
-"""Hands rows of metrics to each tracker, so that a resume leaves no gap or repeat, and a failure loses nothing."""
+"""Takes metrics from `acc.log` to each tracker."""
 
 import atexit
 import functools
 import importlib.util
+import itertools
 import os
 import tempfile
+import threading
 import time
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from accel.backends.base.device import Device, PendingRead, pack_scalars, unpack_scalars
-from accel.config.secrets import hide_in_urls, secrets_in, without
-from accel.errors import ConfigError, is_failing, warn
-from accel.tensors import Scalar
-from accel.tracking.clock import Clock
-from accel.tracking.files import JsonLines, TensorBoard
-from accel.tracking.outbox import FileOutbox, Outbox, ServerOutbox
-from accel.tracking.restart import Restart
-from accel.tracking.rows import Row, row_of
+from torch import Tensor
+
+from accel.config.messages import hide_in_urls, secrets_in, without
+from accel.errors import AccelError, ConfigError, is_failing, warn
+from accel.tensors import PendingRead, Scalar, pack_scalars, unpack_scalars
+from accel.tracking.files import JsonLines, Restart, Row, TensorBoard, row_of
 from accel.tracking.services import MLflow, Service, WeightsAndBiases
+
+# The x-axis of metrics: the step that the script gives, or else the count of updates.
+
+
+def step_of(argument: object, value: object) -> int | None:
+    """The step that a call of `log` gives, as its argument or as its value named step, or else None."""
+    steps = [_whole_number(each) for each in (argument, value) if each is not None]
+    return next(iter(steps), None)
+
+
+def _whole_number(step: Any) -> int:
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        if (whole := int(step)) == step:
+            return whole
+    raise AccelError(
+        f"log() got {step!r:.60} as the step. Give a whole number, or none, and log a part of an epoch as a value."
+    )
+
+
+class Clock:
+    """Counts a run's updates. Optimizers that step side by side count once, and those that follow each other add up."""
+
+    def __init__(self, count_updates: Callable[[], Sequence[int]]) -> None:
+        self._count_updates = count_updates  # of each update group
+        self._step = 0
+        self._counts: Sequence[int] = ()
+
+    def read(self) -> int:
+        earlier, self._counts = self._counts, self._count_updates()
+        pairs = itertools.zip_longest(self._counts, earlier, fillvalue=0)
+        self._step += max((now - then for now, then in pairs), default=0)
+        return self._step
+
+    def set(self, step: int | None) -> None:
+        """Goes on from a checkpoint's `step`, or with None, from the highest count of any update group."""
+        self._counts = self._count_updates()
+        self._step = max(self._counts, default=0) if step is None else step
+
+
+# Keeps a tracker's rows until it has them, so that one which fails neither ends the run nor loses any.
+
+SECONDS_BETWEEN_TRIES = 30.0
+SECONDS_TO_WAIT = 60.0  # for the first connection, and for the last rows
+
+
+class Outbox(ABC):
+    failure: Exception | None = None  # the latest, until a try succeeds
+
+    @abstractmethod
+    def write(self, row: Row) -> None: ...
+
+    @abstractmethod
+    def count_unsent(self) -> int: ...
+
+    @abstractmethod
+    def take_unsent(self) -> list[Row]:
+        """Gives up the rows that wait."""
+
+    @abstractmethod
+    def close(self, *, has_failed: bool) -> None:
+        """Makes a last try."""
+
+
+class FileOutbox(Outbox):
+    """Writes at once. After a failure it opens the file anew."""
+
+    def __init__(self, open_file: Callable[[], JsonLines | TensorBoard]) -> None:
+        self._open_file = open_file
+        self._file: JsonLines | TensorBoard | None = None
+        self._work: deque[Row | Restart] = deque()
+        self._next_try = 0.0
+
+    def write(self, row: Row | Restart) -> None:
+        self._work.append(row)
+        if time.monotonic() >= self._next_try:
+            self._try()
+
+    def count_unsent(self) -> int:
+        return len(self._work)
+
+    def take_unsent(self) -> list[Row]:
+        work, self._work = self._work, deque(item for item in self._work if isinstance(item, Restart))
+        return [item for item in work if not isinstance(item, Restart)]
+
+    def close(self, *, has_failed: bool) -> None:
+        self._try()
+        self._close_file()
+
+    def _try(self) -> None:
+        try:
+            while self._work:
+                self._file = file = self._file or self._open_file()
+                if isinstance(item := self._work[0], Restart):
+                    file.restart(item)
+                else:
+                    file.write(item)
+                self._work.popleft()
+            self.failure = None
+        except Exception as error:
+            self.failure, self._next_try = error, time.monotonic() + SECONDS_BETWEEN_TRIES
+            self._close_file()
+
+    def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with suppress(OSError):  # every row has been flushed, or still waits
+                file.close()
+
+
+class ServerOutbox(Outbox):
+    """Sends from a thread, once it is started. After a failure it connects anew, which tells what has arrived."""
+
+    def __init__(self, connect: Callable[[str | None], Service], run_id: str | None, rows: Iterable[Row]) -> None:
+        self.run_id = run_id
+        self.is_scripts_run = False
+        self._connect = connect
+        self._rows = deque(rows)
+        self._sending: list[Row] = []
+        self._lock, self._has_work = threading.Condition(), threading.Event()
+        self._has_tried, self._is_closing = threading.Event(), threading.Event()
+        self._has_script_failed = False
+        self._thread = threading.Thread(target=self._serve, name="accel-tracker", daemon=True)
+        self._is_started = threading.Event()
+        threading.Thread(target=self._start_before_exit, name="accel-tracker").start()
+
+    @property
+    def is_started(self) -> bool:
+        return self._is_started.is_set()
+
+    def start(self) -> None:
+        with self._lock:
+            if not self.is_started:
+                self._is_started.set()
+                self._thread.start()
+        self._has_tried.wait(SECONDS_TO_WAIT)  # or a short script would end while the client is being imported
+
+    def write(self, row: Row) -> None:
+        with self._lock:
+            self._rows.append(row)
+            self._has_work.set()
+            if self.is_scripts_run:  # which its next line may end
+                self._lock.wait_for(lambda: self.failure or not (self._rows or self._sending), SECONDS_TO_WAIT)
+
+    def count_unsent(self) -> int:
+        with self._lock:
+            return len(self._sending) + len(self._rows)
+
+    def take_unsent(self) -> list[Row]:
+        with self._lock:
+            rows, self._sending, self._rows = [*self._sending, *self._rows], [], deque()
+            return rows
+
+    def close(self, *, has_failed: bool) -> None:
+        self._has_script_failed = has_failed
+        self._is_closing.set()
+        self._has_work.set()
+        self._thread.join(SECONDS_TO_WAIT)
+
+    def _start_before_exit(self) -> None:
+        """An exit handler is too late to connect: from Python 3.12 on it may start no thread, and clients need some."""
+        while not self._is_started.wait(0.1):
+            if not threading.main_thread().is_alive():
+                self.start()
+
+    def _serve(self) -> None:
+        service: Service | None = None
+        while True:
+            is_last_try = self._is_closing.is_set()
+            try:
+                service = service or self._connect(self.run_id)
+                self.run_id, self.is_scripts_run = service.run_id, service.is_scripts_run
+                with self._lock:
+                    self._sending = rows = [*self._sending, *self._rows]
+                    self._rows.clear()
+                service.write(rows)
+                with self._lock:
+                    self._sending, self.failure = [], None
+                if is_last_try:
+                    service.close(has_failed=self._has_script_failed)
+            except Exception as error:
+                service, self.failure = None, error
+            self._has_tried.set()
+            with self._lock:
+                self._lock.notify_all()
+            if is_last_try:
+                return
+            if service is None:
+                self._is_closing.wait(SECONDS_BETWEEN_TRIES)
+            elif not self._is_closing.is_set():
+                self._has_work.wait()
+                self._has_work.clear()
+
+
+# Hands rows of metrics to each tracker, so that a resume leaves no gap or repeat, and a failure loses nothing.
 
 _FILES: Mapping[str, type[JsonLines | TensorBoard]] = {"jsonl": JsonLines, "tensorboard": TensorBoard}
 _SERVICES: Mapping[str, type[Service]] = {"wandb": WeightsAndBiases, "mlflow": MLflow}
@@ -47,6 +241,10 @@ def check_installed(destinations: Mapping[str, Any]) -> None:
             raise ConfigError(f"The tracker {name} is not installed: pip install {name}.")
 
 
+def _read_now(tensor: Tensor) -> PendingRead:
+    return PendingRead(tensor.cpu())
+
+
 class Trackers:
     """The trackers of a process. They open at the first row. With None for `destinations`, rows go to a new file.
 
@@ -54,9 +252,14 @@ class Trackers:
     files are written anew from the end of those.
     """
 
-    def __init__(self, destinations: Mapping[str, Any] | None, device: Device, clock: Clock) -> None:
+    def __init__(
+        self,
+        destinations: Mapping[str, Any] | None,
+        clock: Clock,
+        start_read: Callable[[Tensor], PendingRead] = _read_now,
+    ) -> None:
         check_installed(destinations or {})
-        self._destinations, self._device, self._clock = destinations, device, clock
+        self._destinations, self._clock, self._start_read = destinations, clock, start_read
         self._files: dict[str, FileOutbox] = {}
         self._servers: dict[str, ServerOutbox] = {}
         self._stage = _Stage.ADDING
@@ -94,7 +297,7 @@ class Trackers:
             # A script that counts steps of its own may have resumed from its own files.
             self.start_training(0 if self._loaded_at is None and step == updates else step)
         packed = pack_scalars(list(row.values()))
-        self._unread.append(_Unread(row, None if packed is None else self._device.start_read(packed)))
+        self._unread.append(_Unread(row, None if packed is None else self._start_read(packed)))
         self._write_unread(waits=any(map(self._is_scripts_run, self._servers)))  # which its next line may end
 
     def state_dict(self) -> dict[str, Any]:

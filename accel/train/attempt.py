@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from accel import torch_private
 from accel.backends.base.gradients import copies, copy_all
-from accel.tools.record.fingerprint import Fingerprint
+from accel.tools.record import Fingerprint
 from accel.train.optimizer_calls import needs_closure
 from accel.train.window import LeftOut
 

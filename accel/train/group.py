@@ -108,8 +108,8 @@ class UpdateGroup:
 
     def expected_weight(self, unit: float) -> float:
         """The weight of a full update in which each batch has one unit."""
-        assert self.batch_state.dealer is not None
-        return unit * self.batch_state.dealer.per_update
+        assert self.batch_state.sharding is not None
+        return unit * self.batch_state.sharding.per_update
 
     def is_in_last_micro_batch(self) -> bool:
         return self.window_end.is_next(self.window.micro_batches)

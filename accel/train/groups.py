@@ -21,17 +21,18 @@ from accel.data import BatchState
 from accel.data.batch_state import SavedSize
 from accel.data.position import Cursor, Position
 from accel.errors import AccelError, differ, warn
+from accel.introspection import find_overlong_schedule
 from accel.model import empty, losses
-from accel.model.activation_checkpointing import checkpoint_blocks
 from accel.model.batchnorm import patch_batch_norms
 from accel.model.forward import patch_forward
 from accel.model.precision import Precision
+from accel.model.recompute import checkpoint_blocks
 from accel.model.replicas import Replicas, named_buffers, named_parameters
 from accel.randomness import Randomness
 from accel.signals import StopRequest
 from accel.tensors import leaves
 from accel.tools.record import Recorder
-from accel.train import closures, joint, misuse, passes, rewinding, schedule_length, script_settings, step
+from accel.train import closures, joint, misuse, passes, rewinding, script_settings, step
 from accel.train.empty_parameters import EmptyParameters
 from accel.train.group import UpdateGroup
 from accel.train.held import HeldBatch
@@ -265,7 +266,7 @@ class UpdateGroups:
             for group in self.groups:
                 group.settle()
                 counts, epochs = (epoch.batches, epoch.turns), group.index / epoch.updates
-                if fault := schedule_length.find_fault(group.schedulers.per_update(), counts, epoch.updates, epochs):
+                if fault := find_overlong_schedule(group.schedulers.per_update(), counts, epoch.updates, epochs):
                     warn(fault)
 
     def close(self) -> None:

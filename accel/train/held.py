@@ -12,7 +12,7 @@ from accel.comm import rows
 from accel.comm.communicator import Communicator
 from accel.data.batch_state import BatchState, JointPart
 from accel.errors import AccelError
-from accel.model.repeatable import Repeatable
+from accel.model.recompute import Repeatable
 from accel.randomness import Randomness
 from accel.tensors import leaves
 

@@ -63,7 +63,7 @@ def check_gather(config: Config, batches: BatchState) -> None:
     advice = "acc.backward_joint() gives the loss over the whole update on any split."
     if config.bitwise:
         raise AccelError(f"bitwise cannot work with gather(grad=True), which sums by the process count. {advice}")
-    if batches.dealer is not None and batches.accumulation_steps > 1:
+    if batches.sharding is not None and batches.accumulation_steps > 1:
         raise AccelError(
             f"gather(grad=True) joins only one of the update's {batches.accumulation_steps} micro-batches from each "
             f"process, so the loss would have fewer samples than the update, and depend on the process count. {advice}"

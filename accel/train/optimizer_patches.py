@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from accel import torch_private
 from accel.backends.base.engine import optimizer_parameters
 from accel.errors import REMOVE_GRAD_SCALER, AccelError
+from accel.introspection import has_two_passes
 from accel.patching import MethodPatch, patches
 from accel.train import closures, misuse, passes, step
 from accel.train.group import UpdateGroup
-from accel.train.optimizer_state import has_two_passes
 from accel.train.window import Phase
 
 

@@ -8,22 +8,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from accel.introspection import has_two_passes
+
 # These say how an optimizer runs on one device, so a checkpoint's must not replace the script's.
 DEVICE_CHOICES = ("fused", "foreach", "capturable")
 
 
 def names_by_param_group(optimizer: Optimizer, names: Mapping[Tensor, str]) -> list[list[str]]:
     return [[names[each] for each in param_group["params"]] for param_group in optimizer.param_groups]
-
-
-def has_two_passes(optimizer: Optimizer) -> bool:
-    """Whether the optimizer has the two methods that SAM and its kin are known by."""
-    return all(callable(getattr(optimizer, name, None)) for name in ("first_step", "second_step"))
-
-
-def has_modes(optimizer: object) -> bool:
-    """Whether the optimizer has `train()` and `eval()`, as a schedule-free one does."""
-    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
 
 def with_inner(optimizers: Sequence[Optimizer]) -> list[Optimizer]:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from accel import torch_private
 from accel.data.batch_state import Place
 from accel.errors import AccelError
-from accel.patching.registry import MethodPatch
+from accel.patching import MethodPatch
 from accel.tensors import map_tensors
 
 Rates = list[tuple[dict[str, Any], Any]]  # each parameter group, with a copy of its learning rate

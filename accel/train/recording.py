@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from accel import torch_private
 from accel.randomness import unmarked_torch_state
 from accel.tensors import Scalar
-from accel.tools.record.fingerprint import GRADIENTS, INITIAL_WEIGHTS, WEIGHTS, Fingerprint, MicroBatch
+from accel.tools.record import GRADIENTS, INITIAL_WEIGHTS, WEIGHTS, Fingerprint, MicroBatch
 from accel.train.group import UpdateGroup
 from accel.train.window import Step, Totals
 

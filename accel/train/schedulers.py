@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from accel.data.batch_state import Place
 from accel.errors import AccelError
-from accel.patching.registry import MethodPatch, patches
+from accel.patching import MethodPatch, patches
 from accel.train.pace import Progress, StepPatch
 
 

@@ -17,10 +17,10 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from accel import torch_private
 from accel.errors import AccelError, first_few
+from accel.introspection import length_of
 from accel.tensors import map_tensors
 from accel.train.optimizer_state import DEVICE_CHOICES
 from accel.train.pace import copy_of_state
-from accel.train.schedule_length import length_of
 from accel.train.schedulers import SchedulerGate
 
 # By owner and name. An owner is a parameter group, a scheduler, or FROZEN.

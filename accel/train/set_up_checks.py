@@ -14,8 +14,9 @@ from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.config.values import suggest
 from accel.errors import AccelError, warn
+from accel.introspection import has_modes
 from accel.train.group import UpdateGroup
-from accel.train.optimizer_state import has_modes, with_inner
+from accel.train.optimizer_state import with_inner
 
 
 def check_set_up(

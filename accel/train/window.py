@@ -11,7 +11,7 @@ from accel.data.batch_state import BatchState
 from accel.data.position import Cursor, Position
 from accel.randomness import Seeding
 from accel.tensors import Scalar
-from accel.tools.record.fingerprint import Fingerprint, MicroBatch, Share
+from accel.tools.record import Fingerprint, MicroBatch, Share
 from accel.train.held import HeldBatch
 
 JOINT = "joint"  # the reduction of a window of backward_joint, beside "mean" and "sum"

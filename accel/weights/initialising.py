@@ -1,20 +1,163 @@
-"""Fills empty parameters by running the model's initialisers, with the same numbers on every backend and split."""
+"""Gives an empty model its first values."""
 
-from collections.abc import Callable, Collection, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from accel import torch_private
 from accel.backends.base.backend import Backend
 from accel.checkpoint import weights
+from accel.comm.communicator import Communicator
 from accel.errors import AccelError, first_few, warn
-from accel.model import adapters, derived_adapters, empty
-from accel.model.data_writes import CountingDataWrites
-from accel.model.initialisers import ADAPTER, FN, Initialiser, find_initialisers
+from accel.model import adapters, empty, hugging_face
+from accel.model.adapters import Derivation
+from accel.model.empty import CountingDataWrites
+from accel.model.tape import History, Step
 from accel.randomness import derive, seed_host, seeded
 from accel.train import UpdateGroups
-from accel.weights.constructor_values import ConstructorValues
 from accel.weights.whole_copies import WholeCopies
+
+# Finds the code that gives a model's parameters their first values, in the order in which building it would run.
+
+ADAPTER = "adapter"  # the stage in which peft's own initialisers run
+FN = "fn"  # the stage in which the script's function runs
+_RESETS = ("reset_parameters", torch_private.RESET_PARAMETERS, "init_weights")
+
+
+class Initialiser(NamedTuple):
+    """One call, which may write to any parameter beneath its module."""
+
+    stage: str  # with `path`, it names the call, and so its random numbers
+    path: str
+    module: nn.Module
+    run: Callable[[], object]
+
+    @property
+    def code(self) -> object:
+        return getattr(inspect.unwrap(getattr(self.run, "func", self.run)), "__code__", None)
+
+    @property
+    def has_options(self) -> bool:
+        """Whether a constructor may call it with other arguments than accel does, as timm's do."""
+        return bool(inspect.signature(self.run).parameters)
+
+
+def find_initialisers(model: nn.Module, fn: Callable[[nn.Module], object] | None) -> list[Initialiser]:
+    """Each module's own reset, then the model's `_init_weights`, then peft's for its adapters, and last `fn`."""
+    visits = list(_children_first(model, "", None, set()))
+    borrowers = _borrowers(model)
+    passed_over = adapters.adapter_modules(model) | {each for each, has_more in borrowers.items() if not has_more}
+    # Borrowers go first, so that a tied weight ends with the numbers of the layer that made it.
+    own = sorted((visit for visit in visits if visit[1] not in passed_over), key=lambda each: each[1] not in borrowers)
+    lora = adapters.lora_initialisers(model)
+    return [
+        *(Initialiser("reset", path, each, reset) for path, each, _ in own if (reset := _reset_of(each))),
+        *(Initialiser("model", path, each, functools.partial(init, each)) for path, each, init in own if init),
+        *(Initialiser(ADAPTER, path, each, lora[each]) for path, each, _ in visits if each in lora),
+        *(Initialiser(FN, path, each, functools.partial(fn, each)) for path, each, _ in visits if fn),
+    ]
+
+
+def _children_first(
+    module: nn.Module, path: str, init: Callable[..., object] | None, seen: set[nn.Module]
+) -> Iterator[tuple[str, nn.Module, Callable[..., object] | None]]:
+    """Each module, with its path and the `_init_weights(module)` of the nearest model around it that has one."""
+    seen.add(module)
+    if own := _method(module, hugging_face.INIT_WEIGHTS, module):
+        init = None if _reset_of(module) else own  # a reset beside it applies it as it sees fit
+    for name, child in module.named_children():
+        if child not in seen:
+            yield from _children_first(child, f"{path}.{name}", init, seen)
+    yield torch_private.plain_name(path), module, init
+
+
+def _reset_of(module: nn.Module) -> Callable[[], object] | None:
+    if hugging_face.is_transformers_model(module):  # its `init_weights` does nothing a second time
+        return None
+    if hugging_face.is_instance(module, "transformers.pytorch_utils", "Conv1D"):
+        return functools.partial(hugging_face.reset_conv1d, module)
+    return next(filter(None, (_method(module, name) for name in (*_RESETS, hugging_face.INIT_WEIGHTS))), None)
+
+
+def _method(module: nn.Module, name: str, *arguments: object) -> Callable[..., object] | None:
+    """The module's method, if it takes these arguments. One that a wrapper only forwards to does not count."""
+    if not callable(getattr(type(module), name, None)):
+        return None
+    method: Callable[..., object] = getattr(module, name)
+    try:
+        inspect.signature(method).bind(*arguments)
+    except TypeError:
+        return None
+    return method
+
+
+def _borrowers(model: nn.Module) -> dict[nn.Module, bool]:
+    """The layers with a parameter that another has made, as a tied head has, and whether they have others too."""
+    makers = empty.makers(model)
+    layers = (each for each in model.modules() if not list(each.children()))
+    are_own = {layer: [makers[each] is layer for each in layer.parameters()] for layer in layers}
+    return {layer: any(each) for layer, each in are_own.items() if not all(each)}
+
+
+# Gives parameters what their constructor wrote to them, wherever the model's initialisers do not repeat that.
+
+
+class ConstructorValues:
+    """For some of a model's empty parameters. Every process must make it, before the stand-ins are in place."""
+
+    def __init__(
+        self,
+        comm: Communicator,
+        call: str,
+        model: nn.Module,
+        params: Collection[Tensor],
+        initialisers: Sequence[Initialiser],
+    ) -> None:
+        self._lost = {param: lost for param, lost in empty.lost_writes(model).items() if param in params}
+        self._makers = empty.makers(model)
+        self._initialisers: dict[Tensor, list[Initialiser]] = {param: [] for param in self._lost}
+        for initialiser in initialisers:
+            for param in self._lost.keys() & initialiser.module.parameters():
+                self._initialisers[param].append(initialiser)
+        self._tapes = [*dict.fromkeys(lost.history.tape for lost in self._lost.values() if lost.history)]
+        given = (tensor for tape in self._tapes for tensor in tape.given)  # each process may have drawn its own
+        comm.broadcast_tensors(
+            call, {f"a constructor's tensor {number}": tensor for number, tensor in enumerate(given)}
+        )
+
+    def write(self, copies: WholeCopies, seed: int) -> list[Tensor]:
+        """Follows the initialisers. Returns the parameters that those have filled wrongly, and it cannot mend."""
+        writes, wrong = copies.count_writes(), []
+        for param, lost in self._lost.items():
+            history = lost.history
+            steps = history.steps() if history else []
+            if writes[param] >= max(1, lost.writes) and not (history and self._goes_beyond(param, history, steps)):
+                continue
+            if history and steps and all(step.func for step in steps):
+                copies.overwrite(param, history.replay(derive(seed, "constructor", self._tapes.index(history.tape))))
+            elif writes[param]:
+                wrong.append(param)
+        return wrong
+
+    def _goes_beyond(self, param: Tensor, history: History, steps: Sequence[Step]) -> bool:
+        """Whether the constructor has done anything to a parameter but make the calls that accel makes too."""
+        initialisers = self._initialisers[param]
+        if any(call.code in history.tape.callers and call.has_options for call in initialisers):
+            return True
+        codes, made = {call.code for call in initialisers}, [step for step in steps if not step.is_copy]
+        if len(made) == 1 and made[0].results:
+            # It only came with numbers. For torch's layers those are meant; in others, initialisers replace them.
+            maker = self._makers[param]
+            is_container = isinstance(maker, nn.ParameterList | nn.ParameterDict)
+            return type(maker).__module__.startswith("torch.nn.") and not is_container
+        return any(codes.isdisjoint(step.callers) for step in made)
+
+
+# Fills empty parameters by running the model's initialisers, with the same numbers on every backend and split.
 
 _CALL = "init_weights()"
 
@@ -67,7 +210,7 @@ def init_absent(backend: Backend, call: str, model: nn.Module, keys: Collection[
         empty.agree(backend.comm, call, [model])
 
 
-def derive_adapters(backend: Backend, call: str, model: nn.Module, due: Sequence[derived_adapters.Derivation]) -> None:
+def derive_adapters(backend: Backend, call: str, model: nn.Module, due: Sequence[Derivation]) -> None:
     """Computes what adapters take from the weights that have just been loaded. Every process must call it."""
     empties = set(empty.agree(backend.comm, call, [model]).values())
     if due := [derivation for derivation in due if empties.isdisjoint(derivation.layer.get_base_layer().parameters())]:

@@ -1,27 +1,70 @@
-"""Reads weights from a file or an index of files. Of safetensors, only the headers and the rows that are asked for."""
+"""Reads saved weights, under the names and in the layout that a model has for them."""
 
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from accel.checkpoint import tensor_file, weights
-from accel.checkpoint.storage import Storage, explaining_failure
-from accel.checkpoint.url import Place
+from accel.checkpoint import weights
+from accel.checkpoint.format import DTYPES, MAX_HEADER_BYTES
+from accel.checkpoint.storage import Place, Storage, explaining_failure
 from accel.comm.stream import copy_rows
 from accel.errors import AccelError, first_few
+from accel.model import adapters, hugging_face
+from accel.model.hugging_face import Conversion, Translation, outline_of
 from accel.tensors import as_bytes
 from accel.weights import folder
-from accel.weights.conversions import Converter
+
+# Converts tensors between a model's layout and that of its files, each only when it is needed.
+
+
+class Converter:
+    """Keeps the results of only its latest conversion. `fetch` gives the whole numbers of a conversion's sources."""
+
+    def __init__(self, fetch: Callable[[Sequence[Tensor]], Iterable[Tensor]]) -> None:
+        self._fetch = fetch
+        self._origins: dict[Tensor, tuple[Conversion, list[Tensor], str]] = {}
+        self._latest: Conversion | None = None
+        self._results: dict[str, Tensor] = {}
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return tensor in self._origins
+
+    def translate(self, entries: Mapping[str, Any], translation: Translation) -> dict[str, Any]:
+        """The entries under their new keys. Those that are converted have no numbers: `compute` gives them."""
+        translated = {translation.new_keys[key]: each for key, each in entries.items() if key in translation.new_keys}
+        for conversion in translation.conversions:
+            sources = [entries[key] for key in conversion.sources]
+            try:
+                outlines = conversion.run([*map(outline_of, sources)])
+            except (RuntimeError, ValueError) as error:
+                raise AccelError(
+                    f"transformers cannot convert {first_few(conversion.sources)} ({error}). "
+                    "Check that the model was built from the config that belongs to these weights."
+                ) from error
+            for key, outline in outlines.items():
+                translated[key] = outline_of(outline)
+                self._origins[translated[key]] = conversion, sources, key
+        return translated
+
+    def compute(self, outline: Tensor) -> Tensor:
+        conversion, sources, key = self._origins[outline]
+        if conversion is not self._latest:
+            self._results = {}  # first, so that two are never held
+            self._results, self._latest = conversion.run([*self._fetch(sources)]), conversion
+        return self._results[key]
+
+
+# Reads weights from a file or an index of files. Of safetensors, only the headers and the rows that are asked for.
 
 # Besides those that accel writes.
-_DTYPES = {name: dtype for dtype, name in tensor_file.DTYPES.items()} | {
+_DTYPES = {name: dtype for dtype, name in DTYPES.items()} | {
     "U16": torch.uint16,
     "U32": torch.uint32,
     "U64": torch.uint64,
@@ -115,7 +158,7 @@ def _read_header(file: BinaryIO) -> dict[str, tuple[Tensor, int]]:
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     length = int.from_bytes(file.read(8), "little")
-    if length > min(size, tensor_file.MAX_HEADER_BYTES):
+    if length > min(size, MAX_HEADER_BYTES):
         raise ValueError("its header is too long")
     header = json.loads(file.read(length))
     header.pop("__metadata__", None)
@@ -130,3 +173,48 @@ def _read_header(file: BinaryIO) -> dict[str, tuple[Tensor, int]]:
     if 8 + length + used != size:
         raise ValueError(f"it has {size:,} bytes, and its header tells of {8 + length + used:,}")
     return placed
+
+
+# Decides which saved entry goes to which of a model's, as the library that built the model would.
+
+
+class Match(NamedTuple):
+    entries: dict[str, Any]  # the saved ones under the model's keys. One that has none there keeps its own
+    optional: set[str]  # the model's keys that such a file need not have
+    is_adapter: bool = False  # the file has only that
+
+
+def match(model: nn.Module, saved: Mapping[str, Any], converter: Converter | None, *, is_pretrained: bool) -> Match:
+    """Takes `saved` for the model's whole state, or if it has adapters, for those alone or for the rest alone.
+
+    Args:
+        model: The model to be loaded.
+        saved: The entries of a file or a checkpoint.
+        converter: With None, transformers and diffusers have no say.
+        is_pretrained: Whether they are from a `save_pretrained` folder, which transformers may convert even if all
+            its keys are the model's.
+    """
+    own = weights.own_entries(model)
+    saved = weights.without_wrappers(saved, model)
+    in_adapter_file = adapters.file_keys(model, own)
+    if not saved.keys().isdisjoint(in_adapter_file.keys() - own.keys()):
+        entries = {in_adapter_file.get(key, key): each for key, each in saved.items()}
+        return Match(entries, own.keys() - in_adapter_file.values(), is_adapter=True)
+    base_keys = adapters.base_keys(model, own)
+    in_base = set(base_keys.values())
+    if not saved.keys().isdisjoint(own.keys() - in_base):
+        return Match(saved, set())
+
+    base, optional = adapters.base_model_of(model), own.keys() - base_keys.keys()
+    if converter is not None and hugging_face.is_transformers_model(base):
+        optional |= {key for key, name in base_keys.items() if hugging_face.may_be_missing(base, name)}
+        if is_pretrained or not in_base.issuperset(saved):
+            saved = converter.translate(saved, hugging_face.from_file(base, saved, in_base))
+    elif converter is not None and hugging_face.is_diffusers_model(base):
+        saved = converter.translate(saved, hugging_face.from_diffusers_file(base, saved))
+    entries = {key: saved[name] for key, name in base_keys.items() if name in saved}
+    # peft's copy of a tied head has no entry under its own name.
+    by_weight = {id(own[key]): each for key, each in entries.items()}
+    tied = {name: by_weight[id(own[key])] for key, name in base_keys.items() if id(own[key]) in by_weight}
+    entries |= {key: tied[name] for key, name in base_keys.items() if name in tied and id(own[key]) not in by_weight}
+    return Match(entries | {key: each for key, each in saved.items() if key not in in_base}, optional)

@@ -9,14 +9,17 @@ from contextlib import suppress
 from torch import Tensor, nn
 
 from accel.backends.base.backend import Backend
-from accel.checkpoint import Place, resolve, tensor_file, transfer, weights
+from accel.checkpoint import Place, transfer, weights
+from accel.checkpoint.format import check_storable, in_file_order, is_storable, serialise
 from accel.checkpoint.storage import Storage, explaining_failure
+from accel.checkpoint.store import resolve
 from accel.errors import AccelError, first_few
 from accel.model import adapters, empty, hugging_face
 from accel.tensors import size_in_bytes
 from accel.train import UpdateGroups
-from accel.weights import configs, folder, initialising
-from accel.weights.conversions import Converter
+from accel.weights import folder, initialising
+from accel.weights.folder import describe_weights, write_configs
+from accel.weights.reading import Converter
 
 FILE_BYTES = 5 * 10**9  # a model that is larger gets several files and an index
 _CALL = "save_weights()"
@@ -49,17 +52,17 @@ def save_weights(
             gatherer.finish()
 
     if path.suffix != folder.SUFFIX:
-        configs.describe_weights(model, entries)
+        describe_weights(model, entries)
     comm.run_or_raise_on_all(_CALL, write_or_serve)
 
 
 def _check(entries: Mapping[str, Tensor]) -> None:
-    if unfit := [key for key, each in entries.items() if not tensor_file.is_storable(each)]:
+    if unfit := [key for key, each in entries.items() if not is_storable(each)]:
         raise AccelError(
             f"{_CALL} writes only dense tensors of real numbers, and cannot hold {first_few(unfit)}. "
             "Use acc.save(directory), or torch.save with acc.state_dict(model)."
         )
-    tensor_file.check(entries)
+    check_storable(entries)
 
 
 class _Writer:
@@ -84,7 +87,7 @@ class _Writer:
         else:
             path = folder.find_component(self._storage, path, base := adapters.base_model_of(model))
             self._write_model(base, entries, path)
-        configs.write(model, self._storage, path)
+        write_configs(model, self._storage, path)
 
     def _write_adapter(self, model: nn.Module, entries: dict[str, Tensor], path: Place) -> None:
         if not (keys := adapters.file_keys(model, entries)):
@@ -154,9 +157,7 @@ class _Writer:
         self._storage.write_file(index, [folder.index_of(files)])
 
     def _write_file(self, path: Place, tensors: Mapping[str, Tensor]) -> None:
-        self._storage.write_file(
-            path, tensor_file.serialise(tensors, self._numbers(tensor_file.in_file_order(tensors)))
-        )
+        self._storage.write_file(path, serialise(tensors, self._numbers(in_file_order(tensors))))
 
     def _numbers(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
         for is_converted, run in itertools.groupby(tensors, lambda each: each in self._converter):

@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 
 import accel
 from accel import AccelError
-from accel.checkpoint import fingerprint
 from accel.runner import Checkpoint, Progress
 from accel.tools.cli import main
 from tests.support.pool import ALL_BACKENDS, marks_for, on
@@ -34,7 +33,7 @@ def adamw(model):
 
 
 def fit(make, directory, epochs, sharded):
-    with make(global_batch_size=12) as acc, mock.patch.object(fingerprint, "_PORTION", 1000 * acc.world_size):
+    with make(global_batch_size=12) as acc, mock.patch("accel.checkpoint.frozen._PORTION", 1000 * acc.world_size):
         model, hook = tuned(), Checkpoint(directory, initial=True, best="loss", sharded=sharded, frozen=False)
         hooks = [hook, Progress(enabled=False)]
         runner = accel.Runner(acc, model, adamw(model), step=lambda m, b: F.cross_entropy(m(b[0]), b[1]), hooks=hooks)

@@ -13,7 +13,7 @@ import torch
 import accel
 from accel import AccelError
 from accel.checkpoint import store
-from accel.checkpoint.paths import resolve
+from accel.checkpoint.store import resolve
 from tests.support.jobs import ROOT
 from tests.support.pool import on
 from tests.support.toys import Scalar, feed, toy

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 import accel
 from accel import AccelError
-from accel.checkpoint import local, lock
+from accel.checkpoint import local
 from accel.runner import Checkpoint, Runner
 from accel.tools.cli import main
 from tests.support.pool import on
@@ -165,14 +165,14 @@ def test_two_jobs_in_one_directory_are_told_and_lose_no_save(make, tmp_path):
 
 def test_a_save_that_is_stuck_is_named_and_left_alone(tmp_path):
     (scratch := tmp_path / f".accel-scratch-{0:012}").mkdir()
-    with lock.hold(tmp_path, 0), accel.get_accelerator("cpu", timeout=0.1) as acc:
+    with local.hold_lock(tmp_path, 0), accel.get_accelerator("cpu", timeout=0.1) as acc:
         with pytest.raises(AccelError, match="Another job has been saving"):
             acc.save(tmp_path)
         assert scratch.exists()
 
 
 def hold_the_lock(directory, is_held):
-    with lock.hold(directory, 0):
+    with local.hold_lock(directory, 0):
         is_held.set()
         time.sleep(60)
 
@@ -187,8 +187,8 @@ def test_neither_a_killed_job_nor_a_forked_worker_keeps_the_lock(tmp_path):
     with accel.get_accelerator("cpu", timeout=20) as acc:
         assert [acc.save(tmp_path)] == list(tmp_path.iterdir())
 
-    with lock.hold(tmp_path, 0):
-        worker = fork.Process(target=lambda: os._exit(len(lock._descriptors)))
+    with local.hold_lock(tmp_path, 0):
+        worker = fork.Process(target=lambda: os._exit(len(local._descriptors)))
         worker.start()
         worker.join(60)
     assert worker.exitcode == 0

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from accel import AccelError
-from accel.checkpoint import tensor_file, transfer, weights
+from accel.checkpoint import format, transfer, weights
 from accel.comm import stream
 from tests.support.pool import on
 from tests.support.toys import gap, mlp
@@ -59,8 +59,8 @@ def test_a_failure_on_one_process_during_a_load_is_raised_on_all(make, tmp_path)
     acc.set_up(model, torch.optim.AdamW(model.parameters()))
     path = acc.save(tmp_path)
     for rank, owner, name in [
-        (0, tensor_file._OpenFile, "read_into"),
-        (1, transfer.Courier, "_home"),
+        (0, format._OpenFile, "read_into"),
+        (1, transfer.Receiver, "_home"),
         (1, stream.Destination, "fill_from"),
         (1, weights, "compare"),
         (1, weights, "assign"),

@@ -18,7 +18,7 @@ from torch import nn
 
 import accel
 from accel import AccelError
-from accel.checkpoint import codec, tensor_file
+from accel.checkpoint import codec, format
 from tests.support.pool import on
 from tests.support.toys import toy
 
@@ -172,7 +172,7 @@ def test_a_tensors_name_never_takes_anothers():
 
 def test_numpy_numbers_do_not_fill_the_table_of_tensors(acc, tmp_path):
     losses = list(numpy.arange(20_000, dtype="float32"))
-    with mock.patch.object(tensor_file, "MAX_HEADER_BYTES", 100 * 2000):
+    with mock.patch.object(format, "MAX_HEADER_BYTES", 100 * 2000):
         acc.save(tmp_path, extra={"losses": losses})
         with pytest.raises(AccelError, match=r"separate tensors, such as extra/losses/\d+.*Stack them"):
             acc.save(tmp_path, keep=1, extra={"losses": list(torch.ones(4000))})

@@ -12,7 +12,7 @@ from torch import nn
 
 from accel import AccelError
 from accel.backends.base.device import Device
-from accel.comm import gloo, gloo_gather, metrics
+from accel.comm import gloo, metrics
 from accel.comm.communicator import Communicator
 from accel.comm.topology import Topology
 from accel.comm.transport import SingleProcessTransport
@@ -103,7 +103,7 @@ def test_gloo_among_many(make):
     with (
         mock.patch("os.posix_fallocate", side_effect=OSError),
         mock.patch.object(gloo, "FEW", 1),
-        mock.patch.object(gloo_gather, "FEW", 1),
+        mock.patch.object(gloo, "FEW", 1),
     ):
         acc = make(timeout=2)
         transport, ranks = acc._comm.transport, range(acc.world_size)

@@ -3,9 +3,8 @@
 import pytest
 
 from accel import AccelError
-from accel.comm.interfaces import matches_nccl_pattern
-from accel.comm.ranks import find_local_world_size, find_topology
-from accel.comm.rendezvous import first_host, open_session
+from accel.comm.rendezvous import first_host, matches_nccl_pattern, open_session
+from accel.comm.topology import find_local_world_size, find_topology
 from tests.support.jobs import started
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1"}

@@ -19,7 +19,7 @@ from omegaconf import OmegaConf
 
 from accel import Config, ConfigError
 from accel.backends.registry import Names
-from accel.config import limits, read_settings
+from accel.config import files, read_settings
 from accel.config.model import SPELLINGS
 
 SHORT = 600
@@ -137,12 +137,12 @@ def test_an_endless_file_is_not_read_to_its_end(tmp_path):
 
 def test_each_limit_is_where_the_docs_put_it(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
-    assert f"| {limits.MAX_BYTES >> 20} MiB" in page
-    assert all(f"| {n:,} " in page for n in (limits.MAX_VALUES, limits.MAX_CHARACTERS, limits.MAX_DEPTH))
+    assert f"| {files.MAX_BYTES >> 20} MiB" in page
+    assert all(f"| {n:,} " in page for n in (files.MAX_VALUES, files.MAX_CHARACTERS, files.MAX_DEPTH))
 
-    assert read(saved(tmp_path, "run.json", '{"seed": 1}'.ljust(limits.MAX_BYTES))).seed == 1
-    assert "4 MiB" in refusal(saved(tmp_path, "run.json", '{"seed": 1}'.ljust(limits.MAX_BYTES + 1)))
-    full = {"seed": 1, "data": [0] * (limits.MAX_VALUES - 5)}
+    assert read(saved(tmp_path, "run.json", '{"seed": 1}'.ljust(files.MAX_BYTES))).seed == 1
+    assert "4 MiB" in refusal(saved(tmp_path, "run.json", '{"seed": 1}'.ljust(files.MAX_BYTES + 1)))
+    full = {"seed": 1, "data": [0] * (files.MAX_VALUES - 5)}
     assert read(saved(tmp_path, "run.json", json.dumps(full)), strict=False).seed == 1
     assert MANY in refusal(saved(tmp_path, "run.json", json.dumps(full | {"a": 1})), strict=False)
     for name, form in [("a.yaml", "seed: 1\nx: @"), ("a.json", '{"seed": 1, "x": @}'), ("a.toml", "seed=1\nx=@")]:

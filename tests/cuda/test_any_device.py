@@ -17,8 +17,8 @@ import accel
 from accel import torch_private
 from accel.backends.base import device_choice as choice
 from accel.runner import EmptyCache
-from accel.tools.check.scenarios import SCENARIOS
-from accel.tools.check.verdicts import run_scenario
+from accel.tools.check import run_scenario
+from accel.tools.scenarios import SCENARIOS
 from tests.support.pool import CHIP_BACKENDS, on
 from tests.support.simulated_cuda import meter
 from tests.support.toys import gap, mlp, samples, train, train_plainly

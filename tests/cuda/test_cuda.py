@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from accel.tools.check.scenarios import SCENARIOS
-from accel.tools.check.verdicts import run_scenario
+from accel.tools.check import run_scenario
+from accel.tools.scenarios import SCENARIOS
 from tests.support.pool import CUDA_BACKENDS, GPUS, gpu_only, on
 from tests.support.toys import gap, mlp, near, samples, train, train_plainly
 

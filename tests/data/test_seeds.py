@@ -10,9 +10,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from accel import AccelError
-from accel.randomness import host
-from accel.randomness.twister import seed_of
+from accel import AccelError, randomness
+from accel.randomness import seed_of
 from tests.data import released_draws
 from tests.data.released_draws import Drawing, draw
 from tests.support.pool import on
@@ -44,10 +43,13 @@ def test_a_script_that_seeds_once_draws_what_the_release_drew(make):
 def test_the_mark_on_a_seed_changes_no_draw():
     torch.manual_seed(2**50 + 3)
     state, expected = torch.get_rng_state(), torch.randn(40)
-    for seed_marked in (lambda: host.seed_and_mark(2**50 + 3), lambda: (torch.set_rng_state(state), host.mark())):
+    for seed_marked in (
+        lambda: randomness.seed_and_mark(2**50 + 3),
+        lambda: (torch.set_rng_state(state), randomness.mark_seed()),
+    ):
         seed_marked()
-        assert (host.unseen_seed(), host.torch_seed()) == (None, 2**50 + 3)
-        assert torch.equal(host.unmarked_torch_state(), state)
+        assert (randomness.unseen_seed(), randomness.torch_seed()) == (None, 2**50 + 3)
+        assert torch.equal(randomness.unmarked_torch_state(), state)
         assert torch.equal(torch.randn(40), expected)
 
 

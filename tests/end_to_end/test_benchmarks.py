@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from accel.tools.check.scenarios import SCENARIOS
+from accel.tools.scenarios import SCENARIOS
 from tests.support.jobs import ROOT, run, started
 
 

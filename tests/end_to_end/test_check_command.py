@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from accel.tools.check.scenarios import SCENARIOS
+from accel.tools.scenarios import SCENARIOS
 from tests.end_to_end.test_package import PIP
 from tests.manual.test_docs import blocks
 from tests.support.jobs import ACCEL, ROOT, run

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from accel.tools.launch.elastic import available_cores
+from accel.tools.launch import available_cores
 from tests.support.jobs import ACCEL, finish, is_running, run, script, started, wait_until
 
 REPORT = """

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import accel
-from accel.tools.check.scenarios import SCENARIOS
-from accel.tools.check.verdicts import run_scenario
+from accel.tools.check import run_scenario
+from accel.tools.scenarios import SCENARIOS
 from tests.support.pool import on
 from tests.support.toys import gap, mlp, samples, train, train_plainly
 

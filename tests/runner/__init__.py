@@ -1,1 +1,1 @@
-"""The runner, its hooks and the optimizer recipes give what a hand-written loop does."""
+"""The runner and its hooks give what a hand-written loop does."""

@@ -14,7 +14,6 @@ import torch
 
 import accel
 from accel.runner import Checkpoint, Metrics, Progress
-from accel.tracking import outbox
 from tests.support.pool import on
 from tests.support.toys import Toy, feed, told, toy
 
@@ -114,7 +113,7 @@ def test_a_resume_leaves_no_gap_or_repeat(name, tmp_path):
 def test_a_server_that_is_away_gets_its_rows_after_the_resume(tmp_path, monkeypatch):
     import mlflow
 
-    monkeypatch.setattr(outbox, "SECONDS_BETWEEN_TRIES", 0.01)
+    monkeypatch.setattr("accel.tracking.trackers.SECONDS_BETWEEN_TRIES", 0.01)
     with mock.patch.object(mlflow.MlflowClient, "log_batch", side_effect=ConnectionError("refused")):  # noqa: SIM117
         with told("mlflow has failed. The run goes on.*refused"):
             train(tmp_path, ["mlflow", "jsonl"], until=3)
@@ -126,7 +125,7 @@ def test_a_server_that_hangs_holds_nothing_up(tmp_path, monkeypatch):
     import mlflow
 
     released = threading.Event()
-    monkeypatch.setattr(outbox, "SECONDS_TO_WAIT", 0.1)
+    monkeypatch.setattr("accel.tracking.trackers.SECONDS_TO_WAIT", 0.1)
     with mock.patch.object(mlflow, "MlflowClient", side_effect=lambda *_: released.wait(60) / 0):
         with told("mlflow has not got its last 4 row.*does not answer"):
             train(tmp_path, ["mlflow"], until=3)

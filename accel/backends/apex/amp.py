@@ -19,8 +19,7 @@ from accel.backends.base.engine import create_optimizer_step, optimizer_paramete
 from accel.backends.base.optimizer_step import OptimizerStep
 from accel.config import Config
 from accel.errors import AccelError
-from accel.model.fp32_tensors import keeping_fp32
-from accel.model.precision import NEAREST_TO_OPT_LEVEL, Precision
+from accel.model.precision import NEAREST_TO_OPT_LEVEL, Precision, keeping_fp32
 from accel.patching import patches
 
 _LEVEL_FOR_PRECISION = {"fp16": "O1", "fp16-true": "O3"}

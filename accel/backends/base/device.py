@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,24 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from accel.comm.process_group import ProcessGroupTransport
 from accel.comm.topology import Topology
 from accel.comm.transport import Transport
-from accel.tensors import Scalar
+from accel.tensors import PendingRead, Scalar, read_scalars
 from accel.torch_private import foreach
-
-
-class PendingRead(NamedTuple):
-    """A tensor on its way to the host."""
-
-    target: Tensor
-    event: Any = None  # which follows the copy on the device, unless that is done
-
-    def is_ready(self) -> bool:
-        return self.event is None or bool(self.event.query())
-
-    def result(self) -> Tensor:
-        """The tensor on the host. Unless it `is_ready`, this waits for the device."""
-        if not self.is_ready():
-            self.event.synchronize()
-        return self.target
 
 
 class Device:
@@ -145,23 +129,6 @@ class Device:
 
     def set_rng_state(self, state: Any) -> None:
         """Sets the device's generator to a state that `rng_state` gave on a device of this type."""
-
-
-def read_scalars(values: Sequence[Scalar]) -> list[float]:
-    """Returns the values as numbers, waiting for their device at most once."""
-    return unpack_scalars(values, pack_scalars(values))
-
-
-def pack_scalars(values: Sequence[Scalar]) -> Tensor | None:
-    """Those of `values` that are tensors, as one tensor, or None if there are none."""
-    tensors = [value.float() for value in values if isinstance(value, Tensor)]
-    return torch.stack(tensors) if len(tensors) > 1 else tensors[0].reshape(1) if tensors else None
-
-
-def unpack_scalars(values: Sequence[Scalar], packed: Tensor | None) -> list[float]:
-    """Returns `values` as numbers, reading those that are tensors from what `pack_scalars` made of them."""
-    numbers = iter([] if packed is None else packed.cpu().tolist())
-    return [next(numbers) if isinstance(value, Tensor) else value for value in values]
 
 
 def _sum_of_squares(tensor: Tensor) -> float:

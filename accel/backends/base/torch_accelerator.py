@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from accel import torch_private
 from accel.backends.base import swapping
-from accel.backends.base.device import Device, PendingRead
+from accel.backends.base.device import Device
 from accel.comm.topology import Topology
 from accel.config import Config
 from accel.errors import BackendUnavailableError
+from accel.tensors import PendingRead
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _BATCH_NORM_KERNELS = (

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accel.backends.base.masking import MaskedPass
-from accel.comm.gloo_gather import FEW, small_sum_bytes
+from accel.comm.gloo import FEW, small_sum_bytes
 from accel.comm.process_group import GradientProcessGroup
 from accel.tensors import add_in_order
 

@@ -12,7 +12,7 @@ from accel.comm import parts
 from accel.comm.communicator import Communicator
 from accel.data.batch_state import BatchState
 from accel.errors import OPTIMIZER_STEP, AccelError
-from accel.model.repeatable import is_recomputing
+from accel.model.recompute import is_recomputing
 from accel.patching import MethodPatch, patches
 from accel.torch_private import foreach
 

@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from accel import torch_private
 from accel.backends.fsdp.shards import split_axis
-from accel.comm import open_files
 from accel.comm.process_group import GradientProcessGroup
+from accel.comm.rendezvous import make_room_for_connections
 from accel.comm.topology import Topology
 from accel.comm.transport import in_chunks
 from accel.errors import NotOfferedError
@@ -55,7 +55,7 @@ class Mesh:
             groups: list[Any] = [self._all_processes.handle or dist.group.WORLD]
             self._root = DeviceMesh.from_group(groups[0], device.type, mesh_dim_names=self.names)
         else:
-            open_files.make_room(topology.world_size)
+            make_room_for_connections(topology.world_size)
             groups = [_own_group(ranks.movedim(dim, -1).flatten(0, -2), device, timeout) for dim in range(ranks.ndim)]
             self._root = DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=self.names)
         self.groups: dict[str, Any] = dict(zip(sizes, groups, strict=True))

@@ -17,13 +17,13 @@ from torch import Tensor, nn
 
 from accel import torch_private
 from accel.backends.base import swapping
-from accel.backends.base.device import Device, pack_scalars, unpack_scalars
+from accel.backends.base.device import Device
 from accel.backends.xla.replicas import XLATransport, has_runtime_started
 from accel.comm.topology import Topology
 from accel.comm.transport import SingleProcessTransport, Transport
 from accel.config import Config
 from accel.errors import BackendUnavailableError, ConfigError, warn
-from accel.tensors import Scalar, leaves, map_tensors
+from accel.tensors import Scalar, leaves, map_tensors, pack_scalars, unpack_scalars
 
 _WATCHED_SYNCS = 24
 

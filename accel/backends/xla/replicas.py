@@ -13,9 +13,8 @@ from torch import Tensor
 from torch_xla._internal import pjrt, tpu  # what torch_xla's own launcher and its `xla://` rendezvous call
 
 from accel.comm.gloo import GlooTransport
-from accel.comm.ranks import find_local_world_size
 from accel.comm.rendezvous import open_session
-from accel.comm.topology import Topology
+from accel.comm.topology import Topology, find_local_world_size
 from accel.comm.transport import TransportWrapper
 from accel.errors import BackendUnavailableError
 

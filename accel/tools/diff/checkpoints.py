@@ -9,9 +9,9 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from accel.checkpoint import Place, codec, fingerprint, format, frozen, store
-from accel.checkpoint.fingerprint import Fingerprint
-from accel.checkpoint.sharded.reader import read_whole
+from accel.checkpoint import Place, codec, format, frozen, store
+from accel.checkpoint.frozen import Fingerprint, fingerprint_of_whole
+from accel.checkpoint.sharded import read_whole
 from accel.checkpoint.storage import Storage
 from accel.errors import AccelError, first_few
 from accel.run_settings import Settings, differences
@@ -162,7 +162,7 @@ def _take_out_frozen(*both: _Checkpoint) -> list[dict[str, Fingerprint]]:
     """Each one's fingerprints of the weights that either has left out. Those are taken out of its `weights`."""
     names = [name for checkpoint in both for name in checkpoint.left_out]
     return [
-        each.left_out | {name: fingerprint.of_whole(each.weights.pop(name)) for name in names if name in each.weights}
+        each.left_out | {name: fingerprint_of_whole(each.weights.pop(name)) for name in names if name in each.weights}
         for each in both
     ]
 

@@ -6,9 +6,10 @@ import math
 import os
 from pathlib import Path
 
-from accel.checkpoint import Place, resolve
+from accel.checkpoint import Place
 from accel.checkpoint.storage import Storage, explaining_failure
-from accel.config.excerpts import brief, shorten
+from accel.checkpoint.store import resolve
+from accel.config.messages import brief, shorten
 from accel.errors import AccelError
 from accel.tools.diff.checkpoints import compare_checkpoints
 from accel.tools.diff.finding import Finding

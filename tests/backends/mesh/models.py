@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from accel.tools.check.parts import TP_PLAN, GatedBlock
+from accel.tools.scenarios import TP_PLAN, GatedBlock
 from tests.support.pool import on
 
 LAYOUTS = {

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import accel
 from accel import AccelError, ConfigError
-from accel.tools.check.parts import TP_PLAN
+from accel.tools.scenarios import TP_PLAN
 from tests.backends.mesh.models import SPLIT_LAYOUTS, causal_lm, meshed, net, on_each, on_four
 from tests.support.toys import gap, samples
 

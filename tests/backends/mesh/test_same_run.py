@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 
 import accel
 from accel.runner import EMA, Progress
-from accel.tools.check.scenarios import SCENARIOS
-from accel.tools.check.verdicts import run_scenario
+from accel.tools.check import run_scenario
+from accel.tools.scenarios import SCENARIOS
 from tests.backends import test_fsdp_whole as whole
 from tests.backends.mesh.models import (
     LAYOUTS,

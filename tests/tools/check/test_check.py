@@ -10,9 +10,9 @@ from accel.backends.base.device import Device
 from accel.backends.base.engine import Engine
 from accel.backends.choice import resolve
 from accel.backends.xla.accelerator import tpu_chips
-from accel.tools.check.scenarios import SCENARIOS
-from accel.tools.check.verdicts import NOT_OFFERED, run_scenario
+from accel.tools.check import NOT_OFFERED, run_scenario
 from accel.tools.cli import main
+from accel.tools.scenarios import SCENARIOS
 from tests.support.pool import ALL_BACKENDS, on
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import accel
-from accel.tools.record import file
+from accel.tools import record
 from tests.support.jobs import wait_until
 from tests.support.pool import on
 from tests.support.toys import feed, forbid_warnings, gap, told, toy
@@ -94,7 +94,7 @@ def test_closing_waits_for_no_slow_process(make, tmp_path):
         if acc.rank == slow:
             wait_until(marker.exists)
         with (
-            mock.patch("accel.tools.record.recorder.CLOSING_SECONDS", 0.1),
+            mock.patch("accel.tools.record.CLOSING_SECONDS", 0.1),
             warnings.catch_warnings(record=True) as caught,
         ):
             acc.close()
@@ -203,7 +203,7 @@ def test_damaged_and_foreign_files(whole, tmp_path):
         (b"".join(lines[:4] + lines[5:]), "line 5 does not match its checksum"),
         (good + b"\xff\0\n", "line 10 is not valid JSON"),
         (lines[0] + b"[" * 10**5 + b"\n", "line 2 is not valid JSON"),
-        (lines[0] + b" " * file.MAX_LINE_BYTES, "line 2 is longer than"),
+        (lines[0] + b" " * record.MAX_LINE_BYTES, "line 2 is longer than"),
         (signed([*entries[:3], entries[3] | {"weights": "AAAA"}]), "line 4 is not one that accel writes"),
         (signed([entries[0], entries[3]]), "line 2 is not one that accel writes"),
         (good.replace(b'"version":1', b'"version":2'), "Upgrade accel-torch"),

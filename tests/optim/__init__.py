@@ -1,0 +1,1 @@
+"""The optimizer recipes give what their papers and plain PyTorch give."""

@@ -1,0 +1,53 @@
+"""The runner, the optimizer recipes and the trackers stand on the public interface, and on plain helpers."""
+
+import ast
+
+import pytest
+
+from accel import accelerator
+from tests.structure.source import TREES
+
+# These know nothing of a backend, an update or a checkpoint.
+HELPERS = {"errors", "introspection", "tensors", "torch_private"}
+MAY_IMPORT = {
+    "runner": {*HELPERS, "accelerator", "tracking"},
+    "optim": {*HELPERS, "config"},
+    "tracking": {*HELPERS, "config"},
+}
+
+
+def nodes_of(package):
+    return [node for file, tree in TREES.items() if file.startswith(f"{package}/") for node in ast.walk(tree)]
+
+
+def imported_by(package):
+    """The full name of all that it imports from accel."""
+    names = set()
+    for node in nodes_of(package):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    return {name.removeprefix("accel.") for name in names if name.startswith("accel.")}
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_it_imports_nothing_from_the_core(package):
+    assert {name.partition(".")[0] for name in imported_by(package)} <= {package, *MAY_IMPORT[package]}
+
+
+def test_the_runner_takes_only_exported_names_from_the_interface():
+    taken = {name.removeprefix("accelerator.") for name in imported_by("runner") if name.startswith("accelerator")}
+    assert taken <= set(accelerator.__all__)
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_it_reads_only_its_own_private_attributes(package):
+    nodes = nodes_of(package)
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    own |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"}
+    private = [node for node in attributes if node.attr.startswith("_") and not node.attr.endswith("__")]
+    of_the_core = [node for node in private if ast.unparse(node.value).endswith(("acc", "loader", "step"))]
+    assert [ast.unparse(node) for node in of_the_core] == []
+    assert {node.attr for node in private} - own <= {"_replace"}
