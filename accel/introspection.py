@@ -45,8 +45,10 @@ def length_of(scheduler: object) -> int:
     own = vars(scheduler)
     # transformers' schedules are partial functions, and accel's own look like those.
     functions = own.get("lr_lambdas", ())
-    options = [own, *(getattr(each, name, {}) for each in functions for name in ("keywords", "__dict__"))]
+    options = [own, *(getattr(function, name, {}) for function in functions for name in ("keywords", "__dict__"))]
     lengths = (
-        each.get(name) for each in options for name in ("T_max", "total_steps", "total_iters", "num_training_steps")
+        settings.get(name)
+        for settings in options
+        for name in ("T_max", "total_steps", "total_iters", "num_training_steps")
     )
     return next((length for length in lengths if isinstance(length, int)), 0)

@@ -193,10 +193,11 @@ class HostGenerators:
     def take_from_rank_0(self, state: tuple[Any, Any, Any]) -> None:
         """Resumes on another layout. A generator that this process has a seed of its own for goes on from that."""
         own = host_state()
-        for kind in (PYTHON, NUMPY) if self._at_set_up else ():
-            if _digest(own, kind) != _digest(self._at_set_up, kind):
-                shared = (None, _seed_in(self._at_set_up, kind), _seed_in(state, kind))
-                self.apart |= set() if _seed_in(own, kind) in shared else {kind}
+        if self._at_set_up:
+            for kind in (PYTHON, NUMPY):
+                if _digest(own, kind) != _digest(self._at_set_up, kind):
+                    shared = (None, _seed_in(self._at_set_up, kind), _seed_in(state, kind))
+                    self.apart |= set() if _seed_in(own, kind) in shared else {kind}
         self.set_others(state, own)
 
     def close(self) -> None:

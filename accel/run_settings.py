@@ -32,7 +32,7 @@ class RunSettings:
     def describe(self) -> dict[str, Any]:
         """The settings as JSON. A size is None while it depends on a loader that is not set up."""
         config, cursors = self._backend.config, self._batch_state.cursors.positions(after=False)
-        batch_size = next((each.shape.batch_size for each in reversed(cursors) if each.role == "training"), None)
+        batch_size = next((cursor.shape.batch_size for cursor in reversed(cursors) if cursor.role == "training"), None)
         batch_size, samples = int(batch_size) if batch_size else None, config.global_batch_size
         if samples is not None:
             batches = samples // batch_size if batch_size else None

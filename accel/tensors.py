@@ -69,9 +69,9 @@ def _map_tuple(visit: Callable[[Any], Any], value: Any) -> Any:
         return kind(items)
     if attributes := getattr(value, "__dict__", None):
         swaps = {id(old): new for old, new in zip(value, items, strict=True)}
-        for name, each in attributes.items():
-            is_another_tensor = isinstance(each, Tensor) and id(each) not in swaps
-            vars(clone)[name] = visit(each) if is_another_tensor else swaps.get(id(each), each)
+        for name, attribute in attributes.items():
+            is_another_tensor = isinstance(attribute, Tensor) and id(attribute) not in swaps
+            vars(clone)[name] = visit(attribute) if is_another_tensor else swaps.get(id(attribute), attribute)
     return clone
 
 
@@ -101,15 +101,15 @@ def _copy_with(value: object, swaps: dict[int, Any]) -> Any:
     clone = object.__new__(type(value))
     state: Any = object.__getstate__(value)
     for attributes in state if isinstance(state, tuple) else [state]:  # its __dict__, and then any slots
-        for name, each in (attributes or {}).items():
-            if id(each) in swaps:
-                each = swaps[id(each)]
-            elif isinstance(each, dict):
-                each = copy.copy(each)
-                each.update({key: swaps[id(item)] for key, item in each.items() if id(item) in swaps})
-            elif type(each) in (list, tuple):
-                each = type(each)(swaps.get(id(item), item) for item in each)
-            object.__setattr__(clone, name, each)
+        for name, attribute in (attributes or {}).items():
+            if id(attribute) in swaps:
+                attribute = swaps[id(attribute)]
+            elif isinstance(attribute, dict):
+                attribute = copy.copy(attribute)
+                attribute.update({key: swaps[id(item)] for key, item in attribute.items() if id(item) in swaps})
+            elif type(attribute) in (list, tuple):
+                attribute = type(attribute)(swaps.get(id(item), item) for item in attribute)
+            object.__setattr__(clone, name, attribute)
     return clone
 
 

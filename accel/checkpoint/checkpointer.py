@@ -79,12 +79,14 @@ class Checkpointer:
         left_out = {} if frozen else self._frozen.choose(call)
         objects = run.registry.collect(call)
         takes_part = sharded or comm.rank == 0 or bool(self._backend.strategy.shard_types)
-        capture = functools.partial(self._capture, processes, objects, extra, left_out, weights)
+        capture = functools.partial(self._capture, processes, objects, extra=extra, left_out=left_out, weights=weights)
         content = comm.run_or_raise_on_all(call, lambda: capture() if takes_part else Content(0, None, {}))
-        begin = functools.partial(self._drafting, storage, directory.absolute(), content.step, name, keep)
+        begin = functools.partial(
+            self._drafting, storage, directory.absolute(), step=content.step, name=name, keep=keep
+        )
         if sharded:
             plan = make_plan(self._backend, call, content, run.replicated(content))
-            writer = ShardWriter(comm, call, storage, content, plan, self._backend.config.timeout / 2)
+            writer = ShardWriter(comm, call, storage, content, plan, patience=self._backend.config.timeout / 2)
             path = writer.write(begin, None if blocking else self._writer)
         else:  # in the background, rank 0 would need a copy of the whole state, which a sharded model's may not fit
             path = self._write_whole(call, content, begin, blocking or comm.topology.is_sharded)
@@ -124,7 +126,7 @@ class Checkpointer:
         if (found := self._find(call, *self._resolve(call, given))) is None:
             return None
         content, receiver = found.outline, found.receiver
-        wanted = {name: each for name, each in content.tensors[STATE_TENSORS].items() if name.startswith("models")}
+        wanted = {name: tensor for name, tensor in content.tensors[STATE_TENSORS].items() if name.startswith("models")}
         rests = codec.decode(content.state["models"], receiver.receive(wanted).__getitem__)
         return [content.tensors[format.model_file(number)] | rest for number, rest in enumerate(rests)], receiver
 
@@ -165,7 +167,17 @@ class Checkpointer:
             self._note_other_runs(storage, directory, sequence)
             folder, damaged = storage.begin(target), set(self._finder.damaged)
             try:
-                yield Draft(storage, folder, target, step, sequence, self._lineage, keep, damaged, self._log)
+                yield Draft(
+                    storage,
+                    folder,
+                    target,
+                    step=step,
+                    sequence=sequence,
+                    lineage=self._lineage,
+                    keep=keep,
+                    damaged=damaged,
+                    log=self._log,
+                )
             except BaseException:
                 with suppress(OSError):  # the next save tries again
                     storage.discard(folder)
@@ -195,13 +207,15 @@ class Checkpointer:
         def finish(draft: Draft, held: ExitStack) -> None:
             with held:
                 in_files = content.tensors.items()
-                numbers = {file: gatherer.full_tensors(in_file_order(each)) for file, each in in_files}
+                numbers = {file: gatherer.full_tensors(in_file_order(tensors)) for file, tensors in in_files}
                 draft.commit(format.write(draft.storage, draft.folder, content, numbers), format.WHOLE)
 
         def write() -> Place:
             try:
                 if not blocking:
-                    content.tensors = {file: gatherer.copies_on_host(each) for file, each in content.tensors.items()}
+                    content.tensors = {
+                        file: gatherer.copies_on_host(tensors) for file, tensors in content.tensors.items()
+                    }
                 draft = (held := ExitStack()).enter_context(begin())
                 if blocking:
                     finish(draft, held)

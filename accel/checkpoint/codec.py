@@ -54,7 +54,7 @@ _MAX_INT_BITS = 2000  # Python may refuse to write or read a longer one in decim
 _ARRAYS_AS_TENSORS, _SMALL_BYTES = 1000, 4096
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")  # JSON would read it as one character
 _MAPPINGS: dict[str, Callable[..., Any]] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
-_FACTORIES = {each.__name__: each for each in (int, float, list, dict, set)}
+_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
 def encode(value: Any, where: str, tensors: dict[str, Tensor]) -> Any:

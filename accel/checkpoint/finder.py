@@ -48,14 +48,14 @@ def _refuse_dead_ends(storage: Storage, path: Place) -> None:
         raise AccelError(
             f"There is no checkpoint at {path}, since its bucket does not exist. Check the URL, or make it."
         )
-    for each in (path, *path.parents, *filter(store.names_one_checkpoint, storage.children(path))):
-        if storage.is_link(each) and not storage.exists(each):
+    for place in (path, *path.parents, *filter(store.names_one_checkpoint, storage.children(path))):
+        if storage.is_link(place) and not storage.exists(place):
             raise AccelError(
-                f"load() cannot follow the link {each}, which leads nowhere. "
+                f"load() cannot follow the link {place}, which leads nowhere. "
                 "Mount or restore its target, or remove the link to start afresh."
             )
-        if each in path.parents and storage.is_file(each):
-            raise AccelError(f"There is no checkpoint at {path}, since {each} is a file. Check the path.")
+        if place in path.parents and storage.is_file(place):
+            raise AccelError(f"There is no checkpoint at {path}, since {place} is a file. Check the path.")
 
 
 def _doubt_from_name(storage: Storage, path: Place) -> str | None:
@@ -178,8 +178,9 @@ class Finder:
                 faults[f"{entry.path}: {damage}"] = None
                 self.damaged.add(entry.path.absolute())
                 continue
-            for each in faults if comm.rank == 0 else ():
-                warn(f"Passing over a damaged checkpoint, {each}.")
+            if comm.rank == 0:
+                for fault in faults:
+                    warn(f"Passing over a damaged checkpoint, {fault}.")
             return found
         if faults:
             raise AccelError(

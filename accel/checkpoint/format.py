@@ -213,7 +213,7 @@ def write(storage: Storage, draft: Place, content: Content, numbers: Mapping[str
     `numbers` gives each file's tensors in full and in `tensor_file.in_file_order`, since `content` may hold shards.
     """
     parts = {name: serialise(tensors, numbers[name]) for name, tensors in content.tensors.items()}
-    files = {name: add_file(storage, draft / name, each) for name, each in parts.items()}
+    files = {name: add_file(storage, draft / name, file_parts) for name, file_parts in parts.items()}
     return files | {STATE: add_file(storage, draft / STATE, [as_json(content.state)])}
 
 

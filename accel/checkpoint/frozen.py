@@ -35,8 +35,8 @@ class Fingerprint(NamedTuple):
         """Whether both stand for the same numbers: to the last bit, or if their types differ, to rounding."""
         if self.shape != other.shape or (self.dtype == other.dtype and self.bits != other.bits):
             return False
-        floats = [each.dtype for each in (self, other) if each.dtype.is_floating_point and self.dtype != other.dtype]
-        limit = max([_SAME_TYPE_TOLERANCE, *(2 * torch.finfo(each).eps for each in floats)]) * self.norm
+        floats = [side.dtype for side in (self, other) if side.dtype.is_floating_point and self.dtype != other.dtype]
+        limit = max([_SAME_TYPE_TOLERANCE, *(2 * torch.finfo(dtype).eps for dtype in floats)]) * self.norm
         if not (math.isfinite(self.norm) and math.isfinite(other.norm)):  # as for a mask of -inf
             return repr(self.norm) == repr(other.norm)
         pairs = zip((self.norm, *self.projections), (other.norm, *other.projections), strict=True)
@@ -141,13 +141,13 @@ class FrozenParameters:
         comm.run_or_raise_on_all(call, self.note_start)
         named, masters = self._named(), self._update_groups.master_weights()
         groups, models = self._update_groups.groups, self._update_groups.models
-        needed = {each for group in groups for one in group.optimizers for each, state in one.state.items() if state}
+        needed = {param for group in groups for one in group.optimizers for param, state in one.state.items() if state}
         needed.update(masters, *(group.trained for group in groups))
         if not comm.rank:  # only it is sure to see the base model's config
             needed.update(*map(adapters.drawn_at_random, models))
-        trained = [key for key, each in named.items() if each.requires_grad or each in needed]
+        trained = [key for key, param in named.items() if param.requires_grad or param in needed]
         self._kept.update(*comm.all_gather_distinct(call, trained))
-        frozen = {key: each for key, each in named.items() if key not in self._kept and is_storable(each)}
+        frozen = {key: param for key, param in named.items() if key not in self._kept and is_storable(param)}
         params = [*frozen.values()]
         share = comm.run_or_raise_on_all(call, lambda: own_share(self._backend, params))
         own = zip(frozen.items(), combine_shares(params, [share]), strict=True)
@@ -158,9 +158,9 @@ class FrozenParameters:
 
     def check(self, call: str, expected: LeftOut, source: object) -> None:
         """Raises unless these parameters have the numbers that the checkpoint `source` left out. All must call it."""
-        names = {each: name for (_, name), each in self._named().items()}
+        names = {param: name for (_, name), param in self._named().items()}
         found = dict(zip(expected, take_fingerprints(self._backend, call, [*expected]), strict=True))
-        if odd := [names[each] for each in expected if not expected[each].matches(found[each])]:
+        if odd := [names[param] for param in expected if not expected[param].matches(found[param])]:
             raise AccelError(
                 f"{source} was saved with frozen=False, so it lacks the frozen parameters, and this run's "
                 f"{first_few(odd)} differ from those that it was trained with. Give them the same values first, as "
@@ -186,15 +186,17 @@ class FrozenParameters:
         """Each saved parameter once, under the first of its names."""
         keys: dict[Tensor, tuple[int, str]] = {}
         for number, model in enumerate(self._update_groups.models):
-            for name, each in weights.own_entries(model).items():
-                if isinstance(each, nn.Parameter):
-                    keys.setdefault(each, (number, name))
-        return {key: each for each, key in keys.items()}
+            for name, entry in weights.own_entries(model).items():
+                if isinstance(entry, nn.Parameter):
+                    keys.setdefault(entry, (number, name))
+        return {key: param for param, key in keys.items()}
 
 
 def encode(entries: Mapping[str, Any], left_out: LeftOut) -> dict[str, dict[str, Any]]:
     """The fingerprints of those of a model's entries that are left out. A tied parameter is there under each key."""
-    return {key: left_out[each].as_dict() for key, each in entries.items() if is_storable(each) and each in left_out}
+    return {
+        key: left_out[entry].as_dict() for key, entry in entries.items() if is_storable(entry) and entry in left_out
+    }
 
 
 def decode(content: Content) -> list[dict[str, Fingerprint]]:

@@ -213,7 +213,7 @@ def _scratch_beside(path: Place) -> Path:
 
 def _is_idle(folder: Path) -> bool:
     try:
-        return all(time.time() - each.stat().st_mtime > _IDLE_SECONDS for each in (folder, *folder.iterdir()))
+        return all(time.time() - path.stat().st_mtime > _IDLE_SECONDS for path in (folder, *folder.iterdir()))
     except OSError:
         return False
 

@@ -213,8 +213,10 @@ class Registry:
         return trees, tensors
 
     def _tell_of_unclaimed(self, offers: list[dict[str, _Offer]]) -> None:
-        for name, unclaimed in self._unclaimed.items() if self._comm.rank == 0 else ():
-            if not any(name in of and of[name].is_registered for of in offers):
+        if self._comm.rank != 0:
+            return
+        for name, unclaimed in self._unclaimed.items():
+            if not any(name in offered and offered[name].is_registered for offered in offers):
                 left_out = f"It was saved on {unclaimed.saved_on} processes, so new checkpoints leave it out"
                 outcome = left_out if unclaimed.saved_on else "Its state stays in memory, and in new checkpoints"
                 warn(f"'{name}' is in the checkpoint that was loaded, and nothing is registered as that. {outcome}.")

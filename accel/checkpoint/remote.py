@@ -87,7 +87,7 @@ class Connection:
         except (FileNotFoundError, NotADirectoryError):
             return {}
         own = _path(folder).strip("/")  # a file lists itself, and so may a folder
-        paths = {each["name"].strip("/"): each["type"] == "directory" for each in entries}
+        paths = {entry["name"].strip("/"): entry["type"] == "directory" for entry in entries}
         return {path.rpartition("/")[2]: is_folder for path, is_folder in paths.items() if path != own}
 
     def open(self, file: Url) -> io.RawIOBase:
@@ -258,7 +258,7 @@ class RemoteStorage(Storage):
     def locate(self, path: Place) -> Place:
         if not path.name or self.is_committed(path) or not self.exists(_mark_of(path)):
             return path
-        stand_ins = [each for each in self.committed_children(path.parent) if _stands_in_for(each) == path]
+        stand_ins = [sibling for sibling in self.committed_children(path.parent) if _stands_in_for(sibling) == path]
         return max(stand_ins, key=str, default=path)
 
     def is_file(self, path: Place) -> bool:
@@ -284,8 +284,8 @@ class RemoteStorage(Storage):
     def committed_children(self, folder: Place) -> list[Place]:
         listing = self._listing(folder)
         folders = [folder / name for name, is_folder in listing.items() if is_folder and not name.startswith(LEFT)]
-        whole = [each for each in folders if _mark_of(each).name not in listing or self._is_sealed(each)]
-        return [each for each in whole if _stands_in_for(each) not in whole]
+        whole = [folder for folder in folders if _mark_of(folder).name not in listing or self._is_sealed(folder)]
+        return [folder for folder in whole if _stands_in_for(folder) not in whole]
 
     def size(self, file: Place) -> int:
         if (info := self._connection.info(_url(file))) is None:

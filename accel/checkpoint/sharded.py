@@ -73,14 +73,14 @@ def encode_index(index: Index) -> Any:
     def entry(stored: Stored) -> dict[str, Any]:
         return {"dtype": str(stored.dtype).removeprefix("torch."), "shape": stored.shape, "chunks": stored.chunks}
 
-    return {file: {name: entry(each) for name, each in tensors.items()} for file, tensors in index.items()}
+    return {file: {name: entry(tensor) for name, tensor in tensors.items()} for file, tensors in index.items()}
 
 
 def decode_index(tree: Any) -> Index:
     def stored(entry: dict[str, Any]) -> Stored:
-        return Stored(vars(torch)[entry["dtype"]], entry["shape"], [Chunk(*each) for each in entry["chunks"]])
+        return Stored(vars(torch)[entry["dtype"]], entry["shape"], [Chunk(*fields) for fields in entry["chunks"]])
 
-    return {file: {name: stored(each) for name, each in tensors.items()} for file, tensors in tree.items()}
+    return {file: {name: stored(entry) for name, entry in tensors.items()} for file, tensors in tree.items()}
 
 
 # Decides which process writes which part of each tensor, so that every number is written once.
@@ -105,7 +105,9 @@ def make_plan(backend: Backend, call: str, content: Content, replicated: Collect
     for file, tensors in content.tensors.items():
         for name, tensor in tensors.items():
             keys.setdefault(tensor, (f"{file.partition('.')[0]}/{name}", tuple(tensor.shape), tensor.dtype))
-    whole = {key: size_in_bytes(each) for each, key in keys.items() if each in replicated and not comm.is_shard(each)}
+    whole = {
+        key: size_in_bytes(tensor) for tensor, key in keys.items() if tensor in replicated and not comm.is_shard(tensor)
+    }
     writers = _deal(comm, call, {key: size for key, size in whole.items() if size >= _SMALL_BYTES})
 
     def find_own() -> tuple[dict[str, Tensor], dict[_Key, Chunk]]:
@@ -127,14 +129,14 @@ def make_plan(backend: Backend, call: str, content: Content, replicated: Collect
 
     def make_index() -> Index:
         stored = {tensor: _stored(key, by_rank) for tensor, key in keys.items()}
-        return {file: {name: stored[each] for name, each in of.items()} for file, of in content.tensors.items()}
+        return {file: {name: stored[tensor] for name, tensor in of.items()} for file, of in content.tensors.items()}
 
     return Plan(own, comm.run_or_raise_on_all(call, lambda: {} if comm.rank else make_index()))
 
 
 def _is_unreduced(shard: Tensor) -> bool:
     """Whether it is a DTensor that stands for a sum over the processes, of which none has any part."""
-    return any(each.is_partial() for each in getattr(shard, "placements", ()))
+    return any(placement.is_partial() for placement in getattr(shard, "placements", ()))
 
 
 def _deal(comm: Communicator, call: str, sizes: Mapping[_Key, int]) -> dict[_Key, int]:
@@ -142,7 +144,7 @@ def _deal(comm: Communicator, call: str, sizes: Mapping[_Key, int]) -> dict[_Key
     first, *others = comm.all_gather_distinct(call, sizes)
     loads, writers = [(0, rank) for rank in range(comm.world_size)], {}
     for key in sorted(first, key=first.__getitem__, reverse=True):
-        if all(key in each for each in others):
+        if all(key in offers for offers in others):
             load, writers[key] = loads[0]
             heapq.heapreplace(loads, (load + first[key], writers[key]))
     return writers
@@ -150,9 +152,9 @@ def _deal(comm: Communicator, call: str, sizes: Mapping[_Key, int]) -> dict[_Key
 
 def _stored(key: _Key, by_rank: Sequence[Mapping[_Key, Chunk]]) -> Stored:
     label, shape, dtype = key
-    chunks = [each[key] for each in by_rank if key in each]
-    are_apart = len({tuple(each.offsets) for each in chunks}) == len(chunks)
-    if not are_apart or sum(math.prod(each.sizes) for each in chunks) != math.prod(shape):
+    chunks = [offers[key] for offers in by_rank if key in offers]
+    are_apart = len({tuple(chunk.offsets) for chunk in chunks}) == len(chunks)
+    if not are_apart or sum(math.prod(chunk.sizes) for chunk in chunks) != math.prod(shape):
         raise AccelError(
             f"save() cannot store {label} with sharded=True, since the processes' parts of it do not make up one "
             "tensor. Give every process the same sharded values, split as the model's parameters are."
@@ -240,7 +242,7 @@ class ShardWriter:
 
     def _collect_receipts(self, draft: Draft) -> Files:
         """Waits for the other processes' files, and returns their entries for the manifest."""
-        all_stored = (each for tensors in self._index.values() for each in tensors.values())
+        all_stored = (stored for tensors in self._index.values() for stored in tensors.values())
         expected = {chunk.rank for stored in all_stored for chunk in stored.chunks} - {0}
         receipts: dict[int, re.Match[str]] = {}
         last_arrival = time.monotonic()
@@ -252,7 +254,7 @@ class ShardWriter:
                     "checkpoints are untouched. Check those processes, or raise timeout."
                 )
             time.sleep(min(waited / 4, _LONGEST_POLL_SECONDS))
-            for found in filter(None, (_RECEIPT.fullmatch(each.name) for each in self._storage.children(draft.folder))):
+            for found in filter(None, (_RECEIPT.fullmatch(file.name) for file in self._storage.children(draft.folder))):
                 if found["size"] is None:
                     raise AccelError(
                         f"Cannot write {draft.target}: rank {found['rank']} failed, and its own error says why. "
@@ -300,7 +302,9 @@ class ShardFiles:
         self.outline = Content(manifest["step"], self._read_json(format.STATE), {})
         self._stored: dict[Tensor, Stored] = {}
         for file, tensors in decode_index(self._read_json(format.INDEX)).items():
-            empty = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in tensors.items()}
+            empty = {
+                name: torch.empty(stored.shape, dtype=stored.dtype, device="meta") for name, stored in tensors.items()
+            }
             self._stored |= zip(empty.values(), tensors.values(), strict=True)
             self.outline.tensors[file] = empty
 
@@ -361,8 +365,8 @@ def _reshard(stored: Stored, own: Tensor, offsets: Sequence[int]) -> Iterator[_R
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
     from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-    chunks = {torch.Size(each.offsets): each for each in stored.chunks}
-    saved = [ChunkStorageMetadata(at, torch.Size(each.sizes)) for at, each in chunks.items()]
+    chunks = {torch.Size(chunk.offsets): chunk for chunk in stored.chunks}
+    saved = [ChunkStorageMetadata(at, torch.Size(chunk.sizes)) for at, chunk in chunks.items()]
     metadata = TensorStorageMetadata(TensorProperties(stored.dtype), torch.Size(stored.shape), saved)
     for item in create_read_items_for_chunk_list("", metadata, [ChunkStorageMetadata(torch.Size(offsets), own.shape)]):
         assert item.storage_index.offset is not None
@@ -397,7 +401,9 @@ class ShardReceiver(Receiver):
 
     def _fill(self, tensors: Sequence[Tensor], homes: Mapping[Tensor, Tensor]) -> None:
         comm, files, destination = self._comm, self._files, self._strategy.destination
-        comm.run_or_raise_on_all(self._call, lambda: files.read({each: destination(homes[each]) for each in homes}))
+        comm.run_or_raise_on_all(
+            self._call, lambda: files.read({tensor: destination(homes[tensor]) for tensor in homes})
+        )
         comm.run_or_raise_on_all(self._call, lambda: None if comm.rank else files.check_is_unchanged())
 
 

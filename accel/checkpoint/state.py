@@ -64,7 +64,7 @@ class RunState:
         files: dict[str, dict[str, Any]] = {}
         leftovers, fingerprints, masters = [], [], self.update_groups.master_weights()
         for number, model in enumerate(self.update_groups.models):
-            exact = {name: masters[each] for name, each in weights.parameters(model).items() if each in masters}
+            exact = {name: masters[param] for name, param in weights.parameters(model).items() if param in masters}
             own = weights.own_entries(model)
             fingerprints.append(frozen.encode(own, left_out))
             entries = {key: exact.get(key, value) for key, value in own.items() if key not in fingerprints[-1]}
@@ -92,7 +92,7 @@ class RunState:
         """The tensors of a `capture` that accel keeps alike on all processes: those of the models that it trains."""
         trained = {model for group in self.update_groups.groups if group.optimizers for model in group.models}
         files = [model_file(number) for number, model in enumerate(self.update_groups.models) if model in trained]
-        of_groups = {each for name, each in content.tensors[STATE_TENSORS].items() if name.startswith("groups/")}
+        of_groups = {tensor for name, tensor in content.tensors[STATE_TENSORS].items() if name.startswith("groups/")}
         return of_groups.union(*(content.tensors[file].values() for file in files))
 
     def restore(
@@ -109,7 +109,7 @@ class RunState:
         )
         owners = comm.run_or_raise_on_all(call, lambda: self._owners(outline, incoming))
         # All must expect the same tensors in the same order, even if the checkpoint fits only some of them.
-        own = [name for name, each in saved_tensors[STATE_TENSORS].items() if each in owners]
+        own = [name for name, tensor in saved_tensors[STATE_TENSORS].items() if tensor in owners]
         later = {name for names in comm.all_gather_distinct(call, own) for name in names}
         tensors = saved_tensors[STATE_TENSORS]
         early = {name: tensor for name, tensor in tensors.items() if name not in later}
@@ -124,7 +124,7 @@ class RunState:
         absent = frozen.decode(outline)
         comm.run_or_raise_on_all(call, lambda: self._check(outline, rests, absent, decoded(state["groups"]), source))
         entries = zip(map(weights.own_entries, models), absent, strict=True)
-        left_out = {own[key]: each for own, of_model in entries for key, each in of_model.items() if key in own}
+        left_out = {own[key]: tensor for own, of_model in entries for key, tensor in of_model.items() if key in own}
         if left_out:
             frozen_parameters.check(call, left_out, source)
         loaders = comm.run_or_raise_on_all(call, lambda: self.batch_state.fit_state_dict(mine["loaders"]))
@@ -141,15 +141,15 @@ class RunState:
         comm.run_or_raise_on_all(call, prepare)
         frozen_parameters.note_load(left_out)
         masters = self.update_groups.master_weights()
-        by_parameter = {each: master for each, master in masters.items() if each in left_out}
+        by_parameter = {param: master for param, master in masters.items() if param in left_out}
         for number, (model, rest) in enumerate(zip(models, rests, strict=True)):
             saved = weights.receive(comm, receiver, model, saved_tensors[model_file(number)], masters) | rest
             comm.run_or_raise_on_all(call, functools.partial(weights.assign, model, saved))
             named = weights.parameters(model)
             by_parameter |= {named[name]: saved[name] for name in saved if named.get(name) in masters}
             del saved  # it may hold weights that waited on the host
-        large = {name: each for name, each in saved_tensors[STATE_TENSORS].items() if name in later}
-        tensors |= receiver.receive(large, like={each: masters.get(owner, owner) for each, owner in owners.items()})
+        large = {name: tensor for name, tensor in saved_tensors[STATE_TENSORS].items() if name in later}
+        tensors |= receiver.receive(large, like={param: masters.get(owner, owner) for param, owner in owners.items()})
 
         def load_the_rest() -> None:
             self.update_groups.load_state_dict(decoded(state["groups"]), by_parameter, same_layout=same_layout)
@@ -191,7 +191,7 @@ class RunState:
         saved_groups = self.update_groups.in_use(groups)
         _check_count("group", len(saved_groups), len(self.update_groups.groups), source)
         for number, (model, rest) in enumerate(zip(self.update_groups.models, rests, strict=True)):
-            shapes = {key: torch.empty(each.shape, device="meta") for key, each in absent[number].items()}
+            shapes = {key: torch.empty(fingerprint.shape, device="meta") for key, fingerprint in absent[number].items()}
             saved_weights = outline.tensors[model_file(number)] | rest | shapes
             weights.compare(model, saved_weights, strict=True, source=source, advice=RESUME_ADVICE)
         for group, saved in zip(self.update_groups.groups, saved_groups, strict=True):

@@ -33,9 +33,8 @@ class Url:
         if (found := _FORM.fullmatch(text)) is None:
             return None
         parts = tuple(part for part in found["path"].split("/") if part not in ("", "."))
-        return cls(
-            found["scheme"].lower(), found["host"], parts, found["user"] or "", found["query"] or "", {**options}
-        )
+        user, query = found["user"] or "", found["query"] or ""
+        return cls(found["scheme"].lower(), found["host"], parts, user=user, query=query, options={**options})
 
     def __fspath__(self) -> str:
         return self._spelled(self.user, self.query)

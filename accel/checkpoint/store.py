@@ -94,7 +94,7 @@ def reserve(storage: Storage, directory: Place, step: int, name: str | None, at_
     for leftover in storage.prepare(directory):
         _remove(storage, leftover)
     # On an object store, a save that is under way or was cut off has its number already, at least in its mark's name.
-    taken = [int(found[1]) for each in storage.children(directory) if (found := _NUMBERED.search(each.name))]
+    taken = [int(found[1]) for child in storage.children(directory) if (found := _NUMBERED.search(child.name))]
     taken += [entry.sequence for entry in _entries(storage, storage.committed_children(directory))]
     sequence = max(at_least, max(taken, default=0) + 1)
     target = directory / (name or f"ckpt-{sequence:06}-step-{step}")

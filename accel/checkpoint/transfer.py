@@ -20,7 +20,7 @@ def broadcast_outline(comm: Communicator, call: str, value: T, source: int) -> T
     if comm.world_size == 1:
         return value
     own = value if comm.rank == source else None
-    mine = map_tensors(lambda each: each.to("meta") if _is_dense(each) else each, own)
+    mine = map_tensors(lambda tensor: tensor.to("meta") if _is_dense(tensor) else tensor, own)
     sent: T = comm.all_gather_object(call, mine)[source]
     return value if comm.rank == source else sent
 
@@ -51,23 +51,23 @@ class Receiver:
                 one, or its state is; on that one's device if the types are equal too, and else on the host.
             unwanted: A set of its tensors that this process leaves as they are.
         """
-        tensors = [*dict.fromkeys(each for each in leaves(outline) if isinstance(each, Tensor) and _is_dense(each))]
+        tensors = [*dict.fromkeys(leaf for leaf in leaves(outline) if isinstance(leaf, Tensor) and _is_dense(leaf))]
 
         def find_homes() -> dict[Tensor, Tensor]:
-            return {each: self._home(each, into, like) for each in tensors if each not in unwanted}
+            return {tensor: self._home(tensor, into, like) for tensor in tensors if tensor not in unwanted}
 
         homes = self._comm.run_or_raise_on_all(self._call, find_homes)
         self._fill(tensors, homes)
-        filled: T = map_tensors(lambda each: homes.get(each, each), outline)
+        filled: T = map_tensors(lambda tensor: homes.get(tensor, tensor), outline)
         return filled
 
     def _fill(self, tensors: Sequence[Tensor], homes: Mapping[Tensor, Tensor]) -> None:
         sent = tensors if self._comm.world_size > 1 else homes
-        routes = [(each, self._strategy.destination(homes[each]) if each in homes else None) for each in sent]
+        routes = [(tensor, self._strategy.destination(homes[tensor]) if tensor in homes else None) for tensor in sent]
         self._carry(routes)
 
     def _carry(self, routes: Sequence[tuple[Tensor, Destination | None]]) -> None:
-        stream(self._comm, self._call, routes, self._source, self._carrier, read_rows)
+        stream(self._comm, self._call, routes, source=self._source, carrier=self._carrier, read=read_rows)
 
     def _home(self, saved: Tensor, into: Mapping[Tensor, Tensor], like: Mapping[Tensor, Tensor]) -> Tensor:
         if saved in into and not self._is_on_host:
@@ -97,9 +97,9 @@ class Gatherer:
         """Gathers a few tensors only when those before have been used. One that is no shard needs no other process."""
         # Small ones go together, since each request is a message among all processes. No batch outgrows the largest.
         for batch in in_batches(tensors, min(PIECE_BYTES, max(map(size_in_bytes, tensors), default=0))):
-            if numbers := [self._numbers[each] for each in batch if each in self._numbers]:
+            if numbers := [self._numbers[tensor] for tensor in batch if tensor in self._numbers]:
                 self._comm.all_gather_object(self._call, numbers)
-            yield from [self._strategy.full_tensor(self._call, each) for each in batch]
+            yield from [self._strategy.full_tensor(self._call, tensor) for tensor in batch]
 
     def copies_on_host(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Full copies of these tensors, which stay as they are while the run goes on."""

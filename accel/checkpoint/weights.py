@@ -32,7 +32,7 @@ def own_entries(model: nn.Module) -> dict[str, Any]:
 
 def parameters(model: nn.Module) -> dict[str, Tensor]:
     """The model's parameters under their plain keys. A tied one is there under each."""
-    return {plain_name(name): each for name, each in model.named_parameters(remove_duplicate=False)}
+    return {plain_name(name): param for name, param in model.named_parameters(remove_duplicate=False)}
 
 
 def receive(
@@ -47,17 +47,21 @@ def receive(
     Wherever `load_state_dict` would only copy a weight, that goes straight into the model's own tensor, or its master
     weight, and so takes no memory. The rest wait on the host, or as shards, for the layers that load themselves.
     """
-    own = {key: each for key, each in own_entries(model).items() if key in outline}
-    tensors = {key: each for key, each in own.items() if isinstance(each, Tensor) and isinstance(outline[key], Tensor)}
+    own = {key: entry for key, entry in own_entries(model).items() if key in outline}
+    tensors = {
+        key: entry for key, entry in own.items() if isinstance(entry, Tensor) and isinstance(outline[key], Tensor)
+    }
     plain = plainly_loaded(comm, model)
-    in_place = {key: each for key, each in tensors.items() if each in plain and each.shape == outline[key].shape}
-    last_key = {each: key for key, each in in_place.items()}  # of a tied weight, that is the one that torch keeps
+    in_place = {
+        key: tensor for key, tensor in tensors.items() if tensor in plain and tensor.shape == outline[key].shape
+    }
+    last_key = {tensor: key for key, tensor in in_place.items()}  # of a tied weight, that is the one that torch keeps
     passed_over = [key for key in outline if key not in own or (key in in_place and last_key[in_place[key]] != key)]
     filled = receiver.receive(
         dict(outline),
-        into={outline[key]: masters.get(each, each) for each, key in last_key.items()},
-        like={outline[key]: each for key, each in tensors.items() if comm.is_shard(each)},
-        unwanted={each for each in leaves([outline[key] for key in passed_over]) if isinstance(each, Tensor)},
+        into={outline[key]: masters.get(tensor, tensor) for tensor, key in last_key.items()},
+        like={outline[key]: tensor for key, tensor in tensors.items() if comm.is_shard(tensor)},
+        unwanted={leaf for leaf in leaves([outline[key] for key in passed_over]) if isinstance(leaf, Tensor)},
     )
     return {key: filled[last_key[in_place[key]] if key in in_place else key] for key in own}
 
@@ -74,7 +78,7 @@ def plainly_loaded(comm: Communicator, model: nn.Module) -> set[Tensor]:
     for module in model.modules():
         if torch_private.has_own_loading(module):
             found -= tensors_of(module)
-    return {each for each in found if comm.is_shard(each) or _is_ordinary(each)}
+    return {tensor for tensor in found if comm.is_shard(tensor) or _is_ordinary(tensor)}
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -143,7 +147,7 @@ def compare(
     ]
     faults = {"shapes differ": shapes} | ({"missing": keys[0], "unexpected": keys[1]} if strict else {})
     if any(faults.values()):
-        listed = (f"{kind}: {first_few(each)}" for kind, each in faults.items() if each)
+        listed = (f"{kind}: {first_few(keys)}" for kind, keys in faults.items() if keys)
         raise AccelError(f"The weights in {source} do not fit the model ({'; '.join(listed)}). {advice}")
     return keys
 

@@ -121,7 +121,7 @@ class Communicator:
         if self.world_size == 1:
             return [copy_to_cpu(value)]
         sent = self.all_gather_object(call, _pickled(call, copy_to_cpu(value)))
-        return [] if self.rank else [pickle.loads(each) for each in sent]
+        return [] if self.rank else [pickle.loads(message) for message in sent]
 
     def all_gather_nested(self, call: str, value: T) -> list[T]:
         """Gathers values that hold tensors. Those arrive detached, and on the device if they left from it."""
@@ -136,7 +136,7 @@ class Communicator:
         """Sums dense tensors in place, counting each batch once. No message comes first to name a mismatch."""
         if self.topology.data_size > 1:
             if self.topology.tensor_rank and tensors:  # the first of its peers has the same terms
-                torch_private.foreach.zero_([each.data for each in tensors])
+                torch_private.foreach.zero_([tensor.data for tensor in tensors])
             self.transport.all_reduce(call, tensors)
 
     def run_or_raise_on_all(self, call: str, action: Callable[[], T]) -> T:
@@ -184,7 +184,7 @@ class Communicator:
         self.check_layout(call, tensors)
         if self.world_size > 1:
             dense = [tensor for tensor in tensors.values() if tensor.layout == torch.strided]
-            self.transport.broadcast(call, [each for each in dense if not self.is_shard(each)], source)
+            self.transport.broadcast(call, [tensor for tensor in dense if not self.is_shard(tensor)], source)
 
     def check_layout(self, call: str, tensors: Mapping[str, Tensor]) -> None:
         """Raises unless these tensors have the same names, shapes and types on all processes."""
@@ -199,9 +199,9 @@ class Communicator:
 
     def check_shards(self, call: str, tensors: Mapping[str, Tensor]) -> None:
         """Raises unless all processes have written to each shard equally often, as it has no copy to compare with."""
-        writes = {name: torch_private.version(each) for name, each in tensors.items() if self.is_shard(each)}
+        writes = {name: torch_private.version(tensor) for name, tensor in tensors.items() if self.is_shard(tensor)}
         counts = self.all_gather_distinct(call, writes) if writes else []
-        if changed := [name for name in writes if differ([each.get(name) for each in counts])]:
+        if changed := [name for name in writes if differ([versions.get(name) for versions in counts])]:
             raise AccelError(
                 f"{call} found that only some processes have changed {first_few(changed)}, and each holds only a "
                 "shard. Make the same change on every process, or use acc.load_weights()."

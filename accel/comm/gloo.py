@@ -131,13 +131,13 @@ class GlooTransport(Transport):
         with self.watch(call, timeout):
             head = (len(body).to_bytes(_LENGTH) + body[:room]).ljust(slot, b"\0")
             heads = self._all_gather(head, [slot] * self._topology.world_size, timeout)
-            lengths = [int.from_bytes(each[:_LENGTH]) for each in heads]
-            bodies = [each[_LENGTH : _LENGTH + length] for each, length in zip(heads, lengths, strict=True)]
+            lengths = [int.from_bytes(head[:_LENGTH]) for head in heads]
+            bodies = [head[_LENGTH : _LENGTH + length] for head, length in zip(heads, lengths, strict=True)]
             self._slots_needed.append(needed if (needed := _LENGTH + max(lengths)) <= largest else 0)
             if max(lengths) > room:
                 tails = self._all_gather(body[room:], [max(0, length - room) for length in lengths], timeout)
                 bodies = [start + tail for start, tail in zip(bodies, tails, strict=True)]
-        return [zlib.decompress(each[1:]) if each[0] else each[1:] for each in bodies]
+        return [zlib.decompress(body[1:]) if body[0] else body[1:] for body in bodies]
 
     def leave_last_message(self, message: bytes) -> None:
         if self._failure is not None:  # the store hangs if its host has vanished

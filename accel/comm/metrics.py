@@ -47,7 +47,7 @@ class CutFromGraph(Tensor):
                 if joined := [leaf for leaf in leaves(result) if isinstance(leaf, Tensor) and leaf.grad_fn is not None]:
                     for leaf in joined:
                         leaf.register_hook(_refuse)
-                elif not any(result is each for each in args):  # in place, it is the script's own tensor
+                elif not any(result is arg for arg in args):  # in place, it is the script's own tensor
                     _mark(result)
         return result
 
@@ -91,12 +91,13 @@ def reduce(comm: Communicator, value: object, op: str, weight: float | Tensor | 
     numbers = [_numbers_of(leaf) if gathered else None for leaf, gathered in zip(own, is_gathered, strict=True)]
     digest = None if form is None else digest_of((form, weight is None))
     digests, given, rows = zip(*comm.all_gather_object(call, (digest, own_weight, numbers)), strict=True)
-    weights = [1 if each is None else each for each in comm.topology.per_data_rank(given)]
+    weights = [1 if share is None else share for share in comm.topology.per_data_rank(given)]
     if digest is None or differ(digests):
         result = _combine([*comm.topology.per_data_rank(comm.all_gather_nested(call, value))], op, weights)
     else:
         columns = zip(own, zip(*comm.topology.per_data_rank(rows), strict=True), strict=True)
-        result = _rebuild(value, (_combine_alike(comm, call, leaf, column, op, weights) for leaf, column in columns))
+        combined = (_combine_alike(comm, call, leaf, column, op=op, weights=weights) for leaf, column in columns)
+        result = _rebuild(value, combined)
     return mark_if_cut(result, value)
 
 

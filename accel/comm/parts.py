@@ -25,8 +25,8 @@ def reduce_scatter(comm: Communicator, call: str, parts: Parts, earlier: Sequenc
     rank, dense = comm.rank, _contiguous(parts)
     for dtype, device in _kinds(dense):
         room = comm.transport.bytes_per_pair(device) // dtype.itemsize
-        earlier_runs = _runs([each.contiguous() for each in earlier], dtype, room)
-        for runs in itertools.zip_longest(*(_runs(each, dtype, room) for each in dense), fillvalue=()):
+        earlier_runs = _runs([part.contiguous() for part in earlier], dtype, room)
+        for runs in itertools.zip_longest(*(_runs(parts, dtype, room) for parts in dense), fillvalue=()):
             own, size = runs[rank], _size(runs[rank])
             outgoing = [() if other == rank else run for other, run in enumerate(runs)]
             sizes = [0 if other == rank else size for other in range(len(runs))]
@@ -44,7 +44,7 @@ def all_gather(comm: Communicator, call: str, parts: Parts) -> None:
     rank, dense = comm.rank, _contiguous(parts)
     for dtype, device in _kinds(dense):
         room = comm.transport.bytes_per_pair(device) // dtype.itemsize
-        for runs in itertools.zip_longest(*(_runs(each, dtype, room) for each in dense), fillvalue=()):
+        for runs in itertools.zip_longest(*(_runs(parts, dtype, room) for parts in dense), fillvalue=()):
             outgoing = [() if other == rank else runs[rank] for other in range(len(runs))]
             wanted = [() if other == rank else run for other, run in enumerate(runs)]
             with comm.transport.all_to_all(call, Exchange(outgoing, [*map(_size, wanted)], dtype, device)) as flats:
@@ -71,11 +71,11 @@ def _add_around(
 
 
 def _kinds(parts: Parts) -> list[tuple[torch.dtype, torch.device]]:
-    return [*dict.fromkeys((each.dtype, each.device) for own in parts for each in own)]
+    return [*dict.fromkeys((part.dtype, part.device) for own in parts for part in own)]
 
 
 def _runs(tensors: Sequence[Tensor], dtype: torch.dtype, room: int) -> Iterator[Sequence[Tensor]]:
-    return in_runs([each.view(-1) for each in tensors if each.dtype == dtype], room)
+    return in_runs([tensor.view(-1) for tensor in tensors if tensor.dtype == dtype], room)
 
 
 def _size(run: Sequence[Tensor]) -> int:
@@ -87,7 +87,7 @@ def _split(flat: Tensor, run: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _contiguous(parts: Parts) -> Parts:
-    return [[each.contiguous() for each in own] for own in parts]
+    return [[part.contiguous() for part in own] for own in parts]
 
 
 def _copy_back(tensors: Sequence[Tensor], copies: Sequence[Tensor]) -> None:

@@ -148,7 +148,9 @@ def _interface_between_hosts(own: NetworkView, job: NetworkView) -> str | None:
         if address in allowed:
             return allowed[address]
     defaults = [""] if pattern and named else _NCCL_DEFAULTS
-    return next((name for each in defaults for name in allowed.values() if matches_nccl_pattern(name, each)), None)
+    return next(
+        (name for pattern in defaults for name in allowed.values() if matches_nccl_pattern(name, pattern)), None
+    )
 
 
 def _likely_addresses(own: NetworkView, job: NetworkView) -> Iterator[str]:

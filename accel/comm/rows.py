@@ -27,15 +27,15 @@ class Outline(NamedTuple):
 
 def tensors_in(value: object, comm: Communicator, source: str) -> list[Tensor]:
     """The tensors in `value`, on the device. Raises unless each has rows. `source` begins the message."""
-    found = [each for each in leaves(value) if each is not None]
-    for each in found or [value]:
-        if not isinstance(each, Tensor) or not each.ndim or each.layout != torch.strided or comm.is_shard(each):
-            what = f"a tensor of shape {tuple(each.shape)}" if isinstance(each, Tensor) else f"a {type(each).__name__}"
+    found = [leaf for leaf in leaves(value) if leaf is not None]
+    for leaf in found or [value]:
+        if not isinstance(leaf, Tensor) or not leaf.ndim or leaf.layout != torch.strided or comm.is_shard(leaf):
+            what = f"a tensor of shape {tuple(leaf.shape)}" if isinstance(leaf, Tensor) else f"a {type(leaf).__name__}"
             raise AccelError(
                 f"{source} {what}, where it needs dense tensors with a row for each sample. "
                 "Use anything else, such as a temperature, in the loss itself."
             )
-    return [each.to(comm.device) for each in found]
+    return [tensor.to(comm.device) for tensor in found]
 
 
 def with_tensors(value: T, tensors: Iterable[Tensor]) -> T:
@@ -46,8 +46,8 @@ def with_tensors(value: T, tensors: Iterable[Tensor]) -> T:
 
 
 def outline_of(tensors: Sequence[Tensor]) -> Outline:
-    forms = [(tuple(each.shape[1:]), each.dtype) for each in tensors]
-    return Outline([*map(len, tensors)], forms, [each.requires_grad for each in tensors])
+    forms = [(tuple(tensor.shape[1:]), tensor.dtype) for tensor in tensors]
+    return Outline([*map(len, tensors)], forms, [tensor.requires_grad for tensor in tensors])
 
 
 class Layout:
@@ -55,19 +55,24 @@ class Layout:
 
     def __init__(self, call: str, outlines: Mapping[Place, Outline]) -> None:
         self._call, listed = call, [outlines[place] for place in sorted(outlines)]
-        if differ(forms := [each.forms for each in listed]):
-            shown = dict.fromkeys(", ".join(f"{('n', *axes)} {kind}" for axes, kind in each) for each in forms)
+        if differ(forms := [outline.forms for outline in listed]):
+            shown = dict.fromkeys(
+                ", ".join(f"{('n', *axes)} {kind}" for axes, kind in rank_forms) for rank_forms in forms
+            )
             raise AccelError(
                 f"{call} cannot join the batches' tensors ({' and '.join([*shown][:2])}). "
                 "Give all the same types and axes but for the first: pool over the sequence, or pad it to one length, "
                 "such as acc.reduce(length, 'max')."
             )
         self._forms = forms[0]
-        self.have_graphs = [*map(any, zip(*(each.have_graphs for each in listed), strict=True))]
-        starts = [[0, *itertools.accumulate(each)] for each in zip(*(each.lengths for each in listed), strict=True)]
-        self._totals = [each[-1] for each in starts]
+        self.have_graphs = [*map(any, zip(*(outline.have_graphs for outline in listed), strict=True))]
+        starts = [
+            [0, *itertools.accumulate(lengths)]
+            for lengths in zip(*(outline.lengths for outline in listed), strict=True)
+        ]
+        self._totals = [offsets[-1] for offsets in starts]
         self.rows = {
-            place: [slice(*each[number : number + 2]) for each in starts]
+            place: [slice(*offsets[number : number + 2]) for offsets in starts]
             for number, place in enumerate(sorted(outlines))
         }
 
@@ -81,22 +86,22 @@ class Layout:
         for place, tensors in own.items():
             for whole, rows, tensor in zip(joined, self.rows[place], tensors, strict=True):
                 whole[rows] = tensor
-        comm.sum_over_data_ranks(self._call, [each for each in joined if each.numel()])
-        return [each.to(kind) for each, (_, kind) in zip(joined, self._forms, strict=True)]
+        comm.sum_over_data_ranks(self._call, [tensor for tensor in joined if tensor.numel()])
+        return [tensor.to(kind) for tensor, (_, kind) in zip(joined, self._forms, strict=True)]
 
 
 def gather(comm: Communicator, value: T, *, is_filler: bool) -> T:
     """`value` with the rows of all processes, in rank order and without fillers', in each of its tensors."""
     own = tensors_in(value, comm, f"{GATHER} got")
-    own = [each[:0] for each in own] if is_filler else own
+    own = [tensor[:0] for tensor in own] if is_filler else own
     outlines = comm.topology.per_data_rank(comm.all_gather_object(GATHER, outline_of(own)))
     if len(outlines) == 1:
         return with_tensors(value, own)
-    layout = Layout(GATHER, {(rank,): each for rank, each in enumerate(outlines)})
+    layout = Layout(GATHER, {(rank,): rank_outline for rank, rank_outline in enumerate(outlines)})
     # Every process must take part in the backward, also one whose own rows have no graph.
     own = [
-        each.detach().requires_grad_() if has_graph and not each.requires_grad else each
-        for each, has_graph in zip(own, layout.have_graphs, strict=True)
+        tensor.detach().requires_grad_() if has_graph and not tensor.requires_grad else tensor
+        for tensor, has_graph in zip(own, layout.have_graphs, strict=True)
     ]
     return with_tensors(value, _Gather.apply(comm, layout, *own))  # type: ignore[no-untyped-call]
 
@@ -108,19 +113,19 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, comm: Communicator, layout: Layout, *own: Tensor) -> tuple[Tensor, ...]:
         place = (comm.topology.data_rank,)
         ctx.comm, ctx.rows, joined = comm, layout.rows[place], layout.join(comm, {place: own})
-        ctx.mark_non_differentiable(*itertools.compress(joined, (not each for each in layout.have_graphs)))
+        ctx.mark_non_differentiable(*itertools.compress(joined, (not has_graph for has_graph in layout.have_graphs)))
         return tuple(joined)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         sums = {
-            number: each.to(torch.promote_types(each.dtype, torch.float32), copy=True).contiguous()
-            for number, each in enumerate(gradients)
+            number: grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True).contiguous()
+            for number, grad in enumerate(gradients)
             if ctx.needs_input_grad[2 + number]
         }
         call = f"the backward of {GATHER}"
         ctx.comm.barrier(call)
         ctx.comm.sum_over_data_ranks(call, list(sums.values()))
-        own = (sums[n][ctx.rows[n]].to(each.dtype) if n in sums else None for n, each in enumerate(gradients))
+        own = (sums[n][ctx.rows[n]].to(grad.dtype) if n in sums else None for n, grad in enumerate(gradients))
         return None, None, *own

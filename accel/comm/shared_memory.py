@@ -135,18 +135,18 @@ class SharedMemoryTransport(GlooTransport):
                 _send(self._sockets[0], kind + message, deadline)
                 messages = _unpack(_receive(self._sockets[0], deadline))
             else:
-                messages = [kind + message, *(_receive(each, deadline) for each in self._sockets)]
-                packed = b"".join(_LENGTH.pack(len(each)) + each for each in messages)
-                for each in self._sockets:
-                    _send(each, packed, deadline)
+                messages = [kind + message, *(_receive(peer, deadline) for peer in self._sockets)]
+                packed = b"".join(_LENGTH.pack(len(message)) + message for message in messages)
+                for peer in self._sockets:
+                    _send(peer, packed, deadline)
         except BaseException as error:
             self._disconnect()  # so that the others stop waiting too
             if isinstance(error, OSError):
                 raise dist.DistError("Timed out" if isinstance(error, TimeoutError) else "Connection closed") from error
             raise
-        if any(each[:1] != kind for each in messages):
+        if any(message[:1] != kind for message in messages):
             raise dist.DistError(f"Some processes are summing tensors, while others are in another call. {_ADVICE}")
-        return [each[1:] for each in messages]
+        return [message[1:] for message in messages]
 
     def _connect(self, timeout: float) -> bool:
         rank, count, over_gloo = self._topology.rank, self._topology.world_size, super().all_gather_bytes
@@ -198,14 +198,14 @@ class SharedMemoryTransport(GlooTransport):
         if by_ticket.keys() != set(tickets):
             raise PermissionError
         self._sockets = [by_ticket[ticket] for ticket in tickets]
-        for each in self._sockets:
-            socket.send_fds(each, [b"."], [descriptor])
+        for peer in self._sockets:
+            socket.send_fds(peer, [b"."], [descriptor])
 
     def _disconnect(self) -> None:
-        for each in self._sockets:
+        for peer in self._sockets:
             with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)  # forked loader workers hold it open too
-            each.close()
+                peer.shutdown(socket.SHUT_RDWR)  # forked loader workers hold it open too
+            peer.close()
         self._sockets, self._slots, self._memory = [], {}, torch.empty(0)
 
 

@@ -125,7 +125,7 @@ def _measure(events: Iterable[yaml.Event]) -> None:
         else:
             continue
         if values > MAX_VALUES or len(inside) + height > MAX_DEPTH:
-            raise LimitError(TOO_MANY if values > MAX_VALUES else TOO_DEEP, (each.key for each in inside))
+            raise LimitError(TOO_MANY if values > MAX_VALUES else TOO_DEEP, (level.key for level in inside))
         if isinstance(event, yaml.CollectionStartEvent):
             inside.append(_Collection(event.anchor, values - 1, isinstance(event, yaml.MappingStartEvent)))
             anchors[event.anchor] = 1, MAX_DEPTH + 1  # until its end, an alias of it nests for ever

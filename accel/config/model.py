@@ -231,9 +231,10 @@ class Config(BaseModel):
 
     @model_validator(mode="after")
     def _bitwise_can_hold(self) -> Self:
-        for key, reason in _AGAINST_BITWISE.items() if self.bitwise else ():
-            if getattr(self, key):
-                raise ValueError(f"bitwise cannot work with {key}, {reason}. Turn one of them off.")
+        if self.bitwise:
+            for key, reason in _AGAINST_BITWISE.items():
+                if getattr(self, key):
+                    raise ValueError(f"bitwise cannot work with {key}, {reason}. Turn one of them off.")
         return self
 
     @model_validator(mode="after")

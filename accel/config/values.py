@@ -173,7 +173,7 @@ def path(value: object) -> str | None:
 
 def class_names(value: object) -> tuple[str, ...]:
     listed = value if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
-    texts: list[Any] = [each.__name__ if isinstance(each, type) else each for each in listed]
+    texts: list[Any] = [entry.__name__ if isinstance(entry, type) else entry for entry in listed]
     if all(isinstance(text, str) for text in texts):
         names = [name.rpartition(".")[2] for text in texts for name in re.findall(r"[^\s,\[\]'\"]+", text)]
         if all(name.isidentifier() for name in names):
@@ -209,7 +209,8 @@ def trackers(value: object) -> object:
             )
         elif given is None or given is True or isinstance(given, Mapping):
             found[name] = options = _as_options(given) if isinstance(given, Mapping) else Options()
-            for key in options.keys() - set(_MLFLOW_OPTIONS) if name == "mlflow" else ():
+            if name == "mlflow" and (unknown := options.keys() - set(_MLFLOW_OPTIONS)):
+                key = unknown.pop()
                 raise ValueError(f"mlflow has no option '{shorten(key)}'. {suggest(str(key), _MLFLOW_OPTIONS)}")
         else:
             raise ValueError(f"{name} needs a mapping of its options, or true.")

@@ -83,7 +83,11 @@ class Loader(Generic[T]):
                 "num_replicas), as its batches depend on the process count. Give every process the whole loader."
             )
         topology = comm.topology
-        if sharded and topology.tensor_size > 1 and any(each.num_replicas != topology.data_size for each in splitting):
+        if (
+            sharded
+            and topology.tensor_size > 1
+            and any(sampler.num_replicas != topology.data_size for sampler in splitting)
+        ):
             raise AccelError(
                 f"With tensor_parallel, this job sees {topology.data_size} different batch(es) at once, and the "
                 "loader's sampler splits the data otherwise. Give it num_replicas=acc.data_size and rank=acc.data_rank."

@@ -49,8 +49,9 @@ class Surveys:
         if not depth or isinstance(value, str | bytes | type):
             return
         if isinstance(value, dict | UserDict):  # another mapping may read from a file
-            for key in list(value)[:_ROWS] if len(value) < samples else ():
-                yield from self._walk(value[key], f"{path}[{key!r}]", samples, depth - 1)
+            if len(value) < samples:
+                for key in list(value)[:_ROWS]:
+                    yield from self._walk(value[key], f"{path}[{key!r}]", samples, depth - 1)
         elif type(value) in (list, tuple) and value and _holds_samples(value[0], samples, len(value)):
             for place, part in enumerate(value[:_ROWS]):
                 yield from self._walk(part, f"{path}[{place}]", samples, depth - 1)

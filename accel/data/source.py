@@ -349,7 +349,16 @@ def _options_of(loader: Any) -> dict[str, Any]:
 def dealt(item: Item, number: int, turn: range, ahead: Item | None, *, is_last: bool, real: int) -> Dealt:
     """The batch that an item becomes. `ahead` is the first item of the next turn."""
     next_mark = ahead.mark if ahead else None
-    return Dealt(item.data, item.samples, item.stream_state, number, turn, is_last, next_mark=next_mark, real=real)
+    return Dealt(
+        item.data,
+        item.samples,
+        item.stream_state,
+        number=number,
+        turn=turn,
+        is_last=is_last,
+        next_mark=next_mark,
+        real=real,
+    )
 
 
 def as_filler(batch: Dealt) -> Dealt:

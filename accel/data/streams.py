@@ -232,7 +232,7 @@ class StreamSource(Source):
         generators = Borrowed(draws.generators)
         with generators.drawing():
             stream = self.open(self._stream, draws.own, starting_alike(self._stream, draws.alike))
-        places = ((each == turn[0], each == turn[-1]) for turn in sharding.turns(seen) for each in turn)
+        places = ((number == turn[0], number == turn[-1]) for turn in sharding.turns(seen) for number in turn)
         for number in itertools.count(read + 1):
             alike = draws.alike + number if number == 1 and draws.alike is not None else None
             with seeded(draws.own + number), generators.drawing(), drawing_alike(alike):
@@ -266,7 +266,12 @@ class StreamSource(Source):
         in_process = not getattr(self.loader, "num_workers", 0) and isinstance(self.loader, DataLoader)
         candidates = [self.loader, *([self.loader.dataset] if in_process and _is_stream(self.loader) else ())]
         return next(
-            (each for each in candidates if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")), None
+            (
+                candidate
+                for candidate in candidates
+                if hasattr(candidate, "state_dict") and hasattr(candidate, "load_state_dict")
+            ),
+            None,
         )
 
     def _in_lockstep(self, items: Iterator[Item], turns: Iterator[range], resumed: Position | None) -> Iterator[Dealt]:

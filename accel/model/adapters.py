@@ -143,9 +143,9 @@ def base_keys(model: nn.Module, keys: Collection[str]) -> dict[str, str]:
     """For each of a model's keys but its adapters', the one that it had before peft changed the model."""
     if not has_adapters(model):
         return {key: key for key in keys}
-    prefixes = {each: f"{plain_name(path)}.".lstrip(".") for path, each in model.named_modules()}
+    prefixes = {module: f"{plain_name(path)}.".lstrip(".") for path, module in model.named_modules()}
     base = prefixes[base_model_of(model)]
-    adapters = tuple(prefixes[each] for layer in prefixes for each in _adapters_in(layer))
+    adapters = tuple(prefixes[adapter] for layer in prefixes for adapter in _adapters_in(layer))
     return {
         key: without_added_levels(key).removeprefix(base)
         for key in keys
@@ -161,19 +161,19 @@ def file_keys(model: nn.Module, entries: Mapping[str, Any]) -> dict[str, str]:
     outer: Any = torch_private.uncompiled(model)
     if not is_peft_model(outer) or len(outer.peft_config) > 1 or outer.active_peft_config.is_prompt_learning:
         return {}
-    keys = {outline_of(each): key for key, each in entries.items() if isinstance(each, Tensor)}
+    keys = {outline_of(entry): key for key, entry in entries.items() if isinstance(entry, Tensor)}
     # With "auto", peft would ask the hub whether the embeddings have been resized.
     with _keeping_vars(outer):
         saved = sys.modules["peft"].get_peft_model_state_dict(
-            outer, {key: each for each, key in keys.items()}, outer.active_adapter, save_embedding_layers=False
+            outer, {key: outline for outline, key in keys.items()}, outer.active_adapter, save_embedding_layers=False
         )
-    return {key: keys[each] for key, each in saved.items()} if keys.keys() >= {*saved.values()} else {}
+    return {key: keys[outline] for key, outline in saved.items()} if keys.keys() >= {*saved.values()} else {}
 
 
 @contextmanager
 def _keeping_vars(model: nn.Module) -> Iterator[None]:
     """Lets peft learn a layer's keys from its `state_dict`, which an empty or sharded one gives with `keep_vars`."""
-    modules = [each for each in model.modules() if "state_dict" not in vars(each)]
+    modules = [module for module in model.modules() if "state_dict" not in vars(module)]
     for module in modules:
         vars(module)["state_dict"] = functools.partial(module.state_dict, keep_vars=True)
     try:
@@ -195,7 +195,7 @@ def changed_in_base(model: nn.Module, entries: Mapping[str, Tensor], saved: Coll
 
 def drawn_at_random(model: nn.Module) -> set[Tensor]:
     """The frozen parameters that the base model's files may well lack, such as a new head and new embeddings."""
-    heads = {each for name, each in model.named_parameters() if _ORIGINAL in name}
+    heads = {param for name, param in model.named_parameters() if _ORIGINAL in name}
     return heads | resized_embeddings(base_model_of(model)) | changed_for_good(model)
 
 
@@ -230,11 +230,11 @@ def write_config(model: nn.Module, folder: Path) -> None:
 
 def adapter_modules(model: nn.Module) -> set[nn.Module]:
     """The modules that hold the adapters, which no initialiser but peft's own may touch."""
-    return {each for layer in model.modules() for child in _adapters_in(layer) for each in child.modules()}
+    return {module for layer in model.modules() for child in _adapters_in(layer) for module in child.modules()}
 
 
 def adapter_parameters(model: nn.Module) -> set[Tensor]:
-    return {each for module in adapter_modules(model) for each in module.parameters()}
+    return {param for module in adapter_modules(model) for param in module.parameters()}
 
 
 def lora_initialisers(model: nn.Module) -> dict[nn.Module, Callable[[], None]]:
@@ -242,7 +242,7 @@ def lora_initialisers(model: nn.Module) -> dict[nn.Module, Callable[[], None]]:
     found: dict[nn.Module, Callable[[], None]] = {}
     for module in model.modules():
         if isinstance(configs := vars(module).get("peft_config"), Mapping):
-            layers = [each for each in module.modules() if is_adapted_layer(each) and hasattr(each, "lora_A")]
+            layers = [layer for layer in module.modules() if is_adapted_layer(layer) and hasattr(layer, "lora_A")]
             found |= {layer: functools.partial(_reset_lora, layer, configs) for layer in layers}
     return found
 
@@ -250,10 +250,10 @@ def lora_initialisers(model: nn.Module) -> dict[nn.Module, Callable[[], None]]:
 def _reset_lora(layer: Any, configs: Mapping[str, Any]) -> None:
     for name, config in configs.items():
         if config.peft_type == "LORA" and config.init_lora_weights in _FROM_NOTHING:
-            for matrices in (each for each in (layer.lora_A, layer.lora_B) if name in each):
+            for matrices in (factors for factors in (layer.lora_A, layer.lora_B) if name in factors):
                 matrices[name].reset_parameters()
             layer.reset_lora_parameters(name, config.init_lora_weights)
 
 
 def _adapters_in(layer: nn.Module) -> list[nn.Module]:
-    return [each for name, each in layer.named_children() if name != "base_layer"] if is_adapted_layer(layer) else []
+    return [child for name, child in layer.named_children() if name != "base_layer"] if is_adapted_layer(layer) else []

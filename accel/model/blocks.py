@@ -16,7 +16,7 @@ def outermost_with_forward(module: nn.Module) -> Iterator[nn.Module]:
     if has_forward(module):
         yield module
     else:
-        yield from (each for child in module.children() for each in outermost_with_forward(child))
+        yield from (block for child in module.children() for block in outermost_with_forward(child))
 
 
 def find_blocks(model: nn.Module, class_names: Collection[str] = ()) -> list[nn.Module]:
@@ -25,8 +25,13 @@ def find_blocks(model: nn.Module, class_names: Collection[str] = ()) -> list[nn.
 
 
 def _named(module: nn.Module, class_names: Collection[str]) -> Iterator[nn.Module]:
-    for child in module.children() if class_names else ():
-        yield from [child] if type(child).__name__ in class_names and has_forward(child) else _named(child, class_names)
+    if not class_names:
+        return
+    for child in module.children():
+        if type(child).__name__ in class_names and has_forward(child):
+            yield child
+        else:
+            yield from _named(child, class_names)
 
 
 def _repeated(module: nn.Module) -> Iterator[nn.Module]:
@@ -35,4 +40,4 @@ def _repeated(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         repeats = is_container and counts[type(child)] > 1 and has_forward(child)
         # A normalisation layer alone is too small to be a block.
-        yield from [child] if repeats and any(each.ndim > 1 for each in child.parameters()) else _repeated(child)
+        yield from [child] if repeats and any(param.ndim > 1 for param in child.parameters()) else _repeated(child)

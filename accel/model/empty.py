@@ -154,7 +154,7 @@ def give_one_number(parameter: Tensor) -> None:
 def make_fillable(model: nn.Module, parameters: Collection[Tensor]) -> None:
     """Gives host memory to those of a model's `parameters` that have none, as it is not set up. They stay empty."""
     note_lost_writes(model)
-    if on_meta := {each for each in parameters if each.is_meta and can_hold_nan(each)}:
+    if on_meta := {param for param in parameters if param.is_meta and can_hold_nan(param)}:
         for parameter in on_meta:
             give_memory(parameter, "cpu")
         mark([model], on_meta)
@@ -178,7 +178,7 @@ def note_lost_writes(model: nn.Module) -> None:
 def lost_writes(model: nn.Module) -> dict[Tensor, LostWrites]:
     """What `note_lost_writes` found. A tied parameter has no count, since it was initialised once for each owner."""
     found: dict[Tensor, LostWrites] = {}
-    for module in (each for each in model.modules() if _GUARD in vars(each)):
+    for module in (module for module in model.modules() if _GUARD in vars(module)):
         for name, param in _own_parameters(module):
             lost = _guard_of(module).lost.get(name, LostWrites(0, None))
             found[param] = LostWrites(0, found[param].history or lost.history) if param in found else lost
@@ -247,16 +247,16 @@ def find(models: Sequence[nn.Module]) -> dict[str, Tensor]:
         for parameter, writes in _marked_in(module).items()
         if _lacks_numbers(parameter) or (_has_no_part(parameter) and torch_private.version(parameter) == writes)
     }
-    return {name: each for name, each in named_parameters(models).items() if each in found}
+    return {name: param for name, param in named_parameters(models).items() if param in found}
 
 
 def agree(comm: Communicator, call: str, models: Sequence[nn.Module]) -> dict[str, Tensor]:
     """The parameters that are empty on any process, by name. The others lose their marks. All processes must call."""
-    own = [name for name, each in find(models).items() if not _has_no_part(each)]
+    own = [name for name, param in find(models).items() if not _has_no_part(param)]
     names = {name for listed in comm.all_gather_distinct(call, own) for name in listed}
     parameters = named_parameters(models)
-    unmark(models, {each for name, each in parameters.items() if name not in names})
-    return {name: each for name, each in parameters.items() if name in names}
+    unmark(models, {param for name, param in parameters.items() if name not in names})
+    return {name: param for name, param in parameters.items() if name in names}
 
 
 def refuse(what: str, names: Collection[str]) -> None:
@@ -293,7 +293,7 @@ def _own_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
 def _marked_in(module: nn.Module) -> dict[Tensor, int | None]:
     """The module's own parameters that are empty unless the script has written to them, with their counts of writes."""
     unfilled = vars(module)[_GUARD].unfilled if _GUARD in vars(module) else {}
-    return {each: unfilled.get(name) for name, each in _own_parameters(module) if each.is_meta or name in unfilled}
+    return {param: unfilled.get(name) for name, param in _own_parameters(module) if param.is_meta or name in unfilled}
 
 
 def _guard_of(module: nn.Module) -> _Guard:
@@ -327,7 +327,7 @@ def _note_lost(module: nn.Module) -> None:
 
 def _convert(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Runs an empty module's `to` or `to_empty`. A move is an error, and newly allocated parameters stay empty."""
-    on_meta = [name for name, each in _own_parameters(module) if each.is_meta]
+    on_meta = [name for name, param in _own_parameters(module) if param.is_meta]
     buffers = dict(module.named_buffers(recurse=False))
     _note_lost(module)
     try:
@@ -339,7 +339,7 @@ def _convert(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             buffer.detach().copy_(buffers[name])  # no file would restore what `to_empty` has dropped
     if on_meta:
         make_empty_again(
-            module, {each for name, each in _own_parameters(module) if name in on_meta and not each.is_meta}
+            module, {param for name, param in _own_parameters(module) if name in on_meta and not param.is_meta}
         )
     return result
 
@@ -357,7 +357,7 @@ def _before_forward(module: nn.Module, args: object) -> None:
 def _before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
     # On the meta device, libraries ask for it to learn the names and shapes, and nobody could take it for weights.
     if not keep_vars:
-        refuse("state_dict()", [prefix + name for name, each in find([module]).items() if not each.is_meta])
+        refuse("state_dict()", [prefix + name for name, param in find([module]).items() if not param.is_meta])
 
 
 def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:

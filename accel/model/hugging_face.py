@@ -74,16 +74,16 @@ def from_file(model: Any, keys: Collection[str], own: Collection[str]) -> Transl
     """How `from_pretrained` would take a file's `keys` to the model's `own`. One that fits none stays as it is."""
     renamings, converters = _transforms_of(model)
     prefix, buffers = f"{model.base_model_prefix}.", [name for name, _ in model.named_buffers()]
-    obsolete = [f"{re.escape(old)}$" for old in _OLD_BUFFERS if any(each.endswith(old) for each in buffers)]
+    obsolete = [f"{re.escape(old)}$" for old in _OLD_BUFFERS if any(buffer.endswith(old) for buffer in buffers)]
     obsolete += model._keys_to_ignore_on_load_unexpected or ()
 
     def own_key(key: str) -> str | None:
-        return next((each for each in (key.removeprefix(prefix), prefix + key, key) if each in own), None)
+        return next((spelling for spelling in (key.removeprefix(prefix), prefix + key, key) if spelling in own), None)
 
     new_keys: dict[str, str] = {}
     merged: dict[tuple[str, Any], dict[str, str]] = {}
     for key in sorted(keys, key=_natural_order):  # experts are stacked in this order
-        renamed = functools.reduce(lambda name, each: each.rename_source_key(name)[0], renamings, key)
+        renamed = functools.reduce(lambda name, transform: transform.rename_source_key(name)[0], renamings, key)
         renamed, pattern, converter = _first_match(converters, renamed)
         if converter and (target := own_key(renamed)):
             merged.setdefault((target, converter), {})[key] = pattern
@@ -108,7 +108,7 @@ def from_diffusers_file(model: Any, keys: Collection[str]) -> Translation:
 def to_file(model: Any, entries: Mapping[str, Tensor]) -> Translation:
     """How `save_pretrained` would write a model's entries."""
     tied_to = getattr(model, "all_tied_weights_keys", {})
-    kept = [key for key, each in entries.items() if entries.get(tied_to.get(key, "")) is not each]
+    kept = [key for key, entry in entries.items() if entries.get(tied_to.get(key, "")) is not entry]
     if (library := sys.modules.get("transformers.core_model_loading")) is None:
         return Translation({key: key for key in kept}, [])
 
@@ -116,8 +116,8 @@ def to_file(model: Any, entries: Mapping[str, Tensor]) -> Translation:
         return dict(library.revert_weight_conversion(model, dict(zip(keys, tensors, strict=True))))
 
     outlines = {outline_of(entries[key]): key for key in kept}
-    only_renamed = {outlines[each]: key for key, each in revert(kept, [*outlines]).items() if each in outlines}
-    reverse = [each.reverse_transform() for each in reversed(_transforms_of(model)[1])]
+    only_renamed = {outlines[tensor]: key for key, tensor in revert(kept, [*outlines]).items() if tensor in outlines}
+    reverse = [transform.reverse_transform() for transform in reversed(_transforms_of(model)[1])]
     merged: dict[str, list[str]] = {}
     for key in (key for key in kept if key not in only_renamed):
         merged.setdefault(_first_match(reverse, key)[0], []).append(key)
@@ -149,7 +149,7 @@ def _embeddings_of(model: Any) -> set[Tensor]:
         layers = [model.get_input_embeddings(), model.get_output_embeddings()]
     except NotImplementedError:  # nor could it have resized them
         return set()
-    return {each for layer in layers if layer is not None for each in layer.parameters()}
+    return {param for layer in layers if layer is not None for param in layer.parameters()}
 
 
 def outline_of(tensor: Tensor) -> Tensor:
@@ -164,8 +164,8 @@ def _transforms_of(model: nn.Module) -> tuple[list[Any], list[Any]]:
         converter = importlib.import_module("transformers.core_model_loading").WeightConverter
     except ImportError:  # before version 5, nearly all models had the keys of their files
         return [], []
-    converters = [each for each in mapping if isinstance(each, converter)]
-    return [each for each in mapping if not isinstance(each, converter)], converters
+    converters = [transform for transform in mapping if isinstance(transform, converter)]
+    return [transform for transform in mapping if not isinstance(transform, converter)], converters
 
 
 def _first_match(converters: Sequence[Any], key: str) -> tuple[str, str, Any]:
@@ -184,7 +184,7 @@ def _convert(
     for (key, pattern), tensor in zip(patterns.items(), tensors, strict=True):
         converter.add_tensor(target, key, pattern, tensor)
     made = converter.convert(target, model=model, config=model.config)
-    return {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
+    return {key: result[0] if isinstance(result, list) else result for key, result in made.items()}
 
 
 def _natural_order(key: str) -> list[str]:

@@ -116,7 +116,7 @@ def checkpoint_blocks(models: Sequence[nn.Module], device: Device, class_names: 
     for owner in owners:
         switches[owner]({"use_reentrant": False})
     taken = {module for owner in owners for module in owner.modules()}
-    found = (each for model in models for each in find_blocks(model, class_names))
+    found = (block for model in models for block in find_blocks(model, class_names))
     # A single layer keeps only its input as it is.
     blocks = [block for block in dict.fromkeys(found) if next(block.children(), None) is not None]
     for block in blocks:

@@ -23,7 +23,7 @@ def named_parameters(models: Sequence[nn.Module], optimizers: Sequence[Optimizer
         for name, parameter in model.named_parameters(prefix):
             names.setdefault(parameter, name)
     param_groups = (param_group for optimizer in optimizers for param_group in optimizer.param_groups)
-    for loose in (each for param_group in param_groups for each in param_group["params"]):
+    for loose in (param for param_group in param_groups for param in param_group["params"]):
         names.setdefault(loose, f"optimizer parameter {len(names)}")
     return {name: parameter for parameter, name in names.items()}
 
@@ -33,7 +33,9 @@ def named_buffers(models: Sequence[nn.Module], *, saved_only: bool) -> dict[str,
     buffers: dict[str, Tensor] = {}
     for prefix, model in _prefixed(models):
         saved = {id(value) for value in model.state_dict(keep_vars=True).values()} if saved_only else None
-        buffers |= {name: each for name, each in model.named_buffers(prefix) if saved is None or id(each) in saved}
+        buffers |= {
+            name: buffer for name, buffer in model.named_buffers(prefix) if saved is None or id(buffer) in saved
+        }
     return buffers
 
 
@@ -54,7 +56,7 @@ class Replicas:
         """
         with torch_private.without_torch_function():
             size = sum(map(Tensor.numel, parameters))
-            frozen = sum([each.numel() for each in parameters if not each.requires_grad])
+            frozen = sum([param.numel() for param in parameters if not param.requires_grad])
         self._size, self.is_check_due = size, self.is_check_due or size != self._size
         return size, frozen
 
@@ -71,19 +73,23 @@ class Replicas:
         self._comm.check_shards(call, named)
         if self._comm.topology.shard_size < self._comm.world_size:
             self._compare_copies_of_shards(call, {name: p for name, p in named.items() if self._comm.is_shard(p)})
-        parameters = {name: each for name, each in named.items() if not self._comm.is_shard(each)}
+        parameters = {name: tensor for name, tensor in named.items() if not self._comm.is_shard(tensor)}
         sums = self._read_sums(parameters.values())
         own = dict(zip(parameters, map(repr, sums), strict=True))  # as text, since NaN is not equal to itself
         checksums = self._comm.all_gather_distinct(call, own)
-        for name in dict.fromkeys(name for each in checksums for name in each):
-            if differ([each.get(name) for each in checksums]) and (
+        for name in dict.fromkeys(name for by_name in checksums for name in by_name):
+            if differ([by_name.get(name) for by_name in checksums]) and (
                 ranks := self._mend_rounding(call, name, parameters.get(name, torch.empty(0)))
             ):
                 return self._report_drift(name, ranks)
 
     def _read_sums(self, tensors: Iterable[Tensor]) -> list[tuple[float, float]]:
         """Each tensor's sum, and that of its sizes, since a sum alone would miss changes that cancel."""
-        sums = [t.float().sum() for each in tensors for t in (each.real if each.is_complex() else each, each.abs())]
+        sums = [
+            t.float().sum()
+            for tensor in tensors
+            for t in (tensor.real if tensor.is_complex() else tensor, tensor.abs())
+        ]
         numbers = self._device.read(sums)
         return list(zip(numbers[::2], numbers[1::2], strict=True))
 
@@ -91,7 +97,7 @@ class Replicas:
         """On a mesh, several processes hold each part of a shard. Reports those that differ by more than rounding."""
         if not shards:
             return
-        starts, parts = zip(*(each.own_part() for each in shards.values()), strict=True)
+        starts, parts = zip(*(shard.own_part() for shard in shards.values()), strict=True)
         own = [
             (start, part.numel(), *sums)
             for start, part, sums in zip(starts, parts, self._read_sums(parts), strict=True)
@@ -115,7 +121,7 @@ class Replicas:
         self._comm.broadcast_tensors(call, {name: theirs})
         gap, size = self._device.read([(mine - theirs).abs().max(), theirs.abs().max()])
         gaps = self._comm.all_gather_object(call, gap / (size or 1.0))
-        ranks = [str(rank) for rank, each in enumerate(gaps) if not each <= _ROUNDING]
+        ranks = [str(rank) for rank, gap in enumerate(gaps) if not gap <= _ROUNDING]
         if not ranks:
             mine.copy_(theirs)
         return ranks

@@ -156,7 +156,7 @@ class Recorder(TorchFunctionMode):
         if name in _ALLOCATES:
             self._blanks[id(result)] = result
         elif made or written:
-            self._note(func, name, (args, kwargs), views, written, made)
+            self._note(func, name, (args, kwargs), views=views, written=written, made=made)
         return result
 
     def _note_skipped_initialiser(self, tensor: Tensor) -> None:
@@ -166,7 +166,7 @@ class Recorder(TorchFunctionMode):
             code, values = frames[-1].f_code, frames[-1].f_locals
             args = tuple(values[name] for name in code.co_varnames[: code.co_argcount])
             func = inspect.unwrap(getattr(nn.init, code.co_name))
-            self._note(func, "fill_", (args, {}), {tensor: self._view(tensor)}, [tensor], {})
+            self._note(func, "fill_", (args, {}), views={tensor: self._view(tensor)}, written=[tensor], made={})
             torch.autograd.graph.increment_version(tensor)
 
     def _note(

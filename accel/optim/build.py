@@ -60,12 +60,13 @@ class Found(NamedTuple):
         known = [*self.section.own_keys, *(parameter.name for parameter in parameters)]
         title, given = self.section.titles[0], self._spelled(self.inside, known) | self._spelled(self.overrides, known)
         given = {key: value for key, value in given.items() if key in known or self.overrides.get(key, 0) is not None}
-        for key in given if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters) else ():
-            if key not in known:
-                raise ConfigError(
-                    f"Unknown key '{key}' in the {title}'s settings. {suggest(key, known)} To leave it out, pass "
-                    f"{key}=None."
-                )
+        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
+            for key in given:
+                if key not in known:
+                    raise ConfigError(
+                        f"Unknown key '{key}' in the {title}'s settings. {suggest(key, known)} To leave it out, pass "
+                        f"{key}=None."
+                    )
         beside = self._spelled(self.beside, known, only=[key for key in known if key not in (*given, "name")])
         try:
             check_size(merged := beside | given)

@@ -71,5 +71,7 @@ def _decay(optimizer: Optimizer, pending: list[tuple[dict[str, Any], float]]) ->
     while pending:
         param_group, weight_decay = pending.pop()
         factor = 1 - param_group["lr"] * weight_decay * (1 if skipped is None else skipped == 0)
-        for alike in by_dtype(each for each in param_group["params"] if each.grad is not None and each.requires_grad):
+        for alike in by_dtype(
+            param for param in param_group["params"] if param.grad is not None and param.requires_grad
+        ):
             foreach.mul_(alike, factor)

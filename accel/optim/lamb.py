@@ -59,7 +59,7 @@ class LAMB(Optimizer):
         with torch.no_grad():
             for param_group in self.param_groups:
                 stepped: dict[object, list[Tensor]] = {}
-                for parameter in (each for each in param_group["params"] if each.grad is not None):
+                for parameter in (param for param in param_group["params"] if param.grad is not None):
                     stepped.setdefault((parameter.device, _sharding(parameter)), []).append(parameter)
                 for alike in stepped.values():
                     for parameters in in_portions(alike, 2):
@@ -70,12 +70,12 @@ class LAMB(Optimizer):
         """Steps parameters of one dtype, device and sharding. Only the last product takes a launch for each."""
         if any(parameter.grad.is_sparse for parameter in parameters):
             raise AccelError("LAMB needs dense gradients. Build the embedding with sparse=False.")
-        states, (first, second) = [self.state[each] for each in parameters], param_group["betas"]
+        states, (first, second) = [self.state[param] for param in parameters], param_group["betas"]
         for parameter, state in zip(parameters, states, strict=True):
             if not state:
                 state.update(step=0, exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
             state["step"] += 1
-        weights, gradients = [*map(_local, parameters)], [_local(each.grad) for each in parameters]
+        weights, gradients = [*map(_local, parameters)], [_local(param.grad) for param in parameters]
         means, squares = ([_local(state[key]) for state in states] for key in ("exp_avg", "exp_avg_sq"))
         foreach.lerp_(means, gradients, 1 - first)
         foreach.mul_(squares, second)

@@ -14,7 +14,7 @@ from accel.torch_private import plain_name
 # By class name, as many libraries have norm layers of their own: LlamaRMSNorm, LayerNorm2d.
 _KINDS: dict[str, Callable[[nn.Module, str], bool]] = {
     "bias": lambda module, name: "bias" in name.split("_"),
-    "norm": lambda module, name: any(re.search(r"Norm(\dd)?$", each.__name__) for each in type(module).__mro__),
+    "norm": lambda module, name: any(re.search(r"Norm(\dd)?$", kind.__name__) for kind in type(module).__mro__),
     "embedding": lambda module, name: isinstance(module, nn.Embedding | nn.EmbeddingBag),
 }
 
@@ -49,7 +49,9 @@ def param_groups(
             spared |= set(_matching(model, rule, list(_KINDS)).values())
     decayed = [parameter for parameter in model.parameters() if parameter not in spared]
     rest = [parameter for parameter in model.parameters() if parameter in spared]
-    return [{"params": each, "weight_decay": decay} for each, decay in ((decayed, weight_decay), (rest, 0.0)) if each]
+    return [
+        {"params": params, "weight_decay": decay} for params, decay in ((decayed, weight_decay), (rest, 0.0)) if params
+    ]
 
 
 def with_rates(
@@ -79,7 +81,7 @@ def freeze(model: nn.Module, patterns: str | Iterable[str]) -> list[str]:
     Raises:
         ConfigError: A pattern matches no parameter. Nothing is frozen then.
     """
-    matched = {name: each for pattern in _listed(patterns) for name, each in _matching(model, pattern).items()}
+    matched = {name: param for pattern in _listed(patterns) for name, param in _matching(model, pattern).items()}
     for parameter in matched.values():
         parameter.requires_grad_(False)
     return list(matched)

@@ -88,7 +88,7 @@ class EMA(Hook):
     def state_dict(self) -> dict[str, Any]:
         self._follow_until_first_update()
         # A load asks for it too, when the model may be empty and would refuse without keep_vars.
-        return {key: _detached(each) for key, each in self._average.state_dict(keep_vars=True).items()}
+        return {key: _detached(entry) for key, entry in self._average.state_dict(keep_vars=True).items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._average.load_state_dict(state)
@@ -148,7 +148,8 @@ class _ShardedAverage:
     def state_dict(self, *, keep_vars: bool) -> dict[str, Any]:
         own = self._source.state_dict(prefix="module.", keep_vars=keep_vars)
         averaged = {
-            key: self.averages.get(each, each) if isinstance(each, nn.Parameter) else each for key, each in own.items()
+            key: self.averages.get(entry, entry) if isinstance(entry, nn.Parameter) else entry
+            for key, entry in own.items()
         }
         return {"n_averaged": self.n_averaged.clone(), **averaged}
 

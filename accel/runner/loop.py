@@ -160,8 +160,9 @@ class Runner:
             while not self._is_over() and not self._is_reached(self.updates, self.loader.epoch):
                 self._train_epoch()
             if not self.acc.stop_requested:  # such a run has no time, and its resume will get here
-                for task in self._tasks if self.steps and not self.updates else ():
-                    task.check_has_trained(self.acc)
+                if self.steps and not self.updates:
+                    for task in self._tasks:
+                        task.check_has_trained(self.acc)
                 self._record()
                 self._set_optimizers_to("eval")
             self._call("on_fit_end")
@@ -302,12 +303,15 @@ class Runner:
         """A schedule-free optimizer gives the model other weights for each."""
         if mode != self._optimizer_mode:
             self._optimizer_mode = mode
-            for optimizer in (each for task in self._tasks for each in task.optimizers if has_modes(each)):
+            for optimizer in (
+                optimizer for task in self._tasks for optimizer in task.optimizers if has_modes(optimizer)
+            ):
                 getattr(optimizer, mode)()
 
     def _advance_schedulers(self, interval: str) -> None:
-        for task in self._tasks if interval == self._scheduler_interval else ():
-            task.advance_schedulers()
+        if interval == self._scheduler_interval:
+            for task in self._tasks:
+                task.advance_schedulers()
 
     def _call(self, event: str, *arguments: Any) -> None:
         for hook in sorted(self._hooks, key=lambda hook: hook.priority):

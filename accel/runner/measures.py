@@ -47,7 +47,7 @@ class Means:
 
     def share(self, acc: Accelerator) -> None:
         """Moves every process's own sums into `shared`."""
-        numbers = read_scalars([each for pair in self._own.values() for each in pair])
+        numbers = read_scalars([scalar for pair in self._own.values() for scalar in pair])
         for name, total, weight in acc.gather(list(zip(self._own, numbers[::2], numbers[1::2], strict=True))):
             sums = self.shared.setdefault(name, [0.0, 0.0])
             sums[:] = sums[0] + total, sums[1] + weight

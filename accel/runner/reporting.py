@@ -77,7 +77,7 @@ class Metrics(Hook):
                 norm = step.grad_norm.item() if step.grad_norm.is_cpu else step.grad_norm
                 self._means.add(Outputs({f"{task.prefix}grad_norm": norm}, int(runner.acc.is_main)))  # the same on all
                 self._settings[f"{task.prefix}loss_scale"] = step.loss_scale
-                param_groups = (param_group for each in task.optimizers for param_group in each.param_groups)
+                param_groups = (param_group for optimizer in task.optimizers for param_group in optimizer.param_groups)
                 for number, param_group in enumerate(param_groups):
                     self._settings[f"{task.prefix}lr/{number}"] = param_group.get("lr")
                     momentum = param_group.get("betas", [param_group.get("momentum")])[0]

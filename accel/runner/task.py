@@ -79,10 +79,10 @@ class Task:
 
 
 def set_up_tasks(acc: Accelerator, model: Any, optimizer: Any, scheduler: Any, step: Any) -> list[Task]:
-    for each in filter(has_two_passes, leaves(optimizer)):
+    for sam_like in filter(has_two_passes, leaves(optimizer)):
         raise AccelError(
-            f"Runner makes one pass for each batch, and {type(each).__name__} needs two. Write the loop yourself, with "
-            "acc.backward_step(loss) before each of first_step() and second_step()."
+            f"Runner makes one pass for each batch, and {type(sam_like).__name__} needs two. Write the loop yourself, "
+            "with acc.backward_step(loss) before each of first_step() and second_step()."
         )
     if not isinstance(optimizer, Mapping):
         if not callable(step) or optimizer is None:
@@ -93,7 +93,7 @@ def set_up_tasks(acc: Accelerator, model: Any, optimizer: Any, scheduler: Any, s
         return [Task("", step, modules_of(model), _listed(optimizer), _listed(scheduler))]
 
     schedulers = {} if scheduler is None else scheduler
-    is_keyed = all(hasattr(each, "keys") for each in (model, step, schedulers))
+    is_keyed = all(hasattr(argument, "keys") for argument in (model, step, schedulers))
     if not (is_keyed and set(step) == set(optimizer) >= set(schedulers) and set(optimizer) <= set(model.keys())):
         raise AccelError(
             f"Runner got optimizers for {list(optimizer)}, so step must be a mapping with just those keys, "
@@ -114,7 +114,11 @@ def with_total_loss(tasks: list[Task], metrics: dict[str, float]) -> dict[str, f
 
 def modules_of(model: Any) -> list[nn.Module]:
     """The modules in a runner's `model`, which is a module, or a list or mapping of them."""
-    return [each for part in model.values() for each in _listed(part)] if isinstance(model, Mapping) else _listed(model)
+    return (
+        [module for part in model.values() for module in _listed(part)]
+        if isinstance(model, Mapping)
+        else _listed(model)
+    )
 
 
 def _listed(value: Any) -> list[Any]:

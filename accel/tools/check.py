@@ -81,7 +81,7 @@ def run_all(backend: str) -> tuple[str, list[Result]] | str:
 
 
 def worst(by_process: Sequence[Sequence[Result]]) -> list[Result]:
-    return [max(each, key=lambda result: result.difference) for each in zip(*by_process, strict=True)]
+    return [max(results, key=lambda result: result.difference) for results in zip(*by_process, strict=True)]
 
 
 # Starts a job for each backend, and reports as a table or as JSON.
@@ -130,7 +130,7 @@ def _check(name: str, nproc: int | None) -> Report:
     finished = [answer for answer in answers if not isinstance(answer, str)]
     detail = finished[0][0].removeprefix(f"accel: backend {name}, ").removesuffix(", precision fp32")
     results = worst([results for _, results in finished])
-    return Report(name, True, detail, [each for each in results if each.error != NOT_OFFERED])
+    return Report(name, True, detail, [result for result in results if result.error != NOT_OFFERED])
 
 
 def _run_in_worker(backend: str) -> tuple[str, list[Result]] | str:

@@ -138,7 +138,9 @@ def _explain(failures: Mapping[int, Any], folder: Path, attempt: int, printed: b
     """Blames the first failure, and not a process that the agent killed for outliving it."""
     deadline = min(failure.timestamp for failure in failures.values()) + _GRACE_SECONDS - 1  # they are whole seconds
     killed = [
-        rank for rank, each in failures.items() if each.exitcode == -signal.SIGKILL and each.timestamp >= deadline
+        rank
+        for rank, failure in failures.items()
+        if failure.exitcode == -signal.SIGKILL and failure.timestamp >= deadline
     ]
     error = _first_failure({rank: failures[rank] for rank in failures if rank not in killed}, folder, attempt, printed)
     if not killed:

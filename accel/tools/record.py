@@ -92,39 +92,39 @@ class Fingerprint:
                     start = own.first * (size // len(parameter)) if own.first else 0
                     pieces.append(Piece(number, values, start, size))
         if device.compiles_every_step:  # the processes count different tensors, and must all run the same graph
-            self._held += [each._replace(values=each.values.clone()) for each in pieces]
+            self._held += [piece._replace(values=piece.values.clone()) for piece in pieces]
         else:
             self._reduce(pieces, sketcher)
 
     def start_read(self, device: Device, sketcher: Sketcher) -> None:
         """Sends the measures on their way to the host, once the update has had its `sync`."""
-        self._reduce([each._replace(values=each.values.cpu()) for each in self._held], sketcher)
+        self._reduce([piece._replace(values=piece.values.cpu()) for piece in self._held], sketcher)
         results = [torch.cat(self._columns, 1) if self._columns else None, pack_scalars(self._scalars())]
-        self._reads = [None if each is None else device.start_read(each) for each in results]
+        self._reads = [None if result is None else device.start_read(result) for result in results]
         self._held, self._columns = [], []
 
     def is_ready(self) -> bool:
-        return all(each is None or each.is_ready() for each in self._reads)
+        return all(read is None or read.is_ready() for read in self._reads)
 
     def take_share(self) -> Share:
         """This process's part of the line. Unless it `is_ready`, this waits for the device."""
-        columns, packed = (None if each is None else each.result() for each in self._reads)
+        columns, packed = (None if read is None else read.result() for read in self._reads)
         numbers = iter(unpack_scalars(self._scalars(), packed))
         self.loss, self.factor = next(numbers), next(numbers)
-        self.options = [{key: next(numbers) for key in each} for each in self.options]
+        self.options = [{key: next(numbers) for key in options} for options in self.options]
         self._reads = []
         sums = b"" if columns is None else sketch.sum_blocks(columns.numpy(), tuple(self._spans))
         return Share(self.serial, self.micro_batches, sums)
 
     def line(self, shares: Sequence[Share]) -> dict[str, Any]:
         """The record's entry, from every process's share."""
-        micro_batches = [each for share in shares for each in share.micro_batches]
+        micro_batches = [batch for share in shares for batch in share.micro_batches]
         line = {
             "group": self.group,
             "update": self.update,
             "skipped": self.is_skipped,
-            "batches": sorted(micro_batches, key=lambda each: (each.epoch or 0, each.number)),
-            "options": [{key: _finite(value) for key, value in each.items()} for each in self.options],
+            "batches": sorted(micro_batches, key=lambda batch: (batch.epoch or 0, batch.number)),
+            "options": [{key: _finite(value) for key, value in options.items()} for options in self.options],
             "loss": _finite(self.loss),
             "factor": _finite(self.factor),
         }
@@ -143,7 +143,7 @@ class Fingerprint:
             self._spans += spans
 
     def _scalars(self) -> list[Scalar]:
-        return [self.loss, self.factor, *(value for each in self.options for value in each.values())]
+        return [self.loss, self.factor, *(value for options in self.options for value in options.values())]
 
 
 def _finite(value: Scalar) -> float | None:
@@ -422,7 +422,7 @@ class Recorder:
         for share in itertools.chain.from_iterable(shares_by_rank):
             if share.serial in self._unwritten:
                 self._unwritten[share.serial][1].append(share)
-        for serial in [each for each, (_, shares) in self._unwritten.items() if len(shares) == len(shares_by_rank)]:
+        for serial in [number for number, (_, shares) in self._unwritten.items() if len(shares) == len(shares_by_rank)]:
             self._write(self._writer, *self._unwritten.pop(serial))
 
     def flush(self, call: str) -> None:

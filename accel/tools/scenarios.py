@@ -231,7 +231,7 @@ def _odd_parameters(make: Make) -> float:
 def _two_groups(make: Make) -> float:
     acc = make(accumulation_steps=3)
     generator, critic = Toy(start=1), Toy(start=2)
-    optimizers = [acc.set_up(each, torch.optim.SGD(each.parameters(), lr=1))[1] for each in (generator, critic)]
+    optimizers = [acc.set_up(model, torch.optim.SGD(model.parameters(), lr=1))[1] for model in (generator, critic)]
     mean = (acc.world_size + 1) / 2
     for _ in range(3):
         x = acc.rank + 1.0
@@ -312,7 +312,7 @@ def _recomputing(make: Make) -> float:
     def run(recomputes: bool) -> list[Tensor]:
         with make(seed=3, activation_checkpointing=recomputes) as acc:
             layers = ((nn.Linear(6, 6, bias=False), nn.BatchNorm1d(6), nn.Dropout(0.2), nn.Tanh()) for _ in range(2))
-            model = nn.Sequential(*(nn.Sequential(*each) for each in layers))
+            model = nn.Sequential(*(nn.Sequential(*modules) for modules in layers))
             acc.set_up(model, sgd(model.parameters()))
             for x, y in acc.set_up_loader(DataLoader(samples(4 * BATCH * acc.world_size), batch_size=2 * BATCH)):
                 acc.backward_step(F.cross_entropy(model(x), y))
@@ -357,14 +357,14 @@ def _fillers(make: Make) -> float:
     for x in acc.set_up_loader(DataLoader(TensorDataset(values))):
         acc.backward_step(model(*x))
         acc.optimizer_step()
-    return distance([weight_of(acc, model)], [-sum(each.mean() for each in values.split(per_update))])
+    return distance([weight_of(acc, model)], [-sum(window.mean() for window in values.split(per_update))])
 
 
 @_scenario("bitwise, with shard_optimizer: the last bit of one process", "exact")
 def _bitwise(make: Make) -> float | None:
     def run(acc: Accelerator) -> list[Tensor]:
         layers = ((nn.Linear(width, 50), nn.BatchNorm1d(50), nn.Dropout(0.2), nn.Tanh()) for width in (6, 50))
-        model = nn.Sequential(*(nn.Sequential(*each) for each in layers))
+        model = nn.Sequential(*(nn.Sequential(*modules) for modules in layers))
         acc.set_up(model, torch.optim.AdamW(model.parameters(), lr=0.1))
         for x, y in acc.set_up_loader(DataLoader(samples(3 * BATCH * config["batches_per_update"] - 1), BATCH, True)):
             acc.backward_step(F.cross_entropy(model(x), y), weight=(y + 1).sum())
@@ -398,7 +398,7 @@ def _tensor(make: Make) -> float | None:
 def _on_mesh(make: Make, key: str, *, is_partial: bool) -> float | None:
     """Sets `key` to the process count, or if `is_partial` to its smallest factor. None if the job has no such mesh."""
     with make() as first:
-        count, factors = first.world_size, [each for each in range(2, first.world_size) if first.world_size % each == 0]
+        count, factors = first.world_size, [size for size in range(2, first.world_size) if first.world_size % size == 0]
         if not first.is_sharded or (is_partial and not factors):
             return None
     size = factors[0] if is_partial else count

@@ -53,7 +53,7 @@ class Sketcher:
         """Returns int32 tensors of four rows and a column for each block, and the spans that the columns make up."""
         device_type, limit, alone_from = self._device.torch_device.type, _CACHED_NUMBERS, _LARGE_TENSOR
         if device_type != "cpu":  # where a launch costs more than a copy
-            limit = alone_from = max(_LARGE_TENSOR, sum(each.values.numel() for each in pieces) // _PORTIONS)
+            limit = alone_from = max(_LARGE_TENSOR, sum(piece.values.numel() for piece in pieces) // _PORTIONS)
         alike: dict[tuple[int, torch.dtype], list[Piece]] = {}
         for piece in pieces:
             alike.setdefault((_WIDE if piece.full_size >= _LARGE_TENSOR else _NARROW, piece.values.dtype), []).append(
@@ -65,7 +65,8 @@ class Sketcher:
             for (width, dtype), listed in alike.items():
                 if dtype not in self._zeros:
                     self._zeros[dtype] = listed[0].values.new_zeros(_WIDE)
-                for parts in _portions(listed, width, -(-limit // width), alone_from, self._zeros[dtype], spans):
+                most_blocks, zeros = -(-limit // width), self._zeros[dtype]
+                for parts in _portions(listed, width, most_blocks, alone_from=alone_from, zeros=zeros, spans=spans):
                     columns.append(self._reduce_blocks(parts, width))
         return columns, spans
 
@@ -74,13 +75,13 @@ class Sketcher:
         blocks = blocks if blocks.dtype == torch.float64 else blocks.float()
         key = blocks.shape[1], blocks.dtype
         if key not in self._weights:
-            self._weights[key] = [self._device.to_device(each) for each in _weights_in_a_block(*key)]
+            self._weights[key] = [self._device.to_device(weights) for weights in _weights_in_a_block(*key)]
         multipliers, *directions = self._weights[key]
         # Two products with a vector, as one with a matrix may run in TF32.
-        measures = [torch.linalg.vector_norm(blocks, dim=1), *(torch.mv(blocks, each) for each in directions)]
+        measures = [torch.linalg.vector_norm(blocks, dim=1), *(torch.mv(blocks, direction) for direction in directions)]
         lanes = blocks.view(torch.int32).view(len(blocks), -1, _LANES).sum(1, dtype=torch.int32)
         bits = lanes.mul_(multipliers).sum(1, dtype=torch.int32)
-        return torch.stack([bits, *(each.float().view(torch.int32) for each in measures)])
+        return torch.stack([bits, *(measure.float().view(torch.int32) for measure in measures)])
 
 
 def _portions(
@@ -145,7 +146,10 @@ def _weights_in_a_block(width: int, dtype: torch.dtype) -> list[Tensor]:
     """An odd multiplier for each lane, so that changes to two do not cancel, and two directions of variance 1."""
     multipliers = _hash(numpy.arange(_LANES), 0) | 1
     directions = [(_hash(numpy.arange(width), stream) / 2**31 - 1) * 3**0.5 for stream in (1, 2)]
-    return [torch.from_numpy(multipliers.view(numpy.int32)), *(torch.from_numpy(each).to(dtype) for each in directions)]
+    return [
+        torch.from_numpy(multipliers.view(numpy.int32)),
+        *(torch.from_numpy(direction).to(dtype) for direction in directions),
+    ]
 
 
 @functools.lru_cache(maxsize=4)

@@ -29,7 +29,7 @@ from accel.tracking.services import MLflow, Service, WeightsAndBiases
 
 def step_of(argument: object, value: object) -> int | None:
     """The step that a call of `log` gives, as its argument or as its value named step, or else None."""
-    steps = [_whole_number(each) for each in (argument, value) if each is not None]
+    steps = [_whole_number(step) for step in (argument, value) if step is not None]
     return next(iter(steps), None)
 
 

@@ -140,7 +140,7 @@ def read_index(storage: Storage, index: Place) -> dict[str, list[str]]:
 
 
 def index_of(files: Mapping[str, Mapping[str, Tensor]]) -> bytes:
-    size = sum(size_in_bytes(each) for tensors in files.values() for each in tensors.values())
+    size = sum(size_in_bytes(tensor) for tensors in files.values() for tensor in tensors.values())
     weight_map = {key: name for name, tensors in files.items() for key in tensors}
     return json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2).encode()
 

@@ -50,15 +50,17 @@ def find_initialisers(model: nn.Module, fn: Callable[[nn.Module], object] | None
     """Each module's own reset, then the model's `_init_weights`, then peft's for its adapters, and last `fn`."""
     visits = list(_children_first(model, "", None, set()))
     borrowers = _borrowers(model)
-    passed_over = adapters.adapter_modules(model) | {each for each, has_more in borrowers.items() if not has_more}
+    passed_over = adapters.adapter_modules(model) | {module for module, has_more in borrowers.items() if not has_more}
     # Borrowers go first, so that a tied weight ends with the numbers of the layer that made it.
-    own = sorted((visit for visit in visits if visit[1] not in passed_over), key=lambda each: each[1] not in borrowers)
+    own = sorted(
+        (visit for visit in visits if visit[1] not in passed_over), key=lambda visit: visit[1] not in borrowers
+    )
     lora = adapters.lora_initialisers(model)
     return [
-        *(Initialiser("reset", path, each, reset) for path, each, _ in own if (reset := _reset_of(each))),
-        *(Initialiser("model", path, each, functools.partial(init, each)) for path, each, init in own if init),
-        *(Initialiser(ADAPTER, path, each, lora[each]) for path, each, _ in visits if each in lora),
-        *(Initialiser(FN, path, each, functools.partial(fn, each)) for path, each, _ in visits if fn),
+        *(Initialiser("reset", path, module, reset) for path, module, _ in own if (reset := _reset_of(module))),
+        *(Initialiser("model", path, module, functools.partial(init, module)) for path, module, init in own if init),
+        *(Initialiser(ADAPTER, path, module, lora[module]) for path, module, _ in visits if module in lora),
+        *(Initialiser(FN, path, module, functools.partial(fn, module)) for path, module, _ in visits if fn),
     ]
 
 
@@ -98,9 +100,9 @@ def _method(module: nn.Module, name: str, *arguments: object) -> Callable[..., o
 def _borrowers(model: nn.Module) -> dict[nn.Module, bool]:
     """The layers with a parameter that another has made, as a tied head has, and whether they have others too."""
     makers = empty.makers(model)
-    layers = (each for each in model.modules() if not list(each.children()))
-    are_own = {layer: [makers[each] is layer for each in layer.parameters()] for layer in layers}
-    return {layer: any(each) for layer, each in are_own.items() if not all(each)}
+    layers = (module for module in model.modules() if not list(module.children()))
+    are_own = {layer: [makers[param] is layer for param in layer.parameters()] for layer in layers}
+    return {layer: any(flags) for layer, flags in are_own.items() if not all(flags)}
 
 
 # Gives parameters what their constructor wrote to them, wherever the model's initialisers do not repeat that.
@@ -182,8 +184,12 @@ def init_weights(
             )
         return
     modules = set(model.modules())
-    whole = next((each for each in update_groups.models if model in each.modules()), model)  # it has `_init_weights`
-    initialisers = [each for each in find_initialisers(whole, fn) if each.stage != FN or each.module in modules]
+    whole = next((root for root in update_groups.models if model in root.modules()), model)  # it has `_init_weights`
+    initialisers = [
+        initialiser
+        for initialiser in find_initialisers(whole, fn)
+        if initialiser.stage != FN or initialiser.module in modules
+    ]
     _run(backend, _CALL, whole, set(targets.values()), initialisers)
     left = empty.agree(comm, _CALL, [model])
     empty.guard(update_groups.models)
@@ -205,7 +211,11 @@ def init_absent(backend: Backend, call: str, model: nn.Module, keys: Collection[
     targets = {parameters[key] for key in parameters.keys() & keys}
     if targets := targets.intersection(empty.agree(backend.comm, call, [model]).values()):
         are_adapters = targets <= adapters.adapter_parameters(model)
-        due = [each for each in find_initialisers(model, None) if each.stage == ADAPTER or not are_adapters]
+        due = [
+            initialiser
+            for initialiser in find_initialisers(model, None)
+            if initialiser.stage == ADAPTER or not are_adapters
+        ]
         _run(backend, call, model, targets, due)
         empty.agree(backend.comm, call, [model])
 
@@ -228,7 +238,7 @@ def check_model(call: str, model: object) -> None:
 
 def make_fillable(backend: Backend, call: str, model: nn.Module, parameters: Collection[Tensor]) -> None:
     """Gives memory to those of the `parameters` that have none, since the model has not been set up."""
-    if backend.comm.topology.is_sharded and any(each.is_meta for each in parameters):
+    if backend.comm.topology.is_sharded and any(param.is_meta for param in parameters):
         warn(f"{call} comes before set_up(), so every process will hold the whole model. Call set_up() first.")
     empty.make_fillable(model, parameters)
 
@@ -247,7 +257,11 @@ def _run(
     # What adapters derive draws nothing, so loading their base leaves the script's generator alone.
     seed = 0 if filled else comm.all_gather_object(call, int(torch.randint(2**62, (), device="cpu")))[0]
     is_all_new = unwritten.issuperset(model.parameters())
-    due = [each for each in initialisers if is_all_new or not targets.isdisjoint(each.module.parameters())]
+    due = [
+        initialiser
+        for initialiser in initialisers
+        if is_all_new or not targets.isdisjoint(initialiser.module.parameters())
+    ]
     own, by_script = ([one for one in due if (one.stage == FN) == is_fn] for is_fn in (False, True))
     constructors = ConstructorValues(comm, call, model, unwritten - adapters.adapter_parameters(model), own)
     names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}

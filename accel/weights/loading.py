@@ -299,7 +299,9 @@ def _best_fit(model: nn.Module, set_up: Sequence[nn.Module], options: list[dict[
     if model in set_up and len(set_up) == len(options):
         return options[set_up.index(model)]
     own = {(key, getattr(value, "shape", None)) for key, value in weights.own_entries(model).items()}
-    return max(options, key=lambda each: sum((key, getattr(v, "shape", None)) in own for key, v in each.items()))
+    return max(
+        options, key=lambda candidate: sum((key, getattr(v, "shape", None)) in own for key, v in candidate.items())
+    )
 
 
 def _open(
@@ -325,22 +327,22 @@ def _open(
 
 def _check_base_is_filled(model: nn.Module, matched: Match, empties: set[Tensor]) -> None:
     """Refuses an adapter for an empty base, whose later load would overwrite the layers that peft trains whole."""
-    base = {each for key, each in weights.parameters(model).items() if key in matched.optional}
+    base = {param for key, param in weights.parameters(model).items() if key in matched.optional}
     if base and base <= empties:
         raise AccelError(f"{_CALL} got an adapter for a base model that is still empty. Load the base first.")
 
 
 def _fill(backend: Backend, receiver: transfer.Receiver, model: nn.Module, entries: dict[str, Any]) -> None:
     comm = backend.comm
-    due = {each for key, each in weights.parameters(model).items() if key in entries}
+    due = {param for key, param in weights.parameters(model).items() if key in entries}
     comm.run_or_raise_on_all(_CALL, lambda: initialising.make_fillable(backend, _CALL, model, due))
     # A delivery takes each tensor to one place, and peft's `modules_to_save` need theirs in a second.
     while entries:
-        first_keys = {id(each) if isinstance(each, Tensor) else key: key for key, each in reversed(entries.items())}
+        first_keys = {id(entry) if isinstance(entry, Tensor) else key: key for key, entry in reversed(entries.items())}
         now = set(first_keys.values())
-        received = weights.receive(comm, receiver, model, {key: each for key, each in entries.items() if key in now})
+        received = weights.receive(comm, receiver, model, {key: entry for key, entry in entries.items() if key in now})
         comm.run_or_raise_on_all(_CALL, lambda: weights.assign(model, received))  # noqa: B023
-        entries = {key: each for key, each in entries.items() if key not in now}
+        entries = {key: entry for key, entry in entries.items() if key not in now}
 
 
 class _FileReceiver(transfer.Receiver):
@@ -354,7 +356,7 @@ class _FileReceiver(transfer.Receiver):
         if self._all_read:
             self._comm.run_or_raise_on_all(_CALL, lambda: [self._read(*route) for route in routes])
         else:
-            stream(self._comm, _CALL, routes, 0, self._carrier, self._reader.read_rows)
+            stream(self._comm, _CALL, routes, source=0, carrier=self._carrier, read=self._reader.read_rows)
 
     @torch.no_grad()
     def _read(self, saved: Tensor, destination: Destination | None) -> None:

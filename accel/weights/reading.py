@@ -38,7 +38,7 @@ class Converter:
 
     def translate(self, entries: Mapping[str, Any], translation: Translation) -> dict[str, Any]:
         """The entries under their new keys. Those that are converted have no numbers: `compute` gives them."""
-        translated = {translation.new_keys[key]: each for key, each in entries.items() if key in translation.new_keys}
+        translated = {translation.new_keys[key]: entry for key, entry in entries.items() if key in translation.new_keys}
         for conversion in translation.conversions:
             sources = [entries[key] for key in conversion.sources]
             try:
@@ -117,7 +117,7 @@ class WeightReader(ExitStack):
 
     def identity(self) -> object:
         """Is equal on processes that have opened the same files, and not merely files of the same names and shapes."""
-        return self._stamps, [(key, each.shape, each.dtype) for key, each in self.entries.items()]
+        return self._stamps, [(key, entry.shape, entry.dtype) for key, entry in self.entries.items()]
 
     def read_rows(self, tensor: Tensor, first_row: int, out: Tensor) -> None:
         """Fills `out`, which is contiguous and on the host, with rows of one of the tensors."""
@@ -198,7 +198,7 @@ def match(model: nn.Module, saved: Mapping[str, Any], converter: Converter | Non
     saved = weights.without_wrappers(saved, model)
     in_adapter_file = adapters.file_keys(model, own)
     if not saved.keys().isdisjoint(in_adapter_file.keys() - own.keys()):
-        entries = {in_adapter_file.get(key, key): each for key, each in saved.items()}
+        entries = {in_adapter_file.get(key, key): entry for key, entry in saved.items()}
         return Match(entries, own.keys() - in_adapter_file.values(), is_adapter=True)
     base_keys = adapters.base_keys(model, own)
     in_base = set(base_keys.values())
@@ -214,7 +214,7 @@ def match(model: nn.Module, saved: Mapping[str, Any], converter: Converter | Non
         saved = converter.translate(saved, hugging_face.from_diffusers_file(base, saved))
     entries = {key: saved[name] for key, name in base_keys.items() if name in saved}
     # peft's copy of a tied head has no entry under its own name.
-    by_weight = {id(own[key]): each for key, each in entries.items()}
+    by_weight = {id(own[key]): entry for key, entry in entries.items()}
     tied = {name: by_weight[id(own[key])] for key, name in base_keys.items() if id(own[key]) in by_weight}
     entries |= {key: tied[name] for key, name in base_keys.items() if name in tied and id(own[key]) not in by_weight}
-    return Match(entries | {key: each for key, each in saved.items() if key not in in_base}, optional)
+    return Match(entries | {key: entry for key, entry in saved.items() if key not in in_base}, optional)

@@ -34,10 +34,11 @@ def save_weights(
     storage, path = comm.run_or_raise_on_all(_CALL, lambda: resolve(given, backend.config.timeout))
     empty.refuse(_CALL, empty.agree(comm, _CALL, [model]))
     update_groups.align_replicas(_CALL)
-    for group in update_groups.groups if update_groups.master_weights() else ():
-        group.refresh()
+    if update_groups.master_weights():
+        for group in update_groups.groups:
+            group.refresh()
     masters, entries = update_groups.master_weights(), weights.own_entries(model)
-    entries |= {key: masters[each] for key, each in weights.parameters(model).items() if each in masters}
+    entries |= {key: masters[param] for key, param in weights.parameters(model).items() if param in masters}
     comm.run_or_raise_on_all(_CALL, lambda: _check(entries))
     comm.check_layout(_CALL, entries)
     gatherer = transfer.Gatherer(backend, _CALL, entries.values())
@@ -57,7 +58,7 @@ def save_weights(
 
 
 def _check(entries: Mapping[str, Tensor]) -> None:
-    if unfit := [key for key, each in entries.items() if not is_storable(each)]:
+    if unfit := [key for key, entry in entries.items() if not is_storable(entry)]:
         raise AccelError(
             f"{_CALL} writes only dense tensors of real numbers, and cannot hold {first_few(unfit)}. "
             "Use acc.save(directory), or torch.save with acc.state_dict(model)."
@@ -68,7 +69,9 @@ def _check(entries: Mapping[str, Tensor]) -> None:
 class _Writer:
     def __init__(self, storage: Storage, gatherer: transfer.Gatherer) -> None:
         self._storage, self._gatherer = storage, gatherer
-        self._converter = Converter(lambda sources: (each.detach().cpu() for each in gatherer.full_tensors(sources)))
+        self._converter = Converter(
+            lambda sources: (tensor.detach().cpu() for tensor in gatherer.full_tensors(sources))
+        )
 
     def write(self, model: nn.Module, entries: dict[str, Tensor], path: Place) -> None:
         is_file = path.suffix == folder.SUFFIX
@@ -160,7 +163,7 @@ class _Writer:
         self._storage.write_file(path, serialise(tensors, self._numbers(in_file_order(tensors))))
 
     def _numbers(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
-        for is_converted, run in itertools.groupby(tensors, lambda each: each in self._converter):
+        for is_converted, run in itertools.groupby(tensors, lambda tensor: tensor in self._converter):
             alike = [*run]
             yield from map(self._converter.compute, alike) if is_converted else self._gatherer.full_tensors(alike)
 

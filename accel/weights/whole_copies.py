@@ -33,8 +33,8 @@ class _Closed(nn.Parameter):
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
-        tensors = [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
-        if name not in _METADATA and (closed := [each for each in tensors if type(each) is cls]):
+        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if name not in _METADATA and (closed := [tensor for tensor in tensors if type(tensor) is cls]):
             vars(closed[0])[_OWNER].open(tensors, is_overwritten=name in OVERWRITES and len(tensors) == 1)
         return torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs or {})
 
@@ -51,19 +51,19 @@ class WholeCopies:
     ) -> None:
         self._backend, self._call, self._targets = backend, call, targets
         self._writes_buffers = all(param in unwritten for param in model.parameters())
-        self._names: dict[Tensor, str] = {each: name for name, each in model.named_parameters()}
+        self._names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
         self._parameter_at: dict[tuple[nn.Module, str], Tensor] = {
-            (module, name): each
+            (module, name): param
             for module in model.modules()
-            for name, each in module.named_parameters(recurse=False, remove_duplicate=False)
+            for name, param in module.named_parameters(recurse=False, remove_duplicate=False)
         }
         self._buffer_at: dict[tuple[nn.Module, str], Any] = {
-            (module, name): each
+            (module, name): buffer
             for module in model.modules()
-            for name, each in module.named_buffers(recurse=False, remove_duplicate=False)
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
         }
-        self._stand_ins = {each: self._make_stand_in(each) for each in self._names}
-        self._originals = {stand_in: each for each, stand_in in self._stand_ins.items()}
+        self._stand_ins = {param: self._make_stand_in(param) for param in self._names}
+        self._originals = {stand_in: param for param, stand_in in self._stand_ins.items()}
         self._open: list[Tensor] = []
         self._unwritten = set(unwritten)
 
@@ -71,7 +71,7 @@ class WholeCopies:
     def in_place(self) -> Iterator[None]:
         """Puts the stand-ins in the model for a `with` block. If that fails on any process, all raise."""
         try:
-            on_host = {each: each.to("cpu", copy=True) for each in self._buffer_at.values()}
+            on_host = {buffer: buffer.to("cpu", copy=True) for buffer in self._buffer_at.values()}
             for place, parameter in self._parameter_at.items():
                 torch_private.put_parameter(*place, self._stand_ins[parameter])
             for place, buffer in self._buffer_at.items():
@@ -96,7 +96,7 @@ class WholeCopies:
     def count_writes(self) -> dict[Tensor, int]:
         """For each parameter, how often its stand-in has been written to in place."""
         with torch_private.without_torch_function():
-            return {each: torch_private.version(stand_in) for each, stand_in in self._stand_ins.items()}
+            return {param: torch_private.version(stand_in) for param, stand_in in self._stand_ins.items()}
 
     def overwrite(self, param: Tensor, whole: Tensor) -> None:
         """Sets a parameter's numbers, as an initialiser would."""
@@ -105,8 +105,8 @@ class WholeCopies:
     def open(self, tensors: list[Tensor], *, is_overwritten: bool) -> None:
         """Gives memory and numbers to the stand-ins among an op's `tensors`, once the others have given theirs up."""
         in_use = dict.fromkeys(tensors)
-        self._open = [each for each in self._open if each in in_use or not self._close(each)]
-        for stand_in in [each for each in in_use if type(each) is _Closed]:
+        self._open = [stand_in for stand_in in self._open if stand_in in in_use or not self._close(stand_in)]
+        for stand_in in [stand_in for stand_in in in_use if type(stand_in) is _Closed]:
             parameter, dtype = self._originals[stand_in], stand_in.dtype
             if is_overwritten or parameter in self._unwritten:
                 whole = torch.full(
@@ -133,9 +133,10 @@ class WholeCopies:
             if failure is not None:
                 raise _OtherProcessError(f"{self._call} failed on rank {rank}: {failure}")
         if differ(reports):
+            read = by_rank(report[0] for report in reports)
             raise _OtherProcessError(
-                f"In {self._call} the processes read different parameters ({by_rank(each[0] for each in reports)}). "
-                "Let fn do the same on every process."
+                f"In {self._call} the processes read different parameters ({read}). Let fn do the same on every "
+                "process."
             )
 
     def _make_stand_in(self, parameter: Tensor) -> Tensor:
@@ -185,12 +186,13 @@ class WholeCopies:
                 )
             if current.requires_grad != parameter.requires_grad:
                 parameter.requires_grad_(current.requires_grad)
-        for place, buffer in self._buffer_at.items() if self._writes_buffers else ():
-            written = getattr(*place)
-            if written is not None and written.shape == buffer.shape:
-                buffer.copy_(written)
-            else:
-                self._buffer_at[place] = written if written is None else written.to(buffer.device)
+        if self._writes_buffers:
+            for place, buffer in self._buffer_at.items():
+                written = getattr(*place)
+                if written is not None and written.shape == buffer.shape:
+                    buffer.copy_(written)
+                else:
+                    self._buffer_at[place] = written if written is None else written.to(buffer.device)
 
 
 def _no_memory(shape: torch.Size, dtype: torch.dtype) -> Tensor:

@@ -59,11 +59,11 @@ def compare_checkpoints(first: tuple[Storage, Place], second: tuple[Storage, Pla
         return differ("parameters", f"they do not both have {first_few(odd)} in the same shape", odd[0])
     noise = _find_noise(a)
     weights = list(_gaps(a.weights, b.weights, noise))
-    worst = max(weights, key=lambda each: each.relative, default=_Gap("", 0, 0, True))
+    worst = max(weights, key=lambda distance: distance.relative, default=_Gap("", 0, 0, True))
     finding.gap = worst.relative
-    finding.largest_weight_difference = max((each.largest_difference for each in weights), default=0.0)
+    finding.largest_weight_difference = max((distance.largest_difference for distance in weights), default=0.0)
     if a.updates != b.updates:
-        counts = [" and ".join(map(str, each.updates)) or "0" for each in (a, b)]
+        counts = [" and ".join(map(str, checkpoint.updates)) or "0" for checkpoint in (a, b)]
         return differ("updates", f"A was saved after update {counts[0]}, and B after update {counts[1]}")
     if a.place and b.place and a.place != b.place:
         return differ("data", "their training loaders are at different places")
@@ -75,20 +75,20 @@ def compare_checkpoints(first: tuple[Storage, Place], second: tuple[Storage, Pla
         notes.append("Rounding can grow so large over a long run. Records show where a gap began, and how it grew.")
         detail = f"the weights of {worst.name} are {worst.relative:.2g} apart, and the tolerance is {limit:g}"
         return differ("weights", detail, worst.name)
-    if odd := [name for name, each in prints[0].items() if not each.matches(prints[1][name])]:
+    if odd := [name for name, fingerprint in prints[0].items() if not fingerprint.matches(prints[1][name])]:
         return differ("weights", f"the frozen {first_few(odd)} have different fingerprints", odd[0])
     if prints[0]:
         notes.append(f"Frozen weights that were left out were compared by fingerprint: {first_few([*prints[0]])}.")
     if odd := _odd_names(a.optimizer_state, b.optimizer_state):
         notes.append(f"Optimizer state that only one has was not compared: {first_few(odd)}.")
-    common = {name: each for name, each in a.optimizer_state.items() if name not in odd}
+    common = {name: value for name, value in a.optimizer_state.items() if name not in odd}
     states = list(_gaps(common, b.optimizer_state, noise={}))
     # It follows the latest gradients, whose gap is wider than the weights'.
-    if (state := max(states, key=lambda each: each.relative, default=worst)).relative > max(4 * limit, KINK):
+    if (state := max(states, key=lambda distance: distance.relative, default=worst)).relative > max(4 * limit, KINK):
         return differ("optimizer", f"the optimizer's {state.name} is {state.relative:.2g} apart")
     after = f"after {counted(max(a.updates, default=0), 'update')}"
-    have_same_types = all(each.dtype == prints[1][name].dtype for name, each in prints[0].items())
-    if have_same_types and all(each.has_same_bits for each in (*weights, *states)):
+    have_same_types = all(fingerprint.dtype == prints[1][name].dtype for name, fingerprint in prints[0].items())
+    if have_same_types and all(distance.has_same_bits for distance in (*weights, *states)):
         finding.verdict, finding.summary = "identical", f"The checkpoints are the same to the last bit, {after}."
     else:
         if noise:
@@ -126,24 +126,28 @@ def _parse(content: format.Content) -> _Checkpoint:
     left_out: dict[str, Fingerprint] = {}
     for number, (rest, absent) in enumerate(zip(rests, frozen.decode(content), strict=True)):
         prefix = f"model {number}." if len(rests) > 1 else ""
-        weights |= {f"{prefix}{key}": each for key, each in (content.tensors[format.model_file(number)] | rest).items()}
-        left_out |= {f"{prefix}{key}": each for key, each in absent.items()}
+        weights |= {
+            f"{prefix}{key}": value for key, value in (content.tensors[format.model_file(number)] | rest).items()
+        }
+        left_out |= {f"{prefix}{key}": fingerprint for key, fingerprint in absent.items()}
     state: dict[str, Any] = {}
     rates = []
     for number, group in enumerate(groups, 1):
         suffix = f" in update group {number}" if len(groups) > 1 else ""
-        weights |= {f"loose parameter {n}{suffix}": each for n, each in enumerate(group["loose_parameters"])}
+        weights |= {f"loose parameter {n}{suffix}": param for n, param in enumerate(group["loose_parameters"])}
         for optimizer in group["optimizers"]:
             saved = optimizer["state"]
             for names, param_group in zip(optimizer["names"], saved["param_groups"], strict=True):
                 rates += [] if param_group.get("lr") is None else [float(param_group["lr"])]
                 for name, index in zip(names, param_group["params"], strict=True):
-                    state |= {f"{key} of {name}{suffix}": each for key, each in saved["state"].get(index, {}).items()}
+                    state |= {f"{key} of {name}{suffix}": value for key, value in saved["state"].get(index, {}).items()}
     settings = dict(part("config") or {})
     float(settings.get("matmul_rounding", 0))
-    place = [_place(each) for each in part("processes")[0]["loaders"] if each["role"] == "training"]
+    place = [_place(loader) for loader in part("processes")[0]["loaders"] if loader["role"] == "training"]
     updates = [int(group["index"]) for group in groups]
-    return _Checkpoint(updates, settings, place, rates, _dense(weights), _dense(state), left_out)
+    return _Checkpoint(
+        updates, settings, place, rates, weights=_dense(weights), optimizer_state=_dense(state), left_out=left_out
+    )
 
 
 def _place(loader: Mapping[str, Any]) -> tuple[int, int]:
@@ -154,39 +158,42 @@ def _place(loader: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def _dense(values: Mapping[str, object]) -> dict[str, Tensor]:
-    tensors = {name: each.to_dense() for name, each in values.items() if isinstance(each, Tensor)}
-    return {name: torch.view_as_real(each) if each.is_complex() else each for name, each in tensors.items()}
+    tensors = {name: value.to_dense() for name, value in values.items() if isinstance(value, Tensor)}
+    return {name: torch.view_as_real(tensor) if tensor.is_complex() else tensor for name, tensor in tensors.items()}
 
 
 def _take_out_frozen(*both: _Checkpoint) -> list[dict[str, Fingerprint]]:
     """Each one's fingerprints of the weights that either has left out. Those are taken out of its `weights`."""
     names = [name for checkpoint in both for name in checkpoint.left_out]
     return [
-        each.left_out | {name: fingerprint_of_whole(each.weights.pop(name)) for name in names if name in each.weights}
-        for each in both
+        checkpoint.left_out
+        | {name: fingerprint_of_whole(checkpoint.weights.pop(name)) for name in names if name in checkpoint.weights}
+        for checkpoint in both
     ]
 
 
 def _odd_names(first: Mapping[str, Tensor | Fingerprint], second: Mapping[str, Tensor | Fingerprint]) -> list[str]:
-    shapes = [{(name, tuple(each.shape)) for name, each in side.items()} for side in (first, second)]
+    shapes = [{(name, tuple(tensor.shape)) for name, tensor in side.items()} for side in (first, second)]
     return sorted({name for name, _ in shapes[0] ^ shapes[1]})
 
 
 def _find_noise(checkpoint: _Checkpoint) -> dict[str, Tensor]:
     """By name, masks of the weights that Adam moves by noise, such as attention's key bias. They change nothing."""
     squares = {name: checkpoint.optimizer_state.get(f"exp_avg_sq of {name}") for name in checkpoint.weights}
-    known = {n: each for n, each in squares.items() if each is not None and each.shape == checkpoint.weights[n].shape}
-    mean = sum(float(each.sum(dtype=torch.float32)) for each in known.values()) / (
+    known = {
+        n: square for n, square in squares.items() if square is not None and square.shape == checkpoint.weights[n].shape
+    }
+    mean = sum(float(square.sum(dtype=torch.float32)) for square in known.values()) / (
         sum(map(Tensor.numel, known.values())) or 1
     )
-    masks = ((name, (each > 0) & (each < _NOISE**2 * mean)) for name, each in known.items())
+    masks = ((name, (square > 0) & (square < _NOISE**2 * mean)) for name, square in known.items())
     return {name: mask for name, mask in masks if mask.any()}
 
 
 def _gaps(first: Mapping[str, Tensor], second: Mapping[str, Tensor], noise: Mapping[str, Tensor]) -> Iterator[_Gap]:
     """As for a record, a distance is taken over a tensor's own size and the typical size of all."""
-    measured = {name: _measure(each, second[name], noise.get(name)) for name, each in first.items()}
-    floats = [name for name, each in first.items() if each.is_floating_point() and each.ndim]
+    measured = {name: _measure(tensor, second[name], noise.get(name)) for name, tensor in first.items()}
+    floats = [name for name, tensor in first.items() if tensor.is_floating_point() and tensor.ndim]
     typical = math.hypot(*(measured[name][1] for name in floats)) / math.sqrt(
         sum(first[n].numel() for n in floats) or 1
     )
@@ -201,10 +208,10 @@ def _measure(first: Tensor, second: Tensor, noise: Tensor | None) -> tuple[float
     has_same_bits = first.dtype == second.dtype
     flats = first.reshape(-1), second.reshape(-1)
     for start in range(0, first.numel(), _PIECE):
-        one, other = (each[start : start + _PIECE] for each in flats)
+        one, other = (flat[start : start + _PIECE] for flat in flats)
         has_same_bits = has_same_bits and torch.equal(as_bytes(one), as_bytes(other))
         one, other = one.double(), other.double()
-        size = math.hypot(size, max(float(each.nan_to_num(0, 0, 0).norm()) for each in (one, other)))
+        size = math.hypot(size, max(float(piece.nan_to_num(0, 0, 0).norm()) for piece in (one, other)))
         if not has_same_bits:
             is_same = (one == other) | (one.isnan() & other.isnan())
             difference = (one - other).abs().masked_fill(is_same, 0).nan_to_num(math.inf, math.inf)

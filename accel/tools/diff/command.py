@@ -26,7 +26,7 @@ def diff(first: str, second: str, as_json: bool, timeout: float) -> int:
         raise AccelError(_printable(str(error))) from None
     is_same = finding.verdict in ("identical", "rounding")
     if as_json:
-        fields = {key: None if each == math.inf else each for key, each in vars(finding).items()}
+        fields = {key: None if value == math.inf else value for key, value in vars(finding).items()}
         print(json.dumps({"same": is_same, **fields}, indent=1))
     else:
         print("\n".join(map(_printable, _lines(finding))))
@@ -72,4 +72,6 @@ def _lines(finding: Finding) -> list[str]:
 
 def _printable(line: str) -> str:
     """A name from a file may be of any length, and may hold a terminal's control codes."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in shorten(line, _MAX_LINE))
+    return "".join(
+        character if character.isprintable() else ascii(character)[1:-1] for character in shorten(line, _MAX_LINE)
+    )

@@ -35,10 +35,10 @@ def tolerance(first: Settings, second: Settings) -> float:
     """The relative gap that counts as rounding. That of the finer run holds, so that a coarser precision shows."""
     both = first, second
     own = [
-        max(_TOLERANCES.get(str(each.get(key))[:4], 0) for key in ("precision", "gradient_compression"))
-        for each in both
+        max(_TOLERANCES.get(str(settings.get(key))[:4], 0) for key in ("precision", "gradient_compression"))
+        for settings in both
     ]
-    return max(min(own), _TOLERANCES["fp32"], *(float(each.get("matmul_rounding", 0)) for each in both))
+    return max(min(own), _TOLERANCES["fp32"], *(float(settings.get("matmul_rounding", 0)) for settings in both))
 
 
 def counted(number: int, noun: str) -> str:

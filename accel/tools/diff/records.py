@@ -48,8 +48,8 @@ def updates(path: Path) -> Iterator[Update]:
             elif "parameters" in entry:
                 listed = [(str(name), float(size)) for name, size in entry["parameters"]]
                 order = sorted(range(len(listed)), key=listed.__getitem__)
-                sizes = numpy.array([listed[each][1] for each in order])
-                parameters[entry["group"]] = [listed[each][0] for each in order], sizes, order
+                sizes = numpy.array([listed[index][1] for index in order])
+                parameters[entry["group"]] = [listed[index][0] for index in order], sizes, order
             else:
                 yield _update(entry, settings, *parameters[entry["group"]])
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
@@ -61,7 +61,7 @@ def _update(entry: Any, settings: Settings | None, names: list[str], sizes: NDAr
     if (
         settings is None
         or {GRADIENTS, WEIGHTS} - sketches.keys()
-        or any(len(each) != len(names) for each in sketches.values())
+        or any(len(rows) != len(names) for rows in sketches.values())
     ):
         raise ValueError
     return Update(
@@ -71,11 +71,11 @@ def _update(entry: Any, settings: Settings | None, names: list[str], sizes: NDAr
         settings=settings,
         names=names,
         sizes=sizes,
-        micro_batches=[MicroBatch(*map(_whole_number, each)) for each in entry["batches"]],
-        options=[{key: _number(value) for key, value in each.items()} for each in entry["options"]],
+        micro_batches=[MicroBatch(*map(_whole_number, fields)) for fields in entry["batches"]],
+        options=[{key: _number(value) for key, value in options.items()} for options in entry["options"]],
         loss=_number(entry["loss"]),
         factor=_number(entry["factor"]),
-        sketches={kind: each[order] for kind, each in sketches.items()},
+        sketches={kind: rows[order] for kind, rows in sketches.items()},
     )
 
 
@@ -100,7 +100,7 @@ class Pairs:
         live = [0, 1]
         while live:
             # The record that is behind is read next, so that little has to wait in memory.
-            side = min(live, key=lambda each: sum(len(queues[each]) for queues in waiting.values()))
+            side = min(live, key=lambda group: sum(len(queues[group]) for queues in waiting.values()))
             update = next(self._streams[side], None)
             if update is None:
                 live.remove(side)
@@ -140,7 +140,7 @@ class Parting(NamedTuple):
 def compare_parameters(a: Update, b: Update) -> Parting | None:
     if a.names == b.names and (a.sizes == b.sizes).all():
         return None
-    first, second = (set(zip(each.names, each.sizes, strict=True)) for each in (a, b))
+    first, second = (set(zip(update.names, update.sizes, strict=True)) for update in (a, b))
     odd = sorted({name for name, _ in first ^ second})
     return Parting(a, "parameters", f"the runs train different parameters: {first_few(odd)}", next(iter(odd), None))
 
@@ -148,14 +148,14 @@ def compare_parameters(a: Update, b: Update) -> Parting | None:
 def compare_batches(a: Update, b: Update, notes: dict[str, None]) -> Parting | None:
     """The data, and then the draws. Adds to `notes` what could not be compared."""
     first, second = a.micro_batches, b.micro_batches
-    if any(each.epoch is None for each in (*first, *second)):
+    if any(batch.epoch is None for batch in (*first, *second)):
         notes["The data was not compared where no driving loader from set_up_loader gave it."] = None
         is_other_split = differences(a.settings, b.settings).keys() & {"processes", "tensor_parallel"}
-        if is_other_split or [each[:2] for each in first] != [each[:2] for each in second]:
+        if is_other_split or [batch[:2] for batch in first] != [batch[:2] for batch in second]:
             notes["The random draws were not compared there: with no loader they depend on the split."] = None
             return None
         return _compare_draws(a, b)
-    samples = [sum(each.samples or 0 for each in side) for side in (first, second)]
+    samples = [sum(batch.samples or 0 for batch in side) for side in (first, second)]
     if samples[0] != samples[1]:
         return Parting(a, "data", f"the data differs: A has {counted(samples[0], 'sample')}, and B {samples[1]}")
     if len(first) != len(second) or a.settings.get("batch_size") != b.settings.get("batch_size"):
@@ -282,7 +282,7 @@ class GapTracker:
 
         # Adam takes full steps on a gradient that is only noise, in directions that change nothing.
         is_noise = (gradients.own > _NOISE) & (gradients.relative <= numpy.minimum(limit, gradients.own / _DWARFED))
-        self.noisy |= {(a.group, a.names[each]) for each in is_noise.nonzero()[0]}
+        self.noisy |= {(a.group, a.names[index]) for index in is_noise.nonzero()[0]}
         if self.noisy:
             weights.relative[[(a.group, name) in self.noisy for name in a.names]] = 0
         is_same_step = self.first_inexact is None and are_gradients_exact
@@ -337,7 +337,7 @@ def _measure(a: Update, b: Update, kind: str, floor: float) -> _Gaps:
     distance = numpy.where(is_finite.all(0), distance, numpy.where(is_finite.any(0), math.inf, 0))
     size = numpy.where(is_finite, norms, 0).max(0)
     typical = numpy.sqrt((size**2).sum() / max(1, a.sizes[size > 0].sum()) * a.sizes)
-    relative, own = (numpy.where(distance > 0, distance / each, 0) for each in (size + floor * typical, size))
+    relative, own = (numpy.where(distance > 0, distance / scale, 0) for scale in (size + floor * typical, size))
     directions = projections / norms[..., None]
     is_scaled = (_root_mean_square(directions[0] - directions[1]) < own / 100) & (a.sizes > 8)
     has_same_bits = ((first["bits"] == second["bits"]) & (own <= _SUMMING)) | ~is_finite.any(0)
