@@ -1,4 +1,4 @@
-"""Checkpoints: `checkpointer` saves and loads; docs/checkpoints.md gives the format."""
+"""Checkpoints: `checkpointer` saves and loads, and `format` and `sharded` say what the files hold."""
 
 from accel.checkpoint.checkpointer import Checkpointer
 from accel.checkpoint.registered import Registry, Stateful

@@ -1,4 +1,4 @@
-"""The `record` key: `recorder` collects each update's fingerprint; docs/comparing-runs.md gives the format."""
+"""The `record` key: each update's fingerprint, and its way from all processes into one file."""
 
 import base64
 import itertools

@@ -336,7 +336,7 @@ def _fill(backend: Backend, receiver: transfer.Receiver, model: nn.Module, entri
     comm = backend.comm
     due = {param for key, param in weights.parameters(model).items() if key in entries}
     comm.run_or_raise_on_all(_CALL, lambda: initialising.make_fillable(backend, _CALL, model, due))
-    # A delivery takes each tensor to one place, and peft's `modules_to_save` need theirs in a second.
+    # A receiver takes each tensor to one place, and peft's `modules_to_save` need theirs in a second.
     while entries:
         first_keys = {id(entry) if isinstance(entry, Tensor) else key: key for key, entry in reversed(entries.items())}
         now = set(first_keys.values())

@@ -206,3 +206,14 @@ def test_a_file_system_without_locks(acc, tmp_path):
             pytest.raises(AccelError, match="Another job or program changed"),
         ):
             acc.save(tmp_path)
+
+
+@on(1, 2, backends=["cpu"])
+def test_every_process_gets_the_list_of_checkpoints(make, tmp_path):
+    acc, directory = make(), tmp_path / "run"
+    acc.set_up(mlp())
+    assert acc.list_checkpoints(directory) == []
+    first, best, second = acc.save(directory), acc.save(directory, name="best"), acc.save(directory)
+    assert acc.list_checkpoints(directory / ".." / "run") == [path.resolve() for path in (second, first, best)]
+    with pytest.raises(AccelError, match="is a file"):
+        acc.list_checkpoints(first / "manifest.json")

@@ -103,3 +103,20 @@ def test_workers_and_their_programs_still_end_when_they_are_told_to(listens):
     status = process.exitcode
     process.kill()
     assert status == 0
+
+
+def test_a_deferred_signal_is_seen_in_the_block_and_ends_the_script_after_it():
+    before, seen = handlers(), []
+
+    def train(acc):
+        model, _ = toy(acc)
+        with acc.defer_signals():
+            signal.raise_signal(signal.SIGINT)
+            feed(acc, model, torch.tensor([1.0]))
+            seen.append(acc.stop_requested)
+
+    with accel.get_accelerator("cpu") as acc:
+        assert (acc.stop_requested, handlers()) == (False, before)
+        with pytest.raises(KeyboardInterrupt):
+            train(acc)
+        assert (seen, handlers()) == ([True], before)
