@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accel import torch_private, weights
+from accel import weights
 from accel.backends.base.backend import Runtime
 from accel.backends.exact.kernels import KernelSettings
 from accel.checkpoint import Checkpointer, LoadedKeys, Place, Registry, RunState, Stateful
@@ -32,7 +32,7 @@ from accel.signals import StopRequest
 from accel.tensors import copy_to_cpu, map_tensors
 from accel.tools.record import Recorder
 from accel.tracking import Clock, Trackers, step_of
-from accel.train import Step, UpdateGroups, step
+from accel.train import BackwardCall, Step, UpdateGroups
 
 __all__ = ["Accelerator", "Loader", "Models", "Optimizers", "Place", "Scheduler", "Schedulers", "Step"]
 
@@ -73,8 +73,9 @@ class Accelerator(ABC):
         >>> acc = accel.get_accelerator({"backend": "auto", "global_batch_size": 256})
         >>> model, optimizer, scheduler = acc.set_up(model, optimizer, scheduler)
         >>> for x, y in acc.set_up_loader(loader):
-        ...     acc.backward_step(F.cross_entropy(model(x), y))
-        ...     acc.optimizer_step()
+        ...     F.cross_entropy(model(x), y).backward()
+        ...     optimizer.step()
+        ...     optimizer.zero_grad()
         ...     scheduler.step()
     """
 
@@ -116,7 +117,7 @@ class Accelerator(ABC):
         Args:
             model: A module, or a list of them. It must not be wrapped in DDP. Parameters from `init_empty` get their
                 memory here, and stay empty.
-            optimizer: An optimizer, or a list of them. With none, the model is frozen until a later call gives it one.
+            optimizer: An optimizer, or a list of them. With none, accel steps nothing until a later call gives it one.
             lr_scheduler: A scheduler, or a list of them. Its `step()` then advances only once per update.
             local_rank: This process's number on its host. Like the next two, it is only for a process that no launcher
                 started, and that gave `get_accelerator` no ranks.
@@ -136,8 +137,6 @@ class Accelerator(ABC):
         empty.check_not_building("set_up()")
         self._settle_ranks("set_up()", rank=rank, local_rank=local_rank, world_size=world_size)
         self._update_groups.set_up(_as_list(model), _as_list(optimizer), _as_list(lr_scheduler))
-        if optimizer is not None:
-            torch_private.never_compile(Checkpointer.note_backward)
         self._randomness.seed_per_rank()
         return model, optimizer, lr_scheduler
 
@@ -149,8 +148,12 @@ class Accelerator(ABC):
         weight: float | Tensor | None = None,
         retain_graph: bool = False,
         reduction: Literal["mean", "sum"] | None = None,
+        create_graph: bool = False,
     ) -> None:
-        """Adds a loss's gradients to the window, in place of `loss.backward()`.
+        """Is `loss.backward()` for one update group, with arguments that say what the loss is a mean over.
+
+        `.grad` is None inside a window, and final after a backward in its last micro-batch, which every process must
+        make or skip. It leaves no gradient on parameters outside the group.
 
         An update's gradient is sum(weight * gradient) / sum(weight), over all micro-batches of all processes. So do
         not divide the loss by the accumulation steps, or scale it. Several calls in one micro-batch add up. If
@@ -166,27 +169,26 @@ class Accelerator(ABC):
             reduction: `sum` says that the loss is a sum, which has no `weight`. The update's gradient is then the sum
                 over all micro-batches of all processes, with fillers left out. By default a loss is a sum if its graph
                 shows a `reduction="sum"`, and else a mean.
+            create_graph: Gives the gradients a graph, on one process with no accumulation or loss scale.
 
         Raises:
-            AccelError: The loss is not one number with a graph, the weight is negative, or the script has made or
-                changed gradients by itself.
+            AccelError: The loss is not one number with a graph, the weight is negative, or the processes
+                disagree.
 
         Example:
             >>> acc.backward_step(model(**batch).loss)
             >>> acc.backward_step(errors[mask].mean(), weight=mask.sum())
         """
-        if self.config.bitwise:
-            self._kernel_settings.check_bitwise()
-        self._update_groups.backward(loss, optimizer, weight, reduction, retain_graph)
-        self._checkpointer.note_backward()
+        call = BackwardCall(loss, weight, reduction, retain_graph or create_graph, create_graph)
+        self._update_groups.backward(optimizer, call)
 
     def optimizer_step(
         self, optimizer: Optimizers | None = None, model: Models | None = None, grad_norm: float | None = None
     ) -> Step:
         """Ends the micro-batch, and updates the weights if the window is full or the loader has run out.
 
-        An update sums the gradients over the processes, normalises them, checks for inf and NaN, clips, steps, and
-        clears them. After `set_up`, `optimizer.step()` does the same.
+        An update checks the gradients for inf and NaN, clips them, steps all the group's optimizers, and clears them.
+        After `set_up`, `optimizer.step()` does the same for that one optimizer, and leaves the gradients.
 
         Args:
             optimizer: Says which update group is meant, if there are several.
@@ -197,8 +199,8 @@ class Accelerator(ABC):
             A `Step`, which is true if the weights changed, and has the window's loss and gradient norm.
 
         Raises:
-            AccelError: No `backward_step` came first, unfinished gradients were edited, the processes disagree, or a
-                gradient is not finite where `on_nonfinite` or `max_skipped_steps` makes that an error.
+            AccelError: No backward came first, the processes disagree, or a gradient is not finite where
+                `on_nonfinite` or `max_skipped_steps` makes that an error.
 
         Example:
             >>> if step := acc.optimizer_step():
@@ -252,10 +254,7 @@ class Accelerator(ABC):
             >>> acc.backward_joint(lambda batch: model(*batch), (images, texts), clip_loss)
             >>> acc.optimizer_step()
         """
-        if self.config.bitwise:
-            self._kernel_settings.check_bitwise()
         self._update_groups.backward_joint(forward, batch, loss_fn, optimizer, self._randomness)
-        self._checkpointer.note_backward()
 
     def skip_batch(self, optimizer: Optimizers | None = None) -> None:
         """Leaves this process's batch out, in place of `backward_step`. `optimizer_step` follows as usual.
@@ -277,12 +276,11 @@ class Accelerator(ABC):
             >>> acc.optimizer_step()
         """
         self._update_groups.skip_batch(optimizer)
-        self._checkpointer.note_backward()
 
     def finish_gradients(self, optimizer: Optimizers | None = None) -> bool:
-        """Makes the gradients final, if this is the window's last micro-batch, so that they can be read or edited.
+        """Says whether `.grad` is final, as it is after a backward in the window's last micro-batch.
 
-        Call it between `backward_step` and `optimizer_step`, on every process. Clipping still comes afterwards.
+        Call it between the backward and the step, on every process. The config's clipping still comes afterwards.
 
         Args:
             optimizer: Says which update group is meant, if there are several.
@@ -291,13 +289,29 @@ class Accelerator(ABC):
             Whether `.grad` is now final: summed over the window and the processes, unscaled and normalised.
 
         Raises:
-            AccelError: No `backward_step` came first, or unfinished gradients were edited.
+            AccelError: No backward came first.
 
         Example:
             >>> if acc.finish_gradients():
             ...     model.head.weight.grad.mul_(0.1)
         """
-        return step.finish_gradients(self._update_groups.find(optimizer, "finish_gradients()"))
+        return self._update_groups.find(optimizer, "finish_gradients()").finish_gradients()
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Keeps the gradients of a `with` block's backward passes on this process, and out of sight.
+
+        It is for a script that accumulates by itself, which else sums over the processes in every backward. On `fsdp`
+        each pass still does, since only shards of the gradients are kept.
+
+        Returns:
+            A context manager. The first backward after it makes all the gradients final.
+
+        Example:
+            >>> with acc.no_sync():
+            ...     (first_loss / 2).backward()
+            >>> (second_loss / 2).backward()
+        """
+        return self._update_groups.no_sync()
 
     def flush(self, optimizer: Optimizers | None = None) -> Step:
         """Makes an update from a window that is only part-filled, as at the end of a loop with no loader.
@@ -312,8 +326,8 @@ class Accelerator(ABC):
             AccelError: As for `optimizer_step`.
         """
         if optimizer is None and self._update_groups.groups:
-            return [step.flush(group) for group in self._update_groups.groups][-1]
-        return step.flush(self._update_groups.find(optimizer, "flush()"))
+            return [group.flush() for group in self._update_groups.groups][-1]
+        return self._update_groups.find(optimizer, "flush()").flush()
 
     def autocast(self) -> AbstractContextManager[object]:
         """Gives a model's other methods the precision that `model(...)` has by itself.
@@ -903,6 +917,9 @@ class Accelerator(ABC):
             run = RunState(backend.device, comm, self._batch_state, *parts)
             self._checkpointer = Checkpointer(backend, run, self._log)
             self._kernel_settings = KernelSettings(self.config, comm)
+            groups.routing.before_pass.append(self._checkpointer.note_backward)
+            if self.config.bitwise:
+                groups.routing.before_pass.append(self._kernel_settings.check_bitwise)
         except BaseException:
             self._runtime.close()
             raise

@@ -8,10 +8,11 @@ import warnings
 from collections.abc import Iterable, Sequence
 
 OPTIMIZER_STEP = "optimizer_step()"  # the call that errors name for whatever an update does
+END_OF_BACKWARD = "the end of backward()"
 RESUME_ADVICE = "Resume with the same script, or start from the weights alone with load_weights()."
-REMOVE_GRAD_SCALER = "Remove the GradScaler, and set the config key precision: fp16, which scales the loss itself."
 SKIP_ADVICE = (
-    "To leave a batch out on only some processes, call acc.skip_batch() and optimizer_step() in place of `continue`."
+    "To leave a batch out on only some processes, call acc.skip_batch() and optimizer_step() in place of `continue`. "
+    "For a gradient that is one process's own, as for a saliency map, use torch.autograd.grad or backward(inputs=...)."
 )
 
 
@@ -65,7 +66,7 @@ def by_rank(values: Iterable[object]) -> str:
 
 def missed_call_advice(*calls: str) -> str:
     """Sentences to end a message with, when some process missed a call. It takes this one's, or each rank's."""
-    training = (OPTIMIZER_STEP, "backward_step()")
+    training = (OPTIMIZER_STEP, "backward_step()", END_OF_BACKWARD)
     others = [call for call in calls if not any(name in call for name in training)]
     named = dict.fromkeys(f"{found[0]}()" for call in others if (found := re.match(r"\w+(?=\()", call)))
     names = [name for name in named if name not in ("get_accelerator()", "close()")]

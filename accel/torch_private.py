@@ -1,8 +1,8 @@
 """Every private name of torch's that accel relies on. tests/structure/test_torch_private.py holds torch to each."""
 
 import types
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 GRAD_SCALER_UNSCALE = torch._amp_foreach_non_finite_check_and_unscale_.__name__
 # A scheduler looks for this on `optimizer.step` when it is built, and wraps the method if it is missing.
 SCHEDULER_MARK = "_wrapped_by_lr_sched"
+AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 CONVERT_MODULE = "_apply"  # the method behind a module's `to`, `half`, `cpu` and the like
 OPEN_LOADER = "_get_iterator"  # the method with which a DataLoader starts its first pass
 RESET_PARAMETERS = "_reset_parameters"  # what MultiheadAttention and Transformer have for `reset_parameters`
@@ -189,6 +190,27 @@ def local_part(value: Any) -> Tensor:
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def gradient_hooks(parameter: Tensor) -> tuple[Any, Any]:
+    """The live dicts, or None, of the hooks that run on a parameter's gradient, and after that is in `.grad`."""
+    return parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+
+
+def is_in_backward() -> bool:
+    """Whether autograd's engine has called the caller, on whichever thread."""
+    return torch._C._current_graph_task_id() != -1
+
+
+@contextmanager
+def unscaled_from_outside(optimizer: Optimizer) -> Iterator[None]:
+    """Inside the block, a GradScaler treats a fused optimizer as any other, and does not step it on an overflow."""
+    own = vars(optimizer).get("_step_supports_amp_scaling", False)
+    vars(optimizer)["_step_supports_amp_scaling"] = False
+    try:
+        yield
+    finally:
+        vars(optimizer)["_step_supports_amp_scaling"] = own
 
 
 def has_post_accumulate_hooks(parameter: Tensor) -> bool:

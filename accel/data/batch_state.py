@@ -126,6 +126,7 @@ class BatchState:
         self.has_run_out = False  # and no backward has come since
         self.wants_checksums = False  # of the driving loader's batches
         self.checks: dict[object, Callable[[], None]] = {}  # the loaders' objections, which a backward may raise
+        self.before_first_forward: Callable[[], object] = list  # until the first backward, also at each fetch
         self.open_windows: set[int] = set()  # the numbers of the update groups that have one
         self.closed_windows = 0
         self.mark: Mark | None = None
@@ -250,6 +251,8 @@ class BatchState:
 
     def drive(self, driver: object, sharding: BatchSharding, batch: Batch | None = None) -> None:
         """Notes that the loader `driver` hands over `batch`, or with none, that it is new or starts a pass."""
+        if not self.backward_count:
+            self.before_first_forward()
         if batch is None:
             self._passed_over.clear()
         else:
@@ -284,6 +287,8 @@ class BatchState:
 
     def begin_forward(self, inputs: object) -> None:
         """Notes a training forward that is not being compiled."""
+        if not self.backward_count:
+            self.before_first_forward()
         self.buffers.catch_up(NEXT_FORWARD)
         is_stale = self.forward is not Forward.AWAITING_BACKWARD and self.is_passed_over(lambda: inputs)
         self.forward = Forward.STALE if is_stale else Forward.AWAITING_BACKWARD

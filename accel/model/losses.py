@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from accel import torch_private
 from accel.torch_private import saved_by
 
+# In the metadata of the node with which the script's GradScaler has multiplied a loss: that loss, detached.
+UNSCALED = "accel: unscaled"
 _MEAN, _SUM = 1, 2  # ATen's numbers for `reduction`
 _NLL = ("NllLossBackward0", "NllLoss2DBackward0")
 # On one number, these leave it as it is.
@@ -74,6 +76,15 @@ def _read(root: _Term, traced: Traced | None) -> Stated:
     return None
 
 
+def find_unscaled(loss: Tensor) -> Tensor | None:
+    """The value of a loss without the scale of the script's GradScaler, or None if it has none."""
+    node: Any = loss.grad_fn
+    if _name(node) == "DivBackward0" and len(_inputs(node)) == 1 and _is_number(saved_by(node, "other")):
+        inner = _inputs(node)[0][0].metadata.get(UNSCALED)
+        return None if inner is None else inner / saved_by(node, "other")
+    return node.metadata.get(UNSCALED) if _name(node) == "MulBackward0" else None
+
+
 def targets_of(loss: object) -> list[Tensor]:
     """The tensors that torch's loss functions among the loss's terms have compared the model's output with."""
     if not isinstance(loss, Tensor):
@@ -89,7 +100,8 @@ def _terms(root: _Term) -> Iterator[_Term]:
         node, _, factor, is_divided = term = waiting.pop()
         name, inputs = _name(node), _inputs(node)
         is_reduction = name in ("MeanBackward0", "SumBackward0")
-        if name in _IDENTITIES or (is_reduction and not saved_by(node, "self_sym_sizes")):
+        is_loss_scale = name == "MulBackward0" and UNSCALED in node.metadata
+        if name in _IDENTITIES or is_loss_scale or (is_reduction and not saved_by(node, "self_sym_sizes")):
             waiting.append(_Term(*inputs[0], factor, is_divided))
         elif is_reduction and len(saved_by(node, "self_sym_sizes")) == 1 and _name(inputs[0][0]) == "StackBackward0":
             waiting += [_Term(*edge, factor, is_divided or name == "MeanBackward0") for edge in _inputs(inputs[0][0])]

@@ -1,6 +1,7 @@
-"""The policy of an update. `step.py` tells it from top to bottom."""
+"""The policy of an update. `update.py` tells it from top to bottom."""
 
-from accel.train.groups import UpdateGroups
+from accel.train.setup import UpdateGroups
+from accel.train.update import BackwardCall
 from accel.train.window import Step
 
-__all__ = ["Step", "UpdateGroups"]
+__all__ = ["BackwardCall", "Step", "UpdateGroups"]

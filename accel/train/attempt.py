@@ -9,8 +9,7 @@ from torch.optim import Optimizer
 from accel import torch_private
 from accel.backends.base.gradients import copies, copy_all
 from accel.tools.record import Fingerprint
-from accel.train.optimizer_calls import needs_closure
-from accel.train.window import LeftOut
+from accel.train.optimizer_state import needs_closure
 
 
 class Attempt:
@@ -20,7 +19,7 @@ class Attempt:
         self.loss: Tensor | None = None  # of the first pass, as are the next two
         self.norm: Tensor | None = None
         self.fingerprint: Fingerprint | None = None
-        self.left_out: LeftOut | None = None
+        self.dropped_by: list[int] | None = None  # as in `Totals`
         self.has_weight = self.is_finite = True
         self._optimizer, self._parameters = optimizer, [each for each in parameters if each.requires_grad]
         self._weights = copies(self._own_parts())
@@ -35,7 +34,7 @@ class Attempt:
     @property
     def has_failed(self) -> bool:
         """Whether a pass has had gradients that the optimizer may not see, so that the update is skipped."""
-        return self.left_out is not None or not (self.has_weight and self.is_finite)
+        return self.dropped_by is not None or not (self.has_weight and self.is_finite)
 
     def take_back(self) -> None:
         """Gives the optimizer the weights and the entries of its state from before the first pass."""

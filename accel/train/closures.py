@@ -6,7 +6,7 @@ the whole update is, and the weights are put back.
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,14 +14,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from accel.backends.base.fp32_step import needs_fp32
+from accel.backends.base.optimizer_step import StepCall
 from accel.comm import metrics
 from accel.errors import AccelError
 from accel.patching import patches
 from accel.tensors import Scalar
-from accel.train import passes, recording, reports, step
+from accel.train import dropping, recording
 from accel.train.attempt import Attempt
-from accel.train.group import UpdateGroup
-from accel.train.optimizer_calls import needs_closure
+from accel.train.optimizer_state import needs_closure
+from accel.train.reports import Signal
+from accel.train.update import NO_WEIGHT, Update
 from accel.train.window import Phase, Step
 
 STEP_WITH_CLOSURE = "optimizer.step(closure)"
@@ -32,15 +34,34 @@ class _SkippedError(Exception):
     """Leaves the optimizer's `step` from inside the closure."""
 
 
-def step_with(
-    group: UpdateGroup, optimizer: Optimizer, own_step: Callable[..., Any], closure: Callable[..., Any]
-) -> Any:
+def find(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
+    """The closure among the arguments of a `step`."""
+    closure = args[0] if args else kwargs.get("closure")
+    return closure if callable(closure) else None
+
+
+def with_loss_of_all(group: Update, closure: Callable[..., Any]) -> Callable[..., Any]:
+    """For an optimizer that is not set up: a closure that returns the loss over all processes."""
+
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
+        passes_before = group.batch_state.backward_count
+        result = closure(*args, **kwargs)
+        if group.batch_state.backward_count == passes_before:
+            return _reduce_loss(group, result) if _is_number(result) else result
+        return _as_returned(group.window.totals and group.window.totals.loss, result)  # type: ignore[arg-type]
+
+    return evaluate
+
+
+def step_with(group: Update, call: StepCall, own_step: Callable[..., Any]) -> Any:
     """Makes an update with the optimizer's `own_step`, and returns what that does."""
+    [optimizer], closure = call.optimizers, find(call.args, call.kwargs)
+    assert closure is not None
     _check_alone(group, STEP_WITH_CLOSURE)
     if type(optimizer).__module__.startswith(("torch.optim", "accel.optim")) and not needs_closure(optimizer):
         with torch.enable_grad():  # these call it once, first of all, so their usual step serves
             result = closure()
-        return _as_returned(step.end_micro_batch(group).loss, result)
+        return _as_returned(group.step(StepCall([optimizer])).loss, result)
 
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         passes_before = group.batch_state.backward_count
@@ -56,34 +77,36 @@ def step_with(
     results: list[Any] = []
     attempt = _begin(group, optimizer, STEP_WITH_CLOSURE)
     try:
-        if group.window.phase in (Phase.IN_MICRO_BATCH, Phase.FINISHED):  # SAM's first pass comes before the call
+        if group.window.phase in (Phase.IN_MICRO_BATCH, Phase.FINAL):  # SAM's first pass comes before the call
             _finish_pass(group, attempt)
         with patches.suspended([optimizer], *_STEPS):
-            returned = None if attempt.has_failed else own_step(evaluate)
+            args = (evaluate, *call.args[1:]) if call.args else ()
+            kwargs = call.kwargs if call.args else {**call.kwargs, "closure": evaluate}
+            returned = None if attempt.has_failed else own_step(*args, **kwargs)
     except _SkippedError:
         returned = results[0]
     except BaseException:
         attempt.take_back()
         window = group.window
-        group.start_new_window()
+        group.abandon_window()
         group.interrupted = window
         raise
     _end(group, attempt)
     return returned
 
 
-def first_step(group: UpdateGroup, optimizer: Optimizer, run: Callable[[], Any]) -> Any:
+def first_step(group: Update, optimizer: Optimizer, run: Callable[[], Any]) -> Any:
     """Finishes the first pass's gradients, and has `run` move the weights by them."""
     _check_alone(group, "first_step()")
     attempt = _begin(group, optimizer, "first_step()")
     _finish_pass(group, attempt)
     if attempt.has_failed:
-        return passes.drop(group)
+        return dropping.drop(group)
     with patches.suspended([optimizer], *_STEPS):
         return run()
 
 
-def second_step(group: UpdateGroup, optimizer: Optimizer, run: Callable[[], Any]) -> Any:
+def second_step(group: Update, optimizer: Optimizer, run: Callable[[], Any]) -> Any:
     """Finishes the second pass's gradients, and has `run` make the update."""
     if (attempt := group.attempt) is None:
         raise AccelError("second_step() came with no first_step() in this update. Call both, each after a backward.")
@@ -94,20 +117,9 @@ def second_step(group: UpdateGroup, optimizer: Optimizer, run: Callable[[], Any]
     return returned
 
 
-def begin_next_pass(group: UpdateGroup) -> None:
-    """Starts anew after a finished pass whose gradients the script has cleared, as by `model.zero_grad()`."""
-    if group.attempt is None or group.window.phase is not Phase.FINISHED:
-        return
-    if group.engine.read_local_norm():
-        raise AccelError(
-            "backward_step() found the gradients of the optimizer's earlier pass, which PyTorch would add this one's "
-            "to. Begin the closure with optimizer.zero_grad(), or call first_step(zero_grad=True)."
-        )
-    passes.drop(group)
-
-
-def _check_alone(group: UpdateGroup, call: str) -> None:
+def _check_alone(group: Update, call: str) -> None:
     group.comm.check_usable(call)
+    group.step_calls.add("step")
     batches = group.batch_state
     if batches.accumulation_steps > 1:
         raise AccelError(
@@ -119,7 +131,7 @@ def _check_alone(group: UpdateGroup, call: str) -> None:
         raise AccelError(f"{call} needs an optimizer that is the only one in its call of set_up().")
 
 
-def _begin(group: UpdateGroup, optimizer: Optimizer, call: str) -> Attempt:
+def _begin(group: Update, optimizer: Optimizer, call: str) -> Attempt:
     name, topology = type(optimizer).__name__, group.comm.topology
     if group.config.bitwise:
         raise AccelError(f"bitwise cannot work with {name}'s {call}, which needs one batch for each process.")
@@ -132,43 +144,40 @@ def _begin(group: UpdateGroup, optimizer: Optimizer, call: str) -> Attempt:
     return group.attempt
 
 
-def _finish_pass(group: UpdateGroup, attempt: Attempt) -> Scalar:
+def _finish_pass(group: Update, attempt: Attempt) -> Scalar:
     """Makes the latest pass's gradients what the optimizer is to see, or marks the attempt. Returns its loss."""
-    engine, device, may_be_edited = group.engine, group.device, group.window.phase is Phase.FINISHED
+    engine, device = group.engine, group.device
     if engine.master_weights() or needs_fp32(group.optimizers[0]):
         raise AccelError(
             f"{type(group.optimizers[0]).__name__} would move fp32 copies of the weights, which its next forward "
             "does not see. Use precision: fp16 or bf16, and with Apex opt_level: O1."
         )
-    step.finish_gradients(group)
-    totals = group.window.totals
-    assert totals is not None
-    assert totals.norm_before_edits is not None
-    norm = engine.compute_norm() if may_be_edited else totals.norm_before_edits
+    group.finish_gradients()
+    totals, norm = group.totals, engine.compute_norm()
     if attempt.loss is None:
         recording.note_micro_batch(group)
         recording.note_gradients(group, totals)
         attempt.fingerprint = group.window.fingerprint
         attempt.loss, attempt.norm = device.as_tensor(totals.loss), device.as_tensor(norm)
     if group.overflow.must_check:
-        norm = reports.read_and_agree_on_norm(group, totals, norm)
+        norm, _ = group.read_norm(norm, may_differ=True)
         attempt.is_finite &= math.isfinite(norm)
-    attempt.left_out = attempt.left_out or totals.left_out
+    attempt.dropped_by = totals.dropped_by if attempt.dropped_by is None else attempt.dropped_by
     attempt.has_weight &= isinstance(totals.weight, Tensor) or totals.weight != 0 or not totals.needs_weight
     if not attempt.has_failed:
-        engine.scale(device.scalar(step.clip(group, 1.0, norm)))
+        engine.scale(device.scalar(group.clip(1.0, norm)))
     device.sync()
     return totals.loss
 
 
-def _end(group: UpdateGroup, attempt: Attempt) -> None:
-    def conclude(group: UpdateGroup) -> Step:
+def _end(group: Update, attempt: Attempt) -> None:
+    def conclude(_: list[Signal]) -> Step:
         if attempt.has_failed:
             attempt.take_back()
-        if attempt.left_out is not None:
-            passes.leave_out(group, attempt.left_out)
+        if attempt.dropped_by is not None:
+            dropping.leave_out(group, attempt.dropped_by)
         elif not attempt.has_weight:
-            group.log_skip(step.NO_WEIGHT)
+            group.log_skip(NO_WEIGHT)
         else:
             group.overflow.record(group.index + 1, is_finite=attempt.is_finite)
             if attempt.is_finite:
@@ -176,17 +185,17 @@ def _end(group: UpdateGroup, attempt: Attempt) -> None:
                 group.schedulers.end_window(group.index)
             else:
                 group.log_skip(group.overflow.describe())
-        return step.outcome(group, attempt.loss, attempt.norm, skipped=attempt.has_failed)
+        return group.outcome(attempt.loss, attempt.norm, skipped=attempt.has_failed)
 
     if attempt.loss is None:
-        group.start_new_window()
-        raise AccelError(f"{STEP_WITH_CLOSURE} has had no gradients. Call acc.backward_step(loss) in the closure.")
+        group.abandon_window()
+        raise AccelError(f"{STEP_WITH_CLOSURE} has had no gradients. Call loss.backward() in the closure.")
     group.window.fingerprint = attempt.fingerprint
     group.count_micro_batch(1)
-    step.close_window(group, conclude)
+    group.close_window(conclude, StepCall(group.optimizers))
 
 
-def _reduce_loss(group: UpdateGroup, loss: Any) -> Any:
+def _reduce_loss(group: Update, loss: Any) -> Any:
     """A loss that has had no backward, over all processes. With no graph, it is weighed as the batch's last was."""
     reduction, weight = group.latest_weighting or ("mean", group.batch_state.samples)
     loss = loss.detach() if isinstance(loss, Tensor) else loss

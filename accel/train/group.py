@@ -3,7 +3,9 @@
 import functools
 import itertools
 import logging
+import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from accel.backends.base.backend import Backend
 from accel.backends.exact.running_stats import RunningStatistics
 from accel.data import BatchState
 from accel.data.position import Cursor, Position
-from accel.errors import OPTIMIZER_STEP, RESUME_ADVICE, AccelError, first_few
+from accel.errors import END_OF_BACKWARD, OPTIMIZER_STEP, RESUME_ADVICE, AccelError, first_few
 from accel.model.precision import Precision
 from accel.model.replicas import UPDATES_BETWEEN_CHECKS, Replicas, named_parameters
 from accel.patching import MethodPatch, patches
@@ -24,38 +26,52 @@ from accel.tools.record import Recorder
 from accel.torch_private import plain_name
 from accel.train import optimizer_state, schedule_length
 from accel.train.attempt import Attempt
-from accel.train.optimizer_calls import OptimizerCalls
-from accel.train.overflow import LossScale, OverflowPolicy
+from accel.train.scaler import LossScale, OverflowPolicy
 from accel.train.schedulers import SchedulerGate
 from accel.train.script_settings import ScriptSettings
 from accel.train.verdict import Verdict
-from accel.train.window import Phase, Window
-from accel.train.window_end import WindowEnd
+from accel.train.window import Phase, Window, WindowEnd
+
+
+@dataclass
+class Shared:
+    """What all update groups of an accelerator work with."""
+
+    backend: Backend
+    precision: Precision
+    batch_state: BatchState
+    running_statistics: RunningStatistics
+    stop_request: StopRequest
+    logger: logging.Logger
+    recorder: Recorder | None
+    groups: "Sequence[UpdateGroup]"  # those that have optimizers
+    # By parameter, the gradient that accel has last made final, and its count of writes then.
+    published: "dict[Tensor, tuple[weakref.ref[Tensor], int]]" = field(default_factory=dict)
+    discarded: Sequence[Tensor] = ()  # the parameters whose gradients the latest pass has thrown away
+    may_send: bool = True  # false under no_sync()
 
 
 class UpdateGroup:
-    """The models, optimizers and schedulers of one call to `set_up`: one window, one norm, one decision to skip."""
+    """The models, optimizers and schedulers of one call to `set_up`: one window, one norm, one decision to skip.
+
+    Number 0 has no optimizers. It stands for the parameters that are set up and in no other group.
+    """
 
     def __init__(
         self,
         number: int,
-        backend: Backend,
-        precision: Precision,
-        batch_state: BatchState,
-        running_statistics: RunningStatistics,
-        stop_request: StopRequest,
-        logger: logging.Logger,
-        recorder: Recorder | None,
+        shared: Shared,
         models: Sequence[nn.Module],
         optimizers: Sequence[Optimizer],
         schedulers: Sequence[Any],
     ) -> None:
-        self.number = number  # counted from 1
+        backend, batch_state = shared.backend, shared.batch_state
+        self.number, self.shared, self.models, self.optimizers = number, shared, models, optimizers
         self.config, self.device, self.comm = backend.config, backend.device, backend.comm
-        self.batch_state, self.running_statistics, self.stop_request = batch_state, running_statistics, stop_request
-        self.step_call = OPTIMIZER_STEP if number == 1 else f"{OPTIMIZER_STEP} of group {number}"  # names its messages
-        self.models, self.optimizers, self.recorder = models, optimizers, recorder
-        self._strategy, self._logger = backend.strategy, logger
+        self.batch_state, self.recorder = batch_state, shared.recorder
+        of_group = "" if number == 1 else f" of group {number}" if number else " for parameters with no optimizer"
+        self.step_call, self.backward_call = OPTIMIZER_STEP + of_group, END_OF_BACKWARD + of_group  # name its messages
+        self._strategy, self._logger = backend.strategy, shared.logger
         self.engine = backend.strategy.create_engine(backend.comm, models, optimizers)
         self.engine.refresh_parameters()
         self.schedulers = SchedulerGate(optimizer_state.with_inner(optimizers), schedulers, batch_state.find_place)
@@ -63,12 +79,14 @@ class UpdateGroup:
         self.script_settings = ScriptSettings(optimizers, self.schedulers, functools.partial(_by_plain_name, models))
         self.window_end = WindowEnd(batch_state)
         self.replicas = Replicas(backend.comm, backend.device, models, optimizers)
-        self.loss_scale = LossScale(backend.config, precision)
+        self.loss_scale = LossScale(backend.config, shared.precision)
         self.overflow = OverflowPolicy(backend.config, self.loss_scale)
-        self.optimizer_patches: list[MethodPatch] = []
-        self.optimizer_calls = OptimizerCalls(optimizers)
+        self.patches: list[MethodPatch] = []  # on its optimizers
+        self.needing_closure = [type(each).__name__ for each in optimizers if optimizer_state.needs_closure(each)]
         self.frozen_replicas: Replicas | None = None  # of the models that have no optimizer
         self.other_parameters: list[Tensor] = []  # the parameters that are set up, but not in this group's optimizers
+        self.unheld: dict[Tensor, str] = {}  # those of its models that no group's optimizers hold, with their names
+        self.overlapping: list[UpdateGroup] = []  # the groups that have a parameter in common with it
         self.recorded_names: tuple[object, list[str]] = None, []  # a list of the engine's parameters, and their names
 
         self.index = 0  # the updates applied so far, and the one whose `verdict` is unread
@@ -78,15 +96,20 @@ class UpdateGroup:
         self.latest_weighting: tuple[str, Scalar] | None = None  # the latest loss's reduction and weight
         self.accumulates_by_itself = False  # the script has put several of the loader's batches in one micro-batch
         self.expects_joint = False  # all processes meet for `backward_joint`'s loss, even one that skips its batches
+        self.expected_reductions = 1  # on one batch, as many as the latest update's last had
         self.interrupted: Window | None = None  # by an exception, which a handler may follow with a save
         self.is_half_stepped = False  # the optimizer's latest step has not ended
         self.attempt: Attempt | None = None  # while an optimizer looks at several gradients
         self.last_kinds: list[bytes] = []  # of the last update's gradients, by rank
         self.trained: set[Tensor] = set()  # the parameters that have had a gradient in any update
-        self.foreign_optimizer: str | None = None  # the class of one that is not set up, and has stepped in this window
+        self.zeroed: set[Tensor] = set()  # by zero_grad(set_to_none=False), so that they are stepped even if unused
+        self.step_calls: set[str] = set()  # the calls with which the script has ended micro-batches
+        self.unstepped_windows = 0  # whose final gradients the script has used up by itself
 
     def catch_up_with_script(self) -> None:
         """Takes in the parameters and schedulers that the script has added since the last backward pass."""
+        if not self.optimizers:
+            return
         self.engine.refresh_parameters()
         if self.schedulers.expects_new_scheduler:
             self.schedulers.discover()
@@ -97,19 +120,15 @@ class UpdateGroup:
             )
 
     def is_plain(self) -> bool:
-        """Whether a micro-batch's gradient is the update's, with nothing to add to it or to take out."""
-        return self.comm.topology.data_size == self.batch_state.accumulation_steps == self.loss_scale.value == 1
+        """Whether a micro-batch's gradient is the update's, with nothing to add to it."""
+        return self.comm.topology.data_size == self.batch_state.accumulation_steps == 1
 
-    def unit_for(self, weight: Scalar) -> float:
-        """The unit of a window whose first loss has this weight. Where it can, that leaves the loss as it is."""
-        assert self.unit_weight is not None
-        may_choose = self.is_plain() and not self.config.bitwise  # several processes could not do the same
-        return weight if isinstance(weight, float) and weight and may_choose else self.unit_weight
+    def has_stepped(self) -> bool:
+        return bool(self.step_calls or self.index)
 
-    def expected_weight(self, unit: float) -> float:
-        """The weight of a full update in which each batch has one unit."""
-        assert self.batch_state.sharding is not None
-        return unit * self.batch_state.sharding.per_update
+    def is_updated_by_hand(self) -> bool:
+        """Whether no step is to be expected. One window with none may just have been left out."""
+        return not self.has_stepped() and (not self.optimizers or self.unstepped_windows > 1)
 
     def is_in_last_micro_batch(self) -> bool:
         return self.window_end.is_next(self.window.micro_batches)
@@ -128,14 +147,14 @@ class UpdateGroup:
     def unfinished_start(self) -> dict[Cursor, Position] | None:
         """Where the loaders were as the window opened, if its batches have yet to make their update."""
         if self.window.phase not in (Phase.EMPTY, Phase.DROPPED):
-            return self.window.start
+            return self.window.start if self.number in self.batch_state.open_windows else None
         is_current = self.interrupted is not None and self.interrupted.turn == self.batch_state.turn
         return self.interrupted.start if self.interrupted and is_current else None
 
     def restart_window(self) -> None:
         """Starts the dropped window again from its first micro-batch."""
         self.settle()
-        if self.window.micro_batches and self.comm.rank == 0:
+        if self.window.micro_batches and not self.window.has_missed_step and self.comm.rank == 0:
             lost = self.window.micro_batches
             self._logger.warning(
                 "accel: update %d starts anew, as %d micro-batch(es) were dropped", self.index + 1, lost
@@ -144,11 +163,16 @@ class UpdateGroup:
         self.schedulers.end_window(self.index)
 
     def start_new_window(self) -> None:
-        """Drops the window and its gradients."""
-        self.window, self.foreign_optimizer, self.attempt = Window(), None, None
-        self.interrupted, self.schedulers.is_window_open = None, False
+        """Ends the window. Any final gradients stay in `.grad`."""
+        self.window, self.attempt, self.interrupted, self.schedulers.is_window_open = Window(), None, None, False
         self.batch_state.open_windows.discard(self.number)
-        self.engine.reset()
+        self.engine.end_window()
+
+    def abandon_window(self) -> None:
+        """Ends the window wherever it stands, with no gradients. All processes must."""
+        self.engine.drop()
+        self.engine.end_reduction()
+        self.start_new_window()
 
     def log_skip(self, reason: str) -> None:
         if self.comm.rank == 0:
@@ -165,13 +189,13 @@ class UpdateGroup:
     def release(self, optimizers: Sequence[Optimizer]) -> None:
         """Makes these optimizers, and all the group's schedulers, ordinary again."""
         self.settle()
-        for patch in self.optimizer_patches:
+        for patch in self.patches:
             if any(patch.owner is optimizer for optimizer in optimizers):
                 patches.undo(patch)
         self.schedulers.release()
 
     def close(self) -> None:
-        self.start_new_window()
+        self.abandon_window()
         self.release(self.optimizers)
         self.engine.close()
 
@@ -240,8 +264,8 @@ class UpdateGroup:
 
     def prepare_to_load(self) -> None:
         """Drops the window and the optimizers' state, so that the old and the new are never held together."""
-        self.start_new_window()
-        self.is_half_stepped = False
+        self.abandon_window()
+        self.is_half_stepped, self.zeroed = False, set()
         self.engine.prepare_to_load()
         for optimizer in self.optimizers:
             optimizer.state.clear()

@@ -18,10 +18,10 @@ from accel.data.batch_state import JointPart
 from accel.errors import AccelError, differ
 from accel.model.replicas import UPDATES_BETWEEN_CHECKS
 from accel.randomness import derive
-from accel.train import misuse, passes
-from accel.train.group import UpdateGroup
+from accel.train import checks, dropping
 from accel.train.held import CALL, HeldBatch, autocast_to
-from accel.train.window import JOINT, Phase
+from accel.train.update import BackwardCall, Update
+from accel.train.window import JOINT, Phase, Scaling
 
 _FIRST_UPDATES_CHECKED = 3
 _LARGEST_CHANGE = 0.02  # between a forward's two runs. Another batch or dropout mask gives more, and rounding less
@@ -36,21 +36,25 @@ class _Offer(NamedTuple):
     reduction: str | None
 
 
-def hold(group: UpdateGroup, held: HeldBatch) -> list[Tensor]:
-    """Adds a micro-batch to the window, and after the last makes the gradients. Returns as `step.backward` does."""
+def hold(group: Update, held: HeldBatch) -> None:
+    """Adds a micro-batch to the window, and after the last makes the gradients final."""
     group.expects_joint = True
     if group.comm.topology.data_size * group.batch_state.accumulation_steps > 1:
-        misuse.check_rows(CALL, held.rows, group.batch_state)
+        checks.check_rows(CALL, held.rows, group.batch_state)
     weight = 1.0 if held.batch is None else float(held.batch.samples)
-    passes.begin_pass(group, weight)
+    group.open()
+    group.begin_pass(weight)
     window = group.window
     window.reduction, window.held[window.micro_batches] = JOINT, held
-    window.add_weight(weight)
+    scale = group.loss_scale
+    window.scaling = Scaling(scale.value, 1.0, scale.is_dynamic or scale.value != 1)
+    window.running.add_weight(weight)
     window.samples += group.batch_state.samples
-    return backward(group) if group.is_in_last_micro_batch() else []
+    if group.is_in_last_micro_batch():
+        group.finish()
 
 
-def backward(group: UpdateGroup) -> list[Tensor]:
+def backward(group: Update) -> None:
     """Makes the gradients of the joint loss over what all processes hold. One that holds nothing must call it too."""
     window, topology = group.window, group.comm.topology
     held, window.held, window.has_joined = window.held, {}, True
@@ -61,12 +65,12 @@ def backward(group: UpdateGroup) -> list[Tensor]:
     offers = topology.per_data_rank(group.comm.all_gather_object(CALL, offer))
     if not any(each.turns for each in offers):
         group.expects_joint = not any(each.reduction for each in offers)  # the script has gone over to backward_step
-        return []
+        return
     if drops is None or differ([each.drops for each in offers]):
-        passes.drop(group)
-        return []
+        dropping.drop(group)
+        return
     if not (outlines := {place: outline for each in offers for place, outline in each.outlines.items()}):
-        return []
+        return
 
     latest = [*held.values()][-1] if held else None
     draws = latest.randomness.state_dict() if latest else {}
@@ -76,7 +80,7 @@ def backward(group: UpdateGroup) -> list[Tensor]:
             joined = layout.join(group.comm, {place: each.rows for place, each in own.items()})
             # Each process that has the loss works it out, and the first one's counts.
             counts = topology.data_rank == next(rank for rank, each in enumerate(offers) if each.turns)
-            reached = _backward_of_loss(group, latest, joined, layout.have_graphs, counts=counts)
+            _backward_of_loss(group, latest, joined, layout.have_graphs, counts=counts)
             turns = sorted({turn for each in offers for turn in each.turns})
             # All are cut out now, so that on XLA each turn has the same graph.
             by_turn = {
@@ -90,38 +94,35 @@ def backward(group: UpdateGroup) -> list[Tensor]:
                 group.engine.end_turn(group.step_call)
                 group.device.sync()
                 gradients = by_turn.get(turn, [None] * len(joined))
-                reached += _backward_of_rows(group, held.pop(turn, None), gradients, is_last=turn == turns[-1])
+                _backward_of_rows(group, held.pop(turn, None), gradients, is_last=turn == turns[-1])
     except BaseException:
-        passes.interrupt(group)
+        dropping.interrupt(group)
         raise
     finally:
         if latest is not None:
             latest.randomness.rewind(draws)
-    return reached
 
 
 def _backward_of_loss(
-    group: UpdateGroup, held: HeldBatch | None, joined: Sequence[Tensor], have_graphs: Sequence[bool], *, counts: bool
-) -> list[Tensor]:
+    group: Update, held: HeldBatch | None, joined: Sequence[Tensor], have_graphs: Sequence[bool], *, counts: bool
+) -> None:
     """Gives the `joined` rows their gradients, and if this process `counts`, the loss's own parameters too."""
-    backward_pass = BackwardPass(is_in_last_micro_batch=False, has_weight=counts)
+    backward_pass = BackwardPass(is_last=False, has_weight=counts)
     if held is None:
-        passes.skip(group, backward_pass)
-        return []
+        return
     # Copies, which the loss may change in place as it could a forward's outputs.
     given = [each.requires_grad_(has_graph).clone() for each, has_graph in zip(joined, have_graphs, strict=True)]
     held.randomness.seed_all(derive(held.randomness.seed, JOINT, group.number, group.index))
     with held.autocast(), group.batch_state.running(JointPart.LOSS):
-        loss = misuse.checked_loss(_call(held.loss_fn, rows.with_tensors(held.output, given)), CALL)
-    reached = passes.run(group, loss * group.loss_scale.value, backward_pass)
+        loss = checks.checked_loss(_call(held.loss_fn, rows.with_tensors(held.output, given)), CALL)
+    group.run(BackwardCall(loss), group.loss_scale.value, backward_pass)
     if counts:
         group.window.add_joint_loss(group.device.scalar(loss.detach()))
-    return reached
 
 
 def _backward_of_rows(
-    group: UpdateGroup, held: HeldBatch | None, gradients: Sequence[Tensor | None], *, is_last: bool
-) -> list[Tensor]:
+    group: Update, held: HeldBatch | None, gradients: Sequence[Tensor | None], *, is_last: bool
+) -> None:
     """Runs a forward again, and backward from its rows. A filler's runs too, since others may wait for it."""
     tensors = [] if held is None else held.run_again()
     if held is not None and (group.index < _FIRST_UPDATES_CHECKED or not group.index % UPDATES_BETWEEN_CHECKS):
@@ -136,13 +137,12 @@ def _backward_of_rows(
         if tensor.requires_grad and (is_filler or gradient is not None)
     ]
     if not terms:
-        passes.skip(group, backward_pass)
-        return []
-    return passes.run(group, sum(terms[1:], terms[0]), backward_pass)
+        return
+    group.run(BackwardCall(sum(terms[1:], terms[0])), 1.0, backward_pass)
 
 
 @torch.no_grad()
-def _check_repeats(group: UpdateGroup, first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
+def _check_repeats(group: Update, first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
     """Raises unless a forward's second run gave what its first did. It waits for the device."""
     is_alike = [each.shape for each in first] == [each.shape for each in second]
     if is_alike:

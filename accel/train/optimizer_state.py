@@ -1,5 +1,6 @@
 """An optimizer's saved state, in which parameters go by name, so that their order does not matter."""
 
+import inspect
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -65,3 +66,9 @@ def _laid_out_like(parameter: Tensor, value: Any) -> Any:
         if rows.shape == value.shape
         else value
     )
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether the optimizer's `step` cannot be called without a closure."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty

@@ -58,7 +58,7 @@ def note_gradients(group: UpdateGroup, totals: Totals) -> None:
         settings=recorder.settings.describe(),
         micro_batches=group.window.recorded,
         loss=totals.loss,
-        factor=totals.factor,
+        factor=1.0,
         options=_options_of(group.optimizers),
     )
     fingerprint.measure(GRADIENTS, engine.gradient_rows(), engine.parameters, group.device, recorder.sketcher)

@@ -51,7 +51,7 @@ def _find_fault(groups: Sequence[UpdateGroup], batches: BatchState, *, is_begun:
             "from the last checkpoint. To stop at Ctrl-C with nothing lost, save when acc.should_stop is true."
         )
     if batches.mark is None or not (batches.batch is not None or batches.open_windows):
-        is_lost = any(group.window.micro_batches for group in groups)
+        is_lost = any(group.window.micro_batches and group.window.totals is None for group in groups)
         return (
             f"inside a window, and there is no training loader to give its batches again. {_SAVE_LATER}"
             if is_lost

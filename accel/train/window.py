@@ -1,17 +1,19 @@
 """The micro-batches that make one update, and what `optimizer_step` says about them."""
 
-import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from accel.data.batch_state import BatchState
 from accel.data.position import Cursor, Position
-from accel.randomness import Seeding
+from accel.errors import AccelError, warn
 from accel.tensors import Scalar
-from accel.tools.record import Fingerprint, MicroBatch, Share
+from accel.tools.record import Fingerprint
+from accel.tools.record import MicroBatch as RecordedBatch
 from accel.train.held import HeldBatch
 
 JOINT = "joint"  # the reduction of a window of backward_joint, beside "mean" and "sum"
@@ -48,9 +50,9 @@ class Phase(Enum):
     """Where a window stands. Closing it, from any phase, starts a new, empty one."""
 
     EMPTY = auto()
-    IN_MICRO_BATCH = auto()  # after a backward_step, and before its optimizer_step
+    IN_MICRO_BATCH = auto()  # after a backward pass, and before its step. The sums so far are hidden
     BETWEEN_MICRO_BATCHES = auto()
-    FINISHED = auto()  # the gradients are reduced; after finish_gradients, the script may edit them
+    FINAL = auto()  # after a pass of its last micro-batch: `.grad` is the script's to read or edit
     DROPPED = auto()  # in a micro-batch, in which zero_grad or an exception has thrown the gradients so far away
 
 
@@ -68,48 +70,52 @@ class Counted(Enum):
         return 1 << self.value
 
 
-class Report(NamedTuple):
-    """What one process tells the others about its window, as that closes."""
+class Scaling(NamedTuple):
+    """What a window's losses are multiplied by. All processes have the same."""
 
-    weight: float | None  # None when it is on the device
-    weighted_loss: float | None  # None when it is on the device
-    micro_batches: int
-    reduction: str | None  # None if it has had no loss
-    counted: int  # a bit for each `Counted` among its losses' weights
-    drops: tuple[int, ...] | None  # None if the update is given up
-    has_dropped_overflow: bool
-    sizes: tuple[int, int]  # of all its parameters, and of the frozen ones
-    gradient_kinds: bytes  # from `Engine.finish_local`
-    metadata: Any  # from `Engine.finish_local`
-    learning_rates: tuple[float, ...]
-    buffers: tuple[int, int]  # from `Buffers.offer`, and the window's samples
-    place: tuple[int, int] | None  # the driving loader's epoch and turn
-    orders: dict[object, object]  # each training loader's shuffle, which must be alike on all
-    seeding: Seeding | None  # a torch.manual_seed of the script's since the last update
-    wants_to_stop: bool
-    wants_check: bool  # of the replicas' weights
-    by_batch: list[tuple[float | None, float | None]]  # with `bitwise`: the first two fields, for each batch
-    shares: list[Share]  # of earlier updates, for the record
-
-
-class LeftOut(NamedTuple):
-    """How the script has left an update out."""
-
-    dropped_by: list[int]  # the ranks that dropped gradients; none, if all its batches were skipped
-    has_overflowed: bool  # in any of the gradients that were dropped
+    gain: float  # for each unit of a loss's weight, as it goes into backward
+    expected_weight: float  # of the whole update, if all its batches are typical
+    has_loss_scale: bool = False  # accel's own, which is part of the gain
 
 
 @dataclass
 class Totals:
-    """A window over all processes. Its reduced gradients are final once they are multiplied by `factor`."""
+    """A window over all processes."""
 
     weight: Scalar
     loss: Scalar  # the weighted mean, or the sum
     micro_batches: int
-    factor: Scalar
-    left_out: LeftOut | None
+    factor: Scalar  # which has made the summed gradients final
+    has_loss_scale: bool
+    dropped_by: list[int] | None  # if the script has left it out: the ranks that dropped it, or none if all skipped
     needs_weight: bool  # if not, it is made at a weight of 0 too, as PyTorch does when all targets are ignored
-    norm_before_edits: Scalar | None = None  # if the script has had the gradients
+
+
+@dataclass
+class MicroBatch:
+    """The backward passes of the micro-batch that is running. Their losses add up, and it has their mean weight."""
+
+    passes: int = 0
+    weighed_passes: int = 0  # those that have a weight of their own
+    summed_weight: Scalar = 0.0
+    weighted_loss: Scalar = 0.0
+    default_weight: Scalar | None = None  # of the current batch's first loss that the script gave none
+    first_turn_weight: Scalar = 0.0  # the same for its first batch, if the script accumulates several by itself
+    is_on_filler: bool = False
+
+    @property
+    def weight(self) -> Scalar:
+        return self.summed_weight / self.weighed_passes if self.weighed_passes > 1 else self.summed_weight
+
+    def add_weight(self, weight: Scalar) -> None:
+        """Counts one pass, without its loss."""
+        self.passes, self.weighed_passes = self.passes + 1, self.weighed_passes + 1
+        self.summed_weight = plus(self.summed_weight, weight)
+
+    def take_as_first_turn(self, weight: Scalar) -> None:
+        """Gives it a later turn's weight. That is 0 unless its earlier turns had none on any process."""
+        self.first_turn_weight = plus(weight, self.first_turn_weight)
+        self.summed_weight = plus(weight, self.summed_weight)
 
 
 @dataclass
@@ -120,23 +126,32 @@ class Window:
     start: dict[Cursor, Position] = field(default_factory=dict)  # where the loaders were as it opened
     micro_batches: int = 0  # those that have ended
     turn: int | None = None  # the driving loader's, at the latest pass
+    running: MicroBatch = field(default_factory=MicroBatch)
     reduction: str | None = None  # of its losses
-    unit: float | None = None  # the weight of a loss that goes into backward as it is
-    are_gradients_exact: bool = True  # whether `.grad` holds what it would in one plain process
-    counted: int = 0  # as in its report
+    scaling: Scaling | None = None
+    counted: int = 0  # a bit for each `Counted` among its losses' weights
     samples: int = 0  # of the passes that were not left out
-    weight: Scalar = 0.0
-    weighted_loss: Scalar = 0.0  # over the group's `expected_weight`, so that it is usually the mean as it is
-    passes: int = 0  # of backward, in the micro-batch that is running
-    weighed_passes: int = 0  # those that have a weight of their own
-    weight_of_passes: Scalar = 0.0
-    default_weight: Scalar | None = None  # of the current batch's first loss that the script gave none
-    first_turn_weight: Scalar = 0.0  # the same for the micro-batch's first batch, if it has several
-    loss_of_passes: Scalar = 0.0  # weighted
-    is_on_filler: bool = False
+    weight: Scalar = 0.0  # of the micro-batches that have ended
+    weighted_loss: Scalar = 0.0  # of all passes, over the expected weight, so that it is usually the mean as it is
     by_batch: list[tuple[Scalar, Scalar]] = field(default_factory=list)  # weights and weighted losses; no filler's
-    totals: Totals | None = None  # once it is FINISHED
-    recorded: list[MicroBatch] = field(default_factory=list)  # since any drop
+
+    # Once its gradients are final.
+    totals: Totals | None = None  # until the next pass, also if the script has dropped them
+    reductions: int = 0  # how often they have been made final on the current batch
+    final_norms: list[Scalar] = field(default_factory=list)  # each time, if there is a loss scale
+    is_asked_for: bool = False  # by finish_gradients()
+
+    # What the script has done beside the usual calls.
+    cleared: set[Tensor] = field(default_factory=set)  # by a zero_grad that has not dropped the window
+    has_missed_step: bool = False  # it has gone on to another batch, where accel is to count the batches
+    has_missed_drop: bool = False  # one of those had a zero_grad
+    has_deferred_hooks: bool = False
+    is_left_out_by_scaler: bool = False  # which is how a GradScaler finds its range, and no loss to tell of
+    is_by_product: bool = False  # of a loss on which another group has been stepped
+    shared_with: Sequence[Any] = ()  # the other groups that its latest pass has reached
+    others_at_opening: dict[Any, int] = field(default_factory=dict)  # by group, its updates
+
+    recorded: list[RecordedBatch] = field(default_factory=list)  # since any drop
     fingerprint: Fingerprint | None = None  # for the record, as it closes
     held: dict[int, HeldBatch] = field(default_factory=dict)  # by backward_joint, with their places in the window
     has_joined: bool = False  # the processes have met for the joint loss
@@ -145,79 +160,158 @@ class Window:
     passes_begun: int = 0  # also those that were skipped, raised or dropped
     drops: tuple[int, ...] = ()  # `passes_begun` at each drop
     is_given_up: bool = False  # a micro-batch has ended, or been skipped, with its gradients dropped
-    has_dropped_overflow: bool = False  # the loss scale must hear of it, or would never shrink
 
     def begin_pass(self, batch_state: BatchState) -> None:
         """Notes that a backward pass, or a skip in its place, begins."""
-        if self.phase is Phase.EMPTY:
+        if self.phase is Phase.EMPTY and not self.start:
             self.start = batch_state.cursors.positions(after=False)
-        self.phase, self.turn, self.passes_begun = Phase.IN_MICRO_BATCH, batch_state.turn, self.passes_begun + 1
-        self.is_on_filler = batch_state.batch is not None and batch_state.batch.is_filler
+        if self.turn != batch_state.turn:
+            self.turn, self.reductions = batch_state.turn, 0
+        self.phase, self.passes_begun, self.is_by_product = Phase.IN_MICRO_BATCH, self.passes_begun + 1, False
+        self.running.is_on_filler = batch_state.batch is not None and batch_state.batch.is_filler
 
     def add(self, weighted_loss: Scalar, weight: Scalar, counted: Counted) -> None:
         """Counts one backward pass."""
+        running = self.running
         if counted is Counted.WITH_FIRST:
-            self.passes += 1
+            running.passes += 1
         else:
-            self.add_weight(weight)
+            running.add_weight(weight)
         if counted is not Counted.BY_SCRIPT:
-            self.default_weight = weight
+            running.default_weight = weight
         if counted not in (Counted.BY_SCRIPT, Counted.WITH_FIRST):
-            self.first_turn_weight = weight
-        self.counted |= 0 if self.is_on_filler else counted.bit
-        self.loss_of_passes = _plus(self.loss_of_passes, weighted_loss)
-        self.weighted_loss = _plus(self.weighted_loss, weighted_loss)
-
-    def add_weight(self, weight: Scalar) -> None:
-        """Counts one pass, without its loss."""
-        self.passes, self.weighed_passes = self.passes + 1, self.weighed_passes + 1
-        self.weight_of_passes = _plus(self.weight_of_passes, weight)
-
-    def take_as_first_turn(self, weight: Scalar) -> None:
-        """Gives the micro-batch a later turn's weight. That is 0 unless its earlier turns had none on any process."""
-        self.first_turn_weight = _plus(weight, self.first_turn_weight)
-        self.weight_of_passes = _plus(weight, self.weight_of_passes)
+            running.first_turn_weight = weight
+        self.counted |= 0 if running.is_on_filler else counted.bit
+        running.weighted_loss = plus(running.weighted_loss, weighted_loss)
+        self.weighted_loss = plus(self.weighted_loss, weighted_loss)
 
     def add_joint_loss(self, loss: Scalar) -> None:
         """Counts the one loss of a window of `backward_joint`, which belongs to no batch."""
         self.weighted_loss = loss
         self.by_batch.append((0.0, loss))
 
-    def end_micro_batch(self) -> None:
-        """Counts the running micro-batch once, with its passes' mean weight, so that their losses add up."""
-        if self.phase in (Phase.IN_MICRO_BATCH, Phase.DROPPED):
-            self.is_given_up |= self.phase is Phase.DROPPED
-            weight = self.weight_of_passes / self.weighed_passes if self.weighed_passes > 1 else self.weight_of_passes
-            self.weight = _plus(self.weight, weight)
-            if not self.is_on_filler:
-                self.by_batch.append((weight, self.loss_of_passes))
-            self.phase, self.micro_batches = Phase.BETWEEN_MICRO_BATCHES, self.micro_batches + 1
-            self.passes, self.weighed_passes, self.weight_of_passes, self.loss_of_passes = 0, 0, 0.0, 0.0
-            self.default_weight, self.first_turn_weight = None, 0.0
+    def so_far(self) -> tuple[Scalar, int, list[tuple[Scalar, Scalar]]]:
+        """`weight`, `micro_batches` and `by_batch`, as they would be if the running micro-batch ended now."""
+        if self.phase not in (Phase.IN_MICRO_BATCH, Phase.DROPPED):
+            return self.weight, self.micro_batches, self.by_batch
+        weight = self.running.weight
+        by_batch = [] if self.running.is_on_filler else [(weight, self.running.weighted_loss)]
+        return plus(self.weight, weight), self.micro_batches + 1, self.by_batch + by_batch
 
-    def finish(self, totals: Totals) -> Totals:
-        """Notes that the gradients have been reduced, and returns `totals`."""
-        self.phase, self.totals = Phase.FINISHED, totals
-        return totals
+    def end_micro_batch(self) -> None:
+        self.is_given_up |= self.phase is Phase.DROPPED
+        self.weight, self.micro_batches, self.by_batch = self.so_far()
+        self.phase, self.running = Phase.BETWEEN_MICRO_BATCHES, MicroBatch()
 
     def dropped(self) -> "Window":
         """This window with nothing in it, at the same micro-batch."""
-        if self.phase is Phase.FINISHED:  # the processes have just agreed, and start to count anew
-            return Window(Phase.DROPPED, self.start, self.micro_batches - 1, self.turn)
-        window = Window(Phase.DROPPED, self.start, self.micro_batches, self.turn, is_given_up=self.is_given_up)
-        window.passes_begun, window.drops = self.passes_begun, (*self.drops, self.passes_begun)
-        window.has_dropped_overflow, window.has_joined = self.has_dropped_overflow, self.has_joined
+        window = Window(Phase.DROPPED, self.start, self.micro_batches, self.turn, totals=self.totals)
+        window.final_norms, window.has_missed_step = self.final_norms, self.has_missed_step
+        if self.phase is Phase.FINAL:  # the processes have just agreed, and start to count anew
+            window.drops = (0,)
+        else:
+            window.passes_begun, window.drops = self.passes_begun, (*self.drops, self.passes_begun)
+            window.is_given_up, window.has_joined = self.is_given_up, self.has_joined
         return window
 
     def restarted(self) -> "Window":
         """An empty window in place of this dropped one, for a script that has gone on to another batch."""
-        return dataclasses.replace(self, phase=Phase.EMPTY, micro_batches=0, has_joined=False)
+        return Window(passes_begun=self.passes_begun, drops=self.drops, is_given_up=self.is_given_up)
 
     def is_on_same_batch(self, batch_state: BatchState) -> bool:
         """Whether the current batch is known to be that of the latest pass, which takes a driving loader."""
         return self.turn is not None and self.turn == batch_state.turn
 
 
-def _plus(total: Scalar, term: Scalar) -> Scalar:
+def plus(total: Scalar, term: Scalar) -> Scalar:
     """Adds with no launch where the total is still the number 0. The result may be `term` itself."""
     return total + term if isinstance(total, Tensor) or total else term
+
+
+def times(value: Scalar, factor: Scalar) -> Scalar:
+    """Multiplies with no launch where the factor is the number 1."""
+    return value * factor if isinstance(factor, Tensor) or factor != 1 else value
+
+
+def snapped(factor: float) -> float:
+    """1 where only rounding keeps a factor from it, which saves a pass over the gradients."""
+    return 1.0 if abs(factor - 1) < 1e-14 else factor
+
+
+def divide(number: float, divisor: Scalar) -> Scalar:
+    """0 where the divisor is."""
+    if isinstance(divisor, Tensor):
+        return times(torch.where(divisor > 0, divisor.reciprocal(), 0), number)
+    return number / divisor if divisor else 0.0
+
+
+class WindowEnd:
+    """A window ends when it is full, or with the last micro-batch that is made of the driving loader's last batch.
+
+    A script may make several of one batch, as PPO does. The last batch is taken to serve for as many as the one
+    before it, and where that proves wrong, there is a warning.
+    """
+
+    def __init__(self, batch_state: BatchState) -> None:
+        self._batch_state = batch_state
+        self._turn: int | None = None  # of the latest micro-batch
+        self._uses = 0  # the micro-batches that have been made of that turn's batch
+        self._earlier_uses = 1  # and of the batch before it
+        self._has_closed_early = False  # that turn's batch has ended a window that was not full
+
+    def is_next(self, micro_batches_done: int) -> bool:
+        """Whether the current micro-batch ends its window."""
+        return micro_batches_done + 1 >= self._batch_state.accumulation_steps or self._ends_the_pass()
+
+    def is_batch_new(self) -> bool:
+        """Whether the driving loader has handed over a batch since the latest micro-batch ended."""
+        return self._batch_state.turn not in (None, self._turn)
+
+    def has_ended_on_batch(self) -> bool:
+        return self._batch_state.turn is not None and self._batch_state.turn == self._turn
+
+    def has_missed_batch(self) -> bool:
+        """Whether a micro-batch has ended on the batch before the current one, and none on this."""
+        return self._turn is not None and self._batch_state.turn == self._turn + 1
+
+    def count_micro_batch(self, number: int) -> None:
+        """Notes that the current micro-batch ends. `number` is its place in the window, from 1."""
+        batch_state, ends_the_pass = self._batch_state, self._ends_the_pass()
+        if batch_state.turn != self._turn:
+            self._earlier_uses = self._uses or self._earlier_uses
+            self._turn, self._uses, self._has_closed_early = batch_state.turn, 0, False
+        elif self._uses and batch_state.accumulation_steps > 1 and batch_state.update_size_key != "accumulation_steps":
+            raise AccelError(
+                f"One batch has served for two micro-batches, so {batch_state.update_size_key} would count it twice, "
+                "and the run would depend on the process count. For inner epochs, as in PPO, have the loader repeat "
+                "each update's batches. Or raise its batch size until an update needs no accumulation."
+            )
+        elif self._has_closed_early:
+            warn(
+                "The loader's last batch has ended a window early, and is now trained on again, more often than the "
+                "batch before it was. Pass drives=False to set_up_loader, and call acc.flush() after the loop."
+            )
+        self._uses += batch_state.batch is not None
+        is_short = number < batch_state.accumulation_steps
+        self._has_closed_early = is_short and ends_the_pass
+        is_on_last_batch = batch_state.batch is not None and batch_state.batch.is_last
+        batch_state.note_reuse(self, is_expected=is_short and is_on_last_batch and self._uses < self._earlier_uses)
+
+    def note_flush(self) -> None:
+        self._batch_state.note_reuse(self, is_expected=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        uses = self._uses or self._earlier_uses
+        return {} if uses == 1 else {"uses_of_a_batch": uses}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._turn, self._uses, self._earlier_uses = self._batch_state.turn, 0, state.get("uses_of_a_batch", 1)
+        self._has_closed_early = False
+
+    def _ends_the_pass(self) -> bool:
+        batch = self._batch_state.batch
+        if batch is None or not batch.is_last:
+            return False
+        if self._batch_state.turn != self._turn:
+            return (self._uses or self._earlier_uses) == 1
+        return self._uses + 1 == self._earlier_uses

@@ -10,12 +10,13 @@ from apex.parallel import DistributedDataParallel
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from accel import torch_private
 from accel.backends.apex.amp import Amp, choose_level, master_weights_of
 from accel.backends.base.container import ParameterContainer
 from accel.backends.base.device import Device
 from accel.backends.base.engine import BackwardPass, Engine, optimizer_parameters
-from accel.backends.base.gradients import discarded
-from accel.backends.base.optimizer_step import OptimizerStep
+from accel.backends.base.gradients import copies, discarded
+from accel.backends.base.optimizer_step import OptimizerStep, StepCall
 from accel.backends.base.rounded import adopt_writes
 from accel.backends.base.strategy import Strategy
 from accel.comm.communicator import Communicator
@@ -38,7 +39,7 @@ class ApexStrategy(Strategy):
         self._amp = None if level is None else Amp(level, config, device)
 
     def create_engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
-        if self._amp is None:
+        if self._amp is None or not optimizers:
             return _ApexDDPEngine(self.config, self.device, comm, models, optimizers)
         return _AmpEngine(self.config, self.device, comm, models, optimizers, self._amp)
 
@@ -97,14 +98,14 @@ class _AmpEngine(_ApexDDPEngine):
         super().__init__(config, device, comm, models, optimizers)
         self._amp = amp
         self._masters: dict[Tensor, Tensor] = {}
-        self._exposed: dict[Tensor, Tensor] = {}  # by parameter, its gradient as the script was given it
+        self._exposed: dict[Tensor, int] = {}  # by parameter, the version of its master's gradient as it was rounded
         self._has_stepped = False
         amp.add_optimizers(optimizers)
 
     def refresh_parameters(self) -> None:
         self._masters = master_weights_of(self.optimizers)
         originals = {master: parameter for parameter, master in self._masters.items()}
-        self._set_parameters([originals.get(each, each) for each in optimizer_parameters(self.optimizers)])
+        self.set_parameters([originals.get(each, each) for each in optimizer_parameters(self.optimizers)])
 
     def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
         if not self._amp.has_started and self._amp.casts_weights:
@@ -119,32 +120,45 @@ class _AmpEngine(_ApexDDPEngine):
 
     def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
         factor = super().reduce(kinds_by_rank, metadata)
-        with amp.scale_loss(self.parameters[0].new_zeros(()), list(self.optimizers)):
-            pass  # leaving it without delay_unscale hands the gradients to the master weights
+        nothing = self.parameters[0].new_empty(())
+        # Leaving it without delay_unscale hands the gradients to the master weights. If that came first, as on a
+        # process that has had no pass, it would clear them.
+        for delay_unscale in (True, False):
+            with amp.scale_loss(nothing, list(self.optimizers), delay_unscale=delay_unscale):
+                pass
         return factor
 
-    def step(self, factor: Scalar) -> None:
+    def step(self, factor: Scalar, call: StepCall) -> Any:
         self.sync_master_weights()  # or amp's step would undo what the script has loaded or edited
         self._has_stepped = True
-        super().step(factor)
+        return super().step(factor, call)
 
     def gradients(self) -> list[Tensor]:
         stepped = (self._masters.get(parameter, parameter) for parameter in self.parameters)
         return [gradient for parameter in stepped if (gradient := parameter.grad) is not None]
 
     def expose_gradients(self) -> None:
-        for parameter, master in self._masters.items():
-            if master.grad is not None:
-                self._exposed[parameter] = master.grad.to(parameter.dtype)
-                parameter.grad = self._exposed[parameter].clone()
+        exact = {param: master.grad for param, master in self._masters.items() if master.grad is not None}
+        for param, rounded in zip(exact, copies(list(exact.values()), torch.float16), strict=True):
+            param.grad = rounded
+        self._exposed = {param: torch_private.version(grad) for param, grad in exact.items()}
 
     def adopt_edits(self) -> None:
-        for parameter, master in self._masters.items():
-            exposed, edited = self._exposed.get(parameter), parameter.grad
-            if edited is None or exposed is None or master.grad is None:
-                master.grad = None if edited is None else edited.float()
-            else:  # what the script left alone keeps its fp32 digits
-                master.grad = torch.where(edited == exposed, master.grad, edited.float())
+        """What the script has left alone keeps its fp32 digits. It may have edited the masters' own gradients too."""
+        compared: dict[Tensor, Tensor] = {}
+        for param, master in self._masters.items():
+            if param.grad is None or master.grad is None or param.grad.is_sparse:
+                master.grad = None if param.grad is None else param.grad.float()
+            elif torch_private.version(master.grad) == self._exposed.get(param):
+                compared[param.grad] = master.grad
+        for rounded in in_portions(list(compared), 3):
+            adopt_writes([compared[grad] for grad in rounded], rounded)
+
+    def _to_shares(self, undo: Scalar) -> None:
+        super()._to_shares(undo)
+        self.expose_gradients()  # where autograd adds to them
+        for master in self._masters.values():
+            master.grad = None
 
     def zero_grad(self) -> None:
         super().zero_grad()

@@ -76,9 +76,9 @@ class Device:
         value = self.scalar(value)
         return value if isinstance(value, Tensor) else torch.scalar_tensor(value, device=self.torch_device)
 
-    def one_like(self, loss: Tensor) -> Tensor | None:
-        """The gradient for backward to start from, or None where autograd's own costs nothing."""
-        return None
+    def full_like(self, loss: Tensor, value: float) -> Tensor | None:
+        """The gradient for backward to start from, or None where autograd's own 1 serves and costs nothing."""
+        return None if value == 1 else torch.full_like(loss, value)
 
     def read(self, values: Sequence[Scalar]) -> list[float]:
         """Returns the values as numbers, waiting for the device at most once."""

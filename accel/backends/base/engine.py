@@ -1,4 +1,4 @@
-"""A strategy's life cycle: what happens to one update group's gradients. `update/step.py` says when, and why."""
+"""A strategy's life cycle: what happens to one update group's gradients. `train/update.py` says when, and why."""
 
 import itertools
 import math
@@ -14,10 +14,9 @@ from torch.optim import Optimizer
 from accel import torch_private
 from accel.backends.base.device import Device
 from accel.backends.base.fp32_step import Fp32Step, needs_fp32
-from accel.backends.base.gradients import cloned_after, elements, scale
-from accel.backends.base.guard import GradientGuard, GuardClasses, PartialGradient, UnfinishedGradient
+from accel.backends.base.gradients import add_to, cloned_after, copies, copy_all, elements, scale
 from accel.backends.base.masking import Mask, MaskedPass, masked_one_by_one
-from accel.backends.base.optimizer_step import OptimizerStep
+from accel.backends.base.optimizer_step import OptimizerStep, StepCall
 from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.errors import OPTIMIZER_STEP, AccelError, by_rank, differ
@@ -30,7 +29,7 @@ UNUSED, SPARSE, DENSE = range(3)
 class BackwardPass(NamedTuple):
     """What an engine may need to know about one backward pass."""
 
-    is_in_last_micro_batch: bool
+    is_last: bool
     has_weight: bool | Tensor  # if not, its gradients are zeros; a tensor where the weight is on the device
 
     @property
@@ -47,27 +46,26 @@ class Rows(NamedTuple):
 
 
 class Engine:
-    """Takes gradients through an update. As it stands here, they pile up in `.grad` and are all-reduced at the end.
+    """Takes gradients through an update. As it stands here, they pile up locally and are all-reduced at the end.
 
     The life cycle, of which a subclass overrides what its library does differently:
 
-        announce_backward               before each backward pass, or a skip in its place
+        reveal, hide                    the sums so far are in `.grad` only while accel works on them
         begin_backward, end_backward    around each backward pass
         abort_backward                  in place of `end_backward`, if the pass raised
-        skip_backward                   in place of a pass that only other processes make
-        drop                            if the gradients so far are thrown away, and the window stays open
+        drop                            if the sums so far are thrown away, and the window stays open
         end_turn                        after each micro-batch but the window's last
-        finish_local                    once the window's last pass has run
-        reduce                          once the processes have exchanged what `finish_local` returned
-        step                            unless the update is skipped
+        finish_local                    after each pass of the window's last micro-batch
+        reduce, end_reduction           once the processes have exchanged what `finish_local` returned
+        expose_gradients                once they are normalised: the script may now read or edit `.grad`
+        reopen                          if another pass is to add to those final gradients
+        adopt_edits, step               unless the update is skipped
         step_if                         in place of `step`, where the device is to decide on a skip
-        reset                           as the window closes, even if `reduce` or `step` raised
+        end_window                      as the window closes, even if `reduce` or `step` raised
 
-    Between `reduce` and `step`, the update measures and clips the gradients, and the script may edit them. An engine
-    whose reduced gradients are not in its parameters' `.grad` overrides the methods for that too.
+    An engine whose reduced gradients are not in its parameters' `.grad` overrides `gradients` too.
     """
 
-    guard_classes: Mapping[type, GuardClasses] = {Tensor: GuardClasses(UnfinishedGradient, PartialGradient)}
     has_step_if = False  # whether `can_step_if` is ever true
 
     def __init__(
@@ -80,19 +78,35 @@ class Engine:
     ) -> None:
         self.config, self.device, self.comm, self.models, self.optimizers = config, device, comm, models, optimizers
         self.parameters: list[Tensor] = []  # those that backward gives gradients to, in the optimizers' order
-        self.guard = GradientGuard(self.guard_classes)
+        self.hidden: dict[Tensor, Tensor] = {}  # by parameter, this process's sum so far
+        self.carried: dict[Tensor, Tensor] = {}  # final gradients, which the window's own are to be added to
+        self._before_unscaling: list[Tensor] | None = None  # copies of `gradients`
         self._listed: list[Tensor] = []  # the same, with one that two optimizers hold listed twice
         self._unused_before_pass: list[Tensor] = []
         self._optimizer_steps = [self._create_optimizer_step(optimizer) for optimizer in optimizers]
 
     def refresh_parameters(self) -> None:
         """Follows the optimizers, which may gain parameters at any time. `parameters` is then a new list."""
-        self._set_parameters(optimizer_parameters(self.optimizers))
+        self.set_parameters(optimizer_parameters(self.optimizers))
+
+    def set_parameters(self, listed: list[Tensor]) -> None:
+        """Names the parameters, for an engine that has no optimizer to follow."""
+        if len(listed) != len(self._listed) or not all(map(operator.is_, listed, self._listed)):
+            self._listed, self.parameters = listed, list(dict.fromkeys(listed))
 
     # The life cycle
 
-    def announce_backward(self, backward_pass: BackwardPass) -> None:
-        """Does what must come while other update groups' gradients are in place, which a pass hides."""
+    def reveal(self) -> None:
+        """Puts the sums so far into `.grad`, for autograd to add to or for the reduction."""
+        if self.hidden:
+            with torch_private.without_torch_function():
+                for param, grad in self.hidden.items():
+                    param.grad = grad if grad.dtype == param.dtype else grad.to(param.dtype)  # it may have been cast
+            self.hidden = {}
+
+    def hide(self) -> None:
+        """Takes the sums so far out of `.grad`, and so out of the script's sight."""
+        self.hidden = self._take(self.parameters)
 
     def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
         """Returns the tensor to run backward from. What it enters on `scope` ends after `end_backward`, or an error.
@@ -112,12 +126,9 @@ class Engine:
     def abort_backward(self) -> None:
         """Leaves the library ready for another pass, and no other process waiting for this one. `drop` follows."""
 
-    def skip_backward(self, backward_pass: BackwardPass) -> None:
-        """Does what other processes need of this one for a pass that it does not make."""
-
     def drop(self) -> None:
         """Throws the window's gradients away. It sends nothing: other processes may do so later, or not at all."""
-        self.guard.release()
+        self.hidden, self.carried = {}, {}
         self.zero_grad()
 
     def end_turn(self, call: str) -> None:
@@ -125,7 +136,6 @@ class Engine:
 
     def finish_local(self) -> tuple[bytes, Any]:
         """Ends this process's part of the window. Returns each gradient's kind, and any metadata for `reduce`."""
-        self.guard.release()
         gradients = (parameter.grad for parameter in self.parameters)
         return bytes(UNUSED if each is None else SPARSE if each.is_sparse else DENSE for each in gradients), None
 
@@ -137,20 +147,33 @@ class Engine:
         self._all_reduce(self._merge_kinds(kinds_by_rank))
         return 1.0
 
-    def step(self, factor: Scalar) -> None:
-        """Steps every optimizer on the gradients times `factor`."""
-        optimizer_steps = self._current_optimizer_steps()
-        can_scale = [optimizer_step.prepare() for optimizer_step in optimizer_steps]
+    def end_reduction(self) -> None:
+        """Forgets all that is known about the passes so far. Their gradients stay."""
+
+    def reopen(self, undo: Scalar, apart: Sequence[Tensor]) -> None:
+        """Turns final gradients back into hidden sums, of which each process has an equal share.
+
+        Times `undo`, they are as `reduce` left them. Those of the parameters in `apart` are carried instead.
+        """
+        self.carry(apart)
+        self.adopt_edits()
+        self._to_shares(undo)
+        self.hide()
+
+    def step(self, factor: Scalar, call: StepCall) -> Any:
+        """Multiplies the gradients by `factor`, and steps the call's optimizers. Returns what the last one does."""
+        chosen = [step for step in self._current_optimizer_steps() if step.optimizer in call.optimizers]
+        can_scale = [step.prepare() for step in chosen]
         # A fused kernel writes the scaled gradient back, so a parameter in two optimizers would be scaled twice.
-        if not all(can_scale) or len(self._listed) != len(self.parameters):
+        is_each_stepped_once = len(chosen) == len(self.optimizers) and len(self._listed) == len(self.parameters)
+        if not (chosen and all(can_scale) and is_each_stepped_once):
             self.scale(factor)
             factor = 1.0
-        for optimizer_step, scales in zip(optimizer_steps, can_scale, strict=True):
-            if scales:
-                optimizer_step.step_scaled(factor)
-            else:
-                optimizer_step.step_plainly()
-            torch_private.mark_as_stepped(optimizer_step.optimizer)
+        result = None
+        for step, scales in zip(chosen, can_scale, strict=True):
+            result = step.step_scaled(factor, call) if scales else step.step_plainly(*call.args, **call.kwargs)
+            torch_private.mark_as_stepped(step.optimizer)
+        return result
 
     def can_step_if(self) -> bool:
         """Whether `step_if` can make this update. The answer is the same on every process."""
@@ -163,10 +186,9 @@ class Engine:
         """
         raise NotImplementedError
 
-    def reset(self) -> None:
-        """Ends the window: drops its gradients, and all that is known about them."""
-        self.guard.release()
-        self.zero_grad()
+    def end_window(self) -> None:
+        """Lets go of all that is out of the script's sight. Final gradients stay."""
+        self.hidden, self.carried, self._before_unscaling = {}, {}, None
 
     # The gradients, between `reduce` and `step`
 
@@ -191,6 +213,39 @@ class Engine:
             if limit < torch.finfo(gradient.dtype).max:
                 elements(gradient).clamp_(-limit, limit)
 
+    def keep_digits(self) -> None:
+        """Copies fp16 gradients that are about to lose their loss scale, and with it their smallest numbers."""
+        if any(isinstance(step, Fp32Step) for step in self._current_optimizer_steps()):
+            gradients = self.gradients()
+            self._before_unscaling = None if any(grad.is_sparse for grad in gradients) else copies(gradients)
+
+    def restore_digits(self, *, is_wanted: bool) -> bool:
+        """Puts back what `keep_digits` has copied, if anything, and says whether it did."""
+        kept, self._before_unscaling = self._before_unscaling, None
+        if kept is None or not is_wanted:
+            return False
+        copy_all(self.gradients(), kept)
+        return True
+
+    def zero_unless(self, condition: bool | Tensor) -> None:
+        """Turns the gradients into zeros, NaNs too, unless `condition` holds. It may be on the device."""
+        if isinstance(condition, Tensor) and self.device.has_foreach_kernels:
+            Mask(condition).apply(self.gradients())
+        elif condition is not True:
+            for grad in self.gradients():
+                elements(grad).masked_fill_(~torch.as_tensor(condition, device=grad.device), 0)
+
+    def carry(self, parameters: Sequence[Tensor]) -> None:
+        """Sets these parameters' final gradients aside until `add_carried`. It copies them: DDP reuses their memory."""
+        if taken := self._take(parameters):
+            with torch.no_grad():
+                self.carried |= zip(taken, copies(list(taken.values())), strict=True)
+
+    def add_carried(self) -> None:
+        if self.carried:
+            add_to(self.carried)
+            self.carried = {}
+
     def expose_gradients(self) -> None:
         """Puts the reduced gradients in the models' `.grad`, where the script may read or edit them."""
 
@@ -201,20 +256,13 @@ class Engine:
 
     def has_gradients(self) -> bool:
         """Whether a loss has reached any parameter in this window."""
-        return any(parameter.grad is not None for parameter in self.parameters)
-
-    def read_local_norm(self) -> float:
-        """Stops guarding this process's unfinished gradients, and waits for their norm. It needs no other process."""
-        self.guard.release()
-        parts = [self._local_part(each.grad) for each in self.parameters if each.grad is not None]
-        return float(
-            self.device.norm([elements(each.coalesce() if each.is_sparse else each) for each in parts if each.numel()])
-        )
+        return bool(self.hidden) or any(parameter.grad is not None for parameter in self.parameters)
 
     def zero_grad(self) -> None:
-        """Drops this process's gradients. Between windows, other processes may already be in the next."""
-        for parameter in self.parameters:
-            parameter.grad = None
+        """Sets every `.grad` to None. Between windows, other processes may already be in the next."""
+        with torch_private.without_torch_function():
+            for parameter in self.parameters:
+                parameter.grad = None
 
     def master_weights(self) -> dict[Tensor, Tensor]:
         """By parameter, the more exact copies, if any, that the optimizers step in its place."""
@@ -243,9 +291,16 @@ class Engine:
 
     # For subclasses
 
-    def _set_parameters(self, listed: list[Tensor]) -> None:
-        if len(listed) != len(self._listed) or not all(map(operator.is_, listed, self._listed)):
-            self._listed, self.parameters = listed, list(dict.fromkeys(listed))
+    def _take(self, parameters: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+        with torch_private.without_torch_function():
+            taken = {param: grad for param in parameters if (grad := param.grad) is not None}
+            for param in taken:
+                param.grad = None
+        return taken
+
+    def _to_shares(self, undo: Scalar) -> None:
+        data_size = self.comm.topology.data_size
+        self.scale(undo if data_size == 1 else undo / data_size)
 
     def _isolate(self, parameters: Sequence[Tensor], backward_pass: BackwardPass, scope: ExitStack) -> None:
         """Keeps these parameters' gradients safe from a pass of weight 0, and from the next replay of a CUDA graph."""
@@ -281,9 +336,6 @@ class Engine:
         square = self.device.as_tensor(norm).to(dtype).square()
         self.comm.transport.all_reduce(OPTIMIZER_STEP, [square])
         return square.sqrt()
-
-    def _local_part(self, gradient: Tensor) -> Tensor:
-        return gradient
 
     def _deal_rows(self, tensors: Mapping[Tensor, Tensor | None]) -> dict[Tensor, Rows]:
         """Of tensors that every process has, by parameter, those that fall to this one. All get about as much."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from accel.backends.base.gradients import copies, copy_all, scale
-from accel.backends.base.optimizer_step import OptimizerStep
+from accel.backends.base.optimizer_step import OptimizerStep, StepCall
 from accel.backends.base.stand_ins import standing_in
 from accel.tensors import Scalar
 from accel.torch_private import local_part
@@ -25,7 +25,7 @@ def needs_fp32(optimizer: Optimizer) -> bool:
 class Fp32Step(OptimizerStep):
     """Steps fp32 copies of the weights, which it drops afterwards. The optimizer's state stays fp32."""
 
-    def __init__(self, optimizer: Optimizer, step: Callable[[], Any], device: torch.device, *, may_fuse: bool) -> None:
+    def __init__(self, optimizer: Optimizer, step: Callable[..., Any], device: torch.device, *, may_fuse: bool) -> None:
         super().__init__(optimizer, step, device, may_fuse=may_fuse and device.type != "cpu")
         self._loading: dict[str, Any] = {}
         optimizer.register_load_state_dict_pre_hook(lambda _, state_dict: self._loading.update(state_dict))
@@ -35,7 +35,7 @@ class Fp32Step(OptimizerStep):
         return True
 
     @torch.no_grad()
-    def step_scaled(self, factor: Scalar) -> None:
+    def step_scaled(self, factor: Scalar, call: StepCall) -> Any:
         listed = (each for param_group in self.optimizer.param_groups for each in param_group["params"])
         gradients = {each: each.grad for each in listed if each.grad is not None}
         narrow = [each for each in gradients if each.dtype == torch.float16]
@@ -49,11 +49,12 @@ class Fp32Step(OptimizerStep):
         try:
             with standing_in(self.optimizer, widened):
                 if super().prepare():
-                    super().step_scaled(factor)
-                else:
-                    scale([*map(local_part, gradients.values())], factor)
-                    self.step_plainly()
+                    return super().step_scaled(factor, call)
+                scale([*map(local_part, gradients.values())], factor)
+                return self.step_plainly(*call.args, **call.kwargs)
         finally:
+            if call.leaves_gradients:
+                scale([local_part(param.grad) for param in narrow], factor)
             copy_all(narrow, list(widened.values()))
             torch.autograd.graph.increment_version(narrow)  # a write to its part does not count as one to a shard
 

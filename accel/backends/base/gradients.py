@@ -1,6 +1,6 @@
 """Tools that work on parameters' `.grad`: scaling it, and keeping a backward pass out of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -9,6 +9,11 @@ from torch import Tensor
 from accel.tensors import Scalar, by_dtype
 from accel.torch_private import foreach, local_part
 
+# The attribute by which a tensor in autograd's graph names the parameter that gets its gradient, if that is another.
+STANDS_FOR = "_accel_stands_for"
+# For accel's own passes, which must not be taken for the script's once `torch.autograd.backward` is wrapped.
+plain_backward = torch.autograd.backward
+
 
 def elements(gradient: Tensor) -> Tensor:
     """A real, dense view of a gradient's numbers. A sparse gradient must be coalesced."""
@@ -16,12 +21,35 @@ def elements(gradient: Tensor) -> Tensor:
     return torch.view_as_real(dense) if dense.is_complex() else dense
 
 
-def scale(gradients: list[Tensor], factor: Scalar) -> None:
-    """Multiplies the gradients in place, in one pass over them, or in none if `factor` is the number 1."""
-    for alike in by_dtype(map(elements, gradients)) if isinstance(factor, Tensor) or factor != 1 else ():
+@torch.no_grad()
+def _multiply(gradients: list[Tensor], factor: Scalar) -> None:
+    for alike in by_dtype(map(elements, gradients)):
         # A factor of another dtype takes a launch for each gradient. fp16 has too little range to hold one.
         dtype = alike[0].dtype
         foreach.mul_(alike, factor.to(dtype) if isinstance(factor, Tensor) and dtype != torch.float16 else factor)
+
+
+def scale(gradients: list[Tensor], factor: Scalar) -> None:
+    """Multiplies the gradients in place, in one pass over them, or in none if `factor` is the number 1."""
+    if isinstance(factor, Tensor) or factor != 1:
+        _multiply(gradients, factor)
+
+
+@torch.no_grad()
+def add_to(terms: Mapping[Tensor, Tensor]) -> None:
+    """Adds each term to its parameter's gradient, which may be None."""
+    targets, added = [], []
+    for param, term in terms.items():
+        if param.grad is None:
+            param.grad = term
+        elif param.grad.is_sparse or term.is_sparse:
+            total = term + param.grad if param.grad.is_sparse else param.grad + term
+            param.grad = total.coalesce() if total.is_sparse else total
+        else:
+            targets.append(local_part(param.grad))
+            added.append(local_part(term))
+    if targets:
+        foreach.add_(targets, added)
 
 
 @contextmanager

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from accel import torch_private
 from accel.backends.base.gradients import elements
 from accel.tensors import by_dtype
 from accel.torch_private import foreach
@@ -106,8 +105,7 @@ class MaskedPass:
             if earlier is None:
                 self.earlier[parameter] = gradient
             elif earlier.is_sparse or gradient.is_sparse:
-                with torch_private.without_torch_function():
-                    self.earlier[parameter] = gradient + earlier if earlier.is_sparse else earlier + gradient
+                self.earlier[parameter] = gradient + earlier if earlier.is_sparse else earlier + gradient
             else:
                 dense.append(parameter)
         _add([self.earlier[each] for each in dense], [new[each] for each in dense])
@@ -118,6 +116,6 @@ def _coalesced(gradient: Tensor) -> Tensor:
 
 
 def _add(targets: list[Tensor], terms: list[Tensor]) -> None:
-    with torch_private.without_torch_function(), torch.no_grad():  # the window's gradients warn of any read
+    with torch.no_grad():
         for own_targets, own_terms in zip(by_dtype(targets), by_dtype(terms), strict=True):
             foreach.add_(own_targets, own_terms)

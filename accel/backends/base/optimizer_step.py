@@ -1,8 +1,8 @@
 """Steps an optimizer through torch's fused kernel, which can scale the gradients in the same pass."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,10 +15,19 @@ from accel.tensors import Scalar, by_dtype
 _ELEMENTWISE = (Adam, AdamW, SGD, Adagrad, RMSprop, Adadelta, Adamax, NAdam, RAdam, Rprop, ASGD)
 
 
+class StepCall(NamedTuple):
+    """Which optimizers the script steps, and with which arguments."""
+
+    optimizers: Sequence[Optimizer]
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = {}
+    leaves_gradients: bool = True  # for the script to read
+
+
 class OptimizerStep:
     """Runs one optimizer's own `step`. It is marked as fused only meanwhile, so its saved state stays plain."""
 
-    def __init__(self, optimizer: Optimizer, step: Callable[[], Any], device: torch.device, *, may_fuse: bool) -> None:
+    def __init__(self, optimizer: Optimizer, step: Callable[..., Any], device: torch.device, *, may_fuse: bool) -> None:
         self.optimizer = optimizer
         self.step_plainly = step
         self._device = device
@@ -43,8 +52,8 @@ class OptimizerStep:
         self._adopted_state, self._adopted_outline = optimizer.state if fits else None, self._outline()
         return fits
 
-    def step_scaled(self, factor: Scalar) -> None:
-        """Steps as if the gradients had been multiplied by `factor`."""
+    def step_scaled(self, factor: Scalar, call: StepCall) -> Any:
+        """Multiplies the gradients by `factor` as it steps. torch's own optimizers take no arguments."""
         grad_scale = None
         if isinstance(factor, Tensor):
             grad_scale = factor.float().reciprocal()

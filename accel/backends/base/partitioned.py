@@ -12,7 +12,7 @@ from accel.backends.base.all_reduce import AllReduceStrategy
 from accel.backends.base.engine import Engine
 from accel.backends.base.strategy import Strategy
 from accel.backends.exact.engine import BitwiseEngine
-from accel.backends.zero.engine import BitwiseShardedEngine, ReduceScatterEngine, ShardedStepEngine
+from accel.backends.zero.engine import BitwiseShardedEngine, ShardedStepEngine
 from accel.backends.zero.state import StateShard
 from accel.comm.communicator import Communicator
 from accel.comm.stream import Destination
@@ -42,9 +42,9 @@ class PartitionedStrategy(AllReduceStrategy):
 
     def create_engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
         arguments = self.config, self.device, comm, models, optimizers
-        if not self._shards_state:
+        if not (self._shards_state and optimizers):
             return (BitwiseEngine if self.config.bitwise else Engine)(*arguments)
-        self._engines.add(engine := (BitwiseShardedEngine if self.config.bitwise else ReduceScatterEngine)(*arguments))
+        self._engines.add(engine := (BitwiseShardedEngine if self.config.bitwise else ShardedStepEngine)(*arguments))
         return engine
 
     def full_tensor(self, call: str, tensor: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ class AcceleratorDevice(Device):
         self._uses_batch_norm_kernels = not (config.compile or config.tensor_parallel > 1) and all(
             torch_private.has_kernel(name, device.type) for name in _BATCH_NORM_KERNELS
         )
-        self._one: Tensor | None = None
+        self._latest_fill: tuple[float, Tensor] | None = None
         generators = getattr(self._module, "default_generators", ())
         self._generator = generators[device.index] if device.index < len(generators) else _ModuleGenerator(device)
 
@@ -93,12 +93,13 @@ class AcceleratorDevice(Device):
         pinned = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
         return pinned.to(self.torch_device, non_blocking=True)
 
-    def one_like(self, loss: Tensor) -> Tensor | None:
+    def full_like(self, loss: Tensor, value: float) -> Tensor | None:
         if loss.device != self.torch_device or loss.dtype != torch.float32 or type(loss) is not Tensor:
-            return None
-        if self._one is None or torch_private.version(self._one):  # a hook may have edited it in place
-            self._one = torch.ones_like(loss).data  # whose count of writes starts at 0
-        return self._one
+            return super().full_like(loss, value)
+        latest = self._latest_fill
+        if latest is None or latest[0] != value or torch_private.version(latest[1]):  # a hook may have edited it
+            latest = self._latest_fill = value, torch.full_like(loss, value).data  # whose count of writes starts at 0
+        return latest[1]
 
     def start_read(self, tensor: Tensor) -> PendingRead:
         if not self._pins_batches:

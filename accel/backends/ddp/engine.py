@@ -1,7 +1,6 @@
-"""Decides which backward pass of a window DDP reduces, and sums what that missed."""
+"""Has DDP reduce a window's last backward pass, and sums what that missed."""
 
 import functools
-import weakref
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -13,20 +12,19 @@ from torch.optim import Optimizer
 
 from accel.backends.base.device import Device
 from accel.backends.base.engine import DENSE, UNUSED, BackwardPass, Engine
-from accel.backends.base.gradients import scale
+from accel.backends.base.gradients import copies, scale
 from accel.backends.base.masking import MaskedPass, masked_one_by_one
 from accel.backends.ddp.lookahead import Lookahead
 from accel.backends.ddp.reducer import Reducer, Reduction
 from accel.comm.communicator import Communicator
-from accel.comm.process_group import GradientProcessGroup
 from accel.config import Config
-from accel.errors import OPTIMIZER_STEP, AccelError, differ
+from accel.errors import AccelError
 from accel.model.batchnorm import has_synced_norms
+from accel.tensors import Scalar
 
 
 class _Metadata(NamedTuple):
-    last_passes: int  # backward passes in the window's last micro-batch
-    is_outdated: bool  # one of them came after DDP's reduction
+    is_outdated: bool  # gradients came after DDP's reduction
     is_aborted: bool  # the pass with the reduction raised, so DDP must be built anew
     cannot_overlap: bool  # as when reentrant checkpoints give a parameter two gradients in one pass
 
@@ -39,10 +37,10 @@ class _Hooked(NamedTuple):
 
 
 class DDPEngine(Engine):
-    """Learns from each window which parameters to wrap, and which backward pass of the next will be its last.
+    """Learns from each reduction which parameters to wrap for the next.
 
-    While there is such a plan, every process makes exactly one DDP reduction per window, whatever its script does.
-    What the plan did not foresee, and the whole first window, is all-reduced afterwards.
+    From then on, every process makes exactly one DDP reduction before `reduce`, whatever its script does. What DDP
+    did not have, and the whole first window, is all-reduced afterwards.
     """
 
     def __init__(
@@ -52,35 +50,36 @@ class DDPEngine(Engine):
         comm: Communicator,
         models: Sequence[nn.Module],
         optimizers: Sequence[Optimizer],
-        process_group: GradientProcessGroup,
-        direct_comm: Communicator,
-        reducers: "list[weakref.ref[Reducer]]",
+        *,
+        reducer: Reducer,
     ) -> None:
         super().__init__(config, device, comm, models, optimizers)
-        self.reducer = Reducer(process_group, config.gradient_compression, direct_comm, self.guard, reducers)
+        self.reducer = reducer
         # The plan. Parameters are keyed by id, here and below.
         self._to_wrap: dict[int, Tensor] = {}  # in the order in which their gradients come
-        self._planned_pass = 0  # of the last micro-batch, counted from 1; 0 for no plan
+        self._overlaps = False  # whether DDP is to make the next reduction
+        self._must_wrap = False  # it is yet to be built for that
         self._keeps_ddp = True  # building it anew takes all processes, so they decide that together
         # On one process group, BatchNorm's collectives and DDP's could start in different orders.
-        shares_process_group = process_group.handle is None
-        self._cannot_overlap = shares_process_group and has_synced_norms(models, sync_all=config.sync_batchnorm)
+        self._cannot_overlap = reducer.shares_process_group and has_synced_norms(models, sync_all=config.sync_batchnorm)
         # What this window has shown.
         self._used: set[int] = set()
-        self._last_passes = 0
+        self._is_reopened = False  # so that the sums so far may lie in DDP's buckets
         self._last_reached: Collection[int] = ()  # by its latest pass, in order
         # What the running pass has shown: each parameter that it came to, and whether it brought a gradient.
         self._arrivals: list[tuple[int, bool]] = []
         self._hooked: dict[int, _Hooked] = {}
         self._lookahead = Lookahead()
 
-    def announce_backward(self, backward_pass: BackwardPass) -> None:
-        if self._planned_pass and backward_pass.is_in_last_micro_batch:
-            self.reducer.fall_due()
+    def reveal(self) -> None:
+        if self._must_wrap:  # only now, when the memory of the last update's gradients is free
+            self._must_wrap = False
+            self.reducer.wrap(self._to_wrap, self.parameters)
+        super().reveal()
 
     def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
         self._hook_parameters()
-        if self._count_pass(backward_pass):
+        if self._overlaps and backward_pass.is_last and not self.reducer.has_started():
             self._begin_reduction(loss, backward_pass, scope)
         else:
             self._isolate(self.parameters, backward_pass, scope)
@@ -105,19 +104,15 @@ class DDPEngine(Engine):
         if self.reducer.reduction is Reduction.RUNNING:
             self.reducer.abort(dict(self._arrivals))
 
-    def skip_backward(self, backward_pass: BackwardPass) -> None:
-        if self._count_pass(backward_pass):
-            self.reducer.run_alone("backward_step()")
-
     def finish_local(self) -> tuple[bytes, _Metadata]:
         kinds = zip(self.parameters, super().finish_local()[0], strict=True)
         gradient_kinds = bytes(kind if id(parameter) in self._used else UNUSED for parameter, kind in kinds)
         self._keeps_ddp = False  # until all have said that theirs is sound
-        if self._planned_pass and not self.reducer.has_started():
-            self.reducer.run_alone(OPTIMIZER_STEP)
+        if self._overlaps and not self.reducer.has_started():
+            self.reducer.run_alone()
         is_outdated = self.reducer.reduction is Reduction.OUTDATED
         is_aborted = is_outdated and not self.reducer.wrapped
-        return gradient_kinds, _Metadata(self._last_passes, is_outdated, is_aborted, self._cannot_overlap)
+        return gradient_kinds, _Metadata(is_outdated, is_aborted, self._cannot_overlap)
 
     def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[_Metadata]) -> float:
         merged = self._merge_kinds(kinds_by_rank)
@@ -134,60 +129,57 @@ class DDPEngine(Engine):
         scale([parameter.grad for parameter, _ in rest if parameter.grad is not None], 1 / terms)
         return terms
 
-    def reset(self) -> None:
-        super().reset()
-        self._last_passes, self.reducer.reduction = 0, Reduction.NOT_DUE
+    def end_reduction(self) -> None:
+        self._used, self._is_reopened, self.reducer.reduction = set(), False, Reduction.NOT_STARTED
         if not self._keeps_ddp:
             self.reducer.close()
         self._keeps_ddp = True
-        if self._planned_pass and self._to_wrap.keys() != self.reducer.wrapped.keys():
-            self.reducer.wrap(self._to_wrap, self.parameters)  # only now, when the memory of the gradients is free
+        self._must_wrap = self._overlaps and self._to_wrap.keys() != self.reducer.wrapped.keys()
+
+    def reopen(self, undo: Scalar, apart: Sequence[Tensor]) -> None:
+        super().reopen(undo, apart)
+        self._used, self._is_reopened = set(map(id, self.hidden)), True
 
     def has_gradients(self) -> bool:
         return bool(self._used)
 
-    def zero_grad(self) -> None:
-        super().zero_grad()
+    def drop(self) -> None:
+        super().drop()
         self._used = set()
 
     def state_dict(self) -> dict[str, Any]:
         places = {id(parameter): place for place, parameter in enumerate(self.parameters)}
         order = [places[key] for key in self._to_wrap if key in places]
-        state: dict[str, Any] = {"ddp": [sorted(order), self._planned_pass, self._cannot_overlap]}
+        state: dict[str, Any] = {"ddp": [sorted(order), int(self._overlaps), self._cannot_overlap]}
         is_as_declared = list(self._to_wrap) == list(self._in_order(self._to_wrap, ()))
         return state if is_as_declared else state | {"ddp_order": order}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        wrapped, planned_pass, cannot_overlap = state.get("ddp", ([], 0, False))
+        wrapped, overlaps, cannot_overlap = state.get("ddp", ([], 0, False))
         self._cannot_overlap = self._cannot_overlap or cannot_overlap
-        self._planned_pass = 0 if self._cannot_overlap else planned_pass
+        self._overlaps = bool(overlaps) and not self._cannot_overlap
         first = [id(self.parameters[place]) for place in state.get("ddp_order", ())]
         self._to_wrap = self._in_order({id(self.parameters[place]): self.parameters[place] for place in wrapped}, first)
         self._keeps_ddp = False
-        self.reset()
+        self.end_reduction()
 
     def close(self) -> None:
         self.reducer.close()
 
     def _begin_reduction(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> None:
         reducer, mask = self.reducer, self._mask_for(backward_pass)
-        reducer.begin("backward_step()", scope)
+        reducer.begin(scope)
         self._isolate([each for each in self.parameters if id(each) not in reducer.wrapped], backward_pass, scope)
         if mask is not None:
-            reducer.mask(MaskedPass(mask, list(reducer.wrapped.values())))
+            masked_pass = MaskedPass(mask, list(reducer.wrapped.values()))
+            if self._is_reopened:
+                earlier = masked_pass.earlier
+                earlier |= dict(zip(earlier, copies(list(earlier.values())), strict=True))
+            reducer.mask(masked_pass)
         elif backward_pass.has_weight is not True:
             scope.enter_context(masked_one_by_one(backward_pass.has_weight, list(reducer.wrapped.values())))
         if missed := self._lookahead.find_missed(loss, self._hooked, reducer.wrapped):
             reducer.fill(missed)
-
-    def _count_pass(self, backward_pass: BackwardPass) -> bool:
-        """Returns whether this is the pass that the plan gives the reduction to."""
-        self._last_passes += backward_pass.is_in_last_micro_batch
-        if self.reducer.has_started():
-            self.reducer.outdate()
-        elif self._planned_pass and backward_pass.is_in_last_micro_batch:
-            return self._last_passes == self._planned_pass
-        return False
 
     def _plan(self, merged: Sequence[tuple[Tensor, int]], metadata: Sequence[_Metadata]) -> None:
         wanted: dict[int, Tensor] = {
@@ -198,14 +190,8 @@ class DDPEngine(Engine):
         if wanted.keys() != self._to_wrap.keys():
             self._to_wrap = self._in_order(wanted, [*self._last_reached, *self._to_wrap])
         self._keeps_ddp = not any(each.is_aborted for each in metadata)
-        passes = [each.last_passes for each in metadata]
-        if all(each.is_outdated and each.last_passes == self._planned_pass for each in metadata) and self._keeps_ddp:
-            # Something between the passes sets the reduction off early, so it would be made twice each time.
-            self._cannot_overlap = True
-        if differ(passes) or self._cannot_overlap or any(each.cannot_overlap for each in metadata) or not self._to_wrap:
-            self._planned_pass = 0
-        elif passes[0]:  # a flush says nothing about the next window
-            self._planned_pass = passes[0]
+        cannot_overlap = self._cannot_overlap or any(each.cannot_overlap for each in metadata)
+        self._overlaps = bool(self._to_wrap) and not cannot_overlap
 
     def _in_order(self, parameters: dict[int, Tensor], first: Sequence[int]) -> dict[int, Tensor]:
         """Sorts parameters as their gradients are expected: those in `first`, and then the last declared."""
@@ -225,7 +211,7 @@ class DDPEngine(Engine):
                 )
             node = get_gradient_edge(parameter).node
             if known is not None and node is not known:  # a move or cast makes a new one, which DDP is deaf to
-                if self._planned_pass:
+                if self._overlaps:
                     raise AccelError(
                         "The model was moved or cast during training. Do that before set_up(); "
                         "for a copy on the CPU, use acc.state_dict(model)."

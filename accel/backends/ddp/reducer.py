@@ -1,10 +1,9 @@
-"""Drives torch's DistributedDataParallel through exactly one reduction per window.
+"""Drives torch's DistributedDataParallel through exactly one reduction each time that the gradients become final.
 
 DDP wraps a container of the parameters, not the model, and is armed just before backward, not by the forward. So it
 cannot matter how the loss was made: through another method, from several forwards, or after a forward on one rank.
 """
 
-import weakref
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from enum import Enum, auto
@@ -13,10 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from accel import torch_private
 from accel.backends.base.container import ParameterContainer, force_requires_grad
-from accel.backends.base.gradients import discarded, scale
-from accel.backends.base.guard import GradientGuard
+from accel.backends.base.gradients import discarded, plain_backward, scale
 from accel.backends.base.masking import MaskedPass
 from accel.backends.ddp.buckets import BucketHook
 from accel.comm.communicator import Communicator
@@ -26,34 +23,22 @@ from accel.comm.process_group import GradientProcessGroup
 class Reduction(Enum):
     """Where DDP's reduction stands in the current window."""
 
-    NOT_DUE = auto()
-    DUE = auto()  # the last micro-batch has begun, so other processes may be waiting in it
+    NOT_STARTED = auto()
     RUNNING = auto()
     DONE = auto()
     OUTDATED = auto()  # another backward pass came after it
 
 
 class Reducer:
-    """torch's DDP over the parameters in `wrapped`, which are keyed by id. Its `comm` must set off no `catch_up`."""
+    """torch's DDP over the parameters in `wrapped`, which are keyed by id. `call` names its messages."""
 
     def __init__(
-        self,
-        process_group: GradientProcessGroup,
-        compression: str | None,
-        comm: Communicator,
-        guard: GradientGuard,
-        reducers: "list[weakref.ref[Reducer]]",
+        self, process_group: GradientProcessGroup, compression: str | None, comm: Communicator, call: str
     ) -> None:
-        """Adds itself to `reducers`, which are those of all the job's update groups."""
-        reducers.append(weakref.ref(self))
-        self._reducers, self._call = (
-            reducers,
-            "backward_step()" + (f" of group {len(reducers)}" if reducers[1:] else ""),
-        )
-        self.reduction = Reduction.NOT_DUE
+        self.reduction = Reduction.NOT_STARTED
         self.wrapped: dict[int, Tensor] = {}
         self._process_group, self._hook = process_group, BucketHook(process_group, compression, comm.topology.data_size)
-        self._comm, self._guard = comm, guard
+        self._comm, self._call = comm, call
         self._ddp: DistributedDataParallel | None = None
         self._has_buckets = False
         self._filled: set[int] = set()  # with zeros, ahead of the running pass
@@ -63,15 +48,14 @@ class Reducer:
         """What the gradients of a reduction that is DONE are multiplied by to give their sum."""
         return self._hook.terms
 
+    @property
+    def shares_process_group(self) -> bool:
+        """Whether other collectives, such as BatchNorm's, run on DDP's process group."""
+        return self._process_group.handle is None
+
     def has_started(self) -> bool:
         """Whether this window has had its reduction, or is in it."""
-        return self.reduction not in (Reduction.NOT_DUE, Reduction.DUE)
-
-    def fall_due(self) -> None:
-        """Notes that the last micro-batch has begun. Other groups' reductions come first, so all keep one order."""
-        if self.reduction is Reduction.NOT_DUE:
-            catch_up(self._reducers)
-            self.reduction = Reduction.DUE
+        return self.reduction is not Reduction.NOT_STARTED
 
     def wrap(self, parameters: dict[int, Tensor], common_order: Sequence[Tensor]) -> None:
         """Builds DDP anew, for these parameters, in the order in which this process expects their gradients.
@@ -90,15 +74,14 @@ class Reducer:
             )
         self._ddp.register_comm_hook(self._hook, BucketHook.reduce)
 
-    def begin(self, call: str, scope: ExitStack) -> None:
+    def begin(self, scope: ExitStack) -> None:
         """Arms DDP, so that the next backward pass reduces its gradients as they come. `end` must follow."""
         assert self._ddp is not None
-        self.reduction = Reduction.NOT_DUE  # as it stays, if the others turn out to be in another call
         if next(iter(self.wrapped.values())).is_cpu:
             # gloo blocks the host, which then could not hear of a process that has gone astray. NCCL does not.
             self._comm.barrier(self._call)
         self.reduction = Reduction.RUNNING
-        scope.enter_context(self._comm.transport.watch(call))
+        scope.enter_context(self._comm.transport.watch(self._call))
         scope.enter_context(torch.inference_mode(False))
         scope.enter_context(torch.enable_grad())
         if not self._has_buckets:
@@ -131,15 +114,13 @@ class Reducer:
         if masked_pass is not None and masked_pass.earlier:  # autograd came to these with no gradient to add them to
             self.outdate()
             for parameter, earlier in masked_pass.earlier.items():
-                with torch_private.without_torch_function():
-                    parameter.grad = earlier if parameter.grad is None else parameter.grad.add_(earlier)
+                parameter.grad = earlier if parameter.grad is None else parameter.grad.add_(earlier)
 
     def outdate(self) -> None:
         """Leaves each process an equal share of what was reduced, so that it may add more and all-reduce again."""
         if self.reduction is Reduction.DONE:
-            with torch_private.without_torch_function():
-                reduced = [each.grad for each in self.wrapped.values() if each.grad is not None]
-                scale(reduced, self.terms / self._comm.topology.data_size)
+            reduced = [each.grad for each in self.wrapped.values() if each.grad is not None]
+            scale(reduced, self.terms / self._comm.topology.data_size)
         self.reduction = Reduction.OUTDATED
 
     def abort(self, reached: Collection[int]) -> None:
@@ -152,16 +133,11 @@ class Reducer:
             self.close()
             self.reduction = Reduction.OUTDATED
 
-    def run_alone(self, call: str) -> None:
+    def run_alone(self) -> None:
         """Makes the window's reduction with no backward pass, on the gradients so far."""
         with ExitStack() as scope:
-            self.begin(call, scope)
+            self.begin(scope)
             self.end(())
-
-    def catch_up(self) -> None:
-        """Makes the reduction now, though another backward pass may follow."""
-        self.run_alone("backward_step()")
-        self._guard.accept_changes()
 
     def close(self) -> None:
         """Takes DDP apart: as garbage it would keep its process group, and hang a forked worker that collected it."""
@@ -189,14 +165,7 @@ class Reducer:
         self._has_buckets = True
 
 
-def catch_up(reducers: "Sequence[weakref.ref[Reducer]]") -> None:
-    """Makes any reduction that other processes may be waiting in."""
-    for reference in reducers:
-        if (reducer := reference()) is not None and reducer.reduction is Reduction.DUE:
-            reducer.catch_up()
-
-
 def _backward_zeros(parameters: list[Tensor]) -> None:
     if parameters:
         with force_requires_grad(parameters):
-            torch.autograd.backward(parameters, [each.new_zeros(()).expand_as(each) for each in parameters])
+            plain_backward(parameters, [each.new_zeros(()).expand_as(each) for each in parameters])

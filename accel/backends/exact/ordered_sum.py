@@ -26,6 +26,7 @@ class OrderedSum:
         """Moves one turn's sparse gradients from `.grad` into the sum."""
         if not parameters:
             return
+        self._sparse = dict(self._sparse)  # a copy of this sum keeps the earlier one
         own = [each.grad.coalesce() if each.grad is not None and each.grad.is_sparse else None for each in parameters]
         by_rank = self._comm.all_gather_nested(OPTIMIZER_STEP, own)
         for parameter, gradient, terms in zip(parameters, own, zip(*by_rank, strict=True), strict=True):

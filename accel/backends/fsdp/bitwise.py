@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from accel.backends.base.gradients import copies, copy_all
-from accel.backends.base.optimizer_step import is_elementwise
+from accel.backends.base.optimizer_step import StepCall, is_elementwise
 from accel.backends.base.partition import VECTOR
 from accel.backends.base.stand_ins import standing_in
 from accel.backends.exact.engine import BitwiseEngine
@@ -24,6 +24,10 @@ from accel.torch_private import foreach
 
 # For their norm, the gradients are gathered a few at a time: no more bytes than this, nor this share of them all.
 _GATHERED_BYTES, _GATHERED_SHARE = 32 * 2**20, 1 / 8
+_ONE_GRADIENT = (
+    "With bitwise on fsdp, a parameter can get only one gradient from each batch. Add the batch's losses "
+    "and call backward() once, and checkpoint with use_reentrant=False; or use backend: ddp."
+)
 
 
 def check_shardable(models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
@@ -57,10 +61,13 @@ class BitwiseFSDPEngine(BitwiseEngine, FSDPEngine):
         self._add_waiting_terms()
         return super().reduce(kinds_by_rank, metadata)
 
-    def step(self, factor: Scalar) -> None:
+    def reopen(self, undo: Scalar, apart: Sequence[Tensor]) -> None:
+        raise AccelError(_ONE_GRADIENT)
+
+    def step(self, factor: Scalar, call: StepCall) -> Any:
         check_shardable((), self.optimizers)  # a hook may have been added since
         try:
-            super().step(factor)
+            return super().step(factor, call)
         finally:
             self._padded_gradients = []
 
@@ -76,10 +83,10 @@ class BitwiseFSDPEngine(BitwiseEngine, FSDPEngine):
         has_repeat = terms.has_repeat
         terms.end_turn()
         if has_repeat:
-            raise AccelError(
-                "With bitwise on fsdp, a parameter can get only one gradient from each batch. Add the batch's losses "
-                "and call backward_step() once, and checkpoint with use_reentrant=False; or use backend: ddp."
-            )
+            raise AccelError(_ONE_GRADIENT)
+
+    def _keep_terms(self) -> None:
+        """It cannot `reopen`."""
 
     def _whole(self, gradients: list[Tensor]) -> Iterator[list[Tensor]]:
         room = min(_GATHERED_BYTES, sum(map(size_in_bytes, gradients)) * _GATHERED_SHARE)

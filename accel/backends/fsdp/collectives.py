@@ -20,10 +20,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from accel.backends.fsdp.gradients import StrayDTensor
 from accel.backends.fsdp.mesh import REPLICA, SHARD, Mesh
 from accel.backends.fsdp.ordered import OrderedTerms, Sums
-from accel.backends.fsdp.shards import as_shard, local
+from accel.backends.fsdp.shards import local
 from accel.backends.fsdp.unit import Unit
 from accel.comm.communicator import Communicator
 from accel.comm.transport import Transport, TransportWrapper
@@ -46,7 +45,7 @@ class _Request(NamedTuple):
     unit: int
     gradients: tuple[int, ...] | None  # those of its parameters to reduce, or None to gather its weights
     drops: int = 0  # as in `TrainingPass`, as is the next
-    is_in_last_micro_batch: bool = False
+    is_last: bool = False
 
 
 _Requests = Mapping[_Request, Sequence[int]]  # each with the ranks that have made it
@@ -74,7 +73,7 @@ class TrainingPass(NamedTuple):
     parameters: Collection[Tensor]  # the rest get no gradient from it
     is_weightless: bool | Tensor  # a tensor where the weight is on the device
     drops: int  # how often its window has been dropped, which one process may do while another is still in backward
-    is_in_last_micro_batch: bool
+    is_last: bool
 
 
 class CollectiveScheduler(TransportWrapper):
@@ -167,10 +166,8 @@ class CollectiveScheduler(TransportWrapper):
     def _reduce(self, unit: Unit, output: Tensor, input: Tensor) -> None:
         reached = sorted(unit.reached)
         unit.reached.clear()
-        if self.training is None:  # the script's own backward, as for a saliency map: it must not reach an update
-            output.fill_(math.nan)
-            for index in reached:
-                mark_as_stray(unit.shards[index])
+        if self.training is None:  # a backward that is this process's own, which has no sum to give a shard
+            output.zero_()
             return
         parameters, is_weightless, drops, is_last = self.training
         if isinstance(is_weightless, Tensor):
@@ -221,7 +218,7 @@ class CollectiveScheduler(TransportWrapper):
     def _sum(self, unit: Unit, requests: _Requests, drops: int, own: _Own | None) -> None:
         """Reduces every gradient of the unit that one of the requests has."""
         indices = sorted({index for request in requests for index in request.gradients or ()})
-        is_last = all(request.is_in_last_micro_batch for request in requests)
+        is_last = all(request.is_last for request in requests)
         for shard in (unit.shards[index] for index in indices):
             if drops not in (pending := self.pending_grads.setdefault(shard, {})):
                 pending[drops] = None
@@ -296,15 +293,6 @@ def in_lockstep(
         yield
     finally:
         collectives.is_in_lockstep = None
-
-
-def mark_as_stray(shard: Any) -> None:
-    """Prepares the gradient that `fully_shard` is about to add NaN to, without counting the write."""
-    if shard.grad is None:
-        gradient = as_shard(torch.zeros_like(local(shard)), shard)
-        gradient.__class__ = StrayDTensor
-        shard.grad = gradient
-    torch.autograd.graph.increment_version(shard.grad)  # which the guard of an open window goes by
 
 
 def _check_peers(messages: Sequence[bytes], peers: int) -> None:

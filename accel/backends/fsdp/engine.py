@@ -14,13 +14,12 @@ from torch.optim import Optimizer
 from accel import torch_private
 from accel.backends.base.device import Device
 from accel.backends.base.engine import BackwardPass, Engine, Rows, optimizer_parameters, with_wrapped
-from accel.backends.base.guard import GuardClasses
-from accel.backends.base.optimizer_step import is_elementwise
+from accel.backends.base.gradients import add_to, scale
+from accel.backends.base.optimizer_step import StepCall, is_elementwise
 from accel.backends.base.stand_ins import standing_in
 from accel.backends.fsdp import peers, state_hooks, whole
 from accel.backends.fsdp.collectives import BACKWARD, TrainingPass, in_lockstep
-from accel.backends.fsdp.gradients import PartialDTensor
-from accel.backends.fsdp.guarded import GuardedDTensor, guard_dtensor
+from accel.backends.fsdp.guarded import guard_dtensor
 from accel.backends.fsdp.mesh import REPLICA, SHARD, TENSOR
 from accel.backends.fsdp.resident import gradients_on_parts
 from accel.backends.fsdp.sharder import Sharder
@@ -33,11 +32,6 @@ from accel.tensors import Scalar, leaves
 
 
 class FSDPEngine(Engine):
-    guard_classes: Mapping[type, GuardClasses] = {
-        **Engine.guard_classes,
-        DTensor: GuardClasses(GuardedDTensor, PartialDTensor),
-    }
-
     def __init__(
         self,
         config: Config,
@@ -54,6 +48,7 @@ class FSDPEngine(Engine):
         self._drops = 0  # in this window
         self._windows = 0  # that have been reduced
         self._latest_loss: Tensor | None = None  # of this window, for the check on the peers
+        self._reopened: dict[Tensor, Tensor] = {}  # by shard, what an earlier reduction of this window gave it
 
     def refresh_parameters(self) -> None:
         for optimizer in self.optimizers:
@@ -66,13 +61,24 @@ class FSDPEngine(Engine):
         loss = super().begin_backward(loss, backward_pass, scope)
         has_weight = backward_pass.has_weight
         is_weightless = ~has_weight if isinstance(has_weight, Tensor) else not has_weight
-        trained, is_last = set(self.parameters), backward_pass.is_in_last_micro_batch
+        trained, is_last = set(self.parameters), backward_pass.is_last
         self._latest_loss = loss.detach().reshape(()) if TENSOR in self._mesh.groups else None
+        other_groups = self._collectives.training  # which the same pass reaches
         if self._sharder.residents:
+            if other_groups is None:
+                for resident in self._sharder.residents:
+                    scope.callback(resident.drop_gradients)
             parts = scope.enter_context(
                 gradients_on_parts(self._sharder.residents, trained, is_weightless=backward_pass.is_weightless)
             )
             super()._isolate(parts, backward_pass, scope)
+        if other_groups is not None:
+            if other_groups.drops != self._drops:
+                raise AccelError(
+                    "backward() reached two update groups, of which only one has had its gradients dropped. "
+                    "Call zero_grad() for both, or name the group with acc.backward_step(loss, optimizer)."
+                )
+            trained, is_last = {*trained, *other_groups.parameters}, other_groups.is_last
         self._collectives.training = TrainingPass(trained, is_weightless, self._drops, is_last)
         scope.callback(setattr, self._collectives, "training", None)
         scope.enter_context(in_lockstep(self.config, self.comm, self._collectives, BACKWARD, self._number))
@@ -103,7 +109,7 @@ class FSDPEngine(Engine):
         super().drop()
         for parameter in self.parameters:
             self._collectives.pending_grads.get(parameter, {}).pop(self._drops, None)
-        self._drops += 1
+        self._drops, self._reopened = self._drops + 1, {}
 
     def finish_local(self) -> tuple[bytes, Any]:
         return super().finish_local()[0], self._drops
@@ -121,6 +127,7 @@ class FSDPEngine(Engine):
         if (len(self._mesh.groups) > 1 or residents) and not differ(metadata):
             self._reduce_on_mesh([each for each, kind in kinds if kind and each in residents])
         self._all_reduce([(each, kind) for each, kind in kinds if not isinstance(each, DTensor)])
+        add_to(self._reopened)
         return 1.0
 
     def gradients(self) -> list[Tensor]:
@@ -132,12 +139,12 @@ class FSDPEngine(Engine):
         return self._norm_over_processes(own)
 
     def expose_gradients(self) -> None:
-        for parameter in self.parameters:
-            guard_dtensor(parameter.grad)
+        with torch_private.without_torch_function():
+            for parameter in self.parameters:
+                guard_dtensor(parameter.grad)
 
-    def step(self, factor: Scalar) -> None:
+    def step(self, factor: Scalar, call: StepCall) -> Any:
         if others := [each for each in self.optimizers if not is_elementwise(each)]:  # their code may be the script's
-            self.expose_gradients()
             for value in leaves([list(each.state.values()) for each in with_wrapped(others)]):
                 guard_dtensor(value)  # a loaded state is not guarded yet
         with ExitStack() as stack:
@@ -146,7 +153,7 @@ class FSDPEngine(Engine):
             for optimizer in filter(is_elementwise, self.optimizers):
                 stack.enter_context(self._on_local_parts(optimizer))
             try:
-                super().step(factor)
+                return super().step(factor, call)
             except Exception as error:
                 if not (others and (isinstance(error, whole.ShardError) or whole.is_dtensor_error(error))):
                     raise
@@ -155,15 +162,20 @@ class FSDPEngine(Engine):
                     f"{names} cannot step sharded parameters (DTensors). Use AdamW, SGD or LAMB, or backend: ddp."
                 ) from error
 
-    def reset(self) -> None:
-        super().reset()
-        # Not in zero_grad, which may come after another process's backward, whose gradients must stay.
+    def end_reduction(self) -> None:
+        # No later, when another process's next backward may have brought gradients that must stay.
         for parameter in self.parameters:
             self._collectives.pending_grads.pop(parameter, None)
         if unsummed := self._collectives.unsummed:
             trained = set(self.parameters)
             unsummed -= {key for key in unsummed if key[0] in trained}
-        self._drops, self._latest_loss = 0, None
+        self._drops, self._latest_loss, self._reopened = 0, None, {}
+
+    def _to_shares(self, undo: Scalar) -> None:
+        """A shard's gradient waits aside, since a mesh would sum it over the replicas again."""
+        self._reopened = self._take([param for param in self.parameters if isinstance(param, DTensor)])
+        scale([*map(local, self._reopened.values())], undo)
+        super()._to_shares(undo)
 
     def _resident_shards(self) -> set[Tensor]:
         return {shard for unit in self._sharder.residents for shard in unit.shards}
@@ -190,9 +202,6 @@ class FSDPEngine(Engine):
     def _isolate(self, parameters: Sequence[Tensor], backward_pass: BackwardPass, scope: ExitStack) -> None:
         # The others are masked as they are reduced, a unit at a time.
         super()._isolate([each for each in parameters if not isinstance(each, DTensor)], backward_pass, scope)
-
-    def _local_part(self, gradient: Tensor) -> Tensor:
-        return local(gradient)
 
     def _deal_rows(self, tensors: Mapping[Tensor, Tensor | None]) -> dict[Tensor, Rows]:
         rows = super()._deal_rows({each: tensor for each, tensor in tensors.items() if not isinstance(each, DTensor)})

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from accel import torch_private
-from accel.backends.base.guard import METADATA
 from accel.backends.fsdp import state_hooks, whole
 from accel.backends.fsdp.shards import local, shard_like, slices_of, split_axis
 from accel.comm.communicator import Communicator
@@ -24,6 +23,7 @@ from accel.tensors import leaves, map_tensors
 # By the names of their mesh's axes, which is all that a DTensor knows of its job.
 COMMUNICATORS: "weakref.WeakValueDictionary[Any, Communicator]" = weakref.WeakValueDictionary()
 
+_METADATA = {"__get__", "__set__", "__len__", "numel", "size", "dim", "is_inference", "is_complex", "is_floating_point"}
 _REDUCTION = "a sum, norm or maximum of a sharded tensor"
 _SUMS = re.compile(r"(nan)?(sum|mean)|var|std|(linalg_|linalg_vector_|_foreach_)?norm")
 _DRAWS = re.compile(r"\w*(uniform|normal|bernoulli|orthogonal|random|exponential)_")
@@ -75,13 +75,15 @@ class GuardedDTensor(DTensor):
         if (name, attribute) == ("__set__", "grad") and args[1] is not None and not isinstance(args[1], DTensor):
             whole.check_fits("Assigning .grad", args[1], args[0])
             args = args[0], _guard_or_reduce(shard_like(args[1], args[0]))
-        if name in METADATA and attribute not in ("T", "mT"):
+        if name in _METADATA and attribute not in ("T", "mT"):
             return torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs)
         guarded = [each for each in leaves((args, kwargs)) if type(each) is cls]
         if not guarded:  # torch found one where accel does not look
             return torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs)
         if name in _REFUSED:
             raise whole.ShardError("{} cannot work on fsdp. {}.".format(*_REFUSED[name]))
+        if name == torch_private.GRAD_SCALER_UNSCALE:
+            return _unscale(func, _communicator(guarded[0], name), *args)
         if re.fullmatch(r"_foreach_\w+_", name):  # these do not count their writes, and clipping uses them
             torch.autograd.graph.increment_version(args[0])
         with _as_plain(guarded):
@@ -153,6 +155,13 @@ def _run_on_shards(func: Callable[..., Any], name: str, dtype: torch.dtype, args
             return map_tensors(lambda each: _guard_or_reduce(each).to(dtype), wide)
     result = func(*args, **kwargs)
     return map_tensors(_guard_or_reduce, result) if isinstance(result, Tensor | list | tuple) else result
+
+
+def _unscale(func: Callable[..., Any], comm: Communicator, grads: list[Tensor], found_inf: Tensor, factor: Any) -> None:
+    """A GradScaler's op, on this process's parts. All learn of an overflow in any."""
+    func([*map(local, grads)], found_inf, factor)
+    comm.transport.all_reduce("GradScaler.unscale_()", [found_inf])
+    found_inf.clamp_(max=1)
 
 
 def _tensors(value: Any) -> list[Tensor]:

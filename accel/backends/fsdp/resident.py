@@ -1,7 +1,5 @@
 """Parameters that are split among tensor-parallel peers and not sharded further, so that nothing is gathered."""
 
-import functools
-import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +8,7 @@ import torch
 from torch import Tensor
 
 from accel import torch_private
-from accel.backends.fsdp.collectives import CollectiveScheduler, mark_as_stray
+from accel.backends.base.gradients import STANDS_FOR
 from accel.backends.fsdp.copies import replaced
 from accel.backends.fsdp.plan import Place
 from accel.backends.fsdp.shards import as_shard, from_part, local
@@ -22,15 +20,14 @@ class ResidentUnit:
 
     number = -1
 
-    def __init__(self, places: dict[Any, list[Place]], collectives: CollectiveScheduler) -> None:
+    def __init__(self, places: dict[Any, list[Place]]) -> None:
         self.shards, self.places = list(places), list(places.values())
         self.gathered_as = self.shards[0].dtype if places else None
         self.is_open = False
         self.inner_outputs: list[Tensor] = []
-        self._collectives = collectives
         self.parts = {shard: local(shard).detach().requires_grad_() for shard in self.shards}
         for shard, part in self.parts.items():
-            part.register_hook(functools.partial(self._mark_if_stray, shard))
+            vars(part)[STANDS_FOR] = shard
 
     def gathered(self) -> list[Tensor]:
         """The tensors that the modules hold during a forward."""
@@ -54,26 +51,25 @@ class ResidentUnit:
         finally:
             self.is_open, self.inner_outputs = False, []
 
-    def _mark_if_stray(self, shard: Tensor, _: Tensor) -> None:
-        if self._collectives.training is None:  # the script's own backward: it must not reach an update
-            mark_as_stray(shard)
-            local(shard.grad).fill_(math.nan)
+    def drop_gradients(self) -> None:
+        for part in self.parts.values():
+            part.grad = None
 
 
 @contextmanager
 def gradients_on_parts(
     units: Sequence[ResidentUnit], trained: Collection[Tensor], *, is_weightless: bool
 ) -> Iterator[list[Tensor]]:
-    """Moves the `trained` shards' gradients to their parts, which it yields, and back. Other parts' are dropped."""
-    parts = {shard: part for unit in units for shard, part in unit.parts.items()}
+    """Moves the `trained` shards' gradients to their parts, which it yields, and back."""
+    parts = {shard: part for unit in units for shard, part in unit.parts.items() if shard in trained}
     with torch_private.without_torch_function():
         for shard, part in parts.items():
-            part.grad = local(shard.grad) if shard in trained else None
+            part.grad = local(shard.grad)
     try:
-        yield [part for shard, part in parts.items() if shard in trained]
+        yield list(parts.values())
     finally:
         with torch_private.without_torch_function(), torch.no_grad():
             for shard, part in parts.items():
-                if shard in trained and part.grad is not local(shard.grad) and not is_weightless:
+                if part.grad is not local(shard.grad) and not is_weightless:
                     shard.grad = None if part.grad is None else as_shard(part.grad, shard)
                 part.grad = None

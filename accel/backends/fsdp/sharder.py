@@ -77,7 +77,7 @@ class Sharder:
             self._device.place_parameter(parameter)
         for layer in rnns:
             layer.flatten_parameters()
-        root = self._make_root(units, blocks) if SHARD in self.mesh.groups else ResidentUnit({}, self.collectives)
+        root = self._make_root(units, blocks) if SHARD in self.mesh.groups else ResidentUnit({})
         for model in models:
             self._patch_modules(model, root, blocks, is_outermost=True)
 
@@ -114,7 +114,7 @@ class Sharder:
         for parameter, block in homes_of(places, blocks).items():
             by_home.setdefault((block, parameter.dtype), {})[parameter] = places[parameter]
         for (block, _), held in by_home.items():
-            self.residents.append(ResidentUnit({self._move(each): held[each] for each in held}, self.collectives))
+            self.residents.append(ResidentUnit({self._move(each): held[each] for each in held}))
             self._adopt(self.residents[-1], block, held)
 
     def _make_root(self, units: list[Unit], blocks: Collection[nn.Module]) -> Unit:

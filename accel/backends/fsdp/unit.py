@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from accel import torch_private
+from accel.backends.base.gradients import STANDS_FOR, plain_backward
 from accel.backends.base.rounded import adopt_writes
 from accel.backends.fsdp.plan import Place
 from accel.backends.fsdp.shards import local, local_rows
@@ -71,7 +72,7 @@ class Unit(nn.Module):
         for module, own_name in self.places[index]:
             torch_private.put_parameter(module, own_name, value)
         if index not in self._gathered and value.requires_grad and self.shards and value is not self.shards[index]:
-            self._gathered[index] = value
+            self._gathered[index], vars(value)[STANDS_FOR] = value, self.shards[index]
             value.register_post_accumulate_grad_hook(functools.partial(_note, self.reached, index))
 
     def forward(self, body: Forward, *inputs: Tensor) -> Any:
@@ -140,7 +141,7 @@ class Unit(nn.Module):
         self._let_go()
         if self.reached or not self._is_sharded():
             with torch.enable_grad():
-                self.run(torch.neg, local(self.shards[0]).new_zeros((), requires_grad=True)).backward()
+                plain_backward(self.run(torch.neg, local(self.shards[0]).new_zeros((), requires_grad=True)))
 
     def abort_backward(self) -> None:
         """Reshards after a backward pass that raised, and forgets the gradients that it had not yet reduced."""

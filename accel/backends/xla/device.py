@@ -98,6 +98,9 @@ class XLADevice(Device):
             return value
         return torch.tensor([float(value)]).to(self.torch_device)[0]
 
+    def full_like(self, loss: Tensor, value: float) -> Tensor | None:
+        return self.as_tensor(value).to(loss)
+
     def read(self, values: Sequence[Scalar]) -> list[float]:
         packed = pack_scalars(values)
         if packed is not None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -48,6 +49,7 @@ class _XLAEngine(Engine):
             torch_private.mark_as_stepped(optimizer)
         return [each.step_if(condition) for each in self._xla_steps]
 
+    @torch.no_grad()
     def scale(self, factor: Scalar) -> None:
         if isinstance(factor, Tensor) or factor != 1:
             for gradient in self.gradients():

@@ -28,11 +28,8 @@ class XLAStep:
         """Whether all that a step would now change is known, and exists already."""
         return self._is_known and not torch_private.has_step_hooks(self._optimizer) and self._has_state()
 
-    def step(self) -> None:
-        if self._can_fuse():
-            self._step_fused(None)
-        else:
-            self._step_plainly()
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step_fused(None) if self._can_fuse() else self._step_plainly(*args, **kwargs)
 
     @torch.no_grad()
     def step_if(self, condition: Tensor) -> Callable[[], None]:
@@ -69,13 +66,13 @@ class XLAStep:
             for each in _stepped(param_group)
         )
 
-    def _step_plainly(self) -> None:
+    def _step_plainly(self, *args: Any, **kwargs: Any) -> Any:
         # A script that asks for fused=True, for its GPU, must run here too.
         fused = [param_group for param_group in self._optimizer.param_groups if param_group.get("fused")]
         try:
             for param_group in fused:
                 param_group["fused"] = False
-            self._own_step()
+            return self._own_step(*args, **kwargs)
         finally:
             for param_group in fused:
                 param_group["fused"] = True

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from accel import torch_private
 from accel.backends.base.device import Device
-from accel.backends.base.engine import Engine, Rows, optimizer_parameters, with_wrapped
+from accel.backends.base.engine import Engine, optimizer_parameters, with_wrapped
+from accel.backends.base.optimizer_step import StepCall
 from accel.backends.base.partition import Partition, all_rows, take_rows
 from accel.backends.base.stand_ins import standing_in
 from accel.backends.exact.engine import BitwiseEngine
@@ -23,7 +24,7 @@ from accel.tensors import Scalar
 
 
 class ShardedStepEngine(Engine):
-    """Deals the parameters out, and steps this process's part. It needs only that part of the reduced gradients."""
+    """Deals the parameters out, and steps this process's part."""
 
     def __init__(
         self,
@@ -70,18 +71,22 @@ class ShardedStepEngine(Engine):
             )
         return super().reduce(kinds_by_rank, [inner for _, inner in metadata])
 
-    def step(self, factor: Scalar) -> None:
+    def step(self, factor: Scalar, call: StepCall) -> Any:
         stepped = list(self._dealt_gradients())
         self._check(stepped)
+        if call.leaves_gradients:  # a fused step would scale only this process's rows
+            self.scale(factor)
+            factor = 1.0
         with ExitStack() as stack:
             own = {each: self._own_part(each) for each in self.parameters if each in self.partition}
             cut = {parameter: part for parameter, part in own.items() if part is not parameter}
             for optimizer, state in self.states.items():
                 held = (each for each in optimizer_parameters([optimizer]) if each in cut)
                 stack.enter_context(standing_in(optimizer, {p: cut[p] if state.is_by_rows else None for p in held}))
-            super().step(factor)
+            result = super().step(factor, call)
         parts.all_gather(self.comm, OPTIMIZER_STEP, self.partition.parts({each: each.data for each in stepped}))
         torch.autograd.graph.increment_version(stepped)
+        return result
 
     def close(self) -> None:
         for state in self.states.values():
@@ -115,42 +120,8 @@ class ShardedStepEngine(Engine):
             )
 
 
-class ReduceScatterEngine(ShardedStepEngine):
-    """Sums each row of the gradients only on the process that steps it, unless the script asks to see them."""
-
-    def gradients(self) -> list[Tensor]:
-        return [*self._own_rows(), *self._undealt_gradients()]
-
-    def gradient_rows(self) -> dict[Tensor, Rows]:
-        dealt = {each: gradient for each, gradient in self._dealt_gradients().items() if not gradient.is_sparse}
-        counted = self._deal_rows({each: each.grad for each in self.parameters if each not in dealt})
-        for parameter, gradient in dealt.items():
-            if rows := self.partition.rows(parameter, self.comm.rank):
-                counted[parameter] = Rows(take_rows(gradient, rows), rows.start)
-        return counted
-
-    def compute_norm(self) -> Scalar:
-        return self._norm_over_processes(self._own_rows() if self.comm.rank else self.gradients())
-
-    def expose_gradients(self) -> None:
-        parts.all_gather(self.comm, OPTIMIZER_STEP, self.partition.parts(self._dealt_gradients()))
-
-    def _all_reduce_dense(self, gradients: dict[Tensor, Tensor]) -> None:
-        dealt = {each: gradient for each, gradient in gradients.items() if each in self.partition}
-        parts.reduce_scatter(self.comm, OPTIMIZER_STEP, self.partition.parts(dealt))
-        if len(dealt) < len(gradients):
-            super()._all_reduce_dense({each: gradient for each, gradient in gradients.items() if each not in dealt})
-
-    def _own_rows(self) -> list[Tensor]:
-        dense = {each: gradient for each, gradient in self._dealt_gradients().items() if not gradient.is_sparse}
-        return self.partition.parts(dense)[self.comm.rank]
-
-    def _undealt_gradients(self) -> list[Tensor]:
-        return [each.grad for each in self.parameters if each.grad is not None and each not in self.partition]
-
-
 class BitwiseShardedEngine(ShardedStepEngine, BitwiseEngine):
-    """Steps a part, on gradients that are whole everywhere: a norm over parts would round by where they were cut."""
+    """Steps a part, on gradients that were summed in the order of their batches."""
 
 
 def _has_rows(parameter: Tensor) -> bool:

@@ -1,31 +1,30 @@
-"""Gives an optimizer's `step`, `zero_grad` and `add_param_group` their meaning after `set_up`."""
+"""Gives an optimizer's `step` and `add_param_group`, and any `zero_grad`, their meaning after `set_up`."""
 
 import functools
 import inspect
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel import torch_private
 from accel.backends.base.engine import optimizer_parameters
-from accel.errors import REMOVE_GRAD_SCALER, AccelError
+from accel.backends.base.optimizer_step import StepCall
 from accel.introspection import has_two_passes
 from accel.patching import MethodPatch, patches
-from accel.train import closures, misuse, passes, step
-from accel.train.group import UpdateGroup
-from accel.train.window import Phase
+from accel.train import closures, dropping
+from accel.train.update import Update
 
 
-def patch_optimizers(group: UpdateGroup) -> None:
-    torch_private.never_compile(_StepPatch.__call__, _ZeroGradPatch.__call__)
+def patch_optimizers(group: Update) -> None:
+    torch_private.never_compile(_StepPatch.__call__, _ZeroGradPatch.__call__, ModelZeroGradPatch.__call__)
     settling = (_StateDictPatch, _LoadStateDictPatch, _GetStatePatch) if group.engine.has_step_if else ()
     for optimizer in group.optimizers:
         two_passes = (_FirstStepPatch, _SecondStepPatch) if has_two_passes(optimizer) else ()
         for kind in (_StepPatch, _ZeroGradPatch, _AddParamGroupPatch, *settling, *two_passes):
-            group.optimizer_patches.append(patches.install(kind(optimizer, group)))
+            group.patches.append(patches.install(kind(optimizer, group)))
 
 
 def is_set_up(optimizer: Optimizer) -> bool:
@@ -42,51 +41,31 @@ def release_from_earlier_accelerators(optimizers: Sequence[Optimizer]) -> None:
 class _OptimizerPatch(MethodPatch):
     bypasses_setattr = True
 
-    def __init__(self, optimizer: Optimizer, group: UpdateGroup) -> None:
+    def __init__(self, optimizer: Optimizer, group: Update) -> None:
         super().__init__(optimizer)
         self.group = group
 
 
 class _StepPatch(_OptimizerPatch):
-    """`optimizer.step()` is `optimizer_step`, unless that has already ended the micro-batch.
+    """`optimizer.step()` ends the micro-batch, and at the window's end steps that optimizer.
 
-    A batch with no backward counts for nothing, as in PyTorch. The patch is installed as a bound method, since a
-    scheduler that is built later may take `step` apart.
+    The patch is installed as a bound method, since a scheduler that is built later may take `step` apart.
     """
 
     method = "step"
 
-    def __call__(self, /, optimizer: Optimizer, closure: Any = None) -> Any:
+    def __call__(self, /, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if not self.is_active:
-            return self.original() if closure is None else self.original(closure)
-        if hasattr(optimizer, "found_inf"):  # which GradScaler sets, for a fused optimizer to unscale by itself
-            del optimizer.found_inf
-            raise AccelError(f"A GradScaler cannot step a fused optimizer after set_up(). {REMOVE_GRAD_SCALER}")
-        group, batches, result = self.group, self.group.batch_state, None
-        ends_micro_batch = closure is not None or self._open_micro_batch()
-        if closure is not None:
-            result = closures.step_with(group, optimizer, self.original, closure)
-        elif ends_micro_batch:
-            step.end_micro_batch(group)
+            return self.original(*args, **kwargs)
+        group, closure = self.group, closures.find(args, kwargs)
         torch_private.mark_as_stepped(optimizer)
-        moment = batches.turn, batches.backward_count
-        group.optimizer_calls.note_step(optimizer, moment, ends_micro_batch=ends_micro_batch)
-        return result
-
-    def _open_micro_batch(self) -> bool:
-        """Skips a batch that has had no backward. Returns whether this call then has a micro-batch to end."""
-        group = self.group
-        if group.window.phase not in (Phase.EMPTY, Phase.BETWEEN_MICRO_BATCHES):
-            return True
-        misuse.check_gradients(group, "optimizer.step()")
-        is_first = group.unit_weight is None
-        # A first step with no backward is an error where the script's loss may have been meant for another group too.
-        may_skip = not (is_first and group.other_parameters) and not group.optimizer_calls.has_optimizer_step
-        if may_skip and group.window_end.is_batch_new():
-            group.catch_up_with_script()
-            passes.skip_batch(group)
-            return True
-        return is_first  # ending it then says what is missing
+        if closure is not None:
+            return closures.step_with(group, StepCall([optimizer], args, kwargs), self.original)
+        if args or kwargs:
+            self.__signature__.bind(optimizer, *args, **kwargs)  # a TypeError now, and not half-way through the step
+        group.result = None
+        group.step_for_script(StepCall([optimizer], args, kwargs), "step")
+        return group.result
 
     def imitate_original(self) -> None:
         self.__name__ = self.__qualname__ = "step"
@@ -130,22 +109,49 @@ class _SecondStepPatch(_OptimizerPatch):
 
 
 class _ZeroGradPatch(_OptimizerPatch):
-    """`optimizer.zero_grad()` drops the update inside a micro-batch, and elsewhere leaves an open window alone."""
+    """Tells the update of a `zero_grad`, which cannot reach the sums that are out of sight."""
 
     method = "zero_grad"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        if not self.is_active:
+        masters = self.group.engine.master_weights()
+        if not (self.is_active and masters):
             self.original(*args, **kwargs)
+        if not self.is_active:
             return
-        group, calls = self.group, self.group.optimizer_calls
-        calls.note_zero_grad(self.owner, set_to_none=args[0] if args else kwargs.get("set_to_none", True))
-        if group.window.phase in (Phase.EMPTY, Phase.DROPPED):
-            group.engine.zero_grad()
-        elif group.window.phase in (Phase.IN_MICRO_BATCH, Phase.FINISHED):
-            has_gradients = any(each.grad is not None for each in optimizer_parameters([self.owner]))
-            if calls.vote_to_drop(self.owner, has_gradients=has_gradients or bool(group.engine.master_weights())):
-                passes.zero_grad(group)
+        set_to_none = _sets_to_none(args, kwargs)
+        if masters:  # the optimizer holds those in place of the model's parameters, and takes no arguments
+            for param in self._parameters():
+                param.grad = None if set_to_none or param.grad is None else param.grad.zero_()
+                masters.get(param, param).grad = None if param in masters else param.grad
+        dropping.zero_grad(self.group, self._parameters, set_to_none=set_to_none)
+
+    def _parameters(self) -> list[Tensor]:
+        originals = {master: param for param, master in self.group.engine.master_weights().items()}
+        return [originals.get(param, param) for param in optimizer_parameters([self.owner])]
+
+
+class ModelZeroGradPatch(MethodPatch):
+    """The same for a model, whose parameters may be in several groups."""
+
+    method = "zero_grad"
+
+    def __init__(self, model: nn.Module, find_groups: Callable[[nn.Module], Sequence[Update]]) -> None:
+        super().__init__(model)
+        self._find_groups = find_groups
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.original(*args, **kwargs)
+        for group in self._find_groups(self.owner) if self.is_active else []:
+            own = functools.partial(self._parameters_in, group)
+            dropping.zero_grad(group, own, set_to_none=_sets_to_none(args, kwargs))
+
+    def _parameters_in(self, group: Update) -> list[Tensor]:
+        return list(set(group.engine.parameters).intersection(self.owner.parameters()))
+
+
+def _sets_to_none(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return bool(args[0] if args else kwargs.get("set_to_none", True))
 
 
 class _AddParamGroupPatch(_OptimizerPatch):

@@ -1,16 +1,17 @@
-"""The checks for an update's calls that cannot mean what the script wants. Each raises or warns, and names the fix."""
+"""The checks for an update's calls that cannot mean what the script wants. Each raises, and names the fix."""
 
 import math
-import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from accel.config import Config
 from accel.data import BatchState
-from accel.errors import OPTIMIZER_STEP, AccelError
+from accel.errors import OPTIMIZER_STEP, AccelError, first_few, warn
 from accel.model.batchnorm import has_synced_norms
+from accel.model.forward import check_devices
+from accel.model.replicas import named_parameters
 from accel.tensors import Scalar
 from accel.train.group import UpdateGroup
 from accel.train.window import JOINT, Phase
@@ -23,6 +24,11 @@ MIXED_REDUCTIONS = (
 MIXED_WITH_JOINT = (
     "One update has had backward_joint() and another loss. Call it once for each batch, and no backward_step(): "
     "have forward return any other loss as a row for each sample, and add its mean in loss_fn."
+)
+ALTERNATING = (
+    "Under accumulation, one update group's loss cannot pass through another that is updated inside its window: the "
+    "run would depend on the split. Make every group's acc.backward_step(loss, optimizer) before any step, or raise "
+    "the loader's batch size until an update needs no accumulation."
 )
 _MOST_VIEWS = 10  # of one sample, as in multi-crop training. More rows than that are its tokens
 
@@ -97,41 +103,64 @@ def check_rows(call: str, tensors: Iterable[object], batches: BatchState) -> Non
 
 
 def check_joint(group: UpdateGroup, forward: object, loss_fn: object) -> None:
-    _check_open(group, "backward_joint()")
     if not (callable(forward) and callable(loss_fn)):
         raise AccelError("backward_joint() takes a function of the batch, the batch, and a function for the loss.")
-    if group.window.passes or group.window.reduction not in (None, JOINT):
+    if group.window.running.passes or group.window.reduction not in (None, JOINT):
         raise AccelError(MIXED_WITH_JOINT)
 
 
 def check_backward(group: UpdateGroup) -> None:
-    _check_open(group, "backward_step()")
     window = group.window
-    if window.phase is Phase.IN_MICRO_BATCH and not window.passes and window.is_on_same_batch(group.batch_state):
+    is_skipped = window.phase in (Phase.IN_MICRO_BATCH, Phase.FINAL) and not window.running.passes
+    if is_skipped and window.is_on_same_batch(group.batch_state):
         raise AccelError(
-            "backward_step() came after skip_batch() on the same batch. "
+            "backward() came after skip_batch() on the same batch. "
             "Skip all of a batch's losses; to leave out one, multiply it by 0."
+        )
+    if any(other.window.phase not in (Phase.EMPTY, Phase.DROPPED) for other in group.overlapping):
+        raise AccelError(
+            "Two groups share a parameter, and both have a window open, so their gradients would mix. "
+            "Pass both optimizers to one set_up() as a list, or finish each update before the next begins."
         )
 
 
+def check_create_graph(group: UpdateGroup) -> None:
+    if not group.is_plain() or group.config.bitwise or group.loss_scale.value != 1:
+        raise AccelError(
+            "create_graph=True needs one process, with no accumulation, loss scale or bitwise: a gradient that has "
+            "been summed or unscaled has no graph. For a gradient penalty, use torch.autograd.grad(create_graph=True)."
+        )
+
+
+def check_reach(group: UpdateGroup, loss: Tensor, others_reached: Sequence[Tensor]) -> None:
+    """After a pass for one group, looks at the parameters outside it whose gradients have been thrown away."""
+    if loss.is_cpu and group.device.torch_device.type != "cpu" and not group.engine.has_gradients():
+        check_devices(group.device.torch_device, group.models, ())
+    if names := [group.unheld[param] for param in others_reached if param in group.unheld]:
+        group.unheld = {}  # so that it warns once
+        warn(
+            f"{first_few(names)} got gradients, but no optimizer that was set up "
+            "holds them, so that work is wasted. Freeze them, or pass their optimizer to set_up() too."
+        )
+    is_for_another = bool(others_reached) and not group.engine.has_gradients()
+    if is_for_another and not set(others_reached) <= set(named_parameters(group.models).values()):
+        raise AccelError(
+            "backward_step() got a loss that reaches none of this optimizer's parameters, only another model's. "
+            f"Pass that model's optimizer. If it has none: {NO_OPTIMIZER}"
+        )
+    for other, index in group.window.others_at_opening.items():
+        theirs = other.engine.parameters
+        is_newer = group.window.micro_batches and other.index > index
+        # A loss may pass through frozen parameters unseen.
+        if is_newer and not (set(others_reached).isdisjoint(theirs) and any(param.requires_grad for param in theirs)):
+            raise AccelError(ALTERNATING)
+
+
 def check_skip(group: UpdateGroup) -> None:
-    _check_open(group, "skip_batch()")
     if group.comm.topology.data_size > 1 and has_synced_norms(group.models, sync_all=group.config.sync_batchnorm):
         raise AccelError(
             "skip_batch() cannot work with synced BatchNorm, whose forward and backward need every process. "
             "Run the forward, on zeros if the batch is bad, and pass weight=0 to backward_step()."
-        )
-
-
-def check_own_accumulation(group: UpdateGroup) -> None:
-    """Raises if accel is to accumulate too, where a micro-batch goes on with another batch."""
-    batches = group.batch_state
-    key = batches.update_size_key
-    if group.window.passes and (key != "accumulation_steps" or batches.accumulation_steps > 1):
-        raise AccelError(
-            "backward_step() ran on two batches with no optimizer_step() between them, so updates would be larger "
-            f"than {key} says. Call optimizer_step() after each batch, and do not divide the loss; or leave the "
-            "size of an update to the script alone."
         )
 
 
@@ -140,7 +169,7 @@ def check_redo(group: UpdateGroup) -> None:
     window = group.window
     if window.phase is Phase.DROPPED and window.micro_batches and window.is_on_same_batch(group.batch_state):
         raise AccelError(
-            "optimizer.zero_grad() after backward_step(), or an exception in backward, has dropped the window's "
+            "zero_grad() after backward(), or an exception in backward, has dropped the window's "
             "earlier micro-batches too, so this batch's second try would make the update by itself. After an "
             "exception, call acc.skip_batch(). For a gradient that is not to be trained on, use torch.autograd.grad."
         )
@@ -159,6 +188,8 @@ def check_bitwise_pass(group: UpdateGroup) -> None:
             "a backward_step() after its batch's optimizer_step(), as the split would decide which batches see the "
             "update. Make all of a batch's backward_step() calls first; to reuse a batch, have the loader repeat it."
         )
+    elif group.is_updated_by_hand() or (window.totals is not None and not group.has_stepped()):
+        return
     elif window.phase in (Phase.IN_MICRO_BATCH, Phase.DROPPED) and not window.is_on_same_batch(batches):
         fault = "a batch that has no optimizer_step(). Call it after each, also after acc.skip_batch() or zero_grad()."
     elif window.phase is Phase.DROPPED:
@@ -171,76 +202,37 @@ def check_bitwise_pass(group: UpdateGroup) -> None:
     raise AccelError(f"bitwise cannot work with {fault}")
 
 
-def check_optimizer_step(group: UpdateGroup) -> None:
-    window = group.window
-    if names := group.optimizer_calls.needing_closure:
+def check_step(group: UpdateGroup) -> None:
+    """Raises unless a micro-batch is running, which a step can end."""
+    window, batches = group.window, group.batch_state
+    if group.needing_closure:
         raise AccelError(
-            f"{names[0]} needs a closure. In a loop of your own, call optimizer.step(closure) in place of "
-            f"{OPTIMIZER_STEP}, and acc.backward_step(loss) in the closure."
+            f"{group.needing_closure[0]} needs a closure. In a loop of your own, call optimizer.step(closure) in "
+            f"place of {OPTIMIZER_STEP}, and backward() in the closure."
         )
-    if window.phase is Phase.FINISHED:
-        return
     check_micro_batch(group, OPTIMIZER_STEP)
-    if window.turn is None and window.passes == group.batch_state.accumulation_steps > 1:  # no loader tells
+    if window.has_missed_step and window.phase is not Phase.DROPPED:
         raise AccelError(
-            f"backward_step() ran {window.passes} times in one micro-batch, which is accumulation_steps. "
-            "If that is the script's own accumulation, call optimizer_step() after each, or leave "
+            "backward() ran on two batches with no optimizer step between them, so updates would be larger than "
+            f"{batches.update_size_key} says. Call optimizer.step() after each batch, and do not divide the loss; or "
+            "leave the size of an update to the script alone."
+        )
+    if window.turn is None and window.running.passes == batches.accumulation_steps > 1:  # no loader tells
+        raise AccelError(
+            f"backward() ran {window.running.passes} times in one micro-batch, which is accumulation_steps. "
+            "If that is the script's own accumulation, call optimizer.step() after each, or leave "
             "accumulation_steps at 1. If they are several losses of one batch, pass their sum."
         )
 
 
 def check_micro_batch(group: UpdateGroup, call: str) -> None:
-    """Raises unless a micro-batch is running, whose gradients all came from `backward_step`."""
     group.comm.check_usable(call)
-    group.optimizer_calls.check()
-    check_gradients(group, call)
-    if group.window.phase not in (Phase.IN_MICRO_BATCH, Phase.DROPPED):
+    if group.window.phase in (Phase.EMPTY, Phase.BETWEEN_MICRO_BATCHES):
         raise AccelError(
-            f"{call} has no gradients to work with: call backward_step(loss) first, once per micro-batch. "
+            f"{call} has no gradients to work with: call loss.backward() first, once per micro-batch. "
             "To leave a batch out, call acc.skip_batch(). If one loss trains several optimizers, "
             "give them to one set_up() as a list."
         )
-
-
-def check_gradients(group: UpdateGroup, call: str) -> None:
-    """Raises if the script has made, cleared or edited a gradient that is not final."""
-    change = group.engine.guard.first_change(group.engine.parameters)
-    if change is None:
-        return
-    then, now = change
-    if group.foreign_optimizer is not None:
-        raise AccelError(
-            f"{call} found that {group.foreign_optimizer}, which has not been set up, has stepped on this window's "
-            "gradients. Pass every optimizer to set_up(), a new one too, and name it in backward_step()."
-        )
-    if then is None:
-        raise AccelError(
-            f"{call} found that gradients were made by something other than backward_step(), so they have no weight "
-            "or loss scale. Replace loss.backward() with acc.backward_step(loss)."
-        )
-    if now is None or _is_zero(now):
-        raise AccelError(
-            f"{call} found that the window's gradients were cleared before their update. "
-            "Remove model.zero_grad(): optimizer_step() clears gradients itself. "
-            "To drop an update, call optimizer.zero_grad()."
-        )
-    raise AccelError(
-        f"{call} found that unfinished gradients were changed; they are still scaled, and not summed over the window "
-        "and the processes. For clip_grad_norm_, set the config key clip_grad_norm. For loss.backward(), call "
-        "acc.backward_step(loss). Put any other edit under `if acc.finish_gradients():`."
-    )
-
-
-def _check_open(group: UpdateGroup, call: str) -> None:
-    if group.window.phase is Phase.FINISHED:
-        raise AccelError(f"{call} came after finish_gradients(). Call optimizer_step() between them.")
-    group.optimizer_calls.check()
-    check_gradients(group, call)
-
-
-def _is_zero(gradient: Tensor) -> bool:
-    with warnings.catch_warnings(action="ignore"):  # this read is not the script's
-        return not gradient.any()
 
 
 def checked_weight(weight: object) -> Scalar:

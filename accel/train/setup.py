@@ -1,11 +1,10 @@
 """Everything that has been set up: the models, and the update groups that train them."""
 
-import functools
 import gc
 import logging
 import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +13,7 @@ from torch.optim import Optimizer
 
 from accel import torch_private
 from accel.backends.base.backend import Backend
+from accel.backends.base.optimizer_step import StepCall
 from accel.backends.exact import forward as bitwise
 from accel.backends.exact.running_stats import RunningStatistics
 from accel.comm import rows
@@ -28,18 +28,19 @@ from accel.model.forward import patch_forward
 from accel.model.precision import Precision
 from accel.model.recompute import checkpoint_blocks
 from accel.model.replicas import Replicas, named_buffers, named_parameters
+from accel.patching import MethodPatch, patches
 from accel.randomness import Randomness
 from accel.signals import StopRequest
 from accel.tensors import leaves
 from accel.tools.record import Recorder
-from accel.train import closures, joint, misuse, passes, rewinding, script_settings, step
+from accel.train import checks, dropping, joint, rewinding, script_settings, wrappers
 from accel.train.empty_parameters import EmptyParameters
-from accel.train.group import UpdateGroup
+from accel.train.group import Shared
 from accel.train.held import HeldBatch
-from accel.train.optimizer_patches import patch_optimizers, release_from_earlier_accelerators
-from accel.train.ownership import OwnershipChecks
+from accel.train.optimizer import ModelZeroGradPatch, patch_optimizers, release_from_earlier_accelerators
+from accel.train.routing import Routing
 from accel.train.set_up_checks import check_block_names, check_modes, check_set_up
-from accel.train.strays import ForeignOptimizers, StrayGradients
+from accel.train.update import BackwardCall, Update
 from accel.train.window import Step
 
 T = TypeVar("T")
@@ -62,17 +63,26 @@ class UpdateGroups:
     ) -> None:
         self.recorder = recorder
         self.models: list[nn.Module] = []
-        self.groups: list[UpdateGroup] = []
+        self.groups: list[Update] = []
         self._backend, self._precision = backend, precision
-        self._batch_state, self._stop_request, self._logger = batch_state, stop_request, logger
+        self._batch_state = batch_state
         self._running_statistics = RunningStatistics(backend.comm, batch_state)
-        self._ownership = OwnershipChecks()
-        self._stray_gradients, self._foreign_optimizers = StrayGradients(), ForeignOptimizers(self.groups)
+        self._shared = Shared(
+            backend=backend,
+            precision=precision,
+            batch_state=batch_state,
+            running_statistics=self._running_statistics,
+            stop_request=stop_request,
+            logger=logger,
+            recorder=recorder,
+            groups=self.groups,
+        )
+        self.routing = Routing(self._shared, self.models, self.groups)
+        self._patches: list[MethodPatch] = []
+        self._shapes: dict[Tensor, torch.Size] = {}  # of the parameters as they were set up
         self._loaded_in_part_at: int | None = None  # the count of backward passes, at a load that left groups out
         self._frozen_replicas: Replicas | None = None
         self._was_given_empty = False  # the same on all processes
-        # Each engine's, as of its latest pass.
-        self._assigned_parameters: dict[UpdateGroup, list[Tensor]] = {}
 
     def set_up(self, models: Sequence[Any], optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
         """Prepares the models that are new, and makes an update group if there are optimizers."""
@@ -107,16 +117,8 @@ class UpdateGroups:
 
         release_from_earlier_accelerators(optimizers)
         if optimizers:
-            shared = (
-                backend,
-                self._precision,
-                self._batch_state,
-                self._running_statistics,
-                self._stop_request,
-                self._logger,
-                self.recorder,
-            )
-            self.groups.append(UpdateGroup(len(self.groups) + 1, *shared, models, optimizers, schedulers))
+            self.groups.append(Update(len(self.groups) + 1, self._shared, models, optimizers, schedulers))
+            self.groups[-1].join = joint.backward
             patch_optimizers(self.groups[-1])
             # A script may compile its whole training step, and the compiler fails on an update's bookkeeping.
             torch_private.never_compile(UpdateGroups.backward, UpdateGroups.optimizer_step, UpdateGroups.skip_batch)
@@ -124,18 +126,31 @@ class UpdateGroups:
         for optimizer, state in zip(optimizers, saved_states, strict=True):
             if state is not None:  # loading moves and casts it to match the parameters
                 optimizer.load_state_dict(state)
+        self._patches += [patches.install(ModelZeroGradPatch(model, self.routing.updates_of_model)) for model in new]
         self._assign_owners()
-        if comm.topology.data_size > 1:
-            in_training = {each for group in self._assigned_parameters for each in group.engine.parameters}
-            named = named_parameters(new, optimizers).values()
-            self._stray_gradients.watch(each for each in named if each not in in_training and not comm.is_shard(each))
+        wrappers.add(self.routing)
+        if comm.world_size > 1 and not comm.topology.is_sharded:
+            self._shapes |= {param: param.shape for param in named_parameters(new).values()}
+            self._batch_state.before_first_forward = self.share_resized
 
-    def find(self, optimizer: object, call: str) -> UpdateGroup:
+    def share_resized(self) -> None:
+        """Once the script has resized a parameter, gives all processes rank 0's values of it, and of new ones."""
+        if all(param.shape == shape for param, shape in self._shapes.items()):
+            return
+        named = named_parameters(self.models)
+        changed = {name: param for name, param in named.items() if self._shapes.get(param) != param.shape}
+        for param in changed.values():
+            self._backend.device.place_parameter(param)
+        self._backend.comm.broadcast_tensors("the first forward after a resize", changed)
+        self._shapes = {param: param.shape for param in named.values()}
+        self._assign_owners()
+
+    def find(self, optimizer: object, call: str) -> Update:
         """The update group of an optimizer or a list of them. None stands for the only group."""
         if not self.groups:
             self._backend.comm.check_usable(call)
             raise AccelError(
-                f"{call} was called, but no model has been set up with an optimizer. {misuse.NO_OPTIMIZER}"
+                f"{call} was called, but no model has been set up with an optimizer. {checks.NO_OPTIMIZER}"
             )
         if optimizer is None:
             if len(self.groups) > 1:
@@ -147,61 +162,64 @@ class UpdateGroups:
                 return group
         if not isinstance(wanted, Optimizer):
             raise AccelError(f"{call} got a {type(wanted).__name__} where the optimizer goes. Name other arguments.")
-        raise AccelError(f"{call} got an optimizer that has not been set up. {misuse.NO_OPTIMIZER}")
+        raise AccelError(f"{call} got an optimizer that has not been set up. {checks.NO_OPTIMIZER}")
 
-    def backward(
-        self, loss: Tensor, optimizer: object, weight: object, reduction: str | None, retain_graph: bool
-    ) -> None:
-        """Runs `step.backward` on the optimizer's update group."""
-        group = self._find_for_pass(optimizer, "backward_step()")
-        find_targets = functools.partial(losses.targets_of, loss)
-        self._batch_state.start_backward(has_weight=weight is not None, find_targets=find_targets)
-        others_reached = step.backward(group, loss, weight, reduction, retain_graph)
-        self._foreign_optimizers.note_backward(group, loss, others_reached)
-        self._ownership.after_backward(group, loss, others_reached)
+    def backward(self, optimizer: object, call: BackwardCall) -> None:
+        """Runs a backward pass for the optimizer's update group."""
+        self.routing.backward_step(self.find(optimizer, "backward_step()"), call)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        earlier, self._shared.may_send = self._shared.may_send, False
+        try:
+            yield
+        finally:
+            self._shared.may_send = earlier
 
     def backward_joint(
         self, forward: Any, batch: object, loss_fn: Any, optimizer: object, randomness: Randomness
     ) -> None:
         """Runs `forward`, and `joint.hold` on the optimizer's update group."""
         group = self._find_for_pass(optimizer, "backward_joint()")
-        misuse.check_joint(group, forward, loss_fn)
+        dropping.notice_zero_grad(group)
+        checks.check_joint(group, forward, loss_fn)
         held = HeldBatch(forward, batch, loss_fn, self.models, self._backend.comm, self._batch_state, randomness)
         self._batch_state.start_backward(has_weight=False)
-        self._ownership.after_backward(group, None, joint.hold(group, held))
+        joint.hold(group, held)
 
     def gather(self, value: T) -> T:
         """Joins the processes' rows for a loss, with their graphs."""
         batches = self._batch_state
-        misuse.check_outside_joint(batches)
+        checks.check_outside_joint(batches)
         if self._backend.comm.topology.data_size > 1:
-            misuse.check_rows(rows.GATHER, leaves(value), batches)
+            checks.check_rows(rows.GATHER, leaves(value), batches)
         if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in leaves(value)):
-            misuse.check_gather(self._backend.config, batches)
+            checks.check_gather(self._backend.config, batches)
         joined = rows.gather(self._backend.comm, value, is_filler=batches.batch is not None and batches.batch.is_filler)
         if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in leaves(joined)):
             batches.note_gather()
         return joined
 
     def optimizer_step(self, optimizer: object, max_norm: float | None) -> Step:
-        """Runs `step.end_micro_batch` on the optimizer's update group."""
+        """Ends the micro-batch of the optimizer's update group. An update steps all its optimizers, and clears."""
         group = self.find(optimizer, "optimizer_step()")
-        group.optimizer_calls.has_optimizer_step = True
-        return step.end_micro_batch(group, max_norm)
+        step = group.step_for_script(StepCall(group.optimizers, leaves_gradients=False), "optimizer_step", max_norm)
+        assert step is not None
+        return step
 
     def skip_batch(self, optimizer: object) -> None:
-        """Runs `passes.skip_batch` on the optimizer's update group."""
+        """Leaves this process's batch out of the optimizer's update group."""
         group = self._find_for_pass(optimizer, "skip_batch()")
-        misuse.check_skip(group)
-        passes.skip_batch(group)
+        checks.check_skip(group)
+        group.skip_batch()
 
     def open_window_starts(self) -> list[dict[Cursor, Position]]:
         """For each window that is open or was interrupted, where the loaders were as it opened."""
-        return [start for group in self.groups if (start := group.unfinished_start()) is not None]
+        return [start for group in self.routing.open_updates() if (start := group.unfinished_start()) is not None]
 
     def rewound(self, call: str) -> AbstractContextManager[None]:
         """For a save: makes the buffers alike, or takes them and the generators back to where a resume begins."""
-        return rewinding.rewound(call, self._backend.comm, self.groups, self._batch_state)
+        return rewinding.rewound(call, self._backend.comm, self.routing.open_updates(), self._batch_state)
 
     def state_dict(self) -> list[dict[str, Any]]:
         """Each update group's state. Where groups have the same models, each also has the numbers of its own."""
@@ -233,6 +251,8 @@ class UpdateGroups:
     ) -> None:
         """Restores a `state_dict`, once the models have their `weights`."""
         self._running_statistics.discard()
+        if self.routing.unheld is not None:
+            self.routing.unheld.prepare_to_load()
         self._batch_state.buffers.note_load(self.models)
         self._batch_state.closed_windows, self._batch_state.mark = 0, None
         for group, saved in zip(self.groups, self.in_use(state), strict=True):
@@ -256,6 +276,7 @@ class UpdateGroups:
     def check_weights(self, call: str) -> None:
         """Raises unless all processes have the same weights. Every process must call it."""
         if self._backend.comm.world_size > 1:
+            self._batch_state.before_first_forward()
             for replicas in filter(None, (*(group.replicas for group in self.groups), self._frozen_replicas)):
                 replicas.reconcile_weights(call)
 
@@ -275,12 +296,14 @@ class UpdateGroups:
             group.close()
         self._running_statistics.close()
         self._batch_state.buffers.close()
-        self._stray_gradients.close()
-        self._foreign_optimizers.close()
+        wrappers.remove(self.routing)
+        self.routing.close()
+        for patch in self._patches:
+            patches.undo(patch)
         _closed_models.update({id(model): model for model in self.models})
-        for held in (self.models, self.groups, self._assigned_parameters):
+        for held in (self.models, self.groups, self._patches, self._shapes, self._shared.published):
             held.clear()
-        self._ownership, self._frozen_replicas = OwnershipChecks(), None
+        self._frozen_replicas, self._shared.discarded = None, ()
 
     def _overlap(self, first: dict[str, Any], second: dict[str, Any]) -> bool:
         """Whether two saved groups train a parameter in common. A checkpoint may not number their models."""
@@ -291,17 +314,13 @@ class UpdateGroups:
         ]
         return are_same_models and not names[0].isdisjoint(names[1])
 
-    def _find_for_pass(self, optimizer: object, call: str) -> UpdateGroup:
+    def _find_for_pass(self, optimizer: object, call: str) -> Update:
         """Finds the optimizer's update group, which then takes in any new parameters and schedulers."""
         self._backend.comm.check_usable(call)
         group = self.find(optimizer, call)
-        group.catch_up_with_script()
-        closures.begin_next_pass(group)
-        if group.engine.parameters is not self._assigned_parameters.get(group):
-            self._assigned_parameters[group] = group.engine.parameters
-            self._stray_gradients.release(group.engine.parameters)
-            self._assign_owners()
-        self._ownership.before_backward(group, self.groups)
+        self.routing.catch_up([group])
+        for check in self.routing.before_pass:
+            check()
         return group
 
     def _place(
@@ -344,11 +363,8 @@ class UpdateGroups:
         in_groups = dict.fromkeys(
             each for group in self.groups for each in named_parameters(group.models, group.optimizers).values()
         )
-        frozen = [each for each in named_parameters(self.models).values() if each not in in_groups]
         untrained = [model for model in self.models if in_groups.keys().isdisjoint(model.parameters())]
         self._frozen_replicas = Replicas(self._backend.comm, self._backend.device, untrained, ()) if untrained else None
         for group in self.groups:
-            own = set(group.engine.parameters)
-            group.other_parameters = [parameter for parameter in (*in_groups, *frozen) if parameter not in own]
             group.frozen_replicas, group.replicas.is_check_due = self._frozen_replicas, True
-        self._ownership.assign_owners(self.groups, frozen)
+        self.routing.assign()

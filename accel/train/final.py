@@ -1,0 +1,125 @@
+"""Final gradients in the script's hands: which accel has left in `.grad`, and what has become of them."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from accel import torch_private
+from accel.backends.base.gradients import scale
+from accel.errors import AccelError
+from accel.train.group import UpdateGroup
+
+
+def publish(group: UpdateGroup) -> None:
+    """Notes the gradients as they are now."""
+    published = group.shared.published
+    with torch_private.without_torch_function():
+        for param in group.engine.parameters:
+            if (grad := param.grad) is not None:
+                published[param] = weakref.ref(grad), torch_private.version(grad)
+            else:
+                published.pop(param, None)
+
+
+def are_edited(group: UpdateGroup) -> bool:
+    """Whether any has been written, replaced or cleared since `publish`. A write through `.data` does not show."""
+    published = group.shared.published
+    with torch_private.without_torch_function():
+        for param in group.engine.parameters:
+            grad, known = param.grad, published.get(param)
+            if grad is None or known is None:
+                if grad is not known:
+                    return True
+            elif known[0]() is not grad or known[1] != torch_private.version(grad):
+                return True
+    return False
+
+
+def are_cleared(group: UpdateGroup) -> bool:
+    """Whether there were gradients, and the script has set all to None."""
+    if any(param.grad is not None for param in group.engine.parameters):
+        return False
+    return not group.shared.published.keys().isdisjoint(group.engine.parameters)
+
+
+def made_by_script(group: UpdateGroup) -> list[Tensor]:
+    """Outside a pass and a final window, the parameters whose gradient is not one that an earlier update has left."""
+    published = group.shared.published
+    with torch_private.without_torch_function():
+        present = [(param, grad) for param in group.engine.parameters if (grad := param.grad) is not None]
+    return [param for param, grad in present if param not in published or published[param][0]() is not grad]
+
+
+def clear_leftovers(group: UpdateGroup) -> None:
+    """Empties `.grad` of an earlier update's gradients. Any that the script has made by itself are carried."""
+    with torch_private.without_torch_function():
+        if all(param.grad is None for param in group.engine.parameters):
+            return
+    if (own := made_by_script(group)) and not group.is_plain():
+        raise AccelError(
+            "A parameter has a gradient that no training backward() has made, so it is not summed over the processes "
+            "and the window. Train with loss.backward(); after a gradient of one process's own, call zero_grad()."
+        )
+    group.engine.carry(own)
+    group.engine.zero_grad()
+
+
+def add_zeros(group: UpdateGroup) -> None:
+    """Gives unused parameters the zeros that `zero_grad(set_to_none=False)` would have left them."""
+    for param in group.zeroed:
+        if param.grad is None:
+            param.grad = torch.zeros_like(param)
+
+
+@contextmanager
+def unscaled(group: UpdateGroup, tensors: Sequence[Tensor], expected_factor: float) -> Iterator[None]:
+    """Around a pass: gives tensors outside all models, such as an input, the gradient of the update's own loss."""
+    earlier = {tensor: tensor.grad for tensor in tensors}
+    for tensor in tensors:
+        tensor.grad = None
+    try:
+        yield
+        factor = expected_factor if group.window.totals is None else group.window.totals.factor
+        for tensor in tensors:
+            if (grad := tensor.grad) is not None:
+                scale([grad], factor.to(grad.device) if isinstance(factor, Tensor) else factor)
+                before = earlier[tensor]
+                earlier[tensor] = grad if before is None else before + grad
+    finally:
+        for tensor, grad in earlier.items():
+            tensor.grad = grad
+
+
+def with_hooks(parameters: Sequence[Tensor]) -> list[Tensor]:
+    with torch_private.without_torch_function():
+        return [param for param in parameters if torch_private.has_gradient_hooks(param)]
+
+
+@contextmanager
+def hooks_deferred(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Keeps the script's hooks on these parameters from seeing the partial gradients of the block."""
+    kept = [(hooks, dict(hooks)) for param in parameters for hooks in torch_private.gradient_hooks(param) if hooks]
+    for hooks, _ in kept:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, own in kept:
+            hooks.update(own)
+
+
+@torch.no_grad()
+def run_hooks(group: UpdateGroup) -> None:
+    """Runs the deferred hooks as autograd would have, around adding the new gradients to any that were carried."""
+    reached = [param for param in with_hooks(group.engine.parameters) if param.grad is not None]
+    for param in reached:
+        for hook in [*(torch_private.gradient_hooks(param)[0] or {}).values()]:
+            if (replaced := hook(param.grad)) is not None:
+                param.grad = replaced
+    group.engine.add_carried()
+    for param in reached:
+        for hook in [*(torch_private.gradient_hooks(param)[1] or {}).values()]:
+            hook(param)

@@ -1,0 +1,202 @@
+"""Finds the update groups that a backward pass, or an optimizer that is not set up, is about."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+from torch.optim import Optimizer
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from accel import torch_private
+from accel.backends.base.engine import optimizer_parameters
+from accel.backends.base.gradients import STANDS_FOR, discarded, plain_backward
+from accel.errors import AccelError
+from accel.model import losses
+from accel.model.replicas import named_parameters
+from accel.train import joint
+from accel.train.group import Shared
+from accel.train.update import BackwardCall, Update
+from accel.train.window import Phase
+
+
+class Routing:
+    """Knows which update group has which parameter."""
+
+    def __init__(self, shared: Shared, models: Sequence[nn.Module], updates: Sequence[Update]) -> None:
+        """`models` and `updates` are all that are set up, now or later."""
+        self._shared, self._models, self._updates = shared, models, updates
+        self.before_pass: list[Callable[[], None]] = []
+        self.unheld: Update | None = None  # the group of the parameters that no optimizer holds, once a loss needs it
+        self._owners: dict[Tensor, Update | None] = {}
+        self._assigned: dict[Update, list[Tensor]] = {}  # each engine's parameters, as of `assign`
+        self._partial: WeakTensorKeyDictionary = WeakTensorKeyDictionary()  # outside all models, with a local gradient
+
+    def assign(self) -> None:
+        """Learns anew which group trains which parameter. Of two that hold one, the later counts."""
+        self._owners = dict.fromkeys(named_parameters(self._models).values())
+        for update in self._updates:
+            self._owners |= dict.fromkeys(update.engine.parameters, update)
+        self._assigned = {update: update.engine.parameters for update in self._updates}
+        held = {update: set(params) for update, params in self._assigned.items()}
+        for update, own in held.items():
+            named = named_parameters(update.models).items()
+            update.other_parameters = [param for param in self._owners if param not in own]
+            update.unheld = {param: name for name, param in named if self._owners.get(param, update) is None}
+            update.overlapping = [other for other, theirs in held.items() if other is not update and own & theirs]
+        if self.unheld is not None:
+            self.unheld.engine.set_parameters([param for param, owner in self._owners.items() if owner is None])
+
+    def catch_up(self, updates: Sequence[Update]) -> None:
+        """Takes in the parameters and schedulers that the script has added to these groups."""
+        for update in updates:
+            update.catch_up_with_script()
+            if update.engine.parameters is not self._assigned.get(update):
+                self.assign()
+
+    def backward_step(self, update: Update, call: BackwardCall) -> None:
+        """Runs a pass that is for one group."""
+        self.catch_up([update])
+        is_as_in_pytorch = update.is_plain() and update.loss_scale.value == 1 and call.weight is None
+        if not is_as_in_pytorch and isinstance(call.loss, Tensor):
+            call = call._replace(outside=[leaf for leaf in leaves_of([call.loss]) if leaf not in self._owners])
+        self._run(call, [update])
+
+    def backward(self, roots: Any, gradients: Any, retain_graph: bool | None, create_graph: bool, inputs: Any) -> bool:
+        """Runs `torch.autograd.backward` if it reaches what is set up here, and returns whether it does."""
+        listed = _as_list(roots)
+        if not all(isinstance(root, Tensor) and root.requires_grad for root in listed):
+            return False
+        self.catch_up(self._updates)
+        leaves = leaves_of(listed) if inputs is None else Leaves(map(_leaf_of, _as_list(inputs)))
+        owners = {self._owners[leaf] for leaf in leaves if leaf in self._owners}
+        if not owners and leaves.may_hide and not any(isinstance(p, nn.Parameter) for p in leaves):
+            owners = set(self._owners.values())
+        if not owners:
+            return False
+        comm = self._shared.backend.comm
+        if comm.open_evaluations:  # where no collective can be, the gradient is this process's own. A shard has none
+            with discarded([param for param in self._owners if comm.is_shard(param)]):
+                plain_backward(roots, gradients, retain_graph, create_graph, inputs=inputs)
+            return True
+        # The group that is yet to be stepped on this batch comes first, as a GAN's generator does.
+        updates = [update for update in self._updates if update in owners]
+        updates.sort(key=lambda update: update.window_end.has_ended_on_batch())
+        if None in owners or any(update.follower for update in updates):
+            updates.append(self._find_unheld())
+            updates[0].follower = updates[-1] if len(updates) > 1 else None
+        outside = [leaf for leaf in leaves if leaf not in self._owners and leaf.is_leaf]
+        call = BackwardCall(
+            _as_one_number(listed, gradients),
+            retain_graph=retain_graph,
+            create_graph=create_graph,
+            inputs=inputs,
+            keeps_to_group=False,
+            outside=outside,
+        )
+        self._run(call, updates)
+        return True
+
+    def _run(self, call: BackwardCall, updates: Sequence[Update]) -> None:
+        batches = self._shared.batch_state
+        updates[0].comm.check_usable("backward()")
+        for check in self.before_pass:
+            check()
+        find_targets = functools.partial(losses.targets_of, call.loss)
+        batches.start_backward(has_weight=call.weight is not None, find_targets=find_targets)
+        if call.outside and not updates[0].is_plain():
+            self._partial.update(dict.fromkeys(call.outside))
+        try:
+            updates[0].backward(call, updates[1:])
+        finally:
+            batches.traced_loss = None
+
+    def _find_unheld(self) -> Update:
+        if self.unheld is None:
+            self.unheld = Update(0, self._shared, self._models, (), ())
+            self.unheld.join = joint.backward
+            self.assign()
+        return self.unheld
+
+    def updates_of(self, optimizer: Optimizer) -> list[Update]:
+        """The groups that give an optimizer's parameters their gradients."""
+        if own := [update for update in self._updates if optimizer in update.optimizers]:
+            return own
+        owners = (self._owners[param] for param in optimizer_parameters([optimizer]) if param in self._owners)
+        return [update for update in dict.fromkeys(owner or self.unheld for owner in owners) if update]
+
+    def updates_of_model(self, model: nn.Module) -> list[Update]:
+        return [update for update in (*self._updates, self.unheld) if update and model in update.models]
+
+    def is_stepping(self) -> bool:
+        """Whether an optimizer that is set up is in its step, in which it may call that of another."""
+        return any(update.is_half_stepped or update.attempt for update in self._updates)
+
+    def check_foreign(self, optimizer: Optimizer) -> None:
+        """Raises if an optimizer that is not set up would step on one process's gradient, or on one that was lost."""
+        lost = {param for param in self._shared.discarded if self._owners.get(param) is None}
+        for param in optimizer_parameters([optimizer]):
+            if param in lost if param.grad is None else param in self._partial:
+                raise AccelError(
+                    f"{type(optimizer).__name__} has not been set up, so the backward pass has not left it the "
+                    "update's gradient. Pass every optimizer that trains on one loss to one call: "
+                    "set_up(model, [optimizer, other]). It may hold tensors that are in no model."
+                )
+
+    def open_updates(self) -> list[Update]:
+        """All groups, and that of the unheld parameters if it has a window of its own."""
+        is_training = self.unheld is not None and (not self._updates or self.unheld.window.phase is not Phase.EMPTY)
+        return [*self._updates, *([self.unheld] if self.unheld and is_training else [])]
+
+    def close(self) -> None:
+        if self.unheld is not None:
+            self.unheld.close()
+        self.unheld, self._owners, self._assigned, self.before_pass = None, {}, {}, []
+
+
+class Leaves(list[Tensor]):
+    """The tensors that a backward pass gives a gradient to."""
+
+    may_hide = False  # there may be more inside a reentrant checkpoint
+
+
+def leaves_of(roots: Sequence[Tensor]) -> Leaves:
+    found = Leaves(root for root in roots if root.grad_fn is None and root.requires_grad)
+    nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = {None, *nodes}
+    for node in nodes:  # which grows meanwhile
+        if edges := node.next_functions:
+            found.may_hide |= type(node).__name__.startswith("CheckpointFunction")
+            for parent, _ in edges:
+                if parent not in seen:
+                    seen.add(parent)
+                    nodes.append(parent)
+        elif type(node) is torch_private.AccumulateGrad:
+            found.append(getattr(node.variable, STANDS_FOR, node.variable))
+    return found
+
+
+def _leaf_of(given: Tensor | GradientEdge) -> Tensor:
+    return given if isinstance(given, Tensor) else getattr(given.node, "variable", torch.empty(0))
+
+
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return [value] if isinstance(value, Tensor | GradientEdge) else list(value)
+
+
+def _as_one_number(roots: Sequence[Tensor], gradients: Any) -> Tensor:
+    """A loss whose backward is that of these roots from these gradients."""
+    if gradients is None and len(roots) == 1:
+        return roots[0]
+    given = [None] * len(roots) if gradients is None else _as_list(gradients)
+    terms = []
+    with torch.enable_grad():
+        for root, gradient in zip(roots, given, strict=True):
+            if gradient is None and root.numel() != 1:
+                raise AccelError(f"backward() needs the loss as one number, not shape {tuple(root.shape)}.")
+            terms.append((root if gradient is None else root * gradient.detach()).sum())
+        return sum(terms[1:], terms[0])

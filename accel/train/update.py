@@ -1,0 +1,569 @@
+"""One update, from top to bottom.
+
+Its gradient is sum(weight * gradient) / sum(weight) over all micro-batches of all processes, where a "weight" is what
+a loss is a mean over. `.grad` is None or final: the sums wait out of sight until a backward pass of the window's last
+micro-batch ends. `engine` does what differs between backends.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from accel.backends.base.engine import BackwardPass
+from accel.backends.base.gradients import discarded, plain_backward
+from accel.backends.base.optimizer_step import StepCall
+from accel.data.batch_state import NEXT_FORWARD
+from accel.errors import OPTIMIZER_STEP, SKIP_ADVICE, AccelError
+from accel.model import losses
+from accel.patching import patches
+from accel.tensors import Scalar
+from accel.train import checks, dropping, final, recording, reports, weighting
+from accel.train.group import UpdateGroup
+from accel.train.reports import ADD_TO_THEM, STEP, WAIT, Signal, Upkeep
+from accel.train.verdict import Verdict
+from accel.train.window import Phase, Scaling, Step, Totals, divide, snapped, times
+
+NO_WEIGHT = "its weight is 0, and the schedule waits"
+
+
+class BackwardCall(NamedTuple):
+    """What the script asks of one backward pass."""
+
+    loss: Tensor
+    weight: object = None
+    reduction: str | None = None
+    retain_graph: bool | None = None
+    create_graph: bool = False
+    inputs: Any = None
+    keeps_to_group: bool = True  # it leaves other parameters no gradient
+    outside: Sequence[Tensor] = ()  # the tensors that it reaches outside all models, such as an input
+
+
+class Update(UpdateGroup):
+    """Takes an update group's gradients through backward, `finish` and `step`."""
+
+    join: Callable[["Update"], None]  # makes the gradients of a joint loss
+    follower: "Update | None" = None  # the parameters with no optimizer, once its losses have reached those
+    latest_step: Step | None = None  # until the next pass
+    result: Any = None  # what the optimizer's own step has last returned
+
+    # Backward
+
+    def backward(self, call: BackwardCall, others: Sequence["Update"] = ()) -> None:
+        """Adds a loss's gradients to the window, and to those of the `others` that it reaches."""
+        updates, batches, device = (self, *others), self.batch_state, self.device
+        # WEIGH the loss, which goes into backward as its expected share of the update, times any loss scale.
+        weighings = [update._weigh(call, self, is_shared=bool(others)) for update in updates]
+        weighed, weight = weighings[0], weighings[0].weight
+        loss = checks.checked_loss(call.loss, "backward_step()", is_weightless=isinstance(weight, float) and not weight)
+        unscaled = losses.find_unscaled(loss)
+        gain, expected_weight, _ = self._agree_on_scaling(updates, weighed, has_own_scaler=unscaled is not None)
+        multiplier = times(weight, gain) if isinstance(weight, Tensor) else snapped(weight * gain)
+
+        # SUM it into the window. Rows that were gathered have gradients from other processes' losses, at any weight.
+        has_weight = weighed.has_weight()
+        are_last = [self.shared.may_send and update.is_in_last_micro_batch() for update in updates]
+        backward_pass = BackwardPass(are_last[0], batches.shares_rows() or has_weight)
+        with ExitStack() as scope:
+            if call.outside:
+                scope.enter_context(final.unscaled(self, call.outside, snapped(1 / (gain * expected_weight))))
+            self.run(call._replace(loss=loss), multiplier, backward_pass, others)
+
+            value = loss.detach() if unscaled is None else unscaled
+            if isinstance(weight, Tensor):  # at a weight of 0 the loss counts for nothing, even if it is NaN
+                counts = has_weight if weighed.is_finite is None and isinstance(has_weight, Tensor) else weight > 0
+                share = times(multiplier, snapped(1 / (gain * expected_weight)))
+                weighted_loss: Scalar = torch.where(counts, value * share, 0)
+            else:
+                weighted_loss = device.scalar(value) * device.scalar(weight / expected_weight) if weight else 0.0
+            for update, own, is_last in zip(updates, weighings, are_last, strict=True):
+                update.window.add(weighted_loss, own.weight, own.counted)
+                update.window.samples += 0 if backward_pass.is_weightless else batches.samples
+                update.window.shared_with = [other for other in updates if other is not update] if others else ()
+                if is_last:
+                    update.finish()
+                else:
+                    update.engine.hide()
+        if are_last[0] and self.is_updated_by_hand():
+            self._end_by_hand()
+
+    def run(
+        self, call: BackwardCall, multiplier: Scalar, backward_pass: BackwardPass, others: Sequence["Update"] = ()
+    ) -> None:
+        """Has autograd add the gradients of `multiplier` times the loss to the sums, which it leaves in `.grad`.
+
+        At a weight of 0 the engine drops them, NaNs included. Backward runs even then, since other processes may wait
+        for its collectives.
+        """
+        # Only one group's reduction overlaps with the pass, so that all processes keep one order.
+        passes = [(self, backward_pass), *((other, backward_pass._replace(is_last=False)) for other in others)]
+        is_final_as_made = self.is_plain() and not isinstance(multiplier, Tensor) and multiplier == 1
+        root, reached = call.loss, []
+        try:
+            with ExitStack() as scope:
+                if call.keeps_to_group and self.other_parameters:
+                    reached = scope.enter_context(discarded(self.other_parameters))
+                for update, own_pass in passes:
+                    update.engine.reveal()
+                    is_deferred = not is_final_as_made or update.window.has_deferred_hooks or update.engine.carried
+                    if is_deferred and (hooked := final.with_hooks(update.engine.parameters)):
+                        update.window.has_deferred_hooks = True
+                        scope.enter_context(final.hooks_deferred(hooked))
+                    root = update.engine.begin_backward(root, own_pass, scope)
+                start = (
+                    multiplier.to(root) if isinstance(multiplier, Tensor) else self.device.full_like(root, multiplier)
+                )
+                plain_backward(root, start, call.retain_graph, call.create_graph, inputs=call.inputs)
+                for update, own_pass in passes:
+                    update.engine.end_backward(own_pass)
+            if reached or self.window.others_at_opening or root.is_cpu:
+                checks.check_reach(self, call.loss, [] if backward_pass.is_weightless else reached)
+            self.shared.discarded = reached
+        except BaseException:  # the script may catch it and go on, and a part of the pass is in the sums
+            for update, _ in passes:
+                update.engine.abort_backward()
+                dropping.interrupt(update)
+            raise
+
+    def finish(self) -> None:
+        """Makes the gradients final. Every process must call it."""
+        engine = self.engine
+        try:
+            if self.expects_joint and not self.window.has_joined:
+                self.join(self)
+            # SUM the weights, losses and gradients over the processes. They first say which gradients they have.
+            engine.reveal()
+            everyone, totals = reports.exchange(self)
+            mean_to_sum = engine.reduce([report.gradient_kinds for report in everyone], [r.metadata for r in everyone])
+            engine.end_reduction()
+        except BaseException as error:
+            self._give_up_for(error)
+            raise
+        window = self.window
+        window.phase, window.totals, window.reductions = Phase.FINAL, totals, window.reductions + 1
+        if totals.dropped_by == [] and engine.carried:
+            totals.dropped_by, totals.needs_weight = None, False
+        if totals.dropped_by is not None:
+            window.is_given_up |= bool(totals.dropped_by)
+            engine.zero_grad()
+        else:
+            # NORMALISE: one factor mends the weight that was expected, and takes out the loss scale. It is often 1.
+            if totals.has_loss_scale and not (window.has_deferred_hooks or engine.carried or self.zeroed):
+                engine.keep_digits()
+            factor = times(totals.factor, mean_to_sum)
+            engine.scale(self.device.scalar(factor))
+            if totals.has_loss_scale:
+                self._look_for_overflow()
+            engine.expose_gradients()
+            if window.has_deferred_hooks:
+                final.run_hooks(self)
+            engine.add_carried()
+            if self.zeroed:
+                final.add_zeros(self)
+        final.publish(self)
+        if self.is_updated_by_hand():
+            self.batch_state.open_windows.discard(self.number)
+
+    def _look_for_overflow(self) -> None:
+        """An overflow is of accel's making, so the script sees zeros in its place. The step reads the norm."""
+        norm = self.engine.compute_norm()
+        self.window.final_norms.append(norm)
+        if self.loss_scale.is_dynamic:
+            self.engine.zero_unless(norm.isfinite() if isinstance(norm, Tensor) else math.isfinite(norm))
+
+    # The step
+
+    def step_for_script(self, call: StepCall, name: str, max_norm: float | None = None) -> Step | None:
+        """Is `step`, for a call that may come with no backward pass before it. Returns None if that ends nothing."""
+        self.comm.check_usable(OPTIMIZER_STEP)
+        may_skip = name == "step" and "optimizer_step" not in self.step_calls
+        self.step_calls.add(name)
+        if self.window.phase in (Phase.EMPTY, Phase.BETWEEN_MICRO_BATCHES):
+            is_first = self.unit_weight is None
+            # A first step with no backward is an error where the loss may have been meant for another group too.
+            is_left_out = may_skip and self.window_end.is_batch_new() and not (is_first and self.other_parameters)
+            if is_left_out or final.made_by_script(self):
+                self.catch_up_with_script()
+                self.skip_batch(may_finish=False)
+            elif name == "step" and not is_first:
+                if self.latest_step is not None and self.engine.has_gradients() and self.latest_step:
+                    self.engine.adopt_edits()  # another optimizer of the group, or the same once more
+                    self.run_optimizers(call)
+                return None
+        return self.step(call, max_norm)
+
+    def step(self, call: StepCall, max_norm: float | None = None) -> Step:
+        """Ends the micro-batch, and makes the update if it was the window's last."""
+        dropping.notice_zero_grad(self)
+        if self.window.has_missed_drop:
+            dropping.drop(self)
+        checks.check_step(self)
+        window = self.window
+        is_last = window.totals is not None or self.is_in_last_micro_batch()
+        self.count_micro_batch(window.micro_batches + 1)
+        recording.note_micro_batch(self)
+        for other in window.shared_with:
+            dropping.note_by_product(other)
+        if is_last:
+            return self.close_window(functools.partial(self._apply, call, max_norm), call)
+        self._end_micro_batch()
+        return self.outcome()
+
+    def close_window(self, conclude: Callable[[list[Signal]], Step], call: StepCall) -> Step:
+        """Has the processes agree on final gradients, runs `conclude`, and starts a new window even if that raises."""
+        index = self.index
+        has_seen = self.window.totals is not None
+        try:
+            if not has_seen:
+                self._finish_with_follower()
+            step = conclude(self.agree(STEP, reports.offer_upkeep(self), has_seen=has_seen))
+        except BaseException as error:
+            self._give_up_for(error, is_applied=self.index != index)
+            raise
+        fingerprint, self.expected_reductions = self.window.fingerprint, self.window.reductions or 1
+        self.start_new_window()
+        self.latest_step, self.zeroed = step, set()
+        if not call.leaves_gradients:
+            self.engine.zero_grad()
+        self.batch_state.closed_windows += 1
+        self.device.sync()
+        recording.note_update(self, fingerprint, step)
+        if self.verdict is not None and self.overflow.may_raise():  # so that an error comes from this very call
+            self.settle()
+        if self.comm.world_size > 1 and self.is_replica_check_due() and step.updated:
+            self.check_replicas()
+        return step
+
+    def _apply(self, call: StepCall, max_norm: float | None, signals: list[Signal]) -> Step:
+        engine, device, window, totals = self.engine, self.device, self.window, self.totals
+        # SKIP an update that was dropped, or has no weight, or an inf or NaN gradient.
+        dropped_by = [rank for rank, signal in enumerate(signals) if signal.has_dropped] or totals.dropped_by
+        if dropped_by is not None:
+            engine.zero_grad()
+        engine.adopt_edits()
+        recording.note_gradients(self, totals)
+        norm = engine.compute_norm()
+        loss, grad_norm = device.as_tensor(totals.loss), device.as_tensor(norm)
+        self.settle()  # the update before this one, which the device has had until now to finish
+        if dropped_by is not None:
+            dropping.leave_out(self, dropped_by)
+            return self.outcome(loss, grad_norm, skipped=True)
+        # What stays on the device is judged there, as it steps, or with `on_nonfinite: ignore` not at all.
+        is_edited = any(signal.has_edited for signal in signals)
+        device_decides = engine.has_step_if and self._can_device_decide(call)
+        if self.overflow.must_check and not device_decides:
+            norm, has_changed = self.read_norm(norm, may_differ=is_edited or window.is_asked_for)
+            is_edited |= has_changed
+        if not isinstance(totals.weight, Tensor):
+            if totals.weight == 0 and totals.needs_weight:
+                self.log_skip(NO_WEIGHT)
+                return self.outcome(loss, grad_norm, skipped=True)
+            if (typical_weight := totals.weight / max(1, totals.micro_batches)) > 2 * (self.unit_weight or 0):
+                self.unit_weight = typical_weight  # so that larger weights still fit fp16
+        if not isinstance(norm, Tensor):
+            self.overflow.record(self.index + 1, is_finite=math.isfinite(norm))  # this moves the loss scale, or raises
+            if self.overflow.skipped_in_a_row:
+                self.log_skip(self.overflow.describe())
+                return self.outcome(loss, device.as_tensor(norm), skipped=True)
+
+        # CLIP by norm, as a factor, and then by value.
+        factor = self.clip(totals.factor if engine.restore_digits(is_wanted=not is_edited) else 1.0, norm, max_norm)
+
+        # STEP on the gradients times the factor, which a fused kernel applies as it reads them.
+        if device_decides:
+            self._step_unless_skipped(factor, grad_norm, totals.weight if totals.needs_weight else 1)
+        else:
+            self.run_optimizers(call, factor)
+            self.index += 1
+            self.schedulers.end_window(self.index)  # so the next scheduler.step() advances
+        return self.outcome(loss, grad_norm)
+
+    def read_norm(self, norm: Scalar, *, may_differ: bool) -> tuple[float, bool]:
+        """The update's one wait for the device, which also turns the totals' weight into a number.
+
+        Returns the norm, which is finite on all processes or on none, and whether it has changed since `finish`.
+        """
+        totals = self.totals
+        now, totals.weight, *as_finished = self.device.read([norm, totals.weight, *self.window.final_norms])
+        has_changed = bool(as_finished) and as_finished[-1] != now
+        if as_finished and self.loss_scale.is_dynamic and not math.isfinite(sum(as_finished)):
+            now = sum(as_finished)
+        if may_differ and not all(self.comm.all_gather_object(f"{self.step_call} after edits", math.isfinite(now))):
+            now = now if not math.isfinite(now) else math.nan
+        return now, has_changed
+
+    def clip(self, factor: Scalar, norm: Scalar, max_norm: float | None = None) -> Scalar:
+        """Clips the gradients, which times `factor` have this norm. Returns the factor that they are still to get."""
+        max_norm = self.config.clip_grad_norm if max_norm is None else max_norm
+        if max_norm is not None and max_norm > 0:
+            ratio = max_norm / (norm + 1e-6)  # as in torch's clip_grad_norm_
+            factor = times(ratio.clamp(max=1.0) if isinstance(ratio, Tensor) else min(ratio, 1.0), factor)
+        if self.config.clip_grad_value is not None:
+            self.engine.scale(self.device.scalar(factor))
+            self.engine.clamp(self.config.clip_grad_value)
+            factor = 1.0
+        return factor
+
+    def run_optimizers(self, call: StepCall, factor: Scalar = 1.0) -> None:
+        self.is_half_stepped = True
+        with patches.suspended(self.optimizers, "step", "zero_grad"):
+            self.result = self.engine.step(self.device.scalar(factor), call)
+        self.is_half_stepped = False
+
+    def _can_device_decide(self, call: StepCall) -> bool:
+        """A loss scale must move before the next backward pass, and the script's edits may differ between processes."""
+        is_host_needed = self.loss_scale.is_dynamic or self.window.is_asked_for
+        is_whole = bool(call.optimizers) and len(call.optimizers) == len(self.optimizers)
+        return self.overflow.must_check and is_whole and not is_host_needed and self.engine.can_step_if()
+
+    def _step_unless_skipped(self, factor: Scalar, norm: Tensor, weight: Scalar) -> None:
+        """Leaves SKIP to the device. The host counts the update as applied, until something reads the verdict."""
+        is_finite = norm.isfinite()
+        has_weight = weight != 0 if isinstance(weight, Tensor) else torch.ones_like(is_finite)
+        self.is_half_stepped = True
+        with patches.suspended(self.optimizers, "step", "zero_grad"):
+            take_back = self.engine.step_if(is_finite & has_weight, factor)
+        self.is_half_stepped, self.index = False, self.index + 1
+        self.verdict = Verdict(is_finite, has_weight, functools.partial(self._settle, take_back))
+        self.schedulers.end_window_if(self.verdict.read, self.index)
+
+    def _settle(self, take_back: list[Callable[[], None]], is_finite: bool, has_weight: bool) -> None:
+        """The host's part of SKIP, once the verdict is read. `unit_weight` stays, as processes read at other times."""
+        self.verdict, number = None, self.index
+        if not (is_finite and has_weight):
+            self.index -= 1
+            for undo in take_back:
+                undo()
+        if has_weight:
+            self.overflow.record(number, is_finite=is_finite)
+        if not (is_finite and has_weight):
+            self.log_skip(self.overflow.describe() if has_weight else NO_WEIGHT)
+
+    def outcome(self, loss: Tensor | None = None, norm: Tensor | None = None, skipped: bool = False) -> Step:
+        """The `Step` of a window that has closed with this loss and norm, or with none, of one that is still open."""
+        step = Step(loss is not None and not skipped, skipped, self.index, loss, norm, self.loss_scale.value)
+        return step if self.verdict is None else self.verdict.defer(step)
+
+    @property
+    def totals(self) -> Totals:
+        assert self.window.totals is not None
+        return self.window.totals
+
+    # Before a pass
+
+    def _weigh(self, call: BackwardCall, first: "Update", *, is_shared: bool) -> weighting.Weighting:
+        dropping.notice_zero_grad(self)
+        checks.check_backward(self)
+        self.open(is_shared=is_shared)
+        weighed = weighting.weigh(self, call.loss, call.weight, call.reduction)
+        if call.create_graph:
+            checks.check_create_graph(self)
+            weighed = weighed._replace(weight=float(weighed.weight), is_finite=None)
+        self.unit_weight = self.unit_weight or first.unit_weight
+        self.begin_pass(weighed.weight)
+        self.window.reduction, self.latest_weighting = weighed.reduction, (weighed.reduction, weighed.weight)
+        return weighed
+
+    def _agree_on_scaling(
+        self, updates: Sequence["Update"], weighed: weighting.Weighting, *, has_own_scaler: bool
+    ) -> Scaling:
+        """One pass has one scaling, which a window keeps until it closes."""
+        chosen = {update.window.scaling for update in updates if update.window.scaling}
+        if len(chosen) > 1:
+            raise AccelError(checks.ALTERNATING)
+        if chosen:
+            scaling = chosen.pop()
+        else:
+            lowest = min((update.loss_scale for update in updates), key=operator.attrgetter("value"))
+            scaling = weighting.choose_scaling(self, weighed, None if has_own_scaler else lowest)
+        for update in updates:
+            update.window.scaling = scaling
+        return scaling
+
+    def open(self, *, is_shared: bool = False) -> None:
+        """Takes up what the script has done since the last pass, so that another can be added."""
+        window, batches = self.window, self.batch_state
+        is_by_hand = self.is_updated_by_hand()
+        is_new_batch = window.turn != batches.turn or (is_by_hand and window.turn is None)
+        if window.totals is not None:  # the gradients have been final, and no step has followed
+            if not is_by_hand:
+                self.agree(ADD_TO_THEM)
+            if is_new_batch and (window.phase is Phase.DROPPED or final.are_edited(self)):
+                self.unstepped_windows += 1
+            counts_batches = batches.accumulation_steps > 1 or batches.update_size_key != "accumulation_steps"
+            if window.phase is Phase.DROPPED:
+                window.totals = None
+            elif is_new_batch and (counts_batches or is_by_hand or is_shared or self.config.bitwise):
+                self._carry_over(has_missed_step=counts_batches or self.config.bitwise)
+            else:
+                self._reopen()
+        elif window.phase is Phase.IN_MICRO_BATCH and is_new_batch and batches.accumulation_steps > 1:
+            window.has_missed_step, window.has_missed_drop = True, window.has_missed_drop or bool(window.cleared)
+            window.cleared = set()
+            self._end_micro_batch()
+        self.latest_step = None
+        final.clear_leftovers(self)
+
+    def begin_pass(self, weight: Scalar) -> None:
+        """Gets the window ready for a backward pass, or a skip in its place."""
+        batches = self.batch_state
+        if self.config.bitwise:
+            checks.check_bitwise_pass(self)
+        if self.window.phase is Phase.DROPPED:
+            checks.check_redo(self)
+            if not self.window.is_on_same_batch(batches):
+                self.restart_window()
+        if self.unit_weight is None:
+            firsts = self.comm.all_gather_object("the first backward_step()", (float(weight), self.expects_joint))
+            weights, expect_joint = zip(*firsts, strict=True)
+            self.unit_weight = (weights[0] if self.config.bitwise else max(weights)) or 1.0
+            self.expects_joint = any(expect_joint)
+        if not self.window.micro_batches and len(self.shared.groups) > 1:
+            self.window.others_at_opening = {other: other.index for other in self.shared.groups if other is not self}
+        self.window.begin_pass(batches)
+        batches.open_windows.add(self.number)
+        self.schedulers.begin_micro_batch()
+
+    def _reopen(self) -> None:
+        """Makes final gradients the window's sums again, with whatever the script has done to them."""
+        window, is_edited = self.window, final.are_edited(self)
+        if is_edited and (window.micro_batches or self.config.bitwise):
+            raise AccelError(
+                "The gradients were edited between two backward passes of one batch, which under accumulation or "
+                "bitwise would depend on the split. Add the losses and call backward() once, or edit after the last."
+            )
+        undo = 1.0 if self.engine.restore_digits(is_wanted=not is_edited) else divide(1.0, self.totals.factor)
+        self.engine.reopen(undo, final.with_hooks(self.engine.parameters) if window.has_deferred_hooks else ())
+        window.phase, window.totals = Phase.IN_MICRO_BATCH, None
+
+    def _carry_over(self, *, has_missed_step: bool) -> None:
+        """Starts another window, whose final gradients are added to these."""
+        earlier = self.window
+        self.start_new_window()
+        self.engine.carry(self.engine.parameters)
+        if not self.is_updated_by_hand() and not earlier.is_by_product:
+            self.window.start, self.window.final_norms = earlier.start, earlier.final_norms
+        self.window.has_missed_step = has_missed_step and bool(self.engine.carried)
+
+    def _end_micro_batch(self) -> None:
+        self.window.end_micro_batch()
+        self.batch_state.open_windows.add(self.number)
+        self.engine.end_turn(self.step_call)
+        self.device.sync()
+
+    # Between final gradients and the step
+
+    def agree(self, intent: int, upkeep: Upkeep | None = None, *, has_seen: bool = True) -> list[Signal]:
+        """Tells the other processes what this one does next. Until they do the same, it sums their further passes."""
+        while True:
+            signals, upkeeps = self._signal(intent, upkeep, has_seen)
+            intents = {signal.intent for signal in signals}
+            if intent == STEP and intents == {STEP}:
+                reports.keep_up(self, upkeeps)
+                return signals
+            if intent == ADD_TO_THEM or (intent == WAIT and ADD_TO_THEM not in intents):
+                return signals
+            if ADD_TO_THEM in intents:
+                has_seen = False
+                self._take_part()
+
+    def _signal(self, intent: int, upkeep: Upkeep | None, has_seen: bool) -> tuple[list[Signal], list[Upkeep]]:
+        has_dropped = self.window.phase is Phase.DROPPED
+        own = Signal(intent, self.batch_state.place, has_dropped, not has_dropped and final.are_edited(self), has_seen)
+        signals, upkeeps = reports.signal(self, own, upkeep)
+        if len(signals) > 1 and any(signal.has_edited for signal in signals):
+            add = [signal.intent == ADD_TO_THEM for signal in signals]
+            if (any(add) and not all(add)) or not all(signal.has_seen for signal in signals):
+                raise AccelError(
+                    "The gradients were edited on some processes before they were final on all, so the weights would "
+                    f"drift apart. Make the same backward() calls on every process. {SKIP_ADVICE}"
+                )
+        return signals, upkeeps
+
+    def _take_part(self) -> None:
+        """Sums a further pass that only other processes make."""
+        is_dropped = self.window.phase is Phase.DROPPED
+        if not is_dropped:
+            self._reopen()
+        self.finish()
+
+    def finish_gradients(self) -> bool:
+        """Whether the gradients are final. Every process must call it, and one that has had no pass catches up."""
+        dropping.notice_zero_grad(self)
+        checks.check_micro_batch(self, "finish_gradients()")
+        if self.window.totals is None:
+            if not self.is_in_last_micro_batch():
+                return False
+            self._finish_with_follower()
+        self.agree(WAIT)
+        self.window.is_asked_for = True
+        return True
+
+    def _finish_with_follower(self) -> None:
+        final.clear_leftovers(self)
+        self.finish()
+        if (follower := self.follower) and follower.window.totals is None and follower.window.phase is not Phase.EMPTY:
+            follower.finish()
+
+    def _end_by_hand(self) -> None:
+        """Does for a script that never steps what a step would do beside changing the weights."""
+        self.agree(STEP, reports.offer_upkeep(self))
+        if self.loss_scale.is_dynamic and self.window.final_norms:
+            [norm], self.window.final_norms = self.device.read(self.window.final_norms[-1:]), []
+            self.overflow.record(self.index + 1, is_finite=math.isfinite(norm))
+        self.batch_state.closed_windows += 1
+        self.device.sync()
+
+    def flush(self) -> Step:
+        """Closes the window, however few micro-batches it has."""
+        dropping.notice_zero_grad(self)
+        self.window_end.note_flush()
+        if self.window.phase is Phase.EMPTY:
+            return self.outcome()
+        call = StepCall(self.optimizers, leaves_gradients=False)
+        return self.close_window(functools.partial(self._apply, call, None), call)
+
+    # Leaving out a batch or an update
+
+    def skip_batch(self, *, may_finish: bool = True) -> None:
+        """Stands in for a backward pass, and adds nothing."""
+        batches = self.batch_state
+        if batches.is_gather_pending():  # its backward needs every process, so either all skip or none
+            self.comm.barrier("skip_batch() after gather(grad=True)")
+        batches.note_training()
+        batches.buffers.catch_up(NEXT_FORWARD)
+        dropping.notice_zero_grad(self)
+        if self.window.running.passes and self.window.is_on_same_batch(batches):  # that loss cannot be taken out
+            dropping.drop(self)
+        if self.window.phase is Phase.DROPPED and self.window.turn == batches.turn and self.attempt is None:
+            self.window.is_given_up = True
+            if may_finish and self.window.totals is None and self.is_in_last_micro_batch():
+                self._finish_with_follower()
+            return
+        is_first = self.window.totals is None or self.window.turn != batches.turn
+        updates = (self, self.follower) if self.follower else (self,)
+        for update in updates:
+            update.open(is_shared=len(updates) > 1)
+            if weighting.begin_own_turn(update, 0.0) is not None:
+                update.window.running.default_weight = None
+            update.begin_pass(0.0)
+        if may_finish and self.shared.may_send and self.is_in_last_micro_batch():
+            self._finish_with_follower()
+            if self.is_updated_by_hand():
+                return self._end_by_hand()
+            for _ in range(self.expected_reductions - 1 if is_first else 0):  # the other processes' further losses
+                if ADD_TO_THEM not in (signal.intent for signal in self._signal(WAIT, None, True)[0]):
+                    break
+                self._take_part()
+
+    def _give_up_for(self, error: BaseException, *, is_applied: bool = False) -> None:
+        window = self.window if self.window.phase is not Phase.EMPTY else self.interrupted
+        self.abandon_window()
+        if not is_applied and not isinstance(error, AccelError):  # which would only come again
+            self.interrupted = window
