@@ -224,6 +224,7 @@ class Accelerator(ABC):
         Example:
             >>> run_name = acc.broadcast(time.strftime("%H-%M-%S"))
         """
+        self._update_groups.before_collective()
         return self._comm.broadcast("broadcast()", value, src)
 
     # The rest of an update
@@ -425,6 +426,7 @@ class Accelerator(ABC):
         Example:
             >>> accuracy = acc.reduce(correct / seen, "mean", weight=seen)
         """
+        self._update_groups.before_collective()
         return metrics.reduce(self._comm, value, op, weight)
 
     @overload
@@ -455,6 +457,7 @@ class Accelerator(ABC):
             >>> images, texts = acc.gather(model(images, texts), grad=True)
             >>> acc.backward_step(clip_loss(images, texts))
         """
+        self._update_groups.before_collective()
         return self._update_groups.gather(value) if grad else metrics.gather(self._comm, value)
 
     def barrier(self, timeout: float | None = None) -> None:
@@ -466,6 +469,8 @@ class Accelerator(ABC):
         Raises:
             AccelError: A process made another call, or none in time. The message names it.
         """
+        if timeout is None:
+            self._update_groups.before_collective()
         self._comm.barrier("barrier()", timeout)
 
     @contextmanager

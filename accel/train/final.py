@@ -31,7 +31,7 @@ def are_edited(group: UpdateGroup) -> bool:
         for param in group.engine.parameters:
             grad, known = param.grad, published.get(param)
             if grad is None or known is None:
-                if grad is not known:
+                if grad is not None or known is not None:
                     return True
             elif known[0]() is not grad or known[1] != torch_private.version(grad):
                 return True
@@ -93,9 +93,14 @@ def unscaled(group: UpdateGroup, tensors: Sequence[Tensor], expected_factor: flo
             tensor.grad = grad
 
 
-def with_hooks(parameters: Sequence[Tensor]) -> list[Tensor]:
+def with_hooks(group: UpdateGroup) -> list[Tensor]:
+    """The parameters on which the script has hooks. It can have none on a shard."""
     with torch_private.without_torch_function():
-        return [param for param in parameters if torch_private.has_gradient_hooks(param)]
+        return [
+            param
+            for param in filter(torch_private.has_gradient_hooks, group.engine.parameters)
+            if not group.comm.is_shard(param)
+        ]
 
 
 @contextmanager
@@ -114,7 +119,7 @@ def hooks_deferred(parameters: Sequence[Tensor]) -> Iterator[None]:
 @torch.no_grad()
 def run_hooks(group: UpdateGroup) -> None:
     """Runs the deferred hooks as autograd would have, around adding the new gradients to any that were carried."""
-    reached = [param for param in with_hooks(group.engine.parameters) if param.grad is not None]
+    reached = [param for param in with_hooks(group) if param.grad is not None]
     for param in reached:
         for hook in [*(torch_private.gradient_hooks(param)[0] or {}).values()]:
             if (replaced := hook(param.grad)) is not None:

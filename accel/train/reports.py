@@ -54,8 +54,8 @@ class Upkeep(NamedTuple):
     shares: list[Share]  # of earlier updates, for the record
 
 
-# What a process does next with final gradients.
-ADD_TO_THEM, WAIT, STEP = range(3)
+# What a process does next with final gradients. One that has skipped its batch takes a LOOK at what others do.
+ADD_TO_THEM, LOOK, WAIT, STEP = range(4)
 
 
 class Signal(NamedTuple):
@@ -97,7 +97,7 @@ def signal(group: UpdateGroup, own: Signal, upkeep: Upkeep | None) -> tuple[list
     """Returns every process's signal, and the upkeep of those that have one."""
     if group.comm.world_size == 1:
         return [own], [upkeep] if upkeep else []
-    sent = group.comm.all_gather_object(group.step_call, (tuple(own), upkeep and tuple(upkeep)))
+    sent: list[Any] = group.comm.all_gather_object(group.step_call, (tuple(own), upkeep and tuple(upkeep)))
     signals = [Signal(*fields) for fields, _ in sent]
     _check_places([signal.place for signal in signals])
     return signals, [Upkeep(*fields) for _, fields in sent if fields]
@@ -143,7 +143,8 @@ def sum_now(group: UpdateGroup, call: str, values: Sequence[Scalar]) -> list[Sca
 def _all_gather(group: UpdateGroup, call: str, own: Report) -> list[Report]:
     if group.comm.world_size == 1:
         return [own]
-    return [Report(*fields) for fields in group.comm.all_gather_object(call, tuple(own))]  # a tuple pickles faster
+    sent: list[Any] = group.comm.all_gather_object(call, tuple(own))  # which pickles faster
+    return [Report(*fields) for fields in sent]
 
 
 def _total(group: UpdateGroup, everyone: Sequence[Report], own_weight: Scalar, by_batch: ByBatch) -> Totals:

@@ -213,6 +213,12 @@ class UpdateGroups:
         checks.check_skip(group)
         group.skip_batch()
 
+    def before_collective(self) -> None:
+        """Lets processes that have more losses on this batch finish them, so that they come to the same call."""
+        if self._backend.comm.world_size > 1 and not self._backend.comm.open_evaluations:
+            for group in self.groups:
+                group.await_further_passes()
+
     def open_window_starts(self) -> list[dict[Cursor, Position]]:
         """For each window that is open or was interrupted, where the loaders were as it opened."""
         return [start for group in self.routing.open_updates() if (start := group.unfinished_start()) is not None]

@@ -25,7 +25,7 @@ from accel.patching import patches
 from accel.tensors import Scalar
 from accel.train import checks, dropping, final, recording, reports, weighting
 from accel.train.group import UpdateGroup
-from accel.train.reports import ADD_TO_THEM, STEP, WAIT, Signal, Upkeep
+from accel.train.reports import ADD_TO_THEM, LOOK, STEP, WAIT, Signal, Upkeep
 from accel.train.verdict import Verdict
 from accel.train.window import Phase, Scaling, Step, Totals, divide, snapped, times
 
@@ -112,7 +112,7 @@ class Update(UpdateGroup):
                 for update, own_pass in passes:
                     update.engine.reveal()
                     is_deferred = not is_final_as_made or update.window.has_deferred_hooks or update.engine.carried
-                    if is_deferred and (hooked := final.with_hooks(update.engine.parameters)):
+                    if is_deferred and (hooked := final.with_hooks(update)):
                         update.window.has_deferred_hooks = True
                         scope.enter_context(final.hooks_deferred(hooked))
                     root = update.engine.begin_backward(root, own_pass, scope)
@@ -149,26 +149,32 @@ class Update(UpdateGroup):
         window.phase, window.totals, window.reductions = Phase.FINAL, totals, window.reductions + 1
         if totals.dropped_by == [] and engine.carried:
             totals.dropped_by, totals.needs_weight = None, False
-        if totals.dropped_by is not None:
-            window.is_given_up |= bool(totals.dropped_by)
-            engine.zero_grad()
-        else:
-            # NORMALISE: one factor mends the weight that was expected, and takes out the loss scale. It is often 1.
-            if totals.has_loss_scale and not (window.has_deferred_hooks or engine.carried or self.zeroed):
-                engine.keep_digits()
-            factor = times(totals.factor, mean_to_sum)
-            engine.scale(self.device.scalar(factor))
-            if totals.has_loss_scale:
-                self._look_for_overflow()
-            engine.expose_gradients()
-            if window.has_deferred_hooks:
-                final.run_hooks(self)
-            engine.add_carried()
-            if self.zeroed:
-                final.add_zeros(self)
+        try:
+            if totals.dropped_by is None:
+                self._normalise(totals, mean_to_sum)
+            else:
+                window.is_given_up |= bool(totals.dropped_by)
+                engine.zero_grad()
+        except BaseException:
+            dropping.interrupt(self)
+            raise
         final.publish(self)
         if self.is_updated_by_hand():
             self.batch_state.open_windows.discard(self.number)
+
+    def _normalise(self, totals: Totals, mean_to_sum: float) -> None:
+        """One factor mends the weight that was expected, and takes out the loss scale. It is often 1."""
+        engine, has_deferred_hooks = self.engine, self.window.has_deferred_hooks
+        if totals.has_loss_scale and not (has_deferred_hooks or engine.carried or self.zeroed):
+            engine.keep_digits()
+        engine.scale(self.device.scalar(times(totals.factor, mean_to_sum)))
+        if totals.has_loss_scale:
+            self._look_for_overflow()
+        engine.expose_gradients()
+        if has_deferred_hooks:
+            final.run_hooks(self)
+        engine.add_carried()
+        final.add_zeros(self)
 
     def _look_for_overflow(self) -> None:
         """An overflow is of accel's making, so the script sees zeros in its place. The step reads the norm."""
@@ -439,7 +445,7 @@ class Update(UpdateGroup):
                 "bitwise would depend on the split. Add the losses and call backward() once, or edit after the last."
             )
         undo = 1.0 if self.engine.restore_digits(is_wanted=not is_edited) else divide(1.0, self.totals.factor)
-        self.engine.reopen(undo, final.with_hooks(self.engine.parameters) if window.has_deferred_hooks else ())
+        self.engine.reopen(undo, final.with_hooks(self) if window.has_deferred_hooks else ())
         window.phase, window.totals = Phase.IN_MICRO_BATCH, None
 
     def _carry_over(self, *, has_missed_step: bool) -> None:
@@ -467,7 +473,7 @@ class Update(UpdateGroup):
             if intent == STEP and intents == {STEP}:
                 reports.keep_up(self, upkeeps)
                 return signals
-            if intent == ADD_TO_THEM or (intent == WAIT and ADD_TO_THEM not in intents):
+            if intent == ADD_TO_THEM or (intent == WAIT and intents <= {WAIT, STEP}):
                 return signals
             if ADD_TO_THEM in intents:
                 has_seen = False
@@ -504,6 +510,11 @@ class Update(UpdateGroup):
         self.agree(WAIT)
         self.window.is_asked_for = True
         return True
+
+    def await_further_passes(self) -> None:
+        """Before a collective of the script's, sums any passes that only other processes make first."""
+        if self.window.totals is not None and not self.is_updated_by_hand() and not self.window.is_by_product:
+            self.agree(WAIT)
 
     def _finish_with_follower(self) -> None:
         final.clear_leftovers(self)
@@ -558,7 +569,7 @@ class Update(UpdateGroup):
             if self.is_updated_by_hand():
                 return self._end_by_hand()
             for _ in range(self.expected_reductions - 1 if is_first else 0):  # the other processes' further losses
-                if ADD_TO_THEM not in (signal.intent for signal in self._signal(WAIT, None, True)[0]):
+                if ADD_TO_THEM not in (signal.intent for signal in self._signal(LOOK, None, True)[0]):
                     break
                 self._take_part()
 

@@ -20,7 +20,7 @@ from accel.backends.base.engine import optimizer_parameters
 from accel.backends.base.optimizer_step import StepCall
 from accel.errors import AccelError
 from accel.model.losses import UNSCALED
-from accel.train import closures
+from accel.train import closures, dropping
 from accel.train.optimizer import is_set_up
 from accel.train.routing import Routing
 from accel.train.update import Update
@@ -190,7 +190,7 @@ def _step(original: Callable[..., Any], scaler: GradScaler, optimizer: Optimizer
     for update in updates:
         if update.window.phase is Phase.FINAL:  # the scaler has found an overflow, and has not stepped
             update.step_calls.add("step")
-            update.drop()
+            dropping.drop(update)
             update.window.is_left_out_by_scaler = True
             update.step(StepCall(()))
     return result

@@ -399,12 +399,13 @@ def test_finished_gradients_can_be_edited(make):
 
 
 @on(1)
-def test_finishing_can_be_tried_again_after_it_ran_out_of_memory(make):
+def test_a_backward_can_be_tried_again_after_its_end_ran_out_of_memory(make):
     acc = make(precision="fp16", loss_scale=4)
     model, _ = toy(acc)
-    acc.backward_step(model(3))
     with mock.patch("torch.dot", side_effect=torch.OutOfMemoryError), pytest.raises(torch.OutOfMemoryError):
-        acc.finish_gradients()
+        acc.backward_step(model(3))
+    assert model.grad is None
+    acc.backward_step(model(3))
     assert (acc.finish_gradients(), model.grad) == (True, 3)
     assert (acc.optimizer_step().updated, model.w.item()) == (True, -3)
 
@@ -429,9 +430,8 @@ def test_gradients_cross_only_in_a_windows_last_micro_batch(make):
     for micro_batch in range(9):
         early = sums_during(lambda: acc.backward_step(model(torch.ones(2, 6)).mean()))
         late = sums_during(acc.optimizer_step)
-        overlaps = acc.backend == "ddp" and micro_batch > 2
         if micro_batch != 5:  # there DDP also makes an empty pass, to lay out its buckets
-            assert (early, late) == ((0, 0) if micro_batch % 3 < 2 else (1, 0) if overlaps else (0, 1))
+            assert (early, late) == ((0, 0) if micro_batch % 3 < 2 else (1, 0))
 
 
 @on(2)
@@ -467,13 +467,9 @@ def test_gradients_that_would_go_astray_between_update_groups(make):
     acc = make(accumulation_steps=2)
     model, first = toy(acc)
     _, second, _ = acc.set_up(model, torch.optim.SGD(model.parameters(), lr=1))
-    frozen, _, _ = acc.set_up(Toy())
     acc.backward_step(model(1), first)
     with pytest.raises(AccelError, match="share a parameter, and both have a window open"):
         acc.backward_step(model(1), second)
-    frozen(1).backward()
-    with pytest.raises(AccelError, match="without an optimizer has gradients"):
-        acc.backward_step(model(1), first)
 
 
 @pytest.mark.parametrize(("compression", "sent"), [("off", 1.001), ("bf16", 1.0), ("fp16", 1 + 2**-10)])
