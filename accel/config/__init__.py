@@ -1,6 +1,6 @@
-"""The settings: what they mean (`model`), where they come from (`sources`) and how files are read (`files`)."""
+"""The settings: what they mean (`model`), where they come from (`merging`) and how files are read (`files`)."""
 
+from accel.config.merging import ConfigSource, Settings, read_settings
 from accel.config.model import Config, template
-from accel.config.sources import ConfigSource, Settings, read_settings
 
 __all__ = ["Config", "ConfigSource", "Settings", "read_settings", "template"]

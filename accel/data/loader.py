@@ -15,6 +15,7 @@ from accel.comm.communicator import Communicator
 from accel.data import misuse
 from accel.data.batch_state import UNEQUAL_LOADERS, BatchState, EpochLength
 from accel.data.indexed import IndexedSource, is_indexed, is_replaceable
+from accel.data.iterable import StreamSource
 from accel.data.position import Position, check_datasets_alike
 from accel.data.sharding import BatchSharding
 from accel.data.source import (
@@ -27,7 +28,6 @@ from accel.data.source import (
     sampled_checksum,
     write_attribute,
 )
-from accel.data.streams import StreamSource
 from accel.errors import AccelError, by_rank, differ
 from accel.patching import patches
 from accel.randomness import Randomness

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from accel.config.files import LimitError, check_size
+from accel.config.merging import SettingsObject
 from accel.config.messages import brief
 from accel.config.model import plain_key
-from accel.config.sources import SettingsObject
 from accel.config.values import as_number, suggest
 from accel.config.whole import RUN_SECTIONS, as_mapping
 from accel.errors import ConfigError

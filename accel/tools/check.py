@@ -16,7 +16,7 @@ from accel.accelerator import Accelerator
 from accel.backends import registry
 from accel.backends.choice import get_accelerator, resolve
 from accel.config import Config, read_settings
-from accel.config.sources import ENV_PREFIX
+from accel.config.merging import ENV_PREFIX
 from accel.errors import AccelError, BackendUnavailableError
 from accel.tools.launch import launch
 from accel.tools.scenarios import SCENARIOS, Make, Scenario

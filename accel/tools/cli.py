@@ -14,9 +14,9 @@ from accel.backends.choice import resolve
 from accel.checkpoint import format, store
 from accel.checkpoint.storage import Place, Storage, explaining_failure
 from accel.config import read_settings, template
+from accel.config.merging import ENV_FILE, ENV_PREFIX
 from accel.config.messages import shorten
 from accel.config.model import canonical, key_of
-from accel.config.sources import ENV_FILE, ENV_PREFIX
 from accel.errors import AccelError, ConfigError
 from accel.tools.check import check
 from accel.tools.diff import diff

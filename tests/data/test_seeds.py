@@ -313,7 +313,7 @@ def test_a_sharded_stream_resumes_also_from_a_pass_that_did_not_start_alike(make
         return seen
 
     for starts_alike in (True, False):  # release 0.1.0's did not
-        with mock.patch("accel.data.streams.may_draw_its_split", return_value=starts_alike):
+        with mock.patch("accel.data.iterable.may_draw_its_split", return_value=starts_alike):
             unbroken = run(directory := tmp_path / str(starts_alike) / "run")
         assert run(directory) == unbroken[2:]
 

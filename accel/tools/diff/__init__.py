@@ -1,4 +1,4 @@
-"""`accel diff`: `records` and `checkpoints` each come to a `Finding`, which `command` prints."""
+"""`accel diff`: `runs` and `checkpoints` each come to a `Finding`, which `command` prints."""
 
 from accel.tools.diff.command import diff
 

@@ -13,7 +13,7 @@ from accel.config.messages import brief, shorten
 from accel.errors import AccelError
 from accel.tools.diff.checkpoints import compare_checkpoints
 from accel.tools.diff.finding import Finding
-from accel.tools.diff.records import compare_records
+from accel.tools.diff.runs import compare_records
 
 _MAX_LINE = 600
 
