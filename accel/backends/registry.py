@@ -15,7 +15,7 @@ from accel.config.values import BACKEND_SPELLINGS
 from accel.errors import AccelError, BackendUnavailableError
 
 _CLASSES = (CPUAccelerator, NativeDDPAccelerator, ApexDDPAccelerator, XLAAccelerator, FSDPAccelerator)
-_OWN: dict[str, type[Accelerator]] = {each.backend: each for each in _CLASSES}
+_OWN: dict[str, type[Accelerator]] = {cls.backend: cls for cls in _CLASSES}
 _TAKEN = {"auto", *_OWN, *BACKEND_SPELLINGS}
 registered: dict[str, type[Accelerator]] = {}
 
@@ -67,8 +67,8 @@ def find(name: str) -> type[Accelerator]:
     if known := _OWN.get(name) or registered.get(name):
         return known
     offers = _installed()[name]
-    packages = " and ".join(sorted(getattr(each.dist, "name", each.value) for each in offers))
-    if len({each.value for each in offers}) > 1:
+    packages = " and ".join(sorted(getattr(offer.dist, "name", offer.value) for offer in offers))
+    if len({offer.value for offer in offers}) > 1:
         raise BackendUnavailableError(f"backend: {name} is offered by {packages}. Uninstall all but one.")
     try:
         cls: type[Accelerator] = offers[0].load()

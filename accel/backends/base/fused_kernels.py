@@ -30,8 +30,8 @@ def has_fused_kernel(optimizer: type, device: torch.device) -> bool:
 def _applies_grad_scale(optimizer: type, device: torch.device) -> bool:
     """Tries one step, since a kernel may take `grad_scale` and ignore it, as Apple's did."""
     values = (0.0, 4.0, 0.0, 0.0)
-    weight, gradient, mean, square = ([torch.full((4,), each, dtype=torch.float32, device=device)] for each in values)
-    step, scale = (torch.full((), each, dtype=torch.float32, device=device) for each in (0.0, 4.0))
+    weight, gradient, mean, square = ([torch.full((4,), value, dtype=torch.float32, device=device)] for value in values)
+    step, scale = (torch.full((), value, dtype=torch.float32, device=device) for value in (0.0, 4.0))
     shared = {"lr": 1.0, "weight_decay": 0.0, "maximize": False, "fused": True, "grad_scale": scale}
     if optimizer is SGD:
         sgd(weight, gradient, [None], momentum=0.0, dampening=0.0, nesterov=False, **shared)  # type: ignore[arg-type]

@@ -28,7 +28,7 @@ class Partition:
 
     def deal(self, parameters: Iterable[Tensor], *, may_cut: bool, pool: object = None) -> None:
         """Deals those that are new, or resized. The shares are evened out among the calls with the same `pool`."""
-        new = [each for each in parameters if each not in self]
+        new = [param for param in parameters if param not in self]
         loads = self._loads.setdefault(pool, [0] * self._count)
         for parameter, shares in self._cut(new, loads) if may_cut else self._keep_whole(new, loads):
             self._dealt[parameter] = parameter.shape, shares

@@ -53,10 +53,10 @@ class _InputViewsPatch(MethodPatch):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.original(*args, **kwargs)
-        distinct = {id(each): each for each in (*args, *kwargs.values()) if _has_dense_graph(each)}
-        views = {key: each.view_as(each) for key, each in distinct.items()}
-        named = {name: views.get(id(each), each) for name, each in kwargs.items()}
-        return self.original(*(views.get(id(each), each) for each in args), **named)
+        distinct = {id(arg): arg for arg in (*args, *kwargs.values()) if _has_dense_graph(arg)}
+        views = {key: arg.view_as(arg) for key, arg in distinct.items()}
+        named = {name: views.get(id(arg), arg) for name, arg in kwargs.items()}
+        return self.original(*(views.get(id(arg), arg) for arg in args), **named)
 
 
 class _BufferCheckPatch(MethodPatch):

@@ -70,11 +70,13 @@ class RunningStatistics:
         self.discard()
         by_rank = self._comm.all_gather_object(f"{OPTIMIZER_STEP} for BatchNorm", own)
         statistics = [
-            own_statistics if rank == self._comm.rank else [_room_for(self._layers[each.layer]) for each in forwards]
+            own_statistics
+            if rank == self._comm.rank
+            else [_room_for(self._layers[forward.layer]) for forward in forwards]
             for rank, forwards in enumerate(by_rank)
         ]
         parts.all_gather(self._comm, OPTIMIZER_STEP, statistics)
-        pairs = (pair for each in zip(by_rank, statistics, strict=True) for pair in zip(*each, strict=True))
+        pairs = (pair for of_rank in zip(by_rank, statistics, strict=True) for pair in zip(*of_rank, strict=True))
         self._take_in(sorted(pairs, key=lambda pair: pair[0].batch))
 
     def discard(self) -> None:
@@ -95,7 +97,7 @@ class RunningStatistics:
                 momentum = 1 / (int(getattr(layer, _COUNTER)) + counts[number]) if _counts(layer) else 0.0
             running = (getattr(layer, name).data for name in _STATISTICS)
             rounds.setdefault((counts[number], momentum), []).extend(zip(running, statistics, strict=True))
-        for (_, momentum), pairs in sorted(rounds.items(), key=lambda each: each[0]):
+        for (_, momentum), pairs in sorted(rounds.items(), key=lambda entry: entry[0]):
             foreach.lerp_(*map(list, zip(*pairs, strict=True)), momentum)
         if counted := {number: count for number, count in counts.items() if _counts(self._layers[number])}:
             foreach.add_([getattr(self._layers[number], _COUNTER) for number in counted], list(counted.values()))

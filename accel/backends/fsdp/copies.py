@@ -24,9 +24,11 @@ def needs_copies(units: Sequence[AnyUnit]) -> bool:
 def on_copies(comm: Communicator, units: Sequence[AnyUnit]) -> Iterator[None]:
     """Opens the units with plain copies in their modules, through which backward still reaches the shards."""
     with ExitStack() as stack:
-        for unit in (each for each in units if each.shards):
+        for unit in units:
+            if not unit.shards:
+                continue
             given = _stand_ins(unit)
-            weights = {place: _in_full(comm, each) for place, each in given.items()}
+            weights = {place: _in_full(comm, weight) for place, weight in given.items()}
             shards = {place: shard for shard, places in zip(unit.shards, unit.places, strict=True) for place in places}
             if len(given) < len(shards):
                 with replaced({place: shards[place] for place in given}), torch_private.outside_transforms():
@@ -53,7 +55,9 @@ def replaced(weights: Mapping[Place, Tensor]) -> Iterator[None]:
 def _stand_ins(unit: AnyUnit) -> dict[Place, Tensor]:
     """What `functional_call` has put in the unit's places. Assignment could only have put a Parameter there."""
     held = ((place, getattr(*place, None)) for places in unit.places for place in places)
-    return {place: each for place, each in held if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)}
+    return {
+        place: weight for place, weight in held if isinstance(weight, Tensor) and not isinstance(weight, nn.Parameter)
+    }
 
 
 def _in_full(comm: Communicator, given: Tensor) -> Tensor:
@@ -69,7 +73,7 @@ def _in_full(comm: Communicator, given: Tensor) -> Tensor:
 
 
 def _copy_weights(unit: AnyUnit) -> dict[Place, Tensor]:
-    copies = [each.clone() for each in unit.gathered()]
+    copies = [weight.clone() for weight in unit.gathered()]
     return {place: copy for copy, places in zip(copies, unit.places, strict=True) for place in places}
 
 

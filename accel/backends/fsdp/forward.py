@@ -91,7 +91,7 @@ class GatherPatch(MethodPatch):
         weights = {(self.owner, name): getattr(self.owner, name) for name in self._lowered}
         # A caller that turned autocast off may have cast the input to the dtype that it saw the weight in.
         seen = {weight.dtype for weight in weights.values()}
-        args = tuple(each.float() if isinstance(each, Tensor) and each.dtype in seen else each for each in args)
+        args = tuple(arg.float() if isinstance(arg, Tensor) and arg.dtype in seen else arg for arg in args)
         with replaced({place: weight.float() for place, weight in weights.items()}):
             return self._run(*args, **kwargs)
 

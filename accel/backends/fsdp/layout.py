@@ -29,4 +29,4 @@ def on_mesh(topology: Topology, config: Config) -> Topology:
 
 
 def _divisors(number: int) -> str:
-    return " or ".join(str(each) for each in range(1, number + 1) if number % each == 0)
+    return " or ".join(str(divisor) for divisor in range(1, number + 1) if number % divisor == 0)

@@ -87,9 +87,9 @@ class Mesh:
         groups, self.groups = self.groups, {}
         if self._all_processes is not None:
             self._all_processes.close()
-        elif self._parent is dist.group.WORLD:  # or they have ended with their parent
-            # The orderly end of a device's groups waits for the others, so those are left to end with the default one.
-            for group in groups.values() if self._root.device_type == "cpu" else ():
+        # They may have ended with their parent. A device's are left to, as their orderly end waits for the others.
+        elif self._parent is dist.group.WORLD and self._root.device_type == "cpu":
+            for group in groups.values():
                 dist.destroy_process_group(group)
         self._parent = None
 
@@ -101,6 +101,6 @@ def _own_group(ranks_by_group: Tensor, device: torch.device, timeout: float) -> 
 
 def _keep_alive(process_groups: Sequence[Any]) -> None:
     """Keeps these process groups, and lets go, here and now, of each earlier one that nothing else refers to."""
-    earlier = [weakref.ref(each) for each in _kept_process_groups]
+    earlier = [weakref.ref(group) for group in _kept_process_groups]
     _kept_process_groups.clear()
     _kept_process_groups.extend([*process_groups, *filter(None, (reference() for reference in earlier))])

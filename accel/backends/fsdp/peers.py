@@ -18,7 +18,7 @@ _TOLERANCE, _NOISE = 1e-3, 1e-6
 
 def check_peers(comm: Communicator, device: Device, loss: Tensor | None, gradients: Mapping[str, Tensor]) -> None:
     """Raises on all processes if any peers' losses differ, or the norms of these gradients. It waits for the device."""
-    norms = [device.norm([elements(each.coalesce() if each.is_sparse else each)]) for each in gradients.values()]
+    norms = [device.norm([elements(grad.coalesce() if grad.is_sparse else grad)]) for grad in gradients.values()]
     own_loss, *own_norms = device.read([math.nan if loss is None else loss, *norms])
     reports = comm.all_gather_object(OPTIMIZER_STEP, (own_loss, dict(zip(gradients, own_norms, strict=True))))
     peers = comm.topology.tensor_size

@@ -38,7 +38,7 @@ def homes_of(places: dict[Tensor, list[Place]], blocks: Collection[nn.Module]) -
         for module in block.modules():
             block_of[module] = None if module in block_of else block
     homes = {parameter: {block_of.get(module) for module, _ in owners} for parameter, owners in places.items()}
-    return {parameter: each.pop() if len(each) == 1 else None for parameter, each in homes.items()}
+    return {parameter: found.pop() if len(found) == 1 else None for parameter, found in homes.items()}
 
 
 def plan(
@@ -69,9 +69,9 @@ def _without_side_units(units: dict[UnitKey, list[Tensor]]) -> dict[UnitKey, lis
     kept = {
         key: parameters
         for key, parameters in units.items()
-        if key.block not in lowered or key.gathered_as != key.dtype or any(each.ndim > 1 for each in parameters)
+        if key.block not in lowered or key.gathered_as != key.dtype or any(param.ndim > 1 for param in parameters)
     }
-    return dict(sorted(kept.items(), key=lambda unit: -sum(each.numel() for each in unit[1] if each.requires_grad)))
+    return dict(sorted(kept.items(), key=lambda unit: -sum(param.numel() for param in unit[1] if param.requires_grad)))
 
 
 def _can_shard(parameter: Tensor, owner: nn.Module, *, in_block: bool) -> bool:

@@ -56,20 +56,20 @@ class Sharder:
         """Replaces the models' parameters with shards, and makes each forward gather those that it needs."""
         layers = self._planner.plan(models) if TENSOR in self.mesh.groups else {}
         places = places_of(models)
-        for parameter in [each for each in places if self._shard_of.get(each, each) in self._homes]:
+        for parameter in [param for param in places if self._shard_of.get(param, param) in self._homes]:
             self._tie_to_shard(parameter, places.pop(parameter))  # it is part of an earlier model too
         if any(map(self._comm.is_shard, places)):
             raise AccelError("set_up() got a model that is sharded already. Build it anew, and pass the plain one.")
         self.calls += 1
         new_layers = {module: layer for module, layer in layers.items() if places.keys() & {*module.parameters()}}
         self._placements = {**parallelize(new_layers, self.mesh, self.collectives)}
-        blocks = dict.fromkeys(each for model in models for each in find_blocks(model, self._config.fsdp_blocks))
+        blocks = dict.fromkeys(block for model in models for block in find_blocks(model, self._config.fsdp_blocks))
         # A weight that is gathered in 16 bits would have the gradients of two forwards added in 16 bits too.
         lowers = not (precision.casts_weights or self._config.bitwise)
         planned = plan(places, blocks, precision.dtype if lowers else None) if SHARD in self.mesh.groups else {}
-        units = [self._make_unit(key, {each: places[each] for each in held}) for key, held in planned.items()]
-        self._make_residents({each: places[each] for each in self._placements}, blocks)
-        rnns = [each for model in models for each in model.modules() if isinstance(each, nn.RNNBase)]
+        units = [self._make_unit(key, {param: places[param] for param in held}) for key, held in planned.items()]
+        self._make_residents({param: places[param] for param in self._placements}, blocks)
+        rnns = [module for model in models for module in model.modules() if isinstance(module, nn.RNNBase)]
         for layer in rnns:
             if not any(map(self._comm.is_shard, layer.parameters())):
                 self._device.place(layer)  # as a whole, since its weak references keep a weight from being swapped
@@ -86,9 +86,9 @@ class Sharder:
         for param_group in optimizer.param_groups:
             if any(parameter in self._shard_of for parameter in param_group["params"]):
                 # In place, since L-BFGS keeps this list under another name.
-                param_group["params"][:] = [self._shard_of.get(each, each) for each in param_group["params"]]
+                param_group["params"][:] = [self._shard_of.get(param, param) for param in param_group["params"]]
                 for owner in with_wrapped([optimizer]):  # a wrapper may have noted the first weights
-                    for parameter in [each for each in owner.state if each in self._shard_of]:
+                    for parameter in [param for param in owner.state if param in self._shard_of]:
                         owner.state[self._shard_of[parameter]] = owner.state.pop(parameter)
 
     def _tie_to_shard(self, parameter: Tensor, owners: list[Place]) -> None:
@@ -99,13 +99,13 @@ class Sharder:
             torch_private.put_parameter(*place, shard)
 
     def _make_unit(self, key: UnitKey, places: dict[Tensor, list[Place]]) -> Unit:
-        moved = {self._move(each): owners for each, owners in places.items()}
+        moved = {self._move(param): owners for param, owners in places.items()}
         unit = Unit(moved, self._comm.topology, key.gathered_as)
         policy = MixedPrecisionPolicy(key.gathered_as, key.dtype, cast_forward_inputs=False)
         unit.keeps_for_backward = key.block is None
         mesh = self.mesh.along(SHARD)
         fully_shard(unit, mesh=mesh, reshard_after_forward=not unit.keeps_for_backward, mp_policy=policy)
-        self.collectives.add_unit(unit, [local(each).shape for each in moved])
+        self.collectives.add_unit(unit, [local(shard).shape for shard in moved])
         self._adopt(unit, key.block, places)
         return unit
 
@@ -114,7 +114,7 @@ class Sharder:
         for parameter, block in homes_of(places, blocks).items():
             by_home.setdefault((block, parameter.dtype), {})[parameter] = places[parameter]
         for (block, _), held in by_home.items():
-            self.residents.append(ResidentUnit({self._move(each): held[each] for each in held}))
+            self.residents.append(ResidentUnit({self._move(param): held[param] for param in held}))
             self._adopt(self.residents[-1], block, held)
 
     def _make_root(self, units: list[Unit], blocks: Collection[nn.Module]) -> Unit:
@@ -128,7 +128,7 @@ class Sharder:
         with (
             torch.inference_mode(False),
             torch.no_grad(),
-            force_requires_grad([each for unit in units for each in unit.shards]),
+            force_requires_grad([shard for unit in units for shard in unit.shards]),
         ):
             for unit in (root, *units):
                 unit.run(lambda: None)
@@ -159,7 +159,7 @@ class Sharder:
     def _patch_modules(
         self, module: nn.Module, root: AnyUnit, blocks: dict[nn.Module, None], *, is_outermost: bool
     ) -> None:
-        beneath = dict.fromkeys(self._homes[each][0] for each in module.parameters() if each in self._homes)
+        beneath = dict.fromkeys(self._homes[param][0] for param in module.parameters() if param in self._homes)
         if not beneath or module in self._patched:
             return
         self._patched.add(module)

@@ -29,7 +29,7 @@ def own_slices(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Plac
         if (axis := split_axis(placement)) is not None:
             width, place = math.ceil(len(ranges[axis]) / mesh.size(dim)), mesh.get_local_rank(dim)
             ranges[axis] = ranges[axis][place * width : (place + 1) * width]
-    return tuple(slice(each.start, each.stop) for each in ranges)
+    return tuple(slice(span.start, span.stop) for span in ranges)
 
 
 def slices_of(shard: Any) -> tuple[slice, ...]:

@@ -36,9 +36,9 @@ def guard_module(module: nn.Module) -> None:
 
 def guard_optimizer(optimizer: Optimizer) -> None:
     patches.install(_RefuseStateDict(optimizer))
-    for each in with_wrapped([optimizer]):
+    for owner in with_wrapped([optimizer]):
         with suppress(AttributeError):  # a wrapper may skip Optimizer.__init__, and then runs no hooks
-            each.register_load_state_dict_pre_hook(_shard_state)
+            owner.register_load_state_dict_pre_hook(_shard_state)
 
 
 class _RefuseCopy(MethodPatch):
@@ -72,7 +72,7 @@ def _shard_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: An
 
 def _shard_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     numbers, parameters = (
-        [each for param_group in param_groups for each in param_group["params"]]
+        [param for param_group in param_groups for param in param_group["params"]]
         for param_groups in (saved["param_groups"], optimizer.param_groups)
     )
     owners = dict(zip(numbers, parameters, strict=False))  # torch says so if they do not match

@@ -40,9 +40,9 @@ def parallelize(
         if layer.style != tp_plan.COLWISE:  # the others' forwards end in a collective
             module.register_forward_pre_hook(functools.partial(_announce, collectives, layer.name))
         own = dict(module.named_parameters())
-        with replaced({(module, name): nn.Parameter(each.detach().to("meta")) for name, each in own.items()}):
+        with replaced({(module, name): nn.Parameter(param.detach().to("meta")) for name, param in own.items()}):
             parallelize_module(module, mesh.along(TENSOR), _STYLES[layer.style](), src_data_rank=None)
-            placements |= {each: getattr(module, name).placements for name, each in own.items()}
+            placements |= {param: getattr(module, name).placements for name, param in own.items()}
     return placements
 
 

@@ -39,13 +39,13 @@ class Planner:
         """The models' modules that are to be split. Raises, and changes nothing, if one cannot be."""
         layers: dict[nn.Module, Layer] = {}
         matched = set(self._matched)
-        for root, plan in (each for model in models for each in self._plans(model)):
+        for root, plan in (pair for model in models for pair in self._plans(model)):
             for name, module in root.named_modules():
                 plain = torch_private.plain_name(name)
-                for pattern in (each for each in plan if name and _matches(plain, each)):
+                for pattern in (key for key in plan if name and _matches(plain, key)):
                     matched.add(pattern)
                     layers[module] = Layer(plain, plan[pattern], root.get_submodule(name.rpartition(".")[0]))
-        if models and (unmatched := [each for each in self._given or () if each not in matched]):
+        if models and (unmatched := [key for key in self._given or () if key not in matched]):
             raise AccelError(
                 f"tp_plan's {first_few([*map(repr, unmatched)])} matches no module. A pattern is the end of a "
                 f"module's name, with * for one part of it. The linear layers are: {_linear_names(models)}."
@@ -68,7 +68,7 @@ class Planner:
             own = getattr(vars(module).get("config"), "base_model_tp_plan", None)
             if own and getattr(module, "base_model", None) is module:
                 plan = {
-                    name: _OLDER_NAMES.get(each, each) for name, each in own.items() if each not in _OPTIONAL_STYLES
+                    name: _OLDER_NAMES.get(style, style) for name, style in own.items() if style not in _OPTIONAL_STYLES
                 }
                 if unknown := sorted(set(plan.values()) - set(TP_STYLES)):
                     raise AccelError(
@@ -86,7 +86,7 @@ class Planner:
                     f"tensor_parallel cannot split {layer.name} ({type(module).__name__}): it takes an nn.Linear that "
                     "its model calls, with no hook or parametrization on its weight. Leave that out of tp_plan."
                 )
-            if any(len(places[each]) > 1 for each in module.parameters()):
+            if any(len(places[param]) > 1 for param in module.parameters()):
                 raise AccelError(f"tensor_parallel cannot split {layer.name}, a tied weight. Leave it out of tp_plan.")
             self._check_size(module, layer)
 
@@ -109,7 +109,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _linear_names(models: Sequence[nn.Module]) -> str:
-    names = (name for model in models for name, each in model.named_modules() if isinstance(each, nn.Linear))
+    names = (name for model in models for name, module in model.named_modules() if isinstance(module, nn.Linear))
     general = dict.fromkeys(".".join("*" if part.isdecimal() else part for part in name.split(".")) for name in names)
     return ", ".join([*general][:12]) or "none"
 
@@ -128,7 +128,7 @@ def _is_plain_linear(module: nn.Module, parent: nn.Module) -> bool:
         return False
     parameters = dict(module.named_parameters())
     is_ordinary = (
-        type(each) is nn.Parameter and not torch_private.has_gradient_hooks(each) for each in parameters.values()
+        type(param) is nn.Parameter and not torch_private.has_gradient_hooks(param) for param in parameters.values()
     )
     return parameters.keys() - {"bias"} == {"weight"} and all(is_ordinary)
 

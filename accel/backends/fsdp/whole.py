@@ -43,9 +43,9 @@ def needs_whole(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
     if args and isinstance(args[0], DTensor) and _misleads_dtensor(name, func, args, kwargs):
         return True
     # DTensor takes a lone number for a scalar, so an average of a one-number bias would turn into a shard.
-    operands = [each for each in args if isinstance(each, Tensor)]
-    is_mixed = any(each.ndim and not isinstance(each, DTensor) for each in operands)
-    if is_mixed and _ARITHMETIC.fullmatch(name) and all(each.numel() == 1 for each in operands):
+    operands = [arg for arg in args if isinstance(arg, Tensor)]
+    is_mixed = any(operand.ndim and not isinstance(operand, DTensor) for operand in operands)
+    if is_mixed and _ARITHMETIC.fullmatch(name) and all(operand.numel() == 1 for operand in operands):
         return True
     if (out := kwargs.get("out")) is not None:
         return not (_has_shard(out) and _has_shard(args))
@@ -67,7 +67,7 @@ def _misleads_dtensor(name: str, func: Callable[..., Any], args: Sequence[Any], 
     # The oldest torch takes a mean of the processes' means, and gives the index of a maximum within its shard.
     if name in ("max", "min") or (name == "mean" and is_irregular):
         axes = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
-        is_across = any(isinstance(each, int) and each % shard.ndim in split for each in leaves(axes))
+        is_across = any(isinstance(axis, int) and axis % shard.ndim in split for axis in leaves(axes))
         return is_across or (name == "mean" and axes is None)
     return False
 
@@ -86,17 +86,15 @@ def run_whole(comm: Communicator, func: Callable[..., Any], args: Any, kwargs: d
     name = getattr(func, "__name__", "")
     if re.match(r"_foreach_\w", name) and len(args[0]) > 1:  # one at a time, since a list may hold the whole model
         results = [
-            run_whole(
-                comm, func, [each[i : i + 1] if isinstance(each, list | tuple) else each for each in args], kwargs
-            )
+            run_whole(comm, func, [arg[i : i + 1] if isinstance(arg, list | tuple) else arg for arg in args], kwargs)
             for i in range(len(args[0]))
         ]
-        return args[0] if name.endswith("_") else [each for result in results for each in result]
+        return args[0] if name.endswith("_") else [value for result in results for value in result]
 
-    shards = list(dict.fromkeys(each for each in leaves((args, kwargs)) if isinstance(each, DTensor)))
+    shards = list(dict.fromkeys(leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, DTensor)))
     fulls: dict[Any, Tensor] = dict(zip(shards, gather(comm, f"{name}()", shards) if shards else (), strict=True))
     versions = {shard: torch_private.version(full) for shard, full in fulls.items()}
-    whole_args, whole_kwargs = map_tensors(lambda each: fulls.get(each, each), (args, kwargs))
+    whole_args, whole_kwargs = map_tensors(lambda tensor: fulls.get(tensor, tensor), (args, kwargs))
     result = func(*whole_args, **whole_kwargs)
     targets = set(leaves(args[0])) if args and _IN_PLACE.fullmatch(name) else set()
     for shard, full in fulls.items():
@@ -150,7 +148,7 @@ class GatheredView(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        views: Any = dict.fromkeys(each for each in leaves((args, kwargs)) if type(each) is cls)
+        views: Any = dict.fromkeys(leaf for leaf in leaves((args, kwargs)) if type(leaf) is cls)
         if not views:  # torch found one where accel does not look
             return torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs or {})
         sources = {view: vars(view).pop("source") for view in views}
@@ -160,10 +158,12 @@ class GatheredView(Tensor):
             versions = [*map(torch_private.version, views)]
             result = func(*args, **(kwargs or {}))
             is_written = versions != [*map(torch_private.version, views)]
-            for each in leaves(result):
-                for view in views if type(each) is Tensor and each not in views else ():
-                    if _shares_memory(each, view):
-                        _mark_as_view(each, sources[view])
+            for leaf in leaves(result):
+                if type(leaf) is not Tensor or leaf in views:
+                    continue
+                for view in views:
+                    if _shares_memory(leaf, view):
+                        _mark_as_view(leaf, sources[view])
                         break
         finally:
             for view, source in sources.items():
@@ -185,7 +185,7 @@ def _write_back(full: Tensor, shard: Any) -> None:
 def _regroups(axis: int, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether a reshape merges or splits this axis of its tensor."""
     shard = args[0]
-    outlines = map_tensors(lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"), (args, kwargs))
+    outlines = map_tensors(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), (args, kwargs))
     shape, before = func(*outlines[0], **outlines[1]).shape, math.prod(shard.shape[:axis])
     return not any(size == shard.shape[axis] and math.prod(shape[:i]) == before for i, size in enumerate(shape))
 
@@ -203,4 +203,4 @@ def _shares_memory(tensor: Tensor, other: Tensor) -> bool:
 
 
 def _has_shard(value: Any) -> bool:
-    return any(isinstance(each, DTensor) for each in leaves(value))
+    return any(isinstance(leaf, DTensor) for leaf in leaves(value))

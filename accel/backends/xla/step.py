@@ -34,8 +34,8 @@ class XLAStep:
     @torch.no_grad()
     def step_if(self, condition: Tensor) -> Callable[[], None]:
         """Steps what is on the device if `condition`, and the host's counters anyway. Returns what takes those back."""
-        parameters = [each for param_group in self._optimizer.param_groups for each in _stepped(param_group)]
-        states = [self._optimizer.state.get(each, {}) for each in parameters]
+        parameters = [param for param_group in self._optimizer.param_groups for param in _stepped(param_group)]
+        states = [self._optimizer.state.get(param, {}) for param in parameters]
         entries = [(state, key) for state in states for key, value in state.items() if value is not None]
         counters = [(state, key) for state, key in entries if getattr(state[key], "is_cpu", True)]
         before = [float(state[key]) for state, key in counters]
@@ -43,7 +43,9 @@ class XLAStep:
             self._step_fused(condition)
         else:
             on_device = [(state, key) for state, key in entries if not getattr(state[key], "is_cpu", True)]
-            old = [each.clone() for each in (*parameters, *(state[key] for state, key in on_device))]  # only recorded
+            old = [
+                tensor.clone() for tensor in (*parameters, *(state[key] for state, key in on_device))
+            ]  # only recorded
             self._step_plainly()
             for tensor, value in zip((*parameters, *(state[key] for state, key in on_device)), old, strict=True):
                 torch.where(condition, tensor, value, out=tensor)
@@ -60,10 +62,10 @@ class XLAStep:
     def _has_state(self) -> bool:
         state, is_sgd = self._optimizer.state, type(self._optimizer) is SGD
         return all(
-            state.get(each, {}).get("momentum_buffer" if is_sgd else "step") is not None
+            state.get(param, {}).get("momentum_buffer" if is_sgd else "step") is not None
             for param_group in self._optimizer.param_groups
             if not is_sgd or param_group["momentum"]
-            for each in _stepped(param_group)
+            for param in _stepped(param_group)
         )
 
     def _step_plainly(self, *args: Any, **kwargs: Any) -> Any:
@@ -86,8 +88,8 @@ class XLAStep:
             param_group["fused"] is not False
             and param_group["foreach"] is None
             and not any(param_group[key] for key in ("amsgrad", "maximize", "capturable", "differentiable"))
-            and not any(isinstance(each, Tensor) for each in (param_group["lr"], *param_group["betas"]))
-            and all(each.dtype == torch.float32 for each in _stepped(param_group))
+            and not any(isinstance(setting, Tensor) for setting in (param_group["lr"], *param_group["betas"]))
+            and all(param.dtype == torch.float32 for param in _stepped(param_group))
             for param_group in optimizer.param_groups
         )
 
@@ -100,11 +102,11 @@ class XLAStep:
                 state["step"] += 1
                 by_count.setdefault(float(state["step"]), []).append(parameter)
             for count, parameters in by_count.items():
-                _adam(param_group, count, {each: self._optimizer.state[each] for each in parameters}, condition)
+                _adam(param_group, count, {param: self._optimizer.state[param] for param in parameters}, condition)
 
 
 def _stepped(param_group: dict[str, Any]) -> list[Tensor]:
-    return [each for each in param_group["params"] if each.grad is not None]
+    return [param for param in param_group["params"] if param.grad is not None]
 
 
 def _adam(
@@ -127,7 +129,7 @@ def _adam(
     numbers = [1 - first, second, 1 - second, 1 - rate * weight_decay if is_decoupled else weight_decay]
     numbers += [rate / (1 - first**count), (1 - second**count) ** 0.5, param_group["eps"]]
     # As data, in one transfer: a number of 0 or 1 would be a constant of the graph.
-    on_device = torch.tensor([float(each) for each in numbers], dtype=torch.float32).to(next(iter(states)).device)
+    on_device = torch.tensor([float(number) for number in numbers], dtype=torch.float32).to(next(iter(states)).device)
     mean_share, square_kept, square_share, decay, step_size, correction, eps = on_device.unbind()
     for parameter, state in states.items():
         gradient, mean, square = parameter.grad, state["exp_avg"], state["exp_avg_sq"]

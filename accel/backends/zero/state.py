@@ -66,9 +66,9 @@ class ShardedState:
         self._undo = ExitStack()
         for kind in (_RefuseStateDict, _RefuseCopy):
             self._undo.callback(patches.undo, patches.install(kind(optimizer)))
-        for each in with_wrapped([optimizer]):
+        for owner in with_wrapped([optimizer]):
             with suppress(AttributeError):  # a wrapper may skip Optimizer.__init__, and then runs no hooks
-                self._undo.enter_context(each.register_load_state_dict_pre_hook(self._keep_own, prepend=True))
+                self._undo.enter_context(owner.register_load_state_dict_pre_hook(self._keep_own, prepend=True))
 
     def state_dict(self, call: str) -> dict[str, Any]:
         """The whole `state_dict`, with a `StateShard` for each large tensor. Every process must call it."""
@@ -106,7 +106,7 @@ class ShardedState:
         )
 
     def _outline_as_shards(self, owner: int, outline: dict[str, Any], own: dict[str, Any] | None) -> Any:
-        own_tensors = (each for each in leaves(own) if isinstance(each, Tensor))
+        own_tensors = (leaf for leaf in leaves(own) if isinstance(leaf, Tensor))
 
         def as_shard(tensor: Tensor) -> Tensor:
             mine, shares = next(own_tensors, None), {owner: all_rows(tensor)}
