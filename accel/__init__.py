@@ -2,14 +2,13 @@
 
 from accel import optim, runner
 from accel.accelerator import Accelerator
-from accel.backends.apex.accelerator import ApexDDPAccelerator
+from accel.backends.apex import ApexDDPAccelerator
 from accel.backends.base.runtime import DistributedRuntime
-from accel.backends.choice import get_accelerator
+from accel.backends.choice import get_accelerator, register_backend
 from accel.backends.cpu import CPUAccelerator
-from accel.backends.ddp.accelerator import NativeDDPAccelerator
-from accel.backends.fsdp.accelerator import FSDPAccelerator
-from accel.backends.registry import register_backend
-from accel.backends.xla.accelerator import XLAAccelerator
+from accel.backends.ddp import NativeDDPAccelerator
+from accel.backends.fsdp import FSDPAccelerator
+from accel.backends.xla import XLAAccelerator
 from accel.config import Config
 from accel.errors import AccelError, BackendUnavailableError, ConfigError
 from accel.runner import Runner

@@ -1,4 +1,4 @@
-"""The interface. A backend subclasses it to say which device and strategy it runs on."""
+"""The interface. A backend subclasses it to say which runtime it opens."""
 
 import atexit
 import logging
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel import weights
-from accel.backends.base.backend import Runtime
+from accel.backends.base.runtime import DistributedRuntime
 from accel.backends.exact.kernels import KernelSettings
 from accel.checkpoint import Checkpointer, LoadedKeys, Place, Registry, RunState, Stateful
 from accel.comm import metrics
@@ -372,7 +372,7 @@ class Accelerator(ABC):
         earlier_sharding = self._batch_state.sharding
         share = Loader(
             loader,
-            self._backend.device,
+            self._runtime,
             self._comm,
             self._batch_state,
             self._randomness,
@@ -397,7 +397,7 @@ class Accelerator(ABC):
         Returns:
             The batch in the same containers, with its tensors on `device`.
         """
-        return to_device(batch, self._backend.device)
+        return to_device(batch, self._runtime)
 
     # Between processes
 
@@ -516,12 +516,12 @@ class Accelerator(ABC):
         if isinstance(model_or_optimizer, nn.Module):
             self._update_groups.check_filled("state_dict()", [model_or_optimizer])
         self._update_groups.align_replicas("state_dict()")
-        strategy = self._backend.strategy
+        sharding = self._runtime.accel_sharding
         if isinstance(model_or_optimizer, nn.Module):
             own = model_or_optimizer.state_dict(keep_vars=True)
         else:
-            own = strategy.optimizer_state("state_dict()", model_or_optimizer)
-        state: dict[str, Any] = map_tensors(lambda each: copy_to_cpu(strategy.full_tensor("state_dict()", each)), own)
+            own = sharding.optimizer_state("state_dict()", model_or_optimizer)
+        state: dict[str, Any] = map_tensors(lambda each: copy_to_cpu(sharding.full_tensor("state_dict()", each)), own)
         return state
 
     # Logging
@@ -727,7 +727,7 @@ class Accelerator(ABC):
             >>> acc.load_weights(model, "bert-base-uncased", strict=False)
             >>> acc.init_weights(model)  # only the new head
         """
-        weights.init_weights(self._backend, self._update_groups, model, fn)
+        weights.init_weights(self._runtime, self._update_groups, model, fn)
 
     def load_weights(self, model: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> LoadedKeys:
         """Loads only weights into a model, running no code from the files. Every process must call it.
@@ -749,7 +749,7 @@ class Accelerator(ABC):
             AccelError: There are no weights at `path`; a file is missing, damaged or quantised, or holds NaN; or they
                 do not fit the model or its adapter's config.
         """
-        return weights.load_weights(self._backend, self._update_groups, self._checkpointer, model, path, strict)
+        return weights.load_weights(self._runtime, self._update_groups, self._checkpointer, model, path, strict)
 
     def save_weights(self, model: nn.Module, path: str | os.PathLike[str]) -> None:
         """Writes a model's weights for other tools, a tensor at a time, from rank 0. Every process must call it.
@@ -769,7 +769,7 @@ class Accelerator(ABC):
         Example:
             >>> acc.save_weights(model, "tuned")
         """
-        weights.save_weights(self._backend, self._update_groups, model, path)
+        weights.save_weights(self._runtime, self._update_groups, model, path)
 
     # Where this process is
 
@@ -811,7 +811,7 @@ class Accelerator(ABC):
     @property
     def device(self) -> torch.device:
         """The device that this process trains on."""
-        return self._backend.device.torch_device
+        return self._runtime.device
 
     @property
     def is_sharded(self) -> bool:
@@ -820,12 +820,12 @@ class Accelerator(ABC):
 
     def peak_memory(self) -> int | None:
         """Returns the most bytes that this process has had in use on its device, or None if the device does not say."""
-        return self._backend.device.peak_memory()
+        return self._runtime.peak_memory()
 
     # What a backend supplies
 
     @abstractmethod
-    def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
+    def open_runtime(self, config: Config, ranks: Topology) -> DistributedRuntime:
         """Claims this process's device, and connects to the other processes. A backend defines it, and accel calls it.
 
         Args:
@@ -894,33 +894,33 @@ class Accelerator(ABC):
         self.close()
 
     def _start(self, topology: Topology) -> None:
-        self._runtime = self.open_runtime(self.config, topology)
+        self._runtime = runtime = self.open_runtime(self.config, topology)
         try:
-            self._backend = backend = self._runtime.as_backend()
-            self._comm = comm = backend.comm
-            self._precision = backend.strategy.create_precision()
+            runtime.accel_start()
+            self._comm = comm = runtime.accel_comm
+            self._precision = runtime.accel_create_precision()
             self._stop_request = StopRequest(self.config.handle_signals)
             logger = self._logger or logging.getLogger("accel")
             seed, record = self._agree_on_config()
-            self._randomness = Randomness(backend.device, comm, seed, is_bitwise=self.config.bitwise)
+            self._randomness = Randomness(runtime, comm, seed, is_bitwise=self.config.bitwise)
             buffers = Buffers(
-                comm, backend.device, are_batch_norms_synced=self.config.sync_batchnorm, is_bitwise=self.config.bitwise
+                comm, runtime, are_batch_norms_synced=self.config.sync_batchnorm, is_bitwise=self.config.bitwise
             )
             self._batch_state = BatchState(self.config, comm.topology.data_size, self._randomness, buffers)
-            settings = RunSettings(self.backend, backend, self._precision.name, self._batch_state)
-            self._recorder = recorder = None if record is None else Recorder(record, backend.device, comm, settings)
+            settings = RunSettings(self.backend, runtime, self._precision.name, self._batch_state)
+            self._recorder = recorder = None if record is None else Recorder(record, runtime, comm, settings)
             self._batch_state.wants_checksums = recorder is not None
-            groups = UpdateGroups(backend, self._precision, self._batch_state, self._stop_request, logger, recorder)
+            groups = UpdateGroups(runtime, self._precision, self._batch_state, self._stop_request, logger, recorder)
             self._update_groups = groups
             destinations = self.config.trackers if self.is_main else {}
             clock = Clock(lambda: [group.index for group in groups.groups])
             self._trackers = comm.run_or_raise_on_all(
-                "get_accelerator()", lambda: Trackers(destinations, clock, backend.device.start_read)
+                "get_accelerator()", lambda: Trackers(destinations, clock, runtime.accel_start_read)
             )
-            self._registry = Registry(backend)
+            self._registry = Registry(runtime)
             parts = groups, self._randomness, self._registry, settings, recorder, self._trackers
-            run = RunState(backend.device, comm, self._batch_state, *parts)
-            self._checkpointer = Checkpointer(backend, run, self._log)
+            run = RunState(runtime, comm, self._batch_state, *parts)
+            self._checkpointer = Checkpointer(runtime, run, self._log)
             self._kernel_settings = KernelSettings(self.config, comm)
             groups.routing.before_pass.append(self._checkpointer.note_backward)
             if self.config.bitwise:

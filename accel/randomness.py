@@ -12,7 +12,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 from accel.comm.communicator import Communicator, digest_of
 from accel.errors import differ
 
@@ -255,8 +255,8 @@ class Randomness:
     batch's, as one process would have it.
     """
 
-    def __init__(self, device: Device, comm: Communicator, seed: int | None, *, is_bitwise: bool) -> None:
-        self._device, self._comm, self.is_bitwise = device, comm, is_bitwise
+    def __init__(self, runtime: LocalRuntime, comm: Communicator, seed: int | None, *, is_bitwise: bool) -> None:
+        self._runtime, self._comm, self.is_bitwise = runtime, comm, is_bitwise
         self._configured = seed
         self._first = self._latest = seed
         self._is_first_fixed = False  # a loader's position may depend on it
@@ -273,7 +273,7 @@ class Randomness:
             seed_host(seed)
             if TORCH not in self._generators.apart:
                 torch.manual_seed(seed)
-                device.seed(seed)
+                runtime.seed_device(seed)
             self._generators.set_others(host_state(), own)
             if TORCH in self._generators.apart:  # the key came later, so it is the run's seed, as on one process
                 mark_seed()
@@ -391,7 +391,7 @@ class Randomness:
         self._is_seeded_per_rank = True
         self._generators.equalise_at_set_up()
         if self._comm.topology.tensor_size > 1:  # rank 0's peers must draw its masks
-            self._device.set_rng_state(self._comm.broadcast("set_up()", self._device.rng_state()))
+            self._runtime.set_rng_state(self._comm.broadcast("set_up()", self._runtime.rng_state()))
         if data_rank := self._comm.topology.data_rank:  # rank 0 goes on as a lone process would
             self._seed_torch(derive(self.seed, "rank", data_rank))
 
@@ -430,7 +430,7 @@ class Randomness:
                     mark_seed()
             return
         state = host_state() if self.is_bitwise else None
-        on_host, on_device = torch.get_rng_state(), self._device.rng_state()
+        on_host, on_device = torch.get_rng_state(), self._runtime.rng_state()
         (self.seed_all if self.is_bitwise else self._seed_torch)(seed)
         try:
             yield
@@ -438,20 +438,20 @@ class Randomness:
             if state is not None:
                 set_host_state(state)
             torch.set_rng_state(on_host)
-            self._device.set_rng_state(on_device)
+            self._runtime.set_rng_state(on_device)
 
     def _seed_torch(self, seed: int) -> None:
         self._notice(marks=False)
-        self._device.seed(seed)  # first, as a backend whose generator is the CPU's would wipe the mark
+        self._runtime.seed_device(seed)  # first, as a backend whose generator is the CPU's would wipe the mark
         seed_and_mark(seed)
 
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
         """This process's generators, and what has become of the first seed. It sends nothing, and changes nothing."""
-        device, pending = self._device, self._pending_now()
-        state: dict[str, Any] = {"host": host_state(), "device_type": device.torch_device.type}
-        state["device"] = device.rng_state()
+        runtime, pending = self._runtime, self._pending_now()
+        state: dict[str, Any] = {"host": host_state(), "device_type": runtime.device.type}
+        state["device"] = runtime.rng_state()
         if self._latest != self._first:
             state["seed"] = self._latest
         if pending is not None:
@@ -464,7 +464,7 @@ class Randomness:
         """Takes the generators back to an earlier `state_dict` of this process."""
         self._notice(marks=False)
         set_host_state(state["host"])
-        self._device.set_rng_state(state["device"])
+        self._runtime.set_rng_state(state["device"])
 
     def load_state_dict(self, state: dict[str, Any], seed: int, *, same_layout: bool) -> None:
         """Resumes from a checkpoint. On another layout `state` is rank 0's, and the others take new seeds from it."""
@@ -483,10 +483,10 @@ class Randomness:
         if is_new_process:
             mark_seed()
             self._seed_torch(fresh)
-        elif state["device_type"] == self._device.torch_device.type:
-            self._device.set_rng_state(state["device"])
+        elif state["device_type"] == self._runtime.device.type:
+            self._runtime.set_rng_state(state["device"])
         else:
-            self._device.seed(fresh)
+            self._runtime.seed_device(fresh)
         mark_seed()
 
 

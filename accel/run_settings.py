@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from accel.backends.base.backend import Backend
+from accel.backends.base.runtime import DistributedRuntime
 from accel.config.messages import brief
 from accel.config.model import MESH_KEYS
 from accel.data import BatchState
@@ -26,12 +26,12 @@ _MAX_DEPTH = 4
 class RunSettings:
     """The config, with what `auto`, `mixed` and the size of an update have come to."""
 
-    def __init__(self, name: str, backend: Backend, precision: str, batch_state: BatchState) -> None:
-        self._name, self._backend, self._precision, self._batch_state = name, backend, precision, batch_state
+    def __init__(self, name: str, runtime: DistributedRuntime, precision: str, batch_state: BatchState) -> None:
+        self._name, self._runtime, self._precision, self._batch_state = name, runtime, precision, batch_state
 
     def describe(self) -> dict[str, Any]:
         """The settings as JSON. A size is None while it depends on a loader that is not set up."""
-        config, cursors = self._backend.config, self._batch_state.cursors.positions(after=False)
+        config, cursors = self._runtime.config, self._batch_state.cursors.positions(after=False)
         batch_size = next((cursor.shape.batch_size for cursor in reversed(cursors) if cursor.role == "training"), None)
         batch_size, samples = int(batch_size) if batch_size else None, config.global_batch_size
         if samples is not None:
@@ -43,13 +43,13 @@ class RunSettings:
 
     @functools.cached_property
     def _fixed(self) -> dict[str, Any]:
-        config, device = self._backend.config, self._backend.device
+        config, runtime = self._runtime.config, self._runtime
         return {key: _plain(value) for key, value in config if key not in ("record", "trackers")} | {
             "backend": self._name,
-            "device": device.torch_device.type,
+            "device": runtime.device.type,
             "precision": self._precision,
-            "processes": self._backend.comm.world_size,
-            "matmul_rounding": device.matmul_rounding,
+            "processes": self._runtime.accel_comm.world_size,
+            "matmul_rounding": runtime.matmul_rounding,
         }
 
 

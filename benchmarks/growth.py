@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import accel
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 from accel.comm.communicator import Communicator
 from accel.comm.metrics import reduce
 from accel.comm.topology import Topology
@@ -99,7 +99,7 @@ class Echo(SingleProcessTransport):
 
 def with_mocked_ranks(ranks: int) -> str:
     comm = Communicator(echo := Echo(ranks), Topology(world_size=ranks), torch.device("cpu"), 60, ())
-    replicas = Replicas(comm, Device(), [nn.Sequential(*(nn.LayerNorm(16) for _ in range(150)))], ())
+    replicas = Replicas(comm, LocalRuntime(), [nn.Sequential(*(nn.LayerNorm(16) for _ in range(150)))], ())
     metrics = {f"metric {number}": torch.rand(()) for number in range(10)}
     actions = {
         "reduce of a number": lambda: reduce(comm, 0.5, "mean", 3),

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import accel
+from accel.backends.base.device import LocalRuntime
 from accel.data import Loader
 
 PAGE = Path(__file__).with_name("api.md")
@@ -21,7 +22,7 @@ INSTANCES = {
     accel.DistributedRuntime: "runtime",
 }
 # Only accel calls these, although they have no underscore.
-PRIVATE = {"runner.state_dict", "runner.load_state_dict", "runtime.as_backend"}
+PRIVATE = {"runner.state_dict", "runner.load_state_dict"}
 ALIASES = {"accel.runner.Runner": "accel.Runner"}
 
 INTRODUCTION = """\
@@ -70,9 +71,10 @@ def with_members(path: str, public: Any) -> Iterator[Entry]:
     inherited = {name for base in bases for name in vars(base)}
     if accel.runner.Hook in bases:
         inherited |= {"state_dict", "load_state_dict"}
-    for name in vars(public):
+    owners = [base for base in reversed(public.__mro__) if base is public or base is LocalRuntime]
+    for name in (name for owner in owners for name in vars(owner)):
         member, member_path = getattr(public, name, None), f"{INSTANCES.get(public, public.__name__)}.{name}"
-        is_private = name.startswith("_") or name in inherited or member_path in PRIVATE
+        is_private = name.startswith(("_", "accel_")) or name in inherited or member_path in PRIVATE
         if not is_private and (inspect.isroutine(member) or isinstance(member, property)):
             yield member_path, member
 

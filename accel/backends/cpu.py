@@ -1,11 +1,7 @@
 """The `cpu` backend."""
 
 from accel.accelerator import Accelerator
-from accel.backends.base.all_reduce import AllReduceStrategy
-from accel.backends.base.backend import Runtime
-from accel.backends.base.composed import ComposedRuntime
-from accel.backends.base.device import Device
-from accel.backends.base.partitioned import partitioned_or
+from accel.backends.base.runtime import DistributedRuntime
 from accel.comm.topology import Topology
 from accel.config import Config
 
@@ -15,5 +11,11 @@ class CPUAccelerator(Accelerator):
 
     backend = "cpu"
 
-    def open_runtime(self, config: Config, ranks: Topology) -> Runtime:
-        return ComposedRuntime(config, ranks, Device(), partitioned_or(AllReduceStrategy, config))
+    def open_runtime(self, config: Config, ranks: Topology) -> DistributedRuntime:
+        return CPURuntime(config, ranks)
+
+
+class CPURuntime(DistributedRuntime):
+    """The runtime as it comes, with `bitwise` and `shard_optimizer`."""
+
+    _accel_can_partition = True

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from accel.backends.base.backend import Backend
+from accel.backends.base.runtime import DistributedRuntime
 from accel.checkpoint import codec, format, store, transfer
 from accel.checkpoint.codec import unwrap_config
 from accel.checkpoint.draft import BackgroundWriter, Draft
@@ -32,13 +32,13 @@ class EmptyExtra(dict[str, Any]):
 
 
 class Checkpointer:
-    def __init__(self, backend: Backend, run: RunState, log: Callable[[str], None]) -> None:
-        self._backend, self._comm, self._run, self._log = backend, backend.comm, run, log
+    def __init__(self, runtime: DistributedRuntime, run: RunState, log: Callable[[str], None]) -> None:
+        self._runtime, self._comm, self._run, self._log = runtime, runtime.accel_comm, run, log
         self._lineage = Lineage.new()  # rank 0's is the one that is written
         self._next_sequence = 1
         self._last_sequence: dict[Place, int] = {}  # by directory, of the saves since the last load
-        self._finder, self._writer = Finder(backend), BackgroundWriter()
-        self._frozen = FrozenParameters(backend, run.update_groups)
+        self._finder, self._writer = Finder(runtime), BackgroundWriter()
+        self._frozen = FrozenParameters(runtime, run.update_groups)
 
     def note_backward(self) -> None:
         self._frozen.note_start()
@@ -74,19 +74,19 @@ class Checkpointer:
         processes = [*comm.topology.per_data_rank(processes)]
         run.update_groups.check_weights(call)
         run.flush_record(call)
-        self._backend.device.sync()
+        self._runtime.sync()
 
         left_out = {} if frozen else self._frozen.choose(call)
         objects = run.registry.collect(call)
-        takes_part = sharded or comm.rank == 0 or bool(self._backend.strategy.shard_types)
+        takes_part = sharded or comm.rank == 0 or bool(self._runtime.accel_sharding.types)
         capture = functools.partial(self._capture, processes, objects, extra=extra, left_out=left_out, weights=weights)
         content = comm.run_or_raise_on_all(call, lambda: capture() if takes_part else Content(0, None, {}))
         begin = functools.partial(
             self._drafting, storage, directory.absolute(), step=content.step, name=name, keep=keep
         )
         if sharded:
-            plan = make_plan(self._backend, call, content, run.replicated(content))
-            writer = ShardWriter(comm, call, storage, content, plan, patience=self._backend.config.timeout / 2)
+            plan = make_plan(self._runtime, call, content, run.replicated(content))
+            writer = ShardWriter(comm, call, storage, content, plan, patience=self._runtime.config.timeout / 2)
             path = writer.write(begin, None if blocking else self._writer)
         else:  # in the background, rank 0 would need a copy of the whole state, which a sharded model's may not fit
             path = self._write_whole(call, content, begin, blocking or comm.topology.is_sharded)
@@ -202,7 +202,7 @@ class Checkpointer:
         self, call: str, content: Content, begin: Callable[[], AbstractContextManager[Draft]], blocking: bool
     ) -> Place:
         """Format 1: rank 0 writes, while the other processes hand it any shards that it asks for."""
-        gatherer = transfer.Gatherer(self._backend, call, leaves(content.tensors))
+        gatherer = transfer.Gatherer(self._runtime, call, leaves(content.tensors))
 
         def finish(draft: Draft, held: ExitStack) -> None:
             with held:
@@ -232,7 +232,7 @@ class Checkpointer:
 
     def _resolve(self, call: str, given: str | os.PathLike[str]) -> tuple[Storage, Place]:
         """One host may lack the plug-in that a URL needs."""
-        return self._comm.run_or_raise_on_all(call, lambda: resolve(given, self._backend.config.timeout))
+        return self._comm.run_or_raise_on_all(call, lambda: resolve(given, self._runtime.config.timeout))
 
     def _find(self, call: str, storage: Storage, path: Place) -> Found | None:
         self._comm.run_or_raise_on_all(call, self.wait)

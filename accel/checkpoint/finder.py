@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from accel.backends.base.backend import Backend
+from accel.backends.base.runtime import DistributedRuntime
 from accel.checkpoint import format, store, transfer
 from accel.checkpoint.format import Content, DamagedError, Lineage
 from accel.checkpoint.sharded import open_on_all
@@ -141,8 +141,8 @@ class Finder:
         damaged: The checkpoints that it has passed over.
     """
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self._comm = backend, backend.comm
+    def __init__(self, runtime: DistributedRuntime) -> None:
+        self._runtime, self._comm = runtime, runtime.accel_comm
         self.damaged: set[Place] = set()
 
     def find(self, call: str, storage: Storage, path: Place) -> Found | None:
@@ -170,10 +170,10 @@ class Finder:
                 continue
             try:
                 if isinstance(opened := self._open(call, storage, entry.path, reader), Content):
-                    found = Found(entry, lineage, opened, transfer.Receiver(self._backend, call, reader))
+                    found = Found(entry, lineage, opened, transfer.Receiver(self._runtime, call, reader))
                 else:
                     read_by_all.add(entry)
-                    found = Found(entry, lineage, *open_on_all(self._backend, call, storage, entry.path, opened))
+                    found = Found(entry, lineage, *open_on_all(self._runtime, call, storage, entry.path, opened))
             except DamagedError as damage:
                 faults[f"{entry.path}: {damage}"] = None
                 self.damaged.add(entry.path.absolute())

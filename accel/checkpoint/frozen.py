@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from accel.backends.base.backend import Backend
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
+from accel.backends.base.runtime import DistributedRuntime
 from accel.checkpoint import codec, weights
 from accel.checkpoint.format import Content, is_storable
 from accel.comm.stream import Destination
@@ -46,42 +46,42 @@ class Fingerprint(NamedTuple):
         return dict(zip(self._fields, self, strict=True))
 
 
-def take_fingerprints(backend: Backend, call: str, tensors: Sequence[Tensor]) -> list[Fingerprint]:
+def take_fingerprints(runtime: DistributedRuntime, call: str, tensors: Sequence[Tensor]) -> list[Fingerprint]:
     """Every process must call it, with the same tensors."""
-    own = backend.comm.run_or_raise_on_all(call, lambda: own_share(backend, tensors))
-    return combine_shares(tensors, backend.comm.all_gather_object(call, own))
+    own = runtime.accel_comm.run_or_raise_on_all(call, lambda: own_share(runtime, tensors))
+    return combine_shares(tensors, runtime.accel_comm.all_gather_object(call, own))
 
 
-def own_share(backend: Backend, tensors: Sequence[Tensor]) -> bytes:
+def own_share(runtime: DistributedRuntime, tensors: Sequence[Tensor]) -> bytes:
     """This process's share, for `combine_shares`. Of a tensor that is no shard, rank 0's numbers count."""
-    comm, strategy = backend.comm, backend.strategy
+    comm, sharding = runtime.accel_comm, runtime.accel_sharding
     own = {
-        number: strategy.destination(tensor)
+        number: sharding.destination(tensor)
         for number, tensor in enumerate(tensors)
-        if (strategy.is_first_copy(tensor) if comm.is_shard(tensor) else comm.rank == 0)
+        if (sharding.is_first_copy(tensor) if comm.is_shard(tensor) else comm.rank == 0)
     }
-    return _sums(tensors, own, _measuring_device(backend))
+    return _sums(tensors, own, _measuring_device(runtime))
 
 
-def sums_of(backend: Backend, tensors: Sequence[Tensor]) -> bytes:
+def sums_of(runtime: DistributedRuntime, tensors: Sequence[Tensor]) -> bytes:
     """Bytes that stand for whole tensors as this process has them, and that take no copy of those on the host."""
-    return _sums(tensors, dict(enumerate(map(Destination, tensors))), _measuring_device(backend))
+    return _sums(tensors, dict(enumerate(map(Destination, tensors))), _measuring_device(runtime))
 
 
 def fingerprint_of_whole(tensor: Tensor) -> Fingerprint:
     """The fingerprint of a tensor that this process has on the CPU."""
-    return combine_shares([tensor], [_sums([tensor], {0: Destination(tensor)}, Device())])[0]
+    return combine_shares([tensor], [_sums([tensor], {0: Destination(tensor)}, LocalRuntime())])[0]
 
 
-def _measuring_device(backend: Backend) -> Device:
-    return Device() if backend.device.compiles_every_step else backend.device
+def _measuring_device(runtime: DistributedRuntime) -> LocalRuntime:
+    return LocalRuntime() if runtime.accel_compiles_every_step else runtime
 
 
 @torch.no_grad()
-def _sums(tensors: Sequence[Tensor], own: Mapping[int, Destination], device: Device) -> bytes:
-    sketcher, columns, spans = sketch.Sketcher(device), [], []
+def _sums(tensors: Sequence[Tensor], own: Mapping[int, Destination], runtime: LocalRuntime) -> bytes:
+    sketcher, columns, spans = sketch.Sketcher(runtime), [], []
     for number, part in own.items():
-        part = part._replace(rows=part.rows.to(device.torch_device))
+        part = part._replace(rows=part.rows.to(runtime.device))
         for piece in _pieces(number, tensors[number].shape, part):
             more_columns, more_spans = sketcher.reduce([piece])
             columns += more_columns
@@ -118,8 +118,8 @@ LeftOut = Mapping[Tensor, Fingerprint]  # by parameter
 class FrozenParameters:
     """A parameter can be left out only if a resume can get it from where the run did: so not if the run changes it."""
 
-    def __init__(self, backend: Backend, update_groups: UpdateGroups) -> None:
-        self._backend, self._update_groups = backend, update_groups
+    def __init__(self, runtime: DistributedRuntime, update_groups: UpdateGroups) -> None:
+        self._runtime, self._update_groups = runtime, update_groups
         self._kept: set[tuple[int, str]] = set()  # by the model's number and the parameter's name
         # By id, this process's share of each parameter's fingerprint, as the script's own set-up left it.
         self._at_start: dict[int, Fingerprint] = {}
@@ -137,7 +137,7 @@ class FrozenParameters:
 
     def choose(self, call: str) -> LeftOut:
         """What a save is to leave out. Every process must call it."""
-        comm = self._backend.comm
+        comm = self._runtime.accel_comm
         comm.run_or_raise_on_all(call, self.note_start)
         named, masters = self._named(), self._update_groups.master_weights()
         groups, models = self._update_groups.groups, self._update_groups.models
@@ -149,7 +149,7 @@ class FrozenParameters:
         self._kept.update(*comm.all_gather_distinct(call, trained))
         frozen = {key: param for key, param in named.items() if key not in self._kept and is_storable(param)}
         params = [*frozen.values()]
-        share = comm.run_or_raise_on_all(call, lambda: own_share(self._backend, params))
+        share = comm.run_or_raise_on_all(call, lambda: own_share(self._runtime, params))
         own = zip(frozen.items(), combine_shares(params, [share]), strict=True)
         changed = [key for (key, param), now in own if not self._is_as_at_start(param, now)]
         self._kept.update(*comm.all_gather_distinct(call, changed))
@@ -159,7 +159,7 @@ class FrozenParameters:
     def check(self, call: str, expected: LeftOut, source: object) -> None:
         """Raises unless these parameters have the numbers that the checkpoint `source` left out. All must call it."""
         names = {param: name for (_, name), param in self._named().items()}
-        found = dict(zip(expected, take_fingerprints(self._backend, call, [*expected]), strict=True))
+        found = dict(zip(expected, take_fingerprints(self._runtime, call, [*expected]), strict=True))
         if odd := [names[param] for param in expected if not expected[param].matches(found[param])]:
             raise AccelError(
                 f"{source} was saved with frozen=False, so it lacks the frozen parameters, and this run's "
@@ -176,7 +176,7 @@ class FrozenParameters:
     def _remember(self, parameters: Iterable[Tensor]) -> None:
         new = {id(param): param for param in parameters if id(param) not in self._at_start and is_storable(param)}
         with suppress(RuntimeError, TypeError):  # one that cannot be read, as a quantised one may not, is always saved
-            share = own_share(self._backend, [*new.values()]) if new else b""
+            share = own_share(self._runtime, [*new.values()]) if new else b""
             self._at_start |= zip(new, combine_shares([*new.values()], [share]), strict=True)
 
     def _is_as_at_start(self, param: Tensor, now: Fingerprint) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from accel.backends.base.backend import Backend
+from accel.backends.base.runtime import DistributedRuntime
 from accel.checkpoint import codec, transfer
 from accel.checkpoint.format import check_storable
 from accel.checkpoint.frozen import sums_of
@@ -69,8 +69,8 @@ class _Offer(NamedTuple):
 
 
 class Registry:
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self._comm = backend, backend.comm
+    def __init__(self, runtime: DistributedRuntime) -> None:
+        self._runtime, self._comm = runtime, runtime.accel_comm
         self.objects: dict[str, Registration] = {}
         self._unclaimed: dict[str, _Unclaimed] = {}
 
@@ -177,7 +177,7 @@ class Registry:
         on_device = dict.fromkeys(tensor for tensor in compared if tensor.is_floating_point() and not tensor.is_cpu)
         checksums = [_checksum(tensor) for tensor in compared if tensor not in on_device]
         layout = [(tensor.shape, tensor.dtype) for tensor in compared]
-        digest = digest_of((encoded.pair, layout, checksums, sums_of(self._backend, [*on_device])))
+        digest = digest_of((encoded.pair, layout, checksums, sums_of(self._runtime, [*on_device])))
         return _Offer(registration is not None, digest, sum(tensor.nbytes for tensor in whole.values()))
 
     def _bring_to_rank_0(
@@ -208,7 +208,7 @@ class Registry:
         for rank in large:
             outline = transfer.broadcast_outline(comm, call, own_tensors, rank)
             unwanted = set(outline.values()) if comm.rank else set()
-            arrived = transfer.Receiver(self._backend, call, rank).receive(outline, unwanted=unwanted)
+            arrived = transfer.Receiver(self._runtime, call, rank).receive(outline, unwanted=unwanted)
             tensors |= {} if comm.rank else arrived
         return trees, tensors
 
@@ -230,10 +230,10 @@ class Registry:
 
     def _as_shards(self, state: Any, obj: Stateful) -> Any:
         """A state of whole tensors, as `load` would have handed it to this object."""
-        strategy, shards = self._backend.strategy, {}
+        sharding, shards = self._runtime.accel_sharding, {}
         for saved, own in self._shards_for(state, obj).items():
-            if saved.shape == own.shape and (shard := strategy.empty_shard_like(own, saved.dtype)) is not None:
-                strategy.destination(shard).fill_from(saved)
+            if saved.shape == own.shape and (shard := sharding.empty_shard_like(own, saved.dtype)) is not None:
+                sharding.destination(shard).fill_from(saved)
                 shards[saved] = shard
         return map_tensors(lambda tensor: shards.get(tensor, tensor), state) if shards else state
 

@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accel.backends.base.backend import Backend
+from accel.backends.base.runtime import DistributedRuntime
 from accel.checkpoint import format
 from accel.checkpoint.draft import BackgroundWriter, Draft
 from accel.checkpoint.format import (
@@ -94,13 +94,13 @@ class Plan(NamedTuple):
     tensors: Index  # only on rank 0
 
 
-def make_plan(backend: Backend, call: str, content: Content, replicated: Collection[Tensor]) -> Plan:
+def make_plan(runtime: DistributedRuntime, call: str, content: Content, replicated: Collection[Tensor]) -> Plan:
     """Every process must call it, with its own content.
 
     A shard is written by the first process that holds it. The `replicated` tensors, which are the same on all
     processes, are dealt out. Any other is rank 0's.
     """
-    comm, strategy = backend.comm, backend.strategy
+    comm, sharding = runtime.accel_comm, runtime.accel_sharding
     keys: dict[Tensor, _Key] = {}  # a tied weight has one
     for file, tensors in content.tensors.items():
         for name, tensor in tensors.items():
@@ -114,8 +114,8 @@ def make_plan(backend: Backend, call: str, content: Content, replicated: Collect
         parts: dict[_Key, tuple[Tensor, Sequence[int]]] = {}
         for tensor, key in keys.items():
             if comm.is_shard(tensor):
-                is_own = strategy.is_first_copy(tensor) and not _is_unreduced(tensor)
-                if is_own and (destination := strategy.destination(tensor)).rows.numel():
+                is_own = sharding.is_first_copy(tensor) and not _is_unreduced(tensor)
+                if is_own and (destination := sharding.destination(tensor)).rows.numel():
                     parts[key] = as_chunk(destination, tensor.ndim)
             elif writers.get(key, 0) == comm.rank and tensor.numel():
                 parts[key] = tensor.detach(), [0] * tensor.ndim
@@ -395,12 +395,12 @@ def _slices(offsets: Iterable[int], sizes: Iterable[int]) -> tuple[slice, ...]:
 class ShardReceiver(Receiver):
     """Fills in outlines with no tensor passing between the processes: each reads its own part."""
 
-    def __init__(self, backend: Backend, call: str, files: ShardFiles) -> None:
-        super().__init__(backend, call, 0)
+    def __init__(self, runtime: DistributedRuntime, call: str, files: ShardFiles) -> None:
+        super().__init__(runtime, call, 0)
         self._files = files
 
     def _fill(self, tensors: Sequence[Tensor], homes: Mapping[Tensor, Tensor]) -> None:
-        comm, files, destination = self._comm, self._files, self._strategy.destination
+        comm, files, destination = self._comm, self._files, self._sharding.destination
         comm.run_or_raise_on_all(
             self._call, lambda: files.read({tensor: destination(homes[tensor]) for tensor in homes})
         )
@@ -408,10 +408,10 @@ class ShardReceiver(Receiver):
 
 
 def open_on_all(
-    backend: Backend, call: str, storage: Storage, folder: Place, manifest: Mapping[str, Any]
+    runtime: DistributedRuntime, call: str, storage: Storage, folder: Place, manifest: Mapping[str, Any]
 ) -> tuple[Content, Receiver]:
     """Verifies a checkpoint, each process a share of it, and returns its outline. If it is damaged, all raise that."""
-    comm = backend.comm
+    comm = runtime.accel_comm
 
     def open_own() -> ShardFiles | str:
         with explaining_failure("read", folder):
@@ -429,7 +429,7 @@ def open_on_all(
     for fault in filter(None, comm.all_gather_object(call, files if isinstance(files, str) else None)):
         raise DamagedError(fault)
     assert isinstance(files, ShardFiles)
-    return files.outline, ShardReceiver(backend, call, files)
+    return files.outline, ShardReceiver(runtime, call, files)
 
 
 def read_whole(storage: Storage, folder: Place, manifest: Mapping[str, Any]) -> Content:

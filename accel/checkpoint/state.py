@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 from accel.checkpoint import codec, frozen, registered, transfer, weights
 from accel.checkpoint.format import STATE_TENSORS, Content, is_storable, model_file
 from accel.checkpoint.frozen import Fingerprint
@@ -28,7 +28,7 @@ from accel.train import UpdateGroups
 class RunState:
     """The parts of a run that have a state."""
 
-    device: Device
+    runtime: LocalRuntime
     comm: Communicator
     batch_state: BatchState
     update_groups: UpdateGroups
@@ -158,7 +158,7 @@ class RunState:
             if self.recorder is not None:
                 self.recorder.load_state_dict(decoded(state.get("record")))
             self.trackers.load_state_dict(decoded(state.get("trackers")) or {})
-            self.device.sync()
+            self.runtime.sync()
             # Last, since a sync may draw.
             self.randomness.load_state_dict(mine["random"], decoded(state["seed"]), same_layout=same_layout)
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from accel.backends.base.backend import Backend
+from accel.backends.base.runtime import DistributedRuntime
 from accel.checkpoint.format import read_rows
 from accel.comm.communicator import Communicator
 from accel.comm.stream import PIECE_BYTES, Destination, stream
@@ -28,11 +28,11 @@ def broadcast_outline(comm: Communicator, call: str, value: T, source: int) -> T
 class Receiver:
     """Fills in outlines from the files of rank `source`. No process holds a tensor but in its final place."""
 
-    def __init__(self, backend: Backend, call: str, source: int) -> None:
-        self._strategy, self._comm, self._call, self._source = backend.strategy, backend.comm, call, source
+    def __init__(self, runtime: DistributedRuntime, call: str, source: int) -> None:
+        self._sharding, self._comm, self._call, self._source = runtime.accel_sharding, runtime.accel_comm, call, source
         # Such a device would compile each piece's copies anew, so it takes whole tensors from the host.
-        self._is_on_host = backend.device.compiles_every_step
-        self._carrier = torch.device("cpu") if self._is_on_host else backend.device.torch_device
+        self._is_on_host = runtime.accel_compiles_every_step
+        self._carrier = torch.device("cpu") if self._is_on_host else runtime.device
 
     def receive(
         self,
@@ -63,7 +63,7 @@ class Receiver:
 
     def _fill(self, tensors: Sequence[Tensor], homes: Mapping[Tensor, Tensor]) -> None:
         sent = tensors if self._comm.world_size > 1 else homes
-        routes = [(tensor, self._strategy.destination(homes[tensor]) if tensor in homes else None) for tensor in sent]
+        routes = [(tensor, self._sharding.destination(homes[tensor]) if tensor in homes else None) for tensor in sent]
         self._carry(routes)
 
     def _carry(self, routes: Sequence[tuple[Tensor, Destination | None]]) -> None:
@@ -75,7 +75,7 @@ class Receiver:
         model: Any = like.get(saved)
         # A 0-d tensor may be a count of steps, which belongs on the host even beside a 0-d parameter.
         if model is not None and model.shape == saved.shape and saved.ndim and not self._is_on_host:
-            if (shard := self._strategy.empty_shard_like(model, saved.dtype)) is not None:
+            if (shard := self._sharding.empty_shard_like(model, saved.dtype)) is not None:
                 return shard
             if model.dtype == saved.dtype:
                 return torch.empty(saved.shape, dtype=saved.dtype, device=model.device)
@@ -88,9 +88,9 @@ class Gatherer:
     Rank 0 calls `full_tensors` and then `finish`, while the other processes are in `serve`.
     """
 
-    def __init__(self, backend: Backend, call: str, tensors: Iterable[Tensor]) -> None:
-        self._strategy, self._comm, self._call = backend.strategy, backend.comm, call
-        self._shards = [tensor for tensor in tensors if backend.comm.is_shard(tensor)]
+    def __init__(self, runtime: DistributedRuntime, call: str, tensors: Iterable[Tensor]) -> None:
+        self._sharding, self._comm, self._call = runtime.accel_sharding, runtime.accel_comm, call
+        self._shards = [tensor for tensor in tensors if runtime.accel_comm.is_shard(tensor)]
         self._numbers = {shard: number for number, shard in enumerate(self._shards)}
 
     def full_tensors(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
@@ -99,7 +99,7 @@ class Gatherer:
         for batch in in_batches(tensors, min(PIECE_BYTES, max(map(size_in_bytes, tensors), default=0))):
             if numbers := [self._numbers[tensor] for tensor in batch if tensor in self._numbers]:
                 self._comm.all_gather_object(self._call, numbers)
-            yield from [self._strategy.full_tensor(self._call, tensor) for tensor in batch]
+            yield from [self._sharding.full_tensor(self._call, tensor) for tensor in batch]
 
     def copies_on_host(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Full copies of these tensors, which stay as they are while the run goes on."""
@@ -111,7 +111,7 @@ class Gatherer:
     def serve(self) -> None:
         while (numbers := self._comm.all_gather_object(self._call, None)[0]) is not None:
             for number in numbers:
-                self._strategy.full_tensor(self._call, self._shards[number])
+                self._sharding.full_tensor(self._call, self._shards[number])
 
 
 def _is_dense(tensor: Tensor) -> bool:

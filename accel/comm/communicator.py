@@ -88,7 +88,7 @@ class Communicator:
     def all_gather_object(self, call: str, value: T, timeout: float | None = None) -> list[T]:
         """Waits for every process to make the same call, and returns their values in rank order.
 
-        Meanwhile a strategy's transport may take part in collectives that other processes are waiting in.
+        Meanwhile a backend's transport may take part in collectives that other processes are waiting in.
         """
         self.check_usable(call)
         if self.world_size == 1:

@@ -1,4 +1,4 @@
-"""torch.distributed's process groups: the default one, which carries a device's tensors, and a strategy's own."""
+"""torch.distributed's process groups: the default one, which carries a device's tensors, and a backend's own."""
 
 import atexit
 import time

@@ -28,7 +28,7 @@ from accel.errors import AccelError, warn
 # Room for a job's connections under the limit on open files, which is often 1,024.
 # A process has a socket to every other in each gloo process group, and so has the one that serves the job's store.
 
-# accel's own process group, the default one, a strategy's, the store, and on one host the shared memory's sockets.
+# accel's own process group, the default one, a backend's, the store, and on one host the shared memory's sockets.
 _MOST_PER_PEER = 5
 _SPARE = 512  # for the script's files, its loaders' workers and NCCL
 _OVERHEAD = 3  # a process group's listening socket and its event loop

@@ -113,7 +113,7 @@ class SingleProcessTransport(Transport):
 
 
 class TransportWrapper(Transport):
-    """Passes every call on to `inner`. A device or a strategy subclasses it to add to some of them."""
+    """Passes every call on to `inner`. A backend subclasses it to add to some of them."""
 
     def __init__(self, inner: Transport) -> None:
         self.inner = inner

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 from accel.comm.communicator import Communicator
 from accel.data import misuse
 from accel.data.batch_state import UNEQUAL_LOADERS, BatchState, EpochLength
@@ -38,13 +38,13 @@ T = TypeVar("T")
 _EVALUATION = "a loop over a train=False loader"
 
 
-def to_device(batch: T, device: Device) -> T:
+def to_device(batch: T, runtime: LocalRuntime) -> T:
     """`batch` in the same containers, with its tensors, and its other objects that have a `to`, on the device."""
 
     def move_object(leaf: Any) -> Any:
-        return leaf.to(device.torch_device) if callable(getattr(leaf, "to", None)) else leaf
+        return leaf.to(runtime.device) if callable(getattr(leaf, "to", None)) else leaf
 
-    moved: T = map_tensors(device.to_device, batch, None if device.torch_device.type == "cpu" else move_object)
+    moved: T = map_tensors(runtime.to_device, batch, None if runtime.device.type == "cpu" else move_object)
     return moved
 
 
@@ -58,7 +58,7 @@ class Loader(Generic[T]):
     def __init__(
         self,
         loader: Iterable[T],
-        device: Device,
+        runtime: LocalRuntime,
         comm: Communicator,
         batch_state: BatchState,
         randomness: Randomness,
@@ -103,7 +103,7 @@ class Loader(Generic[T]):
         )
         self._comm, self._batch_state, self._randomness = comm, batch_state, randomness
         self._train, self._drives = train, train and drives
-        self._device, self._topology = device, comm.topology
+        self._runtime, self._topology = runtime, comm.topology
         self._current: Dealt | None = None
         self._pass: object = None
         self._resumed: Position | None = None  # where the latest pass began, if a load had chosen that
@@ -431,18 +431,18 @@ class Loader(Generic[T]):
                 self._current, self._given = batch, self._given + 1
                 with self._randomness.evaluating(None if body_seed is None else body_seed + batch.number):
                     yield batch.data
-                    self._device.sync()
+                    self._runtime.sync()
         self._cursor.move_to(Position(self.epoch + 1))
 
     def _on_device(self, batches: Iterator[Dealt]) -> Iterator[Dealt]:
         if self._drives and self._batch_state.wants_checksums:
             batches = map(_with_checksum, batches)
         moved = map(self._moved, batches)
-        return _one_ahead(moved) if self._device.prefetches else moved
+        return _one_ahead(moved) if self._runtime.accel_prefetches else moved
 
     def _moved(self, batch: Dealt) -> Dealt:
-        data, integers = to_device(batch.data, self._device), []
-        if self._drives and self._device.torch_device.type != "cpu":  # so that the host can count a loss's targets
+        data, integers = to_device(batch.data, self._runtime), []
+        if self._drives and self._runtime.device.type != "cpu":  # so that the host can count a loss's targets
             pairs = zip(leaves(data), leaves(batch.data), strict=False)
             integers = [
                 (moved, own)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from accel import torch_private
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 from accel.comm.communicator import Communicator
 from accel.data.batch_state import BatchState, JointPart
 from accel.patching import MethodPatch, patches
@@ -22,14 +22,14 @@ _COMMUNICATORS: "weakref.WeakValueDictionary[int, Communicator]" = weakref.WeakV
 
 
 def patch_batch_norms(
-    model: nn.Module, device: Device, comm: Communicator, batch_state: BatchState, *, sync_all: bool
+    model: nn.Module, runtime: LocalRuntime, comm: Communicator, batch_state: BatchState, *, sync_all: bool
 ) -> None:
     """Patches the layers that are to be synced, and on a device whose own BatchNorm is not exact, all."""
     for layer in model.modules():
         if isinstance(layer, torch_private.BatchNorm):
             is_synced = sync_all or isinstance(layer, nn.SyncBatchNorm)
-            if is_synced or not device.has_exact_batch_norm:
-                patches.install(_BatchNormPatch(layer, device, comm, batch_state, is_synced))
+            if is_synced or not runtime.accel_has_exact_batch_norm:
+                patches.install(_BatchNormPatch(layer, runtime, comm, batch_state, is_synced))
 
 
 def has_synced_norms(models: Sequence[nn.Module], *, sync_all: bool) -> bool:
@@ -41,10 +41,10 @@ class _BatchNormPatch(MethodPatch):
     method = "forward"
 
     def __init__(
-        self, layer: nn.Module, device: Device, comm: Communicator, batch_state: BatchState, is_synced: bool
+        self, layer: nn.Module, runtime: LocalRuntime, comm: Communicator, batch_state: BatchState, is_synced: bool
     ) -> None:
         super().__init__(layer)
-        self._device, self._comm, self._batch_state = device, comm, batch_state
+        self._runtime, self._comm, self._batch_state = runtime, comm, batch_state
         self._has_others = is_synced and comm.topology.data_size > 1
         if self._has_others:
             _define_all_reduce()
@@ -57,21 +57,21 @@ class _BatchNormPatch(MethodPatch):
         comm, batch = self._comm, self._batch_state.batch
         lacks_rows = self._has_others and self._batch_state.joint_part is not JointPart.LOSS
         syncs = lacks_rows and not comm.is_closed and torch_private.backward_may_follow()
-        if not self.owner.training or (self._device.has_exact_batch_norm and not syncs):
+        if not self.owner.training or (self._runtime.accel_has_exact_batch_norm and not syncs):
             return self._run(*args, **kwargs)
         if syncs:
             comm.check_usable(_CALL)
         is_filler = syncs and batch is not None and batch.is_filler
-        with _OwnBatchNorm(self._device, comm if syncs else None, is_filler=is_filler):
+        with _OwnBatchNorm(self._runtime, comm if syncs else None, is_filler=is_filler):
             return self._run(*args, **kwargs)
 
 
 class _OwnBatchNorm(TorchFunctionMode):
     """Replaces only `F.batch_norm`, so that a subclass's own forward stays in force."""
 
-    def __init__(self, device: Device, comm: Communicator | None, *, is_filler: bool) -> None:
+    def __init__(self, runtime: LocalRuntime, comm: Communicator | None, *, is_filler: bool) -> None:
         super().__init__()
-        self._device, self._comm = device, comm
+        self._runtime, self._comm = runtime, comm
         self._is_filler = is_filler  # its gradients are dropped, so it must stay out of the others' statistics
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -90,7 +90,9 @@ class _OwnBatchNorm(TorchFunctionMode):
     ) -> Tensor:
         if self._comm is not None:
             counted = input[:0] if self._is_filler else input
-            output = self._device.synced_batch_norm(counted, weight, bias, running_mean, running_var, eps, momentum)
+            output = self._runtime.accel_synced_batch_norm(
+                counted, weight, bias, running_mean, running_var, eps, momentum
+            )
             if output is not None:  # a filler's backward must still pass through the kernel's collective
                 return input * 0 + output.sum() if self._is_filler else output
         values = input.to(torch.promote_types(input.dtype, torch.float32))

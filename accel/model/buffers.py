@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from accel import torch_private
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 from accel.comm.communicator import Communicator
 from accel.model.replicas import UPDATES_BETWEEN_CHECKS, named_buffers
 from accel.tensors import as_bytes, by_dtype, size_in_bytes
@@ -134,14 +134,14 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 @torch.no_grad()
-def read_digests(buffers: Sequence[Watched], device: Device) -> list[object]:
+def read_digests(buffers: Sequence[Watched], runtime: LocalRuntime) -> list[object]:
     """What stands for each buffer's numbers. For any on a device, that takes one wait in all."""
     tensors = [[tensor for tensor in watched.tensors() if is_plain(tensor)] for watched in buffers]
     on_device = [
         tensor.abs() if tensor.is_complex() else tensor for own in tensors for tensor in own if not tensor.is_cpu
     ]
     halves = [part.sum(dtype=torch.float32) for tensor in on_device for part in (tensor, tensor.reshape(-1)[::2])]
-    sums = map(repr, device.read(halves))  # as text, since NaN is not equal to itself
+    sums = map(repr, runtime.accel_read(halves))  # as text, since NaN is not equal to itself
     return [[_checksum(tensor) if tensor.is_cpu else (next(sums), next(sums)) for tensor in own] for own in tensors]
 
 
@@ -161,9 +161,11 @@ class Buffers:
     was written is then *due*: it follows rank 0's before the next forward, as under torch's DDP.
     """
 
-    def __init__(self, comm: Communicator, device: Device, *, are_batch_norms_synced: bool, is_bitwise: bool) -> None:
+    def __init__(
+        self, comm: Communicator, runtime: LocalRuntime, *, are_batch_norms_synced: bool, is_bitwise: bool
+    ) -> None:
         self._comm, self._are_batch_norms_synced, self._is_bitwise = comm, are_batch_norms_synced, is_bitwise
-        self._device = device
+        self._runtime = runtime
         self.close()
 
     def close(self) -> None:
@@ -291,7 +293,7 @@ class Buffers:
     def look(self, buffers: Sequence[Watched]) -> list[object]:
         """For each of these, what changes when it is written. It waits only for one that is known to hide writes."""
         read = [watched for watched in buffers if watched.hides_writes or watched.is_cheap_to_read()]
-        digests = dict(zip(read, read_digests(read, self._device), strict=True))
+        digests = dict(zip(read, read_digests(read, self._runtime), strict=True))
         return [(watched.read_stamp(), digests.get(watched)) for watched in buffers]
 
     def find_lost(self) -> list[str]:
@@ -334,7 +336,7 @@ class Buffers:
             may_hide = not (watched.hides_writes or isinstance(watched, Statistics))
             if may_hide and (watched.is_cheap_to_read() or (reads_all and not is_written)):
                 to_read[number] = watched
-        digests = read_digests(list(to_read.values()), self._device) if to_read else ()
+        digests = read_digests(list(to_read.values()), self._runtime) if to_read else ()
         for (number, watched), digest in zip(to_read.items(), digests, strict=True):
             if watched.digest not in (None, digest):
                 watched.hides_writes = True

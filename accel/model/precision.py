@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from accel import torch_private
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 from accel.config import Config
 from accel.model import hugging_face
 from accel.randomness import seeded
@@ -101,11 +101,13 @@ def _floating(module: nn.Module) -> list[tuple[str, Tensor]]:
 NEAREST_TO_OPT_LEVEL = {"O0": "fp32", "O1": "fp16", "O2": "fp16", "O3": "fp16-true"}
 
 
-def choose_precision(config: Config, device: Device) -> str:
+def choose_precision(config: Config, runtime: LocalRuntime) -> str:
     """The precision that `precision` and `opt_level` come to on this device."""
     if config.opt_level and "precision" not in config.model_fields_set:
-        return device.resolve_precision(NEAREST_TO_OPT_LEVEL[config.opt_level].replace("fp16", device.half_precision))
-    return device.resolve_precision(config.precision)
+        return runtime.resolve_precision(
+            NEAREST_TO_OPT_LEVEL[config.opt_level].replace("fp16", runtime.accel_half_precision)
+        )
+    return runtime.resolve_precision(config.precision)
 
 
 class Precision:

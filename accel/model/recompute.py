@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from accel import torch_private
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 from accel.errors import warn
 from accel.model.blocks import find_blocks
 from accel.patching import MethodPatch, patches
@@ -107,7 +107,7 @@ def _set_attributes(values: _Values) -> None:
 _SUPPORT_FLAGS = ("supports_activation_checkpointing", "supports_gradient_checkpointing")
 
 
-def checkpoint_blocks(models: Sequence[nn.Module], device: Device, class_names: Sequence[str]) -> None:
+def checkpoint_blocks(models: Sequence[nn.Module], runtime: LocalRuntime, class_names: Sequence[str]) -> None:
     """Turns activation checkpointing on for the models' blocks: those of `class_names`, or else those that repeat."""
     # transformers' blocks write to a cache, which only the model's own switch turns off.
     modules: list[Any] = [module for model in models for module in model.modules()]
@@ -121,7 +121,7 @@ def checkpoint_blocks(models: Sequence[nn.Module], device: Device, class_names: 
     blocks = [block for block in dict.fromkeys(found) if next(block.children(), None) is not None]
     for block in blocks:
         if taken.isdisjoint(block.modules()):
-            patches.install(_CheckpointPatch(block, device))
+            patches.install(_CheckpointPatch(block, runtime))
     if models and not (blocks or owners):
         warn(
             f"activation_checkpointing finds no repeated blocks in {type(models[0]).__name__}, so it saves no memory "
@@ -140,9 +140,9 @@ def _own_switch(module: nn.Module) -> Any:
 class _CheckpointPatch(MethodPatch):
     method = "forward"
 
-    def __init__(self, block: nn.Module, device: Device) -> None:
+    def __init__(self, block: nn.Module, runtime: LocalRuntime) -> None:
         super().__init__(block)
-        self._device = device
+        self._runtime = runtime
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -155,4 +155,4 @@ class _CheckpointPatch(MethodPatch):
         def by_position(*values: Any) -> Any:
             return run(*values[:count], **dict(zip(names, values[count:], strict=True)))
 
-        return self._device.checkpoint(by_position, (*args, *kwargs.values()))
+        return self._runtime.accel_checkpoint(by_position, (*args, *kwargs.values()))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel import torch_private
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 from accel.comm.communicator import Communicator
 from accel.errors import AccelError, differ
 
@@ -43,9 +43,9 @@ class Replicas:
     """The copies of one update group's models, or with no optimizers, of the models that are frozen."""
 
     def __init__(
-        self, comm: Communicator, device: Device, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
+        self, comm: Communicator, runtime: LocalRuntime, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
     ) -> None:
-        self._comm, self._device, self._models, self._optimizers = comm, device, models, optimizers
+        self._comm, self._runtime, self._models, self._optimizers = comm, runtime, models, optimizers
         self._size = 0
         self.is_check_due = True
 
@@ -90,7 +90,7 @@ class Replicas:
             for tensor in tensors
             for t in (tensor.real if tensor.is_complex() else tensor, tensor.abs())
         ]
-        numbers = self._device.read(sums)
+        numbers = self._runtime.accel_read(sums)
         return list(zip(numbers[::2], numbers[1::2], strict=True))
 
     def _compare_copies_of_shards(self, call: str, shards: Mapping[str, Any]) -> None:
@@ -119,7 +119,7 @@ class Replicas:
         """
         theirs = mine.clone()
         self._comm.broadcast_tensors(call, {name: theirs})
-        gap, size = self._device.read([(mine - theirs).abs().max(), theirs.abs().max()])
+        gap, size = self._runtime.accel_read([(mine - theirs).abs().max(), theirs.abs().max()])
         gaps = self._comm.all_gather_object(call, gap / (size or 1.0))
         ranks = [str(rank) for rank, gap in enumerate(gaps) if not gap <= _ROUNDING]
         if not ranks:

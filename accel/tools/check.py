@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from accel.accelerator import Accelerator
-from accel.backends import registry
+from accel.backends import choice
 from accel.backends.choice import get_accelerator, resolve
 from accel.config import Config, read_settings
 from accel.config.merging import ENV_PREFIX
@@ -51,7 +51,7 @@ def run_scenario(scenario: Scenario, make: Make) -> Result:
             difference, error = scenario.run(make_and_close_later), None
         except Exception as failure:
             difference, error = math.inf, f"{type(failure).__name__}: {failure}"
-    rounding = made[-1]._backend.device.matmul_rounding if made else 0.0
+    rounding = made[-1]._runtime.matmul_rounding if made else 0.0
     tolerance = {"exact": 0.0, "scalar": 1e-5, "matmul": max(1e-5, rounding), "half": 1e-2}[scenario.arithmetic]
     return (
         Result(scenario.name, 0.0, tolerance, NOT_OFFERED)
@@ -97,9 +97,9 @@ class Report:
 
 def check(backend: str | None, nproc: int | None, as_json: bool) -> int:
     """Checks the backends, and returns the exit status: 1 if a scenario fails, or the named one cannot run."""
-    names = registry.backends()
+    names = choice.backends()
     if backend is not None:
-        names = [resolve(read_settings(backend, environ={}, backends=registry.Names()).config)]
+        names = [resolve(read_settings(backend, environ={}, backends=choice.Names()).config)]
     if nproc is not None and nproc < 1:
         raise AccelError(f"--nproc must be 1 or more, not {nproc}.")
     reports = []
@@ -116,7 +116,7 @@ def check(backend: str | None, nproc: int | None, as_json: bool) -> int:
 
 def _check(name: str, nproc: int | None) -> Report:
     try:
-        cls = registry.find(name)
+        cls = choice.find(name)
         cls.check_available()
         nproc = nproc or cls.device_count(Config(backend=name)) or cls._processes_to_check
         answers = launch(_run_in_worker, name, nproc=nproc)

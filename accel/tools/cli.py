@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from accel.backends import registry
-from accel.backends.choice import resolve
+from accel.backends import choice
 from accel.checkpoint import format, store
 from accel.checkpoint.storage import Place, Storage, explaining_failure
 from accel.config import read_settings, template
@@ -140,9 +139,9 @@ def _run(arguments: argparse.Namespace) -> None:
     # Read here too, so that a mistake is reported once, and before any process starts.
     # With --nproc, the backend may be one that the script registers itself.
     nproc = arguments.nproc
-    config = read_settings(environ={**os.environ, **environment}, backends=None if nproc else registry.Names()).config
+    config = read_settings(environ={**os.environ, **environment}, backends=None if nproc else choice.Names()).config
     if nproc is None:
-        nproc = registry.find(resolve(config)).device_count(config) or 1
+        nproc = choice.find(choice.resolve(config)).device_count(config) or 1
     options = [f"{name}={value}" for name in _TORCHRUN_OPTIONS if (value := getattr(arguments, name)) is not None]
     kind = "module" if arguments.is_module else "script"
     with tempfile.TemporaryDirectory(prefix="accel-") as folder:

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from accel.backends.registry import registered
+from accel.backends.choice import registered
 from accel.comm.rendezvous import raise_file_limit
 from accel.errors import AccelError
 

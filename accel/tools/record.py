@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from accel import torch_private
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 from accel.backends.base.engine import Rows
 from accel.backends.base.gradients import elements
 from accel.comm.communicator import Communicator
@@ -79,7 +79,12 @@ class Fingerprint:
     _reads: list[PendingRead | None] = field(default_factory=list)
 
     def measure(
-        self, kind: str, rows: Mapping[Tensor, Rows], parameters: Sequence[Tensor], device: Device, sketcher: Sketcher
+        self,
+        kind: str,
+        rows: Mapping[Tensor, Rows],
+        parameters: Sequence[Tensor],
+        runtime: LocalRuntime,
+        sketcher: Sketcher,
     ) -> None:
         """Takes this process's `rows` of each of the `parameters`, before anything overwrites them."""
         first_number, pieces = len(self.kinds) * len(parameters), []
@@ -91,16 +96,16 @@ class Fingerprint:
                     size = parameter.numel() * (2 if parameter.is_complex() else 1)
                     start = own.first * (size // len(parameter)) if own.first else 0
                     pieces.append(Piece(number, values, start, size))
-        if device.compiles_every_step:  # the processes count different tensors, and must all run the same graph
+        if runtime.accel_compiles_every_step:  # the processes count different tensors, and must all run the same graph
             self._held += [piece._replace(values=piece.values.clone()) for piece in pieces]
         else:
             self._reduce(pieces, sketcher)
 
-    def start_read(self, device: Device, sketcher: Sketcher) -> None:
+    def start_read(self, runtime: LocalRuntime, sketcher: Sketcher) -> None:
         """Sends the measures on their way to the host, once the update has had its `sync`."""
         self._reduce([piece._replace(values=piece.values.cpu()) for piece in self._held], sketcher)
         results = [torch.cat(self._columns, 1) if self._columns else None, pack_scalars(self._scalars())]
-        self._reads = [None if result is None else device.start_read(result) for result in results]
+        self._reads = [None if result is None else runtime.accel_start_read(result) for result in results]
         self._held, self._columns = [], []
 
     def is_ready(self) -> bool:
@@ -390,18 +395,18 @@ def _reason(error: Exception) -> str:
 class Recorder:
     """The run's one record, for all update groups. Every process has a recorder, and rank 0's writes."""
 
-    def __init__(self, path: str, device: Device, comm: Communicator, settings: RunSettings) -> None:
+    def __init__(self, path: str, runtime: LocalRuntime, comm: Communicator, settings: RunSettings) -> None:
         self.settings = settings
         self.serials = itertools.count()
-        self.sketcher = Sketcher(Device() if device.compiles_every_step else device)
-        self._device, self._comm = device, comm
+        self.sketcher = Sketcher(LocalRuntime() if runtime.accel_compiles_every_step else runtime)
+        self._runtime, self._comm = runtime, comm
         self._writer = comm.run_or_raise_on_all("get_accelerator()", lambda: None if comm.rank else Writer(path))
         self._unread: deque[Fingerprint] = deque()
         self._unwritten: dict[int, tuple[Fingerprint, list[Share]]] = {}  # on rank 0, by serial
 
     def add(self, fingerprint: Fingerprint) -> None:
         """Takes an update that has ended."""
-        fingerprint.start_read(self._device, self.sketcher)
+        fingerprint.start_read(self._runtime, self.sketcher)
         self._unread.append(fingerprint)
         if self._writer is not None:
             self._unwritten[fingerprint.serial] = fingerprint, []

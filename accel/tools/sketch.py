@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 
 SKETCH = numpy.dtype([("bits", "<u4"), ("norm", "<f4"), ("projections", "<f4", 2)])
 _SUMS = numpy.dtype([("number", "<u4"), ("bits", "<u4"), ("square", "<f8"), ("projections", "<f8", 2)])
@@ -44,14 +44,14 @@ class Span(NamedTuple):
 class Sketcher:
     """Reduces pieces to four numbers a block, on the device and with no wait for it."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, runtime: LocalRuntime) -> None:
+        self._runtime = runtime
         self._weights: dict[tuple[int, torch.dtype], list[Tensor]] = {}
         self._zeros: dict[torch.dtype, Tensor] = {}
 
     def reduce(self, pieces: Sequence[Piece]) -> tuple[list[Tensor], list[Span]]:
         """Returns int32 tensors of four rows and a column for each block, and the spans that the columns make up."""
-        device_type, limit, alone_from = self._device.torch_device.type, _CACHED_NUMBERS, _LARGE_TENSOR
+        device_type, limit, alone_from = self._runtime.device.type, _CACHED_NUMBERS, _LARGE_TENSOR
         if device_type != "cpu":  # where a launch costs more than a copy
             limit = alone_from = max(_LARGE_TENSOR, sum(piece.values.numel() for piece in pieces) // _PORTIONS)
         alike: dict[tuple[int, torch.dtype], list[Piece]] = {}
@@ -75,7 +75,7 @@ class Sketcher:
         blocks = blocks if blocks.dtype == torch.float64 else blocks.float()
         key = blocks.shape[1], blocks.dtype
         if key not in self._weights:
-            self._weights[key] = [self._device.to_device(weights) for weights in _weights_in_a_block(*key)]
+            self._weights[key] = [self._runtime.to_device(weights) for weights in _weights_in_a_block(*key)]
         multipliers, *directions = self._weights[key]
         # Two products with a vector, as one with a matrix may run in TF32.
         measures = [torch.linalg.vector_norm(blocks, dim=1), *(torch.mv(blocks, direction) for direction in directions)]

@@ -134,8 +134,8 @@ def check_create_graph(group: UpdateGroup) -> None:
 
 def check_reach(group: UpdateGroup, loss: Tensor, others_reached: Sequence[Tensor]) -> None:
     """After a pass for one group, looks at the parameters outside it whose gradients have been thrown away."""
-    if loss.is_cpu and group.device.torch_device.type != "cpu" and not group.engine.has_gradients():
-        check_devices(group.device.torch_device, group.models, ())
+    if loss.is_cpu and group.runtime.device.type != "cpu" and not group.engine.has_gradients():
+        check_devices(group.runtime.device, group.models, ())
     if names := [group.unheld[param] for param in others_reached if param in group.unheld]:
         group.unheld = {}  # so that it warns once
         warn(

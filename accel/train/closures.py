@@ -146,7 +146,7 @@ def _begin(group: Update, optimizer: Optimizer, call: str) -> Attempt:
 
 def _finish_pass(group: Update, attempt: Attempt) -> Scalar:
     """Makes the latest pass's gradients what the optimizer is to see, or marks the attempt. Returns its loss."""
-    engine, device = group.engine, group.device
+    engine, runtime = group.engine, group.runtime
     if engine.master_weights() or needs_fp32(group.optimizers[0]):
         raise AccelError(
             f"{type(group.optimizers[0]).__name__} would move fp32 copies of the weights, which its next forward "
@@ -158,15 +158,15 @@ def _finish_pass(group: Update, attempt: Attempt) -> Scalar:
         recording.note_micro_batch(group)
         recording.note_gradients(group, totals)
         attempt.fingerprint = group.window.fingerprint
-        attempt.loss, attempt.norm = device.as_tensor(totals.loss), device.as_tensor(norm)
+        attempt.loss, attempt.norm = runtime.accel_as_tensor(totals.loss), runtime.accel_as_tensor(norm)
     if group.overflow.must_check:
         norm, _ = group.read_norm(norm, may_differ=True)
         attempt.is_finite &= math.isfinite(norm)
     attempt.dropped_by = totals.dropped_by if attempt.dropped_by is None else attempt.dropped_by
     attempt.has_weight &= isinstance(totals.weight, Tensor) or totals.weight != 0 or not totals.needs_weight
     if not attempt.has_failed:
-        engine.scale(device.scalar(group.clip(1.0, norm)))
-    device.sync()
+        engine.scale(runtime.accel_scalar(group.clip(1.0, norm)))
+    runtime.sync()
     return totals.loss
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accel.backends.base.backend import Backend
+from accel.backends.base.runtime import DistributedRuntime
 from accel.errors import AccelError, first_few
 from accel.model import empty
 from accel.model.replicas import named_buffers, named_parameters
@@ -22,10 +22,12 @@ class EmptyParameters:
     Making it raises on all processes, before anything has changed, if something on the meta device cannot be filled.
     """
 
-    def __init__(self, backend: Backend, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
-        self._backend, self._models, self._optimizers = backend, models, optimizers
+    def __init__(
+        self, runtime: DistributedRuntime, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
+    ) -> None:
+        self._runtime, self._models, self._optimizers = runtime, models, optimizers
         self._unallocated: list[Tensor] = []
-        comm = backend.comm
+        comm = runtime.accel_comm
         own = [name for name, each in empty.find(models).items() if not comm.is_shard(each)]
         reports = comm.all_gather_distinct(_CALL, (own, _find_fault(models, optimizers)))
         self.names = set(reports[0][0])
@@ -42,22 +44,22 @@ class EmptyParameters:
         """Gives a model's empty parameters memory, unless that must wait until they are sharded."""
         empty.note_lost_writes(model)
         for parameter in [each for each in model.parameters() if each.is_meta]:
-            if self._backend.comm.topology.is_sharded:
+            if self._runtime.accel_comm.topology.is_sharded:
                 empty.give_one_number(parameter)
                 self._unallocated.append(parameter)
             else:
-                empty.give_memory(parameter, self._backend.device.torch_device)
+                empty.give_memory(parameter, self._runtime.device)
 
     def leave_out(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Those of the call's `parameters` that have numbers to send."""
         if self.names:
-            self._backend.comm.check_layout(_CALL, parameters)
+            self._runtime.accel_comm.check_layout(_CALL, parameters)
         return {name: each for name, each in parameters.items() if name not in self.names}
 
     def finish(self, optimizer_states: Sequence[dict[str, Any] | None]) -> None:
         """Once the models are distributed, allocates what has stayed whole, and guards what is still empty."""
         for parameter in self._unallocated:
-            if not self._backend.comm.is_shard(parameter):
+            if not self._runtime.accel_comm.is_shard(parameter):
                 parameter.data = parameter.data.contiguous()
         for optimizer, saved in zip(self._optimizers, optimizer_states, strict=True):
             if isinstance(optimizer, torch.optim.Adagrad) and saved is not None:

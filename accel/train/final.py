@@ -33,7 +33,7 @@ def are_edited(group: UpdateGroup) -> bool:
             if grad is None or known is None:
                 if grad is not None or known is not None:
                     return True
-            elif known[0]() is not grad or known[1] != torch_private.version(grad):
+            elif known[1] != torch_private.version(grad) or known[0]() is not grad:
                 return True
     return False
 

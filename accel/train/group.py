@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accel.backends.base.backend import Backend
+from accel.backends.base.runtime import DistributedRuntime
 from accel.backends.exact.running_stats import RunningStatistics
 from accel.data import BatchState
 from accel.data.position import Cursor, Position
@@ -37,7 +37,7 @@ from accel.train.window import Phase, Window, WindowEnd
 class Shared:
     """What all update groups of an accelerator work with."""
 
-    backend: Backend
+    runtime: DistributedRuntime
     precision: Precision
     batch_state: BatchState
     running_statistics: RunningStatistics
@@ -65,22 +65,22 @@ class UpdateGroup:
         optimizers: Sequence[Optimizer],
         schedulers: Sequence[Any],
     ) -> None:
-        backend, batch_state = shared.backend, shared.batch_state
+        runtime, batch_state = shared.runtime, shared.batch_state
         self.number, self.shared, self.models, self.optimizers = number, shared, models, optimizers
-        self.config, self.device, self.comm = backend.config, backend.device, backend.comm
+        self.config, self.runtime, self.comm = runtime.config, runtime, runtime.accel_comm
         self.batch_state, self.recorder = batch_state, shared.recorder
         of_group = "" if number == 1 else f" of group {number}" if number else " for parameters with no optimizer"
         self.step_call, self.backward_call = OPTIMIZER_STEP + of_group, END_OF_BACKWARD + of_group  # name its messages
-        self._strategy, self._logger = backend.strategy, shared.logger
-        self.engine = backend.strategy.create_engine(backend.comm, models, optimizers)
+        self._sharding, self._logger = runtime.accel_sharding, shared.logger
+        self.engine = runtime.accel_create_engine(models, optimizers)
         self.engine.refresh_parameters()
         self.schedulers = SchedulerGate(optimizer_state.with_inner(optimizers), schedulers, batch_state.find_place)
         self.schedulers.note_new_scheduler(batch_state.is_length_read)
         self.script_settings = ScriptSettings(optimizers, self.schedulers, functools.partial(_by_plain_name, models))
         self.window_end = WindowEnd(batch_state)
-        self.replicas = Replicas(backend.comm, backend.device, models, optimizers)
-        self.loss_scale = LossScale(backend.config, shared.precision)
-        self.overflow = OverflowPolicy(backend.config, self.loss_scale)
+        self.replicas = Replicas(runtime.accel_comm, runtime, models, optimizers)
+        self.loss_scale = LossScale(runtime.config, shared.precision)
+        self.overflow = OverflowPolicy(runtime.config, self.loss_scale)
         self.patches: list[MethodPatch] = []  # on its optimizers
         self.needing_closure = [type(each).__name__ for each in optimizers if optimizer_state.needs_closure(each)]
         self.frozen_replicas: Replicas | None = None  # of the models that have no optimizer
@@ -231,7 +231,7 @@ class UpdateGroup:
         return {
             "class": type(optimizer).__name__,
             "names": optimizer_state.names_by_param_group(optimizer, names),
-            "state": self._strategy.optimizer_state("save()", optimizer),
+            "state": self._sharding.optimizer_state("save()", optimizer),
             **({"wrapped": wrapped} if wrapped else {}),
         }
 

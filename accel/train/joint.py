@@ -75,7 +75,7 @@ def backward(group: Update) -> None:
     latest = [*held.values()][-1] if held else None
     draws = latest.randomness.state_dict() if latest else {}
     try:
-        with torch.enable_grad(), autocast_to(group.device.torch_device, None):
+        with torch.enable_grad(), autocast_to(group.runtime.device, None):
             layout = Layout(CALL, outlines)
             joined = layout.join(group.comm, {place: each.rows for place, each in own.items()})
             # Each process that has the loss works it out, and the first one's counts.
@@ -92,7 +92,7 @@ def backward(group: Update) -> None:
             }
             for turn in turns:
                 group.engine.end_turn(group.step_call)
-                group.device.sync()
+                group.runtime.sync()
                 gradients = by_turn.get(turn, [None] * len(joined))
                 _backward_of_rows(group, held.pop(turn, None), gradients, is_last=turn == turns[-1])
     except BaseException:
@@ -117,7 +117,7 @@ def _backward_of_loss(
         loss = checks.checked_loss(_call(held.loss_fn, rows.with_tensors(held.output, given)), CALL)
     group.run(BackwardCall(loss), group.loss_scale.value, backward_pass)
     if counts:
-        group.window.add_joint_loss(group.device.scalar(loss.detach()))
+        group.window.add_joint_loss(group.runtime.accel_scalar(loss.detach()))
 
 
 def _backward_of_rows(
@@ -147,7 +147,7 @@ def _check_repeats(group: Update, first: Sequence[Tensor], second: Sequence[Tens
     is_alike = [each.shape for each in first] == [each.shape for each in second]
     if is_alike:
         pairs = [(a.float(), b.float()) for a, b in zip(first, second, strict=True)]
-        excess = group.device.read([(a - b).norm() - _LARGEST_CHANGE * a.norm() for a, b in pairs])
+        excess = group.runtime.accel_read([(a - b).norm() - _LARGEST_CHANGE * a.norm() for a, b in pairs])
         is_alike = not any(each > 0 for each in excess)
     if not is_alike:
         raise AccelError(

@@ -165,7 +165,7 @@ class _AddParamGroupPatch(_OptimizerPatch):
             listed = param_group["params"] = [listed] if isinstance(listed, Tensor) else list(listed)
             parameters = [each[1] if isinstance(each, tuple) else each for each in listed]
             for parameter in parameters:
-                self.group.device.place_parameter(parameter)
+                self.group.runtime.accel_place_parameter(parameter)
             named = {f"parameter {number}": each for number, each in enumerate(parameters)}
             self.group.comm.broadcast_tensors("add_param_group()", named)
         self.original(param_group)

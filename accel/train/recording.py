@@ -31,7 +31,7 @@ def note_micro_batch(group: UpdateGroup) -> None:
     python = (random.getstate()[1], *numpy.random.get_state()[1:3]) if group.config.bitwise else None  # type: ignore[index]
     draws = (
         _checksum(unmarked_torch_state()),
-        None if (state := group.device.rng_state()) is None else _checksum(state),
+        None if (state := group.runtime.rng_state()) is None else _checksum(state),
         None if python is None else _checksum(numpy.hstack(python)),
     )
     if batch is None or place is None:
@@ -61,9 +61,9 @@ def note_gradients(group: UpdateGroup, totals: Totals) -> None:
         factor=1.0,
         options=_options_of(group.optimizers),
     )
-    fingerprint.measure(GRADIENTS, engine.gradient_rows(), engine.parameters, group.device, recorder.sketcher)
+    fingerprint.measure(GRADIENTS, engine.gradient_rows(), engine.parameters, group.runtime, recorder.sketcher)
     if not group.index:
-        fingerprint.measure(INITIAL_WEIGHTS, engine.weight_rows(), engine.parameters, group.device, recorder.sketcher)
+        fingerprint.measure(INITIAL_WEIGHTS, engine.weight_rows(), engine.parameters, group.runtime, recorder.sketcher)
 
 
 def note_update(group: UpdateGroup, fingerprint: Fingerprint | None, step: Step) -> None:
@@ -72,7 +72,7 @@ def note_update(group: UpdateGroup, fingerprint: Fingerprint | None, step: Step)
     if recorder is None or fingerprint is None:
         return
     fingerprint.is_skipped = step.skipped
-    fingerprint.measure(WEIGHTS, engine.weight_rows(), engine.parameters, group.device, recorder.sketcher)
+    fingerprint.measure(WEIGHTS, engine.weight_rows(), engine.parameters, group.runtime, recorder.sketcher)
     recorder.add(fingerprint)
 
 

@@ -165,7 +165,7 @@ def _total(group: UpdateGroup, everyone: Sequence[Report], own_weight: Scalar, b
     per_expected = divide(expected_weight, weight) if reduction == "mean" else 1.0  # 1 in a full update of like batches
     return Totals(
         weight=weight,
-        loss=times(weighted_loss, group.device.scalar(per_expected)),
+        loss=times(weighted_loss, group.runtime.accel_scalar(per_expected)),
         micro_batches=micro_batches,
         factor=times(per_expected, snapped(1 / (gain * expected_weight))),
         has_loss_scale=has_loss_scale,
@@ -188,7 +188,7 @@ def _sum(group: UpdateGroup, call: str, own: Sequence[Scalar], reported: Sequenc
     if on_device and group.comm.topology.data_size > 1:
         # By the model, which all processes have, as one may have had no loss. A line search needs all of its digits.
         dtype = torch.promote_types(group.engine.parameters[0].dtype.to_real(), torch.float32)
-        sums = torch.stack([group.device.as_tensor(value).to(dtype) for value in on_device.values()])
+        sums = torch.stack([group.runtime.accel_as_tensor(value).to(dtype) for value in on_device.values()])
         group.comm.sum_over_data_ranks(call, [sums])
         on_device = dict(zip(on_device, sums.unbind(), strict=True))
     return [on_device[place] if place in on_device else float(sum(terms)) for place, terms in enumerate(reported)]
@@ -199,8 +199,8 @@ def _sum_by_batch(group: UpdateGroup, reports: Sequence[Report], by_batch: ByBat
     reported: list[Any] = [each[field] for report in reports for each in report.by_batch]
     if None not in reported:
         return float(sum(sorted(reported)))
-    terms = torch.zeros(len(reported), dtype=torch.float32, device=group.device.torch_device)
-    if own := [group.device.as_tensor(each[field]).float() for each in by_batch]:
+    terms = torch.zeros(len(reported), dtype=torch.float32, device=group.runtime.device)
+    if own := [group.runtime.accel_as_tensor(each[field]).float() for each in by_batch]:
         start = sum(len(report.by_batch) for report in reports[: group.comm.topology.data_rank])
         torch.stack(own, out=terms[start : start + len(own)])
     group.comm.sum_over_data_ranks(OPTIMIZER_STEP, [terms])

@@ -76,7 +76,7 @@ class Routing:
             owners = set(self._owners.values())
         if not owners:
             return False
-        comm = self._shared.backend.comm
+        comm = self._shared.runtime.accel_comm
         if comm.open_evaluations:  # where no collective can be, the gradient is this process's own. A shard has none
             with discarded([param for param in self._owners if comm.is_shard(param)]):
                 plain_backward(roots, gradients, retain_graph, create_graph, inputs=inputs)

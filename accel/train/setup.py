@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel import torch_private
-from accel.backends.base.backend import Backend
 from accel.backends.base.optimizer_step import StepCall
+from accel.backends.base.runtime import DistributedRuntime
 from accel.backends.exact import forward as bitwise
 from accel.backends.exact.running_stats import RunningStatistics
 from accel.comm import rows
@@ -54,7 +54,7 @@ class UpdateGroups:
 
     def __init__(
         self,
-        backend: Backend,
+        runtime: DistributedRuntime,
         precision: Precision,
         batch_state: BatchState,
         stop_request: StopRequest,
@@ -64,11 +64,11 @@ class UpdateGroups:
         self.recorder = recorder
         self.models: list[nn.Module] = []
         self.groups: list[Update] = []
-        self._backend, self._precision = backend, precision
+        self._runtime, self._precision = runtime, precision
         self._batch_state = batch_state
-        self._running_statistics = RunningStatistics(backend.comm, batch_state)
+        self._running_statistics = RunningStatistics(runtime.accel_comm, batch_state)
         self._shared = Shared(
-            backend=backend,
+            runtime=runtime,
             precision=precision,
             batch_state=batch_state,
             running_statistics=self._running_statistics,
@@ -86,13 +86,13 @@ class UpdateGroups:
 
     def set_up(self, models: Sequence[Any], optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
         """Prepares the models that are new, and makes an update group if there are optimizers."""
-        backend, comm = self._backend, self._backend.comm
+        runtime, comm = self._runtime, self._runtime.accel_comm
         check_set_up(comm, self.groups, models, optimizers, schedulers)
-        check_modes(backend.config, comm, optimizers)
-        empties = EmptyParameters(backend, models, optimizers)
+        check_modes(runtime.config, comm, optimizers)
+        empties = EmptyParameters(runtime, models, optimizers)
         new = [model for model in dict.fromkeys(models) if model not in self.models]
-        check_block_names(new, backend.config.fsdp_blocks)
-        if backend.config.bitwise:
+        check_block_names(new, runtime.config.fsdp_blocks)
+        if runtime.config.bitwise:
             bitwise.check_layers(new)
         if optimizers and self._loaded_in_part_at == self._batch_state.backward_count:
             raise AccelError(
@@ -104,11 +104,11 @@ class UpdateGroups:
             gc.collect()
 
         parameters = empties.leave_out(self._place(new, models, optimizers, empties))
-        with backend.strategy.weights_of_rank_0(comm, parameters | named_buffers(new, saved_only=False)):
+        with runtime.accel_weights_of_rank_0(parameters | named_buffers(new, saved_only=False)):
             saved_states = [optimizer.state_dict() if optimizer.state else None for optimizer in optimizers]
             if differ(comm.all_gather_object("set_up()", [len(optimizer.state) for optimizer in optimizers])):
                 saved_states = comm.broadcast("set_up()", saved_states)  # loaded on rank 0 alone, say
-            backend.strategy.distribute(comm, self._precision, new, optimizers)
+            runtime.accel_distribute(self._precision, new, optimizers)
             empties.finish(saved_states)
         self._was_given_empty |= bool(empties.names)
         self._batch_state.buffers.note_load(new)
@@ -140,15 +140,15 @@ class UpdateGroups:
         named = named_parameters(self.models)
         changed = {name: param for name, param in named.items() if self._shapes.get(param) != param.shape}
         for param in changed.values():
-            self._backend.device.place_parameter(param)
-        self._backend.comm.broadcast_tensors("the first forward after a resize", changed)
+            self._runtime.accel_place_parameter(param)
+        self._runtime.accel_comm.broadcast_tensors("the first forward after a resize", changed)
         self._shapes = {param: param.shape for param in named.values()}
         self._assign_owners()
 
     def find(self, optimizer: object, call: str) -> Update:
         """The update group of an optimizer or a list of them. None stands for the only group."""
         if not self.groups:
-            self._backend.comm.check_usable(call)
+            self._runtime.accel_comm.check_usable(call)
             raise AccelError(
                 f"{call} was called, but no model has been set up with an optimizer. {checks.NO_OPTIMIZER}"
             )
@@ -183,7 +183,7 @@ class UpdateGroups:
         group = self._find_for_pass(optimizer, "backward_joint()")
         dropping.notice_zero_grad(group)
         checks.check_joint(group, forward, loss_fn)
-        held = HeldBatch(forward, batch, loss_fn, self.models, self._backend.comm, self._batch_state, randomness)
+        held = HeldBatch(forward, batch, loss_fn, self.models, self._runtime.accel_comm, self._batch_state, randomness)
         self._batch_state.start_backward(has_weight=False)
         joint.hold(group, held)
 
@@ -191,11 +191,13 @@ class UpdateGroups:
         """Joins the processes' rows for a loss, with their graphs."""
         batches = self._batch_state
         checks.check_outside_joint(batches)
-        if self._backend.comm.topology.data_size > 1:
+        if self._runtime.accel_comm.topology.data_size > 1:
             checks.check_rows(rows.GATHER, leaves(value), batches)
         if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in leaves(value)):
-            checks.check_gather(self._backend.config, batches)
-        joined = rows.gather(self._backend.comm, value, is_filler=batches.batch is not None and batches.batch.is_filler)
+            checks.check_gather(self._runtime.config, batches)
+        joined = rows.gather(
+            self._runtime.accel_comm, value, is_filler=batches.batch is not None and batches.batch.is_filler
+        )
         if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in leaves(joined)):
             batches.note_gather()
         return joined
@@ -215,7 +217,7 @@ class UpdateGroups:
 
     def before_collective(self) -> None:
         """Lets processes that have more losses on this batch finish them, so that they come to the same call."""
-        if self._backend.comm.world_size > 1 and not self._backend.comm.open_evaluations:
+        if self._runtime.accel_comm.world_size > 1 and not self._runtime.accel_comm.open_evaluations:
             for group in self.groups:
                 group.await_further_passes()
 
@@ -225,7 +227,7 @@ class UpdateGroups:
 
     def rewound(self, call: str) -> AbstractContextManager[None]:
         """For a save: makes the buffers alike, or takes them and the generators back to where a resume begins."""
-        return rewinding.rewound(call, self._backend.comm, self.routing.open_updates(), self._batch_state)
+        return rewinding.rewound(call, self._runtime.accel_comm, self.routing.open_updates(), self._batch_state)
 
     def state_dict(self) -> list[dict[str, Any]]:
         """Each update group's state. Where groups have the same models, each also has the numbers of its own."""
@@ -272,7 +274,7 @@ class UpdateGroups:
     def check_filled(self, call: str, models: Sequence[nn.Module]) -> None:
         """Raises if parameters of these models were set up empty, and still are. Every process must call it."""
         if self._was_given_empty:
-            empty.refuse(call, empty.agree(self._backend.comm, call, models))
+            empty.refuse(call, empty.agree(self._runtime.accel_comm, call, models))
 
     def align_replicas(self, call: str) -> None:
         """Makes sure that any one process's state stands for all. Every process must call it."""
@@ -281,7 +283,7 @@ class UpdateGroups:
 
     def check_weights(self, call: str) -> None:
         """Raises unless all processes have the same weights. Every process must call it."""
-        if self._backend.comm.world_size > 1:
+        if self._runtime.accel_comm.world_size > 1:
             self._batch_state.before_first_forward()
             for replicas in filter(None, (*(group.replicas for group in self.groups), self._frozen_replicas)):
                 replicas.reconcile_weights(call)
@@ -322,7 +324,7 @@ class UpdateGroups:
 
     def _find_for_pass(self, optimizer: object, call: str) -> Update:
         """Finds the optimizer's update group, which then takes in any new parameters and schedulers."""
-        self._backend.comm.check_usable(call)
+        self._runtime.accel_comm.check_usable(call)
         group = self.find(optimizer, call)
         self.routing.catch_up([group])
         for check in self.routing.before_pass:
@@ -337,31 +339,31 @@ class UpdateGroups:
         empties: EmptyParameters,
     ) -> dict[str, Tensor]:
         """Casts and moves the `new` models and any loose parameters. Returns all the call's parameters, by name."""
-        backend = self._backend
+        runtime = self._runtime
         for model in new:
             self._precision.prepare(model)
             empties.take_off_meta(model)
-            backend.strategy.place(model)
-            sync_all = backend.config.sync_batchnorm
-            patch_batch_norms(model, backend.device, backend.comm, self._batch_state, sync_all=sync_all)
+            runtime.place(model)
+            sync_all = runtime.config.sync_batchnorm
+            patch_batch_norms(model, runtime, runtime.accel_comm, self._batch_state, sync_all=sync_all)
             self._batch_state.buffers.watch(model)
-            if backend.config.bitwise:
+            if runtime.config.bitwise:
                 self._running_statistics.patch(model)
-                bitwise.patch_modules(model, backend.comm, self._batch_state)
+                bitwise.patch_modules(model, runtime.accel_comm, self._batch_state)
         parameters = named_parameters(models, optimizers)
         in_models = set(named_parameters([*self.models, *new]).values())
         in_training = {parameter for group in self.groups for parameter in group.engine.parameters}
         for parameter in set(parameters.values()) - in_training:
             parameter.grad = None
             if parameter not in in_models:
-                backend.device.place_parameter(parameter)
+                runtime.accel_place_parameter(parameter)
         return parameters
 
     def _patch_forwards(self, models: Sequence[nn.Module]) -> None:
-        config, device = self._backend.config, self._backend.device
+        config, runtime = self._runtime.config, self._runtime
         if config.activation_checkpointing:
-            checkpoint_blocks(models, device, config.fsdp_blocks)
-        is_compiled_elsewhere = device.compiles_every_step or self._backend.strategy.compiles_blocks
+            checkpoint_blocks(models, runtime, config.fsdp_blocks)
+        is_compiled_elsewhere = runtime.accel_compiles_every_step or self._runtime.accel_compiles_blocks
         for model in models:
             patch_forward(model, self._precision, self._batch_state, not is_compiled_elsewhere and config.compile)
 
@@ -370,7 +372,7 @@ class UpdateGroups:
             each for group in self.groups for each in named_parameters(group.models, group.optimizers).values()
         )
         untrained = [model for model in self.models if in_groups.keys().isdisjoint(model.parameters())]
-        self._frozen_replicas = Replicas(self._backend.comm, self._backend.device, untrained, ()) if untrained else None
+        self._frozen_replicas = Replicas(self._runtime.accel_comm, self._runtime, untrained, ()) if untrained else None
         for group in self.groups:
             group.frozen_replicas, group.replicas.is_check_due = self._frozen_replicas, True
         self.routing.assign()

@@ -57,7 +57,7 @@ class Update(UpdateGroup):
 
     def backward(self, call: BackwardCall, others: Sequence["Update"] = ()) -> None:
         """Adds a loss's gradients to the window, and to those of the `others` that it reaches."""
-        updates, batches, device = (self, *others), self.batch_state, self.device
+        updates, batches, runtime = (self, *others), self.batch_state, self.runtime
         # WEIGH the loss, which goes into backward as its expected share of the update, times any loss scale.
         weighings = [update._weigh(call, self, is_shared=bool(others)) for update in updates]
         weighed, weight = weighings[0], weighings[0].weight
@@ -81,7 +81,9 @@ class Update(UpdateGroup):
                 share = times(multiplier, snapped(1 / (gain * expected_weight)))
                 weighted_loss: Scalar = torch.where(counts, value * share, 0)
             else:
-                weighted_loss = device.scalar(value) * device.scalar(weight / expected_weight) if weight else 0.0
+                weighted_loss = (
+                    runtime.accel_scalar(value) * runtime.accel_scalar(weight / expected_weight) if weight else 0.0
+                )
             for update, own, is_last in zip(updates, weighings, are_last, strict=True):
                 update.window.add(weighted_loss, own.weight, own.counted)
                 update.window.samples += 0 if backward_pass.is_weightless else batches.samples
@@ -117,7 +119,9 @@ class Update(UpdateGroup):
                         scope.enter_context(final.hooks_deferred(hooked))
                     root = update.engine.begin_backward(root, own_pass, scope)
                 start = (
-                    multiplier.to(root) if isinstance(multiplier, Tensor) else self.device.full_like(root, multiplier)
+                    multiplier.to(root)
+                    if isinstance(multiplier, Tensor)
+                    else self.runtime.accel_full_like(root, multiplier)
                 )
                 plain_backward(root, start, call.retain_graph, call.create_graph, inputs=call.inputs)
                 for update, own_pass in passes:
@@ -167,7 +171,7 @@ class Update(UpdateGroup):
         engine, has_deferred_hooks = self.engine, self.window.has_deferred_hooks
         if totals.has_loss_scale and not (has_deferred_hooks or engine.carried or self.zeroed):
             engine.keep_digits()
-        engine.scale(self.device.scalar(times(totals.factor, mean_to_sum)))
+        engine.scale(self.runtime.accel_scalar(times(totals.factor, mean_to_sum)))
         if totals.has_loss_scale:
             self._look_for_overflow()
         engine.expose_gradients()
@@ -238,7 +242,7 @@ class Update(UpdateGroup):
         if not call.leaves_gradients:
             self.engine.zero_grad()
         self.batch_state.closed_windows += 1
-        self.device.sync()
+        self.runtime.sync()
         recording.note_update(self, fingerprint, step)
         if self.verdict is not None and self.overflow.may_raise():  # so that an error comes from this very call
             self.settle()
@@ -247,7 +251,7 @@ class Update(UpdateGroup):
         return step
 
     def _apply(self, call: StepCall, max_norm: float | None, signals: list[Signal]) -> Step:
-        engine, device, window, totals = self.engine, self.device, self.window, self.totals
+        engine, runtime, window, totals = self.engine, self.runtime, self.window, self.totals
         # SKIP an update that was dropped, or has no weight, or an inf or NaN gradient.
         dropped_by = [rank for rank, signal in enumerate(signals) if signal.has_dropped] or totals.dropped_by
         if dropped_by is not None:
@@ -255,7 +259,7 @@ class Update(UpdateGroup):
         engine.adopt_edits()
         recording.note_gradients(self, totals)
         norm = engine.compute_norm()
-        loss, grad_norm = device.as_tensor(totals.loss), device.as_tensor(norm)
+        loss, grad_norm = runtime.accel_as_tensor(totals.loss), runtime.accel_as_tensor(norm)
         self.settle()  # the update before this one, which the device has had until now to finish
         if dropped_by is not None:
             dropping.leave_out(self, dropped_by)
@@ -276,7 +280,7 @@ class Update(UpdateGroup):
             self.overflow.record(self.index + 1, is_finite=math.isfinite(norm))  # this moves the loss scale, or raises
             if self.overflow.skipped_in_a_row:
                 self.log_skip(self.overflow.describe())
-                return self.outcome(loss, device.as_tensor(norm), skipped=True)
+                return self.outcome(loss, runtime.accel_as_tensor(norm), skipped=True)
 
         # CLIP by norm, as a factor, and then by value.
         factor = self.clip(totals.factor if engine.restore_digits(is_wanted=not is_edited) else 1.0, norm, max_norm)
@@ -296,7 +300,7 @@ class Update(UpdateGroup):
         Returns the norm, which is finite on all processes or on none, and whether it has changed since `finish`.
         """
         totals = self.totals
-        now, totals.weight, *as_finished = self.device.read([norm, totals.weight, *self.window.final_norms])
+        now, totals.weight, *as_finished = self.runtime.accel_read([norm, totals.weight, *self.window.final_norms])
         has_changed = bool(as_finished) and as_finished[-1] != now
         if as_finished and self.loss_scale.is_dynamic and not math.isfinite(sum(as_finished)):
             now = sum(as_finished)
@@ -311,7 +315,7 @@ class Update(UpdateGroup):
             ratio = max_norm / (norm + 1e-6)  # as in torch's clip_grad_norm_
             factor = times(ratio.clamp(max=1.0) if isinstance(ratio, Tensor) else min(ratio, 1.0), factor)
         if self.config.clip_grad_value is not None:
-            self.engine.scale(self.device.scalar(factor))
+            self.engine.scale(self.runtime.accel_scalar(factor))
             self.engine.clamp(self.config.clip_grad_value)
             factor = 1.0
         return factor
@@ -319,7 +323,7 @@ class Update(UpdateGroup):
     def run_optimizers(self, call: StepCall, factor: Scalar = 1.0) -> None:
         self.is_half_stepped = True
         with patches.suspended(self.optimizers, "step", "zero_grad"):
-            self.result = self.engine.step(self.device.scalar(factor), call)
+            self.result = self.engine.step(self.runtime.accel_scalar(factor), call)
         self.is_half_stepped = False
 
     def _can_device_decide(self, call: StepCall) -> bool:
@@ -461,7 +465,7 @@ class Update(UpdateGroup):
         self.window.end_micro_batch()
         self.batch_state.open_windows.add(self.number)
         self.engine.end_turn(self.step_call)
-        self.device.sync()
+        self.runtime.sync()
 
     # Between final gradients and the step
 
@@ -526,10 +530,10 @@ class Update(UpdateGroup):
         """Does for a script that never steps what a step would do beside changing the weights."""
         self.agree(STEP, reports.offer_upkeep(self))
         if self.loss_scale.is_dynamic and self.window.final_norms:
-            [norm], self.window.final_norms = self.device.read(self.window.final_norms[-1:]), []
+            [norm], self.window.final_norms = self.runtime.accel_read(self.window.final_norms[-1:]), []
             self.overflow.record(self.index + 1, is_finite=math.isfinite(norm))
         self.batch_state.closed_windows += 1
-        self.device.sync()
+        self.runtime.sync()
 
     def flush(self) -> Step:
         """Closes the window, however few micro-batches it has."""

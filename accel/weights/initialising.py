@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from accel import torch_private
-from accel.backends.base.backend import Backend
+from accel.backends.base.runtime import DistributedRuntime
 from accel.checkpoint import weights
 from accel.comm.communicator import Communicator
 from accel.errors import AccelError, first_few, warn
@@ -165,10 +165,10 @@ _CALL = "init_weights()"
 
 
 def init_weights(
-    backend: Backend, update_groups: UpdateGroups, model: nn.Module, fn: Callable[[nn.Module], object] | None
+    runtime: DistributedRuntime, update_groups: UpdateGroups, model: nn.Module, fn: Callable[[nn.Module], object] | None
 ) -> None:
     """`Accelerator.init_weights`."""
-    comm = backend.comm
+    comm = runtime.accel_comm
 
     def check_arguments() -> None:
         check_model(_CALL, model)
@@ -190,7 +190,7 @@ def init_weights(
         for initialiser in find_initialisers(whole, fn)
         if initialiser.stage != FN or initialiser.module in modules
     ]
-    _run(backend, _CALL, whole, set(targets.values()), initialisers)
+    _run(runtime, _CALL, whole, set(targets.values()), initialisers)
     left = empty.agree(comm, _CALL, [model])
     empty.guard(update_groups.models)
     if left:
@@ -205,29 +205,29 @@ def init_weights(
         )
 
 
-def init_absent(backend: Backend, call: str, model: nn.Module, keys: Collection[str]) -> None:
+def init_absent(runtime: DistributedRuntime, call: str, model: nn.Module, keys: Collection[str]) -> None:
     """Fills those of a model's `keys` that are empty, as no file has had them. Every process must call it."""
     parameters = weights.parameters(model)
     targets = {parameters[key] for key in parameters.keys() & keys}
-    if targets := targets.intersection(empty.agree(backend.comm, call, [model]).values()):
+    if targets := targets.intersection(empty.agree(runtime.accel_comm, call, [model]).values()):
         are_adapters = targets <= adapters.adapter_parameters(model)
         due = [
             initialiser
             for initialiser in find_initialisers(model, None)
             if initialiser.stage == ADAPTER or not are_adapters
         ]
-        _run(backend, call, model, targets, due)
-        empty.agree(backend.comm, call, [model])
+        _run(runtime, call, model, targets, due)
+        empty.agree(runtime.accel_comm, call, [model])
 
 
-def derive_adapters(backend: Backend, call: str, model: nn.Module, due: Sequence[Derivation]) -> None:
+def derive_adapters(runtime: DistributedRuntime, call: str, model: nn.Module, due: Sequence[Derivation]) -> None:
     """Computes what adapters take from the weights that have just been loaded. Every process must call it."""
-    empties = set(empty.agree(backend.comm, call, [model]).values())
+    empties = set(empty.agree(runtime.accel_comm, call, [model]).values())
     if due := [derivation for derivation in due if empties.isdisjoint(derivation.layer.get_base_layer().parameters())]:
         targets = {param for derivation in due for param in derivation.layer.parameters()}
         initialisers = [Initialiser(ADAPTER, f"{path}.{name}", layer, run) for path, name, layer, run in due]
-        _run(backend, call, model, targets, initialisers, filled=targets - empties)
-        empty.agree(backend.comm, call, [model])
+        _run(runtime, call, model, targets, initialisers, filled=targets - empties)
+        empty.agree(runtime.accel_comm, call, [model])
 
 
 def check_model(call: str, model: object) -> None:
@@ -236,15 +236,15 @@ def check_model(call: str, model: object) -> None:
         raise AccelError(f"{call} takes a torch.nn.Module as its first argument, and got a {type(model).__name__}.")
 
 
-def make_fillable(backend: Backend, call: str, model: nn.Module, parameters: Collection[Tensor]) -> None:
+def make_fillable(runtime: DistributedRuntime, call: str, model: nn.Module, parameters: Collection[Tensor]) -> None:
     """Gives memory to those of the `parameters` that have none, since the model has not been set up."""
-    if backend.comm.topology.is_sharded and any(param.is_meta for param in parameters):
+    if runtime.accel_comm.topology.is_sharded and any(param.is_meta for param in parameters):
         warn(f"{call} comes before set_up(), so every process will hold the whole model. Call set_up() first.")
     empty.make_fillable(model, parameters)
 
 
 def _run(
-    backend: Backend,
+    runtime: DistributedRuntime,
     call: str,
     model: nn.Module,
     targets: set[Tensor],
@@ -252,8 +252,8 @@ def _run(
     filled: Collection[Tensor] = frozenset(),
 ) -> None:
     """Runs the initialisers, and keeps what they write to `targets`. Those are empty, but for the set of `filled`."""
-    comm, unwritten = backend.comm, targets.difference(filled)
-    comm.run_or_raise_on_all(call, lambda: make_fillable(backend, call, model, unwritten))
+    comm, unwritten = runtime.accel_comm, targets.difference(filled)
+    comm.run_or_raise_on_all(call, lambda: make_fillable(runtime, call, model, unwritten))
     # What adapters derive draws nothing, so loading their base leaves the script's generator alone.
     seed = 0 if filled else comm.all_gather_object(call, int(torch.randint(2**62, (), device="cpu")))[0]
     is_all_new = unwritten.issuperset(model.parameters())
@@ -265,7 +265,7 @@ def _run(
     own, by_script = ([one for one in due if (one.stage == FN) == is_fn] for is_fn in (False, True))
     constructors = ConstructorValues(comm, call, model, unwritten - adapters.adapter_parameters(model), own)
     names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
-    copies = WholeCopies(backend, call, model, targets, unwritten)
+    copies = WholeCopies(runtime, call, model, targets, unwritten)
 
     def run(stage: Sequence[Initialiser]) -> None:
         for initialiser in stage:

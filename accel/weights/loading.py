@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from accel import torch_private
-from accel.backends.base.backend import Backend
+from accel.backends.base.runtime import DistributedRuntime
 from accel.checkpoint import Checkpointer, LoadedKeys, Place, transfer, weights
 from accel.checkpoint.storage import Storage, explaining_failure
 from accel.checkpoint.store import resolve
@@ -171,7 +171,7 @@ class _Saved(NamedTuple):
 
 
 def load_weights(
-    backend: Backend,
+    runtime: DistributedRuntime,
     update_groups: UpdateGroups,
     checkpointer: Checkpointer,
     model: nn.Module,
@@ -179,9 +179,9 @@ def load_weights(
     strict: bool,
 ) -> LoadedKeys:
     """`Accelerator.load_weights`."""
-    comm = backend.comm
+    comm = runtime.accel_comm
     comm.run_or_raise_on_all(_CALL, lambda: initialising.check_model(_CALL, model))
-    storage, path = comm.run_or_raise_on_all(_CALL, lambda: resolve(given, backend.config.timeout))
+    storage, path = comm.run_or_raise_on_all(_CALL, lambda: resolve(given, runtime.config.timeout))
     source = comm.run_or_raise_on_all(_CALL, lambda: None if comm.rank else _find_source(storage, path, model))
     is_file, has_base, has_adapter, is_checkpoint = (
         comm.all_gather_object(
@@ -197,7 +197,7 @@ def load_weights(
                 "one checkpoint's folder."
             )
         saved = _best_fit(model, update_groups.models, found[0] or [{}])
-        return _load(backend, update_groups, model, _Saved(path, saved, found[1]), strict)
+        return _load(runtime, update_groups, model, _Saved(path, saved, found[1]), strict)
     if not (has_base or has_adapter):
         raise AccelError(
             f"There are no weights at {path}. Give a file, a save_pretrained folder, a checkpoint or a directory "
@@ -213,9 +213,9 @@ def load_weights(
 
     def load_file(pick: Callable[[_Source], Place | None]) -> LoadedKeys:
         with WeightReader(storage) as reader:
-            entries, receiver = _open(backend, reader, lambda: pick(source or _find_source(storage, path, model)))
+            entries, receiver = _open(runtime, reader, lambda: pick(source or _find_source(storage, path, model)))
             files = _Files(storage, reader, pick(source) if source else None, is_pretrained)
-            return _load(backend, update_groups, model, _Saved(path, entries, receiver, files), strict)
+            return _load(runtime, update_groups, model, _Saved(path, entries, receiver, files), strict)
 
     base = load_file(lambda seen: seen.model) if has_base else LoadedKeys([], [])
     adapter = load_file(lambda seen: seen.adapter) if has_adapter else LoadedKeys([], [])
@@ -232,9 +232,11 @@ def _find_source(storage: Storage, path: Place, model: nn.Module) -> _Source:
         )
 
 
-def _load(backend: Backend, update_groups: UpdateGroups, model: nn.Module, saved: _Saved, strict: bool) -> LoadedKeys:
+def _load(
+    runtime: DistributedRuntime, update_groups: UpdateGroups, model: nn.Module, saved: _Saved, strict: bool
+) -> LoadedKeys:
     """Checks all that can be checked, and only then changes the model."""
-    comm, path, files = backend.comm, saved.path, saved.files
+    comm, path, files = runtime.accel_comm, saved.path, saved.files
     converter, is_pretrained = (files.reader.converter, files.is_pretrained) if files else (None, False)
     matched = comm.run_or_raise_on_all(
         _CALL, lambda: match(model, saved.entries, converter, is_pretrained=is_pretrained)
@@ -265,16 +267,16 @@ def _load(backend: Backend, update_groups: UpdateGroups, model: nn.Module, saved
 
     keys, derivations = comm.run_or_raise_on_all(_CALL, check_fit)
     generation = comm.all_gather_object(_CALL, comm.run_or_raise_on_all(_CALL, check_files))[0]
-    _fill(backend, saved.receiver, model, entries)
+    _fill(runtime, saved.receiver, model, entries)
     try:
         _check_loaded(comm, model, checked_later, saved)
     except AccelError:
         empty.make_empty_again(model, empties.intersection(due.values()))
         raise
 
-    initialising.init_absent(backend, _CALL, model, matched.optional if is_base else ())
+    initialising.init_absent(runtime, _CALL, model, matched.optional if is_base else ())
     if derivations:
-        initialising.derive_adapters(backend, _CALL, model, derivations)
+        initialising.derive_adapters(runtime, _CALL, model, derivations)
     if generation is not None:
         adopt_generation(model, generation)
     empty.guard(update_groups.models)
@@ -305,10 +307,10 @@ def _best_fit(model: nn.Module, set_up: Sequence[nn.Module], options: list[dict[
 
 
 def _open(
-    backend: Backend, reader: WeightReader, find_file: Callable[[], Place | None]
+    runtime: DistributedRuntime, reader: WeightReader, find_file: Callable[[], Place | None]
 ) -> tuple[dict[str, Any], transfer.Receiver]:
     """The outline of the weights in rank 0's file, and what fills it in."""
-    comm = backend.comm
+    comm = runtime.accel_comm
 
     def open_file() -> None:
         if file := find_file():
@@ -321,8 +323,8 @@ def _open(
             with suppress(AccelError):  # the files may be on rank 0's host alone
                 open_file()
         if not differ(comm.all_gather_object(_CALL, digest_of(reader.identity()))):
-            return reader.entries, _FileReceiver(backend, reader, all_read=True)
-    return transfer.broadcast_outline(comm, _CALL, reader.entries, 0), _FileReceiver(backend, reader, all_read=False)
+            return reader.entries, _FileReceiver(runtime, reader, all_read=True)
+    return transfer.broadcast_outline(comm, _CALL, reader.entries, 0), _FileReceiver(runtime, reader, all_read=False)
 
 
 def _check_base_is_filled(model: nn.Module, matched: Match, empties: set[Tensor]) -> None:
@@ -332,10 +334,10 @@ def _check_base_is_filled(model: nn.Module, matched: Match, empties: set[Tensor]
         raise AccelError(f"{_CALL} got an adapter for a base model that is still empty. Load the base first.")
 
 
-def _fill(backend: Backend, receiver: transfer.Receiver, model: nn.Module, entries: dict[str, Any]) -> None:
-    comm = backend.comm
+def _fill(runtime: DistributedRuntime, receiver: transfer.Receiver, model: nn.Module, entries: dict[str, Any]) -> None:
+    comm = runtime.accel_comm
     due = {param for key, param in weights.parameters(model).items() if key in entries}
-    comm.run_or_raise_on_all(_CALL, lambda: initialising.make_fillable(backend, _CALL, model, due))
+    comm.run_or_raise_on_all(_CALL, lambda: initialising.make_fillable(runtime, _CALL, model, due))
     # A receiver takes each tensor to one place, and peft's `modules_to_save` need theirs in a second.
     while entries:
         first_keys = {id(entry) if isinstance(entry, Tensor) else key: key for key, entry in reversed(entries.items())}
@@ -348,8 +350,8 @@ def _fill(backend: Backend, receiver: transfer.Receiver, model: nn.Module, entri
 class _FileReceiver(transfer.Receiver):
     """With `all_read`, each process reads its own rows from its `reader`. Else rank 0 reads all, and sends them."""
 
-    def __init__(self, backend: Backend, reader: WeightReader, *, all_read: bool) -> None:
-        super().__init__(backend, _CALL, 0)
+    def __init__(self, runtime: DistributedRuntime, reader: WeightReader, *, all_read: bool) -> None:
+        super().__init__(runtime, _CALL, 0)
         self._reader, self._all_read = reader, all_read
 
     def _carry(self, routes: Sequence[tuple[Tensor, Destination | None]]) -> None:

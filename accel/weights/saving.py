@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from torch import Tensor, nn
 
-from accel.backends.base.backend import Backend
+from accel.backends.base.runtime import DistributedRuntime
 from accel.checkpoint import Place, transfer, weights
 from accel.checkpoint.format import check_storable, in_file_order, is_storable, serialise
 from accel.checkpoint.storage import Storage, explaining_failure
@@ -26,12 +26,12 @@ _CALL = "save_weights()"
 
 
 def save_weights(
-    backend: Backend, update_groups: UpdateGroups, model: nn.Module, given: str | os.PathLike[str]
+    runtime: DistributedRuntime, update_groups: UpdateGroups, model: nn.Module, given: str | os.PathLike[str]
 ) -> None:
     """`Accelerator.save_weights`."""
-    comm = backend.comm
+    comm = runtime.accel_comm
     comm.run_or_raise_on_all(_CALL, lambda: initialising.check_model(_CALL, model))
-    storage, path = comm.run_or_raise_on_all(_CALL, lambda: resolve(given, backend.config.timeout))
+    storage, path = comm.run_or_raise_on_all(_CALL, lambda: resolve(given, runtime.config.timeout))
     empty.refuse(_CALL, empty.agree(comm, _CALL, [model]))
     update_groups.align_replicas(_CALL)
     if update_groups.master_weights():
@@ -41,7 +41,7 @@ def save_weights(
     entries |= {key: masters[param] for key, param in weights.parameters(model).items() if param in masters}
     comm.run_or_raise_on_all(_CALL, lambda: _check(entries))
     comm.check_layout(_CALL, entries)
-    gatherer = transfer.Gatherer(backend, _CALL, entries.values())
+    gatherer = transfer.Gatherer(runtime, _CALL, entries.values())
 
     def write_or_serve() -> None:
         if comm.rank:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from accel import torch_private
-from accel.backends.base.backend import Backend
+from accel.backends.base.runtime import DistributedRuntime
 from accel.errors import AccelError, by_rank, differ
 from accel.model.tape import OVERWRITES
 from accel.tensors import leaves
@@ -47,9 +47,14 @@ class WholeCopies:
     """
 
     def __init__(
-        self, backend: Backend, call: str, model: nn.Module, targets: Collection[Tensor], unwritten: Collection[Tensor]
+        self,
+        runtime: DistributedRuntime,
+        call: str,
+        model: nn.Module,
+        targets: Collection[Tensor],
+        unwritten: Collection[Tensor],
     ) -> None:
-        self._backend, self._call, self._targets = backend, call, targets
+        self._runtime, self._call, self._targets = runtime, call, targets
         self._writes_buffers = all(param in unwritten for param in model.parameters())
         self._names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
         self._parameter_at: dict[tuple[nn.Module, str], Tensor] = {
@@ -82,7 +87,7 @@ class WholeCopies:
             raise
         except Exception as error:
             with suppress(AccelError):  # this answers the `_confirm` that the other processes are in or will come to
-                self._backend.comm.all_gather_object(self._call, (None, f"{type(error).__name__}: {error}"))
+                self._runtime.accel_comm.all_gather_object(self._call, (None, f"{type(error).__name__}: {error}"))
             raise
         finally:
             for place, parameter in self._parameter_at.items():
@@ -112,10 +117,10 @@ class WholeCopies:
                 whole = torch.full(
                     parameter.shape, torch.nan if dtype.is_floating_point else 0, dtype=dtype, device="cpu"
                 )
-            elif self._backend.comm.is_shard(parameter):
+            elif self._runtime.accel_comm.is_shard(parameter):
                 self._confirm(self._names[parameter])
                 # Copied, as the collective may still hold its result, which `_close` would take for a view.
-                whole = self._backend.strategy.full_tensor(self._call, parameter)
+                whole = self._runtime.accel_sharding.full_tensor(self._call, parameter)
                 whole = whole.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
             else:
                 whole = parameter.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
@@ -126,7 +131,7 @@ class WholeCopies:
     def _confirm(self, name: str | None) -> None:
         """Raises unless all processes are about to gather this parameter, or with None, have finished."""
         try:
-            reports = self._backend.comm.all_gather_object(self._call, (name, None))
+            reports = self._runtime.accel_comm.all_gather_object(self._call, (name, None))
         except AccelError as error:
             raise _OtherProcessError(str(error)) from error
         for rank, (_, failure) in enumerate(reports):
@@ -170,8 +175,8 @@ class WholeCopies:
                 f"{tuple(whole.shape)}. Do that while building the model."
             )
         self._unwritten.discard(parameter)
-        if self._backend.comm.is_shard(parameter):
-            self._backend.strategy.destination(parameter).fill_from(whole)
+        if self._runtime.accel_comm.is_shard(parameter):
+            self._runtime.accel_sharding.destination(parameter).fill_from(whole)
         else:
             parameter.copy_(whole.to(parameter.dtype))
 

@@ -169,7 +169,7 @@ def test_apexs_optimizers(make, name, has_amp):
     dataset = torch.utils.data.TensorDataset(*(tensor.to(DEVICE) for tensor in samples(50).tensors))
     train_plainly(plain, getattr(apex.optimizers, name)(plain.parameters(), lr=0.01), dataset, 24)
     parts = {"optimizers", "amp", "parallel"} if has_amp else {"optimizers"}
-    with mock.patch("accel.backends.apex.accelerator.installed_parts", return_value=parts):
+    with mock.patch("accel.backends.apex.installed_parts", return_value=parts):
         acc = make(device=DEVICE, opt_level="O0", global_batch_size=24)
     acc.set_up(model, getattr(apex.optimizers, name)(model.parameters(), lr=0.01))
     train(acc, model, acc.set_up_loader(DataLoader(samples(50), batch_size=4)))

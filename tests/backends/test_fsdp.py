@@ -340,8 +340,8 @@ def test_no_process_makes_the_whole_state_to_save_or_load(make, tmp_path):
     acc.set_up(model, adamw(model))
     acc.backward_step(model(torch.ones(6)).sum())
     acc.optimizer_step()
-    strategy, comm = acc._backend.strategy, acc._comm
-    strategy.full_tensor = watched(strategy.full_tensor, lambda arguments, full: [full] * comm.is_shard(arguments[1]))
+    sharding, comm = acc._runtime.accel_sharding, acc._comm
+    sharding.full_tensor = watched(sharding.full_tensor, lambda arguments, full: [full] * comm.is_shard(arguments[1]))
     comm.transport.broadcast = watched(comm.transport.broadcast, lambda arguments, _: arguments[1])
     acc.save(tmp_path, blocking=False)
     acc.load(tmp_path)

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import accel
-from accel.backends import registry
+from accel.backends import choice
 
 
 class Mine(accel.CPUAccelerator):
@@ -19,7 +19,7 @@ def offer(folder, package, line):
 
 
 def test_register_backend(request):
-    request.addfinalizer(registry.registered.clear)
+    request.addfinalizer(choice.registered.clear)
     with pytest.raises(accel.ConfigError, match="not a known backend"):
         accel.get_accelerator("mine")
     for _ in range(2):

@@ -71,7 +71,7 @@ def test_a_forked_worker_can_collect_an_earlier_accelerators_garbage(make, close
 def test_a_process_that_fails_does_not_wait_for_nccl_to_end(make, error, aborts):
     """gloo stands in for NCCL, so this shows only which end is chosen, and that another accelerator can follow."""
     acc = make()
-    acc._runtime._transport._dist_backend = "nccl"
+    acc._runtime._accel_connections._dist_backend = "nccl"
     abort = mock.patch.object(torch_private, "abort_process_groups", wraps=torch_private.abort_process_groups)
     with abort as aborted, pytest.raises(type(error)), acc:
         raise error
@@ -85,7 +85,7 @@ def test_a_process_that_leaves_alone_does_not_wait_for_nccl_to_end(make):
     store = torch.distributed.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=60))
     acc = make()
     key = acc.broadcast(f"gone-{time.time()}")
-    acc._runtime._transport._dist_backend = "nccl"
+    acc._runtime._accel_connections._dist_backend = "nccl"
     abort = mock.patch.object(torch_private, "abort_process_groups", wraps=torch_private.abort_process_groups)
     with abort as aborted, mock.patch("accel.comm.process_group.CLOSING_SECONDS", 0.2):
         if not acc.is_main:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from accel import AccelError
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 from accel.comm import gloo, metrics
 from accel.comm.communicator import Communicator
 from accel.comm.topology import Topology
@@ -64,7 +64,7 @@ def test_reduce_rounds_as_a_plain_loop_over_the_ranks_does(dtype):
 def test_the_weights_check_and_reduce_send_one_small_message():
     mocked = Mocked(1024)
     model = nn.Sequential(*(nn.LayerNorm(2) for _ in range(150)))
-    Replicas(mocked.comm, Device(), [model], ()).reconcile_weights("save()")
+    Replicas(mocked.comm, LocalRuntime(), [model], ()).reconcile_weights("save()")
     assert (
         metrics.reduce(mocked.comm, {f"metric {n}": torch.tensor(2.0) for n in range(10)}, "sum", 3)["metric 9"] == 6144
     )

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from accel import Config, ConfigError
-from accel.backends.registry import Names
+from accel.backends.choice import Names
 from accel.config import files, read_settings
 from accel.config.model import SPELLINGS
 

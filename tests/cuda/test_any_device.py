@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import accel
 from accel import torch_private
-from accel.backends.base import device_choice as choice
+from accel.backends import gpu
 from accel.runner import EmptyCache
 from accel.tools.check import run_scenario
 from accel.tools.scenarios import SCENARIOS
@@ -78,7 +78,7 @@ def test_an_accelerator_that_is_absent_does_not_hide_the_gpus_in_silence(make):
         with pytest.raises(accel.BackendUnavailableError, match="sees no such device"):
             make()
         with_gpus = mock.Mock(accelerator=torch.accelerator, chip=torch.chip)  # its torch.cuda says yes to all
-        with mock.patch.object(choice, "torch", with_gpus), pytest.raises(accel.BackendUnavailableError, match="GPUs"):
+        with mock.patch.object(gpu, "torch", with_gpus), pytest.raises(accel.BackendUnavailableError, match="GPUs"):
             make(device="auto")
 
 

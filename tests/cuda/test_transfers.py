@@ -34,7 +34,7 @@ def peak_of(action):
 @contextmanager
 def only_over_the_device(acc, least):
     """Checks that at least these many bytes are broadcast in pieces, and that the host carries only messages."""
-    host = acc._runtime._transport.inner
+    host = acc._runtime._accel_connections.inner
     with (
         mock.patch.object(stream, "PIECE_BYTES", PIECE),
         mock.patch.object(host, "broadcast", wraps=host.broadcast) as tensors,

@@ -12,7 +12,7 @@ from tests.support.jobs import ACCEL, run, script
 
 KILLS = """
     import os, random, select, signal, socket, sys, time, torch, torch._dynamo, accel
-    import accel.backends.fsdp.strategy
+    import accel.backends.fsdp.runtime
 
     directory, kills, longest = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])
 

@@ -14,7 +14,7 @@ JOB = """
     import json, multiprocessing, os, resource, signal, socket, sys, traceback
     from unittest import mock
     import torch, torch.distributed as dist
-    import accel, accel.backends.fsdp.strategy
+    import accel, accel.backends.fsdp.runtime
 
     def sockets():
         return sum(os.path.realpath(f"/proc/self/fd/{each}").count("socket:") for each in os.listdir("/proc/self/fd"))

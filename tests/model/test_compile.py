@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import accel
-from accel.backends.base.torch_accelerator import asks_for_graphs
+from accel.backends.gpu import asks_for_graphs
 from tests.support.pool import REPLICATED, on
 from tests.support.toys import gap, mlp, near, samples, train, train_plainly
 
@@ -78,7 +78,7 @@ class Replayed(torch.autograd.Function):
 @on(1, 2, backends=["ddp"])
 def test_gradients_outlive_the_next_replay(make, replays_graphs):
     acc, model = make(accumulation_steps=2), nn.ParameterList([torch.zeros(1)])
-    acc._backend.device.replays_graphs = replays_graphs
+    acc._runtime.accel_replays_graphs = replays_graphs
     acc.set_up(model, torch.optim.SGD(model.parameters(), lr=1))
     for x in (1, 3, 5, 7):
         acc.backward_step(Replayed.apply(model[0], x))

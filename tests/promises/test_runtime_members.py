@@ -78,6 +78,34 @@ def test_a_built_in_backends_runtime_can_be_read_and_changed(make, tmp_path):
     assert use_everything(Mine({"timeout": 60, "device": "cpu"}), tmp_path) == calls
 
 
+def test_a_subclass_is_free_to_use_any_other_name():
+    documented = {*METHODS, "config", "ranks", "device", "transport", "fused_updates", "matmul_rounding"}
+    with RoughAccelerator() as acc:
+        others = set(dir(acc._runtime)) - documented
+    assert [name for name in others if not name.startswith(("__", "accel_", "_accel_"))] == []
+
+
+@on(2, backends=["cpu"])
+def test_a_small_models_gradients_go_through_an_overridden_sum(make):
+    summed = []
+
+    class Counting(accel.DistributedRuntime):
+        def all_sum(self, call, tensors):
+            summed.extend(tensor.numel() for tensor in tensors)
+            super().all_sum(call, tensors)
+
+    class Mine(accel.CPUAccelerator):
+        def open_runtime(self, config, ranks):
+            return Counting(config, ranks)
+
+    make()
+    with Mine({"timeout": 60}) as acc:
+        model = mlp()
+        acc.set_up(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        train(acc, model, acc.set_up_loader(DataLoader(samples(8), batch_size=4)))
+    assert sum(summed) >= sum(param.numel() for param in model.parameters())
+
+
 class Rough(accel.DistributedRuntime):
     matmul_rounding = 0.25
 

@@ -57,7 +57,7 @@ def test_only_their_own_parts_import_apex_and_torch_xla():
     users = {module for module in MODULES if any(re.match(r"(apex|torch_xla)\b", each) for each in imports_of(module))}
     assert users == {
         "accel.backends.apex.amp",
-        "accel.backends.apex.strategy",
-        "accel.backends.xla.device",
+        "accel.backends.apex.runtime",
+        "accel.backends.xla.runtime",
         "accel.backends.xla.replicas",
     }

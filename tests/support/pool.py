@@ -40,7 +40,7 @@ simulated_only = pytest.mark.skipif(bool(GPUS), reason="counts on the simulated 
 gpu_only = pytest.mark.skipif(not GPUS, reason="needs a GPU")
 TEST_SECONDS = 240
 # Workers are forked from a server that has imported these, which would take each of them seconds.
-PRELOADED = [__name__, "torch._dynamo", "accel.backends.fsdp.strategy"]
+PRELOADED = [__name__, "torch._dynamo", "accel.backends.fsdp.runtime"]
 
 
 def layouts(counts, backends=None):

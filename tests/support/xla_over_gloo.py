@@ -10,31 +10,24 @@ import torch
 import torch_xla
 
 from accel import XLAAccelerator
-from accel.backends.base.composed import ComposedRuntime
 from accel.backends.xla import replicas as xla_replicas
-from accel.backends.xla.device import XLADevice
-from accel.backends.xla.engine import XLAStrategy
+from accel.backends.xla.runtime import XLARuntime
 
 
-class _Transport(xla_replicas.XLATransport):
-    def all_reduce(self, call, tensors):
+class _Runtime(XLARuntime):
+    def all_sum(self, call, tensors):
         copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-        self.inner.all_reduce(call, copies)
+        super().all_sum(call, copies)
         with torch.no_grad():
             for tensor, total in zip(tensors, copies, strict=True):
                 tensor.copy_(total)
 
     def broadcast(self, call, tensors, source):
-        with mock.patch.object(xla_replicas, "all_reduce", lambda shares: self.all_reduce(call, shares)):
+        with mock.patch.object(xla_replicas, "all_reduce", lambda shares: self.all_sum(call, shares)):
             super().broadcast(call, tensors, source)
         torch_xla.sync()
 
 
-class _Device(XLADevice):
-    def connect(self, topology, timeout):
-        return _Transport(topology, timeout)
-
-
 class XLAOverGloo(XLAAccelerator):
     def open_runtime(self, config, ranks):
-        return ComposedRuntime(config, ranks, _Device(config, ranks), XLAStrategy)
+        return _Runtime(config, ranks)

@@ -417,7 +417,7 @@ def test_gradients_cross_only_in_a_windows_last_micro_batch(make):
     acc.set_up(model, torch.optim.SGD(model.parameters(), lr=0.1))
 
     def sums_during(action):
-        host = acc._runtime._transport.inner
+        host = acc._runtime._accel_connections.inner
         with (
             torch.profiler.profile() as profile,
             mock.patch.object(host, "all_reduce", wraps=host.all_reduce) as shared,

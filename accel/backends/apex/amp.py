@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel.backends.base.container import force_requires_grad
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 from accel.backends.base.engine import create_optimizer_step, optimizer_parameters
 from accel.backends.base.optimizer_step import OptimizerStep
 from accel.config import Config
@@ -36,13 +36,13 @@ def choose_level(config: Config, precision: str) -> str | None:
 class Amp(Precision):
     """Precision by amp. `amp.initialize` takes all models and optimizers at once, so it waits for the first forward."""
 
-    def __init__(self, level: str, config: Config, device: Device) -> None:
-        super().__init__(NEAREST_TO_OPT_LEVEL[level], device.torch_device)
+    def __init__(self, level: str, config: Config, runtime: LocalRuntime) -> None:
+        super().__init__(NEAREST_TO_OPT_LEVEL[level], runtime.device)
         self.level = level
         self.casts_weights = level in ("O2", "O3")
         self.has_started = False
         self.optimizer_steps: dict[Optimizer, OptimizerStep] = {}  # from the start on, through amp's own wrappers
-        self._config, self._device = config, device
+        self._config, self._runtime = config, runtime
         self._models: list[nn.Module] = []
         self._optimizers: list[Optimizer] = []
         self._o1_handle: Any = None
@@ -82,7 +82,7 @@ class Amp(Precision):
                 self._o1_handle._enable_caching = False  # its cache fails on a layer that is used twice
             for optimizer in self._optimizers:
                 optimizer.zero_grad()  # makes amp create the master weights, which it does lazily
-                self.optimizer_steps[optimizer] = create_optimizer_step(optimizer, self._config, self._device)
+                self.optimizer_steps[optimizer] = create_optimizer_step(optimizer, self._config, self._runtime)
 
     def stop(self) -> None:
         """Undoes what O1 has done to torch's functions, for the whole process, and lets go of the models."""

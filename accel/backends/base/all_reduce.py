@@ -1,28 +1,15 @@
-"""The all-reduce strategy: gradients are summed once per update, after its last backward."""
+"""Gradients are summed once per update, after its last backward."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from accel.backends.base.engine import SPARSE, Engine
-from accel.backends.base.strategy import Strategy
-from accel.comm.communicator import Communicator
 from accel.errors import differ
 from accel.tensors import add_in_order, by_dtype
 from accel.torch_private import foreach
-
-
-class AllReduceStrategy(Strategy):
-    """Sums gradients over the transport, and so runs on any device."""
-
-    def create_engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
-        return AllReduceEngine(self.config, self.device, comm, models, optimizers)
-
-    def describe(self) -> list[str]:
-        return [f"over {self.transport.describe(self.device.torch_device)}"] if self.topology.world_size > 1 else []
 
 
 class AllReduceEngine(Engine):

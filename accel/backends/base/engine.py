@@ -1,4 +1,4 @@
-"""A strategy's life cycle: what happens to one update group's gradients. `train/update.py` says when, and why."""
+"""An engine's life cycle: what happens to one update group's gradients. `train/update.py` says when, and why."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel import torch_private
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 from accel.backends.base.fp32_step import Fp32Step, needs_fp32
 from accel.backends.base.gradients import add_to, cloned_after, copies, copy_all, elements, scale
 from accel.backends.base.masking import Mask, MaskedPass, masked_one_by_one
@@ -71,12 +71,12 @@ class Engine:
     def __init__(
         self,
         config: Config,
-        device: Device,
+        runtime: LocalRuntime,
         comm: Communicator,
         models: Sequence[nn.Module],
         optimizers: Sequence[Optimizer],
     ) -> None:
-        self.config, self.device, self.comm, self.models, self.optimizers = config, device, comm, models, optimizers
+        self.config, self.runtime, self.comm, self.models, self.optimizers = config, runtime, comm, models, optimizers
         self.parameters: list[Tensor] = []  # those that backward gives gradients to, in the optimizers' order
         self.hidden: dict[Tensor, Tensor] = {}  # by parameter, this process's sum so far
         self.carried: dict[Tensor, Tensor] = {}  # final gradients, which the window's own are to be added to
@@ -203,7 +203,7 @@ class Engine:
 
     def compute_norm(self) -> Scalar:
         """Returns the 2-norm of the reduced gradients. Every process must call it."""
-        return self.device.norm([elements(gradient) for gradient in self.gradients()])
+        return self.runtime.accel_norm([elements(gradient) for gradient in self.gradients()])
 
     def scale(self, factor: Scalar) -> None:
         scale(self.gradients(), factor)
@@ -229,7 +229,7 @@ class Engine:
 
     def zero_unless(self, condition: bool | Tensor) -> None:
         """Turns the gradients into zeros, NaNs too, unless `condition` holds. It may be on the device."""
-        if isinstance(condition, Tensor) and self.device.has_foreach_kernels:
+        if isinstance(condition, Tensor) and self.runtime.accel_has_foreach_kernels:
             Mask(condition).apply(self.gradients())
         elif condition is not True:
             for grad in self.gradients():
@@ -284,7 +284,7 @@ class Engine:
         """Gets ready for a checkpoint's weights, which are about to be assigned."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes a saved `state_dict`, once the weights are assigned. It may be empty, or another strategy's."""
+        """Takes a saved `state_dict`, once the weights are assigned. It may be empty, or another backend's."""
 
     def close(self) -> None:
         """Lets go of what the engine holds of its library."""
@@ -304,7 +304,7 @@ class Engine:
 
     def _isolate(self, parameters: Sequence[Tensor], backward_pass: BackwardPass, scope: ExitStack) -> None:
         """Keeps these parameters' gradients safe from a pass of weight 0, and from the next replay of a CUDA graph."""
-        if self.device.replays_graphs:
+        if self.runtime.accel_replays_graphs:
             scope.enter_context(cloned_after(parameters))
         if (mask := self._mask_for(backward_pass)) is not None:
             scope.enter_context(MaskedPass(mask, parameters).merging())
@@ -313,7 +313,7 @@ class Engine:
 
     def _mask_for(self, backward_pass: BackwardPass) -> Mask | None:
         """The mask for many gradients at once, if the pass needs one and can have one."""
-        if not (isinstance(backward_pass.has_weight, Tensor) and self.device.has_foreach_kernels):
+        if not (isinstance(backward_pass.has_weight, Tensor) and self.runtime.accel_has_foreach_kernels):
             return None
         # Such a hook would miss the earlier gradients, which are held aside.
         return (
@@ -325,15 +325,15 @@ class Engine:
     def _norm_over_processes(self, own_parts: Sequence[Tensor]) -> Scalar:
         """The 2-norm of gradients of which each number is among the `own_parts` of exactly one process."""
         norm, device = (
-            self.device.norm([elements(each) for each in own_parts if each.numel()]),
-            self.device.torch_device,
+            self.runtime.accel_norm([elements(each) for each in own_parts if each.numel()]),
+            self.runtime.device,
         )
         if device.type == "cpu":
             return math.hypot(*self.comm.all_gather_object(OPTIMIZER_STEP, float(norm)))
         # Not the norm's own dtype, which goes by the parts that this process happens to have.
         with torch_private.without_torch_function():
             dtype = torch.float64 if any(each.dtype == torch.float64 for each in self.parameters) else torch.float32
-        square = self.device.as_tensor(norm).to(dtype).square()
+        square = self.runtime.accel_as_tensor(norm).to(dtype).square()
         self.comm.transport.all_reduce(OPTIMIZER_STEP, [square])
         return square.sqrt()
 
@@ -348,7 +348,7 @@ class Engine:
         }
 
     def _create_optimizer_step(self, optimizer: Optimizer) -> OptimizerStep:
-        return create_optimizer_step(optimizer, self.config, self.device)
+        return create_optimizer_step(optimizer, self.config, self.runtime)
 
     def _current_optimizer_steps(self) -> list[OptimizerStep]:
         return self._optimizer_steps
@@ -403,10 +403,10 @@ def with_wrapped(optimizers: Iterable[Optimizer]) -> Iterator[Optimizer]:
         yield optimizer
 
 
-def create_optimizer_step(optimizer: Optimizer, config: Config, device: Device) -> OptimizerStep:
+def create_optimizer_step(optimizer: Optimizer, config: Config, runtime: LocalRuntime) -> OptimizerStep:
     """Chooses how to run the optimizer's `step`, which must not be patched at this moment."""
     kind = Fp32Step if needs_fp32(optimizer) else OptimizerStep
-    return kind(optimizer, optimizer.step, device.torch_device, may_fuse=config.fused and device.fused_updates)
+    return kind(optimizer, optimizer.step, runtime.device, may_fuse=config.fused and runtime.fused_updates)
 
 
 def _densify_gradient(parameter: Tensor) -> Tensor:

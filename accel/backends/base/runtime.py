@@ -1,26 +1,34 @@
-"""`DistributedRuntime`, through which another package supplies a device and its collectives in one class."""
+"""`DistributedRuntime`, the base of every backend: accel's own, and those of other packages."""
 
 import atexit
-from collections.abc import Sequence
-from typing import Any
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
-import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from accel.backends.base.all_reduce import AllReduceStrategy
-from accel.backends.base.backend import Backend, Runtime
-from accel.backends.base.device import Device
+from accel.backends.base.all_reduce import AllReduceEngine
+from accel.backends.base.device import LocalRuntime
+from accel.backends.base.engine import Engine
+from accel.backends.base.sharding import Sharding
+from accel.backends.exact.engine import BitwiseEngine
+from accel.backends.zero import StateSharding
+from accel.comm.communicator import Communicator
 from accel.comm.process_group import ProcessGroupTransport
 from accel.comm.topology import Topology
 from accel.comm.transport import Transport, TransportWrapper
 from accel.config import Config
+from accel.errors import ConfigError, NotOfferedError, warn
+from accel.model.precision import Precision, choose_precision
 
 
-class DistributedRuntime(Runtime):
+class DistributedRuntime(LocalRuntime):
     """The primitives for any device that stands on `torch.distributed`. As they stand here, they are the CPU's.
 
     Subclass it, override what the device does differently, and return an instance from `Accelerator.open_runtime`.
-    Gradients are summed once per update, through `all_sum`. docs/new-backend.md has an example.
+    accel's own backends do the same. Gradients are summed once per update, through `all_sum`. Names that start with
+    `accel_` or `_accel_` are accel's own. docs/new-backend.md has an example.
 
     Args:
         config: The accelerator's settings, kept as `config`.
@@ -34,70 +42,17 @@ class DistributedRuntime(Runtime):
         matmul_rounding: How far `accel check` lets fp32 matmuls stray.
     """
 
-    device = torch.device("cpu")
     transport = "gloo"
-    fused_updates = True
-    matmul_rounding = 0.0
 
     def __init__(self, config: Config, ranks: Topology) -> None:
         self.config, self.ranks = config, ranks
-        self._accel_transport = ProcessGroupTransport(ranks, self.transport, config.timeout)
+        self._accel_connections = self._accel_connect()
+        # A backend that must take part in every collective wraps this.
+        self._accel_transport: Transport = _RuntimeTransport(self, self._accel_connections)
+        self.accel_sharding = Sharding()
         if ranks.source is not None:
+            # This runs before the connections' own. It also keeps a backend's process groups from being garbage.
             atexit.register(self.close)
-
-    def resolve_precision(self, precision: str) -> str:
-        """Says what a value of the `precision` key means on this device.
-
-        Args:
-            precision: The key's value, which may be `mixed`.
-
-        Returns:
-            The precision to use, which is never `mixed`. By default that means `bf16`.
-
-        Raises:
-            ConfigError: An override may raise it to refuse a precision.
-        """
-        return Device().resolve_precision(precision)
-
-    def place(self, model: nn.Module) -> None:
-        """Moves a model to the device.
-
-        Args:
-            model: Its parameters must stay the objects that they are, since an optimizer may already hold them.
-        """
-        model.to(self.device)
-
-    def to_device(self, tensor: Tensor) -> Tensor:
-        """Moves one tensor of a batch.
-
-        Args:
-            tensor: On any device.
-
-        Returns:
-            The tensor on this runtime's device.
-        """
-        return tensor.to(self.device)
-
-    def sync(self) -> None:
-        """Runs the ops that the device has only recorded so far. It is called as each micro-batch ends."""
-
-    def seed_device(self, seed: int) -> None:
-        """Seeds the device's random generator, if it has one apart from the CPU's.
-
-        Args:
-            seed: From 0 to 2**64 - 1. A new one comes with each batch.
-        """
-
-    def rng_state(self) -> Tensor | int | None:
-        """Returns the state of the device's random generator for a checkpoint, or None if it has no generator."""
-        return None
-
-    def set_rng_state(self, state: Any) -> None:
-        """Restores the device's random generator.
-
-        Args:
-            state: What `rng_state` returned, on a device of this type.
-        """
 
     def all_sum(self, call: str, tensors: Sequence[Tensor]) -> None:
         """Sums dense tensors over all processes, in place. It is called only when there are several.
@@ -109,7 +64,7 @@ class DistributedRuntime(Runtime):
         Raises:
             AccelError: A process did not take part within the config's `timeout`.
         """
-        self._accel_transport.all_reduce(call, tensors)
+        self._accel_connections.all_reduce(call, tensors)
 
     def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
         """Overwrites dense tensors with those of one process. It is called only when there are several.
@@ -122,73 +77,105 @@ class DistributedRuntime(Runtime):
         Raises:
             AccelError: A process did not take part within the config's `timeout`.
         """
-        self._accel_transport.broadcast(call, tensors, source)
-
-    def peak_memory(self) -> int | None:
-        """Returns the most bytes that this process has had in use on the device, or None if that is not known."""
-        return Device().peak_memory() if self.device.type == "cpu" else None
+        self._accel_connections.broadcast(call, tensors, source)
 
     def describe(self) -> list[str]:
         """Returns the phrases for the start line: by default the device, and what carries its tensors."""
-        transport = [f"over {self._accel_transport.describe(self.device)}"] if self.ranks.world_size > 1 else []
-        return [f"device {self.device}", *transport]
+        carrier = [f"over {self._accel_carrier()}"] if self.ranks.world_size > 1 else []
+        return [f"device {self.device}", *carrier]
 
     def close(self) -> None:
         """Ends what the constructor started, at the latest when the process exits. An override must call it."""
         atexit.unregister(self.close)
-        self._accel_transport.close()
+        self._accel_connections.close()
 
-    def as_backend(self) -> Backend:
-        """Returns the parts that the core runs on. It is accel's own: do not override it."""
-        transport = _RuntimeTransport(self, self._accel_transport)
-        return Backend.of(AllReduceStrategy(self.config, self.ranks, _RuntimeDevice(self), transport))
+    # accel's own
 
+    accel_compiles_blocks = False  # whether `accel_distribute` sees to the `compile` key itself
+    _accel_can_partition = False  # whether it offers the keys `bitwise` and `shard_optimizer`
 
-class _RuntimeDevice(Device):
-    """A runtime's members, as a device."""
+    def accel_start(self) -> None:
+        """Checks the keys, and makes `accel_comm`. It follows `open_runtime`, which may still change the device."""
+        self._accel_check_keys()
+        config, ranks, transport = self.config, self.ranks, self._accel_transport
+        if self._accel_is_partitioned and config.shard_optimizer and ranks.world_size > 1:
+            self.accel_sharding = StateSharding(transport, ranks.rank)
+        self.accel_comm = Communicator(transport, ranks, self.device, config.timeout, self.accel_sharding.types)
 
-    def __init__(self, runtime: DistributedRuntime) -> None:
-        self._runtime = runtime
+    def accel_create_engine(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+        """Makes what takes one update group's gradients through each update."""
+        if isinstance(self.accel_sharding, StateSharding) and optimizers:
+            return self.accel_sharding.create_engine(self.config, self, self.accel_comm, models, optimizers)
+        if self._accel_is_partitioned and self.config.bitwise:
+            return BitwiseEngine(self.config, self, self.accel_comm, models, optimizers)
+        return self._accel_own_engine(models, optimizers)
 
-    # A runtime may change these at any time.
-    torch_device = property(lambda self: self._runtime.device)
-    fused_updates = property(lambda self: self._runtime.fused_updates)
-    matmul_rounding = property(lambda self: self._runtime.matmul_rounding)
+    def accel_create_precision(self) -> Precision:
+        """Makes what casts the models and runs their forwards."""
+        return Precision(choose_precision(self.config, self), self.device)
 
-    def peak_memory(self) -> int | None:
-        return self._runtime.peak_memory()
+    @contextmanager
+    def accel_weights_of_rank_0(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+        """Gives every process rank 0's values for these tensors, by the end of a block that distributes them."""
+        self.accel_comm.broadcast_tensors("set_up()", tensors)
+        yield
 
-    def resolve_precision(self, precision: str) -> str:
-        return self._runtime.resolve_precision(precision)
+    def accel_distribute(
+        self, precision: Precision, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
+    ) -> None:
+        """Leaves each process with its part of the weights, in the models and optimizers. Here that is all of them."""
 
-    def place(self, model: nn.Module) -> None:
-        self._runtime.place(model)
+    @property
+    def _accel_is_partitioned(self) -> bool:
+        """Whether the weights are whole, and each process sums one part of the gradients, after backward."""
+        is_asked_for = self.config.bitwise or self.config.shard_optimizer
+        return is_asked_for and self._accel_can_partition and not self.ranks.is_sharded
 
-    def to_device(self, tensor: Tensor) -> Tensor:
-        return self._runtime.to_device(tensor)
+    def _accel_connect(self) -> Transport:
+        """Joins the other processes."""
+        return ProcessGroupTransport(self.ranks, self.transport, self.config.timeout)
 
-    def sync(self) -> None:
-        self._runtime.sync()
+    def _accel_carrier(self) -> str:
+        """What the gradients travel over."""
+        return self._accel_connections.describe(self.device)
 
-    def seed(self, seed: int) -> None:
-        self._runtime.seed_device(seed)
+    def _accel_own_engine(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+        """The backend's way for gradients to travel, unless it is partitioned."""
+        return AllReduceEngine(self.config, self, self.accel_comm, models, optimizers)
 
-    def rng_state(self) -> Tensor | int | None:
-        return self._runtime.rng_state()
-
-    def set_rng_state(self, state: Any) -> None:
-        self._runtime.set_rng_state(state)
+    def _accel_check_keys(self) -> None:
+        config, ranks = self.config, self.ranks
+        if config.bitwise and not self._accel_can_partition:
+            raise NotOfferedError("This backend has no bitwise. Use backend: cpu, ddp or fsdp, or turn bitwise off.")
+        if config.tensor_parallel != ranks.tensor_size or (config.shard_size or 1) > ranks.shard_size:
+            warn("Only backend: fsdp has shard_size and tensor_parallel, so here each process holds the whole model.")
+        if config.shard_optimizer and not self._accel_can_partition:
+            warn(
+                "This backend has no shard_optimizer, so each process keeps the whole state. Use backend: ddp or fsdp."
+            )
+        if config.gradient_compression and self._accel_is_partitioned:
+            raise ConfigError(
+                "gradient_compression is part of DDP's all-reduce, which shard_optimizer replaces. Keep one."
+            )
 
 
 class _RuntimeTransport(TransportWrapper):
-    """A runtime's collectives, as a transport. Messages stay on `inner`."""
+    """Sends accel's sums and broadcasts through the runtime's methods, which a backend may have replaced."""
 
-    def __init__(self, runtime: DistributedRuntime, inner: Transport) -> None:
-        super().__init__(inner)
-        self._runtime = runtime
+    def __init__(self, runtime: DistributedRuntime, connections: Transport) -> None:
+        super().__init__(connections)
+        self._runtime: DistributedRuntime = weakref.proxy(runtime)  # in a cycle, its sockets would outlive it
 
     def all_reduce(self, call: str, tensors: Sequence[Tensor]) -> None:
         self._runtime.all_sum(call, tensors)
 
     def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
         self._runtime.broadcast(call, tensors, source)
+
+    def room_in_message(self) -> int:
+        """None if the backend has its own `all_sum`, which gradients inside a message would pass by."""
+        is_usual = getattr(self._runtime.all_sum, "__func__", None) is _USUAL_SUM
+        return self.inner.room_in_message() if is_usual else 0
+
+
+_USUAL_SUM = DistributedRuntime.all_sum

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 from accel.backends.base.engine import DENSE, UNUSED, BackwardPass, Engine
 from accel.backends.base.gradients import copies, scale
 from accel.backends.base.masking import MaskedPass, masked_one_by_one
@@ -46,14 +46,14 @@ class DDPEngine(Engine):
     def __init__(
         self,
         config: Config,
-        device: Device,
+        runtime: LocalRuntime,
         comm: Communicator,
         models: Sequence[nn.Module],
         optimizers: Sequence[Optimizer],
         *,
         reducer: Reducer,
     ) -> None:
-        super().__init__(config, device, comm, models, optimizers)
+        super().__init__(config, runtime, comm, models, optimizers)
         self.reducer = reducer
         # The plan. Parameters are keyed by id, here and below.
         self._to_wrap: dict[int, Tensor] = {}  # in the order in which their gradients come

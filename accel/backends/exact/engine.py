@@ -77,8 +77,8 @@ class BitwiseEngine(Engine):
         partial_norms: list[Scalar] = []
         for alike in by_dtype(each.grad for each in self.parameters if each.grad is not None):
             for gradients in self._whole(alike):
-                partial_norms += self.device.partial_norms([_aligned(elements(each)) for each in gradients])
-        return self.device.total_norm(partial_norms)
+                partial_norms += self.runtime.accel_partial_norms([_aligned(elements(each)) for each in gradients])
+        return self.runtime.accel_total_norm(partial_norms)
 
     def has_gradients(self) -> bool:
         return any(self._earlier_kinds.values()) or super().has_gradients()

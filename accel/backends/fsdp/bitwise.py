@@ -15,7 +15,7 @@ from accel.backends.base.partition import VECTOR
 from accel.backends.base.stand_ins import standing_in
 from accel.backends.exact.engine import BitwiseEngine
 from accel.backends.fsdp.engine import FSDPEngine
-from accel.backends.fsdp.shards import local, local_rows
+from accel.backends.fsdp.mesh import local, local_rows
 from accel.comm import parts
 from accel.errors import OPTIMIZER_STEP, AccelError, first_few
 from accel.model.replicas import named_parameters

@@ -12,18 +12,17 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
 from accel import torch_private
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 from accel.backends.base.engine import BackwardPass, Engine, Rows, optimizer_parameters, with_wrapped
 from accel.backends.base.gradients import add_to, scale
 from accel.backends.base.optimizer_step import StepCall, is_elementwise
 from accel.backends.base.stand_ins import standing_in
-from accel.backends.fsdp import peers, state_hooks, whole
+from accel.backends.fsdp import by_hand, tensor_parallel, whole
 from accel.backends.fsdp.collectives import BACKWARD, TrainingPass, in_lockstep
 from accel.backends.fsdp.guarded import guard_dtensor
-from accel.backends.fsdp.mesh import REPLICA, SHARD, TENSOR
+from accel.backends.fsdp.mesh import REPLICA, SHARD, TENSOR, as_shard, local, slices_of
 from accel.backends.fsdp.resident import gradients_on_parts
 from accel.backends.fsdp.sharder import Sharder
-from accel.backends.fsdp.shards import as_shard, local, slices_of
 from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.errors import OPTIMIZER_STEP, AccelError, differ
@@ -35,13 +34,13 @@ class FSDPEngine(Engine):
     def __init__(
         self,
         config: Config,
-        device: Device,
+        runtime: LocalRuntime,
         comm: Communicator,
         models: Sequence[nn.Module],
         optimizers: Sequence[Optimizer],
         sharder: Sharder,
     ) -> None:
-        super().__init__(config, device, comm, models, optimizers)
+        super().__init__(config, runtime, comm, models, optimizers)
         self._sharder, self._collectives, self._mesh = sharder, sharder.collectives, sharder.mesh
         self._kept_unsharded = ExitStack()
         self._number = sharder.calls  # of its call of set_up
@@ -57,7 +56,7 @@ class FSDPEngine(Engine):
 
     def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
         if isinstance(loss, DTensor):
-            state_hooks.refuse_direct_use()
+            by_hand.refuse_direct_use()
         loss = super().begin_backward(loss, backward_pass, scope)
         has_weight = backward_pass.has_weight
         is_weightless = ~has_weight if isinstance(has_weight, Tensor) else not has_weight
@@ -184,7 +183,7 @@ class FSDPEngine(Engine):
         """Makes the sums that `fully_shard`'s reductions have left: over the replicas, and of what it does not hold."""
         if TENSOR in self._mesh.groups:
             self._windows += 1
-            if self._windows <= peers.FIRST_UPDATES_CHECKED or self._windows % UPDATES_BETWEEN_CHECKS == 0:
+            if self._windows <= tensor_parallel.FIRST_UPDATES_CHECKED or self._windows % UPDATES_BETWEEN_CHECKS == 0:
                 self._check_peers()
         for shard in (each for each in used_residents if each.grad is None):
             shard.grad = as_shard(torch.zeros_like(local(shard)), shard)
@@ -197,7 +196,7 @@ class FSDPEngine(Engine):
         trained, named = set(self.parameters), named_parameters(self.models, self.optimizers)
         unsplit = {name: p.grad for name, p in named.items() if p in trained and not self._mesh.splits(TENSOR, p)}
         gradients = {name: local(each) for name, each in unsplit.items() if each is not None and local(each).numel()}
-        peers.check_peers(self.comm, self.device, self._latest_loss, gradients)
+        tensor_parallel.check_peers(self.comm, self.runtime, self._latest_loss, gradients)
 
     def _isolate(self, parameters: Sequence[Tensor], backward_pass: BackwardPass, scope: ExitStack) -> None:
         # The others are masked as they are reduced, a unit at a time.

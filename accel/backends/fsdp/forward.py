@@ -2,16 +2,19 @@
 
 import functools
 import types
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from accel import torch_private
 from accel.backends.fsdp.collectives import FORWARD, CollectiveScheduler, in_lockstep
-from accel.backends.fsdp.copies import needs_copies, on_copies, replaced
+from accel.backends.fsdp.plan import Place, replaced
 from accel.backends.fsdp.unit import AnyUnit, starts_of_backward
+from accel.backends.fsdp.whole import gather
 from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.errors import AccelError
@@ -72,8 +75,8 @@ class GatherPatch(MethodPatch):
     def _gather_and_run(self, units: list[AnyUnit], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._comm.is_closed:
             raise AccelError("A sharded model cannot run after close(). Take acc.state_dict(model) before closing.")
-        if needs_copies(units):
-            with on_copies(self._comm, units):
+        if _needs_copies(units):
+            with _on_copies(self._comm, units):
                 return run(*args, **kwargs)
         if not torch.is_autocast_enabled(self._device_type):
             run = functools.partial(_run_widened, units, run)
@@ -113,3 +116,56 @@ def _inside_compiled_block(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() and not module._accel_gathering.must_widen():
         return type(module).forward(module, *args, **kwargs)
     return module._accel_gathering(*args, **kwargs)
+
+
+def _needs_copies(units: Sequence[AnyUnit]) -> bool:
+    """Whether this forward is under torch.func or forward-mode AD, which `fully_shard`'s hooks cannot run in."""
+    return torch_private.is_in_transform() or torch_private.is_in_dual_level() or any(map(_stand_ins, units))
+
+
+@contextmanager
+def _on_copies(comm: Communicator, units: Sequence[AnyUnit]) -> Iterator[None]:
+    """Opens the units with plain copies in their modules, through which backward still reaches the shards."""
+    with ExitStack() as stack:
+        for unit in units:
+            if not unit.shards:
+                continue
+            given = _stand_ins(unit)
+            weights = {place: _in_full(comm, weight) for place, weight in given.items()}
+            shards = {place: shard for shard, places in zip(unit.shards, unit.places, strict=True) for place in places}
+            if len(given) < len(shards):
+                with replaced({place: shards[place] for place in given}), torch_private.outside_transforms():
+                    weights = unit.run(functools.partial(_copy_weights, unit)) | weights
+            stack.enter_context(replaced(weights))
+            unit.is_open = True
+            stack.callback(_close, unit)
+        yield
+
+
+def _stand_ins(unit: AnyUnit) -> dict[Place, Tensor]:
+    """What `functional_call` has put in the unit's places. Assignment could only have put a Parameter there."""
+    held = ((place, getattr(*place, None)) for places in unit.places for place in places)
+    return {
+        place: weight for place, weight in held if isinstance(weight, Tensor) and not isinstance(weight, nn.Parameter)
+    }
+
+
+def _in_full(comm: Communicator, given: Tensor) -> Tensor:
+    inner = torch.func.debug_unwrap(given)
+    if not isinstance(inner, DTensor):
+        return given
+    if inner is not given or (given.requires_grad and torch.is_grad_enabled()):
+        raise AccelError(
+            "functional_call() cannot differentiate or map over sharded parameters. "
+            "Give it full ones, from acc.state_dict(model), or use backend: ddp."
+        )
+    return gather(comm, "functional_call()", [given])[0]
+
+
+def _copy_weights(unit: AnyUnit) -> dict[Place, Tensor]:
+    copies = [weight.clone() for weight in unit.gathered()]
+    return {place: copy for copy, places in zip(copies, unit.places, strict=True) for place in places}
+
+
+def _close(unit: AnyUnit) -> None:
+    unit.is_open, unit.inner_outputs = False, []

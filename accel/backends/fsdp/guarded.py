@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from accel import torch_private
-from accel.backends.fsdp import state_hooks, whole
-from accel.backends.fsdp.shards import local, shard_like, slices_of, split_axis
+from accel.backends.fsdp import by_hand, whole
+from accel.backends.fsdp.mesh import local, shard_like, slices_of, split_axis
 from accel.comm.communicator import Communicator
 from accel.tensors import leaves, map_tensors
 
@@ -58,7 +58,7 @@ class GuardedDTensor(DTensor):
         raise whole.ShardError("set_() cannot give a sharded tensor other memory. Use copy_().")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        state_hooks.refuse("Saving a parameter")
+        by_hand.refuse("Saving a parameter")
 
     def own_part(self) -> tuple[tuple[int, ...], Tensor]:
         """Where this process's numbers begin in the full tensor, and those numbers."""

@@ -1,6 +1,7 @@
 """Which parameters are gathered together, and which stay unsharded on every process."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,19 @@ def places_of(models: Sequence[nn.Module]) -> dict[Tensor, list[Place]]:
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             places.setdefault(parameter, []).append((module, name))
     return places
+
+
+@contextmanager
+def replaced(weights: Mapping[Place, Tensor]) -> Iterator[None]:
+    """Gives modules these tensors for parameters inside the block."""
+    before = {place: getattr(*place) for place in weights}
+    try:
+        for place, weight in weights.items():
+            torch_private.put_parameter(*place, weight)
+        yield
+    finally:
+        for place, weight in before.items():
+            torch_private.put_parameter(*place, weight)
 
 
 def homes_of(places: dict[Tensor, list[Place]], blocks: Collection[nn.Module]) -> dict[Tensor, nn.Module | None]:

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from accel import torch_private
 from accel.backends.base.gradients import STANDS_FOR
-from accel.backends.fsdp.copies import replaced
-from accel.backends.fsdp.plan import Place
-from accel.backends.fsdp.shards import as_shard, from_part, local
+from accel.backends.fsdp.mesh import as_shard, from_part, local
+from accel.backends.fsdp.plan import Place, replaced
 from accel.backends.fsdp.unit import Forward, check_places
 
 

@@ -11,17 +11,15 @@ from torch.optim import Optimizer
 
 from accel import torch_private
 from accel.backends.base.container import force_requires_grad
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 from accel.backends.base.engine import with_wrapped
-from accel.backends.fsdp import state_hooks
+from accel.backends.fsdp import by_hand
 from accel.backends.fsdp.collectives import CollectiveScheduler
-from accel.backends.fsdp.conversions import guard_conversions
 from accel.backends.fsdp.forward import GatherPatch
 from accel.backends.fsdp.guarded import COMMUNICATORS, ShardProxy, guard_dtensor
-from accel.backends.fsdp.mesh import SHARD, TENSOR, Mesh
+from accel.backends.fsdp.mesh import SHARD, TENSOR, Mesh, local, split
 from accel.backends.fsdp.plan import Place, UnitKey, homes_of, places_of, plan
 from accel.backends.fsdp.resident import ResidentUnit
-from accel.backends.fsdp.shards import local, split
 from accel.backends.fsdp.tensor_parallel import parallelize
 from accel.backends.fsdp.tp_plan import Planner
 from accel.backends.fsdp.unit import AnyUnit, Unit
@@ -37,10 +35,10 @@ class Sharder:
     """Knows every shard of a job: the parameter that it replaced, its unit, and the modules that hold it."""
 
     def __init__(
-        self, config: Config, device: Device, comm: Communicator, mesh: Mesh, collectives: CollectiveScheduler
+        self, config: Config, runtime: LocalRuntime, comm: Communicator, mesh: Mesh, collectives: CollectiveScheduler
     ) -> None:
         self.collectives, self.mesh = collectives, mesh
-        self._config, self._device, self._comm = config, device, comm
+        self._config, self._runtime, self._comm = config, runtime, comm
         COMMUNICATORS.update(dict.fromkeys(mesh.names, comm))
         self._planner = Planner(config)
         self._placements: dict[Tensor, Sequence[Placement]] = {}  # of the parameters that are yet to be split
@@ -72,9 +70,9 @@ class Sharder:
         rnns = [module for model in models for module in model.modules() if isinstance(module, nn.RNNBase)]
         for layer in rnns:
             if not any(map(self._comm.is_shard, layer.parameters())):
-                self._device.place(layer)  # as a whole, since its weak references keep a weight from being swapped
+                self._runtime.accel_place_whole(layer)  # since its weak references keep a weight from being swapped
         for parameter in places.keys() - self._shard_of.keys():
-            self._device.place_parameter(parameter)
+            self._runtime.accel_place_parameter(parameter)
         for layer in rnns:
             layer.flatten_parameters()
         root = self._make_root(units, blocks) if SHARD in self.mesh.groups else ResidentUnit({})
@@ -136,7 +134,7 @@ class Sharder:
 
     def _move(self, parameter: Tensor) -> Tensor:
         """A new parameter on the device, split if its layer is. `fully_shard`'s own move, by `.data`, may not work."""
-        device = self._device.torch_device
+        device = self._runtime.device
         if (placements := self._placements.pop(parameter, None)) is not None:
             return nn.Parameter(split(parameter, self.mesh.along(TENSOR), placements, device), parameter.requires_grad)
         return nn.Parameter(parameter.detach().to(device).contiguous(), parameter.requires_grad)
@@ -153,7 +151,7 @@ class Sharder:
             for place in owners:
                 torch_private.put_parameter(*place, shard)
             with force_requires_grad([shard]):
-                shard.register_hook(state_hooks.refuse_direct_use)  # such a gradient would not be summed
+                shard.register_hook(by_hand.refuse_direct_use)  # such a gradient would not be summed
             guard_dtensor(shard)
 
     def _patch_modules(
@@ -163,15 +161,14 @@ class Sharder:
         if not beneath or module in self._patched:
             return
         self._patched.add(module)
-        state_hooks.guard_module(module)
-        guard_conversions(module)
+        by_hand.guard_module(module)
         if has_forward(module):
             inside = set(module.modules()) - {module}
             units = [unit for unit in beneath if self._block_of[unit] not in inside]
             units.sort(key=lambda unit: unit.number)  # the plan's order
             # The gathers would break a graph, so each block is compiled alone.
             compiles = module in blocks or (is_outermost and inside.isdisjoint(blocks))
-            units, device_type = [root, *units] if is_outermost else units, self._device.torch_device.type
+            units, device_type = [root, *units] if is_outermost else units, self._runtime.device.type
             patches.install(
                 GatherPatch(module, units, self._config, device_type, self._comm, self.collectives, compiles=compiles)
             )

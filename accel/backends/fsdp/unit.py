@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from accel import torch_private
 from accel.backends.base.gradients import STANDS_FOR, plain_backward
 from accel.backends.base.rounded import adopt_writes
+from accel.backends.fsdp.mesh import local, local_rows
 from accel.backends.fsdp.plan import Place
-from accel.backends.fsdp.shards import local, local_rows
 from accel.comm.topology import Topology
 from accel.errors import AccelError
 from accel.tensors import leaves, map_tensors

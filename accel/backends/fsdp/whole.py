@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from accel import torch_private
-from accel.backends.fsdp.shards import gather_shard, local, slices_of, split_axis
+from accel.backends.fsdp.mesh import gather_shard, local, slices_of, split_axis
 from accel.comm.communicator import Communicator
 from accel.errors import AccelError
 from accel.tensors import leaves, map_tensors

@@ -1,34 +1,22 @@
-"""The XLA strategy: all-reduce, with what XLA's autograd and optimizers need. It does not import torch_xla."""
+"""XLA's engine: all-reduce, with what XLA's autograd and optimizers need. It does not import torch_xla."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from accel import torch_private
 from accel.backends.base.engine import BackwardPass, Engine
 from accel.backends.base.optimizer_step import OptimizerStep
-from accel.backends.base.strategy import Strategy
 from accel.backends.xla.step import XLAStep
-from accel.comm.communicator import Communicator
 from accel.errors import AccelError
 from accel.tensors import Scalar
 
 
-class XLAStrategy(Strategy):
-    """Sums gradients once per update, through the XLA device's transport."""
-
-    def create_engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
-        return _XLAEngine(self.config, self.device, comm, models, optimizers)
-
-    def describe(self) -> list[str]:
-        return []  # the device's phrase says how its processes are laid out
-
-
-class _XLAEngine(Engine):
+class XLAEngine(Engine):
     has_step_if = True
 
     def __init__(self, *arguments: Any) -> None:
@@ -57,7 +45,7 @@ class _XLAEngine(Engine):
 
     def _create_optimizer_step(self, optimizer: Optimizer) -> OptimizerStep:
         self._xla_steps.append(XLAStep(optimizer, may_fuse=self.config.fused))
-        return OptimizerStep(optimizer, self._xla_steps[-1].step, self.device.torch_device, may_fuse=False)
+        return OptimizerStep(optimizer, self._xla_steps[-1].step, self.runtime.device, may_fuse=False)
 
 
 @contextmanager

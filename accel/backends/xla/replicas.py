@@ -15,7 +15,6 @@ from torch_xla._internal import pjrt, tpu  # what torch_xla's own launcher and i
 from accel.comm.gloo import GlooTransport
 from accel.comm.rendezvous import open_session
 from accel.comm.topology import Topology, find_local_world_size
-from accel.comm.transport import TransportWrapper
 from accel.errors import BackendUnavailableError
 
 _XLA_LAUNCH = "torch_xla.launch"
@@ -93,23 +92,9 @@ def _find_master(topology: Topology) -> tuple[str, str] | None:
     return address.rpartition(":")[0], os.environ.get("MASTER_PORT") or _SLICE_PORT
 
 
-class XLATransport(TransportWrapper):
-    """Sends XLA's tensors through XLA. The rest goes over gloo, since XLA's own collectives have no timeout."""
-
-    def __init__(self, topology: Topology, timeout: float) -> None:
-        session = open_session(topology, timeout, _find_master(topology))
-        super().__init__(GlooTransport(session, topology, timeout))
-        self._rank = topology.rank
-
-    def all_reduce(self, call: str, tensors: Sequence[Tensor]) -> None:
-        self.inner.all_reduce(call, [tensor for tensor in tensors if tensor.is_cpu])
-        all_reduce([tensor for tensor in tensors if not tensor.is_cpu])
-
-    def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
-        self.inner.broadcast(call, [tensor for tensor in tensors if tensor.is_cpu], source)
-        if on_device := [tensor for tensor in tensors if not tensor.is_cpu]:
-            broadcast(on_device, is_source=self._rank == source)
-            torch_xla.sync()  # now: a replica that later ran alone would wait in this sum for good
+def connect(topology: Topology, timeout: float) -> GlooTransport:
+    """The way for messages and CPU tensors, since XLA's own collectives have no timeout."""
+    return GlooTransport(open_session(topology, timeout, _find_master(topology)), topology, timeout)
 
 
 def all_reduce(tensors: Sequence[Tensor]) -> None:

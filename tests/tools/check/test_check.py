@@ -4,12 +4,9 @@ import pytest
 import torch
 
 import accel
-from accel.backends.base.all_reduce import AllReduceStrategy
-from accel.backends.base.composed import ComposedRuntime
-from accel.backends.base.device import Device
 from accel.backends.base.engine import Engine
 from accel.backends.choice import resolve
-from accel.backends.xla.accelerator import tpu_chips
+from accel.backends.xla import tpu_chips
 from accel.tools.check import NOT_OFFERED, run_scenario
 from accel.tools.cli import main
 from accel.tools.scenarios import SCENARIOS
@@ -43,13 +40,13 @@ class ClipsFirst(Engine):
 )
 @on(2, backends=["cpu"])
 def test_a_faulty_backend_is_caught(make, fault, caught_by):
-    class FaultyStrategy(AllReduceStrategy):
-        def create_engine(self, *arguments):
-            return globals()[fault](self.config, self.device, *arguments)
+    class FaultyRuntime(accel.DistributedRuntime):
+        def accel_create_engine(self, models, optimizers):
+            return globals()[fault](self.config, self, self.accel_comm, models, optimizers)
 
     class Faulty(accel.CPUAccelerator):
         def open_runtime(self, config, ranks):
-            return ComposedRuntime(config, ranks, Device(), FaultyStrategy)
+            return FaultyRuntime(config, ranks)
 
     for start in (*caught_by, "evaluation"):
         (scenario,) = (each for each in SCENARIOS if each.name.startswith(start))
@@ -79,13 +76,13 @@ def test_auto_finds_a_tpu_without_the_network(tmp_path, monkeypatch):
         for name, text in zip(("vendor", "device"), ids, strict=True):
             (tmp_path / str(slot) / name).write_text(f"{text}\n")
     assert tpu_chips(tmp_path) == 1
-    monkeypatch.setattr("accel.backends.xla.accelerator.tpu_chips", lambda: 4)
+    monkeypatch.setattr("accel.backends.xla.tpu_chips", lambda: 4)
     monkeypatch.delenv("PJRT_DEVICE")
-    monkeypatch.setattr("accel.backends.available_type", lambda: "tpu")
-    monkeypatch.setattr("accel.backends.torch_xla_version", lambda: "2.9.0")
+    monkeypatch.setattr("accel.backends.choice.available_type", lambda: "tpu")
+    monkeypatch.setattr("accel.backends.choice.torch_xla_version", lambda: "2.9.0")
     assert [resolve(accel.Config(device=each)) for each in ("auto", "cpu", "tpu")] == ["xla", "cpu", "ddp"]
-    monkeypatch.setattr("accel.backends.torch_xla_version", lambda: None)
+    monkeypatch.setattr("accel.backends.choice.torch_xla_version", lambda: None)
     assert [resolve(accel.Config(backend=each)) for each in ("auto", "tpu")] == ["ddp", "xla"]
-    monkeypatch.setattr("accel.backends.available_type", lambda: None)
+    monkeypatch.setattr("accel.backends.choice.available_type", lambda: None)
     with pytest.warns(UserWarning, match="Install TorchTPU or torch_xla"):
         assert resolve(accel.Config()) == "cpu"

@@ -1,4 +1,4 @@
-"""The strategy where Apex has `amp` and its own DDP."""
+"""The runtime and its engines, where Apex has `amp` and its own DDP."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,15 +13,13 @@ from torch.optim import Optimizer
 from accel import torch_private
 from accel.backends.apex.amp import Amp, choose_level, master_weights_of
 from accel.backends.base.container import ParameterContainer
-from accel.backends.base.device import Device
+from accel.backends.base.device import LocalRuntime
 from accel.backends.base.engine import BackwardPass, Engine, optimizer_parameters
 from accel.backends.base.gradients import copies, discarded
 from accel.backends.base.optimizer_step import OptimizerStep, StepCall
 from accel.backends.base.rounded import adopt_writes
-from accel.backends.base.strategy import Strategy
+from accel.backends.gpu import GPURuntime
 from accel.comm.communicator import Communicator
-from accel.comm.topology import Topology
-from accel.comm.transport import Transport
 from accel.config import Config
 from accel.errors import OPTIMIZER_STEP, AccelError
 from accel.model.precision import Precision, choose_precision
@@ -30,29 +28,32 @@ from accel.tensors import Scalar, in_portions
 _TYPES_THAT_APEX_REDUCES = (torch.float16, torch.float32, torch.float64)
 
 
-class ApexStrategy(Strategy):
+class ApexRuntime(GPURuntime):
     """Sums gradients once per update through Apex's DDP, and leaves fp16 to `amp`."""
 
-    def __init__(self, config: Config, topology: Topology, device: Device, transport: Transport) -> None:
-        super().__init__(config, topology, device, transport)
-        level = choose_level(config, choose_precision(config, device))
-        self._amp = None if level is None else Amp(level, config, device)
+    _amp: Amp | None = None
 
-    def create_engine(self, comm: Communicator, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+    def accel_start(self) -> None:
+        super().accel_start()
+        if level := choose_level(self.config, choose_precision(self.config, self)):
+            self._amp = Amp(level, self.config, self)
+
+    def _accel_own_engine(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
         if self._amp is None or not optimizers:
-            return _ApexDDPEngine(self.config, self.device, comm, models, optimizers)
-        return _AmpEngine(self.config, self.device, comm, models, optimizers, self._amp)
+            return _ApexDDPEngine(self.config, self, self.accel_comm, models, optimizers)
+        return _AmpEngine(self.config, self, self.accel_comm, models, optimizers, self._amp)
 
-    def create_precision(self) -> Precision:
-        return self._amp or super().create_precision()
+    def accel_create_precision(self) -> Precision:
+        return self._amp or super().accel_create_precision()
 
     def describe(self) -> list[str]:
-        reduction = ["Apex's DDP"] if self.topology.world_size > 1 else []
+        reduction = ["Apex's DDP"] if self.ranks.world_size > 1 else []
         return [*super().describe(), *reduction, "no amp" if self._amp is None else f"amp {self._amp.level}"]
 
     def close(self) -> None:
         if self._amp is not None:
             self._amp.stop()
+        super().close()
 
 
 class _ApexDDPEngine(Engine):
@@ -89,13 +90,13 @@ class _AmpEngine(_ApexDDPEngine):
     def __init__(
         self,
         config: Config,
-        device: Device,
+        runtime: LocalRuntime,
         comm: Communicator,
         models: Sequence[nn.Module],
         optimizers: Sequence[Optimizer],
         amp: Amp,
     ) -> None:
-        super().__init__(config, device, comm, models, optimizers)
+        super().__init__(config, runtime, comm, models, optimizers)
         self._amp = amp
         self._masters: dict[Tensor, Tensor] = {}
         self._exposed: dict[Tensor, int] = {}  # by parameter, the version of its master's gradient as it was rounded

@@ -1,4 +1,4 @@
-"""XLA's device primitives. Ops are recorded, and run at each sync; a graph of a new form is compiled first."""
+"""XLA's runtime. Ops are recorded, and run at each sync; a graph of a new form is compiled first."""
 
 import itertools
 import os
@@ -14,11 +14,13 @@ import torch_xla.debug.metrics as metrics
 import torch_xla.distributed.spmd as spmd
 import torch_xla.runtime as xr
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from accel import torch_private
-from accel.backends.base import swapping
-from accel.backends.base.device import Device
-from accel.backends.xla.replicas import XLATransport, has_runtime_started
+from accel.backends.base.engine import Engine
+from accel.backends.base.runtime import DistributedRuntime
+from accel.backends.xla import replicas
+from accel.backends.xla.engine import XLAEngine
 from accel.comm.topology import Topology
 from accel.comm.transport import SingleProcessTransport, Transport
 from accel.config import Config
@@ -28,28 +30,46 @@ from accel.tensors import Scalar, leaves, map_tensors, pack_scalars, unpack_scal
 _WATCHED_SYNCS = 24
 
 
-class XLADevice(Device):
+class XLARuntime(DistributedRuntime):
     """One XLA device, or for a lone process all of its host's devices, under SPMD."""
 
     fused_updates = False
-    has_exact_batch_norm = False  # its running variance is the biased one
-    prefetches = True
-    compiles_every_step = True
-    half_precision = "bf16"
+    accel_has_exact_batch_norm = False  # its running variance is the biased one
+    accel_prefetches = True
+    accel_compiles_every_step = True
+    accel_half_precision = "bf16"
+    _accel_swaps_parameters = True
 
-    def __init__(self, config: Config, topology: Topology) -> None:
+    def __init__(self, config: Config, ranks: Topology) -> None:
         if config.record and not config.xla_barrier:
             raise ConfigError("record reads each update as it ends, which xla_barrier: false rules out. Drop one.")
         _turn_off_xnnpack()
-        self._mesh = _spmd_mesh() if topology.world_size == 1 else None
-        self.torch_device = torch_xla.device()
+        self._mesh = _spmd_mesh() if ranks.world_size == 1 else None
+        self.device = torch_xla.device()
         torch_private.offer_generator("xla", xm.get_rng_state, xm.set_rng_state)
         self.matmul_rounding = 1e-2 if xr.device_type() == "TPU" else 0.0  # they run in bf16 by default
-        self._syncs_by_itself = config.xla_barrier
         self._compile_counts: deque[int] | None = deque(maxlen=_WATCHED_SYNCS + 1)
+        super().__init__(config, ranks)
 
-    def connect(self, topology: Topology, timeout: float) -> Transport:
-        return XLATransport(topology, timeout) if topology.world_size > 1 else SingleProcessTransport()
+    def _accel_connect(self) -> Transport:
+        return (
+            replicas.connect(self.ranks, self.config.timeout) if self.ranks.world_size > 1 else SingleProcessTransport()
+        )
+
+    def _accel_own_engine(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+        return XLAEngine(self.config, self, self.accel_comm, models, optimizers)
+
+    def all_sum(self, call: str, tensors: Sequence[Tensor]) -> None:
+        super().all_sum(call, [tensor for tensor in tensors if tensor.is_cpu])
+        if self.ranks.world_size > 1:
+            replicas.all_reduce([tensor for tensor in tensors if not tensor.is_cpu])
+
+    def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
+        super().broadcast(call, [tensor for tensor in tensors if tensor.is_cpu], source)
+        on_device = [tensor for tensor in tensors if not tensor.is_cpu]
+        if on_device and self.ranks.world_size > 1:
+            replicas.broadcast(on_device, is_source=self.ranks.rank == source)
+            torch_xla.sync()  # now: a replica that later ran alone would wait in this sum for good
 
     def describe(self) -> list[str]:
         layout = "one per process" if self._mesh is None else f"SPMD over {self._mesh.size()}"
@@ -57,7 +77,7 @@ class XLADevice(Device):
 
     def peak_memory(self) -> int | None:
         try:
-            return int(xm.get_memory_info(self.torch_device)["peak_bytes_used"])
+            return int(xm.get_memory_info(self.device)["peak_bytes_used"])
         except (RuntimeError, KeyError):  # CPU devices do not say, nor does SPMD's virtual one
             return None
 
@@ -66,53 +86,47 @@ class XLADevice(Device):
             raise ConfigError(f"precision: {precision} does not run on xla, as TPUs have no fp16. Use bf16 or mixed.")
         return super().resolve_precision(precision)
 
-    def place(self, model: nn.Module) -> None:
-        swapping.move_model(model, self.torch_device)
-
-    def place_parameter(self, parameter: Tensor) -> None:
-        swapping.move_parameter(parameter, self.torch_device)
-
     def to_device(self, tensor: Tensor) -> Tensor:
         if not tensor.is_cpu or tensor.requires_grad:
-            return tensor.to(self.torch_device)
+            return tensor.to(self.device)
         sharding = None
         if self._mesh is not None and tensor.ndim and tensor.numel():
             sharding = spmd.ShardingSpec(self._mesh, ("batch", *[None] * (tensor.ndim - 1)))
-        moved: Tensor = xm.send_cpu_data_to_device(tensor.as_subclass(Tensor), self.torch_device, sharding)[0]
+        moved: Tensor = xm.send_cpu_data_to_device(tensor.as_subclass(Tensor), self.device, sharding)[0]
         return moved
 
-    def checkpoint(self, forward: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    def accel_checkpoint(self, forward: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         runs = itertools.count()
 
         def run(*args: Any) -> Any:
             if next(runs):  # without a barrier, XLA would merge the two runs into one
                 args = map_tensors(Tensor.clone, args)
-                xm.optimization_barrier_([each for each in leaves(args) if getattr(each, "is_xla", False)])
+                xm.optimization_barrier_([leaf for leaf in leaves(args) if getattr(leaf, "is_xla", False)])
             return forward(*args)
 
-        return super().checkpoint(run, args)
+        return super().accel_checkpoint(run, args)
 
-    def scalar(self, value: Scalar) -> Scalar:
+    def accel_scalar(self, value: Scalar) -> Scalar:
         """`value` as data on the device. A number, or a 0-d tensor of 0 or 1, would be a constant of the graph."""
         if isinstance(value, Tensor) and not value.is_cpu:
             return value
-        return torch.tensor([float(value)]).to(self.torch_device)[0]
+        return torch.tensor([float(value)]).to(self.device)[0]
 
-    def full_like(self, loss: Tensor, value: float) -> Tensor | None:
-        return self.as_tensor(value).to(loss)
+    def accel_full_like(self, loss: Tensor, value: float) -> Tensor | None:
+        return self.accel_as_tensor(value).to(loss)
 
-    def read(self, values: Sequence[Scalar]) -> list[float]:
+    def accel_read(self, values: Sequence[Scalar]) -> list[float]:
         packed = pack_scalars(values)
         if packed is not None:
             torch_xla.sync()  # or the graph would run for this read, and again for the sync
         return unpack_scalars(values, packed)
 
     def sync(self) -> None:
-        if self._syncs_by_itself:
+        if self.config.xla_barrier:
             torch_xla.sync()
         self._watch_compiles()
 
-    def seed(self, seed: int) -> None:
+    def seed_device(self, seed: int) -> None:
         torch_xla.manual_seed(seed % 2**63)
 
     def rng_state(self) -> int:
@@ -140,7 +154,7 @@ def _turn_off_xnnpack() -> None:
     """XLA's CPU devices would go on multiplying by a large weight's old values, after an update has changed it."""
     flags = os.environ.get("XLA_FLAGS", "")
     if os.environ.get("PJRT_DEVICE", "").upper() == "CPU" and "xla_cpu_use_xnnpack" not in flags:
-        if has_runtime_started():
+        if replicas.has_runtime_started():
             raise BackendUnavailableError(
                 "XLA has started on its CPU devices with XNNPACK, which can give wrong gradients. Make the accelerator "
                 "before any other use of XLA, or add --xla_cpu_use_xnnpack=false to XLA_FLAGS."
