@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from accel.backends.base.fp32_step import needs_fp32
 from accel.backends.base.optimizer_step import StepCall
+from accel.backends.base.stand_ins import needs_fp32
 from accel.comm import metrics
 from accel.errors import AccelError
 from accel.patching import patches

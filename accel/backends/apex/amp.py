@@ -13,9 +13,9 @@ from apex import amp
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accel.backends.base.container import force_requires_grad
 from accel.backends.base.device import LocalRuntime
 from accel.backends.base.engine import create_optimizer_step, optimizer_parameters
+from accel.backends.base.gradients import force_requires_grad
 from accel.backends.base.optimizer_step import OptimizerStep
 from accel.config import Config
 from accel.errors import AccelError

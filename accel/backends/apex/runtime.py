@@ -12,12 +12,11 @@ from torch.optim import Optimizer
 
 from accel import torch_private
 from accel.backends.apex.amp import Amp, choose_level, master_weights_of
-from accel.backends.base.container import ParameterContainer
 from accel.backends.base.device import LocalRuntime
 from accel.backends.base.engine import BackwardPass, Engine, optimizer_parameters
-from accel.backends.base.gradients import copies, discarded
+from accel.backends.base.gradients import ParameterContainer, copies, discarded
 from accel.backends.base.optimizer_step import OptimizerStep, StepCall
-from accel.backends.base.rounded import adopt_writes
+from accel.backends.base.stand_ins import adopt_writes
 from accel.backends.gpu import GPURuntime
 from accel.comm.communicator import Communicator
 from accel.config import Config

@@ -13,14 +13,15 @@ from torch.optim import Optimizer
 
 from accel import torch_private
 from accel.backends.base.device import LocalRuntime
-from accel.backends.base.fp32_step import Fp32Step, needs_fp32
 from accel.backends.base.gradients import add_to, cloned_after, copies, copy_all, elements, scale
 from accel.backends.base.masking import Mask, MaskedPass, masked_one_by_one
 from accel.backends.base.optimizer_step import OptimizerStep, StepCall
+from accel.backends.base.stand_ins import Fp32Step, needs_fp32
 from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.errors import OPTIMIZER_STEP, AccelError, by_rank, differ
-from accel.tensors import Scalar
+from accel.tensors import Scalar, add_in_order, by_dtype
+from accel.torch_private import foreach
 
 # What a parameter's gradient is on one process. Over all processes, the largest wins.
 UNUSED, SPARSE, DENSE = range(3)
@@ -415,3 +416,23 @@ def _densify_gradient(parameter: Tensor) -> Tensor:
     elif parameter.grad.is_sparse:
         parameter.grad = parameter.grad.to_dense()
     return parameter.grad
+
+
+class AllReduceEngine(Engine):
+    """Sends a small model's gradients inside the update's message, where a second collective would take longer."""
+
+    def finish_local(self) -> tuple[bytes, Tensor | None]:
+        kinds, _ = super().finish_local()
+        room = self.comm.transport.room_in_message()
+        gradients = self.gradients() if room and SPARSE not in kinds else []
+        fits = len(by_dtype(gradients)) == 1 and gradients[0].is_cpu and sum(each.nbytes for each in gradients) <= room
+        return kinds, torch.cat([each.reshape(-1) for each in gradients]) if fits else None
+
+    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
+        if differ(kinds_by_rank) or any(each is None for each in metadata):
+            return super().reduce(kinds_by_rank, metadata)
+        gradients, terms = self.gradients(), self.comm.topology.per_data_rank(metadata)
+        add_in_order(terms, out=terms[0])
+        totals = terms[0].split([each.numel() for each in gradients])
+        foreach.copy_(gradients, [total.view_as(each) for total, each in zip(totals, gradients, strict=True)])
+        return 1.0

@@ -1,10 +1,10 @@
-"""Tools that work on parameters' `.grad`: scaling it, and keeping a backward pass out of it."""
+"""Tools for parameters' `.grad`: scaling it, keeping a backward pass out of it, and handing it to a library."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from accel.tensors import Scalar, by_dtype
 from accel.torch_private import foreach, local_part
@@ -100,3 +100,27 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
             (local_part(to), local_part(each)) for to, each in zip(targets, sources, strict=True) if each.dtype == dtype
         )
         foreach.copy_(*map(list, zip(*pairs, strict=True)))
+
+
+class ParameterContainer(nn.Module):
+    """A module that holds parameters, and computes nothing."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.held = nn.ParameterList(parameters)
+
+    def forward(self) -> None:
+        return None
+
+
+@contextmanager
+def force_requires_grad(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Unfreezes the parameters inside the block, so that a library does not pass over them."""
+    frozen = [parameter for parameter in parameters if not parameter.requires_grad and parameter.is_floating_point()]
+    for parameter in frozen:
+        parameter.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)

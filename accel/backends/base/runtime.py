@@ -8,9 +8,8 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accel.backends.base.all_reduce import AllReduceEngine
 from accel.backends.base.device import LocalRuntime
-from accel.backends.base.engine import Engine
+from accel.backends.base.engine import AllReduceEngine, Engine
 from accel.backends.base.sharding import Sharding
 from accel.backends.exact.engine import BitwiseEngine
 from accel.backends.zero import StateSharding

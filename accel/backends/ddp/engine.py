@@ -1,12 +1,13 @@
 """Has DDP reduce a window's last backward pass, and sums what that missed."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 
@@ -14,7 +15,6 @@ from accel.backends.base.device import LocalRuntime
 from accel.backends.base.engine import DENSE, UNUSED, BackwardPass, Engine
 from accel.backends.base.gradients import copies, scale
 from accel.backends.base.masking import MaskedPass, masked_one_by_one
-from accel.backends.ddp.lookahead import Lookahead
 from accel.backends.ddp.reducer import Reducer, Reduction
 from accel.comm.communicator import Communicator
 from accel.config import Config
@@ -224,3 +224,45 @@ class DDPEngine(Engine):
 
 def _note_arrival(arrivals: list[tuple[int, bool]], key: int, _: object, gradients: Sequence[Tensor | None]) -> None:
     arrivals.append((key, gradients[0] is not None))
+
+
+class Lookahead:
+    """Walks the graphs of the passes that DDP reduces, but only once one of them has missed a parameter.
+
+    A graph may hide parameters, as a reentrant checkpoint's does. So it is believed only if an earlier one, with the
+    same custom functions, has hidden none. Parameters are keyed by id.
+    """
+
+    def __init__(self) -> None:
+        self._is_needed = False
+        self._believed: set[str] | None = None  # the names of those functions
+        self._functions: set[str] = set()  # of the running pass
+        self._absent: set[int] | None = None  # from its graph, if that was walked
+
+    def find_missed(self, loss: Tensor, nodes: Mapping[int, Any], wrapped: Collection[int]) -> set[int]:
+        """Those of `wrapped` that a backward from `loss` is sure to miss. `nodes` add to their gradients."""
+        self._absent = None
+        if not self._is_needed:
+            return set()
+        graph = _nodes_behind(loss)
+        self._functions = {type(node).__name__ for node in graph if isinstance(node, BackwardCFunction)}
+        self._absent = {key for key in wrapped if key in nodes and nodes[key].node not in graph}
+        return self._absent if self._believed is not None and self._functions <= self._believed else set()
+
+    def learn(self, reached: Collection[int], wrapped: Collection[int]) -> None:
+        """Takes in the parameters that the pass has really reached."""
+        if self._absent is None:
+            self._is_needed = any(key not in reached for key in wrapped)
+        elif self._absent.isdisjoint(reached):
+            self._believed = (self._believed or set()) | self._functions
+
+
+def _nodes_behind(loss: Tensor) -> set[Any]:
+    unvisited: list[Any] = [get_gradient_edge(loss).node]
+    found = set(unvisited)
+    while unvisited:
+        for node, _ in unvisited.pop().next_functions:
+            if node is not None and node not in found:
+                found.add(node)
+                unvisited.append(node)
+    return found

@@ -21,8 +21,8 @@ from accel.backends.fsdp import by_hand, tensor_parallel, whole
 from accel.backends.fsdp.collectives import BACKWARD, TrainingPass, in_lockstep
 from accel.backends.fsdp.guarded import guard_dtensor
 from accel.backends.fsdp.mesh import REPLICA, SHARD, TENSOR, as_shard, local, slices_of
-from accel.backends.fsdp.resident import gradients_on_parts
 from accel.backends.fsdp.sharder import Sharder
+from accel.backends.fsdp.unit import gradients_on_parts
 from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.errors import OPTIMIZER_STEP, AccelError, differ

@@ -10,19 +10,18 @@ from torch.distributed.tensor import Placement
 from torch.optim import Optimizer
 
 from accel import torch_private
-from accel.backends.base.container import force_requires_grad
 from accel.backends.base.device import LocalRuntime
 from accel.backends.base.engine import with_wrapped
+from accel.backends.base.gradients import force_requires_grad
 from accel.backends.fsdp import by_hand
 from accel.backends.fsdp.collectives import CollectiveScheduler
 from accel.backends.fsdp.forward import GatherPatch
 from accel.backends.fsdp.guarded import COMMUNICATORS, ShardProxy, guard_dtensor
 from accel.backends.fsdp.mesh import SHARD, TENSOR, Mesh, local, split
 from accel.backends.fsdp.plan import Place, UnitKey, homes_of, places_of, plan
-from accel.backends.fsdp.resident import ResidentUnit
 from accel.backends.fsdp.tensor_parallel import parallelize
 from accel.backends.fsdp.tp_plan import Planner
-from accel.backends.fsdp.unit import AnyUnit, Unit
+from accel.backends.fsdp.unit import AnyUnit, ResidentUnit, Unit
 from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.errors import AccelError

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Placement, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from accel.backends.base.container import force_requires_grad
 from accel.backends.base.device import LocalRuntime
-from accel.backends.base.gradients import elements
+from accel.backends.base.gradients import elements, force_requires_grad
 from accel.backends.fsdp import tp_plan
 from accel.backends.fsdp.collectives import CollectiveScheduler
 from accel.backends.fsdp.mesh import TENSOR, Mesh
