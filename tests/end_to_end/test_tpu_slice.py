@@ -27,7 +27,7 @@ SLICE = {
 DOUBLE = """
     import json, multiprocessing, os, pathlib, sys, time, types, torch, accel
     from torch_xla._internal import tpu
-    from accel.comm.ranks import find_topology
+    from accel.comm.topology import find_topology
     from accel.backends.xla import replicas
 
     def initialize_multiprocess(local_rank, local_world_size):
@@ -78,7 +78,7 @@ JOBS = """
         if launcher.endswith("keywords"):
             keywords = {"rank": rank, "world_size": 4}
         topology = replicas.join(find_topology(**keywords))
-        transport = replicas.XLATransport(topology, 60)
+        transport = replicas.connect(topology, 60)
         place = [os.environ[name] for name in ("CLOUD_TPU_TASK_ID", "TPU_VISIBLE_CHIPS", "TPU_PROCESS_ADDRESSES")]
         places = transport.all_gather_bytes("test", json.dumps(place).encode(), 60)
         if topology.rank == 0:
