@@ -33,8 +33,8 @@ INTRODUCTION = """\
 These names, the [config keys](config.md) and the flags in these pages are public, and keep working in later releases.
 Anything else is private, with or without an underscore. To learn accel, start with the [tutorial](tutorial.md).
 
-The commands have their own pages: [`accel run`](launching.md#accel-run), [`accel config`](config.md),
-[`accel check`](backends.md#accel-check), [`accel diff`](comparing-runs.md#accel-diff) and
+The commands have their own pages: [`accel run`](backends.md#accel-run), [`accel config`](config.md),
+[`accel check`](backends.md#accel-check), [`accel diff`](exact-runs.md#accel-diff) and
 [`accel inspect`](checkpoints.md)."""
 
 Entry = tuple[str, Any]

@@ -85,13 +85,13 @@ def main() -> None:
     model = CharLM(len(alphabet))
     optimizer = torch.optim.AdamW(model.parameters(), lr=6e-3)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: min((done + 1) / 30, 1 - done / updates))
-    model, optimizer, scheduler = acc.set_up(model, optimizer, scheduler)
+    acc.set_up(model, optimizer, scheduler)
     if args.resume:
         acc.load(args.resume)
 
     for _ in range(train_loader.epoch, args.epochs):
         for batch in train_loader:
-            acc.backward_step(losses(model, batch).mean())
+            losses(model, batch).mean().backward()
             step = acc.optimizer_step()
             scheduler.step()
             if step and acc.is_main and (step.index % 100 == 0 or step.index == updates):

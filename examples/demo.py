@@ -20,8 +20,8 @@ def accel(*arguments: object, cwd: str, must_fail: bool = False) -> None:
 
 
 def train(name: str, backend: str, processes: int, *options: object, cwd: str, must_fail: bool = False) -> None:
-    keys = [f"--set={each}" for each in (f"backend={backend}", "bitwise=true", f"record={name}.record")]
-    passed_on = [Path(each).resolve() if Path(each).is_file() else each for each in sys.argv[1:]]
+    keys = [f"--set={key}" for key in (f"backend={backend}", "bitwise=true", f"record={name}.record")]
+    passed_on = [Path(word).resolve() if Path(word).is_file() else word for word in sys.argv[1:]]
     script = SCRIPT, "--resume", name, *options, *passed_on
     accel("run", "--nproc", processes, *keys, *script, cwd=cwd, must_fail=must_fail)
 

@@ -42,17 +42,17 @@ def main() -> None:
         return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
 
     text = args.data.read_text("utf-8-sig", errors="replace") if args.data else "\n\n".join(topics.values())
-    paragraphs = list(dict.fromkeys(" ".join(each.split()) for each in text.split("\n\n") if len(each.split()) > 8))
+    paragraphs = list(dict.fromkeys(" ".join(part.split()) for part in text.split("\n\n") if len(part.split()) > 8))
     if len(paragraphs) < 10:
         parser.error("the text needs ten or more paragraphs, with blank lines between them")
-    held_out, rest = paragraphs[::10][:16], [each for number, each in enumerate(paragraphs) if number % 10]
+    held_out, rest = paragraphs[::10][:16], [part for number, part in enumerate(paragraphs) if number % 10]
     loader = acc.set_up_loader(DataLoader(rest[: args.paragraphs], batch_size=4, shuffle=True, collate_fn=collate))
     val_loader = acc.set_up_loader(DataLoader(held_out, batch_size=4, collate_fn=collate), train=False)
 
     optimizer = accel.optim.build_optimizer(model, lr=1e-4, weight_decay=0.01, exempt=["bias", "norm", "embedding"])
     updates = args.epochs * loader.updates_per_epoch
     scheduler = accel.optim.warmup_schedule(optimizer, updates, "linear", warmup=0.1)
-    model, optimizer, scheduler = acc.set_up(model, optimizer, scheduler)
+    acc.set_up(model, optimizer, scheduler)
     if not args.checkpoints or acc.load(args.checkpoints) is None:
         acc.load_weights(model, folder)
 
@@ -70,7 +70,7 @@ def main() -> None:
     report("before")
     for _ in range(loader.epoch, args.epochs):
         for batch in loader:
-            acc.backward_step(model(**batch).loss)
+            model(**batch).loss.backward()
             step = acc.optimizer_step()
             scheduler.step()
             if step and step.index % 5 == 0:

@@ -41,7 +41,7 @@ def main() -> None:
     ring = RADIUS * torch.stack([angles.cos(), angles.sin()], 1) + 0.05 * torch.randn(4096, 2)
 
     models = {"critic": network(2, 1), "generator": network(NOISE, 2)}
-    optimizers = {key: torch.optim.Adam(each.parameters(), 2e-3, (0.5, 0.99)) for key, each in models.items()}
+    optimizers = {key: torch.optim.Adam(model.parameters(), 2e-3, (0.5, 0.99)) for key, model in models.items()}
     average = EMA(0.98)
     steps = {"critic": critic_step, "generator": generator_step}
     runner = accel.Runner(acc, models, optimizers, step=steps, hooks=[average])

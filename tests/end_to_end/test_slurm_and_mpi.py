@@ -132,7 +132,7 @@ def test_a_command_typed_into_a_shell_of_two_tasks(node, tmp_path, report, shell
 
 def test_the_docs_batch_script_saves_on_its_signal_and_resumes(node, tmp_path, unbroken):
     (batch,) = re.findall(
-        r"^```sh\n(#!/bin/bash\n#SBATCH.*?)^```", (ROOT / "docs/launching.md").read_text(), re.S | re.M
+        r"^```sh\n(#!/bin/bash\n#SBATCH.*?)^```", (ROOT / "docs/backends.md").read_text(), re.S | re.M
     )
     (tmp_path / "job.sh").write_text(batch)
     script(tmp_path, BATCH_PREAMBLE + TRAIN)

@@ -20,7 +20,7 @@ def without_decimals(text):
 def test_the_tutorial(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONWARNINGS", "error::UserWarning")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    script, output, accuracies = tmp_path / "train.py", "", []
+    script, output, accuracies, losses = tmp_path / "train.py", "", [], []
     for language, text in re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.S | re.M):
         if language == "python":
             script.write_text(text)
@@ -32,14 +32,17 @@ def test_the_tutorial(tmp_path, monkeypatch):
         elif language == "sh":
             for line in text.splitlines():
                 program, *arguments = shlex.split(line)
-                status = int(any(each in line for each in FAILURES))
+                status = int(any(words in line for words in FAILURES))
                 output = "".join(run(*PROGRAMS[program], *arguments, status=status, cwd=tmp_path))
                 print(f"$ {line}\n{output}")
                 accuracies += map(float, re.findall(r"^accuracy (.*)", output, re.M))
+                losses += map(float, re.findall(r"^last loss (.*)", output, re.M))
         else:
             for line in text.splitlines():
                 assert without_decimals(line) in without_decimals(output)
-    plain, one_process, two_processes, resumed, unbroken, _ = accuracies
-    assert min(plain, one_process) > 0.95
+    one_process, two_processes, resumed, unbroken, _ = accuracies
+    assert one_process > 0.95
+    plain, ported = losses
+    assert max(plain, ported) < 0.4  # by chance it would be 0.69
     assert one_process == two_processes
     assert resumed == unbroken

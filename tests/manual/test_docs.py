@@ -1,5 +1,6 @@
 """The code in the docs runs, and their links lead somewhere."""
 
+import copy
 import importlib.util
 import os
 import re
@@ -9,7 +10,6 @@ import warnings
 from unittest import mock
 
 import pytest
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 import yaml
@@ -25,7 +25,8 @@ from tests.weights.models import TOKENS, causal_lm, logits_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 
 
 def blocks(language, pages=PAGES):
@@ -51,36 +52,29 @@ def names(tmp_path, monkeypatch):
     """What the snippets take for granted."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ACCEL_DEVICE", "cpu")
-    model, critic, generator = Classifier(), mlp(), nn.Linear(6, 6)
-    optimizer, critic_optimizer, generator_optimizer = (
-        torch.optim.AdamW(each.parameters()) for each in (model, critic, generator)
-    )
-    loader = train_loader = val_loader = test_loader = DataLoader(samples(16), batch_size=8)
+    model = Classifier()
+    optimizer = torch.optim.AdamW(model.parameters())
+    loader = val_loader = DataLoader(samples(16), batch_size=8)
     with accel.get_accelerator("cpu") as acc:
         found = {name: value for name, value in locals().items() if name not in ("tmp_path", "monkeypatch")}
         yield found | {
-            **{module.__name__: module for module in (accel, safetensors, sys, torch)},
+            **{module.__name__: module for module in (accel, sys, torch)},
             "F": F,
             "nn": nn,
             "DataLoader": DataLoader,
             "scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9),
-            "critic_step": lambda models, batch: models["critic"](batch[0]).mean(),
-            "generator_step": lambda models, batch: models["critic"](models["generator"](batch[0])).mean(),
             **{"x": torch.ones(2, 6), "target": torch.ones(2, 3), "mask": torch.ones(2, 3, dtype=torch.bool)},
             "cfg": "cpu",
             "best_accuracy": 0,
-            "tokens": torch.arange(100),
-            "context": 4,
-            "updates": 3,
-            "global_batch_size": 16,
             "epochs": 2,
         }
 
 
 # The first two of those pages are followed from start to end in tests/end_to_end, and the third below.
-PYTHON = blocks("python", [page for page in PAGES if page.stem not in ("new-backend", "tutorial", "weights")])
-SCRIPTS = [each for each in PYTHON if "\nimport accel\n" in each.values[0]]
-SNIPPETS = [each for each in PYTHON if each not in SCRIPTS]
+PYTHON = blocks("python", [page for page in PAGES if page.stem not in ("new-backend", "tutorial", "large-models")])
+SCRIPTS = [block for block in PYTHON if "\nimport accel\n" in block.values[0]]
+SNIPPETS = [block for block in PYTHON if block not in SCRIPTS and block.values[0] not in RECIPES.values()]
+(RECIPE_CONFIG,) = (block for block in blocks("yaml") if block.values[0].startswith("optimizer:"))
 
 
 @pytest.mark.parametrize("code", SCRIPTS)
@@ -96,26 +90,24 @@ def test_a_complete_example_trains_with_nothing_given(code, tmp_path, monkeypatc
             names["acc"].close()
 
 
-@pytest.mark.parametrize("code", [each for each in SNIPPETS if each.values[0] not in RECIPES.values()])
+@pytest.mark.parametrize("code", SNIPPETS)
 def test_python(names, code):
     acc, model = names["acc"], names["model"]
     if "build_optimizer" in code:
-        names["cfg"] = yaml.safe_load(blocks("yaml", [ROOT / "docs" / "optim.md"])[0].values[0])
+        names["cfg"] = yaml.safe_load(RECIPE_CONFIG.values[0])
     if not re.search(r"set_up\(|Runner\(", code):  # it goes on from an earlier snippet
         acc.set_up(model, names["optimizer"])
-        acc.save("runs/first", name="best")
         if "set_up_loader" not in code:
             names["loader"] = acc.set_up_loader(names["loader"])
             names["val_loader"] = acc.set_up_loader(names["val_loader"], train=False)
         names["loss"] = model(torch.ones(6)).mean()
     before = [parameter.clone() for parameter in model.parameters()]
     exec(code, names)
-    steps = r"^ {0,8}(\w+ = |if step := )?(acc.optimizer_step|optimizer.step\(closure|runner.fit)"
-    trains = re.search(steps, code, re.M) and "launch" not in code
+    trains = re.search(r"optimizer[._]step\(", code)
     assert all(map(torch.equal, before, model.parameters())) != bool(trains)
 
 
-@pytest.mark.parametrize("code", blocks("python", [ROOT / "docs" / "weights.md"]))
+@pytest.mark.parametrize("code", blocks("python", [DOCS / "large-models.md"]))
 def test_fine_tuning(names, code):
     import peft
     import transformers
@@ -127,51 +119,69 @@ def test_fine_tuning(names, code):
     assert torch.equal(logits_of(names["model"]), logits_of(causal_lm())) == ("peft" in code)
 
 
-def run_adopted(make, diff):
-    names = {"accel": accel, "torch": torch, "F": F, "DataLoader": DataLoader, "Net": mlp, "dataset": samples(24)}
+def trained_plainly(model, dataset, batch_size, **adamw):
+    optimizer = torch.optim.AdamW(model.parameters(), **adamw)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    train_plainly(model, optimizer, dataset, batch_size, 2, scheduler, clip=1)
+    return model
+
+
+def run_adopted(make, backend):
+    (diff,) = blocks("diff", [DOCS / "adopting.md"])[0].values
+    names = {"accel": accel, "torch": torch, "nn": nn, "F": F, "DataLoader": DataLoader, "Net": mlp}
     warnings.simplefilter("error", UserWarning)
-    with mock.patch.dict(os.environ, ACCEL_DEVICE="cpu"):
-        exec(side(diff, "+"), names := names | {"epochs": 2})
-    plain = mlp()
-    optimizer = torch.optim.AdamW(plain.parameters(), lr=0.01)
-    train_plainly(plain, optimizer, samples(24), 8, 2, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), clip=1)
+    with mock.patch.dict(os.environ, ACCEL_DEVICE="cpu", ACCEL_BACKEND=backend):
+        exec(side(diff, "+"), names := names | {"dataset": samples(24), "epochs": 2})
     with names["acc"] as acc:
-        return gap(acc.state_dict(names["model"]), plain)
+        assert acc.backend == backend
+        weights = acc.state_dict(names["model"])
+    return gap(weights, trained_plainly(mlp(), samples(24), 8, lr=0.01))
 
 
 @pytest.mark.xla
-@pytest.mark.parametrize("diff", blocks("diff", [ROOT / "docs" / "adopting.md"]))
-def test_each_adopted_script_gives_the_plain_loops_weights(pools, diff):
-    if "torch_xla" in diff and not importlib.util.find_spec("torch_xla"):
+@pytest.mark.parametrize("backend", ["cpu", "ddp", "apex", "xla"])
+def test_the_adopted_script_gives_the_plain_loops_weights(pools, backend):
+    if backend == "xla" and not importlib.util.find_spec("torch_xla"):
         pytest.skip("needs torch_xla: make test-xla")
-    assert pools.run(1, __name__, "run_adopted", "xla" if "torch_xla" in diff else "cpu", {"diff": diff})[0] < 1e-5
+    assert pools.run(1, __name__, "run_adopted", "xla" if backend == "xla" else "cpu", {"backend": backend})[0] < 1e-5
 
 
 def test_the_readmes_diff(names):
     (diff,) = blocks("diff", PAGES[:1])[0].values
-    plain = Classifier()
-    plain.load_state_dict(names["model"].state_dict())
-    optimizer = torch.optim.AdamW(plain.parameters())
-    train_plainly(plain, optimizer, samples(16), 256, 2, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), clip=1)
+    plain = trained_plainly(copy.deepcopy(names["model"]), samples(16), 256)
     exec(side(diff, "+"), names)
-    assert gap(names["model"], plain) < 1e-5
+    with names["acc"]:
+        assert gap(names["model"], plain) < 1e-5
 
 
-@pytest.mark.parametrize("text", blocks("yaml", [page for page in PAGES if page.stem != "optim"]))
+@pytest.mark.parametrize(("page", "diffs"), [(PAGES[0], 1), (DOCS / "tutorial.md", 2)], ids=["README", "tutorial"])
+def test_a_port_adds_three_lines_and_the_import_and_changes_none(page, diffs):
+    port = "".join(diff.values[0] for diff in blocks("diff", [page])[:diffs])
+    assert re.findall(r"^-.*", port, re.M) == []
+    assert len(re.findall(r"^\+(?!import accel$).+", port, re.M)) == 3
+
+
+@pytest.mark.parametrize("text", [block for block in blocks("yaml") if block != RECIPE_CONFIG])
 def test_yaml(text):
     assert accel.Config(**yaml.safe_load(text)).model_fields_set == yaml.safe_load(text).keys()
 
 
-@pytest.mark.parametrize("commands", [each for each in blocks("sh") if re.search("^accel ", each.values[0], re.M)])
+@pytest.mark.parametrize("commands", [block for block in blocks("sh") if re.search("^accel ", block.values[0], re.M)])
 def test_commands(commands):
     for line in re.findall(r"^accel (.*)", commands, re.M):
         filled_in = re.sub(r"[\[\]]|\.\.\.", "", line).replace(" N", " 2")
         assert callable(cli._parser().parse_args(shlex.split(filled_in, comments=True)).command)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
 def test_links(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / file if file else page).read_text(), re.M)
-        assert anchor in ["", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)], file
-    assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
+        assert anchor in ["", *(re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings)], file
+    assert page.parent == ROOT or f"(docs/{page.name})" in PAGES[0].read_text()
+
+
+def test_the_source_names_only_pages_that_exist():
+    files = (file for folder in ("accel", "benchmarks", "examples", "tests") for file in (ROOT / folder).rglob("*.py"))
+    named = {name for file in files for name in re.findall(r"docs/([\w-]+\.md)", file.read_text())}
+    assert named <= {page.name for page in PAGES}

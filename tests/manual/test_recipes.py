@@ -1,6 +1,7 @@
-"""Each recipe in docs/adopting.md gives the weights of the plain script that it stands for, with no warning."""
+"""Each recipe in the docs gives the weights of the plain script that it stands for, with no warning."""
 
 import contextlib
+import copy
 import math
 import re
 
@@ -14,22 +15,16 @@ import accel
 from tests.support.jobs import ROOT
 from tests.support.pool import on
 from tests.support.toys import forbid_warnings, gap, mlp, samples
-from tests.train.test_habits import sam_step
 
-SECTION = (ROOT / "docs" / "adopting.md").read_text().partition("\n## Recipes\n")[2].partition("\n## ")[0]
-NAMES = [
-    "sum",
-    "by hand",
-    "sam",
-    "schedule",
-    "inner epochs",
-    "carried state",
-    "reinforcement",
-    "skipping",
-    "out of memory",
-    "folds",
-]
-RECIPES = dict(zip(NAMES, re.findall(r"^```python\n(.*?)^```", SECTION, re.S | re.M), strict=True))
+
+def code_under(page, heading):
+    section = (ROOT / "docs" / page).read_text().partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    return re.findall(r"^```python\n(.*?)^```", section, re.S | re.M)
+
+
+NAMES = ["scaler", "by hand", "sum", "sam", "inner epochs", "carried state", "reinforcement", "folds", "out of memory"]
+CODE = code_under("adopting.md", "Recipes") + code_under("training.md", "Skipping a batch")
+RECIPES = dict(zip(NAMES, CODE, strict=True))
 
 
 def run(name, acc, model, **names):
@@ -50,23 +45,33 @@ def descend(model, loss):
     torch.optim.SGD(model.parameters(), lr=0.1).step()
 
 
+def sharpness_aware_descent(model, x, y):
+    ahead = copy.deepcopy(model)
+    grads = torch.autograd.grad(F.cross_entropy(ahead(x), y), ahead.parameters())
+    norm = torch.cat([grad.flatten() for grad in grads]).norm()
+    for param, grad in zip(ahead.parameters(), grads, strict=True):
+        param.data += 0.05 * grad / norm
+    grads = torch.autograd.grad(F.cross_entropy(ahead(x), y), ahead.parameters())
+    for param, grad in zip(model.parameters(), grads, strict=True):
+        param.data -= 0.1 * grad
+
+
 def run_out_of_memory_on_nan(_, inputs):
     if inputs[0].isnan().any():
         raise torch.OutOfMemoryError
 
 
-@pytest.mark.parametrize("name", ["sum", "by hand", "sam", "skipping", "out of memory"])
+@pytest.mark.parametrize("name", ["scaler", "by hand", "sum", "sam", "out of memory"])
 @on(1, 2)
 def test_a_loop_over_a_loader(make, name):
     x, y = samples(22).tensors
-    if name in ("skipping", "out of memory"):
+    if name == "out of memory":
         x[12:16] = math.nan
     model, plain = mlp(), mlp()
     for own_x, own_y in zip(x.split(8), y.split(8), strict=True):
         kept = own_x.isfinite().all(1)
         if name == "sam":
-            optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
-            sam_step(plain, optimizer, torch.Tensor.backward, own_x, own_y, radius=0.05)
+            sharpness_aware_descent(plain, own_x, own_y)
         else:
             descend(
                 plain, F.cross_entropy(plain(own_x[kept]), own_y[kept], reduction="sum" if name == "sum" else "mean")
@@ -75,12 +80,6 @@ def test_a_loop_over_a_loader(make, name):
     model[3].register_forward_pre_hook(run_out_of_memory_on_nan)
     run(name, acc, model, train_loader=DataLoader(TensorDataset(x, y), 8 // acc.world_size if name == "sam" else 4))
     assert gap(model, plain) < 1e-6
-
-
-@on(2, backends=["cpu"])
-def test_a_schedules_length(make):
-    names = run("schedule", make(global_batch_size=8), mlp(), train_loader=DataLoader(samples(22), 2), epochs=5)
-    assert names["scheduler"].T_max == 15
 
 
 @on(1, 2)

@@ -21,7 +21,7 @@ def tensors(seed, shapes=SHAPES):
 
 
 def sketches(line, kind):
-    """As docs/comparing-runs.md gives the format."""
+    """As docs/exact-runs.md gives the format."""
     return numpy.frombuffer(base64.b64decode(line[kind]), [("bits", "<u4"), ("norm", "<f4"), ("projections", "<f4", 2)])
 
 
