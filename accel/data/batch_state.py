@@ -287,6 +287,8 @@ class BatchState:
 
     def begin_forward(self, inputs: object) -> None:
         """Notes a training forward that is not being compiled."""
+        if torch_private.is_in_backward():  # a checkpoint runs it again
+            return
         if not self.backward_count:
             self.before_first_forward()
         self.buffers.catch_up(NEXT_FORWARD)

@@ -166,6 +166,7 @@ def _finish_pass(group: Update, attempt: Attempt) -> Scalar:
     attempt.has_weight &= isinstance(totals.weight, Tensor) or totals.weight != 0 or not totals.needs_weight
     if not attempt.has_failed:
         engine.scale(runtime.accel_scalar(group.clip(1.0, norm)))
+    group.window.weighted_loss = 0.0  # a next pass may add to these gradients, and has a loss of its own
     runtime.sync()
     return totals.loss
 

@@ -38,11 +38,17 @@ def are_edited(group: UpdateGroup) -> bool:
     return False
 
 
+def are_present(group: UpdateGroup) -> bool:
+    with torch_private.without_torch_function():
+        for param in group.engine.parameters:
+            if param.grad is not None:
+                return True
+    return False
+
+
 def are_cleared(group: UpdateGroup) -> bool:
     """Whether there were gradients, and the script has set all to None."""
-    if any(param.grad is not None for param in group.engine.parameters):
-        return False
-    return not group.shared.published.keys().isdisjoint(group.engine.parameters)
+    return not are_present(group) and not group.shared.published.keys().isdisjoint(group.engine.parameters)
 
 
 def made_by_script(group: UpdateGroup) -> list[Tensor]:
@@ -55,9 +61,8 @@ def made_by_script(group: UpdateGroup) -> list[Tensor]:
 
 def clear_leftovers(group: UpdateGroup) -> None:
     """Empties `.grad` of an earlier update's gradients. Any that the script has made by itself are carried."""
-    with torch_private.without_torch_function():
-        if all(param.grad is None for param in group.engine.parameters):
-            return
+    if not are_present(group):
+        return
     if (own := made_by_script(group)) and not group.is_plain():
         raise AccelError(
             "A parameter has a gradient that no training backward() has made, so it is not summed over the processes "

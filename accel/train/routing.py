@@ -1,6 +1,7 @@
 """Finds the update groups that a backward pass, or an optimizer that is not set up, is about."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -106,12 +107,20 @@ class Routing:
             check()
         find_targets = functools.partial(losses.targets_of, call.loss)
         batches.start_backward(has_weight=call.weight is not None, find_targets=find_targets)
-        if call.outside and not updates[0].is_plain():
-            self._partial.update(dict.fromkeys(call.outside))
         try:
             updates[0].backward(call, updates[1:])
         finally:
             batches.traced_loss = None
+        if call.outside and not updates[0].is_plain():
+            self._note_partial(call, batches.closed_windows)
+
+    def _note_partial(self, call: BackwardCall, window: int) -> None:
+        """An attack's perturbation is rightly this process's own, and unlike a learnt tensor lasts for one update."""
+        for tensor in call.outside:
+            first_window, _ = self._partial.get(tensor, (window, None))
+            is_learnt = call.keeps_to_group or isinstance(tensor, nn.Parameter) or first_window != window
+            grad = weakref.ref(tensor.grad) if is_learnt and tensor.grad is not None else None
+            self._partial[tensor] = first_window, grad
 
     def _find_unheld(self) -> Update:
         if self.unheld is None:
@@ -120,11 +129,13 @@ class Routing:
             self.assign()
         return self.unheld
 
-    def updates_of(self, optimizer: Optimizer) -> list[Update]:
+    def updates_of(self, optimizer: Optimizer, *, before_backward: bool = False) -> list[Update]:
         """The groups that give an optimizer's parameters their gradients."""
         if own := [update for update in self._updates if optimizer in update.optimizers]:
             return own
-        owners = (self._owners[param] for param in optimizer_parameters([optimizer]) if param in self._owners)
+        owners = [self._owners[param] for param in optimizer_parameters([optimizer]) if param in self._owners]
+        if before_backward and None in owners:
+            self._find_unheld()
         return [update for update in dict.fromkeys(owner or self.unheld for owner in owners) if update]
 
     def updates_of_model(self, model: nn.Module) -> list[Update]:
@@ -138,7 +149,8 @@ class Routing:
         """Raises if an optimizer that is not set up would step on one process's gradient, or on one that was lost."""
         lost = {param for param in self._shared.discarded if self._owners.get(param) is None}
         for param in optimizer_parameters([optimizer]):
-            if param in lost if param.grad is None else param in self._partial:
+            _, partial = self._partial.get(param, (0, None))
+            if param in lost if param.grad is None else partial is not None and partial() is param.grad:
                 raise AccelError(
                     f"{type(optimizer).__name__} has not been set up, so the backward pass has not left it the "
                     "update's gradient. Pass every optimizer that trains on one loss to one call: "

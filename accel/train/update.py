@@ -138,9 +138,9 @@ class Update(UpdateGroup):
     def finish(self) -> None:
         """Makes the gradients final. Every process must call it."""
         engine = self.engine
+        if self.expects_joint and not self.window.has_joined:
+            self.join(self)
         try:
-            if self.expects_joint and not self.window.has_joined:
-                self.join(self)
             # SUM the weights, losses and gradients over the processes. They first say which gradients they have.
             engine.reveal()
             everyone, totals = reports.exchange(self)
@@ -202,7 +202,7 @@ class Update(UpdateGroup):
                 self.catch_up_with_script()
                 self.skip_batch(may_finish=False)
             elif name == "step" and not is_first:
-                if self.latest_step is not None and self.engine.has_gradients() and self.latest_step:
+                if self.latest_step is not None and final.are_present(self) and self.latest_step:
                     self.engine.adopt_edits()  # another optimizer of the group, or the same once more
                     self.run_optimizers(call)
                 return None
@@ -263,6 +263,8 @@ class Update(UpdateGroup):
         self.settle()  # the update before this one, which the device has had until now to finish
         if dropped_by is not None:
             dropping.leave_out(self, dropped_by)
+            if self.loss_scale.is_dynamic and not math.isfinite(sum(runtime.read(window.final_norms))):
+                self.overflow.record(self.index + 1, is_finite=False)  # or the loss scale might never shrink
             return self.outcome(loss, grad_norm, skipped=True)
         # What stays on the device is judged there, as it steps, or with `on_nonfinite: ignore` not at all.
         is_edited = any(signal.has_edited for signal in signals)

@@ -103,7 +103,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         if routing.is_stepping():
             return None
         routing.check_foreign(optimizer)
-        for update in routing.updates_of(optimizer):
+        for update in routing.updates_of(optimizer, before_backward=closure is not None):
             _check_foreign(update, optimizer, has_closure=closure is not None)
             if closure is None:
                 _end_micro_batch(update, optimizer)

@@ -203,8 +203,7 @@ def test_what_cannot_work(make):
             run(name, acc)
     for action, message in [
         (lambda acc, optimizer, backward: (backward(), acc.optimizer_step()), "LBFGS needs a closure"),
-        (lambda acc, optimizer, backward: optimizer.step(backward), r"Begin the closure with optimizer\.zero_grad"),
-        (lambda acc, optimizer, backward: optimizer.step(lambda: 1.0), r"Call acc\.backward_step"),
+        (lambda acc, optimizer, backward: optimizer.step(lambda: 1.0), r"Call loss\.backward"),
     ]:
         with make() as acc:
             model, optimizer, _ = acc.set_up(model := mlp(), LBFGS(model.parameters()))
@@ -285,15 +284,8 @@ def test_a_closure_with_a_joint_loss(make):
     assert gap(acc.state_dict(model), plain) < 1e-5 < gap(Towers(), plain)
 
 
-def test_an_optimizer_that_accel_cannot_step_is_named():
-    def backward():
-        acc.backward_step(loss := model(DATA[:4][0]).square().mean())
-        return loss
-
+def test_an_optimizer_that_the_runner_cannot_step_is_named():
     with accel.get_accelerator("cpu") as acc:
         model = mlp()
         with pytest.raises(AccelError, match="one pass for each batch, and SAM needs two"):
             accel.Runner(acc, model, SAM(model.parameters()), step=print)
-        acc.set_up(model, torch.optim.Adam(model.parameters()))
-        with told("LBFGS is stepping"), pytest.raises(AccelError, match="LBFGS, which has not been set up"):
-            with_closure(LBFGS(model.parameters()), backward)

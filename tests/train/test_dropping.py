@@ -100,7 +100,12 @@ def test_dropping_for_only_one_optimizer_of_a_list(make):
     assert (first.w.item(), second.w.item()) == near((-1, -2))
     acc.backward_step(first(1) + second(1))
     optimizers[1].zero_grad()
-    with pytest.raises(AccelError, match="only some optimizers of one set_up"):
+    acc.optimizer_step()
+    assert (first.w.item(), second.w.item()) == near((-2, -2))
+    with acc.no_sync():
+        acc.backward_step(first(1) + second(1))
+    optimizers[1].zero_grad()
+    with pytest.raises(AccelError, match="only some parameters of one set_up"):
         acc.optimizer_step()
 
 

@@ -46,7 +46,8 @@ def test_same_result_on_either_path(optimizer_class, options, has_kernel, fused)
     assert optimizer.state_dict()["param_groups"] == plain_optimizer.state_dict()["param_groups"]
     ran = {event.name for event in profile.events()}
     assert any(name.startswith("aten::_fused_") for name in ran) == options.get("fused", fused and has_kernel)
-    assert not (fused and has_kernel and "aten::_foreach_mul_" in ran)  # scaling and clipping ride in the kernel
+    if fused and has_kernel:  # clipping rides in the kernel, and only each epoch's short last update is normalised
+        assert [event.name for event in profile.events()].count("aten::_foreach_mul_") == 2
 
 
 def test_momentum_for_a_parameter_that_joins_late():

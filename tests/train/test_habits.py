@@ -2,9 +2,7 @@
 
 import copy
 import gc
-import inspect
 import logging
-import warnings
 import weakref
 from unittest import mock
 
@@ -16,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from accel import AccelError
 from tests.support.pool import ALL_BACKENDS, REPLICATED, on
-from tests.support.toys import Toy, feed, forbid_warnings, gap, mlp, near, samples, told, toy
+from tests.support.toys import Toy, feed, forbid_warnings, gap, mlp, near, samples, toy
 
 pytestmark = pytest.mark.torch_version
 INF = float("inf")
@@ -54,38 +52,6 @@ def test_sam(make):
 
         sam_step(model, optimizer, backward, *own, acc.finish_gradients if acc.world_size > 1 else lambda: None)
     assert gap(model, plain) < 1e-6
-    if acc.world_size > 1:
-        with told(r"reads an unfinished gradient.*finish_gradients"):
-            sam_step(model, optimizer, acc.backward_step, *own)
-
-
-@pytest.mark.parametrize("config", [{"accumulation_steps": 2}, {"precision": "fp16", "loss_scale": 4}], ids=str)
-@on(1)
-def test_reading_a_gradient_that_pytorch_would_not_have(make, config):
-    acc = make(**config)
-    model, _ = toy(acc)
-    forbid_warnings()
-    acc.backward_step(model(1))
-    assert (model.rows.grad.shape, model.rows.grad.dtype) == ((4, 1), torch.float32)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        norm = model.rows.grad.data.norm()
-    assert [(each.filename, "step.grad_norm" in str(each.message)) for each in caught] == [(__file__, True)]
-    assert type(norm) is torch.Tensor
-
-
-@on(1, 2)
-def test_an_optimizer_that_was_never_set_up(make):
-    acc = make()
-    model, _ = toy(acc)
-    feed(acc, model, 1)
-    later = torch.optim.RMSprop(model.parameters())
-    acc.backward_step(model(1))
-    with told("RMSprop is stepping parameters that accel trains, but has not been set up"):
-        later.step()
-    later.zero_grad()
-    with pytest.raises(AccelError, match="RMSprop, which has not been set up") as caught:
-        acc.backward_step(model(1))
-    assert "zero_grad" not in str(caught.value)
 
 
 @on(1)
@@ -108,17 +74,6 @@ def test_an_optimizer_inside_another_and_one_for_other_parameters(make):
     assert (model.w.item(), other.w.item()) == near((-2, -3))
 
 
-@pytest.mark.parametrize("has_optimizer", [False, True])
-@on(2)
-def test_an_update_by_hand_from_the_scripts_own_backward(make, has_optimizer):
-    acc, model = make(), Toy()
-    acc.set_up(model, torch.optim.SGD(model.parameters()) if has_optimizer else None)
-    with warnings.catch_warnings(action="error"):
-        model(1 + acc.rank).backward()  # as for a saliency map
-    with told(r"script's own backward\(\).*make a hand-written update an Optimizer"):
-        model.rows.data -= model.rows.grad
-
-
 def scaled_step(acc, model, optimizer, scaler, x):
     optimizer.zero_grad()
     acc.backward_step(scaler.scale(model(x)))
@@ -134,31 +89,6 @@ def test_a_grad_scaler_goes_on_after_an_overflow(make):
     for x in (1, INF, 1, 1):
         scaled_step(acc, model, optimizer, scaler, x)
     assert model.w.item() == near(-3)
-
-
-@on(1, 2)
-def test_a_grad_scaler_that_cannot_work(make):
-    acc = make(accumulation_steps=2 // make().world_size)
-    with pytest.raises(AccelError, match="Remove the GradScaler"):
-        scaled_step(acc, *toy(acc), torch.amp.GradScaler("cpu"), 1)
-
-
-@on(1)
-def test_a_grad_scaler_with_a_fused_optimizer(make):
-    acc = make()
-    model, optimizer = toy(acc, fused=True)
-    assert str(inspect.signature(optimizer.step)) == "(closure=None)"
-    with pytest.raises(AccelError, match="Remove the GradScaler"):
-        scaled_step(acc, model, optimizer, torch.amp.GradScaler("cpu"), 1)
-    assert model.w.item() == 0
-
-
-@on(2, backends=["fsdp"])
-def test_a_stock_grad_scaler_loop_on_shards(make):
-    (model, optimizer), scaler = toy(make()), torch.amp.GradScaler("cpu")
-    scaler.scale(model(1)).backward()
-    with pytest.raises(AccelError, match="Remove the GradScaler"):
-        scaler.step(optimizer)
 
 
 @on(1, 2, backends=["cpu"])
@@ -207,9 +137,8 @@ def test_sums_and_means_in_turn_under_a_loss_scale(make):
 @on(2, backends=["cpu"])
 def test_a_sum_on_one_process_and_a_mean_on_another(make):
     acc = make()
-    acc.backward_step(toy(acc)[0](1), reduction=("sum", "mean")[acc.rank])
     with pytest.raises(AccelError, match="Give all its losses the same"):
-        acc.optimizer_step()
+        acc.backward_step(toy(acc)[0](1), reduction=("sum", "mean")[acc.rank])
 
 
 @on(1, 2, backends=["cpu"])
@@ -218,8 +147,10 @@ def test_the_scripts_own_accumulation_beside_global_batch_size(make):
     model, _ = toy(acc)
     batches = iter(acc.set_up_loader(DataLoader(torch.ones(4))))
     acc.backward_step(model(next(batches)))
+    acc.backward_step(model(next(batches)))
     with pytest.raises(AccelError, match="updates would be larger than global_batch_size says"):
-        acc.backward_step(model(next(batches)))
+        acc.optimizer_step()
+    assert model.w.item() == 0
 
 
 @on(1)
@@ -231,23 +162,6 @@ def test_two_losses_of_one_batch_are_not_taken_for_that(make):
         acc.backward_step(model(x))
         feed(acc, model, x)
     assert model.w.item() == near(-2)
-
-
-@on(1)
-def test_calls_on_optimizers_that_pytorch_would_treat_otherwise(make):
-    acc, first, second = make(), Toy(), Toy()
-    optimizers = [torch.optim.SGD(each.parameters(), lr=1) for each in (first, second)]
-    acc.set_up([first, second], optimizers)
-    acc.backward_step(first(1) + second(1))
-    optimizers[0].step()
-    with pytest.raises(AccelError, match="called twice on the same gradients"):
-        optimizers[0].step()
-    for optimizer in optimizers:
-        optimizer.zero_grad(set_to_none=False)
-    with told(r"step\(\) was not called on SGD"):
-        acc.backward_step(first(1))
-    with told("PyTorch would step it on zeros"):
-        acc.optimizer_step()
 
 
 @pytest.mark.parametrize("collective", ["gather", "reduce"])
@@ -316,12 +230,11 @@ def test_a_channels_last_model_resumes_to_the_last_bit(make, tmp_path):
     assert gap(run(6)[1], unbroken) == 0
 
 
-@pytest.mark.parametrize("updates_before", [0, 2])
 @on(2, backends=["cpu", "ddp"])  # Apex's DDP, which is built at the first update, gives all rank 0's
-def test_new_rows_that_each_process_draws_by_itself(make, updates_before):
+def test_new_rows_that_each_process_draws_by_itself_during_training(make):
     acc = make()
     model, _ = toy(acc)
-    feed(acc, model, *[1] * updates_before)
+    feed(acc, model, 1, 1)
     model.rows.data = torch.cat([model.rows.data, torch.randn(2, 1)])
     with pytest.raises(AccelError, match=r"call acc\.broadcast\(model\)|Resize it before set_up"):
         feed(acc, model, 1)

@@ -33,11 +33,11 @@ def test_a_learnt_tensor_with_an_optimizer_of_its_own(make, is_in_model):
 
     warnings.simplefilter("ignore")  # of the gradient that is thrown away
     assert train(True, precision="fp16") == near(0.9987)
-    assert "set_up(model, [optimizer, other])" in train(False, precision="fp16")
-    if make().world_size == 1 and not is_in_model:
-        assert train(False) == near(0.9987)
-    else:
-        assert "has not been set up" in train(False)
+    for config in ({}, {"precision": "fp16"}):
+        if make().world_size == 1 and not is_in_model:
+            assert train(False, **config) == near(0.9987)
+        else:
+            assert "set_up(model, [optimizer, other])" in train(False, **config)
 
 
 @on(2, backends=["cpu"])

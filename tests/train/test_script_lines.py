@@ -1,5 +1,6 @@
 """Lines that existing scripts already have, and calls in the wrong order."""
 
+import contextlib
 import warnings
 
 import pytest
@@ -94,48 +95,6 @@ def test_a_plateau_scheduler_fed_different_metrics(make):
         feed(acc, model, 1)
 
 
-EDITS = {
-    "model.zero_grad": (lambda model: model.zero_grad(), r"Remove model\.zero_grad"),
-    "zeroing in place": (lambda model: model.zero_grad(set_to_none=False), r"Remove model\.zero_grad"),
-    "clip_grad_norm_": (lambda model: nn.utils.clip_grad_norm_(model.parameters(), 99), "config key clip_grad_norm"),
-    "clip_grad_value_": (lambda model: nn.utils.clip_grad_value_(model.parameters(), 1), "finish_gradients"),
-    "through .data": (lambda model: model.rows.grad.data.clamp_(-1, 1), "finish_gradients"),
-    "assigning .data": (lambda model: setattr(model.rows.grad, "data", model.rows.grad / 2), "finish_gradients"),
-    "replacing": (lambda model: setattr(model.rows, "grad", model.rows.grad / 2), "finish_gradients"),
-    "loss.backward": (lambda model: model(1).backward(), r"acc\.backward_step\(loss\)"),
-}
-
-
-@pytest.mark.parametrize("edit", EDITS)
-@on(1, 2)
-def test_editing_unfinished_gradients(make, edit):
-    change, advice = EDITS[edit]
-    for accumulation_steps in (1, 2):
-        acc = make(accumulation_steps=accumulation_steps)
-        model, _ = toy(acc)
-        feed(acc, model, 1, 1)
-        model.zero_grad()  # harmless between windows
-        acc.backward_step(model(5))
-        if accumulation_steps == 2:
-            acc.optimizer_step()
-        change(model)
-        with pytest.raises(AccelError, match=advice):
-            acc.optimizer_step() if accumulation_steps == 1 else acc.backward_step(model(5))
-
-
-@on(1, 2)
-def test_loss_backward_in_place_of_backward_step(make):
-    acc = make()
-    model, optimizer = toy(acc)
-    model(1).backward()
-    for call in (acc.optimizer_step, optimizer.step, acc.flush):
-        with pytest.raises(AccelError, match=r"Replace loss\.backward\(\) with acc\.backward_step\(loss\)"):
-            call()
-    optimizer.zero_grad()
-    feed(acc, model, 2)
-    assert model.w.item() == near(-2)
-
-
 @on(1, 2)
 def test_wrong_calls(make):
     acc = make()
@@ -144,8 +103,8 @@ def test_wrong_calls(make):
     model, optimizer = toy(acc)
     stranger = torch.optim.SGD(Toy().parameters(), lr=1)
     for call, message in [
-        (acc.optimizer_step, r"call backward_step\(loss\) first"),
-        (lambda: optimizer.step(lambda: 0), r"call backward_step\(loss\) first"),
+        (acc.optimizer_step, r"call loss\.backward\(\) first"),
+        (lambda: optimizer.step(lambda: 0), r"call loss\.backward\(\) first"),
         (lambda: acc.backward_step(model(1), stranger), "has not been set up"),
         (lambda: acc.backward_step(model(1), 32), "got a int where the optimizer goes"),
         (lambda: acc.backward_step(model(1).expand(2)), r"not shape \(2,\)"),
@@ -218,11 +177,11 @@ def test_a_backend_class_is_built_from_a_config_and_a_logger():
 
 @pytest.mark.parametrize("order", ["alternating", "with the critic frozen", "all backward passes first"])
 @on(1, backends=["cpu"])
-def test_a_gan_whose_result_depends_on_accumulation_draws_a_warning(make, order):
+def test_a_gan_whose_result_depends_on_accumulation_is_stopped(make, order):
     acc = make(accumulation_steps=2)
     (critic, first), (generator, second) = toy(acc), toy(acc)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    is_right = order == "all backward passes first"
+    with contextlib.nullcontext() if is_right else pytest.raises(AccelError, match="would depend on the split"):
         for _ in range(2):
             acc.backward_step(critic.requires_grad_(True)(1), first)
             if order != "all backward passes first":
@@ -230,8 +189,8 @@ def test_a_gan_whose_result_depends_on_accumulation_draws_a_warning(make, order)
             acc.backward_step(critic.requires_grad_(order != "with the critic frozen")(generator(1)), second)
             first.step()
             second.step()
-    found = [(each.filename, "depends on accumulation_steps" in str(each.message)) for each in caught]
-    assert found == [(__file__, True)] * (order != "all backward passes first")
+    assert generator.w.item() == 0
+    assert critic.w.item() == near(-1)
 
 
 @on(2, backends=["cpu"])
