@@ -263,7 +263,7 @@ class Update(UpdateGroup):
         self.settle()  # the update before this one, which the device has had until now to finish
         if dropped_by is not None:
             dropping.leave_out(self, dropped_by)
-            if self.loss_scale.is_dynamic and not math.isfinite(sum(runtime.read(window.final_norms))):
+            if self.loss_scale.is_dynamic and not math.isfinite(sum(runtime.accel_read(window.final_norms))):
                 self.overflow.record(self.index + 1, is_finite=False)  # or the loss scale might never shrink
             return self.outcome(loss, grad_norm, skipped=True)
         # What stays on the device is judged there, as it steps, or with `on_nonfinite: ignore` not at all.
@@ -478,6 +478,8 @@ class Update(UpdateGroup):
             intents = {signal.intent for signal in signals}
             if intent == STEP and intents == {STEP}:
                 reports.keep_up(self, upkeeps)
+                # One that came late has missed what the script did with the gradients, such as an update by hand.
+                self.replicas.is_check_due |= len({signal.has_seen for signal in signals}) > 1
                 return signals
             if intent == ADD_TO_THEM or (intent == WAIT and intents <= {WAIT, STEP}):
                 return signals

@@ -26,6 +26,7 @@ class Script:
     samples: int
     optimizer: str
     loss: str
+    backward: str  # what the usual backward line is: "loss.backward", "backward_step" or "GradScaler"
     norm: str | None  # "own" or "synced", for a BatchNorm
     clip: float | None
     has_late_scheduler: bool
@@ -48,6 +49,8 @@ USUAL_BODIES = [
     ["forward", "backward", "step", "schedule", "zero_grad"],
     ["forward", "zero_grad", "backward", "schedule", "step"],
     ["forward", "backward", "optimizer_step", "schedule"],
+    ["forward", "backward", "clip_grad_norm_", "step", "schedule", "model.zero_grad"],
+    ["zero_grad", "forward", "backward", "read_gradients", "clip_grad_norm_", "step", "read_gradients", "schedule"],
 ]
 LOSSES = ["mean", "mean", "tokens", "tokens", "classes", "sum", "declared sum"]
 SEEDING_PLACES = ["the config", "the top", "before set_up", "after set_up", "after set_up_loader"]
@@ -57,7 +60,7 @@ LEAVE = {"break", "load", "restart", "rerun", "stop"}
 ONCE = {"new_iter", "freeze", "unfreeze", "add_param_group", "cast", "layout", "save", "seed", "evaluate_once"}
 ONCE |= LEAVE - {"stop"}
 STEPS = {"step", "optimizer_step"}
-BACKWARDS = {"backward", "loss.backward", "failing_forward", "failing_backward", "skip_batch"}
+BACKWARDS = {"backward", "failing_forward", "failing_backward", "skip_batch"}
 
 
 def draw_script(random, processes):
@@ -70,6 +73,7 @@ def draw_script(random, processes):
         samples=random.randint(2, 4) * size + random.choice([0, random.randrange(size)]),
         optimizer=random.choice(["sgd", "adamw"]),
         loss=random.choice(LOSSES),
+        backward=random.choice(["loss.backward", "loss.backward", "backward_step", "GradScaler"]),
         norm=random.choice([None, None, None, "own", "own", "synced"]),
         clip=random.choice([None, None, 0.3]),
         has_late_scheduler=random.random() < 0.3,
@@ -78,6 +82,8 @@ def draw_script(random, processes):
         keep=random.choice([None, 1, 2]),
         bodies=[],
     )
+    if script.loss == "declared sum":
+        script.backward = "backward_step"
     script.bodies += [_draw_body(random, usual, script) for _ in range(random.randint(4, 8))]
     has_rerun = any(Line("rerun") in body for body in script.bodies)
     script.bodies.append(usual + [Line("save"), Line("save", "best")] * has_rerun)
@@ -155,7 +161,8 @@ def _draw_lines(random, script):
             [Line("cast", random.choice(["float32", "float64"]))],
             [Line("layout", random.choice(["channels_last", "contiguous_format"]))],
             [Line("save")],
-            [Line(random.choice(["model.zero_grad", "clip_grad_norm_", "update_by_hand", "loss.backward"]))],
+            *([Line(name)] for name in ("model.zero_grad", "clip_grad_norm_", "update_by_hand", "read_gradients")),
+            [Line("zero_grad", "leaving zeros")],
         ]
     )
 
@@ -184,6 +191,12 @@ def _is_one_update(body):
     if steps and not BACKWARDS.isdisjoint(names[steps[0] :]):
         return False
     if len(steps) > 1 or any(name in ONCE for name in names[work[0] : work[-1]]):
+        return False
+    # What uses the gradients does so once for a global batch only if that batch's last backward has come before it.
+    backwards = [place for place, name in enumerate(names) if name in BACKWARDS]
+    if not {"update_by_hand", "read_gradients"}.isdisjoint(names[: max(backwards, default=len(names))]):
+        return False
+    if "update_by_hand" in names[: work[-1]]:
         return False
     if "break" in names[work[-1] : min(steps, default=len(names))]:
         return False  # it would leave a part of a global batch in the window

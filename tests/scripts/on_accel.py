@@ -114,10 +114,10 @@ class AccelRun(Run):
         return self.loss_of(self.take_logits(), self.indices)
 
     def backward(self):
-        self.acc.backward_step(self.take_loss(), **{"reduction": "sum"} if self.script.loss == "declared sum" else {})
-
-    def loss_backward(self):
-        self.take_loss().backward()
+        if self.script.backward == "backward_step":
+            self.acc.backward_step(self.take_loss(), reduction="sum" if self.script.loss == "declared sum" else None)
+        else:
+            self.scaler.scale(self.take_loss()).backward()
 
     def skip_batch(self, ranks):
         self.acc.skip_batch() if self.acc.rank in ranks else self.backward()
@@ -145,10 +145,14 @@ class AccelRun(Run):
                 gradient.mul_(0.5)
 
     def step(self):
-        self.optimizer.step()
+        self.step_through_scaler()
 
     def optimizer_step(self):
-        self.acc.optimizer_step()
+        if self.scaler.is_enabled():
+            self.step_through_scaler()
+            self.optimizer.zero_grad()
+        else:
+            self.acc.optimizer_step()
 
     def continue_(self, ranks=None):
         if ranks is None or self.acc.rank in ranks:

@@ -21,6 +21,7 @@ class After(NamedTuple):
     samples: int  # of that body's batch
     weights: list
     statistics: torch.Tensor  # by rank, the running mean and variance
+    reads: list  # of the gradients, in that body
 
 
 class Statistics:
@@ -88,7 +89,8 @@ class PlainRun(Run):
         self.model.norm.register_forward_pre_hook(lambda _, inputs: setattr(self, "norm_inputs", inputs[0]))
         self.statistics, self.seeds = Statistics(self.script.processes), Seeds()
         self.epoch = self.place = 0
-        self.is_pass_trained_on = self.awaits_step = False
+        self.is_pass_trained_on = self.awaits_step = self.has_leftovers = self.is_dropped = False
+        self.zeroed = set()
         self.saved = self.resumed_at = None
         self.were_scheduled = []  # for each update, whether a scheduler.step() followed in its body
         self.close_window()
@@ -104,7 +106,8 @@ class PlainRun(Run):
             except Leave:
                 pass
             weights = [param.detach().clone() for param in self.model.parameters()]
-            history.append(After(len(self.indices), weights, self.statistics.by_rank()))
+            history.append(After(len(self.indices), weights, self.statistics.by_rank(), self.reads))
+            self.reads = []
         return history
 
     # Data and seeds
@@ -174,20 +177,28 @@ class PlainRun(Run):
 
     def note_training(self):
         self.awaits_step = self.is_window_open = True
+        self.is_dropped = False
         self.is_batch_trained_on, self.is_pass_trained_on = True, self.place > self.place_of_batch
 
     def backward(self, left_out=()):
         ranks = self.ranks_of_samples()
         counts = ~torch.isin(ranks, torch.tensor(left_out))
         logits = self.take_logits()[counts]
+        self.clear_leftovers()
         self.note_training()
         self.counted[self.epoch, self.place_of_batch] = Counter(ranks[counts].tolist())
         if len(logits):
-            self.loss_of(logits, self.indices[counts]).backward()
+            self.scaler.scale(self.loss_of(logits, self.indices[counts])).backward()
         elif len(left_out) < self.script.processes or self.gradients():
             raise InvalidScript
 
-    loss_backward = skip_batch = backward
+    skip_batch = backward
+
+    def clear_leftovers(self):
+        """Rule: after an update, the next backward starts from nothing."""
+        for param, gradient in self.gradients() if self.has_leftovers else ():
+            param.grad = gradient.zero_() if param in self.zeroed else None
+        self.has_leftovers = False
 
     def failing_forward(self, failure):
         ranks, place, handler = failure
@@ -216,36 +227,53 @@ class PlainRun(Run):
         if handler == "stop":
             self.stop()
 
-    def zero_grad(self):
-        super().zero_grad()
+    def zero_grad(self, leaves_zeros=False):
+        super().zero_grad(leaves_zeros)
+        self.zeroed = {param for param, _ in self.gradients()}
+        self.is_dropped |= self.is_window_open
         self.close_window()
 
-    def close_window(self):
-        self.is_window_open, self.is_finished, self.counted = False, False, {}
+    def model_zero_grad(self):
+        self.zero_grad()
 
-    def finish(self):
-        if not self.is_finished:
-            self.statistics.pool(sum(self.counted.values(), Counter()))
-            self.seeds, self.is_finished = self.seeds.agreed(), True
+    def close_window(self):
+        self.is_window_open, self.counted = False, {}
 
     def halve_finished_gradients(self):
-        self.finish()
         for _, gradient in self.gradients():
             gradient.mul_(0.5)
 
     def step(self):
-        if self.script.clip:
+        is_first = self.awaits_step or not self.has_batch_stepped
+        if is_first and (self.is_dropped or not self.awaits_step):  # Rule: with no gradients of its own, it is left out
+            self.optimizer.zero_grad()
+        if self.scaler.is_enabled() and not self.gradients():
+            raise InvalidScript
+        if is_first and self.script.clip:
+            self.unscale()
             nn.utils.clip_grad_norm_(self.model.parameters(), self.script.clip)
-        self.optimizer.step()
-        if self.awaits_step or not self.has_batch_stepped:
-            self.finish()
+        self.step_through_scaler()
+        if is_first:
+            self.statistics.pool(sum(self.counted.values(), Counter()))
+            self.seeds, self.zeroed = self.seeds.agreed(), set()
             self.were_scheduled.append(False)
         if not self.awaits_step:  # then it is this batch's
             self.note_training()
-        self.awaits_step, self.has_batch_stepped, self.is_interrupted = False, True, False
-        self.zero_grad()  # Rule: an update clears its gradients
+        self.awaits_step, self.has_batch_stepped, self.is_interrupted, self.has_leftovers = False, True, False, True
+        self.close_window()
 
-    optimizer_step = step
+    def optimizer_step(self):
+        self.step()
+        self.zero_grad()
+
+    def unscale(self):
+        if self.scaler.is_enabled() and not (self.is_window_open and self.gradients()):
+            raise InvalidScript  # a scaler is for the gradients of its own backward
+        super().unscale()
+
+    def step_through_scaler(self):
+        self.unscale()
+        super().step_through_scaler()
 
     def schedule(self):
         super().schedule()

@@ -112,6 +112,7 @@ class Run:
 
     def __init__(self, script):
         self.script, self.evaluations, self.settings = script, [], dict(SETTINGS)
+        self.reads = []
         generator = torch.Generator().manual_seed(1)
         self.data = torch.randn(script.samples, 2, 3, 3, generator=generator)
         self.data += torch.randn(script.samples, 1, 1, 1, generator=generator)  # so that batches have unlike means
@@ -121,6 +122,8 @@ class Run:
         self.logits = None
 
     def build(self):
+        self.scaler = torch.amp.GradScaler("cpu", 4.0, enabled=self.script.backward == "GradScaler")
+        self.is_unscaled = False
         self.model = Net(self.script.norm is not None)
         parameters, lr, decay = self.model.layers.parameters(), self.settings["lr"], self.settings["weight_decay"]
         if self.script.optimizer == "sgd":
@@ -155,8 +158,8 @@ class Run:
             case "declared sum":
                 return (logits - 1).square().mean(1).sum()
 
-    def zero_grad(self):
-        self.optimizer.zero_grad()
+    def zero_grad(self, leaves_zeros=False):
+        self.optimizer.zero_grad(set_to_none=not leaves_zeros)
 
     def model_zero_grad(self):
         self.model.zero_grad()
@@ -182,7 +185,22 @@ class Run:
     def layout(self, layout):
         self.model.to(memory_format=getattr(torch, layout))
 
+    def unscale(self):
+        if not self.is_unscaled:
+            self.scaler.unscale_(self.optimizer)
+        self.is_unscaled = True
+
+    def step_through_scaler(self):
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.is_unscaled = False
+
+    def read_gradients(self):
+        if gradients := self.gradients():
+            self.reads.append(sum(gradient.norm().item() for _, gradient in gradients))
+
     def clip_grad_norm_(self):
+        self.unscale()
         nn.utils.clip_grad_norm_(self.model.parameters(), 0.2)
 
     def gradients(self):

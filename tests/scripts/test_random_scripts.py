@@ -25,11 +25,9 @@ FIRST_SEED = int(os.environ.get("FIRST_SEED", "0"))
 TIMEOUT = 20
 
 SAME, WARNED, STOPPED = "the same weights", "the same weights, with a warning", "stopped in time"
-# These two end on other weights than PyTorch's. They are no pass, and are counted so that they cannot grow unseen.
-OPEN_FAULT = "NO PASS, a known fault: other weights, after a warning that a gradient is not PyTorch's"
+# It ends on other weights than PyTorch's. That is no pass, and is counted so that it cannot grow unseen.
 DROPPED = "NO PASS, by the docs: other weights, as the script dropped a part of an update, which was logged"
 FAILED = "FAILED"
-GRADIENT_WARNING = re.compile(r"This line reads (an unfinished gradient|a gradient from the script's own backward)")
 DROP_LINE = re.compile(r"is skipped: its gradients were dropped|starts anew")
 
 
@@ -63,6 +61,9 @@ def find_difference(run, expected):
             ours, theirs = ours.detach().to_local(), theirs[acc.rank * rows : (acc.rank + 1) * rows]
         if ours.dtype != theirs.dtype or not close(ours, theirs):
             return name
+    reads, run.reads = run.reads, []
+    if reads != pytest.approx(expected.reads, rel=1e-3, abs=1e-5):
+        return "a read of the gradients"
     if run.script.norm:
         ours = torch.stack([norm.running_mean, norm.running_var]).double()
         if not close(ours, expected.statistics[acc.rank]):
@@ -122,8 +123,6 @@ def judge(found):
         return STOPPED, error
     if not found["wrong"]:
         return (WARNED, min(found["warned"])[1]) if found["warned"] else (SAME, "")
-    if any(body <= wrong and GRADIENT_WARNING.search(text) for body, text in found["warned"]):
-        return OPEN_FAULT, ""
     if any(body == wrong and DROP_LINE.search(text) for body, text in found["logged"]):
         return DROPPED, ""
     told = [min(found[key]) for key in ("warned", "logged", "errors") if found[key]]
@@ -136,7 +135,7 @@ def run_scripts(make, answered, directory):
         verdict, message = judge(gatherer.gather(run_script(make, script, history, evaluations, directory / seed)))
         if verdict == FAILED:
             failures.append(f"seed {seed}: {script}\n{message}")
-        endings[verdict, "" if verdict == FAILED else re.sub(r"\d+", "N", message)[:90]] += 1
+        endings[verdict, "" if verdict == FAILED else re.sub(r"\d+", "N", message)[:110]] += 1
     return endings, failures
 
 
