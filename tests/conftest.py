@@ -22,7 +22,7 @@ logging.getLogger("accel").addHandler(logging.NullHandler())
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or every set_up would look through torch's million objects for schedulers
+    gc.freeze()  # or each full collection would look through torch's million objects
 
 
 @pytest.fixture(scope="session")

@@ -61,7 +61,7 @@ def step_with(group: Update, call: StepCall, own_step: Callable[..., Any]) -> An
     if type(optimizer).__module__.startswith(("torch.optim", "accel.optim")) and not needs_closure(optimizer):
         with torch.enable_grad():  # these call it once, first of all, so their usual step serves
             result = closure()
-        return _as_returned(group.step(StepCall([optimizer])).loss, result)
+        return _as_returned(_step(group, optimizer).loss, result)
 
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         passes_before = group.batch_state.backward_count
@@ -115,6 +115,11 @@ def second_step(group: Update, optimizer: Optimizer, run: Callable[[], Any]) -> 
         returned = None if attempt.has_failed else run()
     _end(group, attempt)
     return returned
+
+
+def _step(group: Update, optimizer: Optimizer) -> Step:
+    dropping.notice_zero_grad(group)
+    return group.step(StepCall([optimizer]))
 
 
 def _check_alone(group: Update, call: str) -> None:

@@ -121,12 +121,12 @@ class _ZeroGradPatch(_OptimizerPatch):
             return
         set_to_none = _sets_to_none(args, kwargs)
         if masters:  # the optimizer holds those in place of the model's parameters, and takes no arguments
-            for param in self._parameters():
+            for param in self._own_parameters():
                 param.grad = None if set_to_none or param.grad is None else param.grad.zero_()
                 masters.get(param, param).grad = None if param in masters else param.grad
-        dropping.zero_grad(self.group, self._parameters, set_to_none=set_to_none)
+        dropping.zero_grad(self.group, self._own_parameters, set_to_none=set_to_none)
 
-    def _parameters(self) -> list[Tensor]:
+    def _own_parameters(self) -> list[Tensor]:
         originals = {master: param for param, master in self.group.engine.master_weights().items()}
         return [originals.get(param, param) for param in optimizer_parameters([self.owner])]
 
@@ -143,10 +143,10 @@ class ModelZeroGradPatch(MethodPatch):
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         self.original(*args, **kwargs)
         for group in self._find_groups(self.owner) if self.is_active else []:
-            own = functools.partial(self._parameters_in, group)
+            own = functools.partial(self._own_parameters_in, group)
             dropping.zero_grad(group, own, set_to_none=_sets_to_none(args, kwargs))
 
-    def _parameters_in(self, group: Update) -> list[Tensor]:
+    def _own_parameters_in(self, group: Update) -> list[Tensor]:
         return list(set(group.engine.parameters).intersection(self.owner.parameters()))
 
 

@@ -36,6 +36,9 @@ class Progress:
         self.unchecked: list[Any] = []  # schedulers that have just shown that they advance at every update
         self.made_by_load: list[StepPatch] = []  # whose last step `load` has made, and the script has not confirmed
         self.rates_at_start: tuple[object, Rates] = None, []  # of a window inside which a scheduler has advanced
+        self.turn_of_micro_batch: object = None  # the latest that has ended
+        # By scheduler, its calls after a step inside this window: the latest micro-batch that had any, and how many.
+        self.deferred: dict[StepPatch, tuple[int, int]] = {}
         self.expects_new_scheduler = True
         self.is_built_after_len = False  # whether the script had called len() on its loader by the newest scheduler
         self._undecided: tuple[Callable[[], bool], int, int] | None = None  # from `end_window_if`
@@ -47,12 +50,20 @@ class Progress:
 
     def end_micro_batch(self) -> None:
         self.micro_batches, self.is_in_micro_batch = self.micro_batches + 1, False
-        self.all_micro_batches += 1
+        self.all_micro_batches, self.turn_of_micro_batch = self.all_micro_batches + 1, self.place().turn
 
     def end_window(self, updates: int) -> None:
         """Lets the schedulers advance again. `updates` counts those applied so far."""
+        has_updated = updates + self.left_out > self.updates
         self.updates, self.micro_batches, self.is_in_micro_batch = updates + self.left_out, 0, False
         self._undecided, self.turn_of_update = None, self.place().turn
+        if has_updated and self.deferred:
+            self._make_deferred_calls()
+
+    def _make_deferred_calls(self) -> None:
+        deferred, self.deferred = self.deferred, {}
+        for patch, (_, calls) in deferred.items():
+            patch.advance_for_script(calls)
 
     def leave_out(self, updates: int) -> None:
         """Is `end_window` for an update that the script has left out."""
@@ -66,6 +77,10 @@ class Progress:
             (is_applied, updates + self.left_out, self.all_micro_batches),
             self.place().turn,
         )
+        if self.deferred:
+            self.catch_up()
+            if not self.micro_batches:
+                self._make_deferred_calls()
 
     def catch_up(self) -> None:
         """Makes `updates` and `micro_batches` right after an `end_window_if`."""
@@ -95,6 +110,7 @@ class StepPatch(MethodPatch):
         self._way_back: tuple[dict[str, Any], Rates, Rates] | None = None  # its state, the rates before, and after
         self._may_be_behind = False  # it was saved at the first update, before it had shown its pace
         self._mid_window_at: int | None = None  # the gate's `all_micro_batches`, if the latest came inside a window
+        self._made_for_script: tuple[object, int] = None, 0  # a turn, and how many of its calls have been made
         self._is_ahead = False  # `load` has made the script's next call for it
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,6 +119,8 @@ class StepPatch(MethodPatch):
         gate = self.gate
         gate.catch_up()  # a step that was taken back later would already have shown the script a wrong rate
         if not torch_private.is_initialising(self.owner):
+            if not (args or kwargs) and self._put_off():
+                return None
             updates, is_made, self._is_ahead = gate.updates - self.advanced_at, self._is_ahead, False
             self._check_mid_window_advance()
             gate.made_by_load = [patch for patch in gate.made_by_load if patch is not self]
@@ -123,6 +141,27 @@ class StepPatch(MethodPatch):
         # This one is not new, even if it looked for its optimizer's mark.
         gate.expects_new_scheduler, gate.is_built_after_len = before
         return result
+
+    def _put_off(self) -> bool:
+        """Takes a call that belongs after this window's update, as it would come there with no accumulation."""
+        gate = self.gate
+        turn, window = gate.place()
+        if self._made_for_script[0] == turn and self._made_for_script[1]:
+            self._made_for_script = turn, self._made_for_script[1] - 1
+            return True
+        follows_step = turn is not None and turn == gate.turn_of_micro_batch and not gate.is_in_micro_batch
+        is_inside_window = window is not None and gate.is_window_open and gate.micro_batches > 0
+        if not (follows_step and is_inside_window and gate.updates > self.advanced_at):
+            return False
+        micro_batch, calls = gate.deferred.get(self, (None, 0))
+        gate.deferred[self] = gate.all_micro_batches, calls + 1 if micro_batch == gate.all_micro_batches else 1
+        return True
+
+    def advance_for_script(self, calls: int) -> None:
+        """Makes the calls that were put off, in place of any that the script is about to make on this batch."""
+        for _ in range(calls):
+            self()
+        self._made_for_script = self.gate.place().turn, calls
 
     def saved(self, rewound_to: object, *, has_any_advanced: bool) -> dict[str, Any]:
         """The scheduler's entry in a checkpoint: as the window `rewound_to` began, if there is one."""

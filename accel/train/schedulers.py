@@ -1,8 +1,9 @@
 """Finds an update group's schedulers, gives each its pace, and saves and loads them."""
 
+import functools
 import gc
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -41,14 +42,10 @@ class SchedulerGate(Progress):
         return [each for each in self.with_own_state() if each in unchecked]
 
     def discover(self) -> None:
-        """Patches the schedulers that `set_up` was not given. They register nowhere, so the collector finds them."""
-        with _visible_to_collector(self._optimizers[0]):
-            referrers = gc.get_referrers(*self._optimizers)
-            attributes = [each for each in referrers if type(each) is dict and "optimizer" in each]
-            referrers += gc.get_referrers(*attributes) if attributes else ()
+        """Patches the schedulers that `set_up` was not given."""
         known = [] if self.expects_new_scheduler else self._alive()
-        for found in referrers:
-            if issubclass(type(found), LRScheduler) and found.optimizer in self._optimizers and found not in known:
+        for found in list(_all_schedulers().values()):
+            if getattr(found, "optimizer", None) in self._optimizers and found not in known:
                 self._patch(found)
         self.expects_new_scheduler = False
 
@@ -94,7 +91,7 @@ class SchedulerGate(Progress):
         return [pace.saved(self._rewound_to, has_any_advanced=has_advanced) for pace in paces]
 
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:
-        self.made_by_load, counted = [], self.left_out
+        self.made_by_load, self.deferred, counted = [], {}, self.left_out
         self.left_out = state[0]["pace"].get("left_out", 0) if state else 0
         self.updates += self.left_out - counted
         for scheduler, saved in zip(self.with_own_state(), state, strict=True):
@@ -131,17 +128,23 @@ class SchedulerGate(Progress):
         )
 
 
-@contextmanager
-def _visible_to_collector(optimizer: Optimizer) -> Iterator[None]:
-    """Undoes a `gc.freeze()` inside the block, if that came after the optimizer and so may hide its schedulers."""
-    if not gc.get_freeze_count() or id(optimizer) in map(id, gc.get_objects()):
-        yield
-        return
+@functools.cache
+def _all_schedulers() -> Mapping[int, LRScheduler]:
+    """Every one of torch's schedulers that is alive, now or later. An optimizer does not know its own."""
+    alive: weakref.WeakValueDictionary[int, LRScheduler] = weakref.WeakValueDictionary()
+
+    def new(cls: type[LRScheduler], *_: object, **__: object) -> LRScheduler:
+        scheduler = object.__new__(cls)
+        alive[id(scheduler)] = scheduler
+        return scheduler
+
+    LRScheduler.__new__ = staticmethod(new)  # type: ignore[assignment]
+    was_frozen = gc.get_freeze_count()
     gc.unfreeze()
-    try:
-        yield
-    finally:
+    alive.update({id(found): found for found in gc.get_objects() if issubclass(type(found), LRScheduler)})
+    if was_frozen:
         gc.freeze()
+    return alive
 
 
 def _step_patch_of(scheduler: object) -> StepPatch:

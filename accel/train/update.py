@@ -192,12 +192,14 @@ class Update(UpdateGroup):
     def step_for_script(self, call: StepCall, name: str, max_norm: float | None = None) -> Step | None:
         """Is `step`, for a call that may come with no backward pass before it. Returns None if that ends nothing."""
         self.comm.check_usable(OPTIMIZER_STEP)
-        may_skip = name == "step" and "optimizer_step" not in self.step_calls
         self.step_calls.add(name)
-        if self.window.phase in (Phase.EMPTY, Phase.BETWEEN_MICRO_BATCHES):
-            is_first = self.unit_weight is None
+        dropping.notice_zero_grad(self)
+        window, is_first = self.window, self.unit_weight is None
+        if window.phase is Phase.DROPPED and self.batch_state.turn not in (None, window.turn):
+            self.skip_batch(may_finish=False)
+        elif window.phase in (Phase.EMPTY, Phase.BETWEEN_MICRO_BATCHES):
             # A first step with no backward is an error where the loss may have been meant for another group too.
-            is_left_out = may_skip and self.window_end.is_batch_new() and not (is_first and self.other_parameters)
+            is_left_out = self.window_end.is_batch_new() and not (is_first and len(self.shared.groups) > 1)
             if is_left_out or final.made_by_script(self):
                 self.catch_up_with_script()
                 self.skip_batch(may_finish=False)
@@ -210,7 +212,6 @@ class Update(UpdateGroup):
 
     def step(self, call: StepCall, max_norm: float | None = None) -> Step:
         """Ends the micro-batch, and makes the update if it was the window's last."""
-        dropping.notice_zero_grad(self)
         if self.window.has_missed_drop:
             dropping.drop(self)
         checks.check_step(self)

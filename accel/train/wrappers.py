@@ -143,8 +143,7 @@ def _check_foreign(update: Update, optimizer: Optimizer, *, has_closure: bool) -
 def _end_micro_batch(update: Update, optimizer: Optimizer) -> None:
     """Does all of a step but the optimizer's own part. If the update is skipped, that finds no gradients."""
     if update.window.phase not in (Phase.EMPTY, Phase.BETWEEN_MICRO_BATCHES):
-        update.step_calls.add("step")
-        update.step(StepCall(()))
+        update.step_for_script(StepCall(()), "step")
     if update.latest_step is not None and not update.latest_step:
         for param in set(optimizer_parameters([optimizer])).intersection(update.engine.parameters):
             param.grad = None

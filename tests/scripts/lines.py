@@ -202,6 +202,10 @@ def _is_one_update(body):
         return False  # it would leave a part of a global batch in the window
     if "stop" in names[min(steps, default=0) :] or names.count("stop") > 1:
         return False  # only the last micro-batch's step is the update
+    if "stop" in names and "read_gradients" in names:
+        return False  # the gradients are not final in the micro-batch that stops
+    if "stop" in names and any("zero_grad" in name for name in names[work[0] : names.index("stop")]):
+        return False  # one process has no place inside a global batch that it has dropped
     if "stop" in names and not ONCE.isdisjoint(names):
         return False  # which of the two came first would depend on the micro-batch
     if "new_iter" in names[: max(work + steps) + 1]:

@@ -177,7 +177,7 @@ def _serve(pipe, rank, count, port, xla_devices, simulated):
 
 
 def _freeze_garbage_collector():
-    """Hides the libraries' million objects from the collector, through which every set_up looks for schedulers."""
+    """Hides the libraries' million objects from the collector, so that a full collection is quick."""
     gc.collect()
     gc.freeze()
 
