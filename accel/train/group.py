@@ -146,8 +146,8 @@ class UpdateGroup:
 
     def unfinished_start(self) -> dict[Cursor, Position] | None:
         """Where the loaders were as the window opened, if its batches have yet to make their update."""
-        if self.window.phase not in (Phase.EMPTY, Phase.DROPPED):
-            return self.window.start if self.number in self.batch_state.open_windows else None
+        if self.window.phase not in (Phase.EMPTY, Phase.DROPPED) and self.number in self.batch_state.open_windows:
+            return self.window.start
         if self.window.phase is Phase.DROPPED and self.window.is_given_up and not self.is_in_last_micro_batch():
             return self.window.start  # its remaining batches would else open a window of their own
         is_current = self.interrupted is not None and self.interrupted.turn == self.batch_state.turn

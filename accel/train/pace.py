@@ -191,7 +191,7 @@ class StepPatch(MethodPatch):
             "micro_batches": gate.micro_batches,
             "left_out": gate.left_out,
             "is_ahead": self._is_ahead,
-            "may_be_behind": may_be_due and gate.updates == 1,
+            "may_be_behind": (may_be_due or self._may_be_behind) and gate.updates == 1,
         }
         streak = self.streak if may_be_due or self.advanced_at == gate.updates else 0
         pace = {"advanced_at": self.advanced_at, "streak": streak} | {key: n for key, n in optional.items() if n != 0}

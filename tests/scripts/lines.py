@@ -117,11 +117,25 @@ def _has_plain_match(body, script):
         return False
     if any(line.name == "continue" and line.argument for line in body) and (script.norm or "seed" in names):
         return False
+    if script.norm == "synced" and any(line.name.startswith("failing") and _is_on_some(line, script) for line in body):
+        return False  # the others would wait in the layer until the timeout
     if script.accumulation == 1:
         return True
     work = [name for name in names if name in ("forward", *BACKWARDS)]
     # A forward with no backward would move statistics on either side of the update.
     return _is_one_update(body) and not (script.norm and work[-1:] == ["forward"])
+
+
+def _is_on_some(line, script):
+    """Whether a line happens on only some of the processes."""
+    ranks = line.argument[0] if line.name.startswith("failing") else line.argument
+    return line.name in ("continue", *BACKWARDS) and ranks is not None and len(ranks) < script.processes
+
+
+def parts_ways(script):
+    """Whether only some processes leave a body, or a synced layer's backward. One process has no such script."""
+    on_some = [line for body in script.bodies for line in body if _is_on_some(line, script)]
+    return any("continue" in repr(line) or script.norm == "synced" for line in on_some)
 
 
 def _some_ranks(random, processes):
@@ -221,3 +235,11 @@ def order_of_steps(body):
     """A body's calls of the optimizer and the scheduler."""
     reached = itertools.takewhile(lambda line: "continue" not in repr(line), body)
     return tuple(line.name for line in reached if line.name in ("schedule", *STEPS))
+
+
+def schedules_after_step(body):
+    """Whether a body is sure to step its optimizer, and then its scheduler before it trains or leaves again."""
+    names = ["continue" if "continue" in repr(line) or "stop" in repr(line) else line.name for line in body]
+    names = [name for name in names if name in ("schedule", "continue", *STEPS, *BACKWARDS, *LEAVE)]
+    rest = list(itertools.dropwhile(BACKWARDS.__contains__, names))
+    return rest[:1] != [] and rest[0] in STEPS and rest[1:2] == ["schedule"]

@@ -81,6 +81,7 @@ class AccelRun(Run):
         before_backward = [*itertools.takewhile(lambda line: line.name not in BACKWARDS | STEPS, body)]
         for self.turn in range(turns):
             self.fetch()
+            self.has_scheduled = False
             self.is_last_turn = self.turn == turns - 1
             try:
                 for place, line in enumerate(body):
@@ -154,6 +155,10 @@ class AccelRun(Run):
         else:
             self.acc.optimizer_step()
 
+    def schedule(self):
+        super().schedule()
+        self.has_scheduled = True
+
     def continue_(self, ranks=None):
         if ranks is None or self.acc.rank in ranks:
             raise Leave
@@ -172,7 +177,10 @@ class AccelRun(Run):
     evaluate_once = evaluate
 
     def save(self, name=None):
-        self.acc.save(self.directory, keep=self.script.keep, name=name)
+        if self.has_scheduled:  # a real script's saves on either side of scheduler.step() are two lines
+            self.acc.save(self.directory, keep=self.script.keep, name=name)
+        else:
+            self.acc.save(self.directory, name=name, keep=self.script.keep)
         if name is None:
             self.trained_at_save = [param.requires_grad for param in self.model.layers.parameters()]
         if self.acc.is_main:

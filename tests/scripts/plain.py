@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.scripts.lines import BATCH_SIZE, Line, order_of_steps
+from tests.scripts.lines import BATCH_SIZE, Line, order_of_steps, schedules_after_step
 from tests.scripts.runs import ADAPTER_RATE, NORM_PLACE, STARTING_SEED, InvalidScript, Leave, Order, Run
 
 
@@ -21,7 +21,7 @@ class After(NamedTuple):
     samples: int  # of that body's batch
     weights: list
     statistics: torch.Tensor  # by rank, the running mean and variance
-    reads: list  # of the gradients, in that body
+    reads: list | None  # of the gradients in that body; None if under accumulation they never become final
 
 
 class Statistics:
@@ -106,7 +106,8 @@ class PlainRun(Run):
             except Leave:
                 pass
             weights = [param.detach().clone() for param in self.model.parameters()]
-            history.append(After(len(self.indices), weights, self.statistics.by_rank(), self.reads))
+            reads = None if self.has_batch_dropped and self.script.accumulation > 1 else self.reads
+            history.append(After(len(self.indices), weights, self.statistics.by_rank(), reads))
             self.reads = []
         return history
 
@@ -133,7 +134,7 @@ class PlainRun(Run):
             self.window_start = self.moment(self.statistics.by_rank()[0])
         self.place_of_batch, self.place = self.place, self.place + len(self.indices)
         self.is_batch_trained_on = self.has_batch_stepped = self.has_batch_run = self.has_batch_seeded = False
-        self.is_interrupted, self.logits = False, None
+        self.is_interrupted, self.has_batch_dropped, self.logits = False, False, None
 
     def seed(self, seed):
         # Rule: of two batches that seed before one update, the earlier counts, as on any split.
@@ -231,6 +232,7 @@ class PlainRun(Run):
         super().zero_grad(leaves_zeros)
         self.zeroed = {param for param, _ in self.gradients()}
         self.is_dropped |= self.is_window_open
+        self.has_batch_dropped |= self.is_window_open
         self.close_window()
 
     def model_zero_grad(self):
@@ -336,6 +338,8 @@ class PlainRun(Run):
         later_steps = [name for body in self.script.bodies[self.number + 1 :] for name in order_of_steps(body)]
         if is_step_due and later_steps[:1] == ["schedule"]:
             raise InvalidScript  # that call may be the one that was due, or a further one
+        if is_step_due and not all(map(schedules_after_step, self.script.bodies[self.number + 1 :][:1])):
+            raise InvalidScript  # the script may as well have stopped stepping its scheduler before the save
         self.epoch, self.place, seeds, statistics, (self.scheduler.last_epoch, rates) = moment
         for part, state in zip((self.model, self.optimizer), states, strict=True):
             part.load_state_dict(state)

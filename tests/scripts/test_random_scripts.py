@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from accel import AccelError
-from tests.scripts.lines import draw_script
+from tests.scripts.lines import draw_script, parts_ways
 from tests.scripts.on_accel import AccelRun, PlainestDraws
 from tests.scripts.plain import PlainRun
 from tests.scripts.runs import InvalidScript
@@ -28,6 +28,7 @@ SAME, WARNED, STOPPED = "the same weights", "the same weights, with a warning", 
 # It ends on other weights than PyTorch's. That is no pass, and is counted so that it cannot grow unseen.
 DROPPED = "NO PASS, by the docs: other weights, as the script dropped a part of an update, which was logged"
 FAILED = "FAILED"
+PARTED = "stopped in time, as its processes go different ways, which no one process can"
 DROP_LINE = re.compile(r"is skipped: its gradients were dropped|starts anew")
 
 
@@ -62,7 +63,7 @@ def find_difference(run, expected):
         if ours.dtype != theirs.dtype or not close(ours, theirs):
             return name
     reads, run.reads = run.reads, []
-    if reads != pytest.approx(expected.reads, rel=1e-3, abs=1e-5):
+    if expected.reads is not None and reads != pytest.approx(expected.reads, rel=1e-3, abs=1e-5):
         return "a read of the gradients"
     if run.script.norm:
         ours = torch.stack([norm.running_mean, norm.running_var]).double()
@@ -133,6 +134,7 @@ def run_scripts(make, answered, directory):
     gatherer, endings, failures = make(backend="cpu"), collections.Counter(), []
     for seed, script, history, evaluations in pickle.loads(answered):
         verdict, message = judge(gatherer.gather(run_script(make, script, history, evaluations, directory / seed)))
+        verdict = PARTED if verdict == STOPPED and parts_ways(script) else verdict
         if verdict == FAILED:
             failures.append(f"seed {seed}: {script}\n{message}")
         endings[verdict, "" if verdict == FAILED else re.sub(r"\d+", "N", message)[:110]] += 1
@@ -157,4 +159,4 @@ def test_a_script_ends_on_pytorchs_weights_or_is_stopped(pools, tmp_path, proces
         reasons = (f"{count:10} {text}" for (its, text), count in endings.most_common() if its == verdict and text)
         print(f"{totals[verdict]:5} {verdict}", *reasons, sep="\n")
     assert not failures, f"{len(failures)} failed:\n\n" + "\n".join(failures[:20])
-    assert totals.get(SAME, 0) >= 0.4 * SCRIPTS  # so that refusing everything cannot pass
+    assert totals.get(SAME, 0) >= 0.6 * (SCRIPTS - totals.get(PARTED, 0))  # so that refusing everything cannot pass

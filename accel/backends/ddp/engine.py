@@ -34,6 +34,7 @@ class _Hooked(NamedTuple):
     node: Any  # of autograd, which adds to its gradient
     address: int
     shape: torch.Size
+    dtype: torch.dtype
 
 
 class DDPEngine(Engine):
@@ -58,6 +59,7 @@ class DDPEngine(Engine):
         # The plan. Parameters are keyed by id, here and below.
         self._to_wrap: dict[int, Tensor] = {}  # in the order in which their gradients come
         self._overlaps = False  # whether DDP is to make the next reduction
+        self._dtypes: list[torch.dtype] = []  # of those
         self._must_wrap = False  # it is yet to be built for that
         self._keeps_ddp = True  # building it anew takes all processes, so they decide that together
         # On one process group, BatchNorm's collectives and DDP's could start in different orders.
@@ -72,6 +74,11 @@ class DDPEngine(Engine):
         self._lookahead = Lookahead()
 
     def reveal(self) -> None:
+        if [param.dtype for param in self._to_wrap.values()] != self._dtypes:
+            # A cast, unlike a move to the CPU and back, is made on all processes, so all can go without DDP for once.
+            self._hooked = {key: own for key, own in self._hooked.items() if own.dtype == own.parameter.dtype}
+            self._overlaps = self._must_wrap = False
+            self.reducer.close()
         if self._must_wrap:  # only now, when the memory of the last update's gradients is free
             self._must_wrap = False
             self.reducer.wrap(self._to_wrap, self.parameters)
@@ -133,8 +140,14 @@ class DDPEngine(Engine):
         self._used, self._is_reopened, self.reducer.reduction = set(), False, Reduction.NOT_STARTED
         if not self._keeps_ddp:
             self.reducer.close()
-        self._keeps_ddp = True
+        self._keeps_ddp, self._dtypes = True, [param.dtype for param in self._to_wrap.values()]
         self._must_wrap = self._overlaps and self._to_wrap.keys() != self.reducer.wrapped.keys()
+
+    def expose_gradients(self) -> None:
+        """Gives the script aliases of DDP's views: assigning to the `.data` of one would cut it off from its bucket."""
+        for param in self.reducer.wrapped.values():
+            if (grad := param.grad) is not None:
+                param.grad = grad.detach()
 
     def reopen(self, undo: Scalar, apart: Sequence[Tensor]) -> None:
         super().reopen(undo, apart)
@@ -201,7 +214,7 @@ class DDPEngine(Engine):
     def _hook_parameters(self) -> None:
         """Hooks the same autograd nodes as DDP does, to know which parameters it has heard from."""
         for parameter in self.parameters:
-            _, known, address, shape = self._hooked.get(id(parameter), (None, None, None, parameter.shape))
+            _, known, address, shape, _ = self._hooked.get(id(parameter), (None, None, None, parameter.shape, None))
             if address == parameter.data_ptr() or not parameter.requires_grad:
                 continue
             if parameter.shape != shape:
@@ -219,7 +232,9 @@ class DDPEngine(Engine):
                 self._cannot_overlap = True
             if node is not known:
                 node.register_hook(functools.partial(_note_arrival, self._arrivals, id(parameter)))
-            self._hooked[id(parameter)] = _Hooked(parameter, node, parameter.data_ptr(), parameter.shape)
+            self._hooked[id(parameter)] = _Hooked(
+                parameter, node, parameter.data_ptr(), parameter.shape, parameter.dtype
+            )
 
 
 def _note_arrival(arrivals: list[tuple[int, bool]], key: int, _: object, gradients: Sequence[Tensor | None]) -> None:
