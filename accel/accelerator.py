@@ -521,7 +521,9 @@ class Accelerator(ABC):
             own = model_or_optimizer.state_dict(keep_vars=True)
         else:
             own = sharding.optimizer_state("state_dict()", model_or_optimizer)
-        state: dict[str, Any] = map_tensors(lambda each: copy_to_cpu(sharding.full_tensor("state_dict()", each)), own)
+        state: dict[str, Any] = map_tensors(
+            lambda tensor: copy_to_cpu(sharding.full_tensor("state_dict()", tensor)), own
+        )
         return state
 
     # Logging
@@ -979,7 +981,7 @@ class Accelerator(ABC):
 
 
 def _as_list(value: object) -> list[Any]:
-    return [each for each in (value if isinstance(value, list | tuple) else [value]) if each is not None]
+    return [item for item in (value if isinstance(value, list | tuple) else [value]) if item is not None]
 
 
 def _close_if_alive(reference: "weakref.ref[Accelerator]") -> None:

@@ -81,7 +81,7 @@ def plain_name(name: str) -> str:
 
 def has_own_loading(module: nn.Module) -> bool:
     """Whether `load_state_dict` runs code for this module, other than accel's, before it copies the weights."""
-    hooks = (getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values())
+    hooks = (getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values())
     if not all(getattr(hook, "__module__", "").startswith("accel.") for hook in hooks):
         return True
     return getattr(module._load_from_state_dict, "__func__", None) is not nn.Module._load_from_state_dict
@@ -195,6 +195,11 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
 def gradient_hooks(parameter: Tensor) -> tuple[Any, Any]:
     """The live dicts, or None, of the hooks that run on a parameter's gradient, and after that is in `.grad`."""
     return parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+
+
+def allow_foreach(kind: type[Tensor]) -> None:
+    """Lets `clip_grad_norm_` and its kin treat a list of these tensors with one op."""
+    torch.utils._foreach_utils._foreach_supported_types.append(kind)
 
 
 def is_in_backward() -> bool:

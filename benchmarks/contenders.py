@@ -58,6 +58,23 @@ def with_accel(model: nn.Module, job: Job, has_loader: bool = False, **config: o
     return update
 
 
+def with_unchanged_loop(model: nn.Module, job: Job) -> Update:
+    """The lines of the plain loop, with its own backward and clipping."""
+    settings = {"accumulation_steps": job.accumulation_steps, "precision": job.precision, "compile": job.compile}
+    acc = accel.get_accelerator(job.backend, **({"opt_level": job.opt_level} if job.opt_level else settings))
+    _, optimizer, _ = acc.set_up(model, AdamW(model.parameters()))
+    parameters = list(model.parameters())
+
+    def update(window):
+        for x, y in window:
+            loss_of(model(x), y).backward()
+            nn.utils.clip_grad_norm_(parameters, 1)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return update
+
+
 def with_accel_over_gloo(model: nn.Module, job: Job) -> Update:
     """As between hosts: here, because shared memory is said to be short."""
     with mock.patch("os.posix_fallocate", side_effect=OSError):
@@ -270,16 +287,17 @@ def contenders_for(job: Job, *, exact: bool = False) -> dict[str, Builder]:
 
 
 def _usual_contenders(job: Job) -> dict[str, Builder]:
+    found: dict[str, Builder] = {"accel": with_accel, "accel, unchanged loop": with_unchanged_loop}
     if job.backend == "xla":
         unchecked = functools.partial(with_accel, on_nonfinite="ignore")  # as the hand-written loop is
-        return {"accel": with_accel, "accel, no skipping": unchecked, "hand-tuned": by_hand_on_xla, "floor": floor}
+        return found | {"accel, no skipping": unchecked, "hand-tuned": by_hand_on_xla, "floor": floor}
     if job.backend == "apex" and importlib.util.find_spec("apex.amp"):
-        return {"accel": with_own_amp(with_accel), "hand-tuned": with_own_amp(by_hand_on_apex), "floor": floor}
+        on_amp = found | {"hand-tuned": by_hand_on_apex}
+        return {label: with_own_amp(build) for label, build in on_amp.items()} | {"floor": floor}
     strict = functools.partial(with_accel, find_unused_parameters=False)
     if job.backend == "fsdp" and job.processes > 1:
         on_ddp = functools.partial(with_accel, backend="ddp")
-        return {"accel": with_accel, "accel, no unused": strict, "accel on ddp": on_ddp, "hand-tuned": by_hand_sharded}
-    found: dict[str, Builder] = {"accel": with_accel}
+        return found | {"accel, no unused": strict, "accel on ddp": on_ddp, "hand-tuned": by_hand_sharded}
     if job.processes > 1 and job.backend == "cpu":
         found["accel over gloo"] = with_accel_over_gloo
     elif job.processes > 1:

@@ -68,6 +68,7 @@ def _one_workload(acc: accel.Accelerator, job: Job, contenders: dict, name: str,
         result["ms"] = 1e3 * statistics.median(seconds[label])
         result["speed_up"] = _paired(seconds[baseline], seconds[label])
         result["against_hand_tuned"] = _paired(seconds["hand-tuned"], seconds[label])
+        result["against_plain"] = _paired(seconds["plain"], seconds[label]) if "plain" in seconds else None
         result["against_accel"] = _paired(seconds["accel"], seconds[label])
         result["against_floor"] = _paired(seconds["floor"], seconds[label]) if "floor" in seconds else None
         if label != "floor":

@@ -202,16 +202,20 @@ class ShardedStepEngine(Engine):
         layers = (layer for model in self.models for layer in model.modules() if getattr(layer, "sparse", False))
         undealt: set[Tensor] = {parameter for layer in layers for parameter in layer.parameters(recurse=False)}
         undealt.update(optimizer_parameters(self._unsharded))
-        whole = set(optimizer_parameters([each for each, state in self.states.items() if not state.is_by_rows]))
-        for param_group in (each for optimizer in self.optimizers for each in optimizer.param_groups):
-            new = [each for each in param_group["params"] if each not in self._shapes]
-            self._shapes |= {each: each.shape for each in new}
+        whole = set(
+            optimizer_parameters([optimizer for optimizer, state in self.states.items() if not state.is_by_rows])
+        )
+        for param_group in (param_group for optimizer in self.optimizers for param_group in optimizer.param_groups):
+            new = [param for param in param_group["params"] if param not in self._shapes]
+            self._shapes |= {param: param.shape for param in new}
             for is_trained in (True, False):  # apart, as those that are frozen may never have a state
                 own = [
-                    each for each in new if each.requires_grad == is_trained and each not in undealt and _has_rows(each)
+                    param
+                    for param in new
+                    if param.requires_grad == is_trained and param not in undealt and _has_rows(param)
                 ]
-                self.partition.deal([each for each in own if each in whole], may_cut=False, pool=is_trained)
-                self.partition.deal([each for each in own if each not in whole], may_cut=True, pool=is_trained)
+                self.partition.deal([param for param in own if param in whole], may_cut=False, pool=is_trained)
+                self.partition.deal([param for param in own if param not in whole], may_cut=True, pool=is_trained)
 
     def finish_local(self) -> tuple[bytes, Any]:
         kinds, metadata = super().finish_local()
@@ -231,13 +235,13 @@ class ShardedStepEngine(Engine):
             self.scale(factor)
             factor = 1.0
         with ExitStack() as stack:
-            own = {each: self._own_part(each) for each in self.parameters if each in self.partition}
+            own = {param: self._own_part(param) for param in self.parameters if param in self.partition}
             cut = {parameter: part for parameter, part in own.items() if part is not parameter}
             for optimizer, state in self.states.items():
-                held = (each for each in optimizer_parameters([optimizer]) if each in cut)
+                held = (param for param in optimizer_parameters([optimizer]) if param in cut)
                 stack.enter_context(standing_in(optimizer, {p: cut[p] if state.is_by_rows else None for p in held}))
             result = super().step(factor, call)
-        parts.all_gather(self.comm, OPTIMIZER_STEP, self.partition.parts({each: each.data for each in stepped}))
+        parts.all_gather(self.comm, OPTIMIZER_STEP, self.partition.parts({param: param.data for param in stepped}))
         torch.autograd.graph.increment_version(stepped)
         return result
 
@@ -246,7 +250,7 @@ class ShardedStepEngine(Engine):
             state.close()
 
     def _dealt_gradients(self) -> dict[Tensor, Tensor]:
-        return {each: each.grad for each in self.parameters if each.grad is not None and each in self.partition}
+        return {param: param.grad for param in self.parameters if param.grad is not None and param in self.partition}
 
     def _own_part(self, parameter: Tensor) -> Tensor:
         """The parameter itself if this process has all its rows, and else a view of those that it has."""
@@ -258,9 +262,9 @@ class ShardedStepEngine(Engine):
         return part
 
     def _check(self, stepped: Sequence[Tensor]) -> None:
-        if any(each.shape != self._shapes[each] for each in self.parameters):
+        if any(param.shape != self._shapes[param] for param in self.parameters):
             raise AccelError("A parameter was resized, which shard_optimizer cannot follow. Resize it before set_up().")
-        if any(each.grad is not None and each.grad.is_sparse for each in stepped):
+        if any(param.grad is not None and param.grad.is_sparse for param in stepped):
             raise AccelError(
                 "shard_optimizer cannot split a sparse gradient that no layer has declared. "
                 "Use nn.Embedding(sparse=True), whose state stays whole, or make the gradient dense."

@@ -351,7 +351,9 @@ class BatchState:
         In a run that `trains`, a batch that has been fetched but not trained on is still to come.
         """
         if window_starts:
-            positions = min(window_starts, key=lambda start: [(each.epoch, each.batches) for each in start.values()])
+            positions = min(
+                window_starts, key=lambda start: [(position.epoch, position.batches) for position in start.values()]
+            )
         else:
             positions = self.cursors.positions(after=self.is_trained_on or not trains)
         return self.cursors.state_dict(positions)

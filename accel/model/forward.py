@@ -32,7 +32,7 @@ def compiled(forward: Any, module: nn.Module, compile: object) -> Any:
 
 def check_devices(device: torch.device, models: Sequence[nn.Module], inputs: object) -> None:
     """Raises if the script has moved a model, or a tensor among `inputs`, off the device."""
-    parameters = [each for model in models for each in model.parameters()]
+    parameters = [param for model in models for param in model.parameters()]
     for what, tensors in (("model", parameters), ("model's input", leaves(inputs))):
         for tensor in tensors:
             if isinstance(tensor, Tensor) and tensor.device.type != device.type:

@@ -21,7 +21,7 @@ class Attempt:
         self.fingerprint: Fingerprint | None = None
         self.dropped_by: list[int] | None = None  # as in `Totals`
         self.has_weight = self.is_finite = True
-        self._optimizer, self._parameters = optimizer, [each for each in parameters if each.requires_grad]
+        self._optimizer, self._parameters = optimizer, [param for param in parameters if param.requires_grad]
         self._weights = copies(self._own_parts())
         # L-BFGS changes its tensors between passes. Others do so after their last, and a copy would double their state.
         changing = (list, Tensor) if needs_closure(optimizer) else list
@@ -46,7 +46,7 @@ class Attempt:
 
     def _own_parts(self) -> list[Tensor]:
         with torch_private.without_torch_function():
-            return [torch_private.local_part(each).data for each in self._parameters]
+            return [torch_private.local_part(param).data for param in self._parameters]
 
 
 def _copy(value: Any) -> Any:

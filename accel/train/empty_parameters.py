@@ -28,7 +28,7 @@ class EmptyParameters:
         self._runtime, self._models, self._optimizers = runtime, models, optimizers
         self._unallocated: list[Tensor] = []
         comm = runtime.accel_comm
-        own = [name for name, each in empty.find(models).items() if not comm.is_shard(each)]
+        own = [name for name, param in empty.find(models).items() if not comm.is_shard(param)]
         reports = comm.all_gather_distinct(_CALL, (own, _find_fault(models, optimizers)))
         self.names = set(reports[0][0])
         for names, fault in reports:
@@ -43,7 +43,7 @@ class EmptyParameters:
     def take_off_meta(self, model: nn.Module) -> None:
         """Gives a model's empty parameters memory, unless that must wait until they are sharded."""
         empty.note_lost_writes(model)
-        for parameter in [each for each in model.parameters() if each.is_meta]:
+        for parameter in [param for param in model.parameters() if param.is_meta]:
             if self._runtime.accel_comm.topology.is_sharded:
                 empty.give_one_number(parameter)
                 self._unallocated.append(parameter)
@@ -54,7 +54,7 @@ class EmptyParameters:
         """Those of the call's `parameters` that have numbers to send."""
         if self.names:
             self._runtime.accel_comm.check_layout(_CALL, parameters)
-        return {name: each for name, each in parameters.items() if name not in self.names}
+        return {name: param for name, param in parameters.items() if name not in self.names}
 
     def finish(self, optimizer_states: Sequence[dict[str, Any] | None]) -> None:
         """Once the models are distributed, allocates what has stayed whole, and guards what is still empty."""
@@ -71,18 +71,18 @@ class EmptyParameters:
 def _find_fault(models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> str | None:
     in_models = set(named_parameters(models).values())
     others = {
-        name: each
-        for name, each in named_parameters(models, optimizers).items()
-        if each not in in_models or not empty.can_hold_nan(each)
+        name: param
+        for name, param in named_parameters(models, optimizers).items()
+        if param not in in_models or not empty.can_hold_nan(param)
     }
-    if names := [name for name, each in (others | named_buffers(models, saved_only=False)).items() if each.is_meta]:
+    if names := [name for name, tensor in (others | named_buffers(models, saved_only=False)).items() if tensor.is_meta]:
         return (
             f"set_up() got {first_few(names)} on the meta device, where only a model's floating-point parameters may "
             "be. Use acc.init_empty() in place of torch.device('meta'), and make outside that block any parameter "
             "that is in no model, and any layer that computes a buffer from its weights."
         )
-    for optimizer in (each for each in optimizers if not isinstance(each, torch.optim.Adagrad)):
-        if any(isinstance(each, Tensor) and each.is_meta for each in leaves([*optimizer.state.values()])):
+    for optimizer in (optimizer for optimizer in optimizers if not isinstance(optimizer, torch.optim.Adagrad)):
+        if any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in leaves([*optimizer.state.values()])):
             return (
                 f"{type(optimizer).__name__} has made its state from empty parameters. Call set_up(model) and fill the "
                 "weights first, and then build the optimizer and call set_up(model, optimizer)."

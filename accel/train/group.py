@@ -29,8 +29,7 @@ from accel.train.attempt import Attempt
 from accel.train.scaler import LossScale, OverflowPolicy
 from accel.train.schedulers import SchedulerGate
 from accel.train.script_settings import ScriptSettings
-from accel.train.verdict import Verdict
-from accel.train.window import Phase, Window, WindowEnd
+from accel.train.window import Phase, Verdict, Window, WindowEnd
 
 
 @dataclass
@@ -82,7 +81,9 @@ class UpdateGroup:
         self.loss_scale = LossScale(runtime.config, shared.precision)
         self.overflow = OverflowPolicy(runtime.config, self.loss_scale)
         self.patches: list[MethodPatch] = []  # on its optimizers
-        self.needing_closure = [type(each).__name__ for each in optimizers if optimizer_state.needs_closure(each)]
+        self.needing_closure = [
+            type(optimizer).__name__ for optimizer in optimizers if optimizer_state.needs_closure(optimizer)
+        ]
         self.frozen_replicas: Replicas | None = None  # of the models that have no optimizer
         self.other_parameters: list[Tensor] = []  # the parameters that are set up, but not in this group's optimizers
         self.unheld: dict[Tensor, str] = {}  # those of its models that no group's optimizers hold, with their names
@@ -220,16 +221,16 @@ class UpdateGroup:
             "unit_weight": self.unit_weight,
             **({"joint": True} if self.expects_joint else {}),
             "loss_scale": self.loss_scale.state_dict(),
-            "frozen": [name for name, each in self._model_parameters().items() if not each.requires_grad],
+            "frozen": [name for name, param in self._model_parameters().items() if not param.requires_grad],
             "engine": self.engine.state_dict(),
-            "loose_parameters": [masters.get(each, each) for each in self._loose_parameters()],
-            "optimizers": [self._state_of(each, names) for each in self.optimizers],
+            "loose_parameters": [masters.get(param, param) for param in self._loose_parameters()],
+            "optimizers": [self._state_of(optimizer, names) for optimizer in self.optimizers],
             "schedulers": self.schedulers.state_dict(),
             "script": self.script_settings.state_dict(),
         }
 
     def _state_of(self, optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[str, Any]:
-        wrapped = [self._state_of(each, names) for each in optimizer_state.stepped_by_two_passes(optimizer)]
+        wrapped = [self._state_of(inner, names) for inner in optimizer_state.stepped_by_two_passes(optimizer)]
         return {
             "class": type(optimizer).__name__,
             "names": optimizer_state.names_by_param_group(optimizer, names),
@@ -240,13 +241,13 @@ class UpdateGroup:
     def owners_of_state(self, state: dict[str, Any]) -> dict[Tensor, Tensor]:
         """For each tensor of the optimizers in a saved `state_dict`, the parameter that it belongs to."""
         parameters = self._model_parameters()
-        return dict(pair for each in state["optimizers"] for pair in optimizer_state.owners(each, parameters).items())
+        return dict(pair for saved in state["optimizers"] for pair in optimizer_state.owners(saved, parameters).items())
 
     def check_state_dict(self, state: dict[str, Any], source: object) -> None:
         """Raises if `state`, from the checkpoint `source`, does not fit this group. It needs a `refresh` first."""
-        optimizers = [type(each).__name__ for each in self.optimizers]
+        optimizers = [type(optimizer).__name__ for optimizer in self.optimizers]
         for kind, now in (("optimizers", optimizers), ("schedulers", self.schedulers.class_names())):
-            if (then := [each["class"] for each in state[kind]]) != now:
+            if (then := [saved["class"] for saved in state[kind]]) != now:
                 raise AccelError(
                     f"{source} has the {kind} {then}, and this run has {now}. Make all before load(). {RESUME_ADVICE}"
                 )
@@ -258,7 +259,7 @@ class UpdateGroup:
                     raise AccelError(
                         f"Parameter group {number} differs from that in {source} by {first_few(odd)}. {RESUME_ADVICE}"
                     )
-        shapes = [[tuple(p.shape) for p in each] for each in (state["loose_parameters"], self._loose_parameters())]
+        shapes = [[tuple(p.shape) for p in params] for params in (state["loose_parameters"], self._loose_parameters())]
         if shapes[0] != shapes[1]:
             raise AccelError(
                 f"{source} has parameters of shapes {shapes[0]} outside its models, not {shapes[1]}. {RESUME_ADVICE}"
@@ -315,9 +316,9 @@ class UpdateGroup:
 
     def parameter_names(self) -> dict[Tensor, str]:
         """The saved name of everything that an optimizer may hold. A master weight has its parameter's."""
-        names = {each: name for name, each in self._model_parameters().items()}
-        names |= {each: f"loose parameter {number}" for number, each in enumerate(self._loose_parameters())}
-        return names | {master: names[each] for each, master in self.engine.master_weights().items()}
+        names = {param: name for name, param in self._model_parameters().items()}
+        names |= {param: f"loose parameter {number}" for number, param in enumerate(self._loose_parameters())}
+        return names | {master: names[param] for param, master in self.engine.master_weights().items()}
 
 
 def _by_plain_name(models: Sequence[nn.Module]) -> dict[str, Tensor]:

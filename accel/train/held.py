@@ -40,13 +40,13 @@ class HeldBatch:
         self._comm, self._batch_state, self._data = comm, batch_state, data
         self._forward = Repeatable(nn.ModuleList(models), forward)
         self._draws, self._autocast_dtype = randomness.state_dict(), _autocast_dtype(comm.device)
-        self._writes = [(each, torch_private.version(each)) for each in leaves(data) if _counts_writes(each)]
+        self._writes = [(leaf, torch_private.version(leaf)) for leaf in leaves(data) if _counts_writes(leaf)]
         with batch_state.running(JointPart.FORWARD):
             output = self._forward(data)
         tensors = rows.tensors_in(output, comm, f"{CALL}'s forward returned")
         self.outline = rows.outline_of(tensors)
         # Copies, since a view would keep the whole activation, and a CUDA graph would overwrite it.
-        self.rows = [each.detach().clone() for each in tensors]
+        self.rows = [tensor.detach().clone() for tensor in tensors]
         self.output = rows.with_tensors(output, self.rows)
 
     def autocast(self) -> AbstractContextManager[object]:
@@ -55,7 +55,7 @@ class HeldBatch:
 
     def run_again(self) -> list[Tensor]:
         """The same rows with their graph. It leaves the generators as the first run did."""
-        if any(torch_private.version(each) != version for each, version in self._writes):
+        if any(torch_private.version(tensor) != version for tensor, version in self._writes):
             raise AccelError(
                 f"{CALL} runs each forward twice, and a tensor of the batch was changed in place since the first run "
                 "began. Change a copy, and give each batch tensors of its own."

@@ -58,18 +58,20 @@ def backward(group: Update) -> None:
     """Makes the gradients of the joint loss over what all processes hold. One that holds nothing must call it too."""
     window, topology = group.window, group.comm.topology
     held, window.held, window.has_joined = window.held, {}, True
-    places = {turn: (turn, each.batch.number if each.batch else topology.data_rank) for turn, each in held.items()}
-    own = {places[turn]: each for turn, each in held.items() if not each.is_filler}
+    places = {turn: (turn, batch.batch.number if batch.batch else topology.data_rank) for turn, batch in held.items()}
+    own = {places[turn]: batch for turn, batch in held.items() if not batch.is_filler}
     drops = None if window.is_given_up or window.phase is Phase.DROPPED else window.drops
-    offer = _Offer({place: each.outline for place, each in own.items()}, list(held), drops, window.reduction)
+    offer = _Offer({place: batch.outline for place, batch in own.items()}, list(held), drops, window.reduction)
     offers = topology.per_data_rank(group.comm.all_gather_object(CALL, offer))
-    if not any(each.turns for each in offers):
-        group.expects_joint = not any(each.reduction for each in offers)  # the script has gone over to backward_step
+    if not any(theirs.turns for theirs in offers):
+        group.expects_joint = not any(
+            theirs.reduction for theirs in offers
+        )  # the script has gone over to backward_step
         return
-    if drops is None or differ([each.drops for each in offers]):
+    if drops is None or differ([theirs.drops for theirs in offers]):
         dropping.drop(group)
         return
-    if not (outlines := {place: outline for each in offers for place, outline in each.outlines.items()}):
+    if not (outlines := {place: outline for theirs in offers for place, outline in theirs.outlines.items()}):
         return
 
     latest = [*held.values()][-1] if held else None
@@ -77,15 +79,16 @@ def backward(group: Update) -> None:
     try:
         with torch.enable_grad(), autocast_to(group.runtime.device, None):
             layout = Layout(CALL, outlines)
-            joined = layout.join(group.comm, {place: each.rows for place, each in own.items()})
+            joined = layout.join(group.comm, {place: batch.rows for place, batch in own.items()})
             # Each process that has the loss works it out, and the first one's counts.
-            counts = topology.data_rank == next(rank for rank, each in enumerate(offers) if each.turns)
+            counts = topology.data_rank == next(rank for rank, theirs in enumerate(offers) if theirs.turns)
             _backward_of_loss(group, latest, joined, layout.have_graphs, counts=counts)
-            turns = sorted({turn for each in offers for turn in each.turns})
+            turns = sorted({turn for theirs in offers for turn in theirs.turns})
             # All are cut out now, so that on XLA each turn has the same graph.
             by_turn = {
                 place[0]: [
-                    None if each.grad is None else each.grad[at] for each, at in zip(joined, own_rows, strict=True)
+                    None if tensor.grad is None else tensor.grad[at]
+                    for tensor, at in zip(joined, own_rows, strict=True)
                 ]
                 for place, own_rows in layout.rows.items()
                 if place in own
@@ -111,7 +114,7 @@ def _backward_of_loss(
     if held is None:
         return
     # Copies, which the loss may change in place as it could a forward's outputs.
-    given = [each.requires_grad_(has_graph).clone() for each, has_graph in zip(joined, have_graphs, strict=True)]
+    given = [tensor.requires_grad_(has_graph).clone() for tensor, has_graph in zip(joined, have_graphs, strict=True)]
     held.randomness.seed_all(derive(held.randomness.seed, JOINT, group.number, group.index))
     with held.autocast(), group.batch_state.running(JointPart.LOSS):
         loss = checks.checked_loss(_call(held.loss_fn, rows.with_tensors(held.output, given)), CALL)
@@ -144,11 +147,11 @@ def _backward_of_rows(
 @torch.no_grad()
 def _check_repeats(group: Update, first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
     """Raises unless a forward's second run gave what its first did. It waits for the device."""
-    is_alike = [each.shape for each in first] == [each.shape for each in second]
+    is_alike = [tensor.shape for tensor in first] == [tensor.shape for tensor in second]
     if is_alike:
         pairs = [(a.float(), b.float()) for a, b in zip(first, second, strict=True)]
         excess = group.runtime.accel_read([(a - b).norm() - _LARGEST_CHANGE * a.norm() for a, b in pairs])
-        is_alike = not any(each > 0 for each in excess)
+        is_alike = not any(gap > 0 for gap in excess)
     if not is_alike:
         raise AccelError(
             f"{CALL} runs each forward twice, and the second run gave other results. forward must read its batch "
@@ -168,7 +171,11 @@ def _takes_whole(loss_fn: Callable[..., Any], joined: Collection[Any]) -> bool:
         parameters = inspect.signature(loss_fn.forward if isinstance(loss_fn, nn.Module) else loss_fn).parameters
     except ValueError:  # a function of torch's that is written in C
         return False
-    needed = [each for each in parameters.values() if each.default is each.empty and each.kind is not each.VAR_KEYWORD]
+    needed = [
+        argument
+        for argument in parameters.values()
+        if argument.default is argument.empty and argument.kind is not argument.VAR_KEYWORD
+    ]
     if len(needed) != 1 or needed[0].kind not in (needed[0].POSITIONAL_ONLY, needed[0].POSITIONAL_OR_KEYWORD):
         return False
     if len(joined) < 2:

@@ -163,10 +163,10 @@ class _AddParamGroupPatch(_OptimizerPatch):
         listed = param_group["params"]
         if self.is_active and not isinstance(listed, set):  # which torch refuses
             listed = param_group["params"] = [listed] if isinstance(listed, Tensor) else list(listed)
-            parameters = [each[1] if isinstance(each, tuple) else each for each in listed]
+            parameters = [entry[1] if isinstance(entry, tuple) else entry for entry in listed]
             for parameter in parameters:
                 self.group.runtime.accel_place_parameter(parameter)
-            named = {f"parameter {number}": each for number, each in enumerate(parameters)}
+            named = {f"parameter {number}": param for number, param in enumerate(parameters)}
             self.group.comm.broadcast_tensors("add_param_group()", named)
         self.original(param_group)
         self.group.script_settings.note_set_up()

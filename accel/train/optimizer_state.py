@@ -16,18 +16,18 @@ DEVICE_CHOICES = ("fused", "foreach", "capturable")
 
 
 def names_by_param_group(optimizer: Optimizer, names: Mapping[Tensor, str]) -> list[list[str]]:
-    return [[names[each] for each in param_group["params"]] for param_group in optimizer.param_groups]
+    return [[names[param] for param in param_group["params"]] for param_group in optimizer.param_groups]
 
 
 def with_inner(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
     """The optimizers, and those inside any with two passes, for which SAM's users build their schedulers."""
-    held = (each for optimizer in optimizers if has_two_passes(optimizer) for each in vars(optimizer).values())
-    return [*optimizers, *(each for each in held if isinstance(each, Optimizer))]
+    held = (value for optimizer in optimizers if has_two_passes(optimizer) for value in vars(optimizer).values())
+    return [*optimizers, *(value for value in held if isinstance(value, Optimizer))]
 
 
 def stepped_by_two_passes(optimizer: Optimizer) -> list[Optimizer]:
     """The optimizers inside one with two passes, whose own `state_dict` leaves out their momentum."""
-    return [each for each in with_inner([optimizer]) if each.state is not optimizer.state]
+    return [inner for inner in with_inner([optimizer]) if inner.state is not optimizer.state]
 
 
 def load(optimizer: Optimizer, names: Mapping[Tensor, str], saved: dict[str, Any]) -> None:
@@ -39,7 +39,7 @@ def load(optimizer: Optimizer, names: Mapping[Tensor, str], saved: dict[str, Any
         theirs.update({key: ours[key] for key in (*DEVICE_CHOICES, "param_names") if key in ours})
         # torch pairs state with parameters by order, which a parameter group that was built from a set does not keep.
         by_name = dict(zip(their_names, theirs["params"], strict=True))
-        theirs["params"] = [by_name[names[each]] for each in ours["params"]]
+        theirs["params"] = [by_name[names[param]] for param in ours["params"]]
     optimizer.load_state_dict(saved["state"])
     for parameter, entry in optimizer.state.items():
         if isinstance(parameter, Tensor) and not parameter.is_contiguous():

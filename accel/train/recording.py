@@ -47,7 +47,7 @@ def note_gradients(group: UpdateGroup, totals: Totals) -> None:
         return
     if group.recorded_names[0] is not engine.parameters:
         names = group.parameter_names()
-        group.recorded_names = engine.parameters, [names[each] for each in engine.parameters]
+        group.recorded_names = engine.parameters, [names[param] for param in engine.parameters]
     with torch_private.without_torch_function():
         parameters = list(zip(group.recorded_names[1], map(Tensor.numel, engine.parameters), strict=True))
     group.window.fingerprint = fingerprint = Fingerprint(
@@ -79,10 +79,10 @@ def note_update(group: UpdateGroup, fingerprint: Fingerprint | None, step: Step)
 def _options_of(optimizers: Sequence[Optimizer]) -> list[dict[str, Scalar]]:
     """Each parameter group's learning rate, and the other numbers that a schedule or a slip may change."""
     found = []
-    for param_group in (each for optimizer in optimizers for each in optimizer.param_groups):
+    for param_group in (param_group for optimizer in optimizers for param_group in optimizer.param_groups):
         options = {key: param_group.get(key) for key in _OPTIONS}
         if isinstance(betas := options["betas"], tuple | list):
-            options |= {f"betas[{number}]": each for number, each in enumerate(betas)}
+            options |= {f"betas[{number}]": beta for number, beta in enumerate(betas)}
         found.append({key: scalar for key, value in options.items() if (scalar := _as_scalar(value)) is not None})
     return found
 

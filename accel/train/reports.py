@@ -196,11 +196,11 @@ def _sum(group: UpdateGroup, call: str, own: Sequence[Scalar], reported: Sequenc
 
 def _sum_by_batch(group: UpdateGroup, reports: Sequence[Report], by_batch: ByBatch, field: int) -> Scalar:
     """Sums one field of `by_batch`. The terms are sorted first, so that it cannot matter which process had which."""
-    reported: list[Any] = [each[field] for report in reports for each in report.by_batch]
+    reported: list[Any] = [batch[field] for report in reports for batch in report.by_batch]
     if None not in reported:
         return float(sum(sorted(reported)))
     terms = torch.zeros(len(reported), dtype=torch.float32, device=group.runtime.device)
-    if own := [group.runtime.accel_as_tensor(each[field]).float() for each in by_batch]:
+    if own := [group.runtime.accel_as_tensor(batch[field]).float() for batch in by_batch]:
         start = sum(len(report.by_batch) for report in reports[: group.comm.topology.data_rank])
         torch.stack(own, out=terms[start : start + len(own)])
     group.comm.sum_over_data_ranks(OPTIMIZER_STEP, [terms])
@@ -226,7 +226,7 @@ def _check_reports(group: UpdateGroup, reports: Sequence[Report]) -> None:
 
 def _check_places(places: Sequence[tuple[int, int] | None]) -> None:
     if differ(places):
-        shown = by_rank("no batch" if each is None else "turn {1} of epoch {0}".format(*each) for each in places)
+        shown = by_rank("no batch" if place is None else "turn {1} of epoch {0}".format(*place) for place in places)
         raise AccelError(
             f"The processes are at different places in the training loader ({shown}). All must train on every batch, "
             f"and start the same passes and epochs. {SKIP_ADVICE}"
@@ -262,15 +262,17 @@ def _check_weights_alike(reports: Sequence[Report]) -> None:
 
 def _check_all_used(group: UpdateGroup, reports: Sequence[Report]) -> None:
     # Most ranks report the same, and frozen parameters are unused on all.
-    places = {each.gradient_kinds: f"rank {rank}" for rank, each in reversed([*enumerate(reports)]) if each.weight != 0}
+    places = {
+        report.gradient_kinds: f"rank {rank}" for rank, report in reversed([*enumerate(reports)]) if report.weight != 0
+    }
     if places and any(report.reduction == JOINT for report in reports):  # the loss's own parameters count on one rank
-        places = {bytes(map(max, zip(*(each.gradient_kinds for each in reports), strict=True))): "any rank"}
+        places = {bytes(map(max, zip(*(report.gradient_kinds for report in reports), strict=True))): "any rank"}
     for gradient_kinds, place in places.items():
         if UNUSED not in gradient_kinds:
             continue
         kinds = dict(zip(group.engine.parameters, gradient_kinds, strict=True))
         named = named_parameters(group.models, group.optimizers)
-        if unused := [name for name, each in named.items() if each.requires_grad and kinds.get(each) == UNUSED]:
+        if unused := [name for name, param in named.items() if param.requires_grad and kinds.get(param) == UNUSED]:
             raise AccelError(
                 f"No gradient reached {first_few(unused)} on {place}. "
                 "Freeze what is not used, or set find_unused_parameters: true."

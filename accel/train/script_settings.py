@@ -20,8 +20,7 @@ from accel.errors import AccelError, first_few
 from accel.introspection import length_of
 from accel.tensors import map_tensors
 from accel.train.optimizer_state import DEVICE_CHOICES
-from accel.train.pace import copy_of_state
-from accel.train.schedulers import SchedulerGate
+from accel.train.schedulers import SchedulerGate, copy_of_state
 
 # By owner and name. An owner is a parameter group, a scheduler, or FROZEN.
 Values = dict[str, dict[str, Any]]

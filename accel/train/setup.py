@@ -34,12 +34,12 @@ from accel.signals import StopRequest
 from accel.tensors import leaves
 from accel.tools.record import Recorder
 from accel.train import checks, dropping, joint, rewinding, script_settings, wrappers
+from accel.train.checks import check_block_names, check_modes, check_set_up
 from accel.train.empty_parameters import EmptyParameters
 from accel.train.group import Shared
 from accel.train.held import HeldBatch
 from accel.train.optimizer import ModelZeroGradPatch, patch_optimizers, release_from_earlier_accelerators
 from accel.train.routing import Routing
-from accel.train.set_up_checks import check_block_names, check_modes, check_set_up
 from accel.train.update import BackwardCall, Update
 from accel.train.window import Step
 
@@ -158,7 +158,7 @@ class UpdateGroups:
             return self.groups[0]
         wanted = optimizer[0] if isinstance(optimizer, list | tuple) and optimizer else optimizer
         for group in self.groups:
-            if any(wanted is each for each in group.optimizers):
+            if any(wanted is own for own in group.optimizers):
                 return group
         if not isinstance(wanted, Optimizer):
             raise AccelError(f"{call} got a {type(wanted).__name__} where the optimizer goes. Name other arguments.")
@@ -193,12 +193,12 @@ class UpdateGroups:
         checks.check_outside_joint(batches)
         if self._runtime.accel_comm.topology.data_size > 1:
             checks.check_rows(rows.GATHER, leaves(value), batches)
-        if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in leaves(value)):
+        if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in leaves(value)):
             checks.check_gather(self._runtime.config, batches)
         joined = rows.gather(
             self._runtime.accel_comm, value, is_filler=batches.batch is not None and batches.batch.is_filler
         )
-        if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in leaves(joined)):
+        if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in leaves(joined)):
             batches.note_gather()
         return joined
 
@@ -240,12 +240,12 @@ class UpdateGroups:
     def in_use(self, state: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """A saved state without the groups whose optimizers were replaced, where this run has not set those up."""
         replaced = [
-            each
-            for number, each in enumerate(state)
-            if any(self._overlap(each, later) for later in state[number + 1 :])
+            saved
+            for number, saved in enumerate(state)
+            if any(self._overlap(saved, later) for later in state[number + 1 :])
         ]
         left_out = replaced[: max(0, len(state) - len(self.groups))]
-        return [each for each in state if not any(each is other for other in left_out)]
+        return [saved for saved in state if not any(saved is other for other in left_out)]
 
     def keep_update_size(self, size: SavedSize | None, state: list[dict[str, Any]]) -> None:
         """Goes on with a checkpoint's size of an update, or raises if the script has made its schedule for another."""
@@ -269,7 +269,7 @@ class UpdateGroups:
 
     def master_weights(self) -> dict[Tensor, Tensor]:
         """By parameter, the more exact copies, if any, that the optimizers step in its place."""
-        return {each: master for group in self.groups for each, master in group.engine.master_weights().items()}
+        return {param: master for group in self.groups for param, master in group.engine.master_weights().items()}
 
     def check_filled(self, call: str, models: Sequence[nn.Module]) -> None:
         """Raises if parameters of these models were set up empty, and still are. Every process must call it."""
@@ -317,7 +317,7 @@ class UpdateGroups:
         """Whether two saved groups train a parameter in common. A checkpoint may not number their models."""
         are_same_models = first["models"] == second["models"] if "models" in first else len(self.models) == 1
         names = [
-            {name for each in saved["optimizers"] for listed in each["names"] for name in listed}
+            {name for entry in saved["optimizers"] for listed in entry["names"] for name in listed}
             for saved in (first, second)
         ]
         return are_same_models and not names[0].isdisjoint(names[1])
@@ -369,7 +369,7 @@ class UpdateGroups:
 
     def _assign_owners(self) -> None:
         in_groups = dict.fromkeys(
-            each for group in self.groups for each in named_parameters(group.models, group.optimizers).values()
+            param for group in self.groups for param in named_parameters(group.models, group.optimizers).values()
         )
         untrained = [model for model in self.models if in_groups.keys().isdisjoint(model.parameters())]
         self._frozen_replicas = Replicas(self._runtime.accel_comm, self._runtime, untrained, ()) if untrained else None

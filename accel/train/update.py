@@ -26,8 +26,7 @@ from accel.tensors import Scalar
 from accel.train import checks, dropping, final, recording, reports, weighting
 from accel.train.group import UpdateGroup
 from accel.train.reports import ADD_TO_THEM, LOOK, STEP, WAIT, Signal, Upkeep
-from accel.train.verdict import Verdict
-from accel.train.window import Phase, Scaling, Step, Totals, divide, snapped, times
+from accel.train.window import Phase, Scaling, Step, Totals, Verdict, divide, snapped, times
 
 NO_WEIGHT = "its weight is 0, and the schedule waits"
 

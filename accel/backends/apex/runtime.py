@@ -68,15 +68,15 @@ class _ApexDDPEngine(Engine):
             if self._ddp is None:
                 self._wrap()
             # Apex's kernel copies the sum back as flat memory, which would scramble a channels_last gradient.
-            by_apex = {each for each in gradients if each in self._wrapped and each.is_contiguous()}
+            by_apex = {param for param in gradients if param in self._wrapped and param.is_contiguous()}
             if by_apex:
                 with discarded([parameter for parameter in self._wrapped if parameter not in by_apex]):
                     self._ddp.allreduce_fallback()
-        super()._all_reduce_dense({each: gradient for each, gradient in gradients.items() if each not in by_apex})
+        super()._all_reduce_dense({param: gradient for param, gradient in gradients.items() if param not in by_apex})
 
     def _wrap(self) -> None:
-        fitting = (each for each in self.parameters if isinstance(each, nn.Parameter))
-        self._wrapped = dict.fromkeys(each for each in fitting if each.dtype in _TYPES_THAT_APEX_REDUCES)
+        fitting = (param for param in self.parameters if isinstance(param, nn.Parameter))
+        self._wrapped = dict.fromkeys(param for param in fitting if param.dtype in _TYPES_THAT_APEX_REDUCES)
         container = ParameterContainer(list(self._wrapped))
         self._ddp = DistributedDataParallel(container, delay_allreduce=True, gradient_average=False)
         self._ddp.disable_allreduce()
@@ -105,7 +105,7 @@ class _AmpEngine(_ApexDDPEngine):
     def refresh_parameters(self) -> None:
         self._masters = master_weights_of(self.optimizers)
         originals = {master: parameter for parameter, master in self._masters.items()}
-        self.set_parameters([originals.get(each, each) for each in optimizer_parameters(self.optimizers)])
+        self.set_parameters([originals.get(param, param) for param in optimizer_parameters(self.optimizers)])
 
     def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
         if not self._amp.has_started and self._amp.casts_weights:
@@ -174,7 +174,7 @@ class _AmpEngine(_ApexDDPEngine):
             for master in self._masters.values():
                 master.detach().masked_fill_(master.isnan(), 0)
         for parameters in in_portions(list(self._masters), 3):
-            adopt_writes([self._masters[each] for each in parameters], parameters)
+            adopt_writes([self._masters[param] for param in parameters], parameters)
 
     def prepare_to_load(self) -> None:
         self._amp.start()  # or the master weights would be made later, from rounded weights

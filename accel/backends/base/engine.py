@@ -116,7 +116,7 @@ class Engine:
         """
         self._isolate(self.parameters, backward_pass, scope)
         is_weightless = backward_pass.is_weightless
-        self._unused_before_pass = [each for each in self.parameters if each.grad is None] if is_weightless else []
+        self._unused_before_pass = [param for param in self.parameters if param.grad is None] if is_weightless else []
         return loss
 
     def end_backward(self, backward_pass: BackwardPass) -> None:
@@ -138,7 +138,7 @@ class Engine:
     def finish_local(self) -> tuple[bytes, Any]:
         """Ends this process's part of the window. Returns each gradient's kind, and any metadata for `reduce`."""
         gradients = (parameter.grad for parameter in self.parameters)
-        return bytes(UNUSED if each is None else SPARSE if each.is_sparse else DENSE for each in gradients), None
+        return bytes(UNUSED if grad is None else SPARSE if grad.is_sparse else DENSE for grad in gradients), None
 
     def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
         """Combines the processes' gradients, given what `finish_local` returned on each.
@@ -200,7 +200,7 @@ class Engine:
     def gradient_rows(self) -> dict[Tensor, Rows]:
         """By parameter, the rows of its reduced gradient that this process is to count. Each row is on one process."""
         masters = self.master_weights()
-        return self._deal_rows({each: masters.get(each, each).grad for each in self.parameters})
+        return self._deal_rows({param: masters.get(param, param).grad for param in self.parameters})
 
     def compute_norm(self) -> Scalar:
         """Returns the 2-norm of the reduced gradients. Every process must call it."""
@@ -272,7 +272,7 @@ class Engine:
     def weight_rows(self) -> dict[Tensor, Rows]:
         """As `gradient_rows`, for the weights that are being trained."""
         masters = self.master_weights()
-        return self._deal_rows({each: masters.get(each, each) for each in self.parameters if each.requires_grad})
+        return self._deal_rows({param: masters.get(param, param) for param in self.parameters if param.requires_grad})
 
     def sync_master_weights(self) -> None:
         """Copies into the master weights any weight that the script has loaded or edited."""
@@ -326,14 +326,14 @@ class Engine:
     def _norm_over_processes(self, own_parts: Sequence[Tensor]) -> Scalar:
         """The 2-norm of gradients of which each number is among the `own_parts` of exactly one process."""
         norm, device = (
-            self.runtime.accel_norm([elements(each) for each in own_parts if each.numel()]),
+            self.runtime.accel_norm([elements(part) for part in own_parts if part.numel()]),
             self.runtime.device,
         )
         if device.type == "cpu":
             return math.hypot(*self.comm.all_gather_object(OPTIMIZER_STEP, float(norm)))
         # Not the norm's own dtype, which goes by the parts that this process happens to have.
         with torch_private.without_torch_function():
-            dtype = torch.float64 if any(each.dtype == torch.float64 for each in self.parameters) else torch.float32
+            dtype = torch.float64 if any(param.dtype == torch.float64 for param in self.parameters) else torch.float32
         square = self.runtime.accel_as_tensor(norm).to(dtype).square()
         self.comm.transport.all_reduce(OPTIMIZER_STEP, [square])
         return square.sqrt()
@@ -364,7 +364,7 @@ class Engine:
         """Sums these parameters' gradients, of these kinds, over the processes."""
         sparse = [parameter for parameter, kind in parameters if kind == SPARSE]
         if self.comm.topology.data_size > 1:
-            self._all_reduce_dense({each: _densify_gradient(each) for each, kind in parameters if kind == DENSE})
+            self._all_reduce_dense({param: _densify_gradient(param) for param, kind in parameters if kind == DENSE})
             if sparse:
                 by_rank = self.comm.all_gather_nested(OPTIMIZER_STEP, [parameter.grad for parameter in sparse])
                 shares = self.comm.topology.per_data_rank(by_rank)
@@ -383,7 +383,7 @@ class Engine:
 def optimizer_parameters(optimizers: Sequence[Optimizer]) -> list[Tensor]:
     """The optimizers' parameters in their order. One that two optimizers hold is listed twice."""
     return [
-        each for optimizer in optimizers for param_group in optimizer.param_groups for each in param_group["params"]
+        param for optimizer in optimizers for param_group in optimizer.param_groups for param in param_group["params"]
     ]
 
 
@@ -400,7 +400,7 @@ def with_wrapped(optimizers: Iterable[Optimizer]) -> Iterator[Optimizer]:
     """The optimizers, and those that they wrap, as Lookahead does."""
     found = list(optimizers)
     for optimizer in found:
-        found += [each for each in vars(optimizer).values() if isinstance(each, Optimizer) and each not in found]
+        found += [value for value in vars(optimizer).values() if isinstance(value, Optimizer) and value not in found]
         yield optimizer
 
 
@@ -425,14 +425,14 @@ class AllReduceEngine(Engine):
         kinds, _ = super().finish_local()
         room = self.comm.transport.room_in_message()
         gradients = self.gradients() if room and SPARSE not in kinds else []
-        fits = len(by_dtype(gradients)) == 1 and gradients[0].is_cpu and sum(each.nbytes for each in gradients) <= room
-        return kinds, torch.cat([each.reshape(-1) for each in gradients]) if fits else None
+        fits = len(by_dtype(gradients)) == 1 and gradients[0].is_cpu and sum(grad.nbytes for grad in gradients) <= room
+        return kinds, torch.cat([grad.reshape(-1) for grad in gradients]) if fits else None
 
     def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
-        if differ(kinds_by_rank) or any(each is None for each in metadata):
+        if differ(kinds_by_rank) or any(flat is None for flat in metadata):
             return super().reduce(kinds_by_rank, metadata)
         gradients, terms = self.gradients(), self.comm.topology.per_data_rank(metadata)
         add_in_order(terms, out=terms[0])
-        totals = terms[0].split([each.numel() for each in gradients])
-        foreach.copy_(gradients, [total.view_as(each) for total, each in zip(totals, gradients, strict=True)])
+        totals = terms[0].split([grad.numel() for grad in gradients])
+        foreach.copy_(gradients, [total.view_as(grad) for total, grad in zip(totals, gradients, strict=True)])
         return 1.0

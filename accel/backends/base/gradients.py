@@ -78,7 +78,7 @@ def cloned_after(parameters: Sequence[Tensor]) -> Iterator[None]:
     """Copies the first gradients made inside the block. Autograd does not, and a CUDA graph would overwrite them."""
     fresh = [parameter for parameter in parameters if parameter.grad is None]
     yield
-    new = {each: each.grad for each in fresh if each.grad is not None}
+    new = {param: param.grad for param in fresh if param.grad is not None}
     for parameter, copy in zip(new, copies(list(new.values())), strict=True):
         parameter.grad = copy
 
@@ -86,18 +86,21 @@ def cloned_after(parameters: Sequence[Tensor]) -> Iterator[None]:
 def copies(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
     """Copies the tensors, as `dtype` or else their own, with a launch for each dtype that they have."""
     made = {
-        each: each.to(dtype, copy=True) if each.is_sparse else torch.empty_like(each, dtype=dtype) for each in tensors
+        tensor: tensor.to(dtype, copy=True) if tensor.is_sparse else torch.empty_like(tensor, dtype=dtype)
+        for tensor in tensors
     }
-    dense = [each for each in tensors if not each.is_sparse]
-    copy_all([made[each] for each in dense], dense)
-    return [made[each] for each in tensors]
+    dense = [tensor for tensor in tensors if not tensor.is_sparse]
+    copy_all([made[tensor] for tensor in dense], dense)
+    return [made[tensor] for tensor in tensors]
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copies dense tensors, or shards, with a launch for each dtype that the sources have."""
-    for dtype in dict.fromkeys(each.dtype for each in sources):
+    for dtype in dict.fromkeys(tensor.dtype for tensor in sources):
         pairs = (
-            (local_part(to), local_part(each)) for to, each in zip(targets, sources, strict=True) if each.dtype == dtype
+            (local_part(to), local_part(source))
+            for to, source in zip(targets, sources, strict=True)
+            if source.dtype == dtype
         )
         foreach.copy_(*map(list, zip(*pairs, strict=True)))
 

@@ -50,7 +50,7 @@ class Mask:
         """Multiplies the gradients' bits by 0 or 1, since 0 times a NaN would be a NaN."""
         for alike in by_dtype(map(elements, gradients)):
             integer = _INTEGERS[alike[0].element_size()]
-            foreach.mul_([each.view(integer) for each in alike], self._as_integer(integer))
+            foreach.mul_([grad.view(integer) for grad in alike], self._as_integer(integer))
 
 
 class MaskedPass:
@@ -63,7 +63,7 @@ class MaskedPass:
 
     def __init__(self, mask: Mask, parameters: Sequence[Tensor]) -> None:
         self._mask, self._parameters = mask, parameters
-        self.earlier = {each: each.grad for each in parameters if each.grad is not None}
+        self.earlier = {param: param.grad for param in parameters if param.grad is not None}
         for parameter in self.earlier:
             parameter.grad = None
         self._waiting: dict[Tensor, None] = {}
@@ -73,7 +73,7 @@ class MaskedPass:
     def merging(self) -> Iterator[None]:
         """Runs the pass in the block, and merges its gradients a few at a time as they come."""
         hook = functools.partial(self._note_arrival, sum(map(Tensor.numel, self.earlier)) * _WAITING_SHARE)
-        handles = [each.register_post_accumulate_grad_hook(hook) for each in self.earlier if each.requires_grad]
+        handles = [param.register_post_accumulate_grad_hook(hook) for param in self.earlier if param.requires_grad]
         try:
             yield
             self._merge(self._parameters)
@@ -86,8 +86,8 @@ class MaskedPass:
     def merge_into_bucket(self, bucket: Tensor, parameters: Sequence[Tensor]) -> None:
         """Masks a flat buffer, of which these parameters' new gradients are views, and adds the earlier ones to it."""
         self._mask.apply([bucket])
-        new = {each: each.grad for each in parameters if each in self.earlier and each.grad is not None}
-        _add(list(new.values()), [self.earlier.pop(each) for each in new])
+        new = {param: param.grad for param in parameters if param in self.earlier and param.grad is not None}
+        _add(list(new.values()), [self.earlier.pop(param) for param in new])
 
     def _note_arrival(self, limit: float, parameter: Tensor) -> None:
         self._waiting[parameter] = None
@@ -97,7 +97,7 @@ class MaskedPass:
             self._waiting, self._waiting_size = {}, 0
 
     def _merge(self, parameters: Iterable[Tensor]) -> None:
-        new = {each: _coalesced(each.grad) for each in parameters if each.grad is not None}
+        new = {param: _coalesced(param.grad) for param in parameters if param.grad is not None}
         self._mask.apply(new.values())
         dense = []
         for parameter, gradient in new.items():
@@ -108,7 +108,7 @@ class MaskedPass:
                 self.earlier[parameter] = gradient + earlier if earlier.is_sparse else earlier + gradient
             else:
                 dense.append(parameter)
-        _add([self.earlier[each] for each in dense], [new[each] for each in dense])
+        _add([self.earlier[param] for param in dense], [new[param] for param in dense])
 
 
 def _coalesced(gradient: Tensor) -> Tensor:

@@ -63,7 +63,7 @@ class OptimizerStep:
             divisor = 1 / factor if factor else math.inf
             grad_scale = torch.scalar_tensor(divisor, dtype=torch.float32, device=self._device)
         param_groups = self.optimizer.param_groups
-        stepped = [[each for each in param_group["params"] if each.grad is not None] for param_group in param_groups]
+        stepped = [[param for param in param_group["params"] if param.grad is not None] for param_group in param_groups]
         if not (self._is_bare_adam and self._call_adam_kernel(stepped, grad_scale)):
             self._step_as_fused(grad_scale)
         for parameters in stepped:
@@ -113,11 +113,13 @@ class OptimizerStep:
             state = self.optimizer.state
             if len({state.get(parameter, {}).get("momentum_buffer") is None for parameter in stepped}) > 1:
                 return False
-        return all(each.dtype in self._dtypes and _is_plain(each) for each in stepped)
+        return all(param.dtype in self._dtypes and _is_plain(param) for param in stepped)
 
     def _outline(self) -> list[tuple[object, ...]]:
         """What tells, at little cost, whether the state is still the one that was adopted."""
-        return [(each.shape, each.stride(), *map(id, state.values())) for each, state in self.optimizer.state.items()]
+        return [
+            (param.shape, param.stride(), *map(id, state.values())) for param, state in self.optimizer.state.items()
+        ]
 
     def _adopt_state(self) -> bool:
         """Lays the state out as the kernels need it, or returns False if that would change its numbers."""

@@ -24,7 +24,7 @@ def standing_in(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor | None])
     try:
         for param_group, listed in zip(param_groups, originals, strict=True):
             held = (stand_ins.get(parameter, parameter) for parameter in listed)
-            param_group["params"] = [each for each in held if each is not None]
+            param_group["params"] = [param for param in held if param is not None]
         yield
     finally:
         for param_group, listed in zip(param_groups, originals, strict=True):
@@ -38,7 +38,7 @@ def adopt_writes(exact: Sequence[Tensor], rounded: Sequence[Tensor]) -> None:
 
     The tensors of each list have one dtype. Its temporaries are two and a half times the size of `exact`.
     """
-    sizes = [each.numel() for each in exact]
+    sizes = [tensor.numel() for tensor in exact]
 
     def flat_copy(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
         flat = tensors[0].new_empty(sum(sizes), dtype=dtype)
@@ -46,7 +46,7 @@ def adopt_writes(exact: Sequence[Tensor], rounded: Sequence[Tensor]) -> None:
         return flat, parts
 
     def split(flat: Tensor) -> list[Tensor]:
-        return [part.view(each.shape) for part, each in zip(flat.split(sizes), exact, strict=True)]
+        return [part.view(tensor.shape) for part, tensor in zip(flat.split(sizes), exact, strict=True)]
 
     (then, _), (now, new_values) = flat_copy(exact, rounded[0].dtype), flat_copy(rounded, exact[0].dtype)
     is_written = torch.ne(then, now, out=torch.empty_like(now))
@@ -75,12 +75,12 @@ class Fp32Step(OptimizerStep):
 
     @torch.no_grad()
     def step_scaled(self, factor: Scalar, call: StepCall) -> Any:
-        listed = (each for param_group in self.optimizer.param_groups for each in param_group["params"])
-        gradients = {each: each.grad for each in listed if each.grad is not None}
-        narrow = [each for each in gradients if each.dtype == torch.float16]
+        listed = (param for param_group in self.optimizer.param_groups for param in param_group["params"])
+        gradients = {param: param.grad for param in listed if param.grad is not None}
+        narrow = [param for param in gradients if param.dtype == torch.float16]
         widened = dict(zip(narrow, copies(narrow, torch.float32), strict=True))
         for parameter, gradient in zip(
-            narrow, copies([gradients[each] for each in narrow], torch.float32), strict=True
+            narrow, copies([gradients[param] for param in narrow], torch.float32), strict=True
         ):
             widened[parameter].requires_grad_(parameter.requires_grad).grad = gradients[parameter] = gradient
             state = self.optimizer.state[parameter]

@@ -126,10 +126,10 @@ class DDPEngine(Engine):
         for parameter, kind in merged:
             if kind == UNUSED:
                 parameter.grad = None
-        if any(each.is_outdated for each in metadata) and self.reducer.has_started():
+        if any(report.is_outdated for report in metadata) and self.reducer.has_started():
             self.reducer.outdate()
         is_reduced = self.reducer.reduction is Reduction.DONE
-        rest = [(each, kind) for each, kind in merged if not (is_reduced and id(each) in self.reducer.wrapped)]
+        rest = [(param, kind) for param, kind in merged if not (is_reduced and id(param) in self.reducer.wrapped)]
         self._all_reduce(rest)
         self._plan(merged, metadata)
         terms = self.reducer.terms if is_reduced else 1
@@ -182,7 +182,7 @@ class DDPEngine(Engine):
     def _begin_reduction(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> None:
         reducer, mask = self.reducer, self._mask_for(backward_pass)
         reducer.begin(scope)
-        self._isolate([each for each in self.parameters if id(each) not in reducer.wrapped], backward_pass, scope)
+        self._isolate([param for param in self.parameters if id(param) not in reducer.wrapped], backward_pass, scope)
         if mask is not None:
             masked_pass = MaskedPass(mask, list(reducer.wrapped.values()))
             if self._is_reopened:
@@ -202,13 +202,13 @@ class DDPEngine(Engine):
         }
         if wanted.keys() != self._to_wrap.keys():
             self._to_wrap = self._in_order(wanted, [*self._last_reached, *self._to_wrap])
-        self._keeps_ddp = not any(each.is_aborted for each in metadata)
-        cannot_overlap = self._cannot_overlap or any(each.cannot_overlap for each in metadata)
+        self._keeps_ddp = not any(report.is_aborted for report in metadata)
+        cannot_overlap = self._cannot_overlap or any(report.cannot_overlap for report in metadata)
         self._overlaps = bool(self._to_wrap) and not cannot_overlap
 
     def _in_order(self, parameters: dict[int, Tensor], first: Sequence[int]) -> dict[int, Tensor]:
         """Sorts parameters as their gradients are expected: those in `first`, and then the last declared."""
-        declared = dict.fromkeys([*(id(each) for model in self.models for each in model.parameters()), *parameters])
+        declared = dict.fromkeys([*(id(param) for model in self.models for param in model.parameters()), *parameters])
         return {key: parameters[key] for key in (*first, *reversed(declared)) if key in parameters}
 
     def _hook_parameters(self) -> None:

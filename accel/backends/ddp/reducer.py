@@ -130,7 +130,7 @@ class Reducer:
         # DDP must hear from each of its parameters, also from those that have been frozen since.
         with force_requires_grad(list(parameters.values())), torch.enable_grad():
             self._ddp = DistributedDataParallel(
-                ParameterContainer([each for each in common_order if id(each) in parameters]),
+                ParameterContainer([param for param in common_order if id(param) in parameters]),
                 process_group=self._process_group.handle,
                 init_sync=False,
                 gradient_as_bucket_view=True,
@@ -168,7 +168,7 @@ class Reducer:
         masked_pass = self._hook.masked_pass
         try:
             _backward_zeros(
-                [each for key, each in self.wrapped.items() if key not in reached and key not in self._filled]
+                [param for key, param in self.wrapped.items() if key not in reached and key not in self._filled]
             )
         finally:
             self._hook.masked_pass = None
@@ -182,7 +182,7 @@ class Reducer:
     def outdate(self) -> None:
         """Leaves each process an equal share of what was reduced, so that it may add more and all-reduce again."""
         if self.reduction is Reduction.DONE:
-            reduced = [each.grad for each in self.wrapped.values() if each.grad is not None]
+            reduced = [param.grad for param in self.wrapped.values() if param.grad is not None]
             scale(reduced, self.terms / self._comm.topology.data_size)
         self.reduction = Reduction.OUTDATED
 
@@ -231,4 +231,4 @@ class Reducer:
 def _backward_zeros(parameters: list[Tensor]) -> None:
     if parameters:
         with force_requires_grad(parameters):
-            plain_backward(parameters, [each.new_zeros(()).expand_as(each) for each in parameters])
+            plain_backward(parameters, [param.new_zeros(()).expand_as(param) for param in parameters])

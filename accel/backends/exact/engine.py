@@ -30,20 +30,22 @@ class OrderedSum:
         if not parameters:
             return
         self._sparse = dict(self._sparse)  # a copy of this sum keeps the earlier one
-        own = [each.grad.coalesce() if each.grad is not None and each.grad.is_sparse else None for each in parameters]
+        own = [
+            param.grad.coalesce() if param.grad is not None and param.grad.is_sparse else None for param in parameters
+        ]
         by_rank = self._comm.all_gather_nested(OPTIMIZER_STEP, own)
         for parameter, gradient, terms in zip(parameters, own, zip(*by_rank, strict=True), strict=True):
             if gradient is not None:
                 parameter.grad = None
-            for term in (each.coalesce() for each in terms if each is not None):
+            for term in (term.coalesce() for term in terms if term is not None):
                 earlier = self._sparse.get(parameter)
                 self._sparse[parameter] = term if earlier is None else (earlier + term).coalesce()
 
     def add_dense(self, parameters: Sequence[Tensor]) -> None:
         """Moves one turn's dense gradients from `.grad` into the sum."""
         gradients, rank = self._reduce_scatter(parameters), self._comm.rank
-        own = {each: take_rows(gradients[each], self._partition.rows(each, rank)) for each in self._own(parameters)}
-        cut = {each: rows for each, rows in own.items() if rows is not gradients[each]}
+        own = {param: take_rows(gradients[param], self._partition.rows(param, rank)) for param in self._own(parameters)}
+        cut = {param: rows for param, rows in own.items() if rows is not gradients[param]}
         self._own_rows |= own | dict(zip(cut, copies(list(cut.values())), strict=True))  # a view would keep the rest
         for parameter in parameters:
             parameter.grad = None
@@ -67,7 +69,7 @@ class OrderedSum:
         self._partition.deal(parameters, may_cut=True)
         rank, own = self._comm.rank, self._own(parameters)
         gradients = _filled(
-            {each: each.grad for each in parameters if each.grad is not None}, {p: p for p in parameters}
+            {param: param.grad for param in parameters if param.grad is not None}, {p: p for p in parameters}
         )
         earlier = {}
         if not self._own_rows.keys().isdisjoint(own):
@@ -76,7 +78,7 @@ class OrderedSum:
         return gradients
 
     def _own(self, parameters: Collection[Tensor]) -> list[Tensor]:
-        return [each for each in parameters if self._comm.rank in self._partition.shares(each)]
+        return [param for param in parameters if self._comm.rank in self._partition.shares(param)]
 
 
 def _filled(terms: Mapping[Tensor, Tensor], wanted: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
@@ -152,9 +154,9 @@ class BitwiseEngine(Engine):
 
     def compute_norm(self) -> Scalar:
         partial_norms: list[Scalar] = []
-        for alike in by_dtype(each.grad for each in self.parameters if each.grad is not None):
+        for alike in by_dtype(param.grad for param in self.parameters if param.grad is not None):
             for gradients in self._whole(alike):
-                partial_norms += self.runtime.accel_partial_norms([_aligned(elements(each)) for each in gradients])
+                partial_norms += self.runtime.accel_partial_norms([_aligned(elements(grad)) for grad in gradients])
         return self.runtime.accel_total_norm(partial_norms)
 
     def has_gradients(self) -> bool:
@@ -167,7 +169,7 @@ class BitwiseEngine(Engine):
         self._terms = _Terms(gradients, copy(self._sum), self._earlier_kinds, carried)
 
     def _all_reduce(self, parameters: Sequence[tuple[Tensor, int]]) -> None:
-        self._sum.finish([each for each, kind in parameters if kind == DENSE])
+        self._sum.finish([param for param, kind in parameters if kind == DENSE])
 
     def _whole(self, gradients: list[Tensor]) -> Iterable[list[Tensor]]:
         """Reduced gradients of one dtype as whole tensors, in the same order, and in as many lists as memory asks."""
@@ -179,7 +181,7 @@ class BitwiseEngine(Engine):
         return [parameter for parameter, kinds in columns if kind in kinds and not self.comm.is_shard(parameter)]
 
     def _with_earlier_turns(self, kinds: bytes) -> bytes:
-        return bytes(map(max, kinds, (self._earlier_kinds.get(each, UNUSED) for each in self.parameters)))
+        return bytes(map(max, kinds, (self._earlier_kinds.get(param, UNUSED) for param in self.parameters)))
 
 
 def _aligned(tensor: Tensor) -> Tensor:

@@ -38,8 +38,10 @@ def check_shardable(models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
                 "bitwise on fsdp needs an element-wise optimizer of torch's, such as AdamW or SGD, with no step hook: "
                 f"{type(optimizer).__name__} may sum over a tensor's shards. Use backend: ddp with shard_optimizer."
             )
-    laid_out = {name: each for name, each in named_parameters(models).items() if any(each.stride())}  # not empty ones
-    if strided := [name for name, each in laid_out.items() if not each.is_contiguous()]:
+    laid_out = {
+        name: param for name, param in named_parameters(models).items() if any(param.stride())
+    }  # not empty ones
+    if strided := [name for name, param in laid_out.items() if not param.is_contiguous()]:
         raise AccelError(
             f"bitwise on fsdp needs contiguous parameters, and {first_few(strided)} would lose their layout, and so "
             "run other kernels. Remove memory_format=torch.channels_last, or use backend: ddp."
@@ -95,20 +97,20 @@ class BitwiseFSDPEngine(BitwiseEngine, FSDPEngine):
     def _gather(self, gradients: list[Tensor]) -> list[Tensor]:
         rank, count = self.comm.topology.shard_rank, self.comm.topology.shard_size
         whole: dict[Tensor, Tensor] = {
-            each: local(each).new_empty(each.shape) for each in gradients if isinstance(each, DTensor)
+            grad: local(grad).new_empty(grad.shape) for grad in gradients if isinstance(grad, DTensor)
         }
         if whole:
-            rows = [[local_rows(each, other, count) for each in whole.values()] for other in range(count)]
+            rows = [[local_rows(tensor, other, count) for tensor in whole.values()] for other in range(count)]
             foreach.copy_(rows[rank], [*map(local, whole)])
             parts.all_gather(self.comm, OPTIMIZER_STEP, rows)
-        return [whole.get(each, each) for each in gradients]
+        return [whole.get(grad, grad) for grad in gradients]
 
     @contextmanager
     def _on_local_parts(self, optimizer: Optimizer) -> Iterator[dict[Tensor, Tensor]]:
         """Pads a part that is cut inside a vector of the whole tensor, so that its numbers keep their places in one."""
         with super()._on_local_parts(optimizer) as own:
             margins = {part: self._margins(shard) for shard, part in own.items() if part.grad is not None}
-            margins = {part: each for part, each in margins.items() if part.numel() and any(each)}
+            margins = {part: margin for part, margin in margins.items() if part.numel() and any(margin)}
             with _padded(optimizer, margins) as gradients:
                 self._padded_gradients += gradients
                 yield own
@@ -138,7 +140,7 @@ def _padded(optimizer: Optimizer, margins: dict[Tensor, tuple[int, int]]) -> Ite
         copy_all([*map(inside, (part for part, _ in tensors), flats)], [value.detach() for _, value in tensors])
         return flats
 
-    weights, gradients = pad([(each, each) for each in margins]), pad([(each, each.grad) for each in margins])
+    weights, gradients = pad([(part, part) for part in margins]), pad([(part, part.grad) for part in margins])
     for part, weight, gradient in zip(margins, weights, gradients, strict=True):
         weight.requires_grad_(part.requires_grad).grad = gradient
     state = state_by_number()
@@ -148,7 +150,7 @@ def _padded(optimizer: Optimizer, margins: dict[Tensor, tuple[int, int]]) -> Ite
         with standing_in(optimizer, dict(zip(margins, weights, strict=True))):
             yield gradients
     finally:
-        copy_all([each.detach() for each in margins], [*map(inside, margins, weights)])
+        copy_all([part.detach() for part in margins], [*map(inside, margins, weights)])
         state = state_by_number()
         for (part, key), rows in zip(
             state, copies([inside(part, flat) for (part, _), flat in state.items()]), strict=True

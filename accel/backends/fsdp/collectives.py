@@ -110,17 +110,17 @@ class CollectiveScheduler(TransportWrapper):
     def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
         messages = self._wait(call, _MESSAGE + self._unannounced.to_bytes(4) + message, timeout)
         self._unannounced = 0
-        if gone := [str(rank) for rank, each in enumerate(messages) if each == _CLOSING]:
+        if gone := [str(rank) for rank, message in enumerate(messages) if message == _CLOSING]:
             raise AccelError(
                 f"Rank {', '.join(gone)} did not make this call, {call}, but closed its accelerator."
                 + missed_call_advice(call)
             )
-        if differ([each[1:5] for each in messages]):
+        if differ([message[1:5] for message in messages]):
             raise AccelError(
                 f"{call} found that the processes have run different layers, so their weights got mixed. "
                 "Set find_unused_parameters: true."
             )
-        return [each[5:] for each in messages]
+        return [message[5:] for message in messages]
 
     def serve_until_all_close(self) -> None:
         """Helps the others until they close too: rank 0 may still be running the model, to print a sample say."""
@@ -129,7 +129,7 @@ class CollectiveScheduler(TransportWrapper):
     def serve_until_idle(self, call: str) -> None:
         while True:
             messages = self._exchange(call, _IDLE, self._timeout)
-            if not any(each[:1] in (_REQUEST, _ANNOUNCEMENT) for each in messages):
+            if not any(message[:1] in (_REQUEST, _ANNOUNCEMENT) for message in messages):
                 return
             self._serve(call, _requests(messages), None)
 
@@ -150,7 +150,7 @@ class CollectiveScheduler(TransportWrapper):
         """Sends `message` until every process is waiting with one of its own."""
         while True:
             messages = self._exchange(call, message, timeout)
-            if all(each[:1] in (_MESSAGE, _CLOSING) for each in messages):
+            if all(message[:1] in (_MESSAGE, _CLOSING) for message in messages):
                 return messages
             self._serve(call, _requests(messages), None)
 
@@ -297,11 +297,11 @@ def in_lockstep(
 
 def _check_peers(messages: Sequence[bytes], peers: int) -> None:
     """Raises unless all peers are running the same layer, or none of them is running any."""
-    running = [each if each[:1] in (_REQUEST, _ANNOUNCEMENT) else b"" for each in messages]
-    if all(each == running[rank - rank % peers] for rank, each in enumerate(running)):
+    running = [message if message[:1] in (_REQUEST, _ANNOUNCEMENT) else b"" for message in messages]
+    if all(message == running[rank - rank % peers] for rank, message in enumerate(running)):
         return
     doing = {_REQUEST: "a block of the model", b"": "no layer"}
-    shown = by_rank(doing.get(each[:1]) or each[1:].decode() for each in running)
+    shown = by_rank(doing.get(message[:1]) or message[1:].decode() for message in running)
     raise AccelError(
         f"With tensor_parallel, {peers} processes run each layer together, and here they do not ({shown}). Run every "
         "forward, backward_step() and skip_batch() on all of them: go by acc.data_rank, not by acc.rank or acc.is_main."

@@ -92,7 +92,7 @@ class FSDPEngine(Engine):
         # Even a weightless pass brings a shard the other processes' gradients.
         summed = self._collectives.pending_grads
         self._unused_before_pass = [
-            each for each in self._unused_before_pass if self._drops not in summed.get(each, ())
+            param for param in self._unused_before_pass if self._drops not in summed.get(param, ())
         ]
         super().end_backward(backward_pass)
         self._kept_unsharded.close()
@@ -115,7 +115,7 @@ class FSDPEngine(Engine):
 
     def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
         kinds, residents = self._merge_kinds(kinds_by_rank), self._resident_shards()
-        for shard in (each for each in self.parameters if isinstance(each, DTensor) and each not in residents):
+        for shard in (param for param in self.parameters if isinstance(param, DTensor) and param not in residents):
             by_drops = self._collectives.pending_grads.get(shard, {})
             if self._drops not in by_drops:  # no process has had a gradient for it
                 shard.grad = None
@@ -124,8 +124,8 @@ class FSDPEngine(Engine):
                 shard.grad = as_shard(part if shard.grad is None else part + local(shard.grad), shard)
         # Where the processes have dropped differently, the update is left out, and they hold different gradients.
         if (len(self._mesh.groups) > 1 or residents) and not differ(metadata):
-            self._reduce_on_mesh([each for each, kind in kinds if kind and each in residents])
-        self._all_reduce([(each, kind) for each, kind in kinds if not isinstance(each, DTensor)])
+            self._reduce_on_mesh([param for param, kind in kinds if kind and param in residents])
+        self._all_reduce([(param, kind) for param, kind in kinds if not isinstance(param, DTensor)])
         add_to(self._reopened)
         return 1.0
 
@@ -134,7 +134,7 @@ class FSDPEngine(Engine):
 
     def compute_norm(self) -> Scalar:
         with torch_private.without_torch_function():
-            own = [local(each) for each in super().gradients() if self._mesh.is_first_copy(each)]
+            own = [local(grad) for grad in super().gradients() if self._mesh.is_first_copy(grad)]
         return self._norm_over_processes(own)
 
     def expose_gradients(self) -> None:
@@ -143,8 +143,10 @@ class FSDPEngine(Engine):
                 guard_dtensor(parameter.grad)
 
     def step(self, factor: Scalar, call: StepCall) -> Any:
-        if others := [each for each in self.optimizers if not is_elementwise(each)]:  # their code may be the script's
-            for value in leaves([list(each.state.values()) for each in with_wrapped(others)]):
+        if others := [
+            optimizer for optimizer in self.optimizers if not is_elementwise(optimizer)
+        ]:  # their code may be the script's
+            for value in leaves([list(optimizer.state.values()) for optimizer in with_wrapped(others)]):
                 guard_dtensor(value)  # a loaded state is not guarded yet
         with ExitStack() as stack:
             stack.enter_context(self.comm.transport.watch(OPTIMIZER_STEP))  # an optimizer may sum over the shards
@@ -156,7 +158,7 @@ class FSDPEngine(Engine):
             except Exception as error:
                 if not (others and (isinstance(error, whole.ShardError) or whole.is_dtensor_error(error))):
                     raise
-                names = " or ".join(type(each).__name__ for each in others)
+                names = " or ".join(type(optimizer).__name__ for optimizer in others)
                 raise AccelError(
                     f"{names} cannot step sharded parameters (DTensors). Use AdamW, SGD or LAMB, or backend: ddp."
                 ) from error
@@ -185,33 +187,35 @@ class FSDPEngine(Engine):
             self._windows += 1
             if self._windows <= tensor_parallel.FIRST_UPDATES_CHECKED or self._windows % UPDATES_BETWEEN_CHECKS == 0:
                 self._check_peers()
-        for shard in (each for each in used_residents if each.grad is None):
+        for shard in (param for param in used_residents if param.grad is None):
             shard.grad = as_shard(torch.zeros_like(local(shard)), shard)
-        unsummed = [each for each in self.parameters if (each, self._drops) in self._collectives.unsummed]
+        unsummed = [param for param in self.parameters if (param, self._drops) in self._collectives.unsummed]
         with self.comm.transport.watch(OPTIMIZER_STEP), torch_private.without_torch_function():
-            self._mesh.all_reduce(SHARD, [local(each.grad) for each in used_residents])
-            self._mesh.all_reduce(REPLICA, [local(each.grad) for each in (*used_residents, *unsummed)])
+            self._mesh.all_reduce(SHARD, [local(param.grad) for param in used_residents])
+            self._mesh.all_reduce(REPLICA, [local(param.grad) for param in (*used_residents, *unsummed)])
 
     def _check_peers(self) -> None:
         trained, named = set(self.parameters), named_parameters(self.models, self.optimizers)
         unsplit = {name: p.grad for name, p in named.items() if p in trained and not self._mesh.splits(TENSOR, p)}
-        gradients = {name: local(each) for name, each in unsplit.items() if each is not None and local(each).numel()}
+        gradients = {name: local(grad) for name, grad in unsplit.items() if grad is not None and local(grad).numel()}
         tensor_parallel.check_peers(self.comm, self.runtime, self._latest_loss, gradients)
 
     def _isolate(self, parameters: Sequence[Tensor], backward_pass: BackwardPass, scope: ExitStack) -> None:
         # The others are masked as they are reduced, a unit at a time.
-        super()._isolate([each for each in parameters if not isinstance(each, DTensor)], backward_pass, scope)
+        super()._isolate([param for param in parameters if not isinstance(param, DTensor)], backward_pass, scope)
 
     def _deal_rows(self, tensors: Mapping[Tensor, Tensor | None]) -> dict[Tensor, Rows]:
-        rows = super()._deal_rows({each: tensor for each, tensor in tensors.items() if not isinstance(each, DTensor)})
+        rows = super()._deal_rows(
+            {param: tensor for param, tensor in tensors.items() if not isinstance(param, DTensor)}
+        )
         with torch_private.without_torch_function():
-            for each, shard in tensors.items():
+            for param, shard in tensors.items():
                 if isinstance(shard, DTensor) and self._mesh.is_first_copy(shard):
                     own_rows, *others = slices_of(shard)
                     part = local(shard)
                     if others and part.shape[1] < shard.shape[1]:  # zeros stand in for its peers' columns
                         part = F.pad(part.detach(), (others[0].start, shard.shape[1] - others[0].stop))
-                    rows[each] = Rows(part, own_rows.start)
+                    rows[param] = Rows(part, own_rows.start)
         return rows
 
     @contextmanager
@@ -219,7 +223,7 @@ class FSDPEngine(Engine):
         """Gives an optimizer plain tensors inside the block, which it yields by shard. They skip DTensor's dispatch."""
         state = optimizer.state
         with torch_private.without_torch_function():  # a guarded shard is slow to ask
-            shards: list[Any] = [each for each in optimizer_parameters([optimizer]) if isinstance(each, DTensor)]
+            shards: list[Any] = [param for param in optimizer_parameters([optimizer]) if isinstance(param, DTensor)]
             parts = {shard: local(shard).detach() for shard in shards}
             entries = {shard: state.pop(shard, {}) for shard in parts}
             for shard, part in parts.items():

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from accel import torch_private
 from accel.backends.fsdp import by_hand, whole
@@ -62,7 +62,7 @@ class GuardedDTensor(DTensor):
 
     def own_part(self) -> tuple[tuple[int, ...], Tensor]:
         """Where this process's numbers begin in the full tensor, and those numbers."""
-        return tuple(each.start for each in slices_of(self)), local(self)
+        return tuple(span.start for span in slices_of(self)), local(self)
 
     def full_tensor(self, **options: Any) -> Tensor:
         with _as_plain([self]):
@@ -77,7 +77,7 @@ class GuardedDTensor(DTensor):
             args = args[0], _guard_or_reduce(shard_like(args[1], args[0]))
         if name in _METADATA and attribute not in ("T", "mT"):
             return torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs)
-        guarded = [each for each in leaves((args, kwargs)) if type(each) is cls]
+        guarded = [leaf for leaf in leaves((args, kwargs)) if type(leaf) is cls]
         if not guarded:  # torch found one where accel does not look
             return torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs)
         if name in _REFUSED:
@@ -86,6 +86,8 @@ class GuardedDTensor(DTensor):
             return _unscale(func, _communicator(guarded[0], name), *args)
         if re.fullmatch(r"_foreach_\w+_", name):  # these do not count their writes, and clipping uses them
             torch.autograd.graph.increment_version(args[0])
+        if not kwargs and (result := _clip_on_parts(func, name, guarded, args)) is not NotImplemented:
+            return result
         with _as_plain(guarded):
             if _DRAWS.fullmatch(name):
                 return _draw(func, guarded[0], args, kwargs)
@@ -96,6 +98,9 @@ class GuardedDTensor(DTensor):
                     if not whole.is_dtensor_error(error):
                         raise
             return whole.run_whole(_communicator(guarded[0], name), func, args, kwargs)
+
+
+torch_private.allow_foreach(GuardedDTensor)
 
 
 class ShardProxy(nn.Parameter):
@@ -114,7 +119,7 @@ class ShardProxy(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = map_tensors(
-            lambda each: each.shard if isinstance(each, ShardProxy) else each, (args, kwargs or {})
+            lambda tensor: tensor.shard if isinstance(tensor, ShardProxy) else tensor, (args, kwargs or {})
         )
         return func(*args, **kwargs)
 
@@ -128,13 +133,13 @@ def guard_dtensor(tensor: Any) -> None:
 @contextmanager
 def _as_plain(tensors: list[Any]) -> Iterator[None]:
     """Makes guarded shards plain DTensors inside the block, since DTensor's dispatch takes no subclass."""
-    for each in tensors:
-        each.__class__ = DTensor
+    for tensor in tensors:
+        tensor.__class__ = DTensor
     try:
         yield
     finally:
-        for each in tensors:
-            each.__class__ = GuardedDTensor
+        for tensor in tensors:
+            tensor.__class__ = GuardedDTensor
 
 
 def _communicator(shard: Any, name: str) -> Communicator:
@@ -145,16 +150,43 @@ def _communicator(shard: Any, name: str) -> Communicator:
 
 def _run_on_shards(func: Callable[..., Any], name: str, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
     """Runs an op through DTensor. A sum of 16-bit numbers is rounded once, as in PyTorch, not on each process."""
-    if torch.is_inference_mode_enabled() and not any(each.is_inference() for each in _tensors((args, kwargs))):
+    if torch.is_inference_mode_enabled() and not any(tensor.is_inference() for tensor in _tensors((args, kwargs))):
         with torch.inference_mode(False), torch.no_grad():  # in which DTensor can make a view, as `.data` is
             return _run_on_shards(func, name, dtype, args, kwargs)
     if dtype in (torch.float16, torch.bfloat16) and _SUMS.fullmatch(name) and args:
-        is_alike = all(each.dtype == dtype for each in _tensors(args[0]))
+        is_alike = all(tensor.dtype == dtype for tensor in _tensors(args[0]))
         if is_alike and kwargs.get("dtype") is None and kwargs.get("out") is None:
             wide = func(map_tensors(Tensor.float, args[0]), *args[1:], **kwargs)
-            return map_tensors(lambda each: _guard_or_reduce(each).to(dtype), wide)
+            return map_tensors(lambda tensor: _guard_or_reduce(tensor).to(dtype), wide)
     result = func(*args, **kwargs)
     return map_tensors(_guard_or_reduce, result) if isinstance(result, Tensor | list | tuple) else result
+
+
+def _clip_on_parts(func: Callable[..., Any], name: str, shards: list[Any], args: Any) -> Any:
+    """The two ops of `clip_grad_norm_`, for which DTensor would make a collective or a dispatch for each tensor."""
+    if name not in ("_foreach_norm", "_foreach_mul_") or len(args) != 2:
+        return NotImplemented
+    tensors, number = args
+    with torch_private.without_torch_function():
+        is_one_number = isinstance(number, int | float) or (type(number) is Tensor and not number.ndim)
+        if not is_one_number or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+            return NotImplemented
+        parts, mesh = [*map(local, tensors)], shards[0].device_mesh
+        if name == "_foreach_mul_":
+            func(parts, number)
+            return tensors
+        is_by_rows = all(shard.device_mesh is mesh and shard.placements == (Shard(0),) for shard in shards)
+        if number != 2 or not is_by_rows or len({part.dtype for part in parts}) > 1 or parts[0].is_complex():
+            return NotImplemented
+        # A tensor that every process has whole counts once.
+        if mesh.get_local_rank():
+            parts = [local(tensor) if isinstance(tensor, DTensor) else tensor.new_empty(0) for tensor in tensors]
+        squares = torch.stack(func(parts, 2, dtype=torch.promote_types(parts[0].dtype, torch.float32))).square_()
+        comm = _communicator(shards[0], _REDUCTION)
+        comm.barrier(_REDUCTION)
+        with comm.transport.watch(_REDUCTION):
+            torch.distributed.all_reduce(squares, group=mesh.get_group())
+        return squares.sqrt_().to(parts[0].dtype).unbind()
 
 
 def _unscale(func: Callable[..., Any], comm: Communicator, grads: list[Tensor], found_inf: Tensor, factor: Any) -> None:
@@ -165,15 +197,15 @@ def _unscale(func: Callable[..., Any], comm: Communicator, grads: list[Tensor], 
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    return [each for each in leaves(value) if isinstance(each, Tensor)]
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _guard_or_reduce(result: Tensor) -> Tensor:
     """Guards a result that is a shard. Any other, such as a norm, is reduced over the processes to a plain tensor."""
     if not isinstance(result, DTensor):
         return result
-    if not any(each.is_partial() for each in result.placements):
-        if all(split_axis(each) is None for each in result.placements):
+    if not any(placement.is_partial() for placement in result.placements):
+        if all(split_axis(placement) is None for placement in result.placements):
             return result.to_local()
         guard_dtensor(result)
         return result
@@ -186,6 +218,6 @@ def _guard_or_reduce(result: Tensor) -> Tensor:
 def _draw(func: Callable[..., Any], shard: Any, args: Any, kwargs: Any) -> Any:
     """Fills a shard at random by way of the full tensor. With one seed, all shards would get the same rows."""
     full = torch.empty(shard.shape, dtype=shard.dtype, device=shard.device)
-    args, kwargs = map_tensors(lambda each: full if each is shard else each, (args, kwargs))
+    args, kwargs = map_tensors(lambda tensor: full if tensor is shard else tensor, (args, kwargs))
     func(*args, **kwargs)
     return shard.copy_(shard_like(full, shard))

@@ -209,7 +209,7 @@ class Unit(nn.Module):
     def _apart_from_weights(self, output: Any) -> Any:
         """`output`, with a copy in place of any view of a weight, which resharding would leave with no memory."""
         own = {_address(parameter) for parameter in self.parameters(recurse=False)} - {0}
-        views = [each for each in leaves(output) if isinstance(each, Tensor) and _address(each) in own]
+        views = [leaf for leaf in leaves(output) if isinstance(leaf, Tensor) and _address(leaf) in own]
         clones = {view: view.clone() for view in views}
         return map_tensors(lambda tensor: clones.get(tensor, tensor), output) if clones else output
 
@@ -245,8 +245,8 @@ def starts_of_backward(output: Any) -> list[Tensor]:
     found = list(leaves(output))
     for _ in range(3):  # into objects, such as a distribution, if it has nothing else
         if not _with_graph(found):
-            objects = [each for each in found if not isinstance(each, Tensor | nn.Module | type)]
-            found = list(leaves([getattr(each, "__dict__", None) for each in objects]))
+            objects = [leaf for leaf in found if not isinstance(leaf, Tensor | nn.Module | type)]
+            found = list(leaves([getattr(holder, "__dict__", None) for holder in objects]))
     # A hook on a view is lost if the view is then changed in place.
     return [base for base in map(torch_private.base_of, _with_graph(found)) if base.grad_fn is not None]
 

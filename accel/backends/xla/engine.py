@@ -28,13 +28,13 @@ class XLAEngine(Engine):
 
     def can_step_if(self) -> bool:
         # Without the barrier, nothing says that an update's graph has been started by the time its result is read.
-        return self.config.xla_barrier and all(each.can_step_if() for each in self._xla_steps)
+        return self.config.xla_barrier and all(step.can_step_if() for step in self._xla_steps)
 
     def step_if(self, condition: Tensor, factor: Scalar) -> list[Callable[[], None]]:
         self.scale(factor)
         for optimizer in self.optimizers:
             torch_private.mark_as_stepped(optimizer)
-        return [each.step_if(condition) for each in self._xla_steps]
+        return [step.step_if(condition) for step in self._xla_steps]
 
     @torch.no_grad()
     def scale(self, factor: Scalar) -> None:
