@@ -21,7 +21,9 @@
 | a sampler's or dataset's `set_epoch`        | `data/source`     | for good          |
 | a `DataLoader`'s `_get_iterator`            | `data/misuse`     | until it is read  |
 
-Apart from those, `model/empty` replaces `nn.Parameter.__new__` for the length of an `init_empty()` block.
+Apart from those, `train/wrappers` wraps `torch.autograd.backward` and a GradScaler's methods while an accelerator is
+open, `train/schedulers` has torch's schedulers register as they are made, and `model/empty` replaces
+`nn.Parameter.__new__` for the length of an `init_empty()` block.
 """
 
 import functools

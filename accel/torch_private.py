@@ -20,6 +20,7 @@ GRAD_SCALER_UNSCALE = torch._amp_foreach_non_finite_check_and_unscale_.__name__
 # A scheduler looks for this on `optimizer.step` when it is built, and wraps the method if it is missing.
 SCHEDULER_MARK = "_wrapped_by_lr_sched"
 AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+GROUP_BY_DEVICE = "_group_tensors_by_device_and_dtype"  # as torch.nn.utils.clip_grad knows it
 CONVERT_MODULE = "_apply"  # the method behind a module's `to`, `half`, `cpu` and the like
 OPEN_LOADER = "_get_iterator"  # the method with which a DataLoader starts its first pass
 RESET_PARAMETERS = "_reset_parameters"  # what MultiheadAttention and Transformer have for `reset_parameters`

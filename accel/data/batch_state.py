@@ -109,6 +109,7 @@ class BatchState:
         self.batch: Batch | None = None
         self.turn: int | None = None  # tells that batch from every other
         self.is_loop_left = False  # by a break or an exception, while it had that batch
+        self.is_fetched_in_evaluation = False  # an evaluation loop was left unfinished before that batch
         self.is_trained_on = False  # whether that batch has had a backward
         self.is_finished_with = False  # whether a micro-batch on that batch has ended
         self._gathered_at: int | None = None  # `backward_count` at this micro-batch's latest gather with a graph
@@ -331,7 +332,7 @@ class BatchState:
         has_run_out, self.has_run_out = self.has_run_out, False
         if has_run_out and (is_stale or not has_weight):
             message = (
-                "backward_step() came after the training loader had run out, so this batch's size, and whether it is a "
+                "backward() came after the training loader had run out, so this batch's size, and whether it is a "
                 "filler, are unknown. In place of itertools.cycle(loader), loop over the loader again and again. "
                 "If the script fetches ahead, stop that, or pass drives=False."
             )
@@ -340,8 +341,8 @@ class BatchState:
             warn(f"{message} If the batch is not from that loader, all is well.")
         if is_stale:
             raise AccelError(
-                "backward_step() got a loss on a batch from before the loader's latest fetch, so the loader's "
-                "weight and last-batch signal belong to another batch. Fetch after optimizer_step(), "
+                "backward() got a loss on a batch from before the loader's latest fetch, so the loader's "
+                "weight and last-batch signal belong to another batch. Fetch after the optimizer's step, "
                 "or pass drives=False to set_up_loader and weight= to backward_step (0 for a filler)."
             )
 

@@ -141,6 +141,7 @@ class Loader(Generic[T]):
             sharding = self._sharding  # which raises if the config does not fit this loader
             if batch_state.batch is None:
                 batch_state.drive(self, sharding)
+            needs_dealing |= sharding.turns_per_update > 1 and isinstance(loader, DataLoader)
             self._unread = misuse.UnreadLoader(batch_state, self._cursor, loader, needs_dealing=needs_dealing)
 
     @property
@@ -331,6 +332,7 @@ class Loader(Generic[T]):
                         "Pass drives=False to set_up_loader for the other."
                     )
                 batch_state.drive(self, self._sharding, batch)
+                batch_state.is_fetched_in_evaluation = self._comm.open_evaluations > 0
                 batch_state.place = epoch, start.batches // self._topology.data_size + self._given
                 batch_state.orders[role] = self._source.fingerprint
             else:  # processes may read a side loader at different paces

@@ -39,8 +39,8 @@ class UnreadLoader:
             return
         if self._may_be_read or (self._patch is not None and self._patch.was_called):
             raise AccelError(
-                "The script trains without the loader that set_up_loader() returned, so every process would train on "
-                "every batch. Write loader = acc.set_up_loader(loader), and loop over that."
+                "The script trains without the loader that set_up_loader() returned, which deals the batches out "
+                "and ends each window. Write loader = acc.set_up_loader(loader), and loop over that."
             )
         cursor = self._cursor()
         if cursor is not None and cursor.resumes and cursor.after.batches and not cursor.after.done:

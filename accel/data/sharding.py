@@ -83,6 +83,6 @@ def _count_batches(samples: int, batch_size: int | None) -> int:
         nearest = max(1, round(samples / batch_size)) * batch_size
         raise ConfigError(
             f"global_batch_size {samples} is not a multiple of the loader's batch size, {batch_size}. "
-            f"Use {nearest}, or change the batch size."
+            f"Use {nearest}, or change the batch size. A loader for validation needs train=False."
         )
     return samples // batch_size

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from accel.backends.base.engine import optimizer_parameters
+from accel.backends.base.optimizer_step import StepCall
 from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.config.values import suggest
@@ -21,6 +22,7 @@ from accel.model.batchnorm import has_synced_norms
 from accel.model.forward import check_devices
 from accel.model.replicas import named_parameters
 from accel.tensors import Scalar
+from accel.train import final
 from accel.train.group import UpdateGroup
 from accel.train.optimizer_state import with_inner
 from accel.train.window import JOINT, Phase
@@ -39,6 +41,7 @@ ALTERNATING = (
     "run would depend on the split. Make every group's acc.backward_step(loss, optimizer) before any step, or raise "
     "the loader's batch size until an update needs no accumulation."
 )
+_NO_STEP = "a batch that has no optimizer_step(). Call it after each, also after acc.skip_batch() or zero_grad()."
 _MOST_VIEWS = 10  # of one sample, as in multi-crop training. More rows than that are its tokens
 
 
@@ -196,7 +199,15 @@ def check_backward(group: UpdateGroup) -> None:
     if any(other.window.phase not in (Phase.EMPTY, Phase.DROPPED) for other in group.overlapping):
         raise AccelError(
             "Two groups share a parameter, and both have a window open, so their gradients would mix. "
-            "Pass both optimizers to one set_up() as a list, or finish each update before the next begins."
+            "Pass both optimizers to one set_up() as a list; or name one in acc.backward_step(loss, optimizer), "
+            "and finish each update before the next begins."
+        )
+    steps = group.batch_state.accumulation_steps  # which raises if that needs a loader, and there is none
+    is_endless = window.passes_begun > max(8, 2 * steps) and not (window.micro_batches or group.has_stepped())
+    if is_endless and steps > 1 and group.batch_state.turn is None and not group.is_updated_by_hand():
+        raise AccelError(
+            "Under accumulation a micro-batch ends with optimizer.step() or the loader's next batch, and this script "
+            "has neither. For an update by hand, loop over acc.set_up_loader(...), or give set_up() no optimizer."
         )
 
 
@@ -267,7 +278,7 @@ def check_bitwise_pass(group: UpdateGroup) -> None:
     elif group.is_updated_by_hand() or (window.totals is not None and not group.has_stepped()):
         return
     elif window.phase in (Phase.IN_MICRO_BATCH, Phase.DROPPED) and not window.is_on_same_batch(batches):
-        fault = "a batch that has no optimizer_step(). Call it after each, also after acc.skip_batch() or zero_grad()."
+        fault = _NO_STEP
     elif window.phase is Phase.DROPPED:
         fault = (
             "another backward_step() after zero_grad() or an exception has dropped the update, as the split would "
@@ -278,7 +289,7 @@ def check_bitwise_pass(group: UpdateGroup) -> None:
     raise AccelError(f"bitwise cannot work with {fault}")
 
 
-def check_step(group: UpdateGroup) -> None:
+def check_step(group: UpdateGroup, call: StepCall, *, is_last: bool) -> None:
     """Raises unless a micro-batch is running, which a step can end."""
     window, batches = group.window, group.batch_state
     if group.needing_closure:
@@ -287,7 +298,14 @@ def check_step(group: UpdateGroup) -> None:
             f"place of {OPTIMIZER_STEP}, and backward() in the closure."
         )
     check_micro_batch(group, OPTIMIZER_STEP)
+    if is_last and window.ended_by and call.optimizers and window.ended_by.isdisjoint(call.optimizers):
+        raise AccelError(
+            "One optimizer was stepped inside this window and another at its end, so the first would never be "
+            "updated. Step the same ones after every batch, or give each a set_up() of its own."
+        )
     if window.has_missed_step and window.phase is not Phase.DROPPED:
+        if group.config.bitwise:
+            raise AccelError(f"bitwise cannot work with {_NO_STEP}")
         raise AccelError(
             "backward() ran on two batches with no optimizer step between them, so updates would be larger than "
             f"{batches.update_size_key} says. Call optimizer.step() after each batch, and do not divide the loss; or "
@@ -301,13 +319,48 @@ def check_step(group: UpdateGroup) -> None:
         )
 
 
+def check_late_finish(group: UpdateGroup, call: StepCall) -> None:
+    """Raises where gradients become final only in the step, and the script's lines before that must have had them."""
+    if group.window.has_own_scaler:
+        raise AccelError(
+            "This update's gradients were never final for the script's GradScaler to unscale. End each window with "
+            "scaler.step(optimizer), or remove the scaler and set precision: fp16."
+        )
+    if group.window.is_unsent and call.leaves_gradients:
+        raise AccelError(
+            "optimizer.step() came after a backward under no_sync(), so the lines between them found no gradients. "
+            "Make the last backward before each step outside that block."
+        )
+
+
+def check_further_pass(group: UpdateGroup, *, is_edited: bool) -> None:
+    """Raises if the script has acted on final gradients that the window's earlier micro-batches did not have."""
+    window, what = group.window, "gradients" if is_edited else None
+    if window.weight_norm is not None:
+        then, now = group.runtime.accel_read([window.weight_norm, final.measure_weights(group)])
+        what = "weights" if then != now and math.isfinite(then) else what
+    if what and (window.micro_batches or group.config.bitwise):
+        raise AccelError(
+            f"The {what} were edited between two backward passes of one batch, which under accumulation or bitwise "
+            "would depend on the split. Add the losses and call backward() once, or edit after the last."
+        )
+
+
+def check_clipping_by_hand(group: UpdateGroup) -> None:
+    if group.optimizers:
+        raise AccelError(
+            "The config's clipping is part of the optimizer's step, which this script never calls. "
+            "Call clip_grad_norm_ before the update by hand, or give set_up() no optimizer."
+        )
+
+
 def check_micro_batch(group: UpdateGroup, call: str) -> None:
     group.comm.check_usable(call)
     if group.window.phase in (Phase.EMPTY, Phase.BETWEEN_MICRO_BATCHES):
         raise AccelError(
             f"{call} has no gradients to work with: call loss.backward() first, once per micro-batch. "
             "To leave a batch out, call acc.skip_batch(). If one loss trains several optimizers, "
-            "give them to one set_up() as a list."
+            "give them to one set_up() as a list; of two on one model, name one in acc.backward_step(loss, optimizer)."
         )
 
 

@@ -124,7 +124,7 @@ def _step(group: Update, optimizer: Optimizer) -> Step:
 
 def _check_alone(group: Update, call: str) -> None:
     group.comm.check_usable(call)
-    group.step_calls.add("step")
+    group.is_step_seen = True
     batches = group.batch_state
     if batches.accumulation_steps > 1:
         raise AccelError(

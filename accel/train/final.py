@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from accel import torch_private
-from accel.backends.base.gradients import scale
+from accel.backends.base.engine import optimizer_parameters
+from accel.backends.base.gradients import elements, scale
 from accel.errors import AccelError
+from accel.tensors import Scalar
 from accel.train.group import UpdateGroup
 
 
@@ -63,11 +65,17 @@ def clear_leftovers(group: UpdateGroup) -> None:
     """Empties `.grad` of an earlier update's gradients. Any that the script has made by itself are carried."""
     if not are_present(group):
         return
-    if (own := made_by_script(group)) and not group.is_plain():
+    own = made_by_script(group)
+    group.zeroed.update(zeros := {param for param in own if param.grad is not None and not param.grad.any()})
+    own = [param for param in own if param not in zeros]
+    if own and not group.is_plain():
         raise AccelError(
             "A parameter has a gradient that no training backward() has made, so it is not summed over the processes "
             "and the window. Train with loss.backward(); after a gradient of one process's own, call zero_grad()."
         )
+    if group.unstepped:  # as in PyTorch, their gradients go on adding up
+        stepped = optimizer_parameters([other for other in group.optimizers if other not in group.unstepped])
+        own += set(optimizer_parameters(group.unstepped)).difference(stepped, own)
     group.engine.carry(own)
     group.engine.zero_grad()
 
@@ -80,7 +88,9 @@ def add_zeros(group: UpdateGroup) -> None:
 
 
 @contextmanager
-def unscaled(group: UpdateGroup, tensors: Sequence[Tensor], expected_factor: float) -> Iterator[None]:
+def unscaled(
+    group: UpdateGroup, tensors: Sequence[Tensor], multiplier: Scalar, expected_factor: float
+) -> Iterator[None]:
     """Around a pass: gives tensors outside all models, such as an input, the gradient of the update's own loss."""
     earlier = {tensor: tensor.grad for tensor in tensors}
     for tensor in tensors:
@@ -92,10 +102,19 @@ def unscaled(group: UpdateGroup, tensors: Sequence[Tensor], expected_factor: flo
             if (grad := tensor.grad) is not None:
                 scale([grad], factor.to(grad.device) if isinstance(factor, Tensor) else factor)
                 before = earlier[tensor]
-                earlier[tensor] = grad if before is None else before + grad
+                earlier[tensor] = total = grad if before is None else before + grad
+                group.shared.shares[total] = multiplier, factor
     finally:
         for tensor, grad in earlier.items():
             tensor.grad = grad
+
+
+def measure_weights(group: UpdateGroup) -> Scalar:
+    """A number that changes with this process's part of the weights, also if they are written through `.data`."""
+    with torch_private.without_torch_function():
+        return group.runtime.accel_norm(
+            [elements(torch_private.local_part(param).data) for param in group.engine.parameters]
+        )
 
 
 def with_hooks(group: UpdateGroup) -> list[Tensor]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from accel.backends.base.runtime import DistributedRuntime
 from accel.backends.exact.running_stats import RunningStatistics
@@ -26,7 +27,7 @@ from accel.tools.record import Recorder
 from accel.torch_private import plain_name
 from accel.train import optimizer_state, schedule_length
 from accel.train.attempt import Attempt
-from accel.train.scaler import LossScale, OverflowPolicy
+from accel.train.scaler import LossScale, OverflowPolicy, ScriptScalers
 from accel.train.schedulers import SchedulerGate
 from accel.train.script_settings import ScriptSettings
 from accel.train.window import Phase, Verdict, Window, WindowEnd
@@ -47,6 +48,10 @@ class Shared:
     # By parameter, the gradient that accel has last made final, and its count of writes then.
     published: "dict[Tensor, tuple[weakref.ref[Tensor], int]]" = field(default_factory=dict)
     discarded: Sequence[Tensor] = ()  # the parameters whose gradients the latest pass has thrown away
+    # By gradient of a tensor outside all models, what its loss had been multiplied by to give it.
+    shares: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary)
+    scalers: ScriptScalers = field(default_factory=ScriptScalers)
+    is_in_pass: bool = False
     may_send: bool = True  # false under no_sync()
 
 
@@ -104,7 +109,8 @@ class UpdateGroup:
         self.last_kinds: list[bytes] = []  # of the last update's gradients, by rank
         self.trained: set[Tensor] = set()  # the parameters that have had a gradient in any update
         self.zeroed: set[Tensor] = set()  # by zero_grad(set_to_none=False), so that they are stepped even if unused
-        self.step_calls: set[str] = set()  # the calls with which the script has ended micro-batches
+        self.is_step_seen = False  # the script has called one
+        self.unstepped: list[Optimizer] = []  # on the latest update, though another of the group's optimizers was
         self.unstepped_windows = 0  # whose final gradients the script has used up by itself
 
     def catch_up_with_script(self) -> None:
@@ -125,7 +131,7 @@ class UpdateGroup:
         return self.comm.topology.data_size == self.batch_state.accumulation_steps == 1
 
     def has_stepped(self) -> bool:
-        return bool(self.step_calls or self.index)
+        return self.is_step_seen or self.index > 0
 
     def is_updated_by_hand(self) -> bool:
         """Whether no step is to be expected. One window with none may just have been left out."""
@@ -221,6 +227,7 @@ class UpdateGroup:
             "unit_weight": self.unit_weight,
             **({"joint": True} if self.expects_joint else {}),
             "loss_scale": self.loss_scale.state_dict(),
+            **({"grad_scalers": scalers} if (scalers := self.shared.scalers.state_dict()) else {}),
             "frozen": [name for name, param in self._model_parameters().items() if not param.requires_grad],
             "engine": self.engine.state_dict(),
             "loose_parameters": [masters.get(param, param) for param in self._loose_parameters()],
@@ -268,7 +275,7 @@ class UpdateGroup:
     def prepare_to_load(self) -> None:
         """Drops the window and the optimizers' state, so that the old and the new are never held together."""
         self.abandon_window()
-        self.is_half_stepped, self.zeroed = False, set()
+        self.is_half_stepped, self.zeroed, self.unstepped = False, set(), []
         self.engine.prepare_to_load()
         for optimizer in self.optimizers:
             optimizer.state.clear()
@@ -282,6 +289,7 @@ class UpdateGroup:
         self.unit_weight, self.expects_joint = state["unit_weight"], state.get("joint", False)
         self.overflow.load_state_dict(state)
         self.loss_scale.load_state_dict(state["loss_scale"])
+        self.shared.scalers.load_state_dict(state.get("grad_scalers", []))
         self._load_weights(weights, state["loose_parameters"])
         frozen = set(state["frozen"])
         for name, parameter in self._model_parameters().items():

@@ -64,7 +64,7 @@ class _StepPatch(_OptimizerPatch):
         if args or kwargs:
             self.__signature__.bind(optimizer, *args, **kwargs)  # a TypeError now, and not half-way through the step
         group.result = None
-        group.step_for_script(StepCall([optimizer], args, kwargs), "step")
+        group.step_for_script(StepCall([optimizer], args, kwargs))
         return group.result
 
     def imitate_original(self) -> None:

@@ -20,7 +20,7 @@ from accel.model.replicas import named_parameters
 from accel.train import joint
 from accel.train.group import Shared
 from accel.train.update import BackwardCall, Update
-from accel.train.window import Phase
+from accel.train.window import Phase, divide, times
 
 
 class Routing:
@@ -29,6 +29,7 @@ class Routing:
     def __init__(self, shared: Shared, models: Sequence[nn.Module], updates: Sequence[Update]) -> None:
         """`models` and `updates` are all that are set up, now or later."""
         self._shared, self._models, self._updates = shared, models, updates
+        self.scalers = shared.scalers
         self.before_pass: list[Callable[[], None]] = []
         self.unheld: Update | None = None  # the group of the parameters that no optimizer holds, once a loss needs it
         self._owners: dict[Tensor, Update | None] = {}
@@ -54,7 +55,7 @@ class Routing:
         """Takes in the parameters and schedulers that the script has added to these groups."""
         for update in updates:
             update.catch_up_with_script()
-            if update.engine.parameters is not self._assigned.get(update):
+            if update.optimizers and update.engine.parameters is not self._assigned.get(update):
                 self.assign()
 
     def backward_step(self, update: Update, call: BackwardCall) -> None:
@@ -78,7 +79,8 @@ class Routing:
         if not owners:
             return False
         comm = self._shared.runtime.accel_comm
-        if comm.open_evaluations:  # where no collective can be, the gradient is this process's own. A shard has none
+        # In an evaluation loop no collective can be, so the gradient is this process's own. A shard has none.
+        if comm.open_evaluations and not self._shared.batch_state.is_fetched_in_evaluation:
             with discarded([param for param in self._owners if comm.is_shard(param)]):
                 plain_backward(roots, gradients, retain_graph, create_graph, inputs=inputs)
             return True
@@ -86,11 +88,11 @@ class Routing:
         updates = [update for update in self._updates if update in owners]
         updates.sort(key=lambda update: update.window_end.has_ended_on_batch())
         if None in owners or any(update.follower for update in updates):
-            updates.append(self._find_unheld())
+            updates.append(self.find_unheld())
             updates[0].follower = updates[-1] if len(updates) > 1 else None
         outside = [leaf for leaf in leaves if leaf not in self._owners and leaf.is_leaf]
         call = BackwardCall(
-            _as_one_number(listed, gradients),
+            self._as_one_number(listed, gradients, is_plain=updates[0].is_plain()),
             retain_graph=retain_graph,
             create_graph=create_graph,
             inputs=inputs,
@@ -100,6 +102,25 @@ class Routing:
         self._run(call, updates)
         return True
 
+    def _as_one_number(self, roots: Sequence[Tensor], gradients: Any, *, is_plain: bool) -> Tensor:
+        """A loss whose backward is that of these roots from these gradients."""
+        if gradients is None and len(roots) == 1:
+            return roots[0]
+        given = [None] * len(roots) if gradients is None else _as_list(gradients)
+        terms: list[Tensor] = []
+        with torch.enable_grad():
+            for root, gradient in zip(roots, given, strict=True):
+                share = None if gradient is None else self._shared.shares.get(torch_private.base_of(gradient))
+                if root.numel() != 1 and (gradient is None or (share is None and not is_plain)):
+                    raise AccelError(
+                        f"backward() got a tensor of shape {tuple(root.shape)}, and cannot tell whether it stands for "
+                        "a sum or a mean. Pass one number: acc.backward_step((tensor * gradient).sum(), reduction=...)."
+                    )
+                term = (root if gradient is None else root * gradient.detach()).sum()
+                # The second part of a backward gets a gradient that has been weighed already.
+                terms.append(term if share is None else term * divide(1.0, times(*share)))
+            return sum(terms[1:], terms[0])
+
     def _run(self, call: BackwardCall, updates: Sequence[Update]) -> None:
         batches = self._shared.batch_state
         updates[0].comm.check_usable("backward()")
@@ -107,10 +128,11 @@ class Routing:
             check()
         find_targets = functools.partial(losses.targets_of, call.loss)
         batches.start_backward(has_weight=call.weight is not None, find_targets=find_targets)
+        self._shared.is_in_pass = True
         try:
             updates[0].backward(call, updates[1:])
         finally:
-            batches.traced_loss = None
+            self._shared.is_in_pass, batches.traced_loss = False, None
         if call.outside and not updates[0].is_plain():
             self._note_partial(call, batches.closed_windows)
 
@@ -122,7 +144,7 @@ class Routing:
             grad = weakref.ref(tensor.grad) if is_learnt and tensor.grad is not None else None
             self._partial[tensor] = first_window, grad
 
-    def _find_unheld(self) -> Update:
+    def find_unheld(self) -> Update:
         if self.unheld is None:
             self.unheld = Update(0, self._shared, self._models, (), ())
             self.unheld.join = joint.backward
@@ -135,15 +157,15 @@ class Routing:
             return own
         owners = [self._owners[param] for param in optimizer_parameters([optimizer]) if param in self._owners]
         if before_backward and None in owners:
-            self._find_unheld()
+            self.find_unheld()
         return [update for update in dict.fromkeys(owner or self.unheld for owner in owners) if update]
 
     def updates_of_model(self, model: nn.Module) -> list[Update]:
         return [update for update in (*self._updates, self.unheld) if update and model in update.models]
 
     def is_stepping(self) -> bool:
-        """Whether an optimizer that is set up is in its step, in which it may call that of another."""
-        return any(update.is_half_stepped or update.attempt for update in self._updates)
+        """Whether an optimizer that is set up is in its step, or a hook in a pass: either may step another."""
+        return self._shared.is_in_pass or any(update.is_half_stepped or update.attempt for update in self._updates)
 
     def check_foreign(self, optimizer: Optimizer) -> None:
         """Raises if an optimizer that is not set up would step on one process's gradient, or on one that was lost."""
@@ -198,17 +220,3 @@ def _as_list(value: Any) -> list[Any]:
     if isinstance(value, dict):
         return list(value.values())
     return [value] if isinstance(value, Tensor | GradientEdge) else list(value)
-
-
-def _as_one_number(roots: Sequence[Tensor], gradients: Any) -> Tensor:
-    """A loss whose backward is that of these roots from these gradients."""
-    if gradients is None and len(roots) == 1:
-        return roots[0]
-    given = [None] * len(roots) if gradients is None else _as_list(gradients)
-    terms = []
-    with torch.enable_grad():
-        for root, gradient in zip(roots, given, strict=True):
-            if gradient is None and root.numel() != 1:
-                raise AccelError(f"backward() needs the loss as one number, not shape {tuple(root.shape)}.")
-            terms.append((root if gradient is None else root * gradient.detach()).sum())
-        return sum(terms[1:], terms[0])

@@ -1,8 +1,9 @@
-"""What an inf or NaN gradient does: to fp16's loss scale, and to its update."""
+"""What an inf or NaN gradient does: to fp16's loss scale, to the script's own, and to its update."""
 
 from typing import Any
 
 import torch
+from torch.amp import GradScaler
 
 from accel.config import Config
 from accel.errors import AccelError
@@ -85,3 +86,25 @@ class OverflowPolicy:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.skipped_in_a_row = state["skipped_in_a_row"]
+
+
+class ScriptScalers:
+    """The script's own GradScalers, in the order of their first use, so that a resume goes on with their scales."""
+
+    def __init__(self) -> None:
+        self._scalers: list[GradScaler] = []
+        self._loaded: list[dict[str, Any]] = []  # for those that have yet to be used
+
+    def note(self, scaler: GradScaler) -> None:
+        if scaler not in self._scalers:
+            self._scalers.append(scaler)
+            if self._loaded:
+                scaler.load_state_dict(self._loaded.pop(0))
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [*(scaler.state_dict() for scaler in self._scalers), *self._loaded]
+
+    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+        for scaler, state in zip(self._scalers, states, strict=False):
+            scaler.load_state_dict(state)
+        self._loaded = states[len(self._scalers) :]

@@ -44,6 +44,7 @@ from accel.train.update import BackwardCall, Update
 from accel.train.window import Step
 
 T = TypeVar("T")
+_NEEDING_NO_OPTIMIZER = ("skip_batch()", "finish_gradients()")
 
 # A patched model refers to itself, so once the script lets go of it, only the garbage collector frees its memory.
 _closed_models: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
@@ -147,6 +148,8 @@ class UpdateGroups:
 
     def find(self, optimizer: object, call: str) -> Update:
         """The update group of an optimizer or a list of them. None stands for the only group."""
+        if not self.groups and self.models and optimizer is None and call in _NEEDING_NO_OPTIMIZER:
+            return self.routing.find_unheld()
         if not self.groups:
             self._runtime.accel_comm.check_usable(call)
             raise AccelError(
@@ -205,7 +208,7 @@ class UpdateGroups:
     def optimizer_step(self, optimizer: object, max_norm: float | None) -> Step:
         """Ends the micro-batch of the optimizer's update group. An update steps all its optimizers, and clears."""
         group = self.find(optimizer, "optimizer_step()")
-        step = group.step_for_script(StepCall(group.optimizers, leaves_gradients=False), "optimizer_step", max_norm)
+        step = group.step_for_script(StepCall(group.optimizers, leaves_gradients=False), max_norm)
         assert step is not None
         return step
 

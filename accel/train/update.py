@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from accel.backends.base.engine import BackwardPass
 from accel.backends.base.gradients import discarded, plain_backward
@@ -60,7 +61,11 @@ class Update(UpdateGroup):
         # WEIGH the loss, which goes into backward as its expected share of the update, times any loss scale.
         weighings = [update._weigh(call, self, is_shared=bool(others)) for update in updates]
         weighed, weight = weighings[0], weighings[0].weight
-        loss = checks.checked_loss(call.loss, "backward_step()", is_weightless=isinstance(weight, float) and not weight)
+        loss = checks.checked_loss(
+            call.loss,
+            "backward_step()" if call.keeps_to_group else "backward()",
+            is_weightless=isinstance(weight, float) and not weight,
+        )
         unscaled = losses.find_unscaled(loss)
         gain, expected_weight, _ = self._agree_on_scaling(updates, weighed, has_own_scaler=unscaled is not None)
         multiplier = times(weight, gain) if isinstance(weight, Tensor) else snapped(weight * gain)
@@ -71,7 +76,9 @@ class Update(UpdateGroup):
         backward_pass = BackwardPass(are_last[0], batches.shares_rows() or has_weight)
         with ExitStack() as scope:
             if call.outside:
-                scope.enter_context(final.unscaled(self, call.outside, snapped(1 / (gain * expected_weight))))
+                scope.enter_context(
+                    final.unscaled(self, call.outside, multiplier, snapped(1 / (gain * expected_weight)))
+                )
             self.run(call._replace(loss=loss), multiplier, backward_pass, others)
 
             value = loss.detach() if unscaled is None else unscaled
@@ -87,6 +94,7 @@ class Update(UpdateGroup):
                 update.window.add(weighted_loss, own.weight, own.counted)
                 update.window.samples += 0 if backward_pass.is_weightless else batches.samples
                 update.window.shared_with = [other for other in updates if other is not update] if others else ()
+                update.window.is_unsent = not self.shared.may_send
                 if is_last:
                     update.finish()
                 else:
@@ -162,13 +170,14 @@ class Update(UpdateGroup):
             dropping.interrupt(self)
             raise
         final.publish(self)
+        window.weight_norm = final.measure_weights(self) if window.running.passes < window.most_passes else None
         if self.is_updated_by_hand():
             self.batch_state.open_windows.discard(self.number)
 
     def _normalise(self, totals: Totals, mean_to_sum: float) -> None:
         """One factor mends the weight that was expected, and takes out the loss scale. It is often 1."""
         engine, has_deferred_hooks = self.engine, self.window.has_deferred_hooks
-        if totals.has_loss_scale and not (has_deferred_hooks or engine.carried or self.zeroed):
+        if totals.has_loss_scale and mean_to_sum == 1 and not (has_deferred_hooks or engine.carried or self.zeroed):
             engine.keep_digits()
         engine.scale(self.runtime.accel_scalar(times(totals.factor, mean_to_sum)))
         if totals.has_loss_scale:
@@ -188,10 +197,10 @@ class Update(UpdateGroup):
 
     # The step
 
-    def step_for_script(self, call: StepCall, name: str, max_norm: float | None = None) -> Step | None:
+    def step_for_script(self, call: StepCall, max_norm: float | None = None) -> Step | None:
         """Is `step`, for a call that may come with no backward pass before it. Returns None if that ends nothing."""
         self.comm.check_usable(OPTIMIZER_STEP)
-        self.step_calls.add(name)
+        self.is_step_seen = True
         dropping.notice_zero_grad(self)
         window, is_first = self.window, self.unit_weight is None
         if window.phase is Phase.DROPPED and self.batch_state.turn not in (None, window.turn):
@@ -202,10 +211,11 @@ class Update(UpdateGroup):
             if is_left_out or final.made_by_script(self):
                 self.catch_up_with_script()
                 self.skip_batch(may_finish=False)
-            elif name == "step" and not is_first:
+            elif call.leaves_gradients and not is_first:
                 if self.latest_step is not None and final.are_present(self) and self.latest_step:
                     self.engine.adopt_edits()  # another optimizer of the group, or the same once more
                     self.run_optimizers(call)
+                    self._leave_gradients(call, self.unstepped)
                 return None
         return self.step(call, max_norm)
 
@@ -213,9 +223,10 @@ class Update(UpdateGroup):
         """Ends the micro-batch, and makes the update if it was the window's last."""
         if self.window.has_missed_drop:
             dropping.drop(self)
-        checks.check_step(self)
         window = self.window
         is_last = window.totals is not None or self.is_in_last_micro_batch()
+        checks.check_step(self, call, is_last=is_last)
+        window.ended_by.update(call.optimizers)
         self.count_micro_batch(window.micro_batches + 1)
         recording.note_micro_batch(self)
         for other in window.shared_with:
@@ -231,6 +242,7 @@ class Update(UpdateGroup):
         has_seen = self.window.totals is not None
         try:
             if not has_seen:
+                checks.check_late_finish(self, call)
                 self._finish_with_follower()
             step = conclude(self.agree(STEP, reports.offer_upkeep(self), has_seen=has_seen))
         except BaseException as error:
@@ -239,8 +251,7 @@ class Update(UpdateGroup):
         fingerprint, self.expected_reductions = self.window.fingerprint, self.window.reductions or 1
         self.start_new_window()
         self.latest_step, self.zeroed = step, set()
-        if not call.leaves_gradients:
-            self.engine.zero_grad()
+        self._leave_gradients(call, self.optimizers if 0 < len(call.optimizers) < len(self.optimizers) and step else ())
         self.batch_state.closed_windows += 1
         self.runtime.sync()
         recording.note_update(self, fingerprint, step)
@@ -250,10 +261,19 @@ class Update(UpdateGroup):
             self.check_replicas()
         return step
 
+    def _leave_gradients(self, call: StepCall, unstepped: Sequence[Optimizer]) -> None:
+        self.unstepped = [optimizer for optimizer in unstepped if optimizer not in call.optimizers]
+        if call.leaves_gradients:
+            final.publish(self)  # the script may have replaced some
+        else:
+            self.engine.zero_grad()
+
     def _apply(self, call: StepCall, max_norm: float | None, signals: list[Signal]) -> Step:
         engine, runtime, window, totals = self.engine, self.runtime, self.window, self.totals
         # SKIP an update that was dropped, or has no weight, or an inf or NaN gradient.
-        dropped_by = [rank for rank, signal in enumerate(signals) if signal.has_dropped] or totals.dropped_by
+        dropped_by: list[int] | None = [rank for rank, signal in enumerate(signals) if signal.has_dropped]
+        if not dropped_by or (len(dropped_by) == len(signals) and final.are_present(self)):  # it has assigned new ones
+            dropped_by = totals.dropped_by
         if dropped_by is not None:
             engine.zero_grad()
         engine.adopt_edits()
@@ -267,11 +287,11 @@ class Update(UpdateGroup):
                 self.overflow.record(self.index + 1, is_finite=False)  # or the loss scale might never shrink
             return self.outcome(loss, grad_norm, skipped=True)
         # What stays on the device is judged there, as it steps, or with `on_nonfinite: ignore` not at all.
-        is_edited = any(signal.has_edited for signal in signals)
+        is_edited, is_unchanged = any(signal.has_edited or signal.has_dropped for signal in signals), False
         device_decides = engine.has_step_if and self._can_device_decide(call)
-        if self.overflow.must_check and not device_decides:
+        if (self.overflow.must_check or engine.has_kept_digits()) and not device_decides:
             norm, has_changed = self.read_norm(norm, may_differ=is_edited or window.is_asked_for)
-            is_edited |= has_changed
+            is_unchanged = not (is_edited or has_changed)
         if not isinstance(totals.weight, Tensor):
             if totals.weight == 0 and totals.needs_weight:
                 self.log_skip(NO_WEIGHT)
@@ -285,7 +305,7 @@ class Update(UpdateGroup):
                 return self.outcome(loss, runtime.accel_as_tensor(norm), skipped=True)
 
         # CLIP by norm, as a factor, and then by value.
-        factor = self.clip(totals.factor if engine.restore_digits(is_wanted=not is_edited) else 1.0, norm, max_norm)
+        factor = self.clip(totals.factor if engine.restore_digits(is_wanted=is_unchanged) else 1.0, norm, max_norm)
 
         # STEP on the gradients times the factor, which a fused kernel applies as it reads them.
         if device_decides:
@@ -395,7 +415,7 @@ class Update(UpdateGroup):
             lowest = min((update.loss_scale for update in updates), key=operator.attrgetter("value"))
             scaling = weighting.choose_scaling(self, weighed, None if has_own_scaler else lowest)
         for update in updates:
-            update.window.scaling = scaling
+            update.window.scaling, update.window.has_own_scaler = scaling, has_own_scaler
         return scaling
 
     def open(self, *, is_shared: bool = False) -> None:
@@ -404,8 +424,9 @@ class Update(UpdateGroup):
         is_by_hand = self.is_updated_by_hand()
         is_new_batch = window.turn != batches.turn or (is_by_hand and window.turn is None)
         if window.totals is not None:  # the gradients have been final, and no step has followed
-            if not is_by_hand:
-                self.agree(ADD_TO_THEM)
+            signals = [] if is_by_hand else self.agree(ADD_TO_THEM)
+            if signals and not is_new_batch and all(signal.has_dropped for signal in signals):
+                self.engine.keep_final_memory()  # the script may compare this pass's gradients with those
             if is_new_batch and (window.phase is Phase.DROPPED or final.are_edited(self)):
                 self.unstepped_windows += 1
             counts_batches = batches.accumulation_steps > 1 or batches.update_size_key != "accumulation_steps"
@@ -421,6 +442,7 @@ class Update(UpdateGroup):
             self._end_micro_batch()
         self.latest_step = None
         final.clear_leftovers(self)
+        self.unstepped = []
 
     def begin_pass(self, weight: Scalar) -> None:
         """Gets the window ready for a backward pass, or a skip in its place."""
@@ -445,11 +467,7 @@ class Update(UpdateGroup):
     def _reopen(self) -> None:
         """Makes final gradients the window's sums again, with whatever the script has done to them."""
         window, is_edited = self.window, final.are_edited(self)
-        if is_edited and (window.micro_batches or self.config.bitwise):
-            raise AccelError(
-                "The gradients were edited between two backward passes of one batch, which under accumulation or "
-                "bitwise would depend on the split. Add the losses and call backward() once, or edit after the last."
-            )
+        checks.check_further_pass(self, is_edited=is_edited)
         undo = 1.0 if self.engine.restore_digits(is_wanted=not is_edited) else divide(1.0, self.totals.factor)
         self.engine.reopen(undo, final.with_hooks(self) if window.has_deferred_hooks else ())
         window.phase, window.totals = Phase.IN_MICRO_BATCH, None
@@ -461,7 +479,7 @@ class Update(UpdateGroup):
         self.engine.carry(self.engine.parameters)
         if not self.is_updated_by_hand() and not earlier.is_by_product:
             self.window.start, self.window.final_norms = earlier.start, earlier.final_norms
-        self.window.has_missed_step = has_missed_step and bool(self.engine.carried)
+        self.window.has_missed_step = has_missed_step and bool(self.engine.carried) and not earlier.is_by_product
 
     def _end_micro_batch(self) -> None:
         self.window.end_micro_batch()
@@ -519,6 +537,15 @@ class Update(UpdateGroup):
         self.window.is_asked_for = True
         return True
 
+    def catch_up_with_others(self) -> None:
+        """Makes the gradients final on a process whose last micro-batch has had no pass that did."""
+        window = self.window
+        if window.phase in (Phase.EMPTY, Phase.BETWEEN_MICRO_BATCHES):
+            if self.window_end.is_batch_new() and self.comm.world_size > 1:
+                self.skip_batch()
+        elif window.totals is None and self.is_in_last_micro_batch():
+            self._finish_with_follower()
+
     def await_further_passes(self) -> None:
         """Before a collective of the script's, sums any passes that only other processes make first."""
         if self.window.totals is not None and not self.is_updated_by_hand() and not self.window.is_by_product:
@@ -533,6 +560,10 @@ class Update(UpdateGroup):
     def _end_by_hand(self) -> None:
         """Does for a script that never steps what a step would do beside changing the weights."""
         self.agree(STEP, reports.offer_upkeep(self))
+        if self.config.clip_grad_norm or self.config.clip_grad_value is not None:
+            checks.check_clipping_by_hand(self)
+            self.engine.scale(self.runtime.accel_scalar(self.clip(1.0, self.engine.compute_norm())))
+            final.publish(self)
         if self.loss_scale.is_dynamic and self.window.final_norms:
             [norm], self.window.final_norms = self.runtime.accel_read(self.window.final_norms[-1:]), []
             self.overflow.record(self.index + 1, is_finite=math.isfinite(norm))
@@ -543,7 +574,8 @@ class Update(UpdateGroup):
         """Closes the window, however few micro-batches it has."""
         dropping.notice_zero_grad(self)
         self.window_end.note_flush()
-        if self.window.phase is Phase.EMPTY:
+        is_spent = self.window.phase is Phase.FINAL and self.window.is_by_product
+        if self.window.phase is Phase.EMPTY or is_spent or self.is_updated_by_hand():
             return self.outcome()
         call = StepCall(self.optimizers, leaves_gradients=False)
         return self.close_window(functools.partial(self._apply, call, None), call)

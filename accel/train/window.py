@@ -186,6 +186,11 @@ class Window:
     has_missed_step: bool = False  # it has gone on to another batch, where accel is to count the batches
     has_missed_drop: bool = False  # one of those had a zero_grad
     has_deferred_hooks: bool = False
+    has_own_scaler: bool = False  # its gradients have the scale of the script's GradScaler
+    is_unsent: bool = False  # its latest pass was under no_sync()
+    ended_by: set[Any] = field(default_factory=set)  # the optimizers whose steps have ended its micro-batches
+    most_passes: int = 0  # in any of those
+    weight_norm: Scalar | None = None  # as the gradients became final, if a further pass is to be expected
     is_left_out_by_scaler: bool = False  # which is how a GradScaler finds its range, and no loss to tell of
     is_by_product: bool = False  # of a loss on which another group has been stepped
     shared_with: Sequence[Any] = ()  # the other groups that its latest pass has reached
@@ -240,6 +245,7 @@ class Window:
 
     def end_micro_batch(self) -> None:
         self.is_given_up |= self.phase is Phase.DROPPED
+        self.most_passes = max(self.most_passes, self.running.passes)
         self.weight, self.micro_batches, self.by_batch = self.so_far()
         self.phase, self.running = Phase.BETWEEN_MICRO_BATCHES, MicroBatch()
 
@@ -323,8 +329,8 @@ class WindowEnd:
         elif self._uses and batch_state.accumulation_steps > 1 and batch_state.update_size_key != "accumulation_steps":
             raise AccelError(
                 f"One batch has served for two micro-batches, so {batch_state.update_size_key} would count it twice, "
-                "and the run would depend on the process count. For inner epochs, as in PPO, have the loader repeat "
-                "each update's batches. Or raise its batch size until an update needs no accumulation."
+                "and the run would depend on the process count. Raise the loader's batch size until an update needs no "
+                "accumulation. For inner epochs, as in PPO, the loader can repeat each update's batches instead."
             )
         elif self._has_closed_early:
             warn(

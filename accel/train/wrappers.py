@@ -5,8 +5,8 @@ Each is left as it is for whatever is not set up, and is put back as the last ac
 
 import functools
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from accel import torch_private
 from accel.backends.base.engine import optimizer_parameters
+from accel.backends.base.gradients import is_inner_backward, scale
 from accel.backends.base.optimizer_step import StepCall
 from accel.errors import AccelError
 from accel.model.losses import UNSCALED
@@ -35,6 +36,7 @@ _unscaled: "weakref.WeakKeyDictionary[GradScaler, set[Optimizer | None]]" = weak
 def add(routing: Routing) -> None:
     if not _open:
         _wrap(torch.autograd, "backward", _backward)
+        _wrap(torch.nn.utils.clip_grad, torch_private.GROUP_BY_DEVICE, _group_by_device)
         for name, wrapper in {"scale": _scale, "unscale_": _unscale, "step": _step, "update": _update}.items():
             _wrap(GradScaler, name, wrapper)
         _installed.enter_context(register_optimizer_step_pre_hook(_before_step))
@@ -81,11 +83,15 @@ def _backward(
 ) -> None:
     gradients = grad_variables if grad_tensors is None else grad_tensors
     inputs = inputs if inputs is None or isinstance(inputs, Tensor | tuple | list | dict) else _kept(inputs)
-    # Inside a pass, it is a reentrant checkpoint's and not the script's.
-    for routing in () if torch_private.is_in_backward() else _routings():
+    for routing in () if is_inner_backward() else _routings():
         if routing.backward(tensors, gradients, retain_graph, create_graph, inputs):
             return
     original(tensors, grad_tensors, retain_graph, create_graph, grad_variables, inputs)
+
+
+def _group_by_device(original: Callable[..., Any], lists: Any, *args: Any, **kwargs: Any) -> Any:
+    """Lets `clip_grad_value_` find no gradients inside a window, on which it would fail."""
+    return original(lists, *args, **kwargs) if lists[0] else {}
 
 
 def _kept(inputs: Any) -> Any:
@@ -143,7 +149,7 @@ def _check_foreign(update: Update, optimizer: Optimizer, *, has_closure: bool) -
 def _end_micro_batch(update: Update, optimizer: Optimizer) -> None:
     """Does all of a step but the optimizer's own part. If the update is skipped, that finds no gradients."""
     if update.window.phase not in (Phase.EMPTY, Phase.BETWEEN_MICRO_BATCHES):
-        update.step_for_script(StepCall(()), "step")
+        update.step_for_script(StepCall(()))
     if update.latest_step is not None and not update.latest_step:
         for param in set(optimizer_parameters([optimizer])).intersection(update.engine.parameters):
             param.grad = None
@@ -157,6 +163,8 @@ def _updates_of(scaler: GradScaler, optimizer: Optimizer) -> list[Update]:
 
 
 def _scale(original: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
+    if scaler.is_enabled() and (routings := _routings()):
+        routings[0].scalers.note(scaler)
     scaled = original(scaler, outputs)
     if isinstance(scaled, Tensor) and scaled is not outputs and scaled.grad_fn is not None:
         scaled.grad_fn.metadata[UNSCALED] = outputs.detach()  # type: ignore[index]
@@ -167,8 +175,10 @@ def _unscale(original: Callable[..., None], scaler: GradScaler, optimizer: Optim
     if not (updates := _updates_of(scaler, optimizer)):
         return original(scaler, optimizer)
     done = _unscaled.setdefault(scaler, set())
+    for update in updates:
+        update.catch_up_with_others()
     grads = [param.grad for param in optimizer_parameters([optimizer]) if param.grad is not None]
-    if not grads or all(update.window.phase is not Phase.FINAL for update in updates):
+    if not grads or not any(map(_has_final_gradients, updates)):
         done.add(None)
     elif optimizer not in done:
         scaler.scale(torch.empty(0, device=grads[0].device))  # it starts lazily, and this process may have had no loss
@@ -180,19 +190,40 @@ def _unscale(original: Callable[..., None], scaler: GradScaler, optimizer: Optim
 def _step(original: Callable[..., Any], scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
     if not (updates := _updates_of(scaler, optimizer)):
         return original(scaler, optimizer, *args, **kwargs)
-    for sharing in (optimizer, *(other for update in updates for other in update.optimizers)):
-        scaler.unscale_(sharing)  # they have one norm
+    scaler.unscale_(optimizer)
     if optimizer not in _unscaled[scaler]:
         return optimizer.step(*args, **kwargs)
-    with torch_private.unscaled_from_outside(optimizer):
+    with torch_private.unscaled_from_outside(optimizer), _others_unscaled(scaler, updates):
         result = original(scaler, optimizer, *args, **kwargs)
     for update in updates:
         if update.window.phase is Phase.FINAL:  # the scaler has found an overflow, and has not stepped
-            update.step_calls.add("step")
+            update.is_step_seen = True
             dropping.drop(update)
             update.window.is_left_out_by_scaler = True
             update.step(StepCall(()))
     return result
+
+
+def _has_final_gradients(update: Update) -> bool:
+    """They are also after a step on this batch, for the group's other optimizers."""
+    is_stepped = update.latest_step is not None and not update.window_end.is_batch_new()
+    return is_stepped or update.window.phase is Phase.FINAL
+
+
+@contextmanager
+def _others_unscaled(scaler: GradScaler, updates: list[Update]) -> Iterator[None]:
+    """Unscales the rest of a group's gradients for the block, as all have one norm."""
+    done = set(optimizer_parameters([optimizer for optimizer in _unscaled[scaler] if optimizer]))
+    final = (update for update in updates if update.window.phase is Phase.FINAL)
+    parameters = [param for update in final for param in update.engine.parameters]
+    masters = {param: master for update in updates for param, master in update.engine.master_weights().items()}
+    rest = [param for param in parameters if masters.get(param, param) not in done and param.grad is not None]
+    loss_scale = scaler.scale(torch.ones((), device=rest[0].device)) if rest else torch.ones(())
+    scale([torch_private.local_part(param.grad) for param in rest], loss_scale.reciprocal())
+    try:
+        yield
+    finally:
+        scale([torch_private.local_part(param.grad) for param in rest if param.grad is not None], loss_scale)
 
 
 def _update(original: Callable[..., None], scaler: GradScaler, new_scale: Any = None) -> None:

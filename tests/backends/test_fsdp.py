@@ -102,7 +102,7 @@ def check_against_a_plain_loop(make, **config):
     parameters = list(model.parameters())
     for tensors in (
         parameters,
-        [each.grad for each in parameters],
+        [acc._update_groups.groups[0].engine.hidden.get(each, each.grad) for each in parameters],
         [optimizer.state[p]["exp_avg"] for p in parameters],
     ):
         assert held(tensors) < (1 / acc.world_size + 0.1) * held(plain.parameters())
@@ -281,20 +281,18 @@ def test_copying_or_saving_by_hand_is_refused_and_loading_works(make):
         make().set_up(model)
 
 
-@pytest.mark.parametrize("edit", ["clip_grad_norm_", "through .data", "zero_grad"])
 @on_two
-def test_editing_unfinished_shards(make, edit):
-    acc, model = make(), nn.Linear(6, 4)
+def test_clipping_shards_takes_one_collective(make):
+    acc, model = make(), Net()
     acc.set_up(model, adamw(model))
-    acc.backward_step(model(torch.ones(6)).sum())
-    assert model.weight.grad.data.norm().item() == near(2 * 24**0.5)  # reading is no edit
-    {
-        "clip_grad_norm_": lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
-        "through .data": lambda: model.weight.grad.data.clamp_(-0.1, 0.1),
-        "zero_grad": model.zero_grad,
-    }[edit]()
-    with pytest.raises(AccelError, match=r"finish_gradients|Remove model\.zero_grad"):
-        acc.optimizer_step()
+    plain = Net()
+    for each in (model, plain):
+        each(torch.ones(6)).sum().backward()
+    with torch.profiler.profile() as profile:
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    assert norm.item() == pytest.approx(nn.utils.clip_grad_norm_(plain.parameters(), 0.1).item(), rel=1e-5)
+    assert sum(event.name.startswith("c10d::") for event in profile.events()) == 1
+    torch.testing.assert_close(model.head.weight.grad.full_tensor(), plain.head.weight.grad)
 
 
 @on_two

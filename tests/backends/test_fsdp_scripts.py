@@ -67,8 +67,7 @@ def draw_anew(model):
 
 def saliency(model):
     if not torch.distributed.is_initialized() or torch.distributed.get_rank():
-        model(torch.ones(6, requires_grad=True)).sum().backward()
-        model.zero_grad()
+        model(x := torch.ones(6, requires_grad=True)).sum().backward(inputs=[x])
 
 
 def halve_a_gradient(model):

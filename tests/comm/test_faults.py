@@ -31,7 +31,7 @@ def test_only_rank_0_saves(make, tmp_path):
     acc = make(timeout=2)
     model, _ = toy(acc)
     feed(acc, model, 1, 1)
-    with pytest.raises(AccelError, match=r"(?=.*save\(\))(?=.*_step\(\))(?=.*rank 1)"):
+    with pytest.raises(AccelError, match=r"(?=.*save\(\))(?=.*backward(_step)?\(\))(?=.*rank 1)"):
         acc.save(tmp_path) if acc.is_main else feed(acc, model, 1)
     assert not list(tmp_path.iterdir())
 

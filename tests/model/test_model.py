@@ -276,12 +276,13 @@ def test_a_cast_during_training_never_stops_it_in_silence(make):
         feed(acc, model, *[1] * (2 * updates_before + 1))
         acc.flush()
         model.double().float()
-        if updates_before:
-            with pytest.raises(AccelError, match="moved or cast during training"):
-                feed(acc, model, 1)
-        else:
-            feed(acc, model, 1, 1, 1, 1)
-            assert model.w.item() == near(-3)
+        with pytest.raises(AccelError, match="moved or cast during training"):
+            feed(acc, model, 1)
+    acc = make()
+    model, _ = toy(acc)
+    for cast in (model.float, model.float, model.double, model.double, model.float):
+        feed(acc, cast(), 1 + 2 * acc.rank)
+    assert model.w.item() == near(-10)
 
 
 @on(1)

@@ -247,7 +247,10 @@ class PlainRun(Run):
 
     def step(self):
         is_first = self.awaits_step or not self.has_batch_stepped
-        if is_first and (self.is_dropped or not self.awaits_step):  # Rule: with no gradients of its own, it is left out
+        is_dropped = self.is_dropped and (
+            len(self.indices) > BATCH_SIZE * self.script.processes or self.is_interrupted or not self.has_batch_dropped
+        )
+        if is_first and (is_dropped or not self.awaits_step):  # Rule: with no gradients of its own, it is left out
             self.optimizer.zero_grad()
         if self.scaler.is_enabled() and not self.gradients():
             raise InvalidScript

@@ -129,6 +129,62 @@ def attacking_with_an_optimizer(run, x, y):
     usual(run, x + delta.detach(), y)
 
 
+def clipping_by_value_with_torch(run, x, y):
+    loss_of(run, x, y).backward()
+    nn.utils.clip_grad_value_(run.model.parameters(), 0.02)
+    run.optimizer.step()
+    run.optimizer.zero_grad()
+
+
+def replacing(run, x, y):
+    loss_of(run, x, y).backward()
+    for param in with_gradients(run.model):
+        param.grad = param.grad / 2
+    run.optimizer.step()
+    for param in with_gradients(run.model):
+        param.grad = torch.zeros_like(param)
+
+
+def in_two_parts(run, x, y):
+    hidden = run.model[:2](x)
+    cut = hidden.detach().requires_grad_()
+    F.cross_entropy(run.model[2:](cut), y).backward()
+    hidden.backward(cut.grad)
+    run.optimizer.step()
+    run.optimizer.zero_grad()
+
+
+def under_a_default_device(run, x, y):
+    with torch.device(x.device):
+        torch.autograd.backward(loss_of(run, x, y))
+    run.optimizer.step()
+    run.optimizer.zero_grad()
+
+
+def combining_two_tasks(run, x, y):
+    kept = []
+    for sign in (1, -1):
+        loss_of(run, sign * x, y).backward()
+        kept.append([param.grad for param in run.model.parameters()])
+        run.optimizer.zero_grad()
+    for param, first, second in zip(run.model.parameters(), *kept, strict=True):
+        param.grad = first - second / 2
+    run.optimizer.step()
+    run.optimizer.zero_grad()
+
+
+def stepping_in_hooks(run, x, y):
+    if not hasattr(run, "hooks"):
+        optimizers = {param: SGD([param], 0.2) for param in run.model.parameters()}
+
+        def step(param):
+            optimizers[param].step()
+            optimizers[param].zero_grad()
+
+        run.hooks = [param.register_post_accumulate_grad_hook(step) for param in optimizers]
+    loss_of(run, x, y).backward()
+
+
 def two_passes(run, x, y):
     loss_of(run, x, y).backward()
     with torch.no_grad():
@@ -251,6 +307,106 @@ def test_a_grad_scaler_keeps_a_losss_weight_its_value_and_the_schedule(make):
 @on(1, 2, backends=REPLICATED)
 def test_a_model_that_is_wholly_inside_a_reentrant_checkpoint(make):
     assert_same(make, reentrant)
+
+
+@on(1, 2)
+def test_rarer_loops(make):
+    for body in (clipping_by_value_with_torch, replacing, in_two_parts, under_a_default_device):
+        assert_same(make, body)
+    assert_same(make, combining_two_tasks, accumulations=[1])
+
+
+@on(1, 2, backends=REPLICATED)
+def test_a_step_inside_a_hook(make):
+    assert_same(make, stepping_in_hooks, is_set_up=False)
+
+
+@on(2)
+def test_a_parameter_that_joins_the_optimizer_later(make):
+    def body(run, x, y):
+        if run.epoch and len(run.optimizer.param_groups) == 1:
+            run.optimizer.add_param_group({"params": run.model[0].parameters()})
+        usual(run, x, y)
+
+    assert_same(make, body, optimizer=lambda parameters: SGD(list(parameters)[2:], 0.2))
+
+
+@on(1, 2)
+def test_two_optimizers_under_a_scaler_and_the_configs_clipping(make):
+    acc, first, second, scaler = make(clip_grad_norm=1), Toy(), Toy(), torch.amp.GradScaler("cpu")
+    optimizers = [SGD(model.parameters(), 1) for model in (first, second)]
+    acc.set_up([first, second], optimizers)
+    scaler.scale(first(3) + second(4)).backward()
+    for optimizer in optimizers:
+        scaler.step(optimizer)
+    scaler.update()
+    assert (first.w.item(), second.w.item()) == near((-0.6, -0.8))
+
+
+@on(1, 2)
+def test_an_optimizer_that_is_stepped_less_often_keeps_its_gradients(make):
+    acc, first, second = make(), Toy(), Toy()
+    optimizers = [SGD(model.parameters(), 1) for model in (first, second)]
+    acc.set_up([first, second], optimizers)
+    for x in (1, 2, 3, 4):
+        (first(x) + second(x)).backward()
+        for optimizer in optimizers[: 2 - x % 2]:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert (first.w.item(), second.w.item()) == near((-10, -10))
+
+
+@on(1)
+def test_a_resume_keeps_the_scripts_scale(make, tmp_path):
+    scales = []
+    for x in (float("inf"), 1):
+        acc, scaler = make(), torch.amp.GradScaler("cpu")
+        model, optimizer = toy(acc)
+        acc.load(tmp_path)
+        scaler.scale(model(x)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        acc.save(tmp_path)
+        scales.append(scaler.get_scale())
+    assert (scales, model.w.item()) == ([2**15, 2**15], -1)
+
+
+@on(1)
+def test_lines_that_would_have_missed_the_gradients(make):
+    def under_no_sync(acc, model, optimizer):
+        with acc.no_sync():
+            model(1).backward(), optimizer.step(), model(1).backward(), optimizer.step()
+
+    def flushing_scaled_gradients(acc, model, optimizer):
+        torch.amp.GradScaler("cpu").scale(model(1)).backward()
+        acc.flush()
+
+    def perturbing_between_passes(acc, model, optimizer):
+        for _ in range(2):
+            model(1).backward()
+            for param in with_gradients(model):
+                param.data += param.grad
+            model(1).backward()
+            model(1).backward()
+            optimizer.step()
+
+    def never_ending_a_micro_batch(acc, model, optimizer):
+        for _ in range(20):
+            model(1).backward()
+            model.zero_grad()
+
+    for script, message in [
+        (under_no_sync, "outside that block"),
+        (flushing_scaled_gradients, "GradScaler to unscale"),
+        (perturbing_between_passes, "weights were edited between"),
+        (never_ending_a_micro_batch, "this script has neither"),
+        (lambda acc, model, _: (model.rows * 2).backward(torch.ones(4, 1)), "a sum or a mean"),
+    ]:
+        acc = make(accumulation_steps=2)
+        with pytest.raises(AccelError, match=message):
+            script(acc, *toy(acc))
+    with pytest.raises(AccelError, match="Call set_up_loader"):
+        F.cross_entropy(toy(make(global_batch_size=4))[0](1).expand(1, 2), torch.zeros(1).long()).backward()
 
 
 @on(1, 2)
@@ -407,7 +563,9 @@ def gan(acc, batch_size):
 def test_a_gan(make, tmp_path):
     forbid_warnings()
     acc = make(global_batch_size=8)
-    assert gap(gan(acc, 8 // acc.world_size), gan(None, 8)) < 1e-6
+    models = gan(acc, 8 // acc.world_size)
+    acc.flush()
+    assert gap(models, gan(None, 8)) < 1e-6
     acc.save(tmp_path)  # though the critic has the generator's last gradients
     with pytest.raises(AccelError, match="would depend on the split"):
         gan(make(global_batch_size=8), 2)

@@ -151,6 +151,9 @@ class Engine:
     def end_reduction(self) -> None:
         """Forgets all that is known about the passes so far. Their gradients stay."""
 
+    def keep_final_memory(self) -> None:
+        """Has the next reduction leave the memory of these final gradients alone. Every process must call it."""
+
     def reopen(self, undo: Scalar, apart: Sequence[Tensor]) -> None:
         """Turns final gradients back into hidden sums, of which each process has an equal share.
 
@@ -219,6 +222,9 @@ class Engine:
         if any(isinstance(step, Fp32Step) for step in self._current_optimizer_steps()):
             gradients = self.gradients()
             self._before_unscaling = None if any(grad.is_sparse for grad in gradients) else copies(gradients)
+
+    def has_kept_digits(self) -> bool:
+        return self._before_unscaling is not None
 
     def restore_digits(self, *, is_wanted: bool) -> bool:
         """Puts back what `keep_digits` has copied, if anything, and says whether it did."""

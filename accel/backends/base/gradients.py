@@ -1,18 +1,34 @@
 """Tools for parameters' `.grad`: scaling it, keeping a backward pass out of it, and handing it to a library."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from accel import torch_private
 from accel.tensors import Scalar, by_dtype
 from accel.torch_private import foreach, local_part
 
 # The attribute by which a tensor in autograd's graph names the parameter that gets its gradient, if that is another.
 STANDS_FOR = "_accel_stands_for"
-# For accel's own passes, which must not be taken for the script's once `torch.autograd.backward` is wrapped.
-plain_backward = torch.autograd.backward
+_thread = threading.local()
+
+
+def plain_backward(*args: Any, **kwargs: Any) -> None:
+    """`torch.autograd.backward` for accel's own passes, which must not be taken for the script's."""
+    was_own, _thread.is_in_own_pass = getattr(_thread, "is_in_own_pass", False), True
+    try:
+        torch.autograd.backward(*args, **kwargs)
+    finally:
+        _thread.is_in_own_pass = was_own
+
+
+def is_inner_backward() -> bool:
+    """Whether a backward that begins now is accel's own, or a reentrant checkpoint's."""
+    return getattr(_thread, "is_in_own_pass", False) or torch_private.is_in_backward()
 
 
 def elements(gradient: Tensor) -> Tensor:

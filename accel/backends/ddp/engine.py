@@ -73,6 +73,17 @@ class DDPEngine(Engine):
         self._hooked: dict[int, _Hooked] = {}
         self._lookahead = Lookahead()
 
+    def set_parameters(self, listed: list[Tensor]) -> None:
+        earlier = self.parameters
+        super().set_parameters(listed)
+        if self.parameters is not earlier and earlier and not set(earlier) <= set(self.parameters):
+            self._to_wrap, self._dtypes = {}, []  # those that have left are another group's now
+            self._overlaps = self._must_wrap = False
+            self.reducer.close()
+
+    def keep_final_memory(self) -> None:
+        self._overlaps = self._must_wrap = False
+
     def reveal(self) -> None:
         if [param.dtype for param in self._to_wrap.values()] != self._dtypes:
             # A cast, unlike a move to the CPU and back, is made on all processes, so all can go without DDP for once.

@@ -123,6 +123,7 @@ def _accumulate_by_hand(acc):
     model, _, _ = acc.set_up(model := mlp(), torch.optim.SGD(model.parameters(), 0.1))
     for x, _ in acc.set_up_loader(DataLoader(samples(20), 2)):
         acc.backward_step(model(x).mean())
+    acc.optimizer_step()
 
 
 def _try_again(acc):
