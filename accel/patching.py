@@ -14,6 +14,7 @@
 | a sharded optimizer's `state_dict`          | `backends/fsdp`   | for good          |
 | the same with `shard_optimizer`, and copies | `backends/zero`   | for good          |
 | an optimizer's `step`, `zero_grad`          | `train`           | until `close()`   |
+| a model's `zero_grad`                       | `train`           | until `close()`   |
 | SAM's `first_step`, `second_step`           | `train`           | until `close()`   |
 | an optimizer's `add_param_group`            | `train`           | until `close()`   |
 | on XLA, what saves or loads an optimizer    | `train`           | until `close()`   |

@@ -599,6 +599,7 @@ def test_only_the_optimizer_that_is_called_steps_and_gets_its_arguments(make):
         assert optimizers[0].step(bs=2) == (2 if number % 2 else None)
         if number > 1:
             optimizers[1].step()
+        second.zero_grad()
     assert (first.w.item(), second.w.item()) == near((-4, -6))
 
 

@@ -19,6 +19,7 @@ from accel.backends.fsdp import by_hand, whole
 from accel.backends.fsdp.mesh import local, shard_like, slices_of, split_axis
 from accel.comm.communicator import Communicator
 from accel.tensors import leaves, map_tensors
+from accel.torch_private import foreach
 
 # By the names of their mesh's axes, which is all that a DTensor knows of its job.
 COMMUNICATORS: "weakref.WeakValueDictionary[Any, Communicator]" = weakref.WeakValueDictionary()
@@ -164,7 +165,7 @@ def _run_on_shards(func: Callable[..., Any], name: str, dtype: torch.dtype, args
 
 def _clip_on_parts(func: Callable[..., Any], name: str, shards: list[Any], args: Any) -> Any:
     """The two ops of `clip_grad_norm_`, for which DTensor would make a collective or a dispatch for each tensor."""
-    if name not in ("_foreach_norm", "_foreach_mul_") or len(args) != 2:
+    if name not in (foreach.norm.__name__, foreach.mul_.__name__) or len(args) != 2:
         return NotImplemented
     tensors, number = args
     with torch_private.without_torch_function():
@@ -172,7 +173,7 @@ def _clip_on_parts(func: Callable[..., Any], name: str, shards: list[Any], args:
         if not is_one_number or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
             return NotImplemented
         parts, mesh = [*map(local, tensors)], shards[0].device_mesh
-        if name == "_foreach_mul_":
+        if name == foreach.mul_.__name__:
             func(parts, number)
             return tensors
         is_by_rows = all(shard.device_mesh is mesh and shard.placements == (Shard(0),) for shard in shards)
