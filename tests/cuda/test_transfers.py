@@ -104,7 +104,7 @@ def test_a_sharded_checkpoint_takes_no_collective_and_no_room_on_the_device(make
 
     for options in ({"blocking": False}, {"frozen": False}):
         train()
-        resting, training = peak_of(lambda: None), peak_of(train)
+        training, resting = peak_of(train), peak_of(lambda: None)  # DDP has its buckets from the second update on
         with meter.measure() as reading:
             saving = peak_of(lambda options=options: acc.save(tmp_path, sharded=True, **options))
         assert saving - resting < size_of(model) / 4

@@ -3,7 +3,7 @@
 import copy
 import functools
 import io
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -238,6 +238,21 @@ def test_a_loop(make, body):
 def test_loops_with_other_engines(make, config):
     for body in (usual, reading, two_losses, scaled):
         assert_same(make, body, config=config)
+
+
+@on(1, 2, backends=["cpu"])
+def test_a_second_loss_that_begins_late_under_bitwise(make):
+    def body(run, x, y):
+        if run.epoch:
+            with run.acc.no_sync() if run.acc and has_no_sync else nullcontext():
+                loss_of(run, -x, y).backward()
+        usual(run, x, y)
+
+    has_no_sync = True
+    assert_same(make, body, config={"bitwise": True})
+    has_no_sync = False
+    with pytest.raises(AccelError, match=r"under acc\.no_sync"):
+        assert_same(make, body, config={"bitwise": True})
 
 
 @on(2, backends=["fsdp"])

@@ -40,9 +40,15 @@ def elements(gradient: Tensor) -> Tensor:
 @torch.no_grad()
 def _multiply(gradients: list[Tensor], factor: Scalar) -> None:
     for alike in by_dtype(map(elements, gradients)):
-        # A factor of another dtype takes a launch for each gradient. fp16 has too little range to hold one.
         dtype = alike[0].dtype
-        foreach.mul_(alike, factor.to(dtype) if isinstance(factor, Tensor) and dtype != torch.float16 else factor)
+        if not isinstance(factor, Tensor):
+            foreach.mul_(alike, factor)
+        elif dtype != torch.float16:  # a factor of another dtype takes a launch for each gradient
+            foreach.mul_(alike, factor.to(dtype))
+        else:  # which has too little range to hold it in one number
+            root = factor.sqrt().clamp(min=torch.finfo(dtype).tiny).to(dtype)
+            foreach.mul_(alike, root)
+            foreach.mul_(alike, (factor / root).to(dtype))
 
 
 def scale(gradients: list[Tensor], factor: Scalar) -> None:

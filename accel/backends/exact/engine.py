@@ -12,7 +12,7 @@ from accel.backends.base.gradients import copies, elements
 from accel.backends.base.partition import Partition, take_rows
 from accel.comm import parts
 from accel.comm.communicator import Communicator
-from accel.errors import OPTIMIZER_STEP
+from accel.errors import OPTIMIZER_STEP, AccelError
 from accel.tensors import Scalar, by_dtype
 from accel.torch_private import foreach
 
@@ -112,6 +112,8 @@ class BitwiseEngine(Engine):
         super().__init__(*arguments)
         self._sum = OrderedSum(self.comm)
         self._earlier_kinds: dict[Tensor, int] = {}  # of this process's gradients in the window's earlier turns
+        # A further pass needs a copy of the terms. The first window shows whether the script makes any.
+        self._reopens: bool | None = None
         self._terms: _Terms | None = None  # while the gradients are final
 
     def end_turn(self, call: str) -> None:
@@ -124,7 +126,8 @@ class BitwiseEngine(Engine):
         self._sum.add_dense(self._with_kind(DENSE, kinds_by_rank))
 
     def finish_local(self) -> tuple[bytes, Any]:
-        self._keep_terms()
+        if self._reopens is not False:
+            self._keep_terms()
         kinds, metadata = super().finish_local()
         return self._with_earlier_turns(kinds), (kinds if SPARSE in kinds else None, metadata)
 
@@ -139,7 +142,12 @@ class BitwiseEngine(Engine):
 
     def reopen(self, undo: Scalar, apart: Sequence[Tensor]) -> None:
         """Goes back to the terms themselves, since a batch's passes must be added before the batches are."""
-        assert self._terms is not None
+        if self._terms is None:
+            raise AccelError(
+                "With bitwise, a batch can have a further backward() only if the first update's had one. Add the "
+                "losses and call backward() once, or put all but a batch's last under acc.no_sync()."
+            )
+        self._reopens = True
         self.zero_grad()
         self.hidden, self._sum, self._earlier_kinds, self.carried = self._terms
 
@@ -150,7 +158,15 @@ class BitwiseEngine(Engine):
 
     def end_window(self) -> None:
         super().end_window()
-        self._terms = None
+        if self._terms is not None:
+            self._reopens, self._terms = bool(self._reopens), None
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | ({} if self._reopens is None else {"reopens": self._reopens})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._reopens = state.get("reopens")
 
     def compute_norm(self) -> Scalar:
         partial_norms: list[Scalar] = []
