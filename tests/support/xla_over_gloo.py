@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 import torch_xla
 
-from accel import XLAAccelerator
+from accel import DistributedRuntime, XLAAccelerator
 from accel.backends.xla import replicas as xla_replicas
 from accel.backends.xla.runtime import XLARuntime
 
@@ -17,7 +17,7 @@ from accel.backends.xla.runtime import XLARuntime
 class _Runtime(XLARuntime):
     def all_sum(self, call, tensors):
         copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-        super().all_sum(call, copies)
+        DistributedRuntime.all_sum(self, call, copies)
         with torch.no_grad():
             for tensor, total in zip(tensors, copies, strict=True):
                 tensor.copy_(total)
