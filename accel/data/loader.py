@@ -105,6 +105,7 @@ class Loader(Generic[T]):
         self._train, self._drives = train, train and drives
         self._runtime, self._topology = runtime, comm.topology
         self._current: Dealt | None = None
+        self._identity = object()  # so that a loader which the script has replaced can go, and gets no loaded position
         self._pass: object = None
         self._resumed: Position | None = None  # where the latest pass began, if a load had chosen that
         self._given = 0
@@ -140,7 +141,7 @@ class Loader(Generic[T]):
                 self._length = batch_state.measure_epoch(longest, self._total, self._sharding)
             sharding = self._sharding  # which raises if the config does not fit this loader
             if batch_state.batch is None:
-                batch_state.drive(self, sharding)
+                batch_state.drive(self._identity, sharding)
             needs_dealing |= sharding.turns_per_update > 1 and isinstance(loader, DataLoader)
             self._unread = misuse.UnreadLoader(batch_state, self._cursor, loader, needs_dealing=needs_dealing)
 
@@ -316,7 +317,7 @@ class Loader(Generic[T]):
         kept_seeds = self._seeds.for_position(seeds)
         second_skip = None
         if self._drives:
-            batch_state.drive(self, self._sharding)
+            batch_state.drive(self._identity, self._sharding)
             batch_state.epoch_length = self._length
             if start.batches and not start.done and not batch_state.backward_count:
                 second_skip = misuse.SecondSkip(
@@ -326,12 +327,12 @@ class Loader(Generic[T]):
             if not self._given and cursor.backward_count is None:
                 cursor.backward_count = batch_state.backward_count
             if self._drives:
-                if self._given and batch_state.driver is not self:
+                if self._given and batch_state.driver is not self._identity:
                     raise AccelError(
                         "Two training loaders are being read side by side, but only one can drive the updates. "
                         "Pass drives=False to set_up_loader for the other."
                     )
-                batch_state.drive(self, self._sharding, batch)
+                batch_state.drive(self._identity, self._sharding, batch)
                 batch_state.is_fetched_in_evaluation = self._comm.open_evaluations > 0
                 batch_state.place = epoch, start.batches // self._topology.data_size + self._given
                 batch_state.orders[role] = self._source.fingerprint

@@ -26,6 +26,8 @@ def zero_grad(group: UpdateGroup, parameters: Callable[[], Sequence[Tensor]], *,
     may_be_by_hand = window.phase is Phase.IN_MICRO_BATCH and _may_be_updated_by_hand(group)
     if not may_be_by_hand and _covers_all(group, window.cleared):
         drop(group)
+        if not set_to_none and window.phase is Phase.FINAL:
+            final.add_zeros(group)
 
 
 def notice_zero_grad(group: UpdateGroup) -> None:

@@ -60,6 +60,19 @@ def test_each_new_pass_after_training_has_a_new_shuffle(make):
     assert next(iter(loader)).tolist() == seen[2]
 
 
+@on(1, backends=["cpu"])
+def test_a_load_moves_the_loader_that_has_replaced_the_saved_one(make, tmp_path):
+    acc = make()
+    model, _ = toy(acc)
+    batches = iter(acc.set_up_loader(DataLoader(torch.arange(8.0))))
+    feed(acc, model, next(batches))
+    acc.save(tmp_path)
+    next(batches)
+    batches = iter(loader := acc.set_up_loader(DataLoader(torch.arange(8.0))))
+    acc.load(tmp_path)
+    assert next(iter(loader)).item() == 1
+
+
 @pytest.mark.parametrize("saves", ["after the loop", "on the last batch"])
 @on(1, 2, backends=["cpu"])
 def test_the_longer_of_two_zipped_loaders(make, tmp_path, saves):

@@ -233,6 +233,18 @@ def test_a_loop(make, body):
     assert_same(make, body)
 
 
+@on(1, 2)
+def test_a_step_on_gradients_that_the_script_has_turned_into_zeros(make):
+    def body(run, x, y):
+        loss_of(run, x, y).backward()
+        if run.epoch:
+            run.optimizer.zero_grad(set_to_none=False)
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+
+    assert_same(make, body, accumulations=[1])
+
+
 @pytest.mark.parametrize("config", [{"bitwise": True}, {"shard_optimizer": True}], ids=str)
 @on(2, backends=["cpu", "ddp"])
 def test_loops_with_other_engines(make, config):
