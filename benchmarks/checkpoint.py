@@ -62,9 +62,9 @@ def main() -> None:
     print(f"state: {state_bytes / 1e9:.2f} GB; medians of {ROUNDS} rounds")
     print(f"{'':26}seconds  against torch (range)  extra memory / state")
     for place, (name, (_, baseline)) in enumerate(actions.items()):
-        seconds = statistics.median(each[place][0] for each in rounds)
-        ratios = sorted(each[place][0] / each[baseline][0] for each in rounds)
-        extra = max(each[place][1] for each in rounds) / state_bytes
+        seconds = statistics.median(figures[place][0] for figures in rounds)
+        ratios = sorted(figures[place][0] / figures[baseline][0] for figures in rounds)
+        extra = max(figures[place][1] for figures in rounds) / state_bytes
         spread = f"({ratios[0]:.2f}-{ratios[-1]:.2f})"
         print(f"{name:26}{seconds:7.2f}  {statistics.median(ratios):8.2f} {spread}  {extra:19.2f}")
 

@@ -204,7 +204,7 @@ def by_hand_on_xla(model: nn.Module, job: Job) -> Update:
                 logits = model(x)
             (loss_of(logits, y) / len(window)).backward()
             if number == len(window):
-                xm.all_reduce(xm.REDUCE_SUM, [each.grad for each in parameters], scale=1 / job.processes)
+                xm.all_reduce(xm.REDUCE_SUM, [param.grad for param in parameters], scale=1 / job.processes)
                 nn.utils.clip_grad_norm_(parameters, 1)
                 optimizer.step()
                 optimizer.zero_grad()
@@ -283,7 +283,7 @@ def contenders_for(job: Job, *, exact: bool = False) -> dict[str, Builder]:
         keys["accel, bitwise"] = with_accel_bitwise
     if job.backend != "fsdp" and job.processes > 1:
         keys["accel, shard_optimizer"] = functools.partial(with_accel, shard_optimizer=True)
-    return {"accel": with_accel} | keys | {label: each for label, each in usual.items() if "accel" not in label}
+    return {"accel": with_accel} | keys | {label: build for label, build in usual.items() if "accel" not in label}
 
 
 def _usual_contenders(job: Job) -> dict[str, Builder]:

@@ -70,7 +70,7 @@ def run_check(session: Session, backends: list[str], nproc: int) -> Section:
         failures += [f"`{backend}`: {failure}"] if failure else []
         with contextlib.suppress(json.JSONDecodeError):  # it was cut off, which `failure` says
             (report,) = json.loads((session.folder / f"{name}.out").read_text())["backends"]
-            failed = [each["scenario"] for each in report["results"] if not each["passed"]]
+            failed = [result["scenario"] for result in report["results"] if not result["passed"]]
             passed = f"{len(report['results']) - len(failed)} of {len(report['results'])}"
             lines.append(table_row(f"`{backend}`", report["detail"], passed, "; ".join(failed)))
     return Section("accel check", [*lines, "", *failures], not failures)
@@ -83,8 +83,8 @@ def run_tests(session: Session, options: list[str]) -> Section:
     lines = [failure] if failure else []
     if results.exists():
         cases = list(ElementTree.parse(results).iter("testcase"))
-        failed = [case.get("name") for case in cases if any(each.tag in ("failure", "error") for each in case)]
-        reasons = [each.get("message") for case in cases for each in case.iter("skipped")]
+        failed = [case.get("name") for case in cases if any(child.tag in ("failure", "error") for child in case)]
+        reasons = [skip.get("message") for case in cases for skip in case.iter("skipped")]
         lines += [
             f"{len(cases) - len(failed) - len(reasons)} passed, {len(failed)} failed, {len(reasons)} skipped.",
             "",
@@ -113,7 +113,9 @@ def run_benchmarks(session: Session, jobs: list[tuple[str, str]], nproc: int, op
                 continue
             ours, by_hand = row["contenders"]["accel"], row["contenders"]["hand-tuned"]
             rivals = "not run" if row["baseline"] == "hand-tuned" else quartiles(ours["speed_up"])
-            peaks = ", ".join("?" if each["peak_mb"] is None else f"{each['peak_mb']:.0f}" for each in (ours, by_hand))
+            peaks = ", ".join(
+                "?" if figures["peak_mb"] is None else f"{figures['peak_mb']:.0f}" for figures in (ours, by_hand)
+            )
             figures = f"{ours['ms']:.1f}", quartiles(ours["against_hand_tuned"]), rivals, peaks
             lines.append(table_row(f"`{backend}`", variant, row["workload"], *figures))
     method = f"From `benchmarks/speed.py --nproc {nproc} {' '.join(map(str, options))}`."

@@ -18,7 +18,7 @@ import accel
 
 
 def contrastive_loss(rows: Tensor) -> Tensor:
-    first, second = (F.normalize(each) for each in rows.chunk(2, dim=1))
+    first, second = (F.normalize(half) for half in rows.chunk(2, dim=1))
     return F.cross_entropy(10 * first @ second.T, torch.arange(len(rows), device=rows.device))
 
 
@@ -66,7 +66,7 @@ def measure(backend: str, name: str, size: int, micro_batches: int, rounds: int)
             updates[kind]()
             seconds[kind] += [time.perf_counter() - start] if number else []
     low, median, high = statistics.quantiles([ours / theirs for ours, theirs in zip(*seconds.values(), strict=True)])
-    return f"{name:9}{median:.2f} ({low:.2f} to {high:.2f})     " + ", ".join(f"{each or 0:.0f}" for each in peaks)
+    return f"{name:9}{median:.2f} ({low:.2f} to {high:.2f})     " + ", ".join(f"{peak or 0:.0f}" for peak in peaks)
 
 
 def main() -> None:

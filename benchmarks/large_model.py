@@ -52,7 +52,7 @@ def peaks(layout: str, fill: str, width: int, folder: Path) -> dict[str, tuple[f
     for name, stage in stages.items():
         before = memory("VmRSS")
         seconds, extra = measure(stage)
-        shards = sum(getattr(each, "to_local", each.detach)().nbytes for each in models[0].parameters())
+        shards = sum(getattr(param, "to_local", param.detach)().nbytes for param in models[0].parameters())
         found[name] = seconds, (before + extra - empty - shards) / 1e6
     return found
 
@@ -64,7 +64,7 @@ def main() -> None:
     args = parser.parse_args()
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed tensors go back to the system
     model = llama(args.width)
-    total, block = (sum(each.nbytes for each in part.parameters()) / 1e6 for part in (model, model.model.layers[0]))
+    total, block = (sum(param.nbytes for param in part.parameters()) / 1e6 for part in (model, model.model.layers[0]))
     print(f"4 processes; weights {total:.0f} MB; a block {block:.0f} MB; the rest {total - 9 * block:.0f} MB")
     with tempfile.TemporaryDirectory() as base:
         model.save_pretrained(Path(base, "base"), max_shard_size="300MB")
@@ -74,7 +74,7 @@ def main() -> None:
             for fill in ("init_weights", "load_weights"):
                 by_rank = accel.launch(peaks, layout, fill, args.width, Path(base), nproc=4)
                 for stage in by_rank[0]:
-                    seconds, peak = map(max, zip(*(each[stage] for each in by_rank), strict=True))
+                    seconds, peak = map(max, zip(*(stages[stage] for stages in by_rank), strict=True))
                     print(f"  {stage:22}{seconds:7.1f}  {peak:7.0f}", flush=True)
 
 

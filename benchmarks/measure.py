@@ -102,9 +102,9 @@ def _paired(baseline: list[float], other: list[float]) -> list[float]:
 def _gap(model: nn.Module, reference: nn.Module, start: nn.Module) -> float:
     """The distance between two runs' weights, as a share of the distance that they have trained."""
     gathered = (
-        [getattr(p, "full_tensor", p.detach)() for p in each.parameters()] for each in (model, reference, start)
+        [getattr(p, "full_tensor", p.detach)() for p in module.parameters()] for module in (model, reference, start)
     )
-    ours, theirs, first = (torch.cat([full.detach().cpu().flatten() for full in each]) for each in gathered)
+    ours, theirs, first = (torch.cat([full.detach().cpu().flatten() for full in tensors]) for tensors in gathered)
     return ((ours - theirs).norm() / (theirs - first).norm()).item()
 
 
@@ -112,9 +112,9 @@ def peak_mb(profile: torch.profiler.profile, device: torch.device) -> float | No
     """Of the tensors that were made since the weights were: gradients, buckets, state and activations."""
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     on_device = (
-        each for each in events if each.name() == "[memory]" and each.device_type().name.lower() == device.type
+        event for event in events if event.name() == "[memory]" and event.device_type().name.lower() == device.type
     )
-    peak = max(itertools.accumulate(each.nbytes() for each in on_device), default=None)
+    peak = max(itertools.accumulate(event.nbytes() for event in on_device), default=None)
     return None if peak is None else peak / 1e6  # XLA's allocations do not pass through the profiler
 
 

@@ -40,14 +40,14 @@ def peaks(contender: str, directory: str) -> list[float]:
 
 def main(nproc: int) -> None:
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed tensors go back to the system
-    weights = sum(each.nbytes for each in WORKLOADS["gpt"](4)[0].parameters())
+    weights = sum(param.nbytes for param in WORKLOADS["gpt"](4)[0].parameters())
     print(f"{nproc} processes; weights and AdamW's state are {3 * weights / 1e6:.0f} MB")
     print(f"{'peak MB':18}training  saving  loading")
     for contender in ("ddp", "fsdp", "by hand"):
         with tempfile.TemporaryDirectory() as directory:
             first, *rest = accel.launch(peaks, contender, directory, nproc=nproc)
         for who, row in (("rank 0", first), ("others", [*map(max, zip(*rest, strict=True))])):
-            print(f"{contender + ', ' + who:18}" + "".join(f"{each:8.0f}" for each in row))
+            print(f"{contender + ', ' + who:18}" + "".join(f"{peak:8.0f}" for peak in row))
 
 
 if __name__ == "__main__":

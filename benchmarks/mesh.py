@@ -60,12 +60,12 @@ def by_hand(layout: str, model: nn.Module, device: torch.device) -> Update:
     by_mesh: dict[object, list[Tensor]] = {}  # torch's clipping and foreach kernels take one mesh at a time
     for parameter in model.parameters():
         by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
-    optimizer = torch.optim.SGD([{"params": each} for each in by_mesh.values()], 0.1, foreach=True)
+    optimizer = torch.optim.SGD([{"params": params} for params in by_mesh.values()], 0.1, foreach=True)
 
     def update(tokens: Tensor) -> Tensor:
         (loss := loss_of(model(tokens).logits, tokens)).backward()
-        norms = [nn.utils.get_total_norm([p.grad for p in each], foreach=True) for each in by_mesh.values()]
-        norm = torch.stack([getattr(each, "full_tensor", each.detach)() for each in norms]).norm()
+        norms = [nn.utils.get_total_norm([p.grad for p in params], foreach=True) for params in by_mesh.values()]
+        norm = torch.stack([getattr(part, "full_tensor", part.detach)() for part in norms]).norm()
         for parameters in by_mesh.values():
             nn.utils.clip_grads_with_norm_(parameters, 1, norm, foreach=True)
         optimizer.step()
@@ -100,7 +100,7 @@ def measure(layout: str, width: int, length: int, rounds: int) -> str:
     if abs(losses["accel"] - losses["by hand"]) > 1e-3:
         raise RuntimeError(f"The contenders' runs differ, so their times cannot be compared: {losses}")
     low, median, high = statistics.quantiles([ours / theirs for ours, theirs in zip(*seconds.values(), strict=True)])
-    times = "".join(f"{statistics.median(each):9.2f}" for each in seconds.values())
+    times = "".join(f"{statistics.median(taken):9.2f}" for taken in seconds.values())
     return f"{layout:15}{times}  {median:.2f} ({low:.2f} to {high:.2f})"
 
 

@@ -47,7 +47,7 @@ class Block(nn.Module):
 def trained(model: nn.Module) -> tuple[accel.Accelerator, torch.optim.Optimizer]:
     logging.getLogger("accel").setLevel(logging.WARNING)
     acc = accel.get_accelerator("fsdp", device="cpu", seed=0)
-    _, optimizer, _ = acc.set_up(model, torch.optim.AdamW(each for each in model.parameters() if each.requires_grad))
+    _, optimizer, _ = acc.set_up(model, torch.optim.AdamW(param for param in model.parameters() if param.requires_grad))
     acc.backward_step(model(torch.ones(1, WIDTH)).mean())
     acc.optimizer_step()
     return acc, optimizer
@@ -67,12 +67,12 @@ def time_all(folder: Path, rounds: int) -> dict[str, list[tuple[float, int]]]:
     def state() -> dict[str, torch.Tensor]:
         """Plain DTensors on the run's own memory, which is what get_state_dict gives a script that uses fully_shard."""
         tensors = dict(model.named_parameters())
-        tensors |= {f"{name}.{key}": each for name, p in tensors.items() for key, each in optimizer.state[p].items()}
+        tensors |= {f"{name}.{key}": value for name, p in tensors.items() for key, value in optimizer.state[p].items()}
         return {
-            name: DTensor.from_local(each.to_local().detach(), each.device_mesh, each.placements)
-            if isinstance(each, DTensor)
-            else each
-            for name, each in tensors.items()
+            name: DTensor.from_local(value.to_local().detach(), value.device_mesh, value.placements)
+            if isinstance(value, DTensor)
+            else value
+            for name, value in tensors.items()
         }
 
     results: dict[str, list[tuple[float, int]]] = {name: [] for name in BASELINES}
@@ -123,8 +123,8 @@ def lora_sizes(folder: Path) -> tuple[int, int, float]:
     model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules=["up", "down"]))
     acc, _ = trained(model)
     seconds, _ = measure(lambda: acc.save(folder, name="lora", sharded=True, frozen=False))
-    adapter = sum(each.numel() * 4 for each in model.parameters() if each.requires_grad)
-    return 3 * adapter, sum(each.stat().st_size for each in (folder / "lora").iterdir()), seconds
+    adapter = sum(param.numel() * 4 for param in model.parameters() if param.requires_grad)
+    return 3 * adapter, sum(file.stat().st_size for file in (folder / "lora").iterdir()), seconds
 
 
 def main(nproc: int = 4, rounds: int = 3) -> None:
@@ -132,14 +132,14 @@ def main(nproc: int = 4, rounds: int = 3) -> None:
     with tempfile.TemporaryDirectory() as folder:
         by_rank = accel.launch(time_all, Path(folder, "run"), rounds, nproc=nproc)
         adapter, written, lora_seconds = accel.launch(lora_sizes, Path(folder), nproc=nproc)[0]
-    seconds = {name: [max(each[name][n][0] for each in by_rank) for n in range(rounds)] for name in BASELINES}
+    seconds = {name: [max(figures[name][n][0] for figures in by_rank) for n in range(rounds)] for name in BASELINES}
     state_bytes = 3 * BLOCKS * BLOCK_BYTES
     print(f"{nproc} processes; state {state_bytes / 1e9:.2f} GB; a block {BLOCK_BYTES / 1e6:.0f} MB; {rounds} rounds")
     print(f"{'':26}seconds  ratio: median (range)  peak MB above the shards")
     for name, baseline in BASELINES.items():
         ratios = sorted(ours / theirs for ours, theirs in zip(seconds[name], seconds[baseline], strict=True))
         ratio = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f})"
-        peak = max(extra for each in by_rank for _, extra in each[name])
+        peak = max(extra for figures in by_rank for _, extra in figures[name])
         print(f"{name:26}{statistics.median(seconds[name]):7.2f}  {ratio:>21}  {peak / 1e6:24.0f}")
     print(f"LoRA: {written / 1e6:.2f} MB in {lora_seconds:.2f} s, for {adapter / 1e6:.2f} MB of adapter and its state")
 

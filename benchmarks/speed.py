@@ -58,7 +58,7 @@ def main() -> int:
     args.out.write_text(json.dumps({"torch": torch.__version__, "rows": rows}, indent=1))
 
     exact = (row for row in rows if "contenders" in row and row["variant"] not in ("bf16", "O2"))
-    gaps = [each.get("early_weight_gap", 0) for row in exact for each in row["contenders"].values()]
+    gaps = [figures.get("early_weight_gap", 0) for row in exact for figures in row["contenders"].values()]
     if not all(gap <= LARGEST_EARLY_GAP for gap in gaps):
         print("\nSome contenders did not get the same weights, so their times cannot be compared.")
         return 1
@@ -69,13 +69,15 @@ def _print(row: dict) -> None:
     print(f"\n{row['workload']}, {row['variant']}, {row['backend']} on {row['processes']}")
     speed_up = f"speed-up over {row['baseline']}"
     print(f"{'':23}ms/update  {speed_up:25} over accel  peak MB  collectives  compiles  weight gap: early, end")
-    for label, each in row["contenders"].items():
-        low, median, high = each["speed_up"]
-        gap = f"{each['early_weight_gap']:.0e}, {each['weight_gap']:.0e}" if "weight_gap" in each else ""
-        peak = "" if each["peak_mb"] is None else f"{each['peak_mb']:.1f}"
-        counts = f"{each['against_accel'][1]:10.2f}  {peak:>7}  {each['collectives']:11}  {each['xla_compiles']:8}"
+    for label, figures in row["contenders"].items():
+        low, median, high = figures["speed_up"]
+        gap = f"{figures['early_weight_gap']:.0e}, {figures['weight_gap']:.0e}" if "weight_gap" in figures else ""
+        peak = "" if figures["peak_mb"] is None else f"{figures['peak_mb']:.1f}"
+        counts = (
+            f"{figures['against_accel'][1]:10.2f}  {peak:>7}  {figures['collectives']:11}  {figures['xla_compiles']:8}"
+        )
         print(
-            f"{label:23}{each['ms']:9.2f}  {f'{median:.2f} ({low:.2f} to {high:.2f})':25} {counts}  {gap}",
+            f"{label:23}{figures['ms']:9.2f}  {f'{median:.2f} ({low:.2f} to {high:.2f})':25} {counts}  {gap}",
             flush=True,
         )
 

@@ -44,7 +44,7 @@ def _gpt(size: int) -> Workload:
 
 def _cnn(size: int) -> Workload:
     layers, channels = [], 3
-    for number, width in enumerate(size * each for each in (32, 32, 64, 64, 128, 128)):
+    for number, width in enumerate(size * base for base in (32, 32, 64, 64, 128, 128)):
         stride = 2 if number in (2, 4) else 1
         layers += [nn.Conv2d(channels, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width), nn.GELU()]
         channels = width

@@ -89,7 +89,7 @@ def describe(path: str, public: Any) -> list[str]:
 
 def signature(function: Callable[..., object]) -> str:
     parameters = inspect.signature(function).parameters.values()
-    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    bare = [param.replace(annotation=param.empty) for param in parameters if param.name != "self"]
     return str(inspect.Signature(bare)).replace("'", '"')
 
 
