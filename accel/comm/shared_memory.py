@@ -27,6 +27,7 @@ from accel.tensors import add_in_order
 from accel.torch_private import foreach
 
 SLOT_BYTES = 2 * 2**20  # for each process; small enough to stay in cache between the copy and the sum
+SMALL_BYTES = 2**18  # of all processes' terms, up to which each adds them all up itself, and so saves a wait
 _SPIN_SECONDS = 0.0005
 _LONGEST_WAIT = 2**31 // 1000  # seconds, or 24 days: a socket counts milliseconds in 32 bits
 _ADVICE = (
@@ -44,6 +45,8 @@ class SharedMemoryTransport(GlooTransport):
         super().__init__(session, topology, timeout)
         self._sockets: list[socket.socket] = []  # rank 0's to each other rank, in order; the others' to rank 0
         self._slots: dict[torch.dtype, Tensor] = {}
+        self._tables: dict[torch.dtype, Sequence[Tensor]] = {}  # two for small sums, with a row for each process
+        self._exchanges = 0  # all processes count the same
         self.is_shared = False
         self.is_shared = self._connect(timeout)
         if not self.is_shared:
@@ -72,6 +75,10 @@ class SharedMemoryTransport(GlooTransport):
             dense = [tensor.contiguous() for tensor in tensors]
             for dtype in dict.fromkeys(tensor.dtype for tensor in dense):
                 slots, flats = self._slots_as(dtype), [tensor.view(-1) for tensor in dense if tensor.dtype == dtype]
+                sizes = [*map(Tensor.numel, flats)]
+                if sum(sizes) <= self._tables[dtype][0].shape[1]:
+                    self._sum_small(flats, sizes)
+                    continue
                 for pieces in in_runs(flats, slots.shape[1]):
                     self._sum(pieces, slots)
             for tensor, total in zip(tensors, dense, strict=True):
@@ -107,8 +114,20 @@ class SharedMemoryTransport(GlooTransport):
         if not self._sockets:
             raise dist.DistError("Connection closed")
         if dtype not in self._slots:
-            self._slots[dtype] = self._memory.view(dtype).view(self._topology.world_size + 1, -1)
+            count = self._topology.world_size
+            slots, tables = self._memory.split((count + 1) * SLOT_BYTES)
+            self._slots[dtype], row = slots.view(dtype).view(count + 1, -1), SMALL_BYTES // dtype.itemsize // count
+            self._tables[dtype] = tables.view(dtype).view(2, -1)[:, : count * row].unflatten(1, (count, row)).unbind()
         return self._slots[dtype]
+
+    def _sum_small(self, flats: list[Tensor], sizes: list[int]) -> None:
+        """The tables take turns: by the time that one is written again, an exchange has shown that all have read it."""
+        length = sum(sizes)
+        terms = self._tables[flats[0].dtype][self._exchanges % 2][:, :length].unbind()
+        torch.cat(flats, out=terms[self._topology.rank])
+        self._barrier(length)
+        add_in_order(terms, out=(total := torch.empty_like(terms[0])))
+        foreach.copy_(flats, total.split_with_sizes(sizes))
 
     def _sum(self, pieces: list[Tensor], slots: Tensor) -> None:
         """Sums `pieces`: each process fills its slot, adds up one stretch of all slots, and copies the total out."""
@@ -127,7 +146,7 @@ class SharedMemoryTransport(GlooTransport):
             raise dist.DistError(f"The processes are summing tensors of different sizes. {_ADVICE}")
 
     def _exchange(self, kind: bytes, message: bytes, timeout: float) -> list[bytes]:
-        deadline = time.monotonic() + timeout
+        deadline, self._exchanges = time.monotonic() + timeout, self._exchanges + 1
         try:
             if not self._sockets:  # an earlier exchange was interrupted
                 raise ConnectionResetError
@@ -150,7 +169,7 @@ class SharedMemoryTransport(GlooTransport):
 
     def _connect(self, timeout: float) -> bool:
         rank, count, over_gloo = self._topology.rank, self._topology.world_size, super().all_gather_bytes
-        size = (count + 1) * SLOT_BYTES
+        size = (count + 1) * SLOT_BYTES + 2 * SMALL_BYTES
         with ExitStack() as stack:
             offer, descriptor = b"", -1
             with suppress(OSError, AttributeError):  # short of memory, or not Linux
@@ -206,7 +225,7 @@ class SharedMemoryTransport(GlooTransport):
             with suppress(OSError):
                 peer.shutdown(socket.SHUT_RDWR)  # forked loader workers hold it open too
             peer.close()
-        self._sockets, self._slots, self._memory = [], {}, torch.empty(0)
+        self._sockets, self._slots, self._tables, self._memory = [], {}, {}, torch.empty(0)
 
 
 def _limit_wait(connection: socket.socket, seconds: float) -> None:

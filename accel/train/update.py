@@ -133,7 +133,7 @@ class Update(UpdateGroup):
                 plain_backward(root, start, call.retain_graph, call.create_graph, inputs=call.inputs)
                 for update, own_pass in passes:
                     update.engine.end_backward(own_pass)
-            if reached or self.window.others_at_opening or root.is_cpu:
+            if reached or self.window.others_at_opening or root.is_cpu != (self.runtime.device.type == "cpu"):
                 checks.check_reach(self, call.loss, [] if backward_pass.is_weightless else reached)
             self.shared.discarded = reached
         except BaseException:  # the script may catch it and go on, and a part of the pass is in the sums
@@ -507,7 +507,8 @@ class Update(UpdateGroup):
 
     def _signal(self, intent: int, upkeep: Upkeep | None, has_seen: bool) -> tuple[list[Signal], list[Upkeep]]:
         has_dropped = self.window.phase is Phase.DROPPED
-        own = Signal(intent, self.batch_state.place, has_dropped, not has_dropped and final.are_edited(self), has_seen)
+        do_edits_matter = not has_dropped and (self.comm.world_size > 1 or self.engine.has_kept_digits())
+        own = Signal(intent, self.batch_state.place, has_dropped, do_edits_matter and final.are_edited(self), has_seen)
         signals, upkeeps = reports.signal(self, own, upkeep)
         if len(signals) > 1 and any(signal.has_edited for signal in signals):
             add = [signal.intent == ADD_TO_THEM for signal in signals]

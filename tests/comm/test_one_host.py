@@ -4,6 +4,7 @@ import mmap
 import os
 import stat
 import sys
+import time
 from contextlib import nullcontext
 from unittest import mock
 
@@ -11,7 +12,8 @@ import pytest
 import torch
 
 from accel import AccelError
-from accel.comm.shared_memory import SLOT_BYTES
+from accel.comm.shared_memory import SLOT_BYTES, SMALL_BYTES
+from accel.tensors import add_in_order
 from tests.support.pool import on
 from tests.support.toys import feed, toy
 
@@ -47,6 +49,23 @@ def test_sums_and_messages_on_either_path(make, obstacle):
     for length in (0, 600, 2**20):
         texts = acc.gather([os.urandom(length * acc.rank)])
         assert [len(text) for text in texts] == [length * rank for rank in range(acc.world_size)]
+
+
+@on(2, 3, backends=["cpu"])
+def test_a_slow_process_reads_each_small_sum_before_it_is_overwritten(make):
+    def slowly(terms, out):
+        time.sleep(0.005 * (acc.rank == 1))
+        add_in_order(terms, out)
+
+    acc = make()
+    limit, ranks = SMALL_BYTES // 4 // acc.world_size, sum(range(acc.world_size))
+    with mock.patch("accel.comm.shared_memory.add_in_order", slowly):
+        for number, length in enumerate([5, 5, 5, limit, limit + 1, limit, 0, 5]):
+            dtype = torch.int32 if number % 3 else torch.float32
+            acc._comm.transport.all_reduce(
+                "a test", [mine := torch.full([length], 10 * number + acc.rank, dtype=dtype)]
+            )
+            assert mine.tolist() == [10 * number * acc.world_size + ranks] * length
 
 
 @on(2, backends=["cpu"])

@@ -233,6 +233,18 @@ def test_a_loop(make, body):
     assert_same(make, body)
 
 
+@on(2, backends=["cpu", "ddp"])
+def test_a_cast_between_the_first_forward_and_its_backward(make):
+    def body(run, x, y):
+        loss = loss_of(run, x.to(run.model[0].weight.dtype), y)
+        run.model.double()
+        loss.backward()
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+
+    assert_same(make, body, accumulations=[1])
+
+
 @on(1, 2)
 def test_a_step_on_gradients_that_the_script_has_turned_into_zeros(make):
     def body(run, x, y):

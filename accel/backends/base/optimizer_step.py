@@ -15,6 +15,7 @@ from accel import torch_private
 from accel.tensors import Scalar, by_dtype
 
 _ELEMENTWISE = (Adam, AdamW, SGD, Adagrad, RMSprop, Adadelta, Adamax, NAdam, RAdam, Rprop, ASGD)
+_PLAIN_TYPES = (torch.nn.Parameter, Tensor)
 
 
 class StepCall(NamedTuple):
@@ -108,12 +109,18 @@ class OptimizerStep:
             or isinstance(param_group["lr"], Tensor)
         ):
             return False
-        stepped = [parameter for parameter in param_group["params"] if parameter.grad is not None]
         if param_group.get("momentum"):  # the kernel starts either all momentum buffers or none
-            state = self.optimizer.state
+            state, stepped = self.optimizer.state, (param for param in param_group["params"] if param.grad is not None)
             if len({state.get(parameter, {}).get("momentum_buffer") is None for parameter in stepped}) > 1:
                 return False
-        return all(param.dtype in self._dtypes and _is_plain(param) for param in stepped)
+        for param in param_group["params"]:
+            if (grad := param.grad) is None:
+                continue
+            if type(param) not in _PLAIN_TYPES or param.dtype not in self._dtypes or grad.is_sparse:
+                return False
+            if not _same_layout(param, grad):
+                return False
+        return True
 
     def _outline(self) -> list[tuple[object, ...]]:
         """What tells, at little cost, whether the state is still the one that was adopted."""
@@ -149,16 +156,6 @@ class OptimizerStep:
 def is_elementwise(optimizer: Optimizer) -> bool:
     """Whether the optimizer is known to step each number by itself, with no hook looking on."""
     return type(optimizer) in _ELEMENTWISE and not torch_private.has_step_hooks(optimizer)
-
-
-def _is_plain(parameter: Tensor) -> bool:
-    gradient = parameter.grad
-    return (
-        type(parameter) in (torch.nn.Parameter, Tensor)
-        and gradient is not None
-        and not gradient.is_sparse
-        and _same_layout(parameter, gradient)
-    )
 
 
 def _same_layout(first: Tensor, second: Tensor) -> bool:

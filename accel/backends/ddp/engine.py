@@ -71,6 +71,7 @@ class DDPEngine(Engine):
         # What the running pass has shown: each parameter that it came to, and whether it brought a gradient.
         self._arrivals: list[tuple[int, bool]] = []
         self._hooked: dict[int, _Hooked] = {}
+        self._hooked_late: list[Tensor] = []  # only now: after a cast, the pass's graph may end in an earlier node
         self._lookahead = Lookahead()
 
     def set_parameters(self, listed: list[Tensor]) -> None:
@@ -117,6 +118,7 @@ class DDPEngine(Engine):
             self._used.update(
                 key for key, has_gradient in arrivals if has_gradient and self._hooked[key].parameter.requires_grad
             )
+            self._used.update(id(param) for param in self._hooked_late if param.grad is not None)
 
     def abort_backward(self) -> None:
         if self.reducer.reduction is Reduction.RUNNING:
@@ -224,6 +226,7 @@ class DDPEngine(Engine):
 
     def _hook_parameters(self) -> None:
         """Hooks the same autograd nodes as DDP does, to know which parameters it has heard from."""
+        self._hooked_late = []
         for parameter in self.parameters:
             _, known, address, shape, _ = self._hooked.get(id(parameter), (None, None, None, parameter.shape, None))
             if address == parameter.data_ptr() or not parameter.requires_grad:
@@ -243,6 +246,8 @@ class DDPEngine(Engine):
                 self._cannot_overlap = True
             if node is not known:
                 node.register_hook(functools.partial(_note_arrival, self._arrivals, id(parameter)))
+                if parameter.grad is None and id(parameter) not in self.reducer.wrapped:
+                    self._hooked_late.append(parameter)
             self._hooked[id(parameter)] = _Hooked(
                 parameter, node, parameter.data_ptr(), parameter.shape, parameter.dtype
             )
