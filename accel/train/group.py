@@ -168,7 +168,7 @@ class UpdateGroup:
             self._logger.warning(
                 "accel: update %d starts anew, as %d micro-batch(es) were dropped", self.index + 1, lost
             )
-        self.window = self.window.restarted()
+        self.window = self.window.restarted(self.batch_state.mark)
         self.schedulers.end_window(self.index)
 
     def start_new_window(self) -> None:

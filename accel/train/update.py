@@ -478,7 +478,8 @@ class Update(UpdateGroup):
         self.start_new_window()
         self.engine.carry(self.engine.parameters)
         if not self.is_updated_by_hand() and not earlier.is_by_product:
-            self.window.start, self.window.final_norms = earlier.start, earlier.final_norms
+            self.window.start, self.window.mark = earlier.start, earlier.mark
+            self.window.final_norms = earlier.final_norms
         self.window.has_missed_step = has_missed_step and bool(self.engine.carried) and not earlier.is_by_product
 
     def _end_micro_batch(self) -> None:

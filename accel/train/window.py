@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accel.data.batch_state import BatchState
+from accel.data.batch_state import BatchState, Mark
 from accel.data.position import Cursor, Position
 from accel.errors import AccelError, warn
 from accel.tensors import Scalar
@@ -164,6 +164,7 @@ class Window:
 
     phase: Phase = Phase.EMPTY
     start: dict[Cursor, Position] = field(default_factory=dict)  # where the loaders were as it opened
+    mark: Mark | None = None  # the rest of the run then
     micro_batches: int = 0  # those that have ended
     turn: int | None = None  # the driving loader's, at the latest pass
     running: MicroBatch = field(default_factory=MicroBatch)
@@ -209,7 +210,7 @@ class Window:
     def begin_pass(self, batch_state: BatchState) -> None:
         """Notes that a backward pass, or a skip in its place, begins."""
         if self.phase is Phase.EMPTY and not self.start:
-            self.start = batch_state.cursors.positions(after=False)
+            self.start, self.mark = batch_state.cursors.positions(after=False), batch_state.mark
         if self.turn != batch_state.turn:
             self.turn, self.reductions = batch_state.turn, 0
         self.phase, self.passes_begun, self.is_by_product = Phase.IN_MICRO_BATCH, self.passes_begun + 1, False
@@ -251,7 +252,7 @@ class Window:
 
     def dropped(self) -> "Window":
         """This window with nothing in it, at the same micro-batch."""
-        window = Window(Phase.DROPPED, self.start, self.micro_batches, self.turn, totals=self.totals)
+        window = Window(Phase.DROPPED, self.start, self.mark, self.micro_batches, self.turn, totals=self.totals)
         window.final_norms, window.has_missed_step = self.final_norms, self.has_missed_step
         if self.phase is Phase.FINAL:  # the processes have just agreed, and start to count anew
             window.drops = (0,)
@@ -260,9 +261,12 @@ class Window:
             window.is_given_up, window.has_joined = self.is_given_up, self.has_joined
         return window
 
-    def restarted(self) -> "Window":
+    def restarted(self, mark: Mark | None) -> "Window":
         """An empty window in place of this dropped one, for a script that has gone on to another batch."""
-        return Window(passes_begun=self.passes_begun, drops=self.drops, is_given_up=self.is_given_up)
+        window = Window(passes_begun=self.passes_begun, drops=self.drops, is_given_up=self.is_given_up)
+        if mark is not None and mark is self.mark:  # dropped after the fetch, so a save has no later place to go to
+            window.start, window.mark = self.start, mark
+        return window
 
     def is_on_same_batch(self, batch_state: BatchState) -> bool:
         """Whether the current batch is known to be that of the latest pass, which takes a driving loader."""

@@ -222,6 +222,8 @@ def _is_one_update(body):
         return False  # one process has no place inside a global batch that it has dropped
     if "stop" in names and not ONCE.isdisjoint(names):
         return False  # which of the two came first would depend on the micro-batch
+    if names.count("seed") > 1:
+        return False  # each runs once for the global batch, and so they may fall into different micro-batches
     if "new_iter" in names[: max(work + steps) + 1]:
         return False
     # With no step in a micro-batch, each of its calls of scheduler.step() counts, as in PyTorch.

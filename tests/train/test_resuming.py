@@ -90,6 +90,30 @@ def test_so_does_one_after_a_scheduler_that_steps_first(make, tmp_path, accumula
         assert gap(run(make, tmp_path / str(stop), accumulation, schedules_first=True), unbroken) == 0, stop
 
 
+@on(1, backends=["cpu"])
+def test_a_save_after_a_batch_with_no_step_resumes_as_the_unbroken_run(make, tmp_path):
+    def train(directory, stop=None):
+        acc, model = make(), mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        _, _, scheduler = acc.set_up(model, optimizer, lr_scheduler.ExponentialLR(optimizer, 0.5))
+        loader = acc.set_up_loader(DataLoader([*zip(range(4), samples(4), strict=True)]))
+        acc.load(directory)
+        for number, (x, y) in loader:
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            if number.item() == stop:
+                acc.save(directory)
+                break
+            if number != 1:
+                optimizer.step()
+            scheduler.step()
+        acc.close()
+        return model
+
+    train(tmp_path / "stopped", stop=2)
+    assert gap(train(tmp_path / "stopped"), train(tmp_path / "unbroken")) == 0
+
+
 @on(1, 2, backends=["cpu"])
 def test_a_save_that_cannot_lead_to_the_unbroken_run_is_refused(make, tmp_path):
     with pytest.raises(AccelError, match=r"inside the optimizer's step.*should_stop"):
