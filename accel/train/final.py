@@ -1,15 +1,16 @@
 """Final gradients in the script's hands: which accel has left in `.grad`, and what has become of them."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from accel import torch_private
 from accel.backends.base.engine import optimizer_parameters
-from accel.backends.base.gradients import elements, scale
+from accel.backends.base.gradients import OwnHook, elements, scale
 from accel.errors import AccelError
 from accel.tensors import Scalar
 from accel.train.group import UpdateGroup
@@ -123,16 +124,23 @@ def with_hooks(group: UpdateGroup) -> list[Tensor]:
         return [
             param
             for param in filter(torch_private.has_gradient_hooks, group.engine.parameters)
-            if not group.comm.is_shard(param)
+            if not group.comm.is_shard(param) and any(map(_of_script, torch_private.gradient_hooks(param)))
         ]
+
+
+def _of_script(hooks: Mapping[int, Any] | None) -> dict[int, Any]:
+    return {key: hook for key, hook in (hooks or {}).items() if not isinstance(hook, OwnHook)}
 
 
 @contextmanager
 def hooks_deferred(parameters: Sequence[Tensor]) -> Iterator[None]:
     """Keeps the script's hooks on these parameters from seeing the partial gradients of the block."""
-    kept = [(hooks, dict(hooks)) for param in parameters for hooks in torch_private.gradient_hooks(param) if hooks]
-    for hooks, _ in kept:
-        hooks.clear()
+    kept = [
+        (hooks, _of_script(hooks)) for param in parameters for hooks in torch_private.gradient_hooks(param) if hooks
+    ]
+    for hooks, own in kept:
+        for key in own:
+            del hooks[key]
     try:
         yield
     finally:
@@ -145,10 +153,10 @@ def run_hooks(group: UpdateGroup) -> None:
     """Runs the deferred hooks as autograd would have, around adding the new gradients to any that were carried."""
     reached = [param for param in with_hooks(group) if param.grad is not None]
     for param in reached:
-        for hook in [*(torch_private.gradient_hooks(param)[0] or {}).values()]:
+        for hook in _of_script(torch_private.gradient_hooks(param)[0]).values():
             if (replaced := hook(param.grad)) is not None:
                 param.grad = replaced
     group.engine.add_carried()
     for param in reached:
-        for hook in [*(torch_private.gradient_hooks(param)[1] or {}).values()]:
+        for hook in _of_script(torch_private.gradient_hooks(param)[1]).values():
             hook(param)

@@ -85,7 +85,7 @@ def test_a_missing_process_is_named_within_the_timeout(make):
     model, _ = toy(acc)
     feed(acc, model, 1, 1)
     if acc.rank != 1:
-        call = "forward" if acc.is_sharded else r"_step\(\)"
+        call = "forward" if acc.is_sharded else r"backward(_step)?\(\)"
         with pytest.raises(AccelError, match=f"{call} on rank . gave up after .*: rank 1 did not make this call"):
             feed(acc, model, 1)
         with pytest.raises(AccelError, match="lost contact earlier"):

@@ -1,5 +1,6 @@
 """Tools for parameters' `.grad`: scaling it, keeping a backward pass out of it, and handing it to a library."""
 
+import functools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,10 @@ from accel.torch_private import foreach, local_part
 # The attribute by which a tensor in autograd's graph names the parameter that gets its gradient, if that is another.
 STANDS_FOR = "_accel_stands_for"
 _thread = threading.local()
+
+
+class OwnHook(functools.partial[Tensor]):
+    """A backend's hook on a parameter. It runs in each pass, where the script's waits for the final gradient."""
 
 
 def plain_backward(*args: Any, **kwargs: Any) -> None:

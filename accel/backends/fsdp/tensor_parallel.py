@@ -11,7 +11,7 @@ from torch.distributed.tensor import Placement, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from accel.backends.base.device import LocalRuntime
-from accel.backends.base.gradients import elements, force_requires_grad
+from accel.backends.base.gradients import OwnHook, elements, force_requires_grad
 from accel.backends.fsdp import tp_plan
 from accel.backends.fsdp.collectives import CollectiveScheduler
 from accel.backends.fsdp.mesh import TENSOR, Mesh
@@ -39,7 +39,7 @@ def parallelize(
         if layer.style == tp_plan.SUMMED_GRADIENTS:
             with force_requires_grad(list(module.parameters())):
                 for parameter in module.parameters():
-                    parameter.register_hook(functools.partial(_sum_over_peers, mesh))
+                    parameter.register_hook(OwnHook(_sum_over_peers, mesh))
             continue
         if layer.style != tp_plan.COLWISE:  # the others' forwards end in a collective
             module.register_forward_pre_hook(functools.partial(_announce, collectives, layer.name))

@@ -90,9 +90,9 @@ def test_a_plan_that_would_train_another_model(make, layout):
         (lambda: nn.Sequential(nn.Linear(6, 8)), {"0": "colwise"}, "different losses.*must follow each colwise"),
     ]:
         with meshed(make, layout, tp_plan=plan, seed=0) as acc:
-            acc.backward_step(set_up(acc, build())(X).square().mean())
+            loss = set_up(acc, build())(X).square().mean()
             with pytest.raises(AccelError, match=message):
-                acc.optimizer_step()
+                acc.backward_step(loss)
 
 
 @on_each(SPLIT_LAYOUTS[:2])
@@ -149,11 +149,13 @@ def test_copies_of_a_shard_that_drift_apart(make, layout):
 @on_each(["tensor"])
 def test_the_scripts_own_backward(make, layout):
     acc = meshed(make, layout)
-    model = set_up(acc, net())
-    acc.backward_step(model(X).sum())
-    model[1].down(model[1].up(X)).sum().backward()
-    with pytest.raises(AccelError, match="gradient"):
-        acc.optimizer_step()
+    model, plain = set_up(acc, net()), net()
+    for own in (model, plain):
+        own(X).square().mean().backward()
+        own[1].down(own[1].up(X)).square().mean().backward()
+    acc.optimizer_step()
+    torch.optim.SGD(plain.parameters(), 0.1).step()
+    assert gap(acc.state_dict(model), plain) < 1e-6
 
 
 @pytest.mark.torch_version

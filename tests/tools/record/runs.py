@@ -115,5 +115,5 @@ def train_on(make, record, initial, updates, **config):
         model = Given(initial)
         acc.set_up(model, torch.optim.SGD(model.parameters(), lr=0.5))
         for gradients in updates:
-            acc.backward_step(model(gradients), weight=int(acc.is_main))
+            acc.backward_step(model(gradients), reduction="sum") if acc.is_main else acc.skip_batch()
             acc.optimizer_step()
