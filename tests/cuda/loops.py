@@ -107,6 +107,25 @@ def by_hand(model, optimizer_for, precision, *, sharded, find_unused_parameters=
     return update
 
 
+def usual_lines(model, acc=None):
+    """The plain loop with its own clipping: set up with `acc`, or else on DDP's bucket views with a fused step."""
+    if acc:
+        wrapped, optimizer, _ = acc.set_up(model, torch.optim.AdamW(model.parameters()))
+    else:
+        optimizer = torch.optim.AdamW(model.cuda().parameters(), fused=True)
+        is_alone = not dist.is_initialized() or dist.get_world_size() == 1
+        wrapped = model if is_alone else DistributedDataParallel(model, gradient_as_bucket_view=True)
+
+    def update(window):
+        [(x, mask)] = window
+        token_losses(wrapped(x), mask).mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return update
+
+
 def fused(kind, decay=0.0, **options):
     def optimizer_for(weights, sharded):
         optimizer = kind(weights, fused=True, **options)

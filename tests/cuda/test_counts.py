@@ -43,7 +43,10 @@ def costs(make, model_for, window, precision="fp32", optimizer="AdamW", updates=
 def assert_no_dearer(make, precision, optimizer, micro_batches=1, tokens=4):
     model_for = functools.partial(loops.transformer, 25, WIDTH)
     assert len(list(model_for().parameters())) == 300
-    ours, theirs = costs(make, model_for, loops.window_of(micro_batches, tokens, WIDTH), precision, optimizer)
+    assert_level(*costs(make, model_for, loops.window_of(micro_batches, tokens, WIDTH), precision, optimizer))
+
+
+def assert_level(ours, theirs):
     assert ours.reading.launches.total() <= 1.1 * theirs.reading.launches.total(), ours.reading.launches
     assert len(ours.reading.waits) == 1, ours.reading.waits
     assert ours.peak_bytes <= 1.03 * theirs.peak_bytes, ours.peak_bytes / theirs.peak_bytes
@@ -60,6 +63,17 @@ def test_launches_waits_and_memory(make, precision, optimizer):
 @on(1, 2, backends=CUDA_BACKENDS)
 def test_launches_waits_and_memory_under_accumulation(make, precision, tokens):
     assert_no_dearer(make, precision, "AdamW", micro_batches=2, tokens=tokens)
+
+
+@on(1, 2, backends=["ddp-cuda"])
+def test_the_unchanged_loop(make):
+    with make() as acc:
+        window = acc.to_device(loops.window_of(1, 4, WIDTH))
+        theirs, ours = (
+            loops.cost_of(lambda own=own: loops.usual_lines(loops.transformer(25, WIDTH), own), window, 3)
+            for own in (None, acc)
+        )
+    assert_level(ours, theirs)
 
 
 @on(2, backends=["ddp-cuda"])
