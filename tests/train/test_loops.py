@@ -112,6 +112,6 @@ def test_inner_epochs_over_one_batch(make):
         train()
         train_plainly(plain, torch.optim.SGD(plain.parameters(), 0.5), samples(4), 4, epochs=4)
     else:
-        with pytest.raises(AccelError, match=r"global_batch_size would count it twice.*have the loader repeat"):
+        with pytest.raises(AccelError, match=r"global_batch_size would count it twice.*the loader can repeat"):
             train()
     assert gap(model, plain) < 1e-6
