@@ -267,7 +267,7 @@ class Accelerator(ABC):
             optimizer: Says which update group is meant, if there are several.
 
         Raises:
-            AccelError: The model has synced BatchNorm, whose forward and backward need every process.
+            AccelError: Only some processes call it, and the model has synced BatchNorm, which needs them all.
 
         Example:
             >>> try:

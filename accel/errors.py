@@ -77,4 +77,4 @@ def missed_call_advice(*calls: str) -> str:
 
 def differ(values: Sequence[object]) -> bool:
     """Whether any of the values is unequal to the first."""
-    return any(value != values[0] for value in values[1:])
+    return len(values) > 1 and values.count(values[0]) < len(values)

@@ -144,7 +144,7 @@ class PatchRegistry:
 
     def suspended(self, owners: Iterable[object], *methods: str) -> AbstractContextManager[None]:
         """Inside the block, these methods of these objects are their originals in all but name."""
-        return _Suspension(self._patches_of(owners, methods))
+        return Suspension(self._patches_of(owners, methods))
 
     @contextmanager
     def uninstalled(self, owners: Iterable[object], *methods: str) -> Iterator[None]:
@@ -169,11 +169,11 @@ class PatchRegistry:
         return found
 
 
-class _Suspension:
+class Suspension:
     """Makes patches inactive for a block. Each update enters one, and a generator would take several times as long."""
 
-    def __init__(self, suspended: list[MethodPatch]) -> None:
-        self._suspended = suspended
+    def __init__(self, patches: Iterable[MethodPatch]) -> None:
+        self._suspended = [patch for patch in patches if patch.is_active]
 
     def __enter__(self) -> None:
         for patch in self._suspended:

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import random
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -342,7 +342,7 @@ class Randomness:
         """For an update's report: the seeding that the other processes have yet to learn of."""
         return self._notice()
 
-    def note_update(self, offers: Iterable[Seeding | None]) -> None:
+    def note_update(self, offers: Sequence[Seeding | None]) -> None:
         """Takes every process's `offer`, in rank order."""
         self._adopt(offers)
         self._has_updated, self._is_pending_from_load = True, False
@@ -373,7 +373,7 @@ class Randomness:
             return pending
         return Seeding(self._batch, given if self._configured in (None, given) else derive(self._configured, given))
 
-    def _adopt(self, offers: Iterable[Seeding | None]) -> bool:
+    def _adopt(self, offers: Sequence[Seeding | None]) -> bool:
         chosen, self._pending = _choose(offers), None
         if chosen is not None:
             self._latest = chosen.seed
@@ -490,7 +490,9 @@ class Randomness:
         mark_seed()
 
 
-def _choose(offers: Iterable[Seeding | None]) -> Seeding | None:
+def _choose(offers: Sequence[Seeding | None]) -> Seeding | None:
     """Of the processes' seedings, the one that a lone process would have. Outside a loop only rank 0's counts."""
+    if not any(offers):
+        return None
     counted = (offer for rank, offer in enumerate(offers) if offer and (not rank or offer.batch != _NO_BATCH))
     return min(counted, key=lambda offer: offer.batch, default=None)

@@ -254,7 +254,8 @@ class PendingRead(NamedTuple):
 
 def read_scalars(values: Sequence[Scalar]) -> list[float]:
     """Returns the values as numbers, waiting for their device at most once."""
-    return unpack_scalars(values, pack_scalars(values))
+    packed = pack_scalars(values)
+    return list(values) if packed is None else unpack_scalars(values, packed)  # type: ignore[arg-type]
 
 
 def pack_scalars(values: Sequence[Scalar]) -> Tensor | None:

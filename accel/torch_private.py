@@ -1,5 +1,7 @@
 """Every private name of torch's that accel relies on. tests/structure/test_torch_private.py holds torch to each."""
 
+import itertools
+import operator
 import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -24,6 +26,8 @@ GROUP_BY_DEVICE = "_group_tensors_by_device_and_dtype"  # as torch.nn.utils.clip
 CONVERT_MODULE = "_apply"  # the method behind a module's `to`, `half`, `cpu` and the like
 OPEN_LOADER = "_get_iterator"  # the method with which a DataLoader starts its first pass
 RESET_PARAMETERS = "_reset_parameters"  # what MultiheadAttention and Transformer have for `reset_parameters`
+_ADAM_STATE = operator.itemgetter("step", "exp_avg", "exp_avg_sq")
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class _ForeachOps:
@@ -107,32 +111,36 @@ def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
 def has_step_hooks(optimizer: Optimizer) -> bool:
     """Whether a hook runs around the optimizer's `step`. One that has `ignores_gradients` does not count."""
     hooks = (*step_hooks(optimizer), *_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values())
-    return any(not hasattr(hook, "ignores_gradients") for hook in hooks)
+    return not all(map(hasattr, hooks, itertools.repeat("ignores_gradients")))
 
 
 def fused_adam(
     param_group: dict[str, Any], parameters: list[Tensor], states: list[dict[str, Any]], grad_scale: Tensor | None
 ) -> None:
     """The kernel behind `Adam(fused=True)`, for parameters of one dtype and device whose state exists."""
-    steps = [state["step"] for state in states]
-    # On the CPU, a plain 1 would be made a tensor anew for each.
-    torch._foreach_add_(steps, [torch.ones_like(steps[0])] * len(steps) if steps[0].is_cpu else 1)
-    (torch._fused_adamw_ if param_group["decoupled_weight_decay"] else torch._fused_adam_)(
-        parameters,
-        [parameter.grad for parameter in parameters],  # type: ignore[misc]
-        [state["exp_avg"] for state in states],
-        [state["exp_avg_sq"] for state in states],
-        [state["max_exp_avg_sq"] for state in states] if param_group["amsgrad"] else [],
-        steps,
-        lr=param_group["lr"],
-        beta1=float(param_group["betas"][0]),
-        beta2=float(param_group["betas"][1]),
-        weight_decay=param_group["weight_decay"],
-        eps=param_group["eps"],
-        amsgrad=param_group["amsgrad"],
-        maximize=param_group["maximize"],
-        grad_scale=grad_scale,
-    )
+    steps, means, squares = zip(*map(_ADAM_STATE, states), strict=True)
+    first_beta, second_beta = param_group["betas"]
+    with torch._C._AutoDispatchBelowAutograd():  # in a fraction of the time of no_grad
+        if steps[0].is_cpu:  # where a plain 1 would be made a tensor anew for each
+            torch._foreach_add_(steps, _ONE, alpha=1.0)
+        else:
+            torch._foreach_add_(steps, 1)
+        (torch._fused_adamw_ if param_group["decoupled_weight_decay"] else torch._fused_adam_)(
+            parameters,
+            [parameter.grad for parameter in parameters],  # type: ignore[misc]
+            means,
+            squares,
+            [state["max_exp_avg_sq"] for state in states] if param_group["amsgrad"] else [],
+            steps,
+            lr=param_group["lr"],
+            beta1=float(first_beta),
+            beta2=float(second_beta),
+            weight_decay=param_group["weight_decay"],
+            eps=param_group["eps"],
+            amsgrad=param_group["amsgrad"],
+            maximize=param_group["maximize"],
+            grad_scale=grad_scale,
+        )
 
 
 def is_own_step(optimizer: Optimizer, step: Any) -> bool:

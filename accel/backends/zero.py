@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel import torch_private
-from accel.backends.base.device import LocalRuntime
-from accel.backends.base.engine import Engine, optimizer_parameters, with_wrapped
+from accel.backends.base.engine import Engine, EngineContext, optimizer_parameters, with_wrapped
 from accel.backends.base.optimizer_step import StepCall, is_elementwise
 from accel.backends.base.partition import Partition, all_rows, take_rows
 from accel.backends.base.sharding import Sharding
@@ -22,7 +21,6 @@ from accel.comm import parts
 from accel.comm.communicator import Communicator
 from accel.comm.stream import Destination
 from accel.comm.transport import Transport
-from accel.config import Config
 from accel.errors import OPTIMIZER_STEP, AccelError, differ, warn
 from accel.patching import MethodPatch, patches
 from accel.tensors import Scalar, leaves, map_tensors
@@ -179,19 +177,12 @@ class _RefuseCopy(_RefuseStateDict):
 class ShardedStepEngine(Engine):
     """Deals the parameters out, and steps this process's part."""
 
-    def __init__(
-        self,
-        config: Config,
-        runtime: LocalRuntime,
-        comm: Communicator,
-        models: Sequence[nn.Module],
-        optimizers: Sequence[Optimizer],
-    ) -> None:
-        super().__init__(config, runtime, comm, models, optimizers)
-        self.partition = Partition(comm.world_size)
-        self.states = {optimizer: ShardedState(optimizer, self.partition, comm) for optimizer in optimizers}
+    def __init__(self, context: EngineContext) -> None:
+        super().__init__(context)
+        self.partition = Partition(self.comm.world_size)
+        self.states = {optimizer: ShardedState(optimizer, self.partition, self.comm) for optimizer in self.optimizers}
         self._shapes: dict[Tensor, torch.Size] = {}  # of all that have been seen, dealt or not
-        self._unsharded = [optimizer for optimizer in optimizers if not _may_shard(optimizer)]
+        self._unsharded = [optimizer for optimizer in self.optimizers if not _may_shard(optimizer)]
 
     def refresh_parameters(self) -> None:
         """Deals each parameter group by itself, so that a resume, which has them all at once, deals them alike."""
@@ -310,16 +301,9 @@ class StateSharding(Sharding):
         self._transport, self._rank = transport, rank
         self._engines: weakref.WeakSet[ShardedStepEngine] = weakref.WeakSet()
 
-    def create_engine(
-        self,
-        config: Config,
-        runtime: LocalRuntime,
-        comm: Communicator,
-        models: Sequence[nn.Module],
-        optimizers: Sequence[Optimizer],
-    ) -> Engine:
-        kind = BitwiseShardedEngine if config.bitwise else ShardedStepEngine
-        engine = kind(config, runtime, comm, models, optimizers)
+    def create_engine(self, context: EngineContext) -> Engine:
+        kind = BitwiseShardedEngine if context.config.bitwise else ShardedStepEngine
+        engine = kind(context)
         self._engines.add(engine)
         return engine
 

@@ -93,15 +93,12 @@ class Communicator:
         self.check_usable(call)
         if self.world_size == 1:
             return [value]
-        message = _pickled(call, (call, value))
-        messages = self.transport.all_gather_bytes(call, message, self._timeout if timeout is None else timeout)
-        calls, values = zip(*map(pickle.loads, messages), strict=True)
-        if differ(calls):
-            raise AccelError(
-                f"The processes made different calls ({by_rank(calls)}). All must make the same ones."
-                + missed_call_advice(*calls)
-            )
-        return list(values)
+        return self._all_gather_pickled(call, _pickled(call, (call, value)), timeout)
+
+    def all_gather_plain(self, call: str, value: T) -> list[T]:
+        """`all_gather_object` for an update's own messages, which hold no tensor, and are quicker for it."""
+        self.check_usable(call)
+        return self._all_gather_pickled(call, pickle.dumps((call, value)), None) if self.world_size > 1 else [value]
 
     def all_gather_distinct(self, call: str, value: T) -> list[T]:
         """`all_gather_object` for plain data that should be the same on all. Returns each different value once.
@@ -130,7 +127,9 @@ class Communicator:
 
     def barrier(self, call: str, timeout: float | None = None) -> None:
         """Waits for every process to make the same call."""
-        self.all_gather_object(call, None, timeout)
+        self.check_usable(call)
+        if self.world_size > 1:
+            self._all_gather_pickled(call, pickle.dumps((call, None)), timeout)
 
     def sum_over_data_ranks(self, call: str, tensors: Sequence[Tensor]) -> None:
         """Sums dense tensors in place, counting each batch once. No message comes first to name a mismatch."""
@@ -206,6 +205,16 @@ class Communicator:
                 f"{call} found that only some processes have changed {first_few(changed)}, and each holds only a "
                 "shard. Make the same change on every process, or use acc.load_weights()."
             )
+
+    def _all_gather_pickled(self, call: str, message: bytes, timeout: float | None) -> list[Any]:
+        messages = self.transport.all_gather_bytes(call, message, self._timeout if timeout is None else timeout)
+        calls, values = zip(*map(pickle.loads, messages), strict=True)
+        if differ(calls):
+            raise AccelError(
+                f"The processes made different calls ({by_rank(calls)}). All must make the same ones."
+                + missed_call_advice(*calls)
+            )
+        return list(values)
 
     def _refuse_shards(self, call: str, value: object) -> None:
         if self._shard_types and any(map(self.is_shard, leaves(value))):

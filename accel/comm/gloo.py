@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import json
+import operator
 import re
 import threading
 import time
@@ -21,9 +22,10 @@ from torch.distributed.distributed_c10d import AllToAllOptions
 
 from accel.comm.rendezvous import make_room_for_connections
 from accel.comm.topology import Topology
-from accel.comm.transport import Exchange, Transport, in_chunks, share_of_chunk
-from accel.errors import AccelError, missed_call_advice
+from accel.comm.transport import Exchange, Transport, in_chunks, shaped_like, share_of_chunk
+from accel.errors import AccelError, differ, missed_call_advice
 from accel.tensors import add_in_order, as_bytes
+from accel.torch_private import foreach
 
 # An all-gather of bytes over gloo, whose own is a ring of n - 1 hops that takes only parts of one size.
 
@@ -84,6 +86,7 @@ def _empty(size: int) -> Tensor:
 _SLOT_AMONG_FEW, _SLOT_AMONG_MANY = 4096, 512
 _LENGTH = 8
 _REMEMBERED_LENGTHS = 8
+_SLACK = 64  # bytes, for the counts in a message that grow from one update to the next
 _MESSAGES, _SUMS = range(2)  # tags
 _ROLL_CALL_SECONDS = 1.0
 _IF_SLOW = "Every process must make the same calls; if one is only slow, raise the config key timeout."
@@ -105,7 +108,8 @@ class GlooTransport(Transport):
         self._session, self._topology, self._timeout = session, topology, timeout
         self._failure: str | None = None
         self._least_slot = _SLOT_AMONG_FEW if topology.world_size <= FEW else _SLOT_AMONG_MANY
-        # The slots that the latest messages would have fitted. All know those, and the next is likely to be alike.
+        self._room_for_tensors = small_sum_bytes(topology.world_size) if topology.world_size <= FEW else 0
+        # The slots that the latest messages would have fitted, or 0 for the least. All processes know those.
         self._slots_needed: deque[int] = deque(maxlen=_REMEMBERED_LENGTHS)
         # A message must never be taken for part of a tensor. Among many processes tags see to that, which saves each
         # a second socket to every other.
@@ -117,15 +121,26 @@ class GlooTransport(Transport):
     def describe(self, device: torch.device) -> str:
         return "gloo"
 
-    def room_in_message(self) -> int:
-        return small_sum_bytes(self._topology.world_size) if self._topology.world_size <= FEW else 0
+    def attach(self, tensors: Sequence[Tensor]) -> object:
+        if sum(tensor.nbytes for tensor in tensors) > self._room_for_tensors:
+            return None
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        return str(flat.dtype), as_bytes(flat).numpy().tobytes()
+
+    def sum_attached(self, attached: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
+        if differ([(dtype, len(raw)) for dtype, raw in attached]) or not attached[0][1]:
+            return False
+        terms = [torch.frombuffer(bytearray(raw), dtype=tensors[0].dtype) for _, raw in attached]
+        add_in_order(terms, out=terms[0])
+        foreach.copy_(tensors, shaped_like(tensors, terms[0]))
+        return True
 
     def close(self) -> None:
         atexit.unregister(self.close)
         self._messages = self._tensors = None
 
     def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        slot, largest = max([self._least_slot, *self._slots_needed]), self._least_slot + self.room_in_message()
+        slot, largest = self._expected_slot(), self._least_slot + self._room_for_tensors
         room = slot - _LENGTH
         body = b"\1" + zlib.compress(message, 1) if largest - _LENGTH <= len(message) < 2**16 else b"\0" + message
         with self.watch(call, timeout):
@@ -133,7 +148,7 @@ class GlooTransport(Transport):
             heads = self._all_gather(head, [slot] * self._topology.world_size, timeout)
             lengths = [int.from_bytes(head[:_LENGTH]) for head in heads]
             bodies = [head[_LENGTH : _LENGTH + length] for head, length in zip(heads, lengths, strict=True)]
-            self._slots_needed.append(needed if (needed := _LENGTH + max(lengths)) <= largest else 0)
+            self._slots_needed.append(needed if self._least_slot < (needed := _LENGTH + max(lengths)) <= largest else 0)
             if max(lengths) > room:
                 tails = self._all_gather(body[room:], [max(0, length - room) for length in lengths], timeout)
                 bodies = [start + tail for start, tail in zip(bodies, tails, strict=True)]
@@ -194,6 +209,12 @@ class GlooTransport(Transport):
             self._failure = f"{call} on rank {self._topology.rank} gave up after {waited:.1f} s: {finding}. {advice}"
             self._failure += missed_call_advice(call)
             raise AccelError(self._failure) from None
+
+    def _expected_slot(self) -> int:
+        """Long messages come at a steady pace, as one in each update does. A wrong guess costs a second round."""
+        ages = [age for age, slot in enumerate(reversed(self._slots_needed), 1) if slot]
+        is_due = bool(ages) and (len(ages) == 1 or ages[0] >= min(map(operator.sub, ages[1:], ages)))
+        return max(self._slots_needed) + _SLACK if is_due else self._least_slot
 
     def _roll_call(self, own: _Wait) -> dict[int, _Wait] | None:
         """The ranks that were waiting, each of which writes to the store as its wait fails. None if that is gone."""

@@ -82,9 +82,6 @@ class ProcessGroupTransport(TransportWrapper):
     def bytes_per_pair(self, device: torch.device) -> int:
         return self.inner.bytes_per_pair(device) if self._is_for_inner(device) else share_of_chunk(self._world_size)
 
-    def room_in_message(self) -> int:
-        return self.inner.room_in_message()
-
     def describe(self, device: torch.device) -> str:
         return self.inner.describe(device) if device.type == "cpu" else self._dist_backend
 

@@ -8,34 +8,48 @@ system, so a kill leaves nothing behind, and only the job's own processes are ha
 import mmap
 import os
 import secrets
-import select
 import socket
 import struct
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from accel.comm import sockets
 from accel.comm.gloo import GlooTransport
 from accel.comm.topology import Topology
-from accel.comm.transport import Exchange, in_runs
-from accel.tensors import add_in_order
+from accel.comm.transport import Exchange, in_runs, shaped_like
+from accel.errors import differ
+from accel.tensors import add_in_order, by_dtype
 from accel.torch_private import foreach
 
 SLOT_BYTES = 2 * 2**20  # for each process; small enough to stay in cache between the copy and the sum
 SMALL_BYTES = 2**18  # of all processes' terms, up to which each adds them all up itself, and so saves a wait
-_SPIN_SECONDS = 0.0005
-_LONGEST_WAIT = 2**31 // 1000  # seconds, or 24 days: a socket counts milliseconds in 32 bits
+_TABLES = 4  # for those: two take turns for sums, and two for what is attached to messages
+_REMEMBERED_LAYOUTS = 32
 _ADVICE = (
     "With sync_batchnorm, every process must make each training forward: "
     "put one that only some make, to draw samples say, under torch.no_grad()."
 )
 _CALL = "get_accelerator()"
-_LENGTH = struct.Struct("!Q")
+
+
+class _Table(NamedTuple):
+    """Views for a small sum of tensors of certain shapes. Making them would take longer than the sum."""
+
+    own: list[Tensor]  # this process's row, in those shapes
+    rows: Sequence[Tensor]
+    total: Tensor  # in this process's own memory
+    totals: list[Tensor]  # the same, in those shapes
+
+    def sum_into(self, tensors: Sequence[Tensor]) -> None:
+        add_in_order(self.rows, out=self.total)
+        foreach.copy_(tensors, self.totals)
 
 
 class SharedMemoryTransport(GlooTransport):
@@ -44,9 +58,10 @@ class SharedMemoryTransport(GlooTransport):
     def __init__(self, session: dist.Store, topology: Topology, timeout: float) -> None:
         super().__init__(session, topology, timeout)
         self._sockets: list[socket.socket] = []  # rank 0's to each other rank, in order; the others' to rank 0
+        self._links: list[sockets.Link] = []
         self._slots: dict[torch.dtype, Tensor] = {}
-        self._tables: dict[torch.dtype, Sequence[Tensor]] = {}  # two for small sums, with a row for each process
-        self._exchanges = 0  # all processes count the same
+        self._tables: dict[object, _Table] = {}
+        self._exchanges = self._messages_sent = 0  # all processes count the same
         self.is_shared = False
         self.is_shared = self._connect(timeout)
         if not self.is_shared:
@@ -55,8 +70,21 @@ class SharedMemoryTransport(GlooTransport):
     def describe(self, device: torch.device) -> str:
         return "shared memory" if self.is_shared else super().describe(device)
 
-    def room_in_message(self) -> int:
-        return 0 if self.is_shared else super().room_in_message()
+    def attach(self, tensors: Sequence[Tensor]) -> object:
+        if not self.is_shared:
+            return super().attach(tensors)
+        if (table := self._table_for(tensors, 2 + self._messages_sent % 2)) is None:
+            return None
+        foreach.copy_(table.own, tensors)
+        return str(table.total.dtype), table.total.nbytes
+
+    def sum_attached(self, attached: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
+        if not self.is_shared:
+            return super().sum_attached(attached, tensors)
+        table = None if differ(attached) else self._table_for(tensors, 2 + (self._messages_sent - 1) % 2)
+        if table is not None:
+            table.sum_into(tensors)
+        return table is not None
 
     def close(self) -> None:
         self._disconnect()
@@ -65,6 +93,7 @@ class SharedMemoryTransport(GlooTransport):
     def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
         if not self.is_shared:
             return super().all_gather_bytes(call, message, timeout)
+        self._messages_sent += 1
         with self.watch(call, timeout):
             return self._exchange(b"m", message, timeout)
 
@@ -72,18 +101,13 @@ class SharedMemoryTransport(GlooTransport):
         if not self.is_shared:
             return super().all_reduce(call, tensors)
         with self.watch(call), torch.no_grad():
-            dense = [tensor.contiguous() for tensor in tensors]
-            for dtype in dict.fromkeys(tensor.dtype for tensor in dense):
-                slots, flats = self._slots_as(dtype), [tensor.view(-1) for tensor in dense if tensor.dtype == dtype]
-                sizes = [*map(Tensor.numel, flats)]
-                if sum(sizes) <= self._tables[dtype][0].shape[1]:
-                    self._sum_small(flats, sizes)
-                    continue
-                for pieces in in_runs(flats, slots.shape[1]):
-                    self._sum(pieces, slots)
-            for tensor, total in zip(tensors, dense, strict=True):
-                if total is not tensor:
-                    tensor.copy_(total)
+            for alike in by_dtype(tensors):
+                if (table := self._table_for(alike, self._exchanges % 2)) is None:
+                    self._sum_in_runs(alike)
+                else:
+                    foreach.copy_(table.own, alike)
+                    self._barrier(len(table.total))
+                    table.sum_into(alike)
 
     def all_to_all(self, call: str, exchange: Exchange) -> AbstractContextManager[Sequence[Tensor]]:
         return self._swap(call, exchange) if self.is_shared else super().all_to_all(call, exchange)
@@ -114,20 +138,38 @@ class SharedMemoryTransport(GlooTransport):
         if not self._sockets:
             raise dist.DistError("Connection closed")
         if dtype not in self._slots:
-            count = self._topology.world_size
-            slots, tables = self._memory.split((count + 1) * SLOT_BYTES)
-            self._slots[dtype], row = slots.view(dtype).view(count + 1, -1), SMALL_BYTES // dtype.itemsize // count
-            self._tables[dtype] = tables.view(dtype).view(2, -1)[:, : count * row].unflatten(1, (count, row)).unbind()
+            slots = self._memory[_TABLES * SMALL_BYTES :]
+            self._slots[dtype] = slots.view(dtype).view(self._topology.world_size + 1, -1)
         return self._slots[dtype]
 
-    def _sum_small(self, flats: list[Tensor], sizes: list[int]) -> None:
-        """The tables take turns: by the time that one is written again, an exchange has shown that all have read it."""
-        length = sum(sizes)
-        terms = self._tables[flats[0].dtype][self._exchanges % 2][:, :length].unbind()
-        torch.cat(flats, out=terms[self._topology.rank])
-        self._barrier(length)
-        add_in_order(terms, out=(total := torch.empty_like(terms[0])))
-        foreach.copy_(flats, total.split_with_sizes(sizes))
+    def _table_for(self, tensors: Sequence[Tensor], number: int) -> _Table | None:
+        """For tensors of one dtype, if they are small.
+
+        Two tables take turns: by the time that one is written again, an exchange has shown that all have read it.
+        """
+        dtype, count = tensors[0].dtype, self._topology.world_size
+        key = number, dtype, *[tensor.shape for tensor in tensors]
+        if (table := self._tables.get(key)) is not None:
+            return table
+        length, room = sum(map(Tensor.numel, tensors)), SMALL_BYTES // dtype.itemsize // count
+        if length > room or not self._sockets:
+            return None
+        if len(self._tables) >= _REMEMBERED_LAYOUTS:
+            self._tables.clear()
+        with torch.inference_mode(False):
+            memory = self._memory[number * SMALL_BYTES :][:SMALL_BYTES].view(dtype)
+            rows = memory[: count * room].view(count, room)[:, :length].unbind()
+            own, total = shaped_like(tensors, rows[self._topology.rank]), torch.empty_like(rows[0])
+            table = self._tables[key] = _Table(own, rows, total, shaped_like(tensors, total))
+        return table
+
+    def _sum_in_runs(self, tensors: list[Tensor]) -> None:
+        slots, dense = self._slots_as(tensors[0].dtype), [tensor.contiguous() for tensor in tensors]
+        for pieces in in_runs([tensor.view(-1) for tensor in dense], slots.shape[1]):
+            self._sum(pieces, slots)
+        for tensor, total in zip(tensors, dense, strict=True):
+            if total is not tensor:
+                tensor.copy_(total)
 
     def _sum(self, pieces: list[Tensor], slots: Tensor) -> None:
         """Sums `pieces`: each process fills its slot, adds up one stretch of all slots, and copies the total out."""
@@ -142,34 +184,27 @@ class SharedMemoryTransport(GlooTransport):
         foreach.copy_(pieces, list(slots[count, :length].split_with_sizes(sizes)))
 
     def _barrier(self, length: int) -> None:
-        if len(set(self._exchange(b"s", _LENGTH.pack(length), self._timeout))) > 1:
+        if differ(self._exchange(b"s", length.to_bytes(8), self._timeout)):
             raise dist.DistError(f"The processes are summing tensors of different sizes. {_ADVICE}")
 
     def _exchange(self, kind: bytes, message: bytes, timeout: float) -> list[bytes]:
-        deadline, self._exchanges = time.monotonic() + timeout, self._exchanges + 1
+        topology, deadline, self._exchanges = self._topology, time.monotonic() + timeout, self._exchanges + 1
         try:
             if not self._sockets:  # an earlier exchange was interrupted
                 raise ConnectionResetError
-            if self._topology.rank:
-                _send(self._sockets[0], kind + message, deadline)
-                messages = _unpack(_receive(self._sockets[0], deadline))
-            else:
-                messages = [kind + message, *(_receive(peer, deadline) for peer in self._sockets)]
-                packed = b"".join(_LENGTH.pack(len(message)) + message for message in messages)
-                for peer in self._sockets:
-                    _send(peer, packed, deadline)
+            messages = sockets.all_gather(self._links, topology.rank, topology.world_size, kind + message, deadline)
         except BaseException as error:
             self._disconnect()  # so that the others stop waiting too
             if isinstance(error, OSError):
                 raise dist.DistError("Timed out" if isinstance(error, TimeoutError) else "Connection closed") from error
             raise
-        if any(message[:1] != kind for message in messages):
+        if differ([message[0] for message in messages]):
             raise dist.DistError(f"Some processes are summing tensors, while others are in another call. {_ADVICE}")
         return [message[1:] for message in messages]
 
     def _connect(self, timeout: float) -> bool:
         rank, count, over_gloo = self._topology.rank, self._topology.world_size, super().all_gather_bytes
-        size = (count + 1) * SLOT_BYTES + 2 * SMALL_BYTES
+        size = (count + 1) * SLOT_BYTES + _TABLES * SMALL_BYTES
         with ExitStack() as stack:
             offer, descriptor = b"", -1
             with suppress(OSError, AttributeError):  # short of memory, or not Linux
@@ -185,7 +220,7 @@ class SharedMemoryTransport(GlooTransport):
             if rank and offer:
                 try:
                     self._sockets.append(socket.socket(socket.AF_UNIX))
-                    _limit_wait(self._sockets[0], timeout)
+                    self._sockets[0].settimeout(sockets.as_socket_timeout(timeout))
                     self._sockets[0].connect(offer)
                     self._sockets[0].sendall(ticket)
                 except OSError:  # on another host
@@ -201,7 +236,7 @@ class SharedMemoryTransport(GlooTransport):
                     descriptor = socket.recv_fds(self._sockets[0], 1, 1)[1][0]
                     stack.callback(os.close, descriptor)
                 self._memory = torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
-                is_ready = b"ready"
+                self._links, is_ready = [*map(sockets.Link, self._sockets)], b"ready"
         if not is_ready:
             self._disconnect()
         return all(over_gloo(_CALL, is_ready, timeout))
@@ -225,39 +260,4 @@ class SharedMemoryTransport(GlooTransport):
             with suppress(OSError):
                 peer.shutdown(socket.SHUT_RDWR)  # forked loader workers hold it open too
             peer.close()
-        self._sockets, self._slots, self._tables, self._memory = [], {}, {}, torch.empty(0)
-
-
-def _limit_wait(connection: socket.socket, seconds: float) -> None:
-    connection.settimeout(max(seconds, 0.001) if seconds < _LONGEST_WAIT else None)
-
-
-def _send(connection: socket.socket, message: bytes, deadline: float) -> None:
-    _limit_wait(connection, deadline - time.monotonic())
-    connection.sendall(_LENGTH.pack(len(message)) + message, socket.MSG_NOSIGNAL)
-
-
-def _receive(connection: socket.socket, deadline: float) -> bytes:
-    # Waking an idle core can take longer than the wait. Yielding lets any process that needs this core have it.
-    arrival, sleep_at = select.poll(), time.monotonic() + _SPIN_SECONDS
-    arrival.register(connection, select.POLLIN)
-    while not arrival.poll(0) and time.monotonic() < sleep_at:
-        os.sched_yield()
-    _limit_wait(connection, deadline - time.monotonic())
-    # A peer sends nothing more until it has had an answer, so this cannot read into the next message.
-    data = bytearray()
-    while len(data) < _LENGTH.size or len(data) < _LENGTH.size + _LENGTH.unpack_from(data)[0]:
-        part = connection.recv(2**16)
-        if not part:
-            raise ConnectionResetError
-        data += part
-    return bytes(data[_LENGTH.size :])
-
-
-def _unpack(packed: bytes) -> list[bytes]:
-    messages, place = [], 0
-    while place < len(packed):
-        start = place + _LENGTH.size
-        place = start + _LENGTH.unpack_from(packed, place)[0]
-        messages.append(packed[start:place])
-    return messages
+        self._sockets, self._links, self._slots, self._tables, self._memory = [], [], {}, {}, torch.empty(0)

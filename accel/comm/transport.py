@@ -4,7 +4,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -67,9 +67,16 @@ class Transport(ABC):
     def close(self) -> None:
         """Ends the connections. A second call does nothing."""
 
-    def room_in_message(self) -> int:
-        """The most bytes of CPU tensors that are quicker sent with a message than summed by a collective after it."""
-        return 0
+    def attach(self, tensors: Sequence[Tensor]) -> object:
+        """What the very next message must carry for `sum_attached`. None where a collective of their own is quicker.
+
+        The tensors are dense, on the CPU, and of one dtype.
+        """
+        return None
+
+    def sum_attached(self, attached: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
+        """Sums the tensors in place, given what `attach` returned on each process, unless those do not match."""
+        return False
 
     def leave_last_message(self, message: bytes) -> None:
         """Leaves bytes for `collect_last_messages`, once. It waits for no other process, which may never come."""
@@ -133,6 +140,12 @@ class TransportWrapper(Transport):
     def bytes_per_pair(self, device: torch.device) -> int:
         return self.inner.bytes_per_pair(device)
 
+    def attach(self, tensors: Sequence[Tensor]) -> object:
+        return self.inner.attach(tensors)
+
+    def sum_attached(self, attached: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
+        return self.inner.sum_attached(attached, tensors)
+
     def watch(self, call: str) -> AbstractContextManager[None]:
         return self.inner.watch(call)
 
@@ -152,6 +165,12 @@ class TransportWrapper(Transport):
 def share_of_chunk(count: int) -> int:
     """The bytes for each of `count` processes in an all-to-all: a small buffer in all, and not too many launches."""
     return max(_CHUNK_BYTES // count, _LEAST_BYTES_PER_PAIR)
+
+
+def shaped_like(tensors: Sequence[Tensor], flat: Tensor) -> list[Tensor]:
+    """Views of `flat` in the shapes of the tensors, which it holds end to end."""
+    parts = flat.split_with_sizes([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
 def in_runs(flats: Sequence[Tensor], room: int) -> Iterator[list[Tensor]]:
@@ -179,8 +198,7 @@ def in_chunks(tensors: Sequence[Tensor], collective: Callable[[Tensor], object])
             return
         flat = torch.cat([tensor.reshape(-1) for tensor in chunk])
         collective(flat)
-        parts = flat.split([tensor.numel() for tensor in chunk])
-        foreach.copy_(chunk, [part.view(tensor.shape) for part, tensor in zip(parts, chunk, strict=True)])
+        foreach.copy_(chunk, shaped_like(chunk, flat))
 
     chunks: dict[torch.dtype, list[Tensor]] = {}
     sizes: dict[torch.dtype, int] = {}

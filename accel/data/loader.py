@@ -123,7 +123,7 @@ class Loader(Generic[T]):
         # What an evaluation's passes are counted by, so that a new loader over the same samples draws anew.
         self._samples = "" if train else comm.all_gather_object("set_up_loader()", surveys.name(dataset))[0]
         kind_of_cursor = "training" if self._drives else "side" if train else "evaluation"
-        self._cursor = batch_state.cursors.add(kind_of_cursor, shape, batch_state.backward_count)
+        self._cursor = batch_state.cursors.add(self, kind_of_cursor, shape, batch_state.backward_count)
         role = "driver" if self._drives else self._cursor.slot if train else "evaluation"
         self._seeds = LoaderSeeds(randomness, self._source.generator_seeds(), role)
         self._unread: misuse.UnreadLoader | None = None

@@ -199,7 +199,8 @@ class Shape:
 class Cursor:
     """One loader's positions before and after its current batch. Between batches they are the same."""
 
-    def __init__(self, role: str, shape: Shape, slot: int) -> None:
+    def __init__(self, loader: object, role: str, shape: Shape, slot: int) -> None:
+        self.loader = weakref.ref(loader)  # a window that began in its pass may outlast it
         self.role, self.shape = role, shape
         self.slot = slot  # tells apart the loaders that are read beside the driver at once
         self.backward_count: int | None = None  # the run's, as the latest pass gave its first batch
@@ -264,13 +265,13 @@ class Cursors:
         self._slots = (0, 0)  # the run's backward count as a side loader was last set up, and how many were then
         self.surveys = Surveys()
 
-    def add(self, role: str, shape: Shape, backward_count: int) -> Cursor:
+    def add(self, loader: object, role: str, shape: Shape, backward_count: int) -> Cursor:
         """A loader that is set up after some training follows the one that was in its place before."""
         slot = 0
         if role == "side":
             slot = self._slots[1] if self._slots[0] == backward_count else 0
             self._slots = backward_count, slot + 1
-        cursor = self._alive[next(self._numbers)] = Cursor(role, shape, slot)
+        cursor = self._alive[next(self._numbers)] = Cursor(loader, role, shape, slot)
         if saved := next((entry for entry in self._waiting if entry["role"] == role), None):
             self._waiting = [entry for entry in self._waiting if entry is not saved]
             self._resume(cursor, cursor.fitted(saved), saved["slot"])
@@ -316,7 +317,7 @@ class Cursors:
         """Matches saved positions to the loaders as they are now, or raises. It changes nothing."""
         waiting = [{"slot": slot} | entry for entry, slot in zip(state, _usual_slots(state), strict=True)]
         moves = {}
-        for cursor in self._alive.values():
+        for cursor in (cursor for cursor in self._alive.values() if cursor.loader() is not None):
             if saved := next((entry for entry in waiting if entry["role"] == cursor.role), None):
                 waiting = [entry for entry in waiting if entry is not saved]
                 moves[cursor] = cursor.fitted(saved), saved["slot"]

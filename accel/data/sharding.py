@@ -17,7 +17,7 @@ class BatchSharding(NamedTuple):
 
     @property
     def turns_per_update(self) -> int:
-        return math.ceil(self.per_update / self.data_size)
+        return -(-self.per_update // self.data_size)
 
     @property
     def fillers_per_update(self) -> int:

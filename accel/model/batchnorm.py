@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from accel import torch_private
 from accel.backends.base.device import LocalRuntime
 from accel.comm.communicator import Communicator
+from accel.config import Config
 from accel.data.batch_state import BatchState, JointPart
 from accel.patching import MethodPatch, patches
 
@@ -32,8 +33,8 @@ def patch_batch_norms(
                 patches.install(_BatchNormPatch(layer, runtime, comm, batch_state, is_synced))
 
 
-def has_synced_norms(models: Sequence[nn.Module], *, sync_all: bool) -> bool:
-    kind = torch_private.BatchNorm if sync_all else nn.SyncBatchNorm
+def has_synced_norms(models: Sequence[nn.Module], config: Config) -> bool:
+    kind = torch_private.BatchNorm if config.sync_batchnorm else nn.SyncBatchNorm
     return any(isinstance(layer, kind) for model in models for layer in model.modules())
 
 

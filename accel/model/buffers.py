@@ -210,6 +210,8 @@ class Buffers:
         Another model's wait for its own update, as a graph may still need them. A norm that is not training waits too.
         """
         self._updates += 1
+        if not self._watched:
+            return 0
         self.notice_writes(
             reads_all=self._updates <= _UPDATES_ALWAYS_READ or not self._updates % UPDATES_BETWEEN_CHECKS
         )
@@ -221,6 +223,8 @@ class Buffers:
 
     def share(self, call: str, offers: Sequence[tuple[int, int]]) -> None:
         """Takes every process's `offer`, with its window's samples."""
+        if not self._watched:
+            return
         self.catch_up(call)  # if training has gone past the model's own forward
         written = _union(offered for offered, _ in offers)
         self._pool(call, self._comm.topology.per_data_rank(offers), is_rare=False)
@@ -309,7 +313,8 @@ class Buffers:
             (copies, then), module = self._copies[number], watched.module
             if isinstance(watched, Statistics) and then is not None:
                 now = watched.versions()
-                if now[0] != then[0] and isinstance(module, torch_private.BatchNorm):
+                is_cast = {copy.flat.dtype for copy in copies} != {tensor.dtype for tensor in watched.tensors()}
+                if now[0] != then[0] and not is_cast and isinstance(module, torch_private.BatchNorm):
                     continue  # the script has loaded or reset them
                 if (counter := torch_private.get_buffer(module, COUNTER)) is not None:
                     earlier[module, COUNTER] = counter - (now[1] - then[1])
@@ -320,7 +325,7 @@ class Buffers:
         memory = {buffer: buffer.data for buffer in by_buffer}
         try:
             for buffer, tensor in by_buffer.items():
-                buffer.data = tensor
+                buffer.data = tensor.to(buffer.dtype)
             yield
         finally:
             for buffer, data in memory.items():

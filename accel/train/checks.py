@@ -41,7 +41,7 @@ ALTERNATING = (
     "run would depend on the split. Make every group's acc.backward_step(loss, optimizer) before any step, or raise "
     "the loader's batch size until an update needs no accumulation."
 )
-_NO_STEP = "a batch that has no optimizer_step(). Call it after each, also after acc.skip_batch() or zero_grad()."
+_SECONDS_FOR_ALL_TO_SKIP = 60.0
 _MOST_VIEWS = 10  # of one sample, as in multi-crop training. More rows than that are its tokens
 
 
@@ -212,7 +212,7 @@ def check_backward(group: UpdateGroup) -> None:
 
 
 def check_create_graph(group: UpdateGroup) -> None:
-    if not group.is_plain() or group.config.bitwise or group.loss_scale.value != 1:
+    if group.batch_state.do_weights_matter() or group.loss_scale.value != 1:
         raise AccelError(
             "create_graph=True needs one process, with no accumulation, loss scale or bitwise: a gradient that has "
             "been summed or unscaled has no graph. For a gradient penalty, use torch.autograd.grad(create_graph=True)."
@@ -244,11 +244,15 @@ def check_reach(group: UpdateGroup, loss: Tensor, others_reached: Sequence[Tenso
 
 
 def check_skip(group: UpdateGroup) -> None:
-    if group.comm.topology.data_size > 1 and has_synced_norms(group.models, sync_all=group.config.sync_batchnorm):
-        raise AccelError(
-            "skip_batch() cannot work with synced BatchNorm, whose forward and backward need every process. "
-            "Run the forward, on zeros if the batch is bad, and pass weight=0 to backward_step()."
-        )
+    """With synced BatchNorm, raises unless all processes skip. One that does not is in a collective, and cannot say."""
+    if group.comm.topology.data_size > 1 and has_synced_norms(group.models, group.config):
+        try:
+            group.comm.barrier("skip_batch()", min(group.config.timeout, _SECONDS_FOR_ALL_TO_SKIP))
+        except AccelError as error:
+            raise AccelError(
+                "With synced BatchNorm, whose forward and backward need every process, skip_batch() works only on all "
+                "at once. Run the forward, on zeros if the batch is bad, and pass weight=0 to backward_step()."
+            ) from error
 
 
 def check_redo(group: UpdateGroup) -> None:
@@ -260,33 +264,6 @@ def check_redo(group: UpdateGroup) -> None:
             "earlier micro-batches too, so this batch's second try would make the update by itself. After an "
             "exception, call acc.skip_batch(). For a gradient that is not to be trained on, use torch.autograd.grad."
         )
-
-
-def check_bitwise_pass(group: UpdateGroup) -> None:
-    """Raises unless the pass that is about to begin has a place in the loader's order that every split agrees on."""
-    window, batches = group.window, group.batch_state
-    if batches.batch is None:
-        fault = (
-            "a batch that is not from a training loader, which numbers the batches and seeds their draws. Loop over "
-            "acc.set_up_loader(loader), or over acc.set_up_loader(range(batches)) if the script draws its own."
-        )
-    elif batches.is_finished_with:
-        fault = (
-            "a backward_step() after its batch's optimizer_step(), as the split would decide which batches see the "
-            "update. Make all of a batch's backward_step() calls first; to reuse a batch, have the loader repeat it."
-        )
-    elif group.is_updated_by_hand() or (window.totals is not None and not group.has_stepped()):
-        return
-    elif window.phase in (Phase.IN_MICRO_BATCH, Phase.DROPPED) and not window.is_on_same_batch(batches):
-        fault = _NO_STEP
-    elif window.phase is Phase.DROPPED:
-        fault = (
-            "another backward_step() after zero_grad() or an exception has dropped the update, as the split would "
-            "decide which batches are lost. Call acc.skip_batch() and optimizer_step(), which skip that update."
-        )
-    else:
-        return
-    raise AccelError(f"bitwise cannot work with {fault}")
 
 
 def check_step(group: UpdateGroup, call: StepCall, *, is_last: bool) -> None:
@@ -304,8 +281,6 @@ def check_step(group: UpdateGroup, call: StepCall, *, is_last: bool) -> None:
             "updated. Step the same ones after every batch, or give each a set_up() of its own."
         )
     if window.has_missed_step and window.phase is not Phase.DROPPED:
-        if group.config.bitwise:
-            raise AccelError(f"bitwise cannot work with {_NO_STEP}")
         raise AccelError(
             "backward() ran on two batches with no optimizer step between them, so updates would be larger than "
             f"{batches.update_size_key} says. Call optimizer.step() after each batch, and do not divide the loss; or "
@@ -339,7 +314,7 @@ def check_further_pass(group: UpdateGroup, *, is_edited: bool) -> None:
     if window.weight_norm is not None:
         then, now = group.runtime.accel_read([window.weight_norm, final.measure_weights(group)])
         what = "weights" if then != now and math.isfinite(then) else what
-    if what and (window.micro_batches or group.config.bitwise):
+    if what:
         raise AccelError(
             f"The {what} were edited between two backward passes of one batch, which under accumulation or bitwise "
             "would depend on the split. Add the losses and call backward() once, or edit after the last."

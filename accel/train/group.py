@@ -86,6 +86,7 @@ class UpdateGroup:
         self.loss_scale = LossScale(runtime.config, shared.precision)
         self.overflow = OverflowPolicy(runtime.config, self.loss_scale)
         self.patches: list[MethodPatch] = []  # on its optimizers
+        self.step_patches: list[MethodPatch] = []  # those of them that an optimizer's own step must go past
         self.needing_closure = [
             type(optimizer).__name__ for optimizer in optimizers if optimizer_state.needs_closure(optimizer)
         ]
@@ -106,7 +107,7 @@ class UpdateGroup:
         self.interrupted: Window | None = None  # by an exception, which a handler may follow with a save
         self.is_half_stepped = False  # the optimizer's latest step has not ended
         self.attempt: Attempt | None = None  # while an optimizer looks at several gradients
-        self.last_kinds: list[bytes] = []  # of the last update's gradients, by rank
+        self._last_kinds: list[bytes] = []  # of the last update's gradients, by rank
         self.trained: set[Tensor] = set()  # the parameters that have had a gradient in any update
         self.zeroed: set[Tensor] = set()  # by zero_grad(set_to_none=False), so that they are stepped even if unused
         self.is_step_seen = False  # the script has called one
@@ -146,6 +147,13 @@ class UpdateGroup:
         self.schedulers.end_micro_batch()
         self.batch_state.finish_with_batch()
 
+    def note_trained(self, kinds_by_rank: list[bytes]) -> None:
+        """Notes which parameters have had a gradient on any process."""
+        if kinds_by_rank != self._last_kinds:
+            self._last_kinds = kinds_by_rank
+            for kinds in set(kinds_by_rank):
+                self.trained.update(itertools.compress(self.engine.parameters, kinds))
+
     def settle(self) -> None:
         """Reads any verdict, after which `index`, `overflow` and the optimizers' counters are right."""
         if self.verdict is not None:
@@ -153,11 +161,14 @@ class UpdateGroup:
 
     def unfinished_start(self) -> dict[Cursor, Position] | None:
         """Where the loaders were as the window opened, if its batches have yet to make their update."""
-        if self.window.phase not in (Phase.EMPTY, Phase.DROPPED) and self.number in self.batch_state.open_windows:
-            return self.window.start
-        if self.window.phase is Phase.DROPPED and self.window.is_given_up and not self.is_in_last_micro_batch():
-            return self.window.start  # its remaining batches would else open a window of their own
-        is_current = self.interrupted is not None and self.interrupted.turn == self.batch_state.turn
+        window, batches = self.window, self.batch_state
+        if window.phase not in (Phase.EMPTY, Phase.DROPPED) and self.number in batches.open_windows:
+            return window.start
+        if window.phase is Phase.DROPPED and window.is_given_up and not self.is_in_last_micro_batch():
+            return window.start  # its remaining batches would else open a window of their own
+        if window.phase is Phase.DROPPED and window.mark is batches.mark and batches.turn not in (None, window.turn):
+            return window.start  # it was open at the latest fetch, so the draws and schedules were kept no later
+        is_current = self.interrupted is not None and self.interrupted.turn == batches.turn
         return self.interrupted.start if self.interrupted and is_current else None
 
     def restart_window(self) -> None:

@@ -21,7 +21,7 @@ from accel.randomness import derive
 from accel.train import checks, dropping
 from accel.train.held import CALL, HeldBatch, autocast_to
 from accel.train.update import BackwardCall, Update
-from accel.train.window import JOINT, Phase, Scaling
+from accel.train.window import JOINT, Scaling
 
 _FIRST_UPDATES_CHECKED = 3
 _LARGEST_CHANGE = 0.02  # between a forward's two runs. Another batch or dropout mask gives more, and rounding less
@@ -60,7 +60,7 @@ def backward(group: Update) -> None:
     held, window.held, window.has_joined = window.held, {}, True
     places = {turn: (turn, batch.batch.number if batch.batch else topology.data_rank) for turn, batch in held.items()}
     own = {places[turn]: batch for turn, batch in held.items() if not batch.is_filler}
-    drops = None if window.is_given_up or window.phase is Phase.DROPPED else window.drops
+    drops = window.drops_to_agree_on()
     offer = _Offer({place: batch.outline for place, batch in own.items()}, list(held), drops, window.reduction)
     offers = topology.per_data_rank(group.comm.all_gather_object(CALL, offer))
     if not any(theirs.turns for theirs in offers):

@@ -25,6 +25,7 @@ def patch_optimizers(group: Update) -> None:
         two_passes = (_FirstStepPatch, _SecondStepPatch) if has_two_passes(optimizer) else ()
         for kind in (_StepPatch, _ZeroGradPatch, _AddParamGroupPatch, *settling, *two_passes):
             group.patches.append(patches.install(kind(optimizer, group)))
+    group.step_patches = [patch for patch in group.patches if isinstance(patch, _StepPatch | _ZeroGradPatch)]
 
 
 def is_set_up(optimizer: Optimizer) -> bool:
@@ -114,16 +115,20 @@ class _ZeroGradPatch(_OptimizerPatch):
     method = "zero_grad"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        masters = self.group.engine.master_weights()
-        if not (self.is_active and masters):
-            self.original(*args, **kwargs)
         if not self.is_active:
+            self.original(*args, **kwargs)
             return
-        set_to_none = _sets_to_none(args, kwargs)
+        masters, set_to_none = self.group.engine.master_weights(), _sets_to_none(args, kwargs)
         if masters:  # the optimizer holds those in place of the model's parameters, and takes no arguments
             for param in self._own_parameters():
                 param.grad = None if set_to_none or param.grad is None else param.grad.zero_()
                 masters.get(param, param).grad = None if param in masters else param.grad
+        elif set_to_none and getattr(self.original, "__func__", None) is Optimizer.zero_grad:
+            with torch_private.without_torch_function():  # all that torch's does, but for marking a profile
+                for param in optimizer_parameters([self.owner]):
+                    param.grad = None
+        else:
+            self.original(*args, **kwargs)
         dropping.zero_grad(self.group, self._own_parameters, set_to_none=set_to_none)
 
     def _own_parameters(self) -> list[Tensor]:

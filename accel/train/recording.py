@@ -66,10 +66,10 @@ def note_gradients(group: UpdateGroup, totals: Totals) -> None:
         fingerprint.measure(INITIAL_WEIGHTS, engine.weight_rows(), engine.parameters, group.runtime, recorder.sketcher)
 
 
-def note_update(group: UpdateGroup, fingerprint: Fingerprint | None, step: Step) -> None:
+def note_update(group: UpdateGroup, fingerprint: Fingerprint, step: Step) -> None:
     """Once the window has closed, and the device has had its `sync`."""
     recorder, engine = group.recorder, group.engine
-    if recorder is None or fingerprint is None:
+    if recorder is None:
         return
     fingerprint.is_skipped = step.skipped
     fingerprint.measure(WEIGHTS, engine.weight_rows(), engine.parameters, group.runtime, recorder.sketcher)

@@ -1,8 +1,5 @@
 """What the processes tell each other: a `Report` to make the gradients final, and a `Signal` for what comes next."""
 
-import functools
-import itertools
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,11 +15,11 @@ from accel.tensors import Scalar
 from accel.tools.record import Share
 from accel.train.checks import MIXED_REDUCTIONS, MIXED_WITH_JOINT
 from accel.train.group import UpdateGroup
-from accel.train.window import JOINT, Counted, Phase, Totals, divide, snapped, times
+from accel.train.window import JOINT, Counted, Tally, Totals, divide, snapped, times
 
-ByBatch = Sequence[tuple[Scalar, Scalar]]
-_TOKENS_AND_SAMPLES = Counted.TOKENS.bit | Counted.SAMPLES.bit
-_CROSS_ENTROPY = Counted.LABELS.bit | Counted.TOKENS.bit
+ByBatch = Sequence[tuple[float | None, float | None]]
+_TOKENS_AND_SAMPLES = Counted.TOKENS | Counted.SAMPLES
+_CROSS_ENTROPY = Counted.LABELS | Counted.TOKENS
 
 
 class Report(NamedTuple):
@@ -35,12 +32,12 @@ class Report(NamedTuple):
     scaling: tuple[float, float, bool] | None
     counted: int
     drops: tuple[int, ...] | None  # None if the update is given up
-    sizes: tuple[int, int]  # of all its parameters, and of the frozen ones
     gradient_kinds: bytes  # from `Engine.finish_local`, as is the next
     metadata: Any
-    place: tuple[int, int] | None  # the driving loader's epoch and turn
-    orders: dict[object, object]  # each training loader's shuffle, which must be alike on all
-    by_batch: list[tuple[float | None, float | None]]  # with `bitwise`: the first two fields, for each batch
+    by_batch: ByBatch  # with `bitwise`: the first two fields, for each batch
+    # What must be alike on all: the size of its parameters and of the frozen ones, the driving loader's epoch and turn,
+    # and each training loader's shuffle.
+    outline: Any
 
 
 class Upkeep(NamedTuple):
@@ -68,36 +65,71 @@ class Signal(NamedTuple):
     has_seen: bool  # they were final before the script's step
 
 
-def exchange(group: UpdateGroup) -> tuple[list[Report], Totals]:
-    """Returns every process's report, in rank order, and their totals. It raises on all if they do not fit."""
-    window, batches = group.window, group.batch_state
-    weight, micro_batches, by_batch = window.so_far()
-    gradient_kinds, metadata = group.engine.finish_local()
-    own = Report(
-        weight=_if_on_host(weight),
-        weighted_loss=_if_on_host(window.weighted_loss),
-        micro_batches=micro_batches,
+def exchange(group: UpdateGroup, own: Tally, by_batch: ByBatch = ()) -> list[Report]:
+    """Returns every process's report, in rank order. It raises on all if they do not fit."""
+    window, batches, engine, is_alone = group.window, group.batch_state, group.engine, group.comm.world_size == 1
+    gradient_kinds, metadata = engine.finish_local()
+    report = Report(
+        weight=if_on_host(own.weight),
+        weighted_loss=if_on_host(own.weighted_loss),
+        micro_batches=own.micro_batches,
         reduction=window.reduction,
         scaling=window.scaling and tuple(window.scaling),  # type: ignore[arg-type]
         counted=window.counted,
-        drops=None if window.is_given_up or window.phase is Phase.DROPPED else window.drops,
-        sizes=group.replicas.measure(group.engine.parameters) if group.comm.world_size > 1 else (0, 0),
+        drops=window.drops_to_agree_on(),
         gradient_kinds=gradient_kinds,
         metadata=metadata,
-        place=batches.place,
-        orders=batches.orders,
-        by_batch=[(_if_on_host(w), _if_on_host(loss)) for w, loss in by_batch] if group.config.bitwise else [],
+        by_batch=by_batch,
+        outline=None if is_alone else (*group.replicas.measure(engine.parameters), batches.place, batches.orders),
     )
-    everyone = _all_gather(group, group.backward_call, own)
-    _check_reports(group, everyone)
-    return everyone, _total(group, everyone, weight, by_batch)
+    everyone = [report]
+    if not is_alone:
+        sent: list[Any] = group.comm.all_gather_plain(group.backward_call, tuple(report))  # which pickles faster
+        everyone = [Report(*fields) for fields in sent]
+        _check_alike(everyone)
+    if not group.config.find_unused_parameters and group.optimizers:
+        _check_all_used(group, everyone)
+    return everyone
+
+
+def add_up(group: UpdateGroup, everyone: Sequence[Report], own: Tally) -> Tally:
+    """Sums the windows' weights and losses. What any process has on its device is summed there."""
+    if len(everyone) == 1:
+        return own
+    weights, weighted_losses, counts, *_ = zip(*group.comm.topology.per_data_rank(everyone), strict=True)
+    weight, weighted_loss = _sum(group, END_OF_BACKWARD, [own.weight, own.weighted_loss], [weights, weighted_losses])
+    return Tally(weight, weighted_loss, sum(counts))
+
+
+def conclude(group: UpdateGroup, everyone: Sequence[Report], total: Tally) -> Totals:
+    """What the reports, and their `total`, make of the update."""
+    reduction, scaling, counted = None, (1.0, 1.0, False), 0
+    for report in everyone:
+        reduction, scaling, counted = report.reduction or reduction, report.scaling or scaling, report.counted | counted
+    if counted & _TOKENS_AND_SAMPLES == _TOKENS_AND_SAMPLES:
+        raise AccelError(
+            "One update has a cross-entropy, which is weighed by its targets, and on another batch a loss that is "
+            "weighed by its samples. Say what each is a mean over, with weight= in backward_step()."
+        )
+    gain, expected_weight, has_loss_scale = scaling
+    # This is 1 in a full update of like batches.
+    per_expected = divide(expected_weight, total.weight) if reduction == "mean" else 1.0
+    return Totals(
+        weight=total.weight,
+        loss=times(total.weighted_loss, group.runtime.accel_scalar(per_expected)),
+        micro_batches=total.micro_batches,
+        factor=times(per_expected, snapped(1 / (gain * expected_weight))),
+        has_loss_scale=has_loss_scale,
+        dropped_by=_find_dropped_by(everyone, has_loss=reduction is not None),
+        needs_weight=not counted & _CROSS_ENTROPY,
+    )
 
 
 def signal(group: UpdateGroup, own: Signal, upkeep: Upkeep | None) -> tuple[list[Signal], list[Upkeep]]:
     """Returns every process's signal, and the upkeep of those that have one."""
     if group.comm.world_size == 1:
         return [own], [upkeep] if upkeep else []
-    sent: list[Any] = group.comm.all_gather_object(group.step_call, (tuple(own), upkeep and tuple(upkeep)))
+    sent: list[Any] = group.comm.all_gather_plain(group.step_call, (tuple(own), upkeep and tuple(upkeep)))
     signals = [Signal(*fields) for fields, _ in sent]
     _check_places([signal.place for signal in signals])
     return signals, [Upkeep(*fields) for _, fields in sent if fields]
@@ -131,47 +163,12 @@ def keep_up(group: UpdateGroup, everyone: Sequence[Upkeep]) -> None:
                 "and give a plateau scheduler the same metric on all, from acc.reduce(metric, 'mean')."
             )
         group.batch_state.buffers.share(OPTIMIZER_STEP, buffers)
-    group.shared.running_statistics.update()
 
 
 def sum_now(group: UpdateGroup, call: str, values: Sequence[Scalar]) -> list[Scalar]:
     """Sums each value over the processes, in a message of its own, and with no wait for the device."""
-    sent = group.comm.topology.per_data_rank(group.comm.all_gather_object(call, [*map(_if_on_host, values)]))
+    sent = group.comm.topology.per_data_rank(group.comm.all_gather_object(call, [*map(if_on_host, values)]))
     return _sum(group, call, values, list(zip(*sent, strict=True)))
-
-
-def _all_gather(group: UpdateGroup, call: str, own: Report) -> list[Report]:
-    if group.comm.world_size == 1:
-        return [own]
-    sent: list[Any] = group.comm.all_gather_object(call, tuple(own))  # which pickles faster
-    return [Report(*fields) for fields in sent]
-
-
-def _total(group: UpdateGroup, everyone: Sequence[Report], own_weight: Scalar, by_batch: ByBatch) -> Totals:
-    """Sums the window's weight and loss. What any process has on its device is summed there."""
-    reports = group.comm.topology.per_data_rank(everyone)
-    if group.config.bitwise:
-        weight, weighted_loss = (_sum_by_batch(group, reports, by_batch, field) for field in (0, 1))
-        micro_batches = sum(len(report.by_batch) for report in reports)
-    else:
-        weights, weighted_losses, counts, *_ = zip(*reports, strict=True)
-        terms = [own_weight, group.window.weighted_loss]
-        weight, weighted_loss = _sum(group, END_OF_BACKWARD, terms, [weights, weighted_losses])
-        micro_batches = sum(counts)
-    reduction, scaling, counted = None, (1.0, 1.0, False), 0
-    for report in reports:
-        reduction, scaling, counted = report.reduction or reduction, report.scaling or scaling, report.counted | counted
-    gain, expected_weight, has_loss_scale = scaling
-    per_expected = divide(expected_weight, weight) if reduction == "mean" else 1.0  # 1 in a full update of like batches
-    return Totals(
-        weight=weight,
-        loss=times(weighted_loss, group.runtime.accel_scalar(per_expected)),
-        micro_batches=micro_batches,
-        factor=times(per_expected, snapped(1 / (gain * expected_weight))),
-        has_loss_scale=has_loss_scale,
-        dropped_by=_find_dropped_by(everyone, has_loss=reduction is not None),
-        needs_weight=not counted & _CROSS_ENTROPY,
-    )
 
 
 def _find_dropped_by(everyone: Sequence[Report], *, has_loss: bool) -> list[int] | None:
@@ -194,34 +191,8 @@ def _sum(group: UpdateGroup, call: str, own: Sequence[Scalar], reported: Sequenc
     return [on_device[place] if place in on_device else float(sum(terms)) for place, terms in enumerate(reported)]
 
 
-def _sum_by_batch(group: UpdateGroup, reports: Sequence[Report], by_batch: ByBatch, field: int) -> Scalar:
-    """Sums one field of `by_batch`. The terms are sorted first, so that it cannot matter which process had which."""
-    reported: list[Any] = [batch[field] for report in reports for batch in report.by_batch]
-    if None not in reported:
-        return float(sum(sorted(reported)))
-    terms = torch.zeros(len(reported), dtype=torch.float32, device=group.runtime.device)
-    if own := [group.runtime.accel_as_tensor(batch[field]).float() for batch in by_batch]:
-        start = sum(len(report.by_batch) for report in reports[: group.comm.topology.data_rank])
-        torch.stack(own, out=terms[start : start + len(own)])
-    group.comm.sum_over_data_ranks(OPTIMIZER_STEP, [terms])
-    return terms.sort().values.sum()
-
-
-def _if_on_host(value: Scalar) -> float | None:
+def if_on_host(value: Scalar) -> float | None:
     return None if isinstance(value, Tensor) else value
-
-
-def _check_reports(group: UpdateGroup, reports: Sequence[Report]) -> None:
-    """Raises, on all processes alike, if they are not making the same update."""
-    if len(reports) > 1:
-        _check_alike(reports)
-    _check_weights_alike(reports)
-    if not group.config.find_unused_parameters and group.optimizers:
-        _check_all_used(group, reports)
-    earlier, group.last_kinds = group.last_kinds, [report.gradient_kinds for report in reports]
-    if group.last_kinds != earlier:
-        for kinds in set(group.last_kinds):
-            group.trained.update(itertools.compress(group.engine.parameters, kinds))
 
 
 def _check_places(places: Sequence[tuple[int, int] | None]) -> None:
@@ -234,30 +205,24 @@ def _check_places(places: Sequence[tuple[int, int] | None]) -> None:
 
 
 def _check_alike(reports: Sequence[Report]) -> None:
+    if not differ([(len(report.gradient_kinds), report.reduction, report.outline) for report in reports]):
+        return
     check_parameter_counts([report.gradient_kinds for report in reports])
-    if differ(sizes := [report.sizes[0] for report in reports]):
+    sizes, frozen, places, orders_by_rank = zip(*(report.outline for report in reports), strict=True)
+    if differ(sizes):
         raise AccelError(f"The parameters' sizes differ between processes ({by_rank(sizes)}). Resize them on all.")
-    if differ(frozen := [report.sizes[1] for report in reports]):
+    if differ(frozen):
         raise AccelError(
             f"The processes have frozen different parameters (numbers by {by_rank(frozen)}), so those would train on "
             "a part of the batch. Freeze and unfreeze on every process at the same step."
         )
     if len(reductions := {report.reduction for report in reports} - {None}) > 1:
         raise AccelError(MIXED_WITH_JOINT if JOINT in reductions else MIXED_REDUCTIONS)
-    _check_places([report.place for report in reports])
+    _check_places(places)
     orders: dict[object, object] = {}
-    for report in reports:
-        if any(orders.setdefault(loader, order) != order for loader, order in report.orders.items()):
+    for own in orders_by_rank:
+        if any(orders.setdefault(loader, order) != order for loader, order in own.items()):
             raise AccelError(f"The processes' training loaders are not dealing the same batches. {UNEQUAL_LOADERS}")
-
-
-def _check_weights_alike(reports: Sequence[Report]) -> None:
-    counted = functools.reduce(operator.or_, [report.counted for report in reports])
-    if counted & _TOKENS_AND_SAMPLES == _TOKENS_AND_SAMPLES:
-        raise AccelError(
-            "One update has a cross-entropy, which is weighed by its targets, and on another batch a loss that is "
-            "weighed by its samples. Say what each is a mean over, with weight= in backward_step()."
-        )
 
 
 def _check_all_used(group: UpdateGroup, reports: Sequence[Report]) -> None:

@@ -18,6 +18,7 @@ from accel.errors import AccelError
 from accel.model import losses
 from accel.model.replicas import named_parameters
 from accel.train import joint
+from accel.train.bitwise import BitwiseUpdate
 from accel.train.group import Shared
 from accel.train.update import BackwardCall, Update
 from accel.train.window import Phase, divide, times
@@ -35,6 +36,14 @@ class Routing:
         self._owners: dict[Tensor, Update | None] = {}
         self._assigned: dict[Update, list[Tensor]] = {}  # each engine's parameters, as of `assign`
         self._partial: WeakTensorKeyDictionary = WeakTensorKeyDictionary()  # outside all models, with a local gradient
+
+    def create_update(
+        self, number: int, models: Sequence[nn.Module], optimizers: Sequence[Optimizer], schedulers: Sequence[Any]
+    ) -> Update:
+        kind = BitwiseUpdate if self._shared.runtime.config.bitwise else Update
+        update = kind(number, self._shared, models, optimizers, schedulers)
+        update.join = joint.backward
+        return update
 
     def assign(self) -> None:
         """Learns anew which group trains which parameter. Of two that hold one, the later counts."""
@@ -146,8 +155,7 @@ class Routing:
 
     def find_unheld(self) -> Update:
         if self.unheld is None:
-            self.unheld = Update(0, self._shared, self._models, (), ())
-            self.unheld.join = joint.backward
+            self.unheld = self.create_update(0, self._models, (), ())
             self.assign()
         return self.unheld
 

@@ -208,7 +208,7 @@ class StepPatch(MethodPatch):
         self._is_ahead, self._may_be_behind = state.get("is_ahead", False), state.get("may_be_behind", False)
 
     def make_missed_step(self) -> None:
-        if self.advanced_at == self.gate.updates - 1 and self.streak >= max(1, min(2, self.advanced_at)):
+        if self.advanced_at == self.gate.updates - 1 and self.streak:
             state, rates = copy_of_state(self.owner), self.gate.rates()
             self()
             self._is_ahead, self._way_back = True, (state, rates, self.gate.rates())

@@ -118,8 +118,7 @@ class UpdateGroups:
 
         release_from_earlier_accelerators(optimizers)
         if optimizers:
-            self.groups.append(Update(len(self.groups) + 1, self._shared, models, optimizers, schedulers))
-            self.groups[-1].join = joint.backward
+            self.groups.append(self.routing.create_update(len(self.groups) + 1, models, optimizers, schedulers))
             patch_optimizers(self.groups[-1])
             # A script may compile its whole training step, and the compiler fails on an update's bookkeeping.
             torch_private.never_compile(UpdateGroups.backward, UpdateGroups.optimizer_step, UpdateGroups.skip_batch)

@@ -7,9 +7,8 @@ micro-batch ends. `engine` does what differs between backends.
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -20,16 +19,17 @@ from accel.backends.base.engine import BackwardPass
 from accel.backends.base.gradients import discarded, plain_backward
 from accel.backends.base.optimizer_step import StepCall
 from accel.data.batch_state import NEXT_FORWARD
-from accel.errors import OPTIMIZER_STEP, SKIP_ADVICE, AccelError
+from accel.errors import OPTIMIZER_STEP, SKIP_ADVICE, AccelError, differ
 from accel.model import losses
-from accel.patching import patches
+from accel.patching import Suspension
 from accel.tensors import Scalar
 from accel.train import checks, dropping, final, recording, reports, weighting
 from accel.train.group import UpdateGroup
-from accel.train.reports import ADD_TO_THEM, LOOK, STEP, WAIT, Signal, Upkeep
-from accel.train.window import Phase, Scaling, Step, Totals, Verdict, divide, snapped, times
+from accel.train.reports import ADD_TO_THEM, LOOK, STEP, WAIT, Report, Signal, Upkeep
+from accel.train.window import Phase, Scaling, Step, Tally, Totals, Verdict, divide, snapped, times
 
 NO_WEIGHT = "its weight is 0, and the schedule waits"
+_NOTHING_TO_UNSCALE = nullcontext()
 
 
 class BackwardCall(NamedTuple):
@@ -74,27 +74,24 @@ class Update(UpdateGroup):
         has_weight = weighed.has_weight()
         are_last = [self.shared.may_send and update.is_in_last_micro_batch() for update in updates]
         backward_pass = BackwardPass(are_last[0], batches.shares_rows() or has_weight)
-        with ExitStack() as scope:
-            if call.outside:
-                scope.enter_context(
-                    final.unscaled(self, call.outside, multiplier, snapped(1 / (gain * expected_weight)))
-                )
-            self.run(call._replace(loss=loss), multiplier, backward_pass, others)
+        to_share = snapped(1 / (gain * expected_weight))
+        with final.unscaled(self, call.outside, multiplier, to_share) if call.outside else _NOTHING_TO_UNSCALE:
+            self.run(call if loss is call.loss else call._replace(loss=loss), multiplier, backward_pass, others)
 
             value = loss.detach() if unscaled is None else unscaled
             if isinstance(weight, Tensor):  # at a weight of 0 the loss counts for nothing, even if it is NaN
                 counts = has_weight if weighed.is_finite is None and isinstance(has_weight, Tensor) else weight > 0
-                share = times(multiplier, snapped(1 / (gain * expected_weight)))
-                weighted_loss: Scalar = torch.where(counts, value * share, 0)
+                weighted_loss: Scalar = torch.where(counts, value * times(multiplier, to_share), 0)
+            elif weight:
+                weighted_loss = runtime.accel_scalar(value) * runtime.accel_scalar(weight / expected_weight)
             else:
-                weighted_loss = (
-                    runtime.accel_scalar(value) * runtime.accel_scalar(weight / expected_weight) if weight else 0.0
-                )
+                weighted_loss = 0.0
             for update, own, is_last in zip(updates, weighings, are_last, strict=True):
-                update.window.add(weighted_loss, own.weight, own.counted)
-                update.window.samples += 0 if backward_pass.is_weightless else batches.samples
-                update.window.shared_with = [other for other in updates if other is not update] if others else ()
-                update.window.is_unsent = not self.shared.may_send
+                window = update.window
+                window.add(weighted_loss, own.weight, own.counted)
+                window.samples += 0 if backward_pass.is_weightless else batches.samples
+                window.shared_with = [other for other in updates if other is not update] if others else ()
+                window.is_unsent = not self.shared.may_send
                 if is_last:
                     update.finish()
                 else:
@@ -111,7 +108,9 @@ class Update(UpdateGroup):
         for its collectives.
         """
         # Only one group's reduction overlaps with the pass, so that all processes keep one order.
-        passes = [(self, backward_pass), *((other, backward_pass._replace(is_last=False)) for other in others)]
+        passes = [(self, backward_pass)]
+        for other in others:
+            passes.append((other, backward_pass._replace(is_last=False)))
         is_final_as_made = self.is_plain() and not isinstance(multiplier, Tensor) and multiplier == 1
         root, reached = call.loss, []
         try:
@@ -133,8 +132,7 @@ class Update(UpdateGroup):
                 plain_backward(root, start, call.retain_graph, call.create_graph, inputs=call.inputs)
                 for update, own_pass in passes:
                     update.engine.end_backward(own_pass)
-            if reached or self.window.others_at_opening or root.is_cpu != (self.runtime.device.type == "cpu"):
-                checks.check_reach(self, call.loss, [] if backward_pass.is_weightless else reached)
+            checks.check_reach(self, call.loss, [] if backward_pass.is_weightless else reached)
             self.shared.discarded = reached
         except BaseException:  # the script may catch it and go on, and a part of the pass is in the sums
             for update, _ in passes:
@@ -150,8 +148,10 @@ class Update(UpdateGroup):
         try:
             # SUM the weights, losses and gradients over the processes. They first say which gradients they have.
             engine.reveal()
-            everyone, totals = reports.exchange(self)
-            mean_to_sum = engine.reduce([report.gradient_kinds for report in everyone], [r.metadata for r in everyone])
+            everyone, total = self._exchange_reports()
+            totals, kinds = reports.conclude(self, everyone, total), [report.gradient_kinds for report in everyone]
+            self.note_trained(kinds)
+            mean_to_sum = engine.reduce(kinds, [report.metadata for report in everyone])
             engine.end_reduction()
         except BaseException as error:
             self._give_up_for(error)
@@ -173,6 +173,11 @@ class Update(UpdateGroup):
         window.weight_norm = final.measure_weights(self) if window.running.passes < window.most_passes else None
         if self.is_updated_by_hand():
             self.batch_state.open_windows.discard(self.number)
+
+    def _exchange_reports(self) -> tuple[list[Report], Tally]:
+        own = self.window.tally()
+        everyone = reports.exchange(self, own)
+        return everyone, reports.add_up(self, everyone, own)
 
     def _normalise(self, totals: Totals, mean_to_sum: float) -> None:
         """One factor mends the weight that was expected, and takes out the loss scale. It is often 1."""
@@ -228,7 +233,8 @@ class Update(UpdateGroup):
         checks.check_step(self, call, is_last=is_last)
         window.ended_by.update(call.optimizers)
         self.count_micro_batch(window.micro_batches + 1)
-        recording.note_micro_batch(self)
+        if self.recorder:
+            recording.note_micro_batch(self)
         for other in window.shared_with:
             dropping.note_by_product(other)
         if is_last:
@@ -254,7 +260,8 @@ class Update(UpdateGroup):
         self._leave_gradients(call, self.optimizers if 0 < len(call.optimizers) < len(self.optimizers) and step else ())
         self.batch_state.closed_windows += 1
         self.runtime.sync()
-        recording.note_update(self, fingerprint, step)
+        if fingerprint:
+            recording.note_update(self, fingerprint, step)
         if self.verdict is not None and self.overflow.may_raise():  # so that an error comes from this very call
             self.settle()
         if self.comm.world_size > 1 and self.is_replica_check_due() and step.updated:
@@ -272,12 +279,14 @@ class Update(UpdateGroup):
         engine, runtime, window, totals = self.engine, self.runtime, self.window, self.totals
         # SKIP an update that was dropped, or has no weight, or an inf or NaN gradient.
         dropped_by: list[int] | None = [rank for rank, signal in enumerate(signals) if signal.has_dropped]
+        is_edited = bool(dropped_by) or any(signal.has_edited for signal in signals)
         if not dropped_by or (len(dropped_by) == len(signals) and final.are_present(self)):  # it has assigned new ones
             dropped_by = totals.dropped_by
         if dropped_by is not None:
             engine.zero_grad()
         engine.adopt_edits()
-        recording.note_gradients(self, totals)
+        if self.recorder:
+            recording.note_gradients(self, totals)
         norm = engine.compute_norm()
         loss, grad_norm = runtime.accel_as_tensor(totals.loss), runtime.accel_as_tensor(norm)
         self.settle()  # the update before this one, which the device has had until now to finish
@@ -287,7 +296,7 @@ class Update(UpdateGroup):
                 self.overflow.record(self.index + 1, is_finite=False)  # or the loss scale might never shrink
             return self.outcome(loss, grad_norm, skipped=True)
         # What stays on the device is judged there, as it steps, or with `on_nonfinite: ignore` not at all.
-        is_edited, is_unchanged = any(signal.has_edited or signal.has_dropped for signal in signals), False
+        is_unchanged = False
         device_decides = engine.has_step_if and self._can_device_decide(call)
         if (self.overflow.must_check or engine.has_kept_digits()) and not device_decides:
             norm, has_changed = self.read_norm(norm, may_differ=is_edited or window.is_asked_for)
@@ -326,7 +335,7 @@ class Update(UpdateGroup):
         has_changed = bool(as_finished) and as_finished[-1] != now
         if as_finished and self.loss_scale.is_dynamic and not math.isfinite(sum(as_finished)):
             now = sum(as_finished)
-        if may_differ and not all(self.comm.all_gather_object(f"{self.step_call} after edits", math.isfinite(now))):
+        if may_differ and not all(self.comm.all_gather_plain(f"{self.step_call} after edits", math.isfinite(now))):
             now = now if not math.isfinite(now) else math.nan
         return now, has_changed
 
@@ -344,7 +353,7 @@ class Update(UpdateGroup):
 
     def run_optimizers(self, call: StepCall, factor: Scalar = 1.0) -> None:
         self.is_half_stepped = True
-        with patches.suspended(self.optimizers, "step", "zero_grad"):
+        with Suspension(self.step_patches):
             self.result = self.engine.step(self.runtime.accel_scalar(factor), call)
         self.is_half_stepped = False
 
@@ -359,7 +368,7 @@ class Update(UpdateGroup):
         is_finite = norm.isfinite()
         has_weight = weight != 0 if isinstance(weight, Tensor) else torch.ones_like(is_finite)
         self.is_half_stepped = True
-        with patches.suspended(self.optimizers, "step", "zero_grad"):
+        with Suspension(self.step_patches):
             take_back = self.engine.step_if(is_finite & has_weight, factor)
         self.is_half_stepped, self.index = False, self.index + 1
         self.verdict = Verdict(is_finite, has_weight, functools.partial(self._settle, take_back))
@@ -406,14 +415,13 @@ class Update(UpdateGroup):
         self, updates: Sequence["Update"], weighed: weighting.Weighting, *, has_own_scaler: bool
     ) -> Scaling:
         """One pass has one scaling, which a window keeps until it closes."""
-        chosen = {update.window.scaling for update in updates if update.window.scaling}
-        if len(chosen) > 1:
-            raise AccelError(checks.ALTERNATING)
-        if chosen:
-            scaling = chosen.pop()
-        else:
-            lowest = min((update.loss_scale for update in updates), key=operator.attrgetter("value"))
-            scaling = weighting.choose_scaling(self, weighed, None if has_own_scaler else lowest)
+        scaling, lowest = None, self.loss_scale
+        for update in updates:
+            if scaling and update.window.scaling not in (None, scaling):
+                raise AccelError(checks.ALTERNATING)
+            scaling = scaling or update.window.scaling
+            lowest = update.loss_scale if update.loss_scale.value < lowest.value else lowest
+        scaling = scaling or weighting.choose_scaling(self, weighed, None if has_own_scaler else lowest)
         for update in updates:
             update.window.scaling, update.window.has_own_scaler = scaling, has_own_scaler
         return scaling
@@ -421,21 +429,9 @@ class Update(UpdateGroup):
     def open(self, *, is_shared: bool = False) -> None:
         """Takes up what the script has done since the last pass, so that another can be added."""
         window, batches = self.window, self.batch_state
-        is_by_hand = self.is_updated_by_hand()
-        is_new_batch = window.turn != batches.turn or (is_by_hand and window.turn is None)
-        if window.totals is not None:  # the gradients have been final, and no step has followed
-            signals = [] if is_by_hand else self.agree(ADD_TO_THEM)
-            if signals and not is_new_batch and all(signal.has_dropped for signal in signals):
-                self.engine.keep_final_memory()  # the script may compare this pass's gradients with those
-            if is_new_batch and (window.phase is Phase.DROPPED or final.are_edited(self)):
-                self.unstepped_windows += 1
-            counts_batches = batches.accumulation_steps > 1 or batches.update_size_key != "accumulation_steps"
-            if window.phase is Phase.DROPPED:
-                window.totals = None
-            elif is_new_batch and (counts_batches or is_by_hand or is_shared or self.config.bitwise):
-                self._carry_over(has_missed_step=counts_batches or self.config.bitwise)
-            else:
-                self._reopen()
+        is_new_batch = window.turn != batches.turn or (window.turn is None and self.is_updated_by_hand())
+        if window.totals is not None:
+            self._go_on_from_final(window.totals, is_new_batch=is_new_batch, is_shared=is_shared)
         elif window.phase is Phase.IN_MICRO_BATCH and is_new_batch and batches.accumulation_steps > 1:
             window.has_missed_step, window.has_missed_drop = True, window.has_missed_drop or bool(window.cleared)
             window.cleared = set()
@@ -444,11 +440,31 @@ class Update(UpdateGroup):
         final.clear_leftovers(self)
         self.unstepped = []
 
+    def _go_on_from_final(self, totals: Totals, *, is_new_batch: bool, is_shared: bool) -> None:
+        """For a pass that comes after final gradients, with no step between."""
+        window, batches, is_by_hand = self.window, self.batch_state, self.is_updated_by_hand()
+        signals = [] if is_by_hand else self.agree(ADD_TO_THEM)
+        have_all_dropped = bool(signals) and all(signal.has_dropped for signal in signals)
+        if have_all_dropped and not is_new_batch:
+            self.engine.keep_final_memory()  # the script may compare this pass's gradients with those
+        if is_new_batch and (window.phase is Phase.DROPPED or final.are_edited(self)):
+            self.unstepped_windows += 1
+        counts_batches = batches.accumulation_steps > 1 or batches.update_size_key != "accumulation_steps"
+        if window.phase is Phase.DROPPED:
+            window.totals = None
+            # Once all know that an update is lost, the next need not go with it.
+            window.is_given_up &= not (have_all_dropped and is_new_batch)
+        elif is_new_batch and (counts_batches or is_by_hand or is_shared):
+            self._carry_over(has_missed_step=counts_batches)
+        elif is_new_batch and totals.dropped_by:  # likewise
+            dropping.drop(self)
+            self.window.totals = None
+        else:
+            self._reopen()
+
     def begin_pass(self, weight: Scalar) -> None:
         """Gets the window ready for a backward pass, or a skip in its place."""
         batches = self.batch_state
-        if self.config.bitwise:
-            checks.check_bitwise_pass(self)
         if self.window.phase is Phase.DROPPED:
             checks.check_redo(self)
             if not self.window.is_on_same_batch(batches):
@@ -456,7 +472,7 @@ class Update(UpdateGroup):
         if self.unit_weight is None:
             firsts = self.comm.all_gather_object("the first backward_step()", (float(weight), self.expects_joint))
             weights, expect_joint = zip(*firsts, strict=True)
-            self.unit_weight = (weights[0] if self.config.bitwise else max(weights)) or 1.0
+            self.unit_weight = self._choose_unit_weight(weights) or 1.0
             self.expects_joint = any(expect_joint)
         if not self.window.micro_batches and len(self.shared.groups) > 1:
             self.window.others_at_opening = {other: other.index for other in self.shared.groups if other is not self}
@@ -464,10 +480,18 @@ class Update(UpdateGroup):
         batches.open_windows.add(self.number)
         self.schedulers.begin_micro_batch()
 
+    def _choose_unit_weight(self, first_weights: Sequence[float]) -> float:
+        return max(first_weights)
+
+    def _may_have_earlier_batches(self) -> bool:
+        """Whether the window has micro-batches that the script's lines between two passes would have missed."""
+        return self.window.micro_batches > 0
+
     def _reopen(self) -> None:
         """Makes final gradients the window's sums again, with whatever the script has done to them."""
         window, is_edited = self.window, final.are_edited(self)
-        checks.check_further_pass(self, is_edited=is_edited)
+        if self._may_have_earlier_batches():
+            checks.check_further_pass(self, is_edited=is_edited)
         undo = 1.0 if self.engine.restore_digits(is_wanted=not is_edited) else divide(1.0, self.totals.factor)
         self.engine.reopen(undo, final.with_hooks(self) if window.has_deferred_hooks else ())
         window.phase, window.totals = Phase.IN_MICRO_BATCH, None
@@ -495,16 +519,19 @@ class Update(UpdateGroup):
         while True:
             signals, upkeeps = self._signal(intent, upkeep, has_seen)
             intents = {signal.intent for signal in signals}
-            if intent == STEP and intents == {STEP}:
-                reports.keep_up(self, upkeeps)
+            if intents == {STEP}:
+                self._keep_up(upkeeps)
                 # One that came late has missed what the script did with the gradients, such as an update by hand.
-                self.replicas.is_check_due |= len({signal.has_seen for signal in signals}) > 1
+                self.replicas.is_check_due |= len(signals) > 1 and differ([signal.has_seen for signal in signals])
                 return signals
             if intent == ADD_TO_THEM or (intent == WAIT and intents <= {WAIT, STEP}):
                 return signals
             if ADD_TO_THEM in intents:
                 has_seen = False
                 self._take_part()
+
+    def _keep_up(self, upkeeps: Sequence[Upkeep]) -> None:
+        reports.keep_up(self, upkeeps)
 
     def _signal(self, intent: int, upkeep: Upkeep | None, has_seen: bool) -> tuple[list[Signal], list[Upkeep]]:
         has_dropped = self.window.phase is Phase.DROPPED

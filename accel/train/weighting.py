@@ -69,7 +69,7 @@ def choose_scaling(group: UpdateGroup, weighting: Weighting, scale: LossScale | 
         return Scaling(loss_scale, 1.0, has_loss_scale)
     assert group.unit_weight is not None
     assert group.batch_state.sharding is not None
-    may_choose = group.is_plain() and not group.config.bitwise  # several processes could not do the same
+    may_choose = not group.batch_state.do_weights_matter()  # several processes could not do the same
     weight = weighting.weight
     unit = weight if isinstance(weight, float) and weight and may_choose else group.unit_weight
     expected = unit * group.batch_state.sharding.per_update
@@ -86,8 +86,7 @@ def begin_own_turn(group: UpdateGroup, weight: Scalar) -> Scalar | None:
     """
     window, batches = group.window, group.batch_state
     is_open = window.phase is Phase.IN_MICRO_BATCH or (window.phase is Phase.DROPPED and group.accumulates_by_itself)
-    # With bitwise, the pass is refused as it begins.
-    if not is_open or group.config.bitwise or None in (window.turn, batches.turn) or window.turn == batches.turn:
+    if not is_open or None in (window.turn, batches.turn) or window.turn == batches.turn:
         return None
     group.accumulates_by_itself = True
     window.has_missed_step |= batches.update_size_key != "accumulation_steps" and bool(window.running.passes)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -96,18 +96,25 @@ class Phase(Enum):
     DROPPED = auto()  # in a micro-batch, in which zero_grad or an exception has thrown the gradients so far away
 
 
-class Counted(Enum):
-    """What a loss's weight counts."""
+_RUNNING = (Phase.IN_MICRO_BATCH, Phase.DROPPED)  # a micro-batch has begun, and is not in the window's sums yet
 
-    BY_SCRIPT = auto()  # whatever `weight=` does
-    SAMPLES = auto()  # the batch's, for want of anything better
-    LABELS = auto()  # those of a cross-entropy that has one for each sample
-    TOKENS = auto()  # the targets of any other cross-entropy, or their classes' weights
-    WITH_FIRST = auto()  # nothing: the loss adds to an earlier one of its micro-batch
 
-    @property
-    def bit(self) -> int:
-        return 1 << self.value
+class Counted(IntEnum):
+    """What a loss's weight counts. Each is a bit, so that a number can stand for several."""
+
+    BY_SCRIPT = 1  # whatever `weight=` does
+    SAMPLES = 2  # the batch's, for want of anything better
+    LABELS = 4  # those of a cross-entropy that has one for each sample
+    TOKENS = 8  # the targets of any other cross-entropy, or their classes' weights
+    WITH_FIRST = 16  # nothing: the loss adds to an earlier one of its micro-batch
+
+
+class Tally(NamedTuple):
+    """The sums of a window: one process's, or those of all."""
+
+    weight: Scalar
+    weighted_loss: Scalar
+    micro_batches: int
 
 
 class Scaling(NamedTuple):
@@ -118,7 +125,7 @@ class Scaling(NamedTuple):
     has_loss_scale: bool = False  # accel's own, which is part of the gain
 
 
-@dataclass
+@dataclass(slots=True)
 class Totals:
     """A window over all processes."""
 
@@ -131,7 +138,7 @@ class Totals:
     needs_weight: bool  # if not, it is made at a weight of 0 too, as PyTorch does when all targets are ignored
 
 
-@dataclass
+@dataclass(slots=True)
 class MicroBatch:
     """The backward passes of the micro-batch that is running. Their losses add up, and it has their mean weight."""
 
@@ -158,7 +165,7 @@ class MicroBatch:
         self.summed_weight = plus(weight, self.summed_weight)
 
 
-@dataclass
+@dataclass(slots=True)
 class Window:
     """This process's sums since the last update."""
 
@@ -227,7 +234,7 @@ class Window:
             running.default_weight = weight
         if counted not in (Counted.BY_SCRIPT, Counted.WITH_FIRST):
             running.first_turn_weight = weight
-        self.counted |= 0 if running.is_on_filler else counted.bit
+        self.counted |= 0 if running.is_on_filler else counted
         running.weighted_loss = plus(running.weighted_loss, weighted_loss)
         self.weighted_loss = plus(self.weighted_loss, weighted_loss)
 
@@ -236,18 +243,27 @@ class Window:
         self.weighted_loss = loss
         self.by_batch.append((0.0, loss))
 
-    def so_far(self) -> tuple[Scalar, int, list[tuple[Scalar, Scalar]]]:
-        """`weight`, `micro_batches` and `by_batch`, as they would be if the running micro-batch ended now."""
-        if self.phase not in (Phase.IN_MICRO_BATCH, Phase.DROPPED):
-            return self.weight, self.micro_batches, self.by_batch
-        weight = self.running.weight
-        by_batch = [] if self.running.is_on_filler else [(weight, self.running.weighted_loss)]
-        return plus(self.weight, weight), self.micro_batches + 1, self.by_batch + by_batch
+    def tally(self) -> Tally:
+        """Its sums, as they would be if the running micro-batch ended now."""
+        if self.phase not in _RUNNING:
+            return Tally(self.weight, self.weighted_loss, self.micro_batches)
+        return Tally(plus(self.weight, self.running.weight), self.weighted_loss, self.micro_batches + 1)
+
+    def by_batch_so_far(self) -> list[tuple[Scalar, Scalar]]:
+        """The same for `by_batch`."""
+        if self.phase not in _RUNNING or self.running.is_on_filler:
+            return self.by_batch
+        return [*self.by_batch, (self.running.weight, self.running.weighted_loss)]
+
+    def drops_to_agree_on(self) -> tuple[int, ...] | None:
+        """Its `drops`, which must be the same on all processes, or None if the update is given up."""
+        return None if self.is_given_up or self.phase is Phase.DROPPED else self.drops
 
     def end_micro_batch(self) -> None:
         self.is_given_up |= self.phase is Phase.DROPPED
         self.most_passes = max(self.most_passes, self.running.passes)
-        self.weight, self.micro_batches, self.by_batch = self.so_far()
+        self.by_batch = self.by_batch_so_far()
+        self.weight, _, self.micro_batches = self.tally()
         self.phase, self.running = Phase.BETWEEN_MICRO_BATCHES, MicroBatch()
 
     def dropped(self) -> "Window":

@@ -13,6 +13,7 @@ import torch
 
 from accel import AccelError
 from accel.comm.shared_memory import SLOT_BYTES, SMALL_BYTES
+from accel.comm.sockets import Link
 from accel.tensors import add_in_order
 from tests.support.pool import on
 from tests.support.toys import feed, toy
@@ -108,7 +109,10 @@ def test_sums_that_do_not_match_are_an_error(make):
 def test_no_process_goes_on_alone_after_an_interrupted_call(make):
     acc = make()
     if acc.is_main:
-        with mock.patch("select.poll", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        with (
+            mock.patch.object(Link, "send", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
             acc.barrier()
     with pytest.raises(AccelError, match="The connection closed"):
         acc.reduce(1, "sum")

@@ -130,6 +130,7 @@ class PlainRun(Run):
             order.set_epoch(self.epoch)
             self.indices = torch.tensor(list(order)[rows])
             self.gains = torch.ones(len(self.indices), 1)
+        self.was_open_at_fetch, self.is_batch_current = self.is_window_open, True
         if not self.is_window_open:
             self.window_start = self.moment(self.statistics.by_rank()[0])
         self.place_of_batch, self.place = self.place, self.place + len(self.indices)
@@ -149,6 +150,7 @@ class PlainRun(Run):
         raise Leave
 
     def new_iter(self):
+        self.is_batch_current = False
         # Rule: a pass that trained is followed by the next epoch, on a new loader too. A peek keeps the place.
         is_peek = self.resumed_at == self.place_of_batch and not self.is_pass_trained_on
         if not is_peek or self.script.renews_loader:
@@ -306,11 +308,15 @@ class PlainRun(Run):
 
     def save(self, name=None):
         """A resume from it must be the unbroken run."""
+        if not self.is_batch_current and self.has_batch_run and not self.is_batch_trained_on:
+            raise InvalidScript  # it is about to train on a batch of a pass that it has left, which no loader repeats
         # Rule: a window that has not made its update is still to come, with the buffers and generators that it found.
         if self.is_window_open or self.is_interrupted or (self.has_batch_run and not self.is_batch_trained_on):
             moment = self.window_start
         elif self.is_batch_trained_on:
             moment = self.moment(self.statistics.pool())
+        elif self.was_open_at_fetch and self.is_batch_current:
+            moment = self.window_start
         else:
             moment = self.window_start._replace(
                 epoch=self.epoch, place=self.place_of_batch, statistics=self.statistics.pool()

@@ -25,11 +25,8 @@ FIRST_SEED = int(os.environ.get("FIRST_SEED", "0"))
 TIMEOUT = 20
 
 SAME, WARNED, STOPPED = "the same weights", "the same weights, with a warning", "stopped in time"
-# It ends on other weights than PyTorch's. That is no pass, and is counted so that it cannot grow unseen.
-DROPPED = "NO PASS, by the docs: other weights, as the script dropped a part of an update, which was logged"
 FAILED = "FAILED"
 PARTED = "stopped in time, as its processes go different ways, which no one process can"
-DROP_LINE = re.compile(r"is skipped: its gradients were dropped|starts anew")
 
 
 def answer(make, seed, processes):
@@ -124,8 +121,6 @@ def judge(found):
         return STOPPED, error
     if not found["wrong"]:
         return (WARNED, min(found["warned"])[1]) if found["warned"] else (SAME, "")
-    if any(body == wrong and DROP_LINE.search(text) for body, text in found["logged"]):
-        return DROPPED, ""
     told = [min(found[key]) for key in ("warned", "logged", "errors") if found[key]]
     return FAILED, f"first wrong in body and at {min(found['wrong'])}; told {told}"
 

@@ -138,10 +138,32 @@ def test_a_step_with_no_backward_leaves_its_batch_out(make):
 
 @on(2)
 def test_skip_batch_with_synced_batch_norm(make):
-    acc, model = make(sync_batchnorm=True), nn.BatchNorm1d(2)
-    acc.set_up(model, torch.optim.SGD(model.parameters()))
-    with pytest.raises(AccelError, match="pass weight=0"):
-        acc.skip_batch()
+    watcher, acc, model = make(), make(sync_batchnorm=True, timeout=2), nn.BatchNorm1d(2)
+    acc.set_up(model, torch.optim.SGD(model.parameters(), 0.5))
+    acc.skip_batch()
+    assert acc.optimizer_step().skipped
+    acc.backward_step(model(torch.randn(3, 2, device=acc.device)).mean())
+    assert acc.optimizer_step().grad_norm.item() == pytest.approx(0.5**0.5, abs=1e-5)  # half for each bias
+    if acc.is_main:
+        with pytest.raises(AccelError, match="pass weight=0"):
+            acc.skip_batch()
+    else:
+        with pytest.raises(AccelError):
+            acc.barrier()
+    watcher.barrier()
+
+
+@on(1, 2)
+def test_a_continue_after_skip_batch_costs_only_that_update(make):
+    acc, model = make(), nn.Linear(1, 1, bias=False)
+    acc.set_up(model, torch.optim.SGD(model.parameters(), 1.0))
+    for turn, _ in enumerate(acc.set_up_loader(range(2 * acc.world_size))):
+        acc.backward_step(model(torch.full((1, 1), 3.0 + turn, device=acc.device)).mean())
+        if turn == 0:
+            acc.skip_batch()
+            continue
+        step = acc.optimizer_step()
+    assert (step.updated, step.grad_norm.item()) == (True, 4)
 
 
 def blocks():

@@ -90,8 +90,9 @@ def test_so_does_one_after_a_scheduler_that_steps_first(make, tmp_path, accumula
         assert gap(run(make, tmp_path / str(stop), accumulation, schedules_first=True), unbroken) == 0, stop
 
 
+@pytest.mark.parametrize("saves_after", ["forward", "backward"])
 @on(1, backends=["cpu"])
-def test_a_save_after_a_batch_with_no_step_resumes_as_the_unbroken_run(make, tmp_path):
+def test_a_save_after_a_batch_with_no_step_resumes_as_the_unbroken_run(make, tmp_path, saves_after):
     def train(directory, stop=None):
         acc, model = make(), mlp()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -100,7 +101,9 @@ def test_a_save_after_a_batch_with_no_step_resumes_as_the_unbroken_run(make, tmp
         acc.load(directory)
         for number, (x, y) in loader:
             optimizer.zero_grad()
-            F.cross_entropy(model(x), y).backward()
+            loss = F.cross_entropy(model(x), y)
+            if number.item() != stop or saves_after == "backward":
+                loss.backward()
             if number.item() == stop:
                 acc.save(directory)
                 break
@@ -154,6 +157,50 @@ def rate(optimizer):
 
 def defined_first(action):
     action()
+
+
+@on(1, backends=["cpu"])
+def test_a_cast_inside_a_window_is_not_taken_for_new_statistics(make, tmp_path):
+    acc, model = make(), nn.BatchNorm1d(6)
+    acc.set_up(model, torch.optim.SGD(model.parameters()))
+    for x, _ in acc.set_up_loader(DataLoader(samples(4), 4)):
+        model(x)
+        model.double()
+        acc.load_weights(saved := nn.BatchNorm1d(6), acc.save(tmp_path))
+    assert gap(saved, nn.BatchNorm1d(6)) == 0
+
+
+@on(1, backends=["cpu"])
+def test_a_rollback_moves_the_loader_that_is_in_use(make, tmp_path):
+    acc = make()
+    model, optimizer = toy(acc)
+    for number in acc.set_up_loader(range(3)):
+        feed(acc, model, 1)
+        if number == 1:
+            acc.save(tmp_path)
+        if number == 2:  # a window that is dropped still knows of its loader
+            acc.backward_step(sum(param.sum() for param in model.parameters()))
+            optimizer.zero_grad()
+    loader = acc.set_up_loader(range(3))
+    next(iter(loader))
+    acc.load(tmp_path)
+    assert list(loader) == [2]
+
+
+@on(1, backends=["cpu"])
+def test_a_schedule_that_has_only_just_begun_makes_its_missed_step(make, tmp_path):
+    for updates in (range(4), range(0)):
+        acc = make()
+        model, optimizer = toy(acc)
+        scheduler = lr_scheduler.ExponentialLR(optimizer, 2)
+        acc.load(tmp_path)
+        for update in updates:
+            feed(acc, model, 1)
+            if update == 3:
+                acc.save(tmp_path)
+            if update > 0:
+                scheduler.step()
+    assert scheduler.last_epoch == 3
 
 
 @pytest.mark.parametrize("saves_first", [True, False])

@@ -421,11 +421,12 @@ def test_gradients_cross_only_in_a_windows_last_micro_batch(make):
         with (
             torch.profiler.profile() as profile,
             mock.patch.object(host, "all_reduce", wraps=host.all_reduce) as shared,
+            mock.patch.object(host, "sum_attached", wraps=host.sum_attached) as attached,
         ):
             action()
         # The call, since gloo's own event ends on another thread, and may miss the profile.
         by_torch = sum(event.name in ("c10d::allreduce_", "c10d::alltoall_base_") for event in profile.events())
-        return by_torch + sum(bool(call.args[1]) for call in shared.call_args_list)
+        return by_torch + attached.call_count + sum(bool(call.args[1]) for call in shared.call_args_list)
 
     for micro_batch in range(9):
         early = sums_during(lambda: acc.backward_step(model(torch.ones(2, 6)).mean()))

@@ -8,18 +8,14 @@ import torch
 from apex import amp
 from apex.parallel import DistributedDataParallel
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from accel import torch_private
 from accel.backends.apex.amp import Amp, choose_level, master_weights_of
-from accel.backends.base.device import LocalRuntime
-from accel.backends.base.engine import BackwardPass, Engine, optimizer_parameters
+from accel.backends.base.engine import BackwardPass, Engine, EngineContext, optimizer_parameters
 from accel.backends.base.gradients import ParameterContainer, copies, discarded
 from accel.backends.base.optimizer_step import OptimizerStep, StepCall
 from accel.backends.base.stand_ins import adopt_writes
 from accel.backends.gpu import GPURuntime
-from accel.comm.communicator import Communicator
-from accel.config import Config
 from accel.errors import OPTIMIZER_STEP, AccelError
 from accel.model.precision import Precision, choose_precision
 from accel.tensors import Scalar, in_portions
@@ -37,10 +33,10 @@ class ApexRuntime(GPURuntime):
         if level := choose_level(self.config, choose_precision(self.config, self)):
             self._amp = Amp(level, self.config, self)
 
-    def _accel_own_engine(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
-        if self._amp is None or not optimizers:
-            return _ApexDDPEngine(self.config, self, self.accel_comm, models, optimizers)
-        return _AmpEngine(self.config, self, self.accel_comm, models, optimizers, self._amp)
+    def _accel_own_engine(self, context: EngineContext) -> Engine:
+        if self._amp is None or not context.optimizers:
+            return _ApexDDPEngine(context)
+        return _AmpEngine(context, self._amp)
 
     def accel_create_precision(self) -> Precision:
         return self._amp or super().accel_create_precision()
@@ -86,21 +82,13 @@ class _ApexDDPEngine(Engine):
 class _AmpEngine(_ApexDDPEngine):
     """Runs backward under amp. In O2 that fills the model's fp16 gradients, and the update runs on fp32 masters."""
 
-    def __init__(
-        self,
-        config: Config,
-        runtime: LocalRuntime,
-        comm: Communicator,
-        models: Sequence[nn.Module],
-        optimizers: Sequence[Optimizer],
-        amp: Amp,
-    ) -> None:
-        super().__init__(config, runtime, comm, models, optimizers)
+    def __init__(self, context: EngineContext, amp: Amp) -> None:
+        super().__init__(context)
         self._amp = amp
         self._masters: dict[Tensor, Tensor] = {}
         self._exposed: dict[Tensor, int] = {}  # by parameter, the version of its master's gradient as it was rounded
         self._has_stepped = False
-        amp.add_optimizers(optimizers)
+        amp.add_optimizers(self.optimizers)
 
     def refresh_parameters(self) -> None:
         self._masters = master_weights_of(self.optimizers)

@@ -1,6 +1,7 @@
 """The half of a runtime that needs no other process: what one device does."""
 
 import math
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from accel.errors import AccelError
 from accel.tensors import PendingRead, Scalar, read_scalars
 from accel.torch_private import foreach
+
+_IS_ON_CPU = operator.attrgetter("is_cpu")
 
 
 class LocalRuntime:
@@ -144,7 +147,7 @@ class LocalRuntime:
 
     def accel_partial_norms(self, tensors: Sequence[Tensor]) -> Sequence[Scalar]:
         """What the total norm needs to know of each tensor. That does not depend on other tensors of the same dtype."""
-        if all(tensor.is_cpu for tensor in tensors):
+        if all(map(_IS_ON_CPU, tensors)):
             return [*map(_sum_of_squares, tensors)]
         dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
         norms: Sequence[Tensor] = foreach.norm(list(tensors), 2, dtype=dtype)

@@ -20,8 +20,7 @@ from accel.backends.base.stand_ins import Fp32Step, needs_fp32
 from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.errors import OPTIMIZER_STEP, AccelError, by_rank, differ
-from accel.tensors import Scalar, add_in_order, by_dtype
-from accel.torch_private import foreach
+from accel.tensors import Scalar
 
 # What a parameter's gradient is on one process. Over all processes, the largest wins.
 UNUSED, SPARSE, DENSE = range(3)
@@ -44,6 +43,16 @@ class Rows(NamedTuple):
 
     values: Tensor
     first: int = 0
+
+
+class EngineContext(NamedTuple):
+    """What an engine works with: its accelerator's parts, and its update group's."""
+
+    config: Config
+    runtime: LocalRuntime
+    comm: Communicator
+    models: Sequence[nn.Module]
+    optimizers: Sequence[Optimizer]
 
 
 class Engine:
@@ -69,22 +78,15 @@ class Engine:
 
     has_step_if = False  # whether `can_step_if` is ever true
 
-    def __init__(
-        self,
-        config: Config,
-        runtime: LocalRuntime,
-        comm: Communicator,
-        models: Sequence[nn.Module],
-        optimizers: Sequence[Optimizer],
-    ) -> None:
-        self.config, self.runtime, self.comm, self.models, self.optimizers = config, runtime, comm, models, optimizers
+    def __init__(self, context: EngineContext) -> None:
+        self.config, self.runtime, self.comm, self.models, self.optimizers = context
         self.parameters: list[Tensor] = []  # those that backward gives gradients to, in the optimizers' order
         self.hidden: dict[Tensor, Tensor] = {}  # by parameter, this process's sum so far
         self.carried: dict[Tensor, Tensor] = {}  # final gradients, which the window's own are to be added to
         self._before_unscaling: list[Tensor] | None = None  # copies of `gradients`
         self._listed: list[Tensor] = []  # the same, with one that two optimizers hold listed twice
         self._unused_before_pass: list[Tensor] = []
-        self._optimizer_steps = [self._create_optimizer_step(optimizer) for optimizer in optimizers]
+        self._optimizer_steps = [self._create_optimizer_step(optimizer) for optimizer in self.optimizers]
 
     def refresh_parameters(self) -> None:
         """Follows the optimizers, which may gain parameters at any time. `parameters` is then a new list."""
@@ -137,8 +139,8 @@ class Engine:
 
     def finish_local(self) -> tuple[bytes, Any]:
         """Ends this process's part of the window. Returns each gradient's kind, and any metadata for `reduce`."""
-        gradients = (parameter.grad for parameter in self.parameters)
-        return bytes(UNUSED if grad is None else SPARSE if grad.is_sparse else DENSE for grad in gradients), None
+        kinds = [UNUSED if (grad := p.grad) is None else SPARSE if grad.is_sparse else DENSE for p in self.parameters]
+        return bytes(kinds), None
 
     def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
         """Combines the processes' gradients, given what `finish_local` returned on each.
@@ -207,10 +209,11 @@ class Engine:
 
     def compute_norm(self) -> Scalar:
         """Returns the 2-norm of the reduced gradients. Every process must call it."""
-        return self.runtime.accel_norm([elements(gradient) for gradient in self.gradients()])
+        return self.runtime.accel_norm([*map(elements, self.gradients())])
 
     def scale(self, factor: Scalar) -> None:
-        scale(self.gradients(), factor)
+        if isinstance(factor, Tensor) or factor != 1:
+            scale(self.gradients(), factor)
 
     def clamp(self, limit: float) -> None:
         for gradient in self.gradients():
@@ -425,20 +428,20 @@ def _densify_gradient(parameter: Tensor) -> Tensor:
 
 
 class AllReduceEngine(Engine):
-    """Sends a small model's gradients inside the update's message, where a second collective would take longer."""
+    """Sends a small model's gradients with the update's message, where a second collective would take longer."""
 
-    def finish_local(self) -> tuple[bytes, Tensor | None]:
+    def finish_local(self) -> tuple[bytes, object]:
         kinds, _ = super().finish_local()
-        room = self.comm.transport.room_in_message()
-        gradients = self.gradients() if room and SPARSE not in kinds else []
-        fits = len(by_dtype(gradients)) == 1 and gradients[0].is_cpu and sum(grad.nbytes for grad in gradients) <= room
-        return kinds, torch.cat([grad.reshape(-1) for grad in gradients]) if fits else None
+        if self.comm.world_size == 1 or SPARSE in kinds:
+            return kinds, None
+        gradients = self.gradients()
+        is_alike = len({grad.dtype for grad in gradients}) == 1 and gradients[0].is_cpu
+        return kinds, self.comm.transport.attach(gradients) if is_alike else None
 
     def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
-        if differ(kinds_by_rank) or any(flat is None for flat in metadata):
-            return super().reduce(kinds_by_rank, metadata)
-        gradients, terms = self.gradients(), self.comm.topology.per_data_rank(metadata)
-        add_in_order(terms, out=terms[0])
-        totals = terms[0].split([grad.numel() for grad in gradients])
-        foreach.copy_(gradients, [total.view_as(grad) for total, grad in zip(totals, gradients, strict=True)])
-        return 1.0
+        if len(kinds_by_rank) == 1 and SPARSE not in kinds_by_rank[0]:
+            return 1.0
+        are_attached = None not in metadata and not differ(kinds_by_rank)
+        if are_attached and self.comm.transport.sum_attached(metadata, self.gradients()):
+            return 1.0
+        return super().reduce(kinds_by_rank, metadata)

@@ -78,10 +78,9 @@ class OptimizerStep:
             return False
         if len(self._dtypes) > 1 and any(len(by_dtype(parameters)) > 1 for parameters in stepped):
             return False
-        with torch.no_grad():
-            for param_group, parameters, own_states in zip(self.optimizer.param_groups, stepped, states, strict=True):
-                if parameters:
-                    torch_private.fused_adam(param_group, parameters, own_states, grad_scale)
+        for param_group, parameters, own_states in zip(self.optimizer.param_groups, stepped, states, strict=True):
+            if parameters:
+                torch_private.fused_adam(param_group, parameters, own_states, grad_scale)
         return True
 
     def _step_as_fused(self, grad_scale: Tensor | None) -> None:
@@ -98,16 +97,7 @@ class OptimizerStep:
                 param_group["fused"] = choice
 
     def _can_fuse(self, param_group: dict[str, Any]) -> bool:
-        chose_nothing = (
-            param_group.get("fused", False) is None
-            and param_group["foreach"] is None
-            and not param_group.get("capturable")
-        )
-        if (
-            not (chose_nothing or param_group.get("fused"))
-            or param_group["differentiable"]
-            or isinstance(param_group["lr"], Tensor)
-        ):
+        if not _allows_fusing(param_group):
             return False
         if param_group.get("momentum"):  # the kernel starts either all momentum buffers or none
             state, stepped = self.optimizer.state, (param for param in param_group["params"] if param.grad is not None)
@@ -156,6 +146,15 @@ class OptimizerStep:
 def is_elementwise(optimizer: Optimizer) -> bool:
     """Whether the optimizer is known to step each number by itself, with no hook looking on."""
     return type(optimizer) in _ELEMENTWISE and not torch_private.has_step_hooks(optimizer)
+
+
+def _allows_fusing(param_group: dict[str, Any]) -> bool:
+    """Whether the script has asked for the fused kernel or for none, and has set nothing that it lacks."""
+    if param_group["differentiable"] or isinstance(param_group["lr"], Tensor):
+        return False
+    if (fused := param_group.get("fused", False)) is not None:
+        return bool(fused)
+    return param_group["foreach"] is None and not param_group.get("capturable")
 
 
 def _same_layout(first: Tensor, second: Tensor) -> bool:

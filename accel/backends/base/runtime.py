@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel.backends.base.device import LocalRuntime
-from accel.backends.base.engine import AllReduceEngine, Engine
+from accel.backends.base.engine import AllReduceEngine, Engine, EngineContext
 from accel.backends.base.sharding import Sharding
 from accel.backends.exact.engine import BitwiseEngine
 from accel.backends.zero import StateSharding
@@ -103,11 +103,12 @@ class DistributedRuntime(LocalRuntime):
 
     def accel_create_engine(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
         """Makes what takes one update group's gradients through each update."""
+        context = EngineContext(self.config, self, self.accel_comm, models, optimizers)
         if isinstance(self.accel_sharding, StateSharding) and optimizers:
-            return self.accel_sharding.create_engine(self.config, self, self.accel_comm, models, optimizers)
+            return self.accel_sharding.create_engine(context)
         if self._accel_is_partitioned and self.config.bitwise:
-            return BitwiseEngine(self.config, self, self.accel_comm, models, optimizers)
-        return self._accel_own_engine(models, optimizers)
+            return BitwiseEngine(context)
+        return self._accel_own_engine(context)
 
     def accel_create_precision(self) -> Precision:
         """Makes what casts the models and runs their forwards."""
@@ -138,9 +139,9 @@ class DistributedRuntime(LocalRuntime):
         """What the gradients travel over."""
         return self._accel_connections.describe(self.device)
 
-    def _accel_own_engine(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+    def _accel_own_engine(self, context: EngineContext) -> Engine:
         """The backend's way for gradients to travel, unless it is partitioned."""
-        return AllReduceEngine(self.config, self, self.accel_comm, models, optimizers)
+        return AllReduceEngine(context)
 
     def _accel_check_keys(self) -> None:
         config, ranks = self.config, self.ranks
@@ -171,10 +172,10 @@ class _RuntimeTransport(TransportWrapper):
     def broadcast(self, call: str, tensors: Sequence[Tensor], source: int) -> None:
         self._runtime.broadcast(call, tensors, source)
 
-    def room_in_message(self) -> int:
+    def attach(self, tensors: Sequence[Tensor]) -> object:
         """None if the backend has its own `all_sum`, which gradients inside a message would pass by."""
         is_usual = getattr(self._runtime.all_sum, "__func__", None) is _USUAL_SUM
-        return self.inner.room_in_message() if is_usual else 0
+        return self.inner.attach(tensors) if is_usual else None
 
 
 _USUAL_SUM = DistributedRuntime.all_sum

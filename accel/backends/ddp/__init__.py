@@ -1,11 +1,6 @@
 """The `ddp` backend. It has run over gloo on a CPU, and never on a GPU."""
 
-from collections.abc import Sequence
-
-from torch import nn
-from torch.optim import Optimizer
-
-from accel.backends.base.engine import Engine
+from accel.backends.base.engine import Engine, EngineContext
 from accel.backends.base.runtime import DistributedRuntime
 from accel.backends.ddp.engine import DDPEngine
 from accel.backends.ddp.reducer import Reducer
@@ -41,13 +36,13 @@ class DDPRuntime(GPURuntime):
             self._process_group.close()
         super().close()
 
-    def _accel_own_engine(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+    def _accel_own_engine(self, context: EngineContext) -> Engine:
         if self._process_group is None:
-            return Engine(self.config, self, self.accel_comm, models, optimizers)
+            return Engine(context)
         self._engines += 1
         call = "backward_step()" if self._engines == 1 else f"backward_step() of group {self._engines}"
         reducer = Reducer(self._process_group, self.config.gradient_compression, self.accel_comm, call)
-        return DDPEngine(self.config, self, self.accel_comm, models, optimizers, reducer=reducer)
+        return DDPEngine(context, reducer=reducer)
 
     def _accel_carrier(self) -> str:
         carrier, compression = super()._accel_carrier(), self.config.gradient_compression

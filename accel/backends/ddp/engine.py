@@ -9,15 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
-from torch.optim import Optimizer
 
-from accel.backends.base.device import LocalRuntime
-from accel.backends.base.engine import DENSE, UNUSED, BackwardPass, Engine
+from accel.backends.base.engine import DENSE, UNUSED, BackwardPass, Engine, EngineContext
 from accel.backends.base.gradients import copies, scale
 from accel.backends.base.masking import MaskedPass, masked_one_by_one
 from accel.backends.ddp.reducer import Reducer, Reduction
-from accel.comm.communicator import Communicator
-from accel.config import Config
 from accel.errors import AccelError
 from accel.model.batchnorm import has_synced_norms
 from accel.tensors import Scalar
@@ -44,17 +40,8 @@ class DDPEngine(Engine):
     did not have, and the whole first window, is all-reduced afterwards.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        runtime: LocalRuntime,
-        comm: Communicator,
-        models: Sequence[nn.Module],
-        optimizers: Sequence[Optimizer],
-        *,
-        reducer: Reducer,
-    ) -> None:
-        super().__init__(config, runtime, comm, models, optimizers)
+    def __init__(self, context: EngineContext, *, reducer: Reducer) -> None:
+        super().__init__(context)
         self.reducer = reducer
         # The plan. Parameters are keyed by id, here and below.
         self._to_wrap: dict[int, Tensor] = {}  # in the order in which their gradients come
@@ -63,7 +50,7 @@ class DDPEngine(Engine):
         self._must_wrap = False  # it is yet to be built for that
         self._keeps_ddp = True  # building it anew takes all processes, so they decide that together
         # On one process group, BatchNorm's collectives and DDP's could start in different orders.
-        self._cannot_overlap = reducer.shares_process_group and has_synced_norms(models, sync_all=config.sync_batchnorm)
+        self._cannot_overlap = reducer.shares_process_group and has_synced_norms(self.models, self.config)
         # What this window has shown.
         self._used: set[int] = set()
         self._is_reopened = False  # so that the sums so far may lie in DDP's buckets
@@ -124,7 +111,7 @@ class DDPEngine(Engine):
         if self.reducer.reduction is Reduction.RUNNING:
             self.reducer.abort(dict(self._arrivals))
 
-    def finish_local(self) -> tuple[bytes, _Metadata]:
+    def finish_local(self) -> tuple[bytes, tuple[bool, ...]]:
         kinds = zip(self.parameters, super().finish_local()[0], strict=True)
         gradient_kinds = bytes(kind if id(parameter) in self._used else UNUSED for parameter, kind in kinds)
         self._keeps_ddp = False  # until all have said that theirs is sound
@@ -132,19 +119,19 @@ class DDPEngine(Engine):
             self.reducer.run_alone()
         is_outdated = self.reducer.reduction is Reduction.OUTDATED
         is_aborted = is_outdated and not self.reducer.wrapped
-        return gradient_kinds, _Metadata(is_outdated, is_aborted, self._cannot_overlap)
+        return gradient_kinds, tuple(_Metadata(is_outdated, is_aborted, self._cannot_overlap))  # which pickles faster
 
-    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[_Metadata]) -> float:
-        merged = self._merge_kinds(kinds_by_rank)
+    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
+        merged, on_any = self._merge_kinds(kinds_by_rank), _Metadata(*map(any, zip(*metadata, strict=True)))
         for parameter, kind in merged:
             if kind == UNUSED:
                 parameter.grad = None
-        if any(report.is_outdated for report in metadata) and self.reducer.has_started():
+        if on_any.is_outdated and self.reducer.has_started():
             self.reducer.outdate()
         is_reduced = self.reducer.reduction is Reduction.DONE
         rest = [(param, kind) for param, kind in merged if not (is_reduced and id(param) in self.reducer.wrapped)]
         self._all_reduce(rest)
-        self._plan(merged, metadata)
+        self._plan(merged, on_any)
         terms = self.reducer.terms if is_reduced else 1
         scale([parameter.grad for parameter, _ in rest if parameter.grad is not None], 1 / terms)
         return terms
@@ -207,7 +194,7 @@ class DDPEngine(Engine):
         if missed := self._lookahead.find_missed(loss, self._hooked, reducer.wrapped):
             reducer.fill(missed)
 
-    def _plan(self, merged: Sequence[tuple[Tensor, int]], metadata: Sequence[_Metadata]) -> None:
+    def _plan(self, merged: Sequence[tuple[Tensor, int]], on_any: _Metadata) -> None:
         wanted: dict[int, Tensor] = {
             id(parameter): parameter
             for parameter, kind in merged
@@ -215,9 +202,8 @@ class DDPEngine(Engine):
         }
         if wanted.keys() != self._to_wrap.keys():
             self._to_wrap = self._in_order(wanted, [*self._last_reached, *self._to_wrap])
-        self._keeps_ddp = not any(report.is_aborted for report in metadata)
-        cannot_overlap = self._cannot_overlap or any(report.cannot_overlap for report in metadata)
-        self._overlaps = bool(self._to_wrap) and not cannot_overlap
+        self._keeps_ddp = not on_any.is_aborted
+        self._overlaps = bool(self._to_wrap) and not on_any.cannot_overlap
 
     def _in_order(self, parameters: dict[int, Tensor], first: Sequence[int]) -> dict[int, Tensor]:
         """Sorts parameters as their gradients are expected: those in `first`, and then the last declared."""

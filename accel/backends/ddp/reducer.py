@@ -7,7 +7,7 @@ cannot matter how the loss was made: through another method, from several forwar
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,17 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 from accel.backends.base.gradients import ParameterContainer, discarded, force_requires_grad, plain_backward, scale
 from accel.backends.base.masking import MaskedPass
 from accel.comm.communicator import Communicator
-from accel.comm.gloo import FEW, small_sum_bytes
+from accel.comm.gloo import small_sum_bytes
 from accel.comm.process_group import GradientProcessGroup
-from accel.tensors import add_in_order
-
-
-class _Sum(NamedTuple):
-    """A bucket's collective that has been started."""
-
-    work: Any
-    buffer: Tensor
-    terms: Tensor | None  # a row from each process, if they are still to be added
+from accel.errors import AccelError
 
 
 class BucketHook:
@@ -36,13 +28,16 @@ class BucketHook:
     DDP keeps it from C++, where the garbage collector does not look, so it must not refer back to DDP.
     """
 
-    def __init__(self, process_group: GradientProcessGroup, compression: str | None, data_size: int) -> None:
-        self._process_group, self._compression = process_group, compression
+    def __init__(
+        self, process_group: GradientProcessGroup, compression: str | None, comm: Communicator, call: str
+    ) -> None:
+        self._process_group, self._compression, self._comm, self._call = process_group, compression, comm, call
         # What a reduced bucket is multiplied by to give the sum. torch's compression takes the mean, to stay in range.
-        self.terms = data_size if compression else 1
+        self.terms = comm.topology.data_size if compression else 1
         self.masked_pass: MaskedPass | None = None
         self.is_rehearsal = False  # the buckets hold only zeros, and need not travel
-        self._in_flight: list[_Sum] = []
+        self._in_flight: list[Any] = []
+        self._small: list[Tensor] = []  # buckets on the CPU, which accel's transport sums sooner than gloo's ring
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         """Starts a bucket's all-reduce. Its numbers must not be touched before `wait`."""
@@ -52,7 +47,11 @@ class BucketHook:
                 self.masked_pass.merge_into_bucket(buffer, bucket.parameters())
             if self._compression:
                 return self._reduce_compressed(bucket)
-            self._in_flight.append(self._start_sum(buffer))
+            if buffer.is_cpu and buffer.nbytes <= small_sum_bytes(self._comm.world_size):
+                self._small.append(buffer)
+            else:
+                handle: Any = self._process_group.handle or dist.group.WORLD
+                self._in_flight.append(handle.allreduce([buffer]))
         # The collective's own future would need a Python callback, on the transport's thread, to unpack it.
         done: torch.futures.Future[Tensor] = torch.futures.Future()
         done.set_result(buffer)
@@ -60,21 +59,11 @@ class BucketHook:
 
     def wait(self) -> None:
         """Makes all later work come after the all-reduces. On a GPU the host does not wait."""
+        small, self._small = self._small, []
         while self._in_flight:
-            work, buffer, terms = self._in_flight.pop(0)
-            work.wait()
-            if terms is not None:
-                add_in_order(terms.unbind(), out=buffer)
-
-    def _start_sum(self, buffer: Tensor) -> _Sum:
-        """gloo's ring takes 2(n - 1) hops, so a small bucket goes to every process instead, and each adds them up."""
-        handle: Any = self._process_group.handle or dist.group.WORLD
-        count = handle.size()
-        if not buffer.is_cpu or count > FEW or buffer.nbytes > small_sum_bytes(count):
-            return _Sum(handle.allreduce([buffer]), buffer, None)
-        copies = buffer.expand(count, -1).contiguous()
-        terms = torch.empty_like(copies)
-        return _Sum(handle.alltoall_base(terms, copies, [], []), buffer, terms)
+            self._in_flight.pop(0).wait()
+        if small:
+            self._comm.sum_over_data_ranks(self._call, small)
 
     def _reduce_compressed(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook, fp16_compress_hook
@@ -100,7 +89,7 @@ class Reducer:
     ) -> None:
         self.reduction = Reduction.NOT_STARTED
         self.wrapped: dict[int, Tensor] = {}
-        self._process_group, self._hook = process_group, BucketHook(process_group, compression, comm.topology.data_size)
+        self._process_group, self._hook = process_group, BucketHook(process_group, compression, comm, call)
         self._comm, self._call = comm, call
         self._ddp: DistributedDataParallel | None = None
         self._has_buckets = False
@@ -190,7 +179,7 @@ class Reducer:
         """After a backward pass raised, sends what the others wait for, and takes DDP apart, as it may be stuck."""
         try:
             # If the reduction itself has failed, the first error is the one to show.
-            with suppress(RuntimeError):
+            with suppress(RuntimeError, AccelError):
                 self.end(reached)
         finally:
             self.close()

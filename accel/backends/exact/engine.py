@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accel.backends.base.engine import DENSE, SPARSE, UNUSED, Engine, check_parameter_counts
+from accel.backends.base.engine import DENSE, SPARSE, UNUSED, Engine, EngineContext, check_parameter_counts
 from accel.backends.base.gradients import copies, elements
 from accel.backends.base.partition import Partition, take_rows
 from accel.comm import parts
@@ -108,8 +108,8 @@ class BitwiseEngine(Engine):
     One process does the same, since `.grad +=` would add a micro-batch's several passes one by one.
     """
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, context: EngineContext, *rest: Any) -> None:
+        super().__init__(context, *rest)
         self._sum = OrderedSum(self.comm)
         self._earlier_kinds: dict[Tensor, int] = {}  # of this process's gradients in the window's earlier turns
         # A further pass needs a copy of the terms. The first window shows whether the script makes any.

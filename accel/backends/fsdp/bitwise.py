@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from accel.backends.base.engine import EngineContext
 from accel.backends.base.gradients import copies, copy_all
 from accel.backends.base.optimizer_step import StepCall, is_elementwise
 from accel.backends.base.partition import VECTOR
@@ -51,8 +52,8 @@ def check_shardable(models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
 class BitwiseFSDPEngine(BitwiseEngine, FSDPEngine):
     """The shards' terms are added as backward reduces them, and those of whole parameters as each turn ends."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, context: EngineContext, *rest: Any) -> None:
+        super().__init__(context, *rest)
         self._padded_gradients: list[Tensor] = []  # copies, which the step that is running reads
 
     def end_turn(self, call: str) -> None:

@@ -24,7 +24,7 @@ from accel.backends.base.gradients import copies
 from accel.backends.fsdp.mesh import REPLICA, SHARD, Mesh, local
 from accel.backends.fsdp.unit import Unit
 from accel.comm.communicator import Communicator
-from accel.comm.transport import Transport, TransportWrapper
+from accel.comm.transport import Exchange, Transport, TransportWrapper
 from accel.config import Config
 from accel.errors import AccelError, by_rank, differ, missed_call_advice
 from accel.tensors import add_in_order
@@ -203,7 +203,7 @@ class CollectiveScheduler(TransportWrapper):
             for number in sorted({request.unit for request in requests if request.gradients is None}):
                 is_own = own is not None and own.request == _Request(number, None)
                 buffers = (own.output, own.input) if own and is_own else self._spare_buffers(self.units[number])
-                _all_gather(*buffers, group=self._process_group)
+                self._all_gather(call, *buffers)
             for number, drops in sorted(reductions):
                 is_own = own is not None and (own.request.unit, own.request.drops) == (number, drops)
                 self._sum(self.units[number], reductions[number, drops], drops, own if is_own else None)
@@ -263,11 +263,35 @@ class CollectiveScheduler(TransportWrapper):
         nothing = local(unit.shards[0]).new_full((), -0.0).expand
         return torch.cat([parts.get(i, nothing(self._shard_size, unit.widths[i])) for i in indices], 1).view(-1)
 
+    def _all_gather(self, call: str, output: Tensor, input: Tensor) -> None:
+        if self._fits_transport(input):
+            with self._swapped(call, [input] * self._shard_size) as rows:
+                foreach.copy_(output.view(self._shard_size, -1).unbind(), rows)
+        else:
+            _all_gather(output, input, group=self._process_group)
+
     def _reduce_scatter(self, output: Tensor, input: Tensor) -> None:
-        if input.is_cpu:  # gloo's own is an all-reduce, which sends twice as much, in more hops
+        if self._fits_transport(output):
+            with self._swapped(BACKWARD, input.view(self._shard_size, -1).unbind()) as terms:
+                add_in_order(terms, out=output)
+        elif input.is_cpu:  # gloo's own is an all-reduce, which sends twice as much, in more hops
             add_in_order(self._all_to_all(input).unbind(), out=output)
         else:
             _reduce_scatter(output, input, group=self._process_group)
+
+    def _fits_transport(self, part: Tensor) -> bool:
+        """Whether accel's own transport can carry one such part between each two shards. On one host it is quicker."""
+        is_whole_job = self._shard_size == self._mesh.topology.world_size > 1
+        return is_whole_job and part.is_cpu and part.nbytes <= self.bytes_per_pair(part.device)
+
+    @contextmanager
+    def _swapped(self, call: str, parts: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """Sends each process its one of `parts`, and gives the block what each has sent to this one."""
+        rank, like = self._mesh.topology.rank, parts[0]
+        outgoing = [() if other == rank else [part] for other, part in enumerate(parts)]
+        sizes = [0 if other == rank else len(like) for other in range(len(parts))]
+        with self.all_to_all(call, Exchange(outgoing, sizes, like.dtype, like.device)) as arrived:
+            yield [*arrived[:rank], parts[rank], *arrived[rank + 1 :]]
 
     def _all_to_all(self, input: Tensor) -> Tensor:
         """Sends each process its share of `input`, and returns a row from each."""

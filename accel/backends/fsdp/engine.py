@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
 from accel import torch_private
-from accel.backends.base.device import LocalRuntime
-from accel.backends.base.engine import BackwardPass, Engine, Rows, optimizer_parameters, with_wrapped
+from accel.backends.base.engine import BackwardPass, Engine, EngineContext, Rows, optimizer_parameters, with_wrapped
 from accel.backends.base.gradients import add_to, scale
 from accel.backends.base.optimizer_step import StepCall, is_elementwise
 from accel.backends.base.stand_ins import standing_in
@@ -23,24 +22,14 @@ from accel.backends.fsdp.guarded import guard_dtensor
 from accel.backends.fsdp.mesh import REPLICA, SHARD, TENSOR, as_shard, local, slices_of
 from accel.backends.fsdp.sharder import Sharder
 from accel.backends.fsdp.unit import gradients_on_parts
-from accel.comm.communicator import Communicator
-from accel.config import Config
 from accel.errors import OPTIMIZER_STEP, AccelError, differ
 from accel.model.replicas import UPDATES_BETWEEN_CHECKS, named_parameters
 from accel.tensors import Scalar, leaves
 
 
 class FSDPEngine(Engine):
-    def __init__(
-        self,
-        config: Config,
-        runtime: LocalRuntime,
-        comm: Communicator,
-        models: Sequence[nn.Module],
-        optimizers: Sequence[Optimizer],
-        sharder: Sharder,
-    ) -> None:
-        super().__init__(config, runtime, comm, models, optimizers)
+    def __init__(self, context: EngineContext, sharder: Sharder) -> None:
+        super().__init__(context)
         self._sharder, self._collectives, self._mesh = sharder, sharder.collectives, sharder.mesh
         self._kept_unsharded = ExitStack()
         self._number = sharder.calls  # of its call of set_up

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from accel.backends.base.engine import Engine, optimizer_parameters
+from accel.backends.base.engine import Engine, EngineContext, optimizer_parameters
 from accel.backends.base.sharding import Sharding
 from accel.backends.fsdp import by_hand
 from accel.backends.fsdp.bitwise import BitwiseFSDPEngine, check_shardable
@@ -53,10 +53,10 @@ class FSDPRuntime(GPURuntime):
         sizes = topology.replica_count, topology.shard_size, topology.tensor_size
         return [*super().describe(), "replicas x shards x tensor_parallel {} x {} x {}".format(*sizes)]
 
-    def _accel_own_engine(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
+    def _accel_own_engine(self, context: EngineContext) -> Engine:
         assert self._sharder is not None
         kind = BitwiseFSDPEngine if self.config.bitwise else FSDPEngine
-        return kind(self.config, self, self.accel_comm, models, optimizers, self._sharder)
+        return kind(context, self._sharder)
 
     def place(self, model: nn.Module) -> None:
         """Moves only the buffers. The weights may not fit, and so go to the device as they are sharded."""

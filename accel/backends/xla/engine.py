@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, Optimizer, RAdam, RMSprop
 
 from accel import torch_private
-from accel.backends.base.engine import BackwardPass, Engine
+from accel.backends.base.engine import BackwardPass, Engine, EngineContext
 from accel.backends.base.optimizer_step import OptimizerStep
 from accel.errors import AccelError
 from accel.tensors import Scalar
@@ -18,9 +18,9 @@ from accel.tensors import Scalar
 class XLAEngine(Engine):
     has_step_if = True
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, context: EngineContext) -> None:
         self._xla_steps: list[XLAStep] = []
-        super().__init__(*arguments)
+        super().__init__(context)
 
     def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
         scope.enter_context(_explaining_a_late_import())

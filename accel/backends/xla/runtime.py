@@ -13,11 +13,10 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as metrics
 import torch_xla.distributed.spmd as spmd
 import torch_xla.runtime as xr
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from accel import torch_private
-from accel.backends.base.engine import Engine
+from accel.backends.base.engine import Engine, EngineContext
 from accel.backends.base.runtime import DistributedRuntime
 from accel.backends.xla import replicas
 from accel.backends.xla.engine import XLAEngine
@@ -56,8 +55,8 @@ class XLARuntime(DistributedRuntime):
             replicas.connect(self.ranks, self.config.timeout) if self.ranks.world_size > 1 else SingleProcessTransport()
         )
 
-    def _accel_own_engine(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
-        return XLAEngine(self.config, self, self.accel_comm, models, optimizers)
+    def _accel_own_engine(self, context: EngineContext) -> Engine:
+        return XLAEngine(context)
 
     def all_sum(self, call: str, tensors: Sequence[Tensor]) -> None:
         super().all_sum(call, [tensor for tensor in tensors if tensor.is_cpu])

@@ -144,7 +144,6 @@ BREACHES = {
     "use_deterministic": lambda acc: _loop(acc, mlp(), before=lambda: torch.use_deterministic_algorithms(False)),
     "splits the data by itself": lambda acc: _loop(acc, mlp(), sharded=True),
     "not from a training loader": lambda acc: _loop(acc, mlp(), loader=DataLoader(samples(4), 2)),
-    "has no optimizer_step": _accumulate_by_hand,
     "dropped the update": _try_again,
     "after its batch's optimizer_step": lambda acc: _loop(
         acc, model := mlp(), after=lambda: acc.backward_step(model(torch.ones(6)).mean())
@@ -164,6 +163,8 @@ def test_a_line_that_would_break_it_is_refused(make):
     for message, script in BREACHES.items():
         with make(**EXACT | {"batches_per_update": 4}) as acc, pytest.raises(AccelError, match=f"bitwise.*{message}"):
             script(acc)
+    with make(**EXACT | {"batches_per_update": 4}) as acc, pytest.raises(AccelError, match="no optimizer step between"):
+        _accumulate_by_hand(acc)
 
 
 @on(2, backends=["fsdp"])

@@ -41,8 +41,8 @@ class ClipsFirst(Engine):
 @on(2, backends=["cpu"])
 def test_a_faulty_backend_is_caught(make, fault, caught_by):
     class FaultyRuntime(accel.DistributedRuntime):
-        def accel_create_engine(self, models, optimizers):
-            return globals()[fault](self.config, self, self.accel_comm, models, optimizers)
+        def _accel_own_engine(self, context):
+            return globals()[fault](context)
 
     class Faulty(accel.CPUAccelerator):
         def open_runtime(self, config, ranks):
