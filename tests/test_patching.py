@@ -50,7 +50,7 @@ def test_the_registry_keeps_nothing_alive():
 
 
 def own_callables(objects):
-    return {(id(each), name): value for each in objects for name, value in vars(each).items() if callable(value)}
+    return {(id(member), name): value for member in objects for name, value in vars(member).items() if callable(value)}
 
 
 @on(1, 2)
@@ -154,7 +154,9 @@ def test_a_saved_or_copied_model_is_an_ordinary_one(make, config):
         loaded = torch.load(file, weights_only=True)
     (plain := build()).load_state_dict(model.state_dict())
     for clone in (loaded, copy.deepcopy(model)):
-        assert [vars(each).keys() for each in clone.modules()] == [vars(each).keys() for each in plain.modules()]
+        assert [vars(module).keys() for module in clone.modules()] == [
+            vars(module).keys() for module in plain.modules()
+        ]
         assert torch.equal(clone(x), plain(x))
     assert isinstance(model.forward, MethodPatch)
 

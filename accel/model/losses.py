@@ -60,7 +60,10 @@ class _Term(NamedTuple):
 
 def read(loss: Tensor, traced: Traced | None) -> Stated:
     """What the graph states about this one number. Where that is not exact, as for two unlike means, it is None."""
-    return _read(_Term(loss.grad_fn, loss.output_nr), traced)
+    root = _Term(loss.grad_fn, loss.output_nr)
+    if _name(root.node) in _NLL and isinstance(stated := _read_term(root, traced), Mean):  # the usual case, quickly
+        return stated
+    return _read(root, traced)
 
 
 def _read(root: _Term, traced: Traced | None) -> Stated:
@@ -127,8 +130,7 @@ def _read_term(term: _Term, traced: Traced | None) -> Stated:
     reduction = saved_by(node, "reduction")
     if reduction == _MEAN and _name(node) in _NLL:
         ignore_index = (saved_by(node, "ignore_index") + 2**63) % 2**64 - 2**63  # it comes without its sign
-        total, target, class_weights = (saved_by(node, name) for name in ("total_weight", "target", "weight"))
-        return Mean(total, target, ignore_index, class_weights)
+        return Mean(saved_by(node, "total_weight"), saved_by(node, "target"), ignore_index, saved_by(node, "weight"))
     if _name(node) == "DivBackward0" and node.next_functions[1][0] is None:
         parts = list(_terms(_Term(*node.next_functions[0])))
         are_sums = (_name(part.node) == "SumBackward0" or isinstance(_read_term(part, traced), Sum) for part in parts)

@@ -147,7 +147,9 @@ class ModelZeroGradPatch(MethodPatch):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         self.original(*args, **kwargs)
-        for group in self._find_groups(self.owner) if self.is_active else []:
+        if not self.is_active:
+            return
+        for group in self._find_groups(self.owner):
             own = functools.partial(self._own_parameters_in, group)
             dropping.zero_grad(group, own, set_to_none=_sets_to_none(args, kwargs))
 

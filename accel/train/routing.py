@@ -13,7 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from accel import torch_private
 from accel.backends.base.engine import optimizer_parameters
-from accel.backends.base.gradients import STANDS_FOR, discarded, plain_backward
+from accel.backends.base.gradients import STANDS_FOR, discarded, nodes_behind, plain_backward
 from accel.errors import AccelError
 from accel.model import losses
 from accel.model.replicas import named_parameters
@@ -71,9 +71,9 @@ class Routing:
         """Runs a pass that is for one group."""
         self.catch_up([update])
         is_as_in_pytorch = update.is_plain() and update.loss_scale.value == 1 and call.weight is None
-        if not is_as_in_pytorch and isinstance(call.loss, Tensor):
-            call = call._replace(outside=[leaf for leaf in leaves_of([call.loss]) if leaf not in self._owners])
-        self._run(call, [update])
+        leaves = [] if is_as_in_pytorch or not isinstance(call.loss, Tensor) else _leaves_of([call.loss])
+        outside = [leaf for leaf in leaves if leaf not in self._owners]
+        self._run(call._replace(outside=outside) if outside else call, [update])
 
     def backward(self, roots: Any, gradients: Any, retain_graph: bool | None, create_graph: bool, inputs: Any) -> bool:
         """Runs `torch.autograd.backward` if it reaches what is set up here, and returns whether it does."""
@@ -81,9 +81,10 @@ class Routing:
         if not all(isinstance(root, Tensor) and root.requires_grad for root in listed):
             return False
         self.catch_up(self._updates)
-        leaves = leaves_of(listed) if inputs is None else Leaves(map(_leaf_of, _as_list(inputs)))
+        leaves = _leaves_of(listed) if inputs is None else [*map(_leaf_of, _as_list(inputs))]
         owners = {self._owners[leaf] for leaf in leaves if leaf in self._owners}
-        if not owners and leaves.may_hide and not any(isinstance(p, nn.Parameter) for p in leaves):
+        is_unclaimed = not owners and inputs is None and not any(isinstance(leaf, nn.Parameter) for leaf in leaves)
+        if is_unclaimed and _may_hide_leaves(listed):
             owners = set(self._owners.values())
         if not owners:
             return False
@@ -198,26 +199,16 @@ class Routing:
         self.unheld, self._owners, self._assigned, self.before_pass = None, {}, {}, []
 
 
-class Leaves(list[Tensor]):
+def _leaves_of(roots: Sequence[Tensor]) -> list[Tensor]:
     """The tensors that a backward pass gives a gradient to."""
+    ends = [node.variable for node in nodes_behind(roots) if type(node) is torch_private.AccumulateGrad]
+    own = [root for root in roots if root.grad_fn is None and root.requires_grad]
+    return own + [getattr(leaf, STANDS_FOR, leaf) for leaf in ends]
 
-    may_hide = False  # there may be more inside a reentrant checkpoint
 
-
-def leaves_of(roots: Sequence[Tensor]) -> Leaves:
-    found = Leaves(root for root in roots if root.grad_fn is None and root.requires_grad)
-    nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen = {None, *nodes}
-    for node in nodes:  # which grows meanwhile
-        if edges := node.next_functions:
-            found.may_hide |= type(node).__name__.startswith("CheckpointFunction")
-            for parent, _ in edges:
-                if parent not in seen:
-                    seen.add(parent)
-                    nodes.append(parent)
-        elif type(node) is torch_private.AccumulateGrad:
-            found.append(getattr(node.variable, STANDS_FOR, node.variable))
-    return found
+def _may_hide_leaves(roots: Sequence[Tensor]) -> bool:
+    """Whether there may be more inside a reentrant checkpoint."""
+    return any(type(node).__name__.startswith("CheckpointFunction") for node in nodes_behind(roots))
 
 
 def _leaf_of(given: Tensor | GradientEdge) -> Tensor:

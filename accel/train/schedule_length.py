@@ -18,8 +18,10 @@ def check_early(schedulers: Iterable[object], batches: BatchState, is_built_afte
     if epoch is None or epoch.is_known_to_script or epoch.updates == 1:
         return
     count = epoch.turns if is_built_after_len else epoch.batches
+    if count == epoch.updates:
+        return
     may_have_divided = batches.update_size_key == "accumulation_steps" and count == epoch.turns
-    for scheduler in schedulers if count != epoch.updates else ():
+    for scheduler in schedulers:
         if may_have_divided and (length_of(scheduler) or not is_built_after_len):  # a length is told as the run ends
             continue
         if length := next((number for number in _spans_of(scheduler) if number > 0 and number % count == 0), 0):

@@ -317,11 +317,13 @@ class SchedulerGate(Progress):
     @contextmanager
     def rewound(self, to: object) -> Iterator[None]:
         """Inside the block, the rates and `state_dict` are as the window `to` began."""
-        (window, earlier), own = self.rates_at_start, []
-        if window is to:
-            self._rewound_to, own = window, [(param_group, param_group.get("lr")) for param_group, _ in earlier]
+        window, earlier = self.rates_at_start
+        if window is not to:
+            yield
+            return
+        self._rewound_to, own = window, [(param_group, param_group.get("lr")) for param_group, _ in earlier]
         try:
-            for param_group, rate in earlier if own else ():
+            for param_group, rate in earlier:
                 param_group["lr"] = rate
             yield
         finally:

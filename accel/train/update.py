@@ -444,19 +444,16 @@ class Update(UpdateGroup):
         """For a pass that comes after final gradients, with no step between."""
         window, batches, is_by_hand = self.window, self.batch_state, self.is_updated_by_hand()
         signals = [] if is_by_hand else self.agree(ADD_TO_THEM)
-        have_all_dropped = bool(signals) and all(signal.has_dropped for signal in signals)
-        if have_all_dropped and not is_new_batch:
+        if signals and not is_new_batch and all(signal.has_dropped for signal in signals):
             self.engine.keep_final_memory()  # the script may compare this pass's gradients with those
         if is_new_batch and (window.phase is Phase.DROPPED or final.are_edited(self)):
             self.unstepped_windows += 1
         counts_batches = batches.accumulation_steps > 1 or batches.update_size_key != "accumulation_steps"
         if window.phase is Phase.DROPPED:
             window.totals = None
-            # Once all know that an update is lost, the next need not go with it.
-            window.is_given_up &= not (have_all_dropped and is_new_batch)
         elif is_new_batch and (counts_batches or is_by_hand or is_shared):
             self._carry_over(has_missed_step=counts_batches)
-        elif is_new_batch and totals.dropped_by:  # likewise
+        elif is_new_batch and totals.dropped_by:  # all know that it is lost, so the next need not go with it
             dropping.drop(self)
             self.window.totals = None
         else:

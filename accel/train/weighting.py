@@ -127,8 +127,8 @@ def _weigh_mean(mean: losses.Mean, batches: BatchState) -> Weighting:
 
 def _total(mean: losses.Mean, batch: Batch | None) -> Scalar:
     """The mean's total. A number costs the device no launch, so labels that the loader has moved are counted here."""
-    if mean.target is not None and mean.class_weights is None:
-        for moved, on_host in batch.integers if batch else ():
+    if batch is not None and mean.target is not None and mean.class_weights is None:
+        for moved, on_host in batch.integers:
             if torch_private.version(moved) == 0 and losses.are_same_numbers(mean.target, moved):
                 return float(torch.count_nonzero(on_host != mean.ignore_index))
     return checks.checked_weight(mean.total)

@@ -279,7 +279,7 @@ class Window:
 
     def restarted(self, mark: Mark | None) -> "Window":
         """An empty window in place of this dropped one, for a script that has gone on to another batch."""
-        window = Window(passes_begun=self.passes_begun, drops=self.drops, is_given_up=self.is_given_up)
+        window = Window(passes_begun=self.passes_begun, drops=self.drops)
         if mark is not None and mark is self.mark:  # dropped after the fetch, so a save has no later place to go to
             window.start, window.mark = self.start, mark
         return window

@@ -83,9 +83,10 @@ def _backward(
 ) -> None:
     gradients = grad_variables if grad_tensors is None else grad_tensors
     inputs = inputs if inputs is None or isinstance(inputs, Tensor | tuple | list | dict) else _kept(inputs)
-    for routing in () if is_inner_backward() else _routings():
-        if routing.backward(tensors, gradients, retain_graph, create_graph, inputs):
-            return
+    if not is_inner_backward():
+        for routing in _routings():
+            if routing.backward(tensors, gradients, retain_graph, create_graph, inputs):
+                return
     original(tensors, grad_tensors, retain_graph, create_graph, grad_variables, inputs)
 
 
@@ -126,8 +127,9 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if closures.find(args[1:], kwargs) is not None and not is_set_up(optimizer):
         for routing in _routings():
-            for update in () if routing.is_stepping() else routing.updates_of(optimizer):
-                _end_micro_batch(update, optimizer)
+            if not routing.is_stepping():
+                for update in routing.updates_of(optimizer):
+                    _end_micro_batch(update, optimizer)
 
 
 vars(_before_step)["ignores_gradients"] = vars(_after_step)["ignores_gradients"] = True  # the fused step stays on

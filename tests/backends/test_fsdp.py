@@ -61,7 +61,7 @@ def adamw(model):
 
 
 def held(tensors):
-    return sum(each.to_local().numel() if hasattr(each, "to_local") else each.numel() for each in tensors)
+    return sum(tensor.to_local().numel() if hasattr(tensor, "to_local") else tensor.numel() for tensor in tensors)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def check_against_a_plain_loop(make, **config):
     parameters = list(model.parameters())
     for tensors in (
         parameters,
-        [acc._update_groups.groups[0].engine.hidden.get(each, each.grad) for each in parameters],
+        [acc._update_groups.groups[0].engine.hidden.get(param, param.grad) for param in parameters],
         [optimizer.state[p]["exp_avg"] for p in parameters],
     ):
         assert held(tensors) < (1 / acc.world_size + 0.1) * held(plain.parameters())
@@ -286,8 +286,8 @@ def test_clipping_shards_takes_one_collective(make):
     acc, model = make(), Net()
     acc.set_up(model, adamw(model))
     plain = Net()
-    for each in (model, plain):
-        each(torch.ones(6)).sum().backward()
+    for module in (model, plain):
+        module(torch.ones(6)).sum().backward()
     with torch.profiler.profile() as profile:
         norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     assert norm.item() == pytest.approx(nn.utils.clip_grad_norm_(plain.parameters(), 0.1).item(), rel=1e-5)
@@ -344,7 +344,7 @@ def test_no_process_makes_the_whole_state_to_save_or_load(make, tmp_path):
     acc.save(tmp_path, blocking=False)
     acc.load(tmp_path)
     acc.load_weights(model, tmp_path)
-    assert 0 < max(peaks) < 0.15 * sum(4 * each.numel() for each in model.parameters())
+    assert 0 < max(peaks) < 0.15 * sum(4 * param.numel() for param in model.parameters())
 
 
 def run_with_an_average(make, directory, epochs):

@@ -50,8 +50,8 @@ def test_functional_call(make):
 
     acc, plain, model = make(), Net(depth=2), Net(depth=2)
     acc.set_up(model)
-    doubled = {name: 2 * each.detach() for name, each in plain.named_parameters()}
-    shards = {name: 2 * each.detach() for name, each in model.named_parameters()}
+    doubled = {name: 2 * param.detach() for name, param in plain.named_parameters()}
+    shards = {name: 2 * param.detach() for name, param in model.named_parameters()}
     some = {"head.bias": torch.ones(3)}
     for ours, theirs in [(doubled, doubled), (shards, doubled), (some, some), ({}, {})]:
         torch.testing.assert_close(func.functional_call(model, ours, X), func.functional_call(plain, theirs, X))

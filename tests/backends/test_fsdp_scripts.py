@@ -33,7 +33,7 @@ class Routed(Block):
 
 class Descent(torch.optim.SGD):
     def step(self):
-        for parameter in (each for each in self.param_groups[0]["params"] if each.grad is not None):
+        for parameter in (param for param in self.param_groups[0]["params"] if param.grad is not None):
             parameter.data = parameter.data - 0.1 * parameter.grad / (1 + parameter.grad.norm().item())
 
 
@@ -50,14 +50,14 @@ def twice_reentrant(model, x):
 
 
 def clip_by_hand(model):
-    norm = sum(each.grad.norm().item() ** 2 for each in model.parameters()) ** 0.5
-    for each in model.parameters():
-        each.grad.data = each.grad.data / norm
+    norm = sum(param.grad.norm().item() ** 2 for param in model.parameters()) ** 0.5
+    for weight in model.parameters():
+        weight.grad.data = weight.grad.data / norm
 
 
 def clamp(model):
-    for each in model.parameters():
-        each.data = each.data.clamp(-0.2, 0.2)
+    for param in model.parameters():
+        param.data = param.data.clamp(-0.2, 0.2)
 
 
 def draw_anew(model):

@@ -45,8 +45,8 @@ class Lookahead(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         self.inner.step()
-        for each in self.param_groups[0]["params"]:
-            each.copy_(self.inner.state[each].setdefault("slow", each.clone()).lerp_(each, 0.5))
+        for param in self.param_groups[0]["params"]:
+            param.copy_(self.inner.state[param].setdefault("slow", param.clone()).lerp_(param, 0.5))
 
     def state_dict(self):
         return self.inner.state_dict()
@@ -86,7 +86,7 @@ def test_an_optimizer_gives_plain_pytorchs_weights_across_a_load(make, name):
 def test_averages_from_before_set_up(make):
     def averages(acc):
         model = nn.Sequential(Net(depth=2), nn.Linear(3, 1))
-        twin, shadows = copy.deepcopy(model), [each.detach().clone() for each in model.parameters()]
+        twin, shadows = copy.deepcopy(model), [param.detach().clone() for param in model.parameters()]
         kept = list(model.parameters())
         swa = swa_utils.AveragedModel(model)
         ema = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.9))
@@ -150,8 +150,8 @@ def test_a_full_tensor_may_be_assigned_as_a_gradient(make):
     model, optimizer = with_sgd(acc, Net())
     acc.backward_step(model(X).sum())
     acc.finish_gradients()
-    for each in model.parameters():
-        each.grad = each.grad * 0
+    for param in model.parameters():
+        param.grad = param.grad * 0
     model.head.weight.grad = model.head.weight.grad + PLAIN
     optimizer.step()
     plain.head.weight.data -= 0.05 * PLAIN / PLAIN.norm()

@@ -41,7 +41,7 @@ def test_matches_plain_pytorch_with_batches_that_do_not_divide(make, on_nonfinit
     steps = train(acc, model, acc.set_up_loader(DataLoader(samples(44), batch_size=7)))
     assert model[0].weight.device.type == "xla"
     assert gap(model, plain) < 1e-5
-    torch.testing.assert_close([(each.loss.item(), float(each)) for each in steps if each], history, atol=1e-5, rtol=0)
+    torch.testing.assert_close([(step.loss.item(), float(step)) for step in steps if step], history, atol=1e-5, rtol=0)
 
 
 @on(1, backends=["xla"])
@@ -103,7 +103,7 @@ def test_changing_shapes_draw_one_warning(make):
         feed(acc, model, *[[1.0] * 50] * 30)
         assert not caught
         feed(acc, model, *([1.0] * length for length in range(100, 130)))
-    assert ["shapes that change" in str(each.message) for each in caught] == [True]
+    assert ["shapes that change" in str(warning.message) for warning in caught] == [True]
 
 
 @on_xla

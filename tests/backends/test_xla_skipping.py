@@ -41,8 +41,8 @@ class Run:
         self.model, self.plain = mlp(), mlp()
         self.optimizer, self.plain_optimizer = build(self.model.parameters()), build(self.plain.parameters())
         self.scheduler, self.plain_scheduler = (
-            optim.lr_scheduler.ExponentialLR(each, 0.8) if has_scheduler else None
-            for each in (self.optimizer, self.plain_optimizer)
+            optim.lr_scheduler.ExponentialLR(optimizer, 0.8) if has_scheduler else None
+            for optimizer in (self.optimizer, self.plain_optimizer)
         )
         self.acc.set_up(self.model, self.optimizer, self.scheduler)
         self.weight_on_device = weight_on_device
@@ -51,7 +51,7 @@ class Run:
     def train(self, letters, after_micro_batch=lambda step: None):
         acc, window = self.acc, self.acc.config.accumulation_steps
         for letter in letters:
-            x, y = (each[-4 * window * acc.world_size :] for each in samples(16 + len(self.steps)).tensors)
+            x, y = (tensor[-4 * window * acc.world_size :] for tensor in samples(16 + len(self.steps)).tensors)
             for number in range(window):
                 own = slice(4 * (number * acc.world_size + acc.rank), None)
                 is_spoilt = number == 0 and acc.rank == acc.world_size - 1
@@ -88,7 +88,7 @@ class Run:
     def check(self):
         self.check_state(self.optimizer.state_dict())
         assert gap(self.model, self.plain) < 1e-5
-        assert [(each.updated, each.skipped, each.index, each.loss_scale) for each in self.steps] == self.expected
+        assert [(step.updated, step.skipped, step.index, step.loss_scale) for step in self.steps] == self.expected
 
 
 @pytest.mark.parametrize("accumulation_steps", [1, 2])
@@ -127,7 +127,7 @@ def reads():
 @on(1, backends=["xla"])
 def test_each_known_optimizer_skips_in_one_graph_and_to_the_bit(make, name):
     run = Run(make, OPTIMIZERS[name]).train("ggg")
-    before = [run.acc.state_dict(each) for each in (run.model, run.optimizer)]
+    before = [run.acc.state_dict(value) for value in (run.model, run.optimizer)]
     graphs_before = graphs()
     run.train("nzi")
     assert graphs() - graphs_before == 3
@@ -223,7 +223,7 @@ def test_whatever_takes_the_optimizers_state_sees_it_settled(make):
     run.check_state(run.acc.state_dict(run.optimizer))
     run.check_state(copy.deepcopy(run.train("gn").optimizer).state_dict())
     run.train("gz").acc.close()
-    assert [each["step"] for each in run.optimizer.state.values()] == [4] * 4
+    assert [entry["step"] for entry in run.optimizer.state.values()] == [4] * 4
     assert not {"state_dict", "load_state_dict", "__getstate__"} & vars(run.optimizer).keys()
 
 
@@ -279,7 +279,7 @@ def test_each_skipped_update_is_logged_once_and_the_last_by_close(make):
         Run(make).train("ggngz").acc.close()
     finally:
         logging.getLogger("accel").removeHandler(log)
-    assert [each.getMessage() for each in log.buffer] == [
+    assert [record.getMessage() for record in log.buffer] == [
         "accel: update 3 is skipped: its gradient has an inf or NaN, and the schedule waits",
         "accel: update 4 is skipped: its weight is 0, and the schedule waits",
     ]
@@ -311,7 +311,7 @@ def test_a_scheduler_anywhere_in_the_loop_and_dropped_updates_go_as_on_cpu(make,
             steps.append(acc.optimizer_step())
             reach("after the step")
             reach("every fourth" if number % 4 == 3 else None)
-        return model.w.item(), rates, [(each.updated, each.skipped, each.index) for each in steps]
+        return model.w.item(), rates, [(step.updated, step.skipped, step.index) for step in steps]
 
     (weight, *rest), (expected_weight, *expected_rest) = run(), run(backend="cpu")
     assert (weight, rest) == (near(expected_weight), expected_rest)

@@ -38,20 +38,24 @@ def fit(make, directory, epochs, sharded):
         hooks = [hook, Progress(enabled=False)]
         runner = accel.Runner(acc, model, adamw(model), step=lambda m, b: F.cross_entropy(m(b[0]), b[1]), hooks=hooks)
         runner.fit(DataLoader(samples(24), batch_size=2), epochs=epochs)
-        return {key: each.tolist() for key, each in acc.state_dict(model).items()}
+        return {key: tensor.tolist() for key, tensor in acc.state_dict(model).items()}
 
 
 @pytest.mark.parametrize(
     ("sharded", "backend"),
-    [(False, "ddp"), (True, "ddp"), *(pytest.param(True, each, marks=marks_for(each)) for each in ALL_BACKENDS[4:5])],
+    [
+        (False, "ddp"),
+        (True, "ddp"),
+        *(pytest.param(True, backend, marks=marks_for(backend)) for backend in ALL_BACKENDS[4:5]),
+    ],
 )
 def test_a_run_goes_on_as_plain_pytorch_on_any_layout(pools, tmp_path, sharded, backend):
-    for epochs, (processes, each) in enumerate([(3, "fsdp"), (2, backend), (2, "fsdp"), (1, "cpu")], 1):
+    for epochs, (processes, value) in enumerate([(3, "fsdp"), (2, backend), (2, "fsdp"), (1, "cpu")], 1):
         weights = pools.run(
-            processes, __name__, "fit", each, {"directory": tmp_path, "epochs": epochs, "sharded": sharded}
+            processes, __name__, "fit", value, {"directory": tmp_path, "epochs": epochs, "sharded": sharded}
         )
     train_plainly(plain := tuned(), adamw(plain), samples(24), 12, 4)
-    assert gap({key: torch.tensor(each) for key, each in weights[0].items()}, plain) < 1e-5
+    assert gap({key: torch.tensor(tensor) for key, tensor in weights[0].items()}, plain) < 1e-5
     for checkpoint in (tmp_path / "initial", tmp_path / "best", max(tmp_path.glob("ckpt-*"))):
         if sharded:
             saved = json.loads((checkpoint / "index.json").read_text())["model.safetensors"]
@@ -156,5 +160,5 @@ def test_accel_diff_compares_the_fingerprints(tmp_path, capsys):
             acc.set_up(model)
             acc.save(tmp_path, name=name, frozen=frozen)
     pairs = [("a", "a"), ("whole", "a"), ("a", "b"), ("b", "whole")]
-    assert [main(["diff", *(str(tmp_path / each) for each in pair)]) for pair in pairs] == [0, 0, 1, 1]
+    assert [main(["diff", *(str(tmp_path / module) for module in pair)]) for pair in pairs] == [0, 0, 1, 1]
     assert capsys.readouterr().out.count("the frozen 0.1.weight, 0.3.weight have different fingerprints") == 2

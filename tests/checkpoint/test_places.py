@@ -158,7 +158,7 @@ def test_two_jobs_in_one_directory_are_told_and_lose_no_save(make, tmp_path):
             both.barrier()
             last = job.save(tmp_path, keep=1, extra={"n": number}, blocking=number % 2 == 1)
     both.barrier()
-    assert any("Another job is saving to" in str(each.message) for each in told)
+    assert any("Another job is saving to" in str(message.message) for message in told)
     assert job.load(last) == {"n": 9}
     assert len(list(tmp_path.iterdir())) == 2
 

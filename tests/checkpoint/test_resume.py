@@ -83,7 +83,7 @@ def check_bit_exact(make, tmp_path, case):
 
 
 @pytest.mark.parametrize(
-    "backend", [pytest.param(each, marks=marks_for(each)) for each in ALL_BACKENDS if each != "cpu"]
+    "backend", [pytest.param(backend, marks=marks_for(backend)) for backend in ALL_BACKENDS if backend != "cpu"]
 )
 def test_any_backend_and_process_count_loads_any_checkpoint(pools, tmp_path, backend):
     def on_layout(processes, backend, name, **arguments):
@@ -389,7 +389,7 @@ def test_state_follows_names_and_optimizers_not_order(make, tmp_path):
             torch.optim.SGD([model[2].rows], 8),
         ]
         acc.set_up(model, optimizers)
-        return acc, model, [lr_scheduler.ExponentialLR(each, 0.5) for each in optimizers[::order]][::order]
+        return acc, model, [lr_scheduler.ExponentialLR(optimizer, 0.5) for optimizer in optimizers[::order]][::order]
 
     acc, model, _ = build(1)
     feed(acc, lambda x: model[0](2) + model[1](4), 0)
@@ -397,4 +397,7 @@ def test_state_follows_names_and_optimizers_not_order(make, tmp_path):
     acc, model, schedulers = build(-1)
     acc.load(tmp_path)
     feed(acc, lambda x: model[0](0) + model[1](0), 0)
-    assert ([part.w.item() for part in model[:2]], [each.base_lrs for each in schedulers]) == ([-3, -6], [[1], [8]])
+    assert ([part.w.item() for part in model[:2]], [scheduler.base_lrs for scheduler in schedulers]) == (
+        [-3, -6],
+        [[1], [8]],
+    )

@@ -47,7 +47,7 @@ def one_more_epoch(make, directory, optimizer="AdamW", build=mlp, **config):
         acc.load(directory)
         train(acc, model, loader, loader.epoch + 1)
         acc.save(directory, keep=1, sharded=True, blocking=loader.epoch % 2)
-        weights = {key: each.tolist() for key, each in acc.state_dict(model).items()}
+        weights = {key: tensor.tolist() for key, tensor in acc.state_dict(model).items()}
     return weights
 
 
@@ -57,7 +57,7 @@ def assert_goes_on_as_plain(pools, directory, stages, optimizer="AdamW", build=m
         weights = pools.run(processes, __name__, "one_more_epoch", backend, arguments)[0]
     plain = build()
     train_plainly(plain, OPTIMIZERS[optimizer](plain.parameters()), samples(24), 12, len(stages))
-    assert gap({key: torch.tensor(each) for key, each in weights.items()}, plain) < 1e-5
+    assert gap({key: torch.tensor(tensor) for key, tensor in weights.items()}, plain) < 1e-5
     (last,) = directory.iterdir()
     assert (last.name, main(["inspect", str(last)])) == (f"ckpt-{len(stages):06}-step-{2 * len(stages)}", 0)
 
@@ -117,7 +117,7 @@ def assert_holds_what_format_1_does(acc, directory, tied_bytes=0):
     torch.testing.assert_close({file: put_together(sharded, file) for file in expected}, expected, rtol=0, atol=0)
     assert (sharded / "state.json").read_text() == (whole / "state.json").read_text()
     written = [safetensors.torch.load_file(path) for path in sharded.glob("shard-*")]
-    sizes = [sum(each.nbytes for file in files for each in file.values()) for files in (written, expected.values())]
+    sizes = [sum(tensor.nbytes for file in files for tensor in file.values()) for files in (written, expected.values())]
     assert sizes[0] == sizes[1] - tied_bytes
     return len(written)
 
@@ -143,8 +143,8 @@ def test_each_process_writes_a_part_and_nothing_twice(make, tmp_path, shard_opti
     acc.load(tmp_path / "whole")
     assert own.weight.unique().tolist() == [1 + acc.rank]
     torch.testing.assert_close(second.state_dict(second_model)["1.weight"], acc.state_dict(model)["1.weight"])
-    for each, its_model in ((acc, model), (first, first_model)):
-        feed(each, its_model, torch.ones(40))
+    for value, its_model in ((acc, model), (first, first_model)):
+        feed(value, its_model, torch.ones(40))
     saved, loaded = acc.state_dict(model), first.state_dict(first_model)
     del saved["3.offset"], loaded["3.offset"]  # which blends in what it had
     torch.testing.assert_close(loaded, saved, rtol=0, atol=0)

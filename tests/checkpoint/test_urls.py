@@ -54,11 +54,11 @@ def url(request):
 def files(url):
     system, path = fsspec.url_to_fs(str(url))
     system.invalidate_cache()
-    return sorted(each.removeprefix(f"{path}/") for each in system.find(path))
+    return sorted(file.removeprefix(f"{path}/") for file in system.find(path))
 
 
 def names(url):
-    return sorted({each.partition("/")[0] for each in files(url)})
+    return sorted({file.partition("/")[0] for file in files(url)})
 
 
 def put(url, content):
@@ -86,7 +86,7 @@ def test_saving_rotating_replacing_and_loading(acc, url, tmp_path, capsys):
     assert str(last) == f"{url}/{own[2]}"
     assert safetensors.torch.load(get(last / "model.safetensors"))["table.weight"].tolist() == [[-1.5]] * 4
     feed(acc, acc.model, 1)
-    assert [acc.load(each) for each in (f"{url}/best/", f"{url}/{own[1]}", last)] == [{"best": 2}, {"n": 1}, {"n": 2}]
+    assert [acc.load(file) for file in (f"{url}/best/", f"{url}/{own[1]}", last)] == [{"best": 2}, {"n": 1}, {"n": 2}]
     assert acc.model.w.item() == -3
 
     system, path = fsspec.url_to_fs(url)
@@ -251,7 +251,7 @@ def test_one_file_appears_whole_or_not_at_all_and_is_read_in_ranges(url, tmp_pat
         yield b"new"
         raise KeyError
 
-    for storage, folder in (resolve(each, 60) for each in (url, f"file://{tmp_path}")):
+    for storage, folder in (resolve(file, 60) for file in (url, f"file://{tmp_path}")):
         file, content = folder / "deep" / "a.bin", os.urandom(2**20)
         storage.write_file(file, [content[:5], memoryview(content)[5:]])
         with pytest.raises(KeyError):

@@ -132,7 +132,7 @@ def awkward_values():
         {"a": torch.ones(1), **{f"a#{n}": torch.tensor(n) for n in range(20)}, "a/": torch.zeros(1)},
         [torch.tensor([1j]).conj(), torch.tensor([1j]).conj().imag, torch.eye(2).to_sparse()],
         [torch.ones(size).to(dtype) for dtype in TORCH_TYPES for size in (0, 1, 3)],
-        [each for each in vars(torch).values() if isinstance(each, torch.dtype)],
+        [member for member in vars(torch).values() if isinstance(member, torch.dtype)],
     ]
     plain = [
         (Tags({1}), {1}),
@@ -167,7 +167,7 @@ def test_the_deepest_value_comes_back_and_a_deeper_one_is_refused(make, tmp_path
 def test_a_tensors_name_never_takes_anothers():
     tensors = {}
     node = codec.encode({"a": torch.tensor(0), "a#2": torch.tensor(1), "a/": torch.tensor(2)}, "extra", tensors)
-    assert [each.item() for each in codec.decode(node, tensors.__getitem__).values()] == [0, 1, 2]
+    assert [tensor.item() for tensor in codec.decode(node, tensors.__getitem__).values()] == [0, 1, 2]
 
 
 def test_numpy_numbers_do_not_fill_the_table_of_tensors(acc, tmp_path):

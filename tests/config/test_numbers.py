@@ -23,7 +23,7 @@ def test_a_timeout_that_stands_for_never(make):
 
 
 def test_which_timeouts_are_taken():
-    assert [Config(timeout=each).timeout for each in (0.5, 1e9, "1e10", 2**64, "inf")] == [0.5, 1e9, 1e9, 1e9, 1e9]
+    assert [Config(timeout=value).timeout for value in (0.5, 1e9, "1e10", 2**64, "inf")] == [0.5, 1e9, 1e9, 1e9, 1e9]
     for value in (0, -1, "-inf", "nan"):
         with pytest.raises(ConfigError, match=r"timeout: .* greater than 0"):
             Config(timeout=value)

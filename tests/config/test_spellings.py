@@ -34,7 +34,7 @@ def test_64_bits_are_refused_with_the_way_to_get_them(name):
 def test_lightnings_keys(tmp_path):
     path = saved(tmp_path, "run.yaml", "precision: 16\naccumulate_grad_batches: 4\ngradient_clip_val: 0.5")
     assert read(path) == Config(precision="fp16", accumulation_steps=4, clip_grad_norm=0.5)
-    assert [Config(USE_AMP=each).precision for each in (True, False)] == ["mixed", "fp32"]
+    assert [Config(USE_AMP=value).precision for value in (True, False)] == ["mixed", "fp32"]
 
 
 @pytest.mark.parametrize(

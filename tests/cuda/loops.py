@@ -63,7 +63,7 @@ def by_hand(model, optimizer_for, precision, *, sharded, find_unused_parameters=
     wrapped, no_sync = model, contextlib.nullcontext
     if sharded:
         mesh, policy = init_device_mesh("cuda", (count,)), MixedPrecisionPolicy(dtype, next(model.parameters()).dtype)
-        for module in (*(each for each in model.modules() if isinstance(each, Block)), model):
+        for module in (*(module for module in model.modules() if isinstance(module, Block)), model):
             fully_shard(module, mesh=mesh, mp_policy=policy)
     elif count > 1:
         options = {"gradient_as_bucket_view": True, "find_unused_parameters": find_unused_parameters}
@@ -71,8 +71,8 @@ def by_hand(model, optimizer_for, precision, *, sharded, find_unused_parameters=
         no_sync = wrapped.no_sync
 
     parameters = list(model.parameters())
-    weights = [_local(each).detach() for each in parameters]
-    masters = [each.float() for each in weights] if precision == "fp16-true" else weights  # fp16 squares round to 0
+    weights = [_local(param).detach() for param in parameters]
+    masters = [tensor.float() for tensor in weights] if precision == "fp16-true" else weights  # fp16 squares round to 0
     step = optimizer_for(masters, sharded)
     scale = LOSS_SCALE if dtype == torch.float16 else 1
 
@@ -86,7 +86,7 @@ def by_hand(model, optimizer_for, precision, *, sharded, find_unused_parameters=
             tokens = tokens + mask.sum()
         if count > 1:
             dist.all_reduce(tokens)
-        used = [number for number, each in enumerate(parameters) if each.grad is not None]
+        used = [number for number, value in enumerate(parameters) if value.grad is not None]
         gradients = [_local(parameters[number].grad) for number in used]
         model.zero_grad()
         if masters is not weights:
@@ -136,10 +136,10 @@ def fused(kind, decay=0.0, **options):
 
 def lamb(weights, sharded):
     """torch has no kernel that scales each tensor of a list by a number of its own on the device."""
-    means, squares = ([torch.zeros_like(each) for each in weights] for _ in range(2))
+    means, squares = ([torch.zeros_like(tensor) for tensor in weights] for _ in range(2))
 
     def step():
-        gradients = [each.grad for each in weights]
+        gradients = [tensor.grad for tensor in weights]
         torch._foreach_lerp_(means, gradients, 0.1)
         torch._foreach_mul_(squares, 0.999)
         torch._foreach_addcmul_(squares, gradients, gradients, 0.001)

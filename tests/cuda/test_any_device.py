@@ -52,7 +52,9 @@ def test_auto_takes_it_with_its_own_process_group(make):
         if acc.is_main:
             over = "over chip_dist, " if acc.world_size > 1 else ""
             assert logger.info.call_args.args[0].endswith(f"device chip:0, {over}precision bf16")
-    counts = [accel.NativeDDPAccelerator.device_count(accel.Config(device=each)) for each in ("auto", "chip", "chip:1")]
+    counts = [
+        accel.NativeDDPAccelerator.device_count(accel.Config(device=backend)) for backend in ("auto", "chip", "chip:1")
+    ]
     assert counts == [8, 8, None]
 
 
@@ -138,8 +140,8 @@ def test_parameters_stay_the_optimizers_wherever_they_start(make, moved_by_the_s
     model = nn.ModuleList([nn.RNN(3, 3), nn.Linear(3, 3), nn.Linear(3, 3)])
     plain, x = copy.deepcopy(model), torch.randn(4, 3)
     model.to(acc.device if moved_by_the_script else "cpu")
-    for each in (model, plain):
-        each[2].weight = each[1].weight
+    for module in (model, plain):
+        module[2].weight = module[1].weight
     plain[2](plain[1](plain[0](x)[0])).square().mean().backward()
     torch.optim.SGD(plain.parameters(), lr=1).step()
     acc.set_up(model, torch.optim.SGD(model.parameters(), lr=1))
@@ -179,7 +181,9 @@ def test_a_generator_that_only_the_modules_functions_reach(make):
         "manual_seed": lambda seed: generators[torch.accelerator.current_device_index()].manual_seed(seed),
     }
     with mock.patch.dict(vars(torch.chip), functions):
-        for scenario in (each for each in SCENARIOS if each.name.startswith(("shuffle", "a stop and resume"))):
+        for scenario in (
+            scenario for scenario in SCENARIOS if scenario.name.startswith(("shuffle", "a stop and resume"))
+        ):
             assert (result := run_scenario(scenario, lambda **config: make(device="chip:2", **config))).passed, result
         del torch.chip.manual_seed
         with pytest.raises(accel.BackendUnavailableError, match="neither default_generators nor manual_seed"):
@@ -209,7 +213,7 @@ def test_memory(make):
 
 @alone
 def test_the_check_allows_for_rounding_only_where_matmuls_round(make):
-    scenario = next(each for each in SCENARIOS if each.arithmetic == "matmul")
+    scenario = next(scenario for scenario in SCENARIOS if scenario.arithmetic == "matmul")
     assert run_scenario(scenario, make).tolerance == 1e-5
     with mock.patch("torch.Tensor.__matmul__", lambda a, b: torch.mm(a.bfloat16(), b.bfloat16()).float()):
         assert run_scenario(scenario, make).tolerance == 1e-2

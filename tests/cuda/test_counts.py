@@ -95,7 +95,7 @@ def test_one_wait_per_update_and_none_per_micro_batch(make, precision):
                     acc.backward_step(model(x).square().mean(), weight=mask.sum())
                     acc.optimizer_step()
                 waits.append(reading.waits)
-        assert [len(each) for each in waits[-2:]] == [0, 1], (section, waits[-2:])
+        assert [len(wait) for wait in waits[-2:]] == [0, 1], (section, waits[-2:])
 
 
 class Routed(nn.Module):
@@ -129,7 +129,7 @@ def progress_at_reductions(reading, name):
 def test_ddp_reduces_as_early_as_torchs(make, order, has_heads):
     model_for, window = functools.partial(Routed, order, has_heads), loops.window_of(1, 2, 1024)
     both = costs(make, model_for, window, updates=6, find_unused_parameters=has_heads)
-    ours, theirs = (progress_at_reductions(each.reading, "allreduce") for each in both)
+    ours, theirs = (progress_at_reductions(value.reading, "allreduce") for value in both)
     assert sum(ours[1:]) <= sum(theirs[1:]), (ours, theirs)
     assert ours[0] <= theirs[0] < theirs[-1]
 
@@ -141,7 +141,7 @@ def test_fsdp_makes_torchs_collectives_at_the_same_points(make, precision):
         return nn.Sequential(loops.transformer(4, 8), nn.Linear(8, 8))  # whose head is outside the blocks
 
     ours, theirs = (
-        [(op, launches["mm"]) for op, _, launches in each.reading.collectives if "allreduce" not in op]
-        for each in costs(make, model_for, loops.window_of(1, 4, 8), precision)
+        [(op, launches["mm"]) for op, _, launches in batch.reading.collectives if "allreduce" not in op]
+        for batch in costs(make, model_for, loops.window_of(1, 4, 8), precision)
     )
     assert ours == theirs, (ours, theirs)

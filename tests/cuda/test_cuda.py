@@ -57,7 +57,10 @@ def test_host_reads_per_update(make, on_nonfinite, reads_per_update):
             epoch()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("synchronizing" in str(each.message) for each in caught) == reads_per_update * loader.updates_per_epoch
+    assert (
+        sum("synchronizing" in str(warning.message) for warning in caught)
+        == reads_per_update * loader.updates_per_epoch
+    )
 
 
 @on_gpus
@@ -71,7 +74,7 @@ def test_sync_batchnorm(make):
 @on_gpus
 def test_optimizer_state_moves_between_the_fused_update_and_plain_pytorch(make):
     plain, model = mlp(), mlp()
-    optimizer, ours = (torch.optim.AdamW(each.parameters()) for each in (plain, model))
+    optimizer, ours = (torch.optim.AdamW(module.parameters()) for module in (plain, model))
     train_plainly(plain, optimizer, samples(48), 24, epochs=2)
     train_plainly(model, ours, samples(48), 24, epochs=1)
     acc = make(global_batch_size=24)

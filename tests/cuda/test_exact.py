@@ -16,7 +16,10 @@ WIDTH = 64
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(each, marks=marks_for("ddp-cuda", 2)) for each in ("fp32", "bf16", "fp16", "BatchNorm", "GAN")],
+    [
+        pytest.param(precision, marks=marks_for("ddp-cuda", 2))
+        for precision in ("fp32", "bf16", "fp16", "BatchNorm", "GAN")
+    ],
 )
 def test_every_split_has_the_bits_of_one_process(pools, name):
     runs.assert_same_on(pools, SPLITS, name, reference="ddp-cuda")
@@ -50,7 +53,7 @@ def cost(make, **config):
 
 @functools.cache
 def weight_bytes():
-    return sum(each.nbytes for each in loops.transformer(25, WIDTH).parameters())
+    return sum(param.nbytes for param in loops.transformer(25, WIDTH).parameters())
 
 
 @simulated_only

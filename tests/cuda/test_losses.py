@@ -23,9 +23,9 @@ from tests.train.towers import PAIRS, Towers, by_gather, by_joint, sgd
 @on(1, 2, backends=CUDA_BACKENDS)
 def test_the_plain_run(make):
     with make() as first:
-        each = 12 // first.world_size
+        batch_size = 12 // first.world_size
     contrastive.assert_matches_plain(make, by_joint, 2)
-    contrastive.assert_matches_plain(make, by_gather, each)
+    contrastive.assert_matches_plain(make, by_gather, batch_size)
     for name in ("L-BFGS", "SAM as a closure"):
         with make() as acc:
             assert gap(closures.run(name, acc)[0], closures.run(name)[0]) < 1e-3
@@ -36,7 +36,7 @@ def test_the_devices_draws_are_repeated(make):
     def alone(**config):
         return make(backend="ddp", rank=0, world_size=1, **config)
 
-    runs = [contrastive.noisy_run(each, bitwise=True) for each in (alone, make)]
+    runs = [contrastive.noisy_run(maker, bitwise=True) for maker in (alone, make)]
     torch.testing.assert_close(*runs, atol=0, rtol=0)
 
 

@@ -67,7 +67,7 @@ def test_token_weights_match_one_large_batch(make, kind):
             acc.backward_step((losses * mask).sum() / mask.sum(), weight=mask.sum())
             step = acc.optimizer_step()
         batches = [
-            (*batch(each + 101 * rank), each + rank * (kind == "branches")) for each in numbers for rank in ranks
+            (*batch(number + 101 * rank), number + rank * (kind == "branches")) for number in numbers for rank in ranks
         ]
         losses = torch.cat([plain(x, number).square().sum(1)[mask] for x, mask, number in batches if mask.any()])
         optimizer.zero_grad()

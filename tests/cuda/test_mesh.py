@@ -58,4 +58,4 @@ def test_one_wait_per_update_and_none_per_micro_batch(make, layout):
             acc.backward_step(model(x).square().mean(), weight=mask.sum())
             acc.optimizer_step()
         waits.append(reading.waits)
-    assert [len(each) for each in waits[-2:]] == [0, 1], waits[-2:]
+    assert [len(wait) for wait in waits[-2:]] == [0, 1], waits[-2:]

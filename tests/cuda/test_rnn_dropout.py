@@ -57,6 +57,6 @@ def test_a_recomputed_block_drops_the_same_units(make):
         x, _ = next(iter(acc.set_up_loader(DataLoader(samples(8), batch_size=8))))
         acc.backward_step(model(x).sum())
         acc.optimizer_step()
-    first, second, second_again, first_again = (each.tolist() for each in drawn)
+    first, second, second_again, first_again = (value.tolist() for value in drawn)
     assert (first_again, second_again) == (first, second)
     assert first != second

@@ -22,7 +22,7 @@ def layers(seed):
 
 
 def size_of(model):
-    return sum(each.numel() * each.element_size() for each in model.parameters())
+    return sum(param.numel() * param.element_size() for param in model.parameters())
 
 
 def peak_of(action):

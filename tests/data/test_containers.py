@@ -84,7 +84,7 @@ def test_the_compiler_follows_it_in_one_graph():
 def test_they_pass_through_a_loader_and_between_processes(make):
     acc, x = make(), torch.ones(1)
     for batch in (Named("val", x, x), Pair(x, x)):
-        assert [type(each) for each in acc.set_up_loader(iter([batch] * 2), train=False)] == [type(batch)]
+        assert [type(value) for value in acc.set_up_loader(iter([batch] * 2), train=False)] == [type(batch)]
     assert acc.gather(types.MappingProxyType({"x": x}))["x"].tolist() == [1, 1]
 
 

@@ -156,7 +156,7 @@ def test_evaluation_sees_every_sample_once(make):
     acc = make()
     for batch_size in (1, 2, 5):
         loader = acc.set_up_loader(DataLoader(torch.arange(5.0), batch_size=batch_size), train=False)
-        results = [{"x": x, "names": [f"n{int(each)}" for each in x.tolist()]} for x in loader]
+        results = [{"x": x, "names": [f"n{int(number)}" for number in x.tolist()]} for x in loader]
         assert len(results) == len(loader)
         joined = loader.gather(results)
         assert (joined["x"].tolist(), joined["names"]) == ([0, 1, 2, 3, 4], ["n0", "n1", "n2", "n3", "n4"])
@@ -220,10 +220,10 @@ def test_nested_batches_keep_their_containers(make):
     packed = nn.utils.rnn.pack_sequence([one])
     batch = collections.OrderedDict(a=Pair(one, [one, "text"]), b=collections.UserDict(c=Record(one, "r")), d=packed)
     (got,) = acc.set_up_loader([batch])
-    assert [type(each) for each in (got, got["a"], got["b"], got["d"])] == [
-        type(each) for each in (batch, *batch.values())
+    assert [type(tensor) for tensor in (got, got["a"], got["b"], got["d"])] == [
+        type(tensor) for tensor in (batch, *batch.values())
     ]
-    assert {each.device for each in (got["a"].left, got["a"].right[0], got["b"]["c"].values, got["d"].data)} == {
+    assert {tensor.device for tensor in (got["a"].left, got["a"].right[0], got["b"]["c"].values, got["d"].data)} == {
         acc.device
     }
     assert (got["a"].right[1], got["b"]["c"].name, got["d"].batch_sizes.is_cpu) == ("text", "r", True)

@@ -163,7 +163,7 @@ def read_two_epochs(make, stream, directory, stop_at=None, **options):
 def test_a_stream_whose_state_omits_its_buffer_loses_no_row(make, tmp_path, stop_at, sharded):
     forbid_warnings()
     unbroken = read_two_epochs(make, Buffered(), tmp_path / "none", sharded=sharded)
-    parts = [read_two_epochs(make, Buffered(), tmp_path / "run", each, sharded=sharded) for each in (stop_at, None)]
+    parts = [read_two_epochs(make, Buffered(), tmp_path / "run", value, sharded=sharded) for value in (stop_at, None)]
     assert parts[0] + parts[1] == unbroken
 
 
@@ -181,7 +181,7 @@ def test_a_resume_says_why_it_reads_a_stream_again(tmp_path, caplog):
         for stream, cause in ((Buffered(), "leaves something out"), (Refuses(), "KeyError: 'place'")):
             caplog.clear()
             read_two_epochs(make, stream, tmp_path)
-            (line,) = (each for each in caplog.messages if "reads past the 10 batches" in each)
+            (line,) = (message for message in caplog.messages if "reads past the 10 batches" in message)
             assert cause in line
 
 

@@ -31,7 +31,7 @@ def test_the_gpu_report_in_rehearsal(tmp_path):
     report = (tmp_path / "report.md").read_text()
     assert (process.returncode, report in out) == (0, True), report
     assert report.startswith("# accel on the CPU, as a rehearsal")
-    count = sum(not each.name.startswith("a mesh") for each in SCENARIOS)
+    count = sum(not scenario.name.startswith("a mesh") for scenario in SCENARIOS)
     assert f"| `ddp` | 2 processes, device cpu, over gloo | {count} of {count} |" in report
     assert re.search(r"\n(1 passed, 0 failed, 0|0 passed, 0 failed, 1) skipped", report)
     assert re.search(r"\| `ddp` \| fp32 \| tiny \| [\d.]+ \| [\d.]+ \(", report)

@@ -9,19 +9,19 @@ from tests.end_to_end.test_package import PIP
 from tests.manual.test_docs import blocks
 from tests.support.jobs import ACCEL, ROOT, run
 
-WITHOUT_MESH = sum(not each.name.startswith("a mesh") for each in SCENARIOS)
-(CODE,), (PROJECT,) = (blocks(each, [ROOT / "docs" / "new-backend.md"])[0].values for each in ("python", "toml"))
+WITHOUT_MESH = sum(not scenario.name.startswith("a mesh") for scenario in SCENARIOS)
+(CODE,), (PROJECT,) = (blocks(value, [ROOT / "docs" / "new-backend.md"])[0].values for value in ("python", "toml"))
 
 
 @pytest.mark.xla
 def test_the_command_lists_every_backend():
     report = json.loads(run(*ACCEL, "check", "--json", "--nproc", 1, env={"ACCEL_ACCUMULATION_STEPS": "7"})[0])
     assert report["passed"]
-    assert [each["backend"] for each in report["backends"]] == ["cpu", "ddp", "apex", "xla", "fsdp"]
-    for each in report["backends"]:
-        lacks_bitwise = each["backend"] in ("apex", "xla")
-        assert len(each["results"]) == (WITHOUT_MESH - lacks_bitwise) * each["available"]
-        assert each["available"] or "se backend: " in each["detail"]
+    assert [backend["backend"] for backend in report["backends"]] == ["cpu", "ddp", "apex", "xla", "fsdp"]
+    for name in report["backends"]:
+        lacks_bitwise = name["backend"] in ("apex", "xla")
+        assert len(name["results"]) == (WITHOUT_MESH - lacks_bitwise) * name["available"]
+        assert name["available"] or "se backend: " in name["detail"]
     assert set(report["backends"][0]["results"][0]) == {"scenario", "difference", "tolerance", "error", "passed"}
 
 
@@ -34,7 +34,7 @@ def test_the_guides_package_installs_and_passes_the_check(tmp_path):
     out, _ = run(*ACCEL, "check", "--backend", "Chip", "--json", env={"PYTHONPATH": str(tmp_path / "installed")})
     (report,) = json.loads(out)["backends"]
     assert (report["backend"], report["detail"][:11]) == ("chip", "2 processes")
-    assert [each["passed"] for each in report["results"]] == [True] * (WITHOUT_MESH - 1)  # it has no bitwise
+    assert [result["passed"] for result in report["results"]] == [True] * (WITHOUT_MESH - 1)  # it has no bitwise
 
 
 def test_the_check_catches_a_registered_backend_that_is_wrong(tmp_path):

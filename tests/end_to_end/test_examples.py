@@ -60,4 +60,4 @@ def test_fine_tuning_a_llama_is_one_run_on_a_process_on_a_mesh_and_across_a_resu
     out, _ = run(sys.executable, *script, "--out", tmp_path / "resumed", "--checkpoints", tmp_path / "run")
     assert "update 5/7" not in out
     alone, *others = (from_pretrained(tmp_path / name) for name in ("alone", "mesh", "resumed"))
-    assert max(gap(alone, each) for each in others) < 1e-5 < gap(alone, base)
+    assert max(gap(alone, other) for other in others) < 1e-5 < gap(alone, base)

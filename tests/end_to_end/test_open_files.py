@@ -96,4 +96,4 @@ def test_a_hard_limit_that_is_too_low_is_named(tmp_path):
 def test_every_rank_names_the_one_that_left_though_few_were_waiting_for_it(tmp_path):
     found = results(tmp_path, "one_leaves", 1000, 1000)
     assert found.pop(7) is None
-    assert [each for each in found if ": rank 7 did not make this call" not in each] == []
+    assert [value for value in found if ": rank 7 did not make this call" not in value] == []

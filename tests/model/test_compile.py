@@ -24,10 +24,10 @@ def test_compile(make):
     torch.compiler.reset()
     plain, model, compiled = mlp(), mlp(), torch.compile(mlp(), backend="eager", fullgraph=True)
     train_plainly(plain, torch.optim.SGD(plain.parameters(), lr=0.1), samples(48), 16)
-    for each in (model, compiled):
+    for module in (model, compiled):
         acc = make(compile={"backend": count_graphs, "fullgraph": True}, global_batch_size=16)
-        acc.set_up(each, torch.optim.SGD(each.parameters(), lr=0.1))
-        train(acc, each, acc.set_up_loader(DataLoader(samples(48), batch_size=4)))
+        acc.set_up(module, torch.optim.SGD(module.parameters(), lr=0.1))
+        train(acc, module, acc.set_up_loader(DataLoader(samples(48), batch_size=4)))
         assert len(graphs) == 1
     assert max(gap(model, plain), gap(compiled._orig_mod, plain)) < 1e-5
 
@@ -89,4 +89,4 @@ def test_gradients_outlive_the_next_replay(make, replays_graphs):
 def test_the_options_that_turn_cuda_graphs_on():
     on_ = [{"mode": "reduce-overhead"}, {"mode": "max-autotune"}, {"options": {"triton.cudagraphs": True}}]
     off = [True, False, {"mode": "max-autotune-no-cudagraphs"}]
-    assert [asks_for_graphs(accel.Config(compile=each)) for each in [*on_, *off]] == [True] * 3 + [False] * 3
+    assert [asks_for_graphs(accel.Config(compile=value)) for value in [*on_, *off]] == [True] * 3 + [False] * 3

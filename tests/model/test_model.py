@@ -291,5 +291,5 @@ def test_torchs_transformer_evaluates_in_mixed_precision(make):
     model, _, _ = make(precision="bf16").set_up(copy.deepcopy(plain))
     x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
     with torch.no_grad():
-        ours, theirs = (each(x, src_key_padding_mask=padding)[~padding] for each in (model, plain))
+        ours, theirs = (module(x, src_key_padding_mask=padding)[~padding] for module in (model, plain))
     torch.testing.assert_close(ours, theirs, atol=0.1, rtol=0)

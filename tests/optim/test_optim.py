@@ -49,7 +49,7 @@ def test_param_groups(exempt, decayed):
     model = network()
     names = {parameter: name for name, parameter in model.named_parameters()}
     first, second = param_groups(model, 0.1, exempt)
-    assert ([names[each] for each in first["params"]], first["weight_decay"], second["weight_decay"]) == (
+    assert ([names[param] for param in first["params"]], first["weight_decay"], second["weight_decay"]) == (
         decayed,
         0.1,
         0,
@@ -62,7 +62,7 @@ def test_freeze():
     with pytest.raises(ConfigError, match=r"'cnv' matches no parameter\. Did you mean 'conv'"):
         freeze(model, ["rnn", "cnv"])
     assert freeze(torch.compile(model), ["conv", "head.*"]) == ["conv.weight", "conv.bias", "head.weight"]
-    assert [name for name, each in model.named_parameters() if not each.requires_grad] == [
+    assert [name for name, param in model.named_parameters() if not param.requires_grad] == [
         "embed.weight",
         "conv.weight",
         "conv.bias",

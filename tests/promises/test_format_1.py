@@ -51,7 +51,7 @@ def without_newer_keys(state):
 
 def contents(checkpoint):
     files = {path.name: safetensors.torch.load_file(path) for path in checkpoint.glob("*.safetensors")}
-    shapes = {file: {name: (each.shape, each.dtype) for name, each in files[file].items()} for file in files}
+    shapes = {file: {name: (tensor.shape, tensor.dtype) for name, tensor in files[file].items()} for file in files}
     state = json.loads((checkpoint / "state.json").read_text())
     for pair in dict(state["registered"]["dict"]).get("Metrics", {}).get("dict", ()):
         pair[1] = [] if pair[0] == "latest_rows" else pair[1]  # the release kept them also with no file to write to

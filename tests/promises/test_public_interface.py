@@ -109,30 +109,32 @@ def test_every_released_call_still_means_the_same(acc, line):
     found = operator.attrgetter(path)(types.SimpleNamespace(accel=accel, loader=acc.set_up_loader([1])))
     if not bracket:
         return
-    today = {name: each for name, each in inspect.signature(found).parameters.items() if name != "self"}
+    today = {name: parameter for name, parameter in inspect.signature(found).parameters.items() if name != "self"}
     released = signature_of(parameters.removesuffix(")")).parameters
     for name, then in released.items():
         assert (today[name].kind, today[name].default) == (then.kind, NEW_DEFAULTS.get((path, name), then.default)), (
             name
         )
-    by_position = [name for name, each in released.items() if each.kind == each.POSITIONAL_OR_KEYWORD]
+    by_position = [name for name, value in released.items() if value.kind == value.POSITIONAL_OR_KEYWORD]
     assert list(today)[: len(by_position)] == by_position
-    assert [name for name, each in today.items() if name not in released and each.default is each.empty] == []
+    assert [name for name, value in today.items() if name not in released and value.default is value.empty] == []
 
 
 def test_every_public_name_is_pinned():
     pinned = {line.partition("(")[0] for line in RELEASED_NAMES}
-    exported = {f"{each.__name__}.{name}" for each in (accel, accel.runner, accel.optim) for name in each.__all__}
+    exported = {
+        f"{package.__name__}.{name}" for package in (accel, accel.runner, accel.optim) for name in package.__all__
+    }
     members = {f"accel.Accelerator.{name}" for name in vars(accel.Accelerator) if not name.startswith("_")}
     assert (exported | members) - pinned == set()
 
 
 def test_the_classes_keep_their_bases_and_names():
     assert issubclass(accel.AccelError, Exception)
-    assert all(issubclass(each, accel.AccelError) for each in (accel.ConfigError, accel.BackendUnavailableError))
+    assert all(issubclass(kind, accel.AccelError) for kind in (accel.ConfigError, accel.BackendUnavailableError))
     backends = ["CPU", "NativeDDP", "ApexDDP", "XLA", "FSDP"]
     classes = [getattr(accel, f"{name}Accelerator") for name in backends]
-    assert [each.backend for each in classes if issubclass(each, accel.Accelerator)] == CHOICES["backend"][1:]
+    assert [kind.backend for kind in classes if issubclass(kind, accel.Accelerator)] == CHOICES["backend"][1:]
     hooks = ["EMA", "Profiler", "Metrics", "Progress", "Hook", "EmptyCache", "EarlyStopping", "Checkpoint"]
     assert [getattr(accel.runner, name).priority for name in hooks] == [10, 20, 30, 40, 50, 60, 70, 90]
 

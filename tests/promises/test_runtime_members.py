@@ -32,8 +32,8 @@ def use_everything(acc, directory):
     plain, model = mlp(), mlp()
     model.register_parameter("whole", nn.Parameter(torch.zeros(())))  # fsdp sums and broadcasts a scalar too
     plain.register_parameter("whole", nn.Parameter(torch.zeros(())))
-    for each in (plain, model):
-        each.register_forward_hook(lambda module, _, output: output * (1 + module.whole))
+    for network in (plain, model):
+        network.register_forward_hook(lambda module, _, output: output * (1 + module.whole))
     train_plainly(plain, torch.optim.SGD(plain.parameters(), lr=0.1), samples(16), 8)
     acc.set_up(model, torch.optim.SGD(model.parameters(), lr=0.1))
     train(acc, model, acc.set_up_loader(DataLoader(samples(16), batch_size=4)))
@@ -133,7 +133,7 @@ def test_what_a_subclass_says_is_used(caplog):
     with caplog.at_level(logging.INFO), RoughAccelerator({"precision": "mixed"}) as acc:
         assert caplog.messages == ["accel: backend rough, 1 process, device cpu, a rough chip, precision fp16"]
         assert acc.peak_memory() == 7
-    scenario = next(each for each in SCENARIOS if each.arithmetic == "matmul")
+    scenario = next(scenario for scenario in SCENARIOS if scenario.arithmetic == "matmul")
     with torch.profiler.profile() as profile:
         assert run_scenario(scenario, lambda **config: RoughAccelerator(config)).tolerance == 0.25
     assert not any("_fused_" in event.name for event in profile.events())

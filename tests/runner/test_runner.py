@@ -314,7 +314,7 @@ def test_the_profiler_also_stops_in_a_short_run(tmp_path, recwarn, updates, trac
     with accel.get_accelerator("cpu") as acc:
         toy_runner(acc, Profiler(tmp_path, active=2, repeat=2)).fit(ones(updates), epochs=1)
     assert ["aten::mean" in path.read_text() for path in tmp_path.glob("rank0.*.json")] == [True] * traces
-    assert any("ended before the profiler" in str(each.message) for each in recwarn) == (not traces)
+    assert any("ended before the profiler" in str(warning.message) for warning in recwarn) == (not traces)
     assert not torch.autograd._profiler_enabled()
 
 

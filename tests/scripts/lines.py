@@ -229,7 +229,7 @@ def _is_one_update(body):
     # With no step in a micro-batch, each of its calls of scheduler.step() counts, as in PyTorch.
     leaves = [place for place, line in enumerate(body) if "continue" in repr(line) or line.name in LEAVE]
     return "schedule" not in names[: min(leaves, default=len(names))] or any(
-        all(each < leave for leave in leaves) for each in steps
+        all(step < leave for leave in leaves) for step in steps
     )
 
 

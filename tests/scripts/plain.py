@@ -377,11 +377,12 @@ class PlainRun(Run):
 
     def restart(self, change=None):
         self.settings.update([change] if change else [])
+        self.build_scaler()
         self.load()
 
     def stop(self, turn=None):
         self.save()
-        self.load()
+        self.restart()
 
     def rerun(self):
         self.start()

@@ -121,9 +121,12 @@ class Run:
         self.labels[torch.arange(TOKENS) >= lengths] = PADDING
         self.logits = None
 
-    def build(self):
+    def build_scaler(self):
         self.scaler = torch.amp.GradScaler("cpu", 4.0, enabled=self.script.backward == "GradScaler")
         self.is_unscaled = False
+
+    def build(self):
+        self.build_scaler()
         self.model = Net(self.script.norm is not None)
         parameters, lr, decay = self.model.layers.parameters(), self.settings["lr"], self.settings["weight_decay"]
         if self.script.optimizer == "sgd":
@@ -204,7 +207,7 @@ class Run:
         nn.utils.clip_grad_norm_(self.model.parameters(), 0.2)
 
     def gradients(self):
-        return [(each, each.grad) for each in self.model.parameters() if each.grad is not None]
+        return [(param, param.grad) for param in self.model.parameters() if param.grad is not None]
 
     def update_by_hand(self):
         for parameter, gradient in self.gradients():

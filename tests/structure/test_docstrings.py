@@ -13,7 +13,7 @@ from tests.promises.test_public_interface import RELEASED_NAMES
 
 ROOTS = types.SimpleNamespace(accel=accel, loader=Loader)
 PUBLIC = {path: operator.attrgetter(path)(ROOTS) for path in (line.partition("(")[0] for line in RELEASED_NAMES)}
-FUNCTIONS = [path for path, each in PUBLIC.items() if inspect.isroutine(each)]
+FUNCTIONS = [path for path, member in PUBLIC.items() if inspect.isroutine(member)]
 # What comes back has the structure of whatever went in, and a generator's state is whatever its device made it.
 MAY_BE_ANY = {"accel.Accelerator.gather", "loader.gather", "accel.DistributedRuntime.set_rng_state"}
 
@@ -24,7 +24,7 @@ def described_arguments(docstring):
 
 
 @pytest.mark.parametrize(
-    "path", [path for path, each in PUBLIC.items() if callable(each) or isinstance(each, property)]
+    "path", [path for path, member in PUBLIC.items() if callable(member) or isinstance(member, property)]
 )
 def test_it_says_what_it_takes_and_returns(path):
     public = PUBLIC[path]
@@ -32,7 +32,7 @@ def test_it_says_what_it_takes_and_returns(path):
     if isinstance(public, property) or path.endswith(("Error", ".Config")):
         return
     # A class that keeps its base's constructor has its arguments described there.
-    owner = next(each for each in public.__mro__ if "__init__" in vars(each)) if inspect.isclass(public) else public
+    owner = next(kind for kind in public.__mro__ if "__init__" in vars(kind)) if inspect.isclass(public) else public
     signature, docstring = inspect.signature(public), inspect.getdoc(owner)
     assert signature.parameters.keys() - {"self", "runner"} <= described_arguments(docstring)
     if path in FUNCTIONS and signature.return_annotation is not None and not path.endswith("main_first"):

@@ -35,7 +35,7 @@ def used_in(tree):
     names = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            paths = [getattr(node, "module", ""), *(each.name for each in node.names)]
+            paths = [getattr(node, "module", ""), *(alias.name for alias in node.names)]
             names.update(part for path in paths for part in path.split("."))
         elif isinstance(node, ast.Attribute | ast.keyword | ast.Constant):
             names.add(getattr(node, {ast.Attribute: "attr", ast.keyword: "arg", ast.Constant: "value"}[type(node)]))
@@ -63,7 +63,7 @@ def foreign_names(tree, own):
         for node in ast.walk(tree)
         for base in getattr(node, "bases", ())
     )
-    inherited = {name for each in objects for name in dir(each)} if has_torch_base else set()
+    inherited = {name for member in objects for name in dir(member)} if has_torch_base else set()
     return used_in(tree) - (own - inherited) - STANDARD_LIBRARY
 
 

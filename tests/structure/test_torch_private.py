@@ -92,7 +92,11 @@ def test_norm_classes():
 def test_is_compiled():
     in_place = nn.ReLU()
     in_place.compile()
-    assert [torch_private.is_compiled(each) for each in (nn.ReLU(), torch.compile(nn.ReLU()), in_place)] == [0, 1, 1]
+    assert [torch_private.is_compiled(module) for module in (nn.ReLU(), torch.compile(nn.ReLU()), in_place)] == [
+        0,
+        1,
+        1,
+    ]
     assert [*map(torch_private.plain_name, torch.compile(nn.Linear(1, 1)).state_dict())] == ["weight", "bias"]
 
 

@@ -29,7 +29,7 @@ def host(folder, name, addresses):
     """Yields its namespace, and the prefix that runs a command on it. It resolves only the names in `addresses`."""
     namespace = f"accel-{os.getpid()}-{secrets.token_hex(4)}"
     folder.mkdir()
-    lines = [f"{address} {each}\n" for each, address in {"localhost": "127.0.0.1", **addresses}.items()]
+    lines = [f"{address} {host}\n" for host, address in {"localhost": "127.0.0.1", **addresses}.items()]
     (folder / "hosts").write_text("".join(lines))
     (folder / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
     (folder / "enter").write_text(_ENTER.format(name=name, folder=folder))
@@ -73,7 +73,10 @@ def connect(prefixes, interface, addresses):
         no_wait = "nodad" if ":" in addresses else ""
         ip(f"-netns {namespace} address add {addresses.format(number)} dev {interface} {no_wait}")
         ip(f"-netns {namespace} link set {interface} up")
-    wait_until(lambda: all("state UP" in ip(f"-netns {each} link show {interface}") for each in namespaces), seconds=30)
+    wait_until(
+        lambda: all("state UP" in ip(f"-netns {namespace} link show {interface}") for namespace in namespaces),
+        seconds=30,
+    )
 
 
 def _kill_processes_in(namespace):

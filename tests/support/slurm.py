@@ -66,8 +66,8 @@ def cluster():
 
         def wait_for(condition):
             try:
-                wait_until(lambda: any(each.poll() is not None for each in daemons) or condition(), seconds=60)
-                assert all(each.poll() is None for each in daemons)
+                wait_until(lambda: any(daemon.poll() is not None for daemon in daemons) or condition(), seconds=60)
+                assert all(daemon.poll() is None for daemon in daemons)
             except AssertionError:
                 pytest.fail("SLURM did not start:\n" + "".join(log.read_text() for log in folder.glob("*.log")))
 

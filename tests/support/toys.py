@@ -126,7 +126,7 @@ def weights_of(model):
 
 def gap(first, second):
     """The largest difference between two models' weights."""
-    first, second = (weights_of(each) if isinstance(each, nn.Module) else each for each in (first, second))
+    first, second = (weights_of(value) if isinstance(value, nn.Module) else value for value in (first, second))
     assert list(first) == list(second)
     differences = [(first[key].cpu().double() - second[key].cpu().double()).abs().max() for key in first]
     return torch.stack(differences).max().item()
@@ -137,7 +137,9 @@ def told(message):
     """Expects a warning on this process. Others that the same lines draw are let pass."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         yield
-    assert any(re.search(message, str(each.message)) for each in caught), [str(each.message) for each in caught]
+    assert any(re.search(message, str(warning.message)) for warning in caught), [
+        str(warning.message) for warning in caught
+    ]
 
 
 def forbid_warnings():

@@ -27,7 +27,7 @@ def read_tensorboard(folder, name="board"):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     events = EventAccumulator(str(folder / name)).Reload()
-    return [(each.step, name, each.value) for name in events.Tags()["scalars"] for each in events.Scalars(name)]
+    return [(event.step, name, event.value) for name in events.Tags()["scalars"] for event in events.Scalars(name)]
 
 
 def read_mlflow(folder):
@@ -37,7 +37,7 @@ def read_mlflow(folder):
     (run,) = client.search_runs([client.get_experiment_by_name("toys").experiment_id])
     assert (run.info.status, run.info.run_name) == ("FINISHED", "first")
     histories = (client.get_metric_history(run.info.run_id, name) for name in run.data.metrics)
-    return [(each.step, each.key, each.value) for history in histories for each in history]
+    return [(row.step, row.key, row.value) for history in histories for row in history]
 
 
 def read_wandb(folder):
@@ -47,7 +47,7 @@ def read_wandb(folder):
     assert len({file.name for file in files}) == 1  # which is the run's id
     for data in (data for file in files for data in leveldb_records(file.read_bytes())):
         items = wandb_internal_pb2.Record.FromString(data).history.item
-        row = {each.key or each.nested_key[0]: json.loads(each.value_json) for each in items}
+        row = {value.key or value.nested_key[0]: json.loads(value.value_json) for value in items}
         found += [(row["step"], name, value) for name, value in row.items() if name != "step" and name[0] != "_"]
     return found
 
@@ -130,7 +130,7 @@ def test_a_server_that_hangs_holds_nothing_up(tmp_path, monkeypatch):
         with told("mlflow has not got its last 4 row.*does not answer"):
             train(tmp_path, ["mlflow"], until=3)
         released.set()
-        for thread in (each for each in threading.enumerate() if each.name == "accel-tracker"):
+        for thread in (thread for thread in threading.enumerate() if thread.name == "accel-tracker"):
             thread.join(60)
     assert read_jsonl(tmp_path, "accel-mlflow-*") == [
         (1, "loss", 0),
@@ -263,7 +263,7 @@ def test_only_the_main_process_logs_and_the_runner_uses_the_trackers(make, tmp_p
             runner = accel.Runner(acc, model, torch.optim.SGD(model.parameters(), 1), step=Toy.loss, hooks=hooks)
             runner.fit([torch.ones(1)] * 10, max_steps=steps)
     if acc.is_main:
-        assert [each for each in read_jsonl(tmp_path) if each[1] == "loss"] == [
+        assert [row for row in read_jsonl(tmp_path) if row[1] == "loss"] == [
             (1, "loss", 0),
             (2, "loss", -1),
             (5, "loss", -3),

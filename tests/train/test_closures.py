@@ -30,21 +30,21 @@ class SAM(torch.optim.Optimizer):
         self.param_groups = self.inner.param_groups
 
     def moved(self):
-        return [each for group in self.param_groups for each in group["params"] if each.grad is not None]
+        return [param for group in self.param_groups for param in group["params"] if param.grad is not None]
 
     @torch.no_grad()
     def first_step(self, zero_grad=False):
-        scale = self.radius / torch.stack([each.grad.norm() for each in self.moved()]).norm()
-        for each in self.moved():
-            self.state[each]["start"] = each.data.clone()
-            each.add_(each.grad * scale.to(each))
+        scale = self.radius / torch.stack([param.grad.norm() for param in self.moved()]).norm()
+        for weight in self.moved():
+            self.state[weight]["start"] = weight.data.clone()
+            weight.add_(weight.grad * scale.to(weight))
         if zero_grad:
             self.zero_grad()
 
     @torch.no_grad()
     def second_step(self, zero_grad=False):
-        for each in self.moved():
-            each.data = self.state[each]["start"]
+        for param in self.moved():
+            param.data = self.state[param]["start"]
         self.inner.step()
         if zero_grad:
             self.zero_grad()
@@ -117,11 +117,13 @@ def run(name, acc=None, *, clip=None, overflows_at=None, left_out=None, dtype=to
                 scheduler.step()
     if folder:
         acc.save(folder)
-    return acc.state_dict(model) if acc else weights_of(model), [each.item() for each in returned if each is not None]
+    return acc.state_dict(model) if acc else weights_of(model), [
+        result.item() for result in returned if result is not None
+    ]
 
 
 @pytest.mark.parametrize("name", RECIPES)
-@on(1, 2, 3, backends=[each for each in ALL_BACKENDS if each != "xla-spmd"])
+@on(1, 2, 3, backends=[backend for backend in ALL_BACKENDS if backend != "xla-spmd"])
 def test_the_plain_run(make, name):
     dtype = torch.float64 if name == "L-BFGS" else torch.float32  # a line search amplifies rounding
     expected = run(name, dtype=dtype)
@@ -272,13 +274,13 @@ def test_one_process_may_skip_its_batch_in_every_pass(make, name):
 def test_a_closure_with_a_joint_loss(make):
     acc, model, plain = make(), Towers().double(), Towers().double()
     _, optimizer, _ = acc.set_up(model, LBFGS(model.parameters()))
-    pair = [each.double() for each in PAIRS[:12]]
+    pair = [batch.double() for batch in PAIRS[:12]]
 
     def plain_backward():
         (loss := plain.loss(*plain(*pair))).backward()
         return loss
 
-    own = [each.chunk(acc.world_size)[acc.rank] for each in pair]
+    own = [module.chunk(acc.world_size)[acc.rank] for module in pair]
     with_closure(optimizer, lambda: acc.backward_joint(model.embed, own, model.loss))
     with_closure(LBFGS(plain.parameters()), plain_backward)
     assert gap(acc.state_dict(model), plain) < 1e-5 < gap(Towers(), plain)

@@ -30,9 +30,9 @@ def assert_matches_plain(make, backward, batch_size, tolerance=1e-5, norm=nn.Ide
 def test_the_whole_batchs_gradient(make):
     forbid_warnings()
     with make() as first:
-        each = 12 // first.world_size
+        batch_size = 12 // first.world_size
     assert_matches_plain(make, by_joint, 2)
-    assert_matches_plain(make, by_gather, each)  # whose last turn has fillers
+    assert_matches_plain(make, by_gather, batch_size)  # whose last turn has fillers
 
 
 @pytest.mark.slow
@@ -72,11 +72,11 @@ def alone(**config):
 def test_splits_match_with_dropout_and_to_the_bit_with_bitwise(make):
     torch.testing.assert_close(noisy_run(make), noisy_run(alone), atol=1e-5, rtol=0)
     for precision in ("fp32", "bf16"):
-        runs = (noisy_run(each, bitwise=True, precision=precision) for each in (make, alone))
+        runs = (noisy_run(maker, bitwise=True, precision=precision) for maker in (make, alone))
         torch.testing.assert_close(*runs, atol=0, rtol=0)
 
 
-@on(1, backends=[each for each in ALL_BACKENDS if each in ("cpu", "xla")])
+@on(1, backends=[backend for backend in ALL_BACKENDS if backend in ("cpu", "xla")])
 def test_each_forward_counts_once_and_has_the_same_draws(make):
     """The plain run keeps every micro-batch's graph, and takes the masks that accel's first forwards drew."""
     acc, masks = make(accumulation_steps=3, clip_grad_norm=1), []
@@ -85,13 +85,13 @@ def test_each_forward_counts_once_and_has_the_same_draws(make):
 
     def forward(pair):
         masks.append(torch.rand(4, 6, device=acc.device) > 0.3)
-        return model(*(each * masks[-1] for each in pair))
+        return model(*(module * masks[-1] for module in pair))
 
     pairs = list(DataLoader(PAIRS, 4))[:3]
     for pair in pairs:
         acc.backward_joint(forward, acc.to_device(pair), model.loss)
         acc.optimizer_step()
-    outputs = [plain(*(each * mask.cpu() for each in pair)) for pair, mask in zip(pairs, masks[:3], strict=True)]
+    outputs = [plain(*(module * mask.cpu() for module in pair)) for pair, mask in zip(pairs, masks[:3], strict=True)]
     plain.loss(*map(torch.cat, zip(*outputs, strict=True))).backward()
     nn.utils.clip_grad_norm_(plain.parameters(), 1)
     sgd(plain).step()
@@ -134,7 +134,7 @@ def test_skipped_batches_and_a_flush(make):
         acc.optimizer_step()
     assert acc.flush().index == 3
     windows = [range(6), range(6, 12), range(12, 12 + acc.world_size)]
-    plainly(plain, [PAIRS[[each for each in window if each not in skipped]] for window in windows])
+    plainly(plain, [PAIRS[[batch for batch in window if batch not in skipped]] for window in windows])
     assert gap(acc.state_dict(model), plain) < 1e-6
 
 
@@ -156,7 +156,7 @@ def test_an_exception_or_a_drop_leaves_the_update_out_on_all(make):
         if x == (1, 1) and acc.rank:
             optimizer.zero_grad()
         steps.append(acc.optimizer_step())
-    assert [each.skipped for each in steps[1::2]] == [False, True, True, False]
+    assert [step.skipped for step in steps[1::2]] == [False, True, True, False]
     assert model.w.item() == near(-4 - 2)
     acc.backward_step(model(1))  # and the script may go over to a loss for each batch
     acc.optimizer_step()

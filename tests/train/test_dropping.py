@@ -15,7 +15,7 @@ from tests.support.pool import ALL_BACKENDS, on
 from tests.support.toys import Toy, feed, forbid_warnings, gap, mlp, near, samples, toy
 
 pytestmark = pytest.mark.torch_version
-MAIN_BACKENDS = [each for each in ALL_BACKENDS if each != "xla-spmd"]
+MAIN_BACKENDS = [backend for backend in ALL_BACKENDS if backend != "xla-spmd"]
 
 
 def fail(*_, **__):
@@ -89,7 +89,7 @@ def test_a_backward_that_is_only_for_the_inputs_gradient(make):
 @on(1)
 def test_dropping_for_only_one_optimizer_of_a_list(make):
     acc, first, second = make(), Toy(), Toy()
-    optimizers = [torch.optim.SGD(each.parameters(), lr=1) for each in (first, second)]
+    optimizers = [torch.optim.SGD(value.parameters(), lr=1) for value in (first, second)]
     acc.set_up([first, second], optimizers)
     acc.backward_step(first(9) + second(9))
     for optimizer in optimizers:
@@ -177,7 +177,7 @@ def blocks():
 def test_an_exception_in_backward(make, who, config):
     forbid_warnings()
     acc, model, plain = make(**config), blocks(), blocks()
-    optimizer, plain_optimizer = (torch.optim.AdamW(each.parameters(), 0.05) for each in (model, plain))
+    optimizer, plain_optimizer = (torch.optim.AdamW(module.parameters(), 0.05) for module in (model, plain))
     acc.set_up(model, optimizer)
     x, y = samples(8).tensors
     for depth in (None, 1, None, 0, 2, None, 3, None):  # before any DDP reduction, after all of it, and inside it

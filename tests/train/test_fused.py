@@ -35,7 +35,7 @@ OPTIMIZERS = [
 @pytest.mark.parametrize(("optimizer_class", "options", "has_kernel"), OPTIMIZERS)
 def test_same_result_on_either_path(optimizer_class, options, has_kernel, fused):
     plain, model = mlp(), mlp()
-    plain_optimizer, optimizer = (optimizer_class(each.parameters(), **options) for each in (plain, model))
+    plain_optimizer, optimizer = (optimizer_class(module.parameters(), **options) for module in (plain, model))
     train_plainly(plain, plain_optimizer, samples(50), 12, clip=0.3)
     with accel.get_accelerator("cpu", fused=fused, accumulation_steps=3, clip_grad_norm=0.3) as acc:
         acc.set_up(model, optimizer)

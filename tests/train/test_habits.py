@@ -24,8 +24,8 @@ def sam_step(model, optimizer, backward, x, y, finish=lambda: None, radius=0.5):
     backward(F.cross_entropy(model(x), y))
     finish()
     with torch.no_grad():
-        norm = torch.stack([each.grad.norm() for each in model.parameters()]).norm()
-        moves = [radius * each.grad / norm for each in model.parameters()]
+        norm = torch.stack([param.grad.norm() for param in model.parameters()]).norm()
+        moves = [radius * param.grad / norm for param in model.parameters()]
         for parameter, move in zip(model.parameters(), moves, strict=True):
             parameter += move
     optimizer.zero_grad()
@@ -40,7 +40,7 @@ def sam_step(model, optimizer, backward, x, y, finish=lambda: None, radius=0.5):
 @on(1, 2)
 def test_sam(make):
     acc, model, plain = make(), mlp(), mlp()
-    optimizer, plain_optimizer = (torch.optim.SGD(each.parameters(), 0.5) for each in (model, plain))
+    optimizer, plain_optimizer = (torch.optim.SGD(module.parameters(), 0.5) for module in (model, plain))
     acc.set_up(model, optimizer)
     forbid_warnings()
     for x, y in DataLoader(samples(22), batch_size=8):
@@ -100,7 +100,7 @@ def test_a_skipped_update_is_logged(make):
     assert lines == [f"accel: {wanted}"] * acc.is_main
 
 
-@on(1, 2, 3, backends=[each for each in ALL_BACKENDS if each != "xla-spmd"])
+@on(1, 2, 3, backends=[backend for backend in ALL_BACKENDS if backend != "xla-spmd"])
 def test_a_summed_loss(make):
     forbid_warnings()
     acc = make(global_batch_size=12)
@@ -192,18 +192,21 @@ def convolution():
 @on(1, 2, backends=REPLICATED)
 def test_a_change_between_fused_updates(make, change):
     acc, model, plain = make(), convolution(), convolution()
-    optimizer, plain_optimizer = (torch.optim.AdamW(each.parameters(), 0.05) for each in (model, plain))
+    optimizer, plain_optimizer = (torch.optim.AdamW(module.parameters(), 0.05) for module in (model, plain))
     acc.set_up(model, optimizer)
     x = torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(0))
     for turn in range(6):
-        for each, state in ((model, optimizer.state), (plain, plain_optimizer.state)) if turn == 3 else ():
+        for value, state in ((model, optimizer.state), (plain, plain_optimizer.state)) if turn == 3 else ():
             if change == "layout":
-                each.to(memory_format=torch.channels_last)
+                value.to(memory_format=torch.channels_last)
             elif change == "state":
-                own = state[each[0].weight]
+                own = state[value[0].weight]
                 own["exp_avg"] = own["exp_avg"].contiguous(memory_format=torch.channels_last)
             else:
-                each[2].weight.data, each[2].bias.data = each[2].weight.data[:2].clone(), each[2].bias.data[:2].clone()
+                value[2].weight.data, value[2].bias.data = (
+                    value[2].weight.data[:2].clone(),
+                    value[2].bias.data[:2].clone(),
+                )
                 state.clear()
         plain_optimizer.zero_grad()
         plain(x).square().mean().backward()
@@ -305,7 +308,7 @@ def test_each_folds_model_is_freed(make, config):
                 acc.register("model", model)
                 for x, y in acc.set_up_loader(DataLoader(samples(12), batch_size=2)):
                     feed(acc, lambda x, model=model, y=y: F.cross_entropy(model(x), y), x)
-            earlier = [weakref.ref(each) for each in (model, model[0], model[0].weight)]
+            earlier = [weakref.ref(module) for module in (model, model[0], model[0].weight)]
     finally:
         gc.enable()
 

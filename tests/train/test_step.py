@@ -169,7 +169,7 @@ def test_unused_parameters(make):
 def test_processes_use_different_parameters_at_different_times(make):
     acc = make()
     plain, model = (nn.ModuleList(Toy() for _ in range(4)) for _ in range(2))
-    optimizer, ours = (torch.optim.AdamW(each.parameters(), lr=0.1) for each in (plain, model))
+    optimizer, ours = (torch.optim.AdamW(module.parameters(), lr=0.1) for module in (plain, model))
     acc.set_up(model, ours)
     for turn in range(8):
         picks = [(turn * (rank + 1) // 2) % 4 for rank in range(acc.world_size)]
@@ -352,7 +352,7 @@ def test_gan_groups_keep_their_own_windows(make):
         generator_optimizer.step()
 
     acc = make(global_batch_size=8)
-    (generator, generator_optimizer, _), (critic, critic_optimizer, _) = (acc.set_up(*each) for each in build())
+    (generator, generator_optimizer, _), (critic, critic_optimizer, _) = (acc.set_up(*value) for value in build())
     for real in acc.set_up_loader(DataLoader(data, batch_size=2)):
         on_real, on_fake, fooled = losses(generator, critic, real)
         acc.backward_step(on_real, critic_optimizer)

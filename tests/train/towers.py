@@ -28,7 +28,7 @@ class Towers(nn.Module):
         return self(*pair)
 
     def loss(self, first, second):
-        first, second = (F.normalize(self.dropout(self.head(each))) for each in (first, second))
+        first, second = (F.normalize(self.dropout(self.head(value))) for value in (first, second))
         logits, labels = self.log_scale.exp() * first @ second.T, torch.arange(len(first), device=first.device)
         return (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2
 

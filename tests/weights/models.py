@@ -63,7 +63,7 @@ def built_empty(acc, build, *arguments, **options):
 
 
 def optimizer_for(model):
-    return torch.optim.SGD([each for each in model.parameters() if each.requires_grad], lr=0.1, momentum=0.9)
+    return torch.optim.SGD([param for param in model.parameters() if param.requires_grad], lr=0.1, momentum=0.9)
 
 
 def logits_of(model, device="cpu"):

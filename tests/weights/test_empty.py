@@ -70,7 +70,7 @@ def test_parameters_take_no_memory_and_buffers_are_real(acc):
         thread.join(60)
         with pytest.raises(AccelError, match=r"set_up\(\) was called inside"):
             acc.set_up(model)
-    assert [name for name, each in model.named_parameters() if not each.is_meta] == ["head.bias"]
+    assert [name for name, param in model.named_parameters() if not param.is_meta] == ["head.bias"]
     assert huge.weight.is_meta
     assert model.head.weight is model.embedding.weight
     assert torch.equal(model.positions, Net().positions)
@@ -86,12 +86,12 @@ def run_init_weights(make, fn, expected, config):
     model, _ = built_empty(acc, Net)
     torch.manual_seed(5 + acc.rank)
     acc.init_weights(model, reads_and_writes if fn else None)
-    assert not any(each._forward_pre_hooks for each in model.modules())
+    assert not any(module._forward_pre_hooks for module in model.modules())
     check_trains_like(acc, model, as_net(safetensors.torch.load(expected)))
 
 
 def bytes_of(model):
-    return safetensors.torch.save({key: each.clone() for key, each in model.state_dict().items()})
+    return safetensors.torch.save({key: tensor.clone() for key, tensor in model.state_dict().items()})
 
 
 @pytest.mark.parametrize(("processes", "backend"), [*layouts([1, 2], ALL_BACKENDS), (3, "fsdp")])
@@ -117,9 +117,9 @@ def test_the_numbers_are_those_of_the_models_own_initialisers():
 
     torch.manual_seed(0)
     ours, plain = initialised_alone(build), build().state_dict()
-    for key, each in ours.state_dict().items():
-        assert torch.equal(each == 0, plain[key] == 0), key
-        assert each.float().square().mean() == pytest.approx(plain[key].float().square().mean().item(), rel=0.5), key
+    for key, tensor in ours.state_dict().items():
+        assert torch.equal(tensor == 0, plain[key] == 0), key
+        assert tensor.float().square().mean() == pytest.approx(plain[key].float().square().mean().item(), rel=0.5), key
     assert gap(ours, initialised_alone(build)) == 0
     assert gap(ours, initialised_alone(build, seed=6)) > 0.1
     assert not torch.equal(*(block[0].weight for block in initialised_alone().blocks))
@@ -127,8 +127,8 @@ def test_the_numbers_are_those_of_the_models_own_initialisers():
 
 def test_fn_sees_whole_tensors_as_in_plain_pytorch():
     def count(module):
-        for each in module.parameters(recurse=False):
-            each.copy_(torch.arange(each.numel()).view(each.shape).cos())
+        for param in module.parameters(recurse=False):
+            param.copy_(torch.arange(param.numel()).view(param.shape).cos())
         if isinstance(module, nn.Sequential):
             reads_and_writes(module)
 
@@ -146,7 +146,7 @@ def test_what_cannot_be_repeated_is_named(acc):
     with pytest.raises(AccelError, match=r"left 1 of the parameters empty.*: scale\..*reset_parameters"):
         acc.init_weights(model)
     before = model.layer.weight.clone()
-    acc.init_weights(model, lambda module: [nn.init.ones_(each) for each in module.parameters()])
+    acc.init_weights(model, lambda module: [nn.init.ones_(param) for param in module.parameters()])
     assert (model.scale.tolist(), torch.equal(model.layer.weight, before)) == ([1, 1], True)
 
     forbid_warnings()
@@ -193,7 +193,7 @@ def test_using_empty_weights_is_an_error_and_a_checkpoint_fills_them(make, tmp_p
         for use in uses:
             with pytest.raises(AccelError, match=STILL_EMPTY):
                 use()
-        model.load_state_dict({key: each for key, each in net().state_dict().items() if key != "gate.bias"}, False)
+        model.load_state_dict({key: tensor for key, tensor in net().state_dict().items() if key != "gate.bias"}, False)
         with pytest.raises(AccelError, match=r"1 of the parameters are still empty: gate\.bias"):
             model(tokens)
         model.load_state_dict(net().state_dict())
@@ -202,7 +202,7 @@ def test_using_empty_weights_is_an_error_and_a_checkpoint_fills_them(make, tmp_p
     acc = make()
     model, _ = built_empty(acc, Net)
     acc.load(tmp_path)
-    assert not any(each._forward_pre_hooks for each in model.modules())
+    assert not any(module._forward_pre_hooks for module in model.modules())
     train(acc, model, 1)
     train_plainly(plain := net())
     assert gap(acc.state_dict(model), plain) < 1e-5
@@ -213,8 +213,8 @@ def test_a_script_may_fill_them_by_itself(make):
     acc = make()
     model, _ = built_empty(acc, Net)
     plain = Net()
-    for each in (*model.parameters(), *plain.parameters()):
-        nn.init.constant_(each, 0.1)
+    for param in (*model.parameters(), *plain.parameters()):
+        nn.init.constant_(param, 0.1)
     check_trains_like(acc, model, plain)
 
 
@@ -240,7 +240,7 @@ def test_an_optimizer_that_makes_its_state_at_once(make):
     acc, plain = make(), net()
     with acc.init_empty():
         model = Net()
-    optimizers = [torch.optim.Adagrad(each.parameters(), initial_accumulator_value=0.3) for each in (model, plain)]
+    optimizers = [torch.optim.Adagrad(module.parameters(), initial_accumulator_value=0.3) for module in (model, plain)]
     acc.set_up(model, optimizers[0])
     model.load_state_dict(plain.state_dict())
     train(acc, model, 1)
@@ -322,9 +322,9 @@ def test_a_cast_or_a_copy_loses_no_numbers(acc):
         )
         model.float().double().to(memory_format=torch.channels_last)
     forbid_warnings()
-    for each in (copy.deepcopy(model), model):
-        acc.init_weights(each)
-        assert each[0].weight.isfinite().all()
+    for module in (copy.deepcopy(model), model):
+        acc.init_weights(module)
+        assert module[0].weight.isfinite().all()
 
 
 def test_a_reset_may_write_through_data(acc):
@@ -360,4 +360,4 @@ def test_moving_an_empty_model(acc):
         model.double().to_empty(device="cpu")(torch.ones(1, 2))
     acc.init_weights(model)
     assert model(torch.ones(1, 2).double())[0].isfinite().all()
-    assert not any("_apply" in vars(each) for each in model.modules())
+    assert not any("_apply" in vars(module) for module in model.modules())

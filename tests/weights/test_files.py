@@ -34,11 +34,11 @@ def acc():
 def write_folder(folder, model, dtype=torch.float32, suffix="safetensors"):
     """Three files and an index, with the tied weight once, as transformers writes them."""
     folder.mkdir(parents=True, exist_ok=True)
-    state = {key: each.to(dtype) for key, each in model.state_dict().items() if key != "head.weight"}
+    state = {key: tensor.to(dtype) for key, tensor in model.state_dict().items() if key != "head.weight"}
     names = {key: f"part-{number % 3}.{suffix}" for number, key in enumerate(state)}
     for name in set(names.values()):
         save = safetensors.torch.save_file if suffix == "safetensors" else torch.save
-        save({key: each for key, each in state.items() if names[key] == name}, folder / name)
+        save({key: tensor for key, tensor in state.items() if names[key] == name}, folder / name)
     index = INDEX if suffix == "safetensors" else "pytorch_model.bin.index.json"
     (folder / index).write_text(json.dumps({"weight_map": names}))
     return folder
@@ -63,7 +63,7 @@ def test_a_folder_fills_an_empty_model_and_what_is_saved_loads_plainly(make, tmp
         write_folder(tmp_path / "base", net())
     model, _ = built_empty(acc, Net)
     assert acc.load_weights(model, tmp_path / "base") == ([], [])
-    assert not any(each._forward_pre_hooks for each in model.modules())
+    assert not any(module._forward_pre_hooks for module in model.modules())
     check_trains_like(acc, model, plain := net())
 
     plain.load_state_dict(acc.state_dict(model))
@@ -96,7 +96,7 @@ def test_each_process_reads_only_its_rows(make, tmp_path):
             mock.patch.object(loading, "PIECE_BYTES", piece),
         ):
             acc.load_weights(model, tmp_path / INDEX)
-        assert sum(counts) == sum(each.to_local().numel() for each in model.parameters()) + model.offset.numel()
+        assert sum(counts) == sum(param.to_local().numel() for param in model.parameters()) + model.offset.numel()
         check_equal(acc.state_dict(model), net().to(dtype).float())
 
 
@@ -118,7 +118,7 @@ def test_rank_0s_files_count_where_others_see_none_or_other_ones(make, tmp_path)
 @on(1, 2, backends=["cpu", "fsdp"])
 def test_what_a_file_lacks_stays_empty_for_init_weights(make, tmp_path):
     acc = make()
-    kept = {key: each.clone() for key, each in net().state_dict().items() if not key.startswith("gate")}
+    kept = {key: tensor.clone() for key, tensor in net().state_dict().items() if not key.startswith("gate")}
     kept["offset"] += 1
     if acc.is_main:
         safetensors.torch.save_file(kept, tmp_path / "model.safetensors")
@@ -128,7 +128,7 @@ def test_what_a_file_lacks_stays_empty_for_init_weights(make, tmp_path):
         model(TOKENS)
     acc.init_weights(model)
     state = acc.state_dict(model)
-    assert all(torch.equal(state[key], each) for key, each in kept.items())
+    assert all(torch.equal(state[key], tensor) for key, tensor in kept.items())
     assert 0 < state["gate.weight"].abs().max() < 10**-0.5
 
 
@@ -224,14 +224,14 @@ def test_every_type_and_shape_that_the_library_writes_is_read(acc, tmp_path):
     source, model = build(lambda shape: torch.rand(shape) * 9 + 1), build(torch.zeros)
     safetensors.torch.save_file(source.state_dict(), tmp_path / "model.safetensors", {"note": "any"})
     acc.load_weights(model, tmp_path)
-    assert [each.tolist() for each in model.buffers()] == [each.tolist() for each in source.buffers()]
+    assert [tensor.tolist() for tensor in model.buffers()] == [tensor.tolist() for tensor in source.buffers()]
 
 
 def test_a_folders_weights_are_replaced_at_once_or_not_at_all(acc, tmp_path):
     (tmp_path / "config.json").write_text("{}")
     acc.save_weights(old := net(0), tmp_path)
     for seed, limit in enumerate([1500, 1500, 3000, 10**6, 10**6], 1):
-        seen, models = [], {each.gate.bias.item(): each for each in (old, net(seed))}
+        seen, models = [], {module.gate.bias.item(): module for module in (old, net(seed))}
 
         def then_look(method, seen=seen, models=models):
             def patched(*arguments):
@@ -324,7 +324,7 @@ def test_on_an_object_store(make, bucket, tmp_path):
             assert bucket.bytes_served() - before < 1.2 * size  # over all processes
             check_equal(acc.state_dict(model), build())
 
-        source.apply(lambda module: [nn.init.zeros_(each) for each in module.parameters(recurse=False)])
+        source.apply(lambda module: [nn.init.zeros_(param) for param in module.parameters(recurse=False)])
         if acc.is_main:
             bucket.fail("refuse", after_writes=1)
         with mock.patch.object(saving, "FILE_BYTES", size // 2), pytest.raises(AccelError, match="Cannot write s3"):

@@ -98,7 +98,7 @@ def test_keys_are_matched_as_from_pretrained_does(acc, tmp_path):
 
     config = config_of("Bert")
     base = transformers.BertModel(config)
-    old = {key.replace("LayerNorm.weight", "LayerNorm.gamma"): each for key, each in base.state_dict().items()}
+    old = {key.replace("LayerNorm.weight", "LayerNorm.gamma"): tensor for key, tensor in base.state_dict().items()}
     old["embeddings.position_ids"] = torch.arange(512)[None]
     safetensors.torch.save_file(old, tmp_path / "model.safetensors")
     model, _ = built_empty(acc, transformers.BertForSequenceClassification, config)
@@ -140,7 +140,7 @@ def check_lora(acc, folder):
     with torch.no_grad():  # a new adapter changes nothing
         torch.testing.assert_close(logits_of(model, acc.device).cpu(), logits_of(causal_lm()))
     (plain := lora_llama()).load_state_dict(state := acc.state_dict(model))
-    assert all(0.1 < each.abs().max() <= 0.25 for key, each in state.items() if "lora_A" in key)
+    assert all(0.1 < tensor.abs().max() <= 0.25 for key, tensor in state.items() if "lora_A" in key)
     check_trains_like(acc, model, plain)
 
     acc.save_weights(model, folder / "adapter")
@@ -169,7 +169,7 @@ def test_other_ways_to_an_adapter(acc, tmp_path):
     with acc.init_empty():
         base = causal_lm()
     acc.init_weights(model := with_lora(base))  # wrapped outside the block
-    assert all(each.any() != ("lora_B" in name) for name, each in model.named_parameters())
+    assert all(param.any() != ("lora_B" in name) for name, param in model.named_parameters())
 
     with acc.init_empty():
         model = peft.get_peft_model(causal_lm(), peft.IA3Config(task_type="CAUSAL_LM"))

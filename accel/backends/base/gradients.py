@@ -36,6 +36,18 @@ def is_inner_backward() -> bool:
     return getattr(_thread, "is_in_own_pass", False) or torch_private.is_in_backward()
 
 
+def nodes_behind(roots: Sequence[Tensor]) -> list[Any]:
+    """The nodes of autograd's graph that a backward from these tensors comes to."""
+    nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = {None, *nodes}
+    for node in nodes:  # which grows meanwhile
+        for parent, _ in node.next_functions:
+            if parent not in seen:
+                seen.add(parent)
+                nodes.append(parent)
+    return nodes
+
+
 def elements(gradient: Tensor) -> Tensor:
     """A real, dense view of a gradient's numbers. A sparse gradient must be coalesced."""
     dense = gradient.values() if gradient.is_sparse else gradient

@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from accel.backends.base.engine import DENSE, UNUSED, BackwardPass, Engine, EngineContext
-from accel.backends.base.gradients import copies, scale
+from accel.backends.base.gradients import copies, nodes_behind, scale
 from accel.backends.base.masking import MaskedPass, masked_one_by_one
 from accel.backends.ddp.reducer import Reducer, Reduction
 from accel.errors import AccelError
@@ -261,7 +261,7 @@ class Lookahead:
         self._absent = None
         if not self._is_needed:
             return set()
-        graph = _nodes_behind(loss)
+        graph = {get_gradient_edge(loss).node, *nodes_behind([loss])}
         self._functions = {type(node).__name__ for node in graph if isinstance(node, BackwardCFunction)}
         self._absent = {key for key in wrapped if key in nodes and nodes[key].node not in graph}
         return self._absent if self._believed is not None and self._functions <= self._believed else set()
@@ -272,14 +272,3 @@ class Lookahead:
             self._is_needed = any(key not in reached for key in wrapped)
         elif self._absent.isdisjoint(reached):
             self._believed = (self._believed or set()) | self._functions
-
-
-def _nodes_behind(loss: Tensor) -> set[Any]:
-    unvisited: list[Any] = [get_gradient_edge(loss).node]
-    found = set(unvisited)
-    while unvisited:
-        for node, _ in unvisited.pop().next_functions:
-            if node is not None and node not in found:
-                found.add(node)
-                unvisited.append(node)
-    return found

@@ -79,8 +79,8 @@ def language_model(acc, *, epochs=1, optimizer_for=None, workers=0, directory=No
 def classifier(acc, *, layout=torch.contiguous_format):
     """BatchNorm of each kind, one of them run twice in a forward."""
     blocks = (
-        nn.Sequential(nn.Conv2d(5, 5, 3, padding=1), nn.BatchNorm2d(5, momentum=each), nn.GELU())
-        for each in (0.3, None)
+        nn.Sequential(nn.Conv2d(5, 5, 3, padding=1), nn.BatchNorm2d(5, momentum=value), nn.GELU())
+        for value in (0.3, None)
     )
     twice, by_instance = nn.BatchNorm2d(5), nn.InstanceNorm2d(5, track_running_stats=True)
     model = nn.Sequential(twice, *blocks, twice, by_instance, nn.Flatten(), nn.Linear(45, 3)).to(memory_format=layout)

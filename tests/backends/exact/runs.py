@@ -35,7 +35,7 @@ def sparse_rows(acc):
 def gan(acc):
     """Two update groups, of which one's loss has two forwards. Some batches are skipped, and one update dropped."""
     generator, critic = mlp(0.2), nn.Sequential(nn.Linear(3, 9), nn.Tanh(), nn.Linear(9, 1))
-    optimizers = [acc.set_up(each, torch.optim.Adam(each.parameters(), 0.05))[1] for each in (generator, critic)]
+    optimizers = [acc.set_up(module, torch.optim.Adam(module.parameters(), 0.05))[1] for module in (generator, critic)]
     for number in acc.set_up_loader(range(28)):
         fake, real = generator(torch.randn(4, 6, device=acc.device)), torch.rand(4, 3, device=acc.device)
         losses = -critic(fake).mean(), F.softplus(critic(fake.detach()) - critic(real)).mean()
@@ -112,7 +112,7 @@ def run(make, name, arguments=None, config=None):
 def outcomes(pools, count, backend, name, arguments=None, **config):
     """One for each process."""
     answers = pools.run(count, __name__, "run", backend, {"name": name, "arguments": arguments, "config": config})
-    return [torch.load(io.BytesIO(each)) for each in answers]
+    return [torch.load(io.BytesIO(result)) for result in answers]
 
 
 def assert_same_on(pools, splits, name, arguments=None, reference="cpu", **config):

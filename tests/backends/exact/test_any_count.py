@@ -41,7 +41,7 @@ def set_up_loader(acc, kind):
         return acc.set_up_loader(own if kind == "sharded" else Counting(own), sharded=True)
     loaders = {
         "map": DataLoader(VALUES, 2),
-        "batch sampler": DataLoader(VALUES, batch_sampler=[each.tolist() for each in torch.arange(23).split(2)]),
+        "batch sampler": DataLoader(VALUES, batch_sampler=[tensor.tolist() for tensor in torch.arange(23).split(2)]),
         "no batch size": DataLoader(batches, batch_size=None),
         "stream": DataLoader(Counting(VALUES), 2),
     }
@@ -53,7 +53,7 @@ KINDS = ["map", "batch sampler", "no batch size", "stream", "sharded", "sharded 
 
 def means(per_update):
     """Worked out on paper: each update of the toy subtracts the mean of its samples."""
-    return [each.mean().item() for each in VALUES.split(2 * per_update)]
+    return [tensor.mean().item() for tensor in VALUES.split(2 * per_update)]
 
 
 @on(2, 3, backends=ALL_BACKENDS)
@@ -103,7 +103,7 @@ def test_a_loader_beside_the_driver_keeps_its_pairs(make):
     side = acc.set_up_loader(DataLoader(VALUES.flip(0), 2), drives=False)
     for x, y in zip(acc.set_up_loader(DataLoader(VALUES, 2)), side, strict=True):
         feed(acc, model, x * y)
-    assert model.w.item() == near(-sum(each.mean().item() for each in (VALUES * VALUES.flip(0)).split(8)))
+    assert model.w.item() == near(-sum(tensor.mean().item() for tensor in (VALUES * VALUES.flip(0)).split(8)))
 
 
 @on(3, backends=["cpu"])

@@ -64,7 +64,7 @@ def test_large_tensors_on_several_threads(pools, precision):
         )
         for count, backend, shards in ((1, "cpu", False), (2, "cpu", True), (2, "fsdp", False))
     )
-    assert [recipes.differences(each, expected) for each in others] == [[], []]
+    assert [recipes.differences(other, expected) for other in others] == [[], []]
 
 
 @on(1, 3, backends=["cpu", "fsdp"])

@@ -18,12 +18,14 @@ from tests.support.toys import forbid_warnings, gap, mlp, samples, told, train, 
 
 SHARDED = {"shard_optimizer": True, "global_batch_size": 12, "clip_grad_norm": 0.5}
 OPTIMIZERS = {
-    "AdamW": lambda each: torch.optim.AdamW(each, 0.01, eps=1e-3, amsgrad=True),
-    "Adagrad, whose state exists before set_up": lambda each: torch.optim.Adagrad(each, 0.05, eps=1e-2),
-    "NAdam": lambda each: torch.optim.NAdam(each, 0.01, eps=1e-3),
-    "decoupled SGD": lambda each: accel.optim.decouple_weight_decay(torch.optim.SGD(each, 0.1, 0.9, weight_decay=0.1)),
-    "LAMB": lambda each: accel.optim.LAMB(each, 0.01, eps=1e-3),
-    "Adafactor": lambda each: torch.optim.Adafactor(each, 0.01),
+    "AdamW": lambda params: torch.optim.AdamW(params, 0.01, eps=1e-3, amsgrad=True),
+    "Adagrad, whose state exists before set_up": lambda params: torch.optim.Adagrad(params, 0.05, eps=1e-2),
+    "NAdam": lambda params: torch.optim.NAdam(params, 0.01, eps=1e-3),
+    "decoupled SGD": lambda params: accel.optim.decouple_weight_decay(
+        torch.optim.SGD(params, 0.1, 0.9, weight_decay=0.1)
+    ),
+    "LAMB": lambda params: accel.optim.LAMB(params, 0.01, eps=1e-3),
+    "Adafactor": lambda params: torch.optim.Adafactor(params, 0.01),
 }
 
 
@@ -43,7 +45,7 @@ class Network(nn.Module):
 
 
 def plain_outcome(model, optimizer):
-    return outcome(mock.Mock(state_dict=lambda each: each.state_dict()), model, optimizer)
+    return outcome(mock.Mock(state_dict=lambda owner: owner.state_dict()), model, optimizer)
 
 
 @on(2, 3, backends=["cpu", "ddp"])
@@ -76,7 +78,7 @@ def leg(make, directory, name, epochs, blocking=True, **config):
     with make(**SHARDED | config, seed=0) as acc:
         model = Network()
         late = [*model.first.parameters()]
-        optimizer = OPTIMIZERS[name]([each for each in model.parameters() if all(each is not p for p in late)])
+        optimizer = OPTIMIZERS[name]([param for param in model.parameters() if all(param is not p for p in late)])
         acc.set_up(model, optimizer)
         optimizer.add_param_group({"params": late})
         loader = acc.set_up_loader(DataLoader(samples(31), 3, shuffle=True))
@@ -111,14 +113,16 @@ def test_checkpoints_are_those_of_a_run_without_it(pools, tmp_path, name):
 @on(2, backends=["cpu"])
 def test_two_optimizers_that_deal_one_parameter_differently(make, tmp_path):
     acc, model = make(shard_optimizer=True), Network()
-    optimizers = [OPTIMIZERS["AdamW"](each.parameters()) for each in (model.convolution, model)]
+    optimizers = [OPTIMIZERS["AdamW"](module.parameters()) for module in (model.convolution, model)]
     for optimizer in optimizers:
         acc.set_up(model, optimizer)
         acc.backward_step(model(torch.ones(6)).sum(), optimizer)
         acc.flush(optimizer)
-    before = [outcome(acc, model, each) for each in optimizers]
+    before = [outcome(acc, model, optimizer) for optimizer in optimizers]
     acc.load(acc.save(tmp_path))
-    assert not any(differences(then, outcome(acc, model, each)) for then, each in zip(before, optimizers, strict=True))
+    assert not any(
+        differences(then, outcome(acc, model, optimizer)) for then, optimizer in zip(before, optimizers, strict=True)
+    )
 
 
 @on(2, backends=["cpu"])
@@ -129,10 +133,15 @@ def test_finished_gradients_are_whole_and_may_be_edited(make):
     acc.backward_step(F.cross_entropy(model(x[acc.rank :: 2]), y[acc.rank :: 2]))
     F.cross_entropy(plain(x), y).backward()
     assert acc.finish_gradients()
-    for each in (model, plain):
-        each.convolution.weight.grad = each.convolution.weight.grad.flip(0)
+    for module in (model, plain):
+        module.convolution.weight.grad = module.convolution.weight.grad.flip(0)
     assert (
-        gap(*({name: p.grad for name, p in each.named_parameters() if p.grad is not None} for each in (model, plain)))
+        gap(
+            *(
+                {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
+                for module in (model, plain)
+            )
+        )
         < 1e-6
     )
     acc.optimizer_step()
@@ -143,7 +152,7 @@ def test_finished_gradients_are_whole_and_may_be_edited(make):
 @on(2, backends=["cpu"])
 def test_a_whole_state_loads_by_hand_and_a_part_is_never_given_out(make):
     acc, model, plain = make(**SHARDED), Network(), Network()
-    optimizer, plain_optimizer = (OPTIMIZERS["AdamW"](each.parameters()) for each in (model, plain))
+    optimizer, plain_optimizer = (OPTIMIZERS["AdamW"](module.parameters()) for module in (model, plain))
     train_plainly(plain, plain_optimizer, samples(12), 12)
     acc.set_up(model, optimizer)
     model.load_state_dict(plain.state_dict())

@@ -36,7 +36,7 @@ adamw = functools.partial(torch.optim.AdamW, lr=0.01, eps=1e-3)
 def assert_trains_as_plain(acc, model, tolerance=1e-5):
     """Three updates of 16 sentences and one of 3, with token weights and clipping."""
     plain, data = copy.deepcopy(model), sentences(51)
-    acc.set_up(model, adamw([each for each in model.parameters() if each.requires_grad]))
+    acc.set_up(model, adamw([param for param in model.parameters() if param.requires_grad]))
     steps = []
     for tokens, labels in acc.set_up_loader(DataLoader(data, 2)):
         acc.backward_step(token_loss(model, tokens, labels), weight=(labels != -100).sum())
@@ -64,9 +64,11 @@ def test_a_llama(make, layout):
     tokens = sentences(5).tensors[0]
     loader = acc.set_up_loader(DataLoader(tokens, 2), train=False)
     with torch.inference_mode():
-        results = [model(each).logits for each in loader]
+        results = [model(batch).logits for batch in loader]
     torch.testing.assert_close(loader.gather(results), plain(tokens).logits, atol=1e-4, rtol=0)
-    assert acc.reduce(sum(map(len, results)), "sum") == len(acc.gather([row for each in results for row in each])) == 5
+    assert (
+        acc.reduce(sum(map(len, results)), "sum") == len(acc.gather([row for result in results for row in result])) == 5
+    )
     if acc.data_rank == 0:
         options = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 0, "attention_mask": torch.ones(1, 7)}
         assert torch.equal(model.generate(tokens[:1], **options), plain.generate(tokens[:1], **options))
@@ -97,10 +99,10 @@ def test_other_models(make, layout, variant):
     assert_trains_as_plain(make(**LAYOUTS[layout], global_batch_size=16, clip_grad_norm=0.05, **config), build())
 
 
-@pytest.mark.parametrize("name", [each.name for each in SCENARIOS if each.name.startswith("a mesh")])
+@pytest.mark.parametrize("name", [scenario.name for scenario in SCENARIOS if scenario.name.startswith("a mesh")])
 @on_four
 def test_accel_checks_scenarios(make, name):
-    result = run_scenario(next(each for each in SCENARIOS if each.name == name), make)
+    result = run_scenario(next(scenario for scenario in SCENARIOS if scenario.name == name), make)
     assert result.passed, result
     assert result.error is None
 
@@ -116,7 +118,7 @@ OPTIMIZERS = {
 @on_each()
 def test_optimizers_and_precisions(make, layout):
     runs = [(name, "fp32", 1e-5) for name in OPTIMIZERS] + [
-        ("SGD", each, 2e-2) for each in ("bf16", "fp16", "bf16-true")
+        ("SGD", precision, 2e-2) for precision in ("bf16", "fp16", "bf16-true")
     ]
     for name, precision, tolerance in runs:
         with meshed(make, layout, global_batch_size=8, precision=precision, max_loss_scale=64) as acc:
@@ -131,7 +133,7 @@ def test_optimizers_and_precisions(make, layout):
 def test_skips_drops_and_layers_that_only_some_batches_use(make, layout):
     """Batch 1 is skipped, 6 is a NaN of weight 0, 9 overflows, 15 drops its update, and 2 and 19 run all blocks."""
     acc, model, plain = meshed(make, layout, batches_per_update=4), net(), net()
-    x, y = (each.split(2) for each in samples(48).tensors)
+    x, y = (tensor.split(2) for tensor in samples(48).tensors)
 
     def loss(model, number):
         features = model[1](model[0](x[number]))
@@ -163,7 +165,7 @@ def test_the_scripts_own_clipping_and_other_ops(make, layout):
     acc.backward_step(model(whole.X).square().mean())
     acc.finish_gradients()
     plain(whole.X).square().mean().backward()
-    norms = [nn.utils.clip_grad_norm_(each.parameters(), 0.1, foreach=True) for each in (model, plain)]
+    norms = [nn.utils.clip_grad_norm_(module.parameters(), 0.1, foreach=True) for module in (model, plain)]
     torch.testing.assert_close(*norms)
     acc.optimizer_step()
     torch.optim.SGD(plain.parameters(), 1).step()
@@ -175,7 +177,7 @@ def test_the_scripts_own_clipping_and_other_ops(make, layout):
                 lambda w: (w + other, w.mean(), w.max(0).indices, w.flatten().cumsum(0), w.norm(dim=-1) + 0),  # noqa: B023
                 lambda w: (w.abs().max(), w.std(), (w * 2).sum(0), w.t().reshape(-1), w.view(2, -1).sum(1)),
             ):
-                got = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in read(ours)]
+                got = [row.full_tensor() if hasattr(row, "full_tensor") else row for row in read(ours)]
                 torch.testing.assert_close(got, list(read(theirs)), msg=lambda text, name=name: f"{name}: {text}")
             for weight in (ours, theirs):
                 weight.data.mul_(other > 2).sub_(weight.mean(0))

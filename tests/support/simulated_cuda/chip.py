@@ -60,7 +60,7 @@ def _lowered(op):
     def run(*args):
         dtype = torch.get_autocast_dtype("chip")
         with torch.autocast("chip", enabled=False):
-            return op(*(each.to(dtype) if isinstance(each, torch.Tensor) else each for each in args))
+            return op(*(arg.to(dtype) if isinstance(arg, torch.Tensor) else arg for arg in args))
 
     return run
 
@@ -71,7 +71,7 @@ def register():
         "_is_in_bad_fork": lambda: False,
         "device": lambda device: torch.accelerator.device_index(torch.device(device).index),
         "is_initialized": lambda: True,
-        "manual_seed_all": lambda seed: [each.manual_seed(seed) for each in kernels.generators],
+        "manual_seed_all": lambda seed: [generator.manual_seed(seed) for generator in kernels.generators],
         "get_amp_supported_dtype": lambda: [torch.bfloat16, torch.float16],
     }
     namespace.complete_torch(members["current_stream"])

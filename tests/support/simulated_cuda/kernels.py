@@ -61,7 +61,7 @@ def _run(compute, name, draws, args, kwargs):
     if name == "copy_" and args[0].is_cpu != args[1].is_cpu and args[0].data_ptr() == args[1].data_ptr():
         return args[0]  # gloo hands back the host view that it was given
     _check_and_count(name, args, tensors)
-    device = next((each.device for each in tensors if _is_simulated(each)), kwargs.get("device"))
+    device = next((tensor.device for tensor in tensors if _is_simulated(tensor)), kwargs.get("device"))
     originals = {}  # by the id of a host view: the tensor that it stands for, and the view, to keep the id in use
 
     def to_host(tensor):
@@ -91,15 +91,15 @@ def _run(compute, name, draws, args, kwargs):
 
 
 def _check_and_count(name, args, tensors):
-    devices = {each.device for each in tensors if _is_simulated(each)}
+    devices = {tensor.device for tensor in tensors if _is_simulated(tensor)}
     # A 0-d tensor on the CPU passes for a number, except in the fused optimizers.
-    on_cpu = [each for each in tensors if each.is_cpu and (each.ndim or name.startswith("_fused_"))]
+    on_cpu = [tensor for tensor in tensors if tensor.is_cpu and (tensor.ndim or name.startswith("_fused_"))]
     if name == "copy_":
-        host, is_non_blocking = [each for each in args[:2] if each.is_cpu], any(args[2:])
+        host, is_non_blocking = [arg for arg in args[:2] if arg.is_cpu], any(args[2:])
         if host and not (is_non_blocking and host[0].is_pinned()):
             meter.count_wait("a copy")
-    elif name.startswith("index") and not any(each.is_floating_point() for each in on_cpu):
-        if on_cpu or any(each.dtype == torch.bool for each in tensors[1:]):
+    elif name.startswith("index") and not any(tensor.is_floating_point() for tensor in on_cpu):
+        if on_cpu or any(tensor.dtype == torch.bool for tensor in tensors[1:]):
             meter.count_wait(name)
     elif len(devices) > 1 or on_cpu:
         found = ", ".join(sorted({*map(str, devices), *["cpu"] * bool(on_cpu)}))
@@ -114,12 +114,12 @@ def _launches(name, args):
     """An op over lists takes one launch if its tensors have one dtype and are laid out alike, and else one each."""
     if not name.startswith(("_foreach", "_fused_")):
         return 1
-    lists = [each for each in args if isinstance(each, list) and each and isinstance(each[0], Tensor)]
+    lists = [arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], Tensor)]
     if name.startswith("_fused_"):  # its step counts are of another dtype and shape
         lists = lists[:1]
     operands = lists if name == "_foreach_copy_" else [_tensors(lists if name.startswith("_fused_") else args)]
-    has_one_dtype = all(len({each.dtype for each in tensors}) == 1 for tensors in operands)
-    are_alike = all(len({_layout(each) for each in row}) == 1 for row in zip(*lists, strict=True))
+    has_one_dtype = all(len({tensor.dtype for tensor in tensors}) == 1 for tensors in operands)
+    are_alike = all(len({_layout(number) for number in row}) == 1 for row in zip(*lists, strict=True))
     return 1 if has_one_dtype and are_alike else len(args[0])
 
 
@@ -141,11 +141,11 @@ def _drawing_from(generator):
 
 def _run_collective(op, name, args, kwargs):
     """Runs it over gloo, and waits, since the host views do not keep their memory alive."""
-    group = dist.ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject)))
-    for device in {each.device for each in _tensors(args)}:
+    group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
+    for device in {tensor.device for tensor in _tensors(args)}:
         group._get_backend(device)  # which raises if the process group cannot carry that device's tensors
-    meter.count_collective(name, max((each.numel() for each in _tensors(args)), default=0))
-    result = op(*tree_map_only(Tensor, lambda each: on_host(each) if _is_simulated(each) else each, args), **kwargs)
+    meter.count_collective(name, max((tensor.numel() for tensor in _tensors(args)), default=0))
+    result = op(*tree_map_only(Tensor, lambda arg: on_host(arg) if _is_simulated(arg) else arg, args), **kwargs)
     work = result[-1] if isinstance(result, tuple) else result
     dist.Work.unbox(work).wait()
     return (args[0], work) if isinstance(result, tuple) else work
@@ -156,4 +156,4 @@ def _is_simulated(tensor):
 
 
 def _tensors(value):
-    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
+    return [tensor for tensor in tree_leaves(value) if isinstance(tensor, Tensor)]

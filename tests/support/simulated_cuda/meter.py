@@ -38,8 +38,8 @@ def count_launches(op, count):
 
 def count_wait(cause):
     for reading in _readings:
-        callers = (each for each in reversed(traceback.extract_stack()) if not each.filename.startswith(_HERE))
-        places = (f"{Path(each.filename).name}:{each.lineno}" for each in callers)
+        callers = (frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(_HERE))
+        places = (f"{Path(frame.filename).name}:{frame.lineno}" for frame in callers)
         reading.waits.append(f"{cause} at {next(places, 'a thread of autograd')}")
     if warns_of_waits:
         warnings.warn("called a synchronizing CUDA operation", stacklevel=2)

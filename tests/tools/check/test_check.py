@@ -49,7 +49,7 @@ def test_a_faulty_backend_is_caught(make, fault, caught_by):
             return FaultyRuntime(config, ranks)
 
     for start in (*caught_by, "evaluation"):
-        (scenario,) = (each for each in SCENARIOS if each.name.startswith(start))
+        (scenario,) = (scenario for scenario in SCENARIOS if scenario.name.startswith(start))
         result = run_scenario(scenario, lambda **config: Faulty({"timeout": 60, **config}))
         assert result.passed == (start not in caught_by)
         assert result.error is None or "drifted apart" in result.error
@@ -59,7 +59,7 @@ def test_a_key_that_is_refused_by_mistake_fails_its_scenario():
     def make(**config):
         return accel.get_accelerator("cpu", **config, compile="bitwise" in config)
 
-    result = run_scenario(next(each for each in SCENARIOS if each.name.startswith("bitwise")), make)
+    result = run_scenario(next(scenario for scenario in SCENARIOS if scenario.name.startswith("bitwise")), make)
     assert not result.passed
     assert "bitwise cannot work with compile" in result.error
 
@@ -80,9 +80,9 @@ def test_auto_finds_a_tpu_without_the_network(tmp_path, monkeypatch):
     monkeypatch.delenv("PJRT_DEVICE")
     monkeypatch.setattr("accel.backends.choice.available_type", lambda: "tpu")
     monkeypatch.setattr("accel.backends.choice.torch_xla_version", lambda: "2.9.0")
-    assert [resolve(accel.Config(device=each)) for each in ("auto", "cpu", "tpu")] == ["xla", "cpu", "ddp"]
+    assert [resolve(accel.Config(device=backend)) for backend in ("auto", "cpu", "tpu")] == ["xla", "cpu", "ddp"]
     monkeypatch.setattr("accel.backends.choice.torch_xla_version", lambda: None)
-    assert [resolve(accel.Config(backend=each)) for each in ("auto", "tpu")] == ["ddp", "xla"]
+    assert [resolve(accel.Config(backend=backend)) for backend in ("auto", "tpu")] == ["ddp", "xla"]
     monkeypatch.setattr("accel.backends.choice.available_type", lambda: None)
     with pytest.warns(UserWarning, match="Install TorchTPU or torch_xla"):
         assert resolve(accel.Config()) == "cpu"

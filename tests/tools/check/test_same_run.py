@@ -166,5 +166,5 @@ def test_transformers_model_with_tied_weights_and_gradient_checkpointing(make, r
     assert model.lm_head.weight is model.transformer.wte.weight
     padded = {"input_ids": tokens[:2, :4], "attention_mask": torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1]])}
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
-    ours, theirs = (each.eval().generate(**padded, **options).logits for each in (model, plain))
+    ours, theirs = (module.eval().generate(**padded, **options).logits for module in (model, plain))
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)

@@ -65,7 +65,7 @@ def plant(fault, acc, model, optimizer):
             model[0].weight.mul_(0.9)
 
 
-GRADIENT_EDITS = {"scaled": lambda each: each * 1.01, "negated": torch.neg, "permuted": lambda each: each.flip(1)}
+GRADIENT_EDITS = {"scaled": lambda grad: grad * 1.01, "negated": torch.neg, "permuted": lambda grad: grad.flip(1)}
 
 
 def is_main():
@@ -101,7 +101,7 @@ class Given(nn.Module):
 
     def __init__(self, tensors):
         super().__init__()
-        self.tensors = nn.ParameterList(each.clone() for each in tensors)
+        self.tensors = nn.ParameterList(tensor.clone() for tensor in tensors)
 
     def forward(self, gradients):
         pairs = zip(self.tensors, gradients, strict=True)

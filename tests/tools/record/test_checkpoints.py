@@ -63,7 +63,9 @@ def warnings_of_load(make, folder, batch_size=None, **config):
         toy(acc)
         _loader = batch_size and acc.set_up_loader(DataLoader(samples(24), batch_size=batch_size))
         assert acc.load(folder) == {}
-    return [str(each.message).partition("step-0: ")[2].partition(". Set")[0].partition(" (")[0] for each in caught]
+    return [
+        str(warning.message).partition("step-0: ")[2].partition(". Set")[0].partition(" (")[0] for warning in caught
+    ]
 
 
 @pytest.fixture(scope="module")

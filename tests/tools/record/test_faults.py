@@ -73,7 +73,7 @@ def test_on_xla(make, reference_without_dropout, tmp_path):
     for name, fault in [("a", None), ("b", "overflow"), ("c", "scaled")]:
         run(make, tmp_path / name, fault=fault, dropout=0)
     if is_main():
-        assert [finding(reference_without_dropout, tmp_path / each)["what"] for each in "abc"] == [
+        assert [finding(reference_without_dropout, tmp_path / value)["what"] for value in "abc"] == [
             None,
             "skip",
             "gradient",
@@ -171,7 +171,7 @@ def two_groups(make, record, steps, slip=1.0):
     """With no loader, and in fp16, whose first updates overflow."""
     with make(record=record, accumulation_steps=steps, precision="fp16", max_loss_scale=2**16, seed=0) as acc:
         models = mlp(), mlp(seed=1)
-        optimizers = [acc.set_up(each, torch.optim.SGD(each.parameters(), lr=0.01))[1] for each in models]
+        optimizers = [acc.set_up(module, torch.optim.SGD(module.parameters(), lr=0.01))[1] for module in models]
         x, y = samples(8).tensors
         for update in range(6):
             for rows in torch.arange(8).chunk(2)[acc.rank :: acc.world_size]:

@@ -101,7 +101,7 @@ def test_closing_waits_for_no_slow_process(make, tmp_path):
         marker.touch()
         if is_main():
             assert numbers(tmp_path / str(slow)) == ([1] if slow else [1, 2])
-            assert ["lacks the last update" in str(each.message) for each in caught] == [True] * slow
+            assert ["lacks the last update" in str(warning.message) for warning in caught] == [True] * slow
 
 
 def test_an_older_runs_record_is_kept(whole, tmp_path):
@@ -177,7 +177,7 @@ def test_lines_wait_while_the_disk_is_full(make, tmp_path):
 def test_a_path_that_cannot_serve_is_refused_at_the_start(make, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     faults = {"notes.txt": "is not a record", ".": "is not a record", "notes.txt/record": "cannot write"}
-    for path, fault in {**{tmp_path / name: each for name, each in faults.items()}, "memory://a": "is a URL"}.items():
+    for path, fault in {**{tmp_path / name: fault for name, fault in faults.items()}, "memory://a": "is a URL"}.items():
         with pytest.raises(accel.AccelError, match=fault):
             make(record=path)
     assert (tmp_path / "notes.txt").read_text() == "mine"
@@ -187,7 +187,7 @@ def signed(entries):
     """A file with right checksums, by the format in the docs."""
     checksum, lines = 0, []
     for entry in entries:
-        body = json.dumps({key: each for key, each in entry.items() if key != "crc32"}, separators=(",", ":"))[:-1]
+        body = json.dumps({key: tensor for key, tensor in entry.items() if key != "crc32"}, separators=(",", ":"))[:-1]
         checksum = zlib.crc32(body.encode(), checksum)
         lines.append(f'{body},"crc32":{checksum}}}\n')
     return "".join(lines).encode()

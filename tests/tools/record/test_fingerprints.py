@@ -44,13 +44,13 @@ def test_equal_bits_are_seen_as_equal_on_any_split(make, reference, tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.complex64])
 def test_norms_are_the_tensors_own(tmp_path, dtype):
-    initial, gradients = ([each.to(dtype) for each in tensors(seed)] for seed in (0, 1))
+    initial, gradients = ([tensor.to(dtype) for tensor in tensors(seed)] for seed in (0, 1))
     initial[3] = initial[3].T.contiguous().T
     train_on(alone, tmp_path / "record", initial, [gradients])
     (line,) = lines_of(tmp_path / "record")
     stepped = [own - given / 2 for own, given in zip(initial, gradients, strict=True)]
     for kind, expected in {"initial_weights": initial, "gradients": gradients, "weights": stepped}.items():
-        norms = [numpy.linalg.norm(each.to(torch.complex128).numpy().ravel()) for each in expected]
+        norms = [numpy.linalg.norm(value.to(torch.complex128).numpy().ravel()) for value in expected]
         assert sketches(line, kind)["norm"] == pytest.approx(norms, rel=1e-5)
 
 

@@ -23,7 +23,7 @@ class _Patches:
             if tensors[1] in self._cache:
                 raise IndexError("tuple index out of range")
             self._cache.add(tensors[1])
-        return self._own(*(each if each is None else each.half() for each in tensors))
+        return self._own(*(tensor if tensor is None else tensor.half() for tensor in tensors))
 
     def _deactivate(self):
         if self._all_wrappers:
@@ -35,7 +35,7 @@ def initialize(models, optimizers=None, opt_level="O1", loss_scale=None, verbosi
     models = models if isinstance(models, list) else [models]
     for model in models:
         assert not isinstance(model, DistributedDataParallel), "wrap after amp.initialize"
-        assert all(each.dtype == torch.float32 for each in model.parameters()), "amp.initialize needs fp32 weights"
+        assert all(param.dtype == torch.float32 for param in model.parameters()), "amp.initialize needs fp32 weights"
         if opt_level in ("O2", "O3"):
             _cast(model, keep_batch_norm=opt_level == "O2")
     loss_scale = loss_scale or ("dynamic" if opt_level in ("O1", "O2") else 1.0)
@@ -58,7 +58,7 @@ def _cast(model, keep_batch_norm):
                 tensor.data = tensor.data.half() if tensor.is_floating_point() else tensor.data
         module.register_state_dict_post_hook(_state_as_fp32_copies)
     forward = model.forward
-    model.forward = lambda *args: forward(*(each.half() for each in args)).float()  # a closure, as Apex's is
+    model.forward = lambda *args: forward(*(arg.half() for arg in args)).float()  # a closure, as Apex's is
 
 
 def _state_as_fp32_copies(module, state, prefix, metadata):
@@ -131,7 +131,7 @@ def _unscale(optimizer):
     for parameter, master in _pairs(optimizer):
         if parameter.grad is not None:
             master.grad = parameter.grad.float() + (0 if master.grad is None else master.grad * _amp_state.scale)
-    gradients = [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+    gradients = [param.grad for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
     for gradient in gradients:
         gradient.div_(_amp_state.scale)
     if _amp_state.dynamic and not all(gradient.isfinite().all() for gradient in gradients):

@@ -15,7 +15,7 @@ class FusedAdam(torch.optim.Optimizer):
         for group in self.param_groups:
             count = group["step"] = group.get("step", 0) + 1
             first, second = group["betas"]
-            for parameter in (each for each in group["params"] if each.grad is not None):
+            for parameter in (param for param in group["params"] if param.grad is not None):
                 state = self.state[parameter]
                 mean = state.setdefault("exp_avg", torch.zeros_like(parameter)).lerp_(parameter.grad, 1 - first)
                 square = state.setdefault("exp_avg_sq", torch.zeros_like(parameter)).lerp_(
@@ -32,7 +32,7 @@ class FusedLAMB(FusedAdam):
     """It clips at a norm of 1 by itself."""
 
     def step(self, closure=None):
-        torch.nn.utils.clip_grad_norm_([each for group in self.param_groups for each in group["params"]], 1.0)
+        torch.nn.utils.clip_grad_norm_([param for group in self.param_groups for param in group["params"]], 1.0)
         super().step()
 
     def _ratio(self, parameter, direction):

@@ -24,7 +24,7 @@ class DistributedDataParallel(nn.Module):
         self._is_disabled = True
 
     def allreduce_fallback(self):
-        gradients = [each.grad.data for each in self.module.parameters() if each.grad is not None]
+        gradients = [param.grad.data for param in self.module.parameters() if param.grad is not None]
         for dtype in (torch.float16, torch.float32, torch.float64):
             if bucket := [gradient for gradient in gradients if gradient.dtype == dtype]:
                 flat = torch.cat([gradient.reshape(-1) for gradient in bucket])
@@ -32,4 +32,4 @@ class DistributedDataParallel(nn.Module):
                 flat /= dist.get_world_size() if self._averages else 1
                 # As its kernel does: in one launch, and whatever the strides.
                 flats = [gradient.as_strided((gradient.numel(),), (1,)) for gradient in bucket]
-                torch._foreach_copy_(flats, flat.split([each.numel() for each in bucket]))
+                torch._foreach_copy_(flats, flat.split([tensor.numel() for tensor in bucket]))
