@@ -115,18 +115,18 @@ class ScriptSettings:
         unloaded: "Unloaded",
     ) -> None:
         """Winds the script's own schedule forward to where the run is, or where that cannot be, scales the rates."""
-        for owner, scheduler in schedulers.items() if len(schedulers) == 1 else ():
-            if isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau):
-                steps = int(scheduler.last_epoch - unloaded.states[owner]["last_epoch"])
-                if steps >= 0:
-                    for name, param_group in param_groups.items():
-                        options = unloaded.options[name]
-                        param_group.update(
-                            {key: copy.deepcopy(options[key]) for key in ("lr", "initial_lr") if key in options}
-                        )
-                    scheduler.load_state_dict(unloaded.states[owner])
-                    torch_private.mark_as_stepped(optimizer)
-                    return self._wind_forward(scheduler, steps)
+        owner, scheduler = next(iter(schedulers.items())) if len(schedulers) == 1 else ("", None)
+        if isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau):
+            steps = int(scheduler.last_epoch - unloaded.states[owner]["last_epoch"])
+            if steps >= 0:
+                for name, param_group in param_groups.items():
+                    options = unloaded.options[name]
+                    param_group.update(
+                        {key: copy.deepcopy(options[key]) for key in ("lr", "initial_lr") if key in options}
+                    )
+                scheduler.load_state_dict(unloaded.states[owner])
+                torch_private.mark_as_stepped(optimizer)
+                return self._wind_forward(scheduler, steps)
         for owner, param_group in param_groups.items():
             if "lr" in changes[owner]:
                 then, now = changes[owner]["lr"]

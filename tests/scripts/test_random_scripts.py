@@ -137,6 +137,7 @@ def run_scripts(make, answered, directory):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600 + 3 * SCRIPTS)
 @pytest.mark.parametrize(("processes", "backend"), layouts([1, 2, 3], ["cpu", "ddp", "fsdp"]))
 def test_a_script_ends_on_pytorchs_weights_or_is_stopped(pools, tmp_path, processes, backend):
     endings, failures = collections.Counter(), []
@@ -154,4 +155,4 @@ def test_a_script_ends_on_pytorchs_weights_or_is_stopped(pools, tmp_path, proces
         reasons = (f"{count:10} {text}" for (its, text), count in endings.most_common() if its == verdict and text)
         print(f"{totals[verdict]:5} {verdict}", *reasons, sep="\n")
     assert not failures, f"{len(failures)} failed:\n\n" + "\n".join(failures[:20])
-    assert totals.get(SAME, 0) >= 0.6 * (SCRIPTS - totals.get(PARTED, 0))  # so that refusing everything cannot pass
+    assert totals.get(SAME, 0) >= 0.8 * (SCRIPTS - totals.get(PARTED, 0))  # so that refusing everything cannot pass
