@@ -274,7 +274,7 @@ def floor(model: nn.Module, job: Job) -> Update:
 
 
 def contenders_for(job: Job, *, exact: bool = False) -> dict[str, Builder]:
-    """With `exact`, accel's keys for exact runs take the place of its other variations."""
+    """With `exact`, accel's keys for exact runs take the place of its other variations, and of the rivals."""
     usual = _usual_contenders(job)
     if not exact or job.backend not in ("cpu", "ddp", "fsdp"):
         return usual
@@ -283,7 +283,7 @@ def contenders_for(job: Job, *, exact: bool = False) -> dict[str, Builder]:
         keys["accel, bitwise"] = with_accel_bitwise
     if job.backend != "fsdp" and job.processes > 1:
         keys["accel, shard_optimizer"] = functools.partial(with_accel, shard_optimizer=True)
-    return {"accel": with_accel} | keys | {label: build for label, build in usual.items() if "accel" not in label}
+    return {"accel": with_accel} | keys | {"hand-tuned": usual["hand-tuned"]}
 
 
 def _usual_contenders(job: Job) -> dict[str, Builder]:

@@ -70,7 +70,7 @@ class Transport(ABC):
     def attach(self, tensors: Sequence[Tensor]) -> object:
         """What the very next message must carry for `sum_attached`. None where a collective of their own is quicker.
 
-        The tensors are dense, on the CPU, and of one dtype.
+        The tensors are dense, on the CPU, of one dtype, and have no graph.
         """
         return None
 

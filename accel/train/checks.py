@@ -246,12 +246,15 @@ def check_reach(group: UpdateGroup, loss: Tensor, others_reached: Sequence[Tenso
 def check_skip(group: UpdateGroup) -> None:
     """With synced BatchNorm, raises unless all processes skip. One that does not is in a collective, and cannot say."""
     if group.comm.topology.data_size > 1 and has_synced_norms(group.models, group.config):
+        # On the CPU of one host, the others' collective itself shows at once that they have not skipped.
+        patience = None if group.runtime.device.type == "cpu" else min(group.config.timeout, _SECONDS_FOR_ALL_TO_SKIP)
         try:
-            group.comm.barrier("skip_batch()", min(group.config.timeout, _SECONDS_FOR_ALL_TO_SKIP))
+            group.comm.barrier("skip_batch()", patience)
         except AccelError as error:
             raise AccelError(
                 "With synced BatchNorm, whose forward and backward need every process, skip_batch() works only on all "
-                "at once. Run the forward, on zeros if the batch is bad, and pass weight=0 to backward_step()."
+                "at once. Run the forward, on zeros if the batch is bad, and pass weight=0 to backward_step(). "
+                f"Here not all came: {error}"
             ) from error
 
 

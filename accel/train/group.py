@@ -166,7 +166,8 @@ class UpdateGroup:
             return window.start
         if window.phase is Phase.DROPPED and window.is_given_up and not self.is_in_last_micro_batch():
             return window.start  # its remaining batches would else open a window of their own
-        if window.phase is Phase.DROPPED and window.mark is batches.mark and batches.turn not in (None, window.turn):
+        is_next_batch_due = batches.turn not in (None, window.turn) and not batches.is_trained_on
+        if window.phase is Phase.DROPPED and window.mark is batches.mark and is_next_batch_due:
             return window.start  # it was open at the latest fetch, so the draws and schedules were kept no later
         is_current = self.interrupted is not None and self.interrupted.turn == batches.turn
         return self.interrupted.start if self.interrupted and is_current else None

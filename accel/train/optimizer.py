@@ -17,6 +17,9 @@ from accel.patching import MethodPatch, patches
 from accel.train import closures, dropping
 from accel.train.update import Update
 
+_TORCH_ZERO_GRAD = Optimizer.zero_grad
+_TO_NONE = ({}, {"set_to_none": True})
+
 
 def patch_optimizers(group: Update) -> None:
     torch_private.never_compile(_StepPatch.__call__, _ZeroGradPatch.__call__, ModelZeroGradPatch.__call__)
@@ -123,7 +126,7 @@ class _ZeroGradPatch(_OptimizerPatch):
             for param in self._own_parameters():
                 param.grad = None if set_to_none or param.grad is None else param.grad.zero_()
                 masters.get(param, param).grad = None if param in masters else param.grad
-        elif set_to_none and getattr(self.original, "__func__", None) is Optimizer.zero_grad:
+        elif getattr(self.original, "__func__", None) is _TORCH_ZERO_GRAD and not args and kwargs in _TO_NONE:
             with torch_private.without_torch_function():  # all that torch's does, but for marking a profile
                 for param in optimizer_parameters([self.owner]):
                     param.grad = None

@@ -24,14 +24,14 @@ def rewound(call: str, comm: Communicator, groups: Sequence[UpdateGroup], batche
     is_in_body = batches.batch is not None and (not batches.is_loop_left or sys.exception() is not None)
     is_fetched = bool(groups) and is_in_body and not batches.is_trained_on
     has_run = is_begun or (is_fetched and batches.forward is Forward.AWAITING_BACKWARD)
-    fault = _find_fault(groups, batches, is_begun=is_begun, has_run=has_run)
+    fault = _find_fault(groups, batches, has_run=has_run)
     faults, closed, have_run = zip(*comm.all_gather_object(call, (fault, batches.closed_windows, has_run)), strict=True)
     if differ(closed):
         faults += ("after an interruption that came before an update's end on some processes, and after it on others",)
     if fault := next(filter(None, faults), None):
         raise AccelError(f"{call} came {fault} Nothing was written, and earlier checkpoints stay.")
     with ExitStack() as stack:
-        if mark is not None and (is_begun or is_fetched):
+        if mark is not None and (is_begun or is_fetched) and mark.closed_windows == batches.closed_windows:
             batches.rewound_to = mark
             stack.callback(setattr, batches, "rewound_to", None)
             for group in groups:
@@ -43,7 +43,7 @@ def rewound(call: str, comm: Communicator, groups: Sequence[UpdateGroup], batche
         yield
 
 
-def _find_fault(groups: Sequence[UpdateGroup], batches: BatchState, *, is_begun: bool, has_run: bool) -> str | None:
+def _find_fault(groups: Sequence[UpdateGroup], batches: BatchState, *, has_run: bool) -> str | None:
     """Why no checkpoint could lead to the unbroken run, as the end of a sentence."""
     if any(group.is_half_stepped for group in groups):
         return (
@@ -57,7 +57,7 @@ def _find_fault(groups: Sequence[UpdateGroup], batches: BatchState, *, is_begun:
             if is_lost
             else None
         )
-    if is_begun and batches.closed_windows != batches.mark.closed_windows:
+    if has_run and batches.closed_windows != batches.mark.closed_windows:
         return f"inside a window whose batches another update has trained on, and a resume would repeat. {_SAVE_LATER}"
     is_cut_short = sys.exception() is not None and batches.closed_windows != batches.mark.closed_windows
     if is_cut_short and any(group.window_end.has_missed_batch() for group in groups):

@@ -131,7 +131,13 @@ class UpdateGroups:
         wrappers.add(self.routing)
         if comm.world_size > 1 and not comm.topology.is_sharded:
             self._shapes |= {param: param.shape for param in named_parameters(new).values()}
-            self._batch_state.before_first_forward = self.share_resized
+        self._batch_state.before_first_forward = self._before_first_forward
+
+    def _before_first_forward(self) -> None:
+        for group in self.groups:
+            if group.schedulers.expects_new_scheduler:  # the loop may step it before its first backward
+                group.schedulers.discover()
+        self.share_resized()
 
     def share_resized(self) -> None:
         """Once the script has resized a parameter, gives all processes rank 0's values of it, and of new ones."""
@@ -314,6 +320,7 @@ class UpdateGroups:
         for held in (self.models, self.groups, self._patches, self._shapes, self._shared.published):
             held.clear()
         self._frozen_replicas, self._shared.discarded = None, ()
+        self._batch_state.before_first_forward = list
 
     def _overlap(self, first: dict[str, Any], second: dict[str, Any]) -> bool:
         """Whether two saved groups train a parameter in common. A checkpoint may not number their models."""

@@ -106,10 +106,16 @@ class PlainRun(Run):
             except Leave:
                 pass
             weights = [param.detach().clone() for param in self.model.parameters()]
-            reads = None if self.has_batch_dropped and self.script.accumulation > 1 else self.reads
+            reads = None if self.may_lack_final_gradients(body) else self.reads
             history.append(After(len(self.indices), weights, self.statistics.by_rank(), reads))
             self.reads = []
         return history
+
+    def may_lack_final_gradients(self, body):
+        """Rule: `.grad` stays None on a process with no backward, and in a window that is dropped before its end."""
+        drops_each_micro_batch = "zero_grad" in repr(body) and not self.has_batch_stepped
+        is_dropped = self.has_batch_dropped or drops_each_micro_batch
+        return "'pass'" in repr(body) or (is_dropped and self.script.accumulation > 1)
 
     # Data and seeds
 
@@ -130,7 +136,7 @@ class PlainRun(Run):
             order.set_epoch(self.epoch)
             self.indices = torch.tensor(list(order)[rows])
             self.gains = torch.ones(len(self.indices), 1)
-        self.was_open_at_fetch, self.is_batch_current = self.is_window_open, True
+        self.was_open_at_fetch, self.is_batch_current, self.trains_on_left = self.is_window_open, True, False
         if not self.is_window_open:
             self.window_start = self.moment(self.statistics.by_rank()[0])
         self.place_of_batch, self.place = self.place, self.place + len(self.indices)
@@ -146,6 +152,9 @@ class PlainRun(Run):
         raise Leave
 
     def break_(self):
+        is_schedule_cut_off = self.has_batch_stepped and Line("schedule") in self.lines_to_come
+        if self.script.accumulation > 1 and is_schedule_cut_off and self.were_scheduled[-2:-1] == [False]:
+            raise InvalidScript  # the earlier micro-batches make that call, as a schedule that begins here would
         self.new_iter()
         raise Leave
 
@@ -180,7 +189,7 @@ class PlainRun(Run):
 
     def note_training(self):
         self.awaits_step = self.is_window_open = True
-        self.is_dropped = False
+        self.is_dropped, self.trains_on_left = False, not self.is_batch_current
         self.is_batch_trained_on, self.is_pass_trained_on = True, self.place > self.place_of_batch
 
     def backward(self, left_out=()):
@@ -264,9 +273,11 @@ class PlainRun(Run):
             self.statistics.pool(sum(self.counted.values(), Counter()))
             self.seeds, self.zeroed = self.seeds.agreed(), set()
             self.were_scheduled.append(False)
+            self.was_open_at_fetch = False
         if not self.awaits_step:  # then it is this batch's
             self.note_training()
         self.awaits_step, self.has_batch_stepped, self.is_interrupted, self.has_leftovers = False, True, False, True
+        self.trains_on_left = False
         self.close_window()
 
     def optimizer_step(self):
@@ -308,8 +319,8 @@ class PlainRun(Run):
 
     def save(self, name=None):
         """A resume from it must be the unbroken run."""
-        if not self.is_batch_current and self.has_batch_run and not self.is_batch_trained_on:
-            raise InvalidScript  # it is about to train on a batch of a pass that it has left, which no loader repeats
+        if not self.is_batch_current and ((self.has_batch_run and not self.is_batch_trained_on) or self.trains_on_left):
+            raise InvalidScript  # it is to train on a batch of a pass that it has left, which no loader repeats
         # Rule: a window that has not made its update is still to come, with the buffers and generators that it found.
         if self.is_window_open or self.is_interrupted or (self.has_batch_run and not self.is_batch_trained_on):
             moment = self.window_start

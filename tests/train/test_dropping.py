@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from accel import AccelError
-from tests.support.pool import ALL_BACKENDS, on
+from tests.support.pool import ALL_BACKENDS, REPLICATED, on
 from tests.support.toys import Toy, feed, forbid_warnings, gap, mlp, near, samples, toy
 
 pytestmark = pytest.mark.torch_version
@@ -164,6 +164,53 @@ def test_a_continue_after_skip_batch_costs_only_that_update(make):
             continue
         step = acc.optimizer_step()
     assert (step.updated, step.grad_norm.item()) == (True, 4)
+
+
+@on(1, backends=["cpu"])
+def test_zero_grad_still_refuses_a_misspelt_argument(make):
+    _, optimizer = toy(make())
+    with pytest.raises(TypeError, match="set_to_None"):
+        optimizer.zero_grad(set_to_None=False)
+
+
+@on(1, backends=["cpu"])
+def test_a_save_after_another_groups_step_leaves_a_dropped_window_behind(make, tmp_path):
+    acc, models = make(), [nn.Linear(1, 1), nn.Linear(1, 1)]
+    optimizers = [acc.set_up(model, torch.optim.SGD(model.parameters()))[1] for model in models]
+    loader = acc.set_up_loader(range(3))
+    for number in loader:
+        optimizers[0].zero_grad()
+        models[number](torch.ones(1)).sum().backward()
+        if number:
+            optimizers[1].step()
+            acc.save(tmp_path)
+            break
+    acc.load(tmp_path)
+    assert list(loader) == [2]
+
+
+@on(2, backends=REPLICATED)
+def test_a_gradient_that_the_script_has_given_a_graph_takes_a_further_pass(make):
+    acc, model = make(), nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    acc.set_up(model, torch.optim.SGD(model.parameters()))
+    x = torch.full((1,), 2.0 + 2 * acc.rank, device=acc.device)
+    model(x).sum().backward()
+    model.weight.grad = model.weight.grad + 0.5 * model.weight
+    model(x).sum().backward()
+    assert model.weight.grad.item() == 3 + 0.5 + 3
+
+
+@on(2)
+def test_a_layer_that_is_frozen_after_the_forward_gets_no_gradient(make):
+    acc, model = make(), blocks()
+    acc.set_up(model, torch.optim.SGD(model.parameters()))
+    for is_frozen in (False, False, True):
+        loss = model(torch.ones(2, 6, device=acc.device)).mean()
+        model[0].requires_grad_(not is_frozen)
+        loss.backward()
+        assert [param.grad is None for param in model.parameters()] == [is_frozen] * 2 + [False] * 6
+        acc.optimizer_step()
 
 
 def blocks():

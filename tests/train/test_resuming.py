@@ -2,6 +2,7 @@
 
 import logging
 import random
+import warnings
 
 import numpy
 import pytest
@@ -201,6 +202,33 @@ def test_a_schedule_that_has_only_just_begun_makes_its_missed_step(make, tmp_pat
             if update > 0:
                 scheduler.step()
     assert scheduler.last_epoch == 3
+
+
+@on(1, backends=["cpu"])
+def test_a_late_scheduler_that_steps_before_the_first_backward_is_rewound(make, tmp_path):
+    acc = make(accumulation_steps=2)
+    model, optimizer = toy(acc)
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for _ in acc.set_up_loader(range(2)):
+        with warnings.catch_warnings(action="ignore"):  # torch's, about the order
+            scheduler.step()
+        feed(acc, model, 1)
+        acc.save(tmp_path)
+        break
+    acc.load(tmp_path)
+    assert (rate(optimizer), scheduler.last_epoch) == (1, 0)
+
+
+@on(1, backends=["cpu"])
+def test_a_save_between_a_forward_and_its_backward_is_refused_after_a_step_for_the_batch_before(make, tmp_path):
+    acc, model = make(), nn.BatchNorm1d(6)
+    _, optimizer, _ = acc.set_up(model, torch.optim.SGD(model.parameters()))
+    batches = iter(acc.set_up_loader(DataLoader(samples(8), 4)))
+    model(next(batches)[0]).mean().backward()
+    model(next(batches)[0])
+    optimizer.step()
+    with pytest.raises(AccelError, match="another update has trained on"):
+        acc.save(tmp_path)
 
 
 @pytest.mark.parametrize("saves_first", [True, False])

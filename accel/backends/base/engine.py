@@ -436,7 +436,8 @@ class AllReduceEngine(Engine):
             return kinds, None
         gradients = self.gradients()
         is_alike = len({grad.dtype for grad in gradients}) == 1 and gradients[0].is_cpu
-        return kinds, self.comm.transport.attach(gradients) if is_alike else None
+        has_graph = any(grad.requires_grad for grad in gradients)  # as one may that the script has assigned
+        return kinds, self.comm.transport.attach(gradients) if is_alike and not has_graph else None
 
     def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
         if len(kinds_by_rank) == 1 and SPARSE not in kinds_by_rank[0]:

@@ -37,7 +37,7 @@ class BucketHook:
         self.masked_pass: MaskedPass | None = None
         self.is_rehearsal = False  # the buckets hold only zeros, and need not travel
         self._in_flight: list[Any] = []
-        self._small: list[Tensor] = []  # buckets on the CPU, which accel's transport sums sooner than gloo's ring
+        self.small: list[Tensor] = []  # buckets on the CPU, which accel's transport sums sooner than gloo's ring
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         """Starts a bucket's all-reduce. Its numbers must not be touched before `wait`."""
@@ -48,7 +48,7 @@ class BucketHook:
             if self._compression:
                 return self._reduce_compressed(bucket)
             if buffer.is_cpu and buffer.nbytes <= small_sum_bytes(self._comm.world_size):
-                self._small.append(buffer)
+                self.small.append(buffer)
             else:
                 handle: Any = self._process_group.handle or dist.group.WORLD
                 self._in_flight.append(handle.allreduce([buffer]))
@@ -59,7 +59,7 @@ class BucketHook:
 
     def wait(self) -> None:
         """Makes all later work come after the all-reduces. On a GPU the host does not wait."""
-        small, self._small = self._small, []
+        small, self.small = self.small, []
         while self._in_flight:
             self._in_flight.pop(0).wait()
         if small:
@@ -183,7 +183,7 @@ class Reducer:
                 self.end(reached)
         finally:
             self.close()
-            self.reduction = Reduction.OUTDATED
+            self._hook.small, self.reduction = [], Reduction.OUTDATED
 
     def run_alone(self) -> None:
         """Makes the window's reduction with no backward pass, on the gradients so far."""

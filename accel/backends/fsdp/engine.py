@@ -49,7 +49,8 @@ class FSDPEngine(Engine):
         loss = super().begin_backward(loss, backward_pass, scope)
         has_weight = backward_pass.has_weight
         is_weightless = ~has_weight if isinstance(has_weight, Tensor) else not has_weight
-        trained, is_last = set(self.parameters), backward_pass.is_last
+        with torch_private.without_torch_function():  # autograd cannot know that a shard was frozen after the forward
+            trained, is_last = {param for param in self.parameters if param.requires_grad}, backward_pass.is_last
         self._latest_loss = loss.detach().reshape(()) if TENSOR in self._mesh.groups else None
         other_groups = self._collectives.training  # which the same pass reaches
         if self._sharder.residents:
