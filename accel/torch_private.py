@@ -18,6 +18,7 @@ BatchNorm = batchnorm._BatchNorm
 RunningNorm = batchnorm._NormBase
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+flatten_together = torch._C._nn.flatten_dense_tensors  # tensors of one dtype, end to end
 GRAD_SCALER_UNSCALE = torch._amp_foreach_non_finite_check_and_unscale_.__name__
 # A scheduler looks for this on `optimizer.step` when it is built, and wraps the method if it is missing.
 SCHEDULER_MARK = "_wrapped_by_lr_sched"

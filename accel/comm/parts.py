@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from accel.comm.communicator import Communicator
-from accel.comm.transport import Exchange, in_runs
+from accel.comm.transport import Exchange, add_around, in_runs, split_like
 from accel.torch_private import foreach
 
 Parts = Sequence[Sequence[Tensor]]  # by rank, the tensors that it answers for; their shapes are alike on all processes
@@ -32,7 +32,7 @@ def reduce_scatter(comm: Communicator, call: str, parts: Parts, earlier: Sequenc
             sizes = [0 if other == rank else size for other in range(len(runs))]
             with comm.transport.all_to_all(call, Exchange(outgoing, sizes, dtype, device)) as terms:
                 if own:
-                    _add_around(own, next(earlier_runs, ()), terms[:rank], terms[rank + 1 :])
+                    add_around(own, next(earlier_runs, ()), terms[:rank], terms[rank + 1 :])
     _copy_back(parts[rank], dense[rank])
 
 
@@ -49,25 +49,9 @@ def all_gather(comm: Communicator, call: str, parts: Parts) -> None:
             wanted = [() if other == rank else run for other, run in enumerate(runs)]
             with comm.transport.all_to_all(call, Exchange(outgoing, [*map(_size, wanted)], dtype, device)) as flats:
                 if targets := [piece for run in wanted for piece in run]:
-                    foreach.copy_(targets, [*itertools.chain(*map(_split, flats, wanted))])
+                    foreach.copy_(targets, [*itertools.chain(*map(split_like, flats, wanted))])
     for own, copies in zip(parts, dense, strict=True):
         _copy_back(own, copies)
-
-
-def _add_around(
-    own: Sequence[Tensor], earlier: Sequence[Tensor], before: Sequence[Tensor], after: Sequence[Tensor]
-) -> None:
-    """Leaves in `own` the sum earlier + before + own + after, from left to right. a + b and b + a round alike."""
-    if before:
-        if earlier:
-            foreach.add_(_split(before[0], own), earlier)
-        for term in before[1:]:
-            before[0].add_(term)
-        earlier = _split(before[0], own)
-    if earlier:
-        foreach.add_(own, earlier)
-    for term in after:
-        foreach.add_(own, _split(term, own))
 
 
 def _kinds(parts: Parts) -> list[tuple[torch.dtype, torch.device]]:
@@ -80,10 +64,6 @@ def _runs(tensors: Sequence[Tensor], dtype: torch.dtype, room: int) -> Iterator[
 
 def _size(run: Sequence[Tensor]) -> int:
     return sum(map(Tensor.numel, run))
-
-
-def _split(flat: Tensor, run: Sequence[Tensor]) -> Sequence[Tensor]:
-    return flat.split_with_sizes([piece.numel() for piece in run])
 
 
 def _contiguous(parts: Parts) -> Parts:

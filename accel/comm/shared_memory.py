@@ -5,6 +5,7 @@ gloo's cost per call is a millisecond or more when every core is busy, however s
 system, so a kill leaves nothing behind, and only the job's own processes are handed the memory.
 """
 
+import math
 import mmap
 import os
 import secrets
@@ -23,7 +24,7 @@ from torch import Tensor
 from accel.comm import sockets
 from accel.comm.gloo import GlooTransport
 from accel.comm.topology import Topology
-from accel.comm.transport import Exchange, in_runs, shaped_like
+from accel.comm.transport import Exchange, add_around, in_runs, shaped_like
 from accel.errors import differ
 from accel.tensors import add_in_order, by_dtype
 from accel.torch_private import foreach
@@ -165,23 +166,33 @@ class SharedMemoryTransport(GlooTransport):
 
     def _sum_in_runs(self, tensors: list[Tensor]) -> None:
         slots, dense = self._slots_as(tensors[0].dtype), [tensor.contiguous() for tensor in tensors]
-        for pieces in in_runs([tensor.view(-1) for tensor in dense], slots.shape[1]):
-            self._sum(pieces, slots)
+        count, flats = self._topology.world_size, [tensor.view(-1) for tensor in dense]
+        room = min(slots.shape[1] // count, math.ceil(sum(map(Tensor.numel, flats)) / count))
+        boxes, runs = slots[:, : count * room].unflatten(1, (count, room)), list(in_runs(flats, room))
+        for first in range(0, len(runs), count):
+            self._sum(runs[first : first + count], boxes)
         for tensor, total in zip(tensors, dense, strict=True):
             if total is not tensor:
                 tensor.copy_(total)
 
-    def _sum(self, pieces: list[Tensor], slots: Tensor) -> None:
-        """Sums `pieces`: each process fills its slot, adds up one stretch of all slots, and copies the total out."""
+    def _sum(self, runs: list[list[Tensor]], boxes: Tensor) -> None:
+        """Each process adds the others' terms to one of the runs, in place, and then copies the others' totals.
+
+        `boxes` has a row for each process, and one for the totals, with a box for each run.
+        """
         rank, count = self._topology.rank, self._topology.world_size
-        sizes = [piece.numel() for piece in pieces]
-        length = sum(sizes)
-        torch.cat(pieces, out=slots[rank, :length])
-        self._barrier(length)
-        *terms, total = slots[:, length * rank // count : length * (rank + 1) // count].unbind()
-        add_in_order(terms, out=total)
-        self._barrier(length)
-        foreach.copy_(pieces, list(slots[count, :length].split_with_sizes(sizes)))
+        sizes = [[piece.numel() for piece in run] for run in runs]
+        others = [owner for owner in range(len(runs)) if owner != rank]
+        for owner in others:
+            torch.cat(runs[owner], out=boxes[rank, owner, : sum(sizes[owner])])
+        self._barrier(sum(map(sum, sizes)))
+        if rank < len(runs):
+            *terms, total = boxes[:, rank, : sum(sizes[rank])].unbind()
+            add_around(runs[rank], (), terms[:rank], terms[rank + 1 :])
+            torch.cat(runs[rank], out=total)
+        self._barrier(0)
+        for owner in others:
+            foreach.copy_(runs[owner], boxes[count, owner, : sum(sizes[owner])].split_with_sizes(sizes[owner]))
 
     def _barrier(self, length: int) -> None:
         if differ(self._exchange(b"s", length.to_bytes(8), self._timeout)):

@@ -169,8 +169,28 @@ def share_of_chunk(count: int) -> int:
 
 def shaped_like(tensors: Sequence[Tensor], flat: Tensor) -> list[Tensor]:
     """Views of `flat` in the shapes of the tensors, which it holds end to end."""
-    parts = flat.split_with_sizes([tensor.numel() for tensor in tensors])
-    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+    return [part.view(tensor.shape) for part, tensor in zip(split_like(flat, tensors), tensors, strict=True)]
+
+
+def split_like(flat: Tensor, run: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Views of `flat` for the flat tensors that it holds end to end."""
+    return flat.split_with_sizes([piece.numel() for piece in run])
+
+
+def add_around(
+    own: Sequence[Tensor], earlier: Sequence[Tensor], before: Sequence[Tensor], after: Sequence[Tensor]
+) -> None:
+    """Leaves in `own` the sum earlier + before + own + after, from left to right. a + b and b + a round alike."""
+    if before:
+        if earlier:
+            foreach.add_(split_like(before[0], own), earlier)
+        for term in before[1:]:
+            before[0].add_(term)
+        earlier = split_like(before[0], own)
+    if earlier:
+        foreach.add_(own, earlier)
+    for term in after:
+        foreach.add_(own, split_like(term, own))
 
 
 def in_runs(flats: Sequence[Tensor], room: int) -> Iterator[list[Tensor]]:

@@ -52,13 +52,13 @@ class _ForwardPatch(MethodPatch):
         self._is_compiled = bool(compile) or any(map(torch_private.is_compiled, model.modules()))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_compiling = torch.compiler.is_compiling()
         if self.owner.training and torch.is_grad_enabled():
-            if torch.compiler.is_compiling():
+            if is_compiling:
                 self._batch_state.forward = Forward.AWAITING_BACKWARD
             else:
                 self._batch_state.begin_forward((args, kwargs))
-        is_compiled = self._is_compiled or torch.compiler.is_compiling()
-        if not (is_compiled and self._may_have_a_loss_to_weigh(args, kwargs)):
+        if not ((self._is_compiled or is_compiling) and self._may_have_a_loss_to_weigh(args, kwargs)):
             return self._in_precision(args, kwargs)
         tracing = TracingLosses()
         with tracing:

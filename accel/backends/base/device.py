@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from accel import torch_private
 from accel.errors import AccelError
 from accel.tensors import PendingRead, Scalar, read_scalars
 from accel.torch_private import foreach
 
+_SMALL = 4096  # numbers
 _IS_ON_CPU = operator.attrgetter("is_cpu")
 
 
@@ -143,6 +145,8 @@ class LocalRuntime:
 
     def accel_norm(self, tensors: Sequence[Tensor]) -> Scalar:
         """The 2-norm over all of these real, dense tensors: a number on the CPU, else a tensor on the device."""
+        if all(map(_IS_ON_CPU, tensors)):
+            tensors = _small_ones_joined(tensors)
         return self.accel_total_norm(self.accel_partial_norms(tensors))
 
     def accel_partial_norms(self, tensors: Sequence[Tensor]) -> Sequence[Scalar]:
@@ -167,6 +171,15 @@ class LocalRuntime:
     def accel_synced_batch_norm(self, *arguments: Any) -> Tensor | None:
         """Runs the device's own kernel for `F.batch_norm` over all processes. Returns None if it has none."""
         return None
+
+
+def _small_ones_joined(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """On the CPU, copying a small tensor takes less time than a call for it alone."""
+    small: list[Tensor] = []
+    others: list[Tensor] = []
+    for tensor in tensors:
+        (small if tensor.dtype is torch.float32 and tensor.numel() <= _SMALL else others).append(tensor)
+    return [torch_private.flatten_together(small), *others] if small else others
 
 
 def _sum_of_squares(tensor: Tensor) -> float:
