@@ -18,7 +18,7 @@ from accel.train import closures, dropping
 from accel.train.update import Update
 
 _TORCH_ZERO_GRAD = Optimizer.zero_grad
-_TO_NONE = ({}, {"set_to_none": True})
+_TO_NONE: tuple[dict[str, bool], ...] = ({}, {"set_to_none": True})
 
 
 def patch_optimizers(group: Update) -> None:

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.torch_version
 
 
 def test_tensor_helpers():
+    assert torch_private.flatten_together([torch.eye(2).t(), torch.tensor(5.0)]).tolist() == [1, 0, 0, 1, 5]
     tensors = [torch.ones(4), torch.ones(9, dtype=torch.float16)]
     before = torch_private.version(tensors[0])
     torch_private.foreach.mul_(tensors, 2)
