@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.scripts.lines import BATCH_SIZE, Line, order_of_steps, schedules_after_step
+from tests.scripts.lines import BATCH_SIZE, STEPS, Line, order_of_steps, schedules_after_step
 from tests.scripts.runs import ADAPTER_RATE, NORM_PLACE, STARTING_SEED, InvalidScript, Leave, Order, Run
 
 
@@ -321,6 +321,9 @@ class PlainRun(Run):
         """A resume from it must be the unbroken run."""
         if not self.is_batch_current and ((self.has_batch_run and not self.is_batch_trained_on) or self.trains_on_left):
             raise InvalidScript  # it is to train on a batch of a pass that it has left, which no loader repeats
+        has_no_step = STEPS.isdisjoint(order_of_steps(self.script.bodies[self.number]))
+        if self.script.accumulation > 1 and has_no_step and Line("schedule") in self.lines_to_come:
+            raise InvalidScript  # the earlier micro-batches have made that call, and with no step each one counts
         # Rule: a window that has not made its update is still to come, with the buffers and generators that it found.
         if self.is_window_open or self.is_interrupted or (self.has_batch_run and not self.is_batch_trained_on):
             moment = self.window_start
