@@ -155,4 +155,6 @@ def test_a_script_ends_on_pytorchs_weights_or_is_stopped(pools, tmp_path, proces
         reasons = (f"{count:10} {text}" for (its, text), count in endings.most_common() if its == verdict and text)
         print(f"{totals[verdict]:5} {verdict}", *reasons, sep="\n")
     assert not failures, f"{len(failures)} failed:\n\n" + "\n".join(failures[:20])
-    assert totals.get(SAME, 0) >= 0.8 * (SCRIPTS - totals.get(PARTED, 0))  # so that refusing everything cannot pass
+    # So that refusing everything cannot pass: 90% of those that one process can run, less three standard errors.
+    runnable = SCRIPTS - totals.get(PARTED, 0)
+    assert totals.get(SAME, 0) >= 0.9 * runnable - 3 * math.sqrt(0.9 * 0.1 * runnable)
