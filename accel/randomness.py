@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from accel.backends.base.device import LocalRuntime
+from accel.comm.by_rank import ByRank, Terms
 from accel.comm.communicator import Communicator, digest_of
 from accel.errors import differ
 
@@ -247,6 +248,10 @@ class Seeding(NamedTuple):
     seed: int  # the run's seed that follows from it
 
 
+# A seeding's batch, rank and seed. The least of all processes' is the one that a lone process would have.
+Bid = tuple[int, int, int]
+
+
 class Randomness:
     """The run's seed and generators. Those are equal on all processes until `set_up`, and then torch's differ.
 
@@ -320,8 +325,8 @@ class Randomness:
         repeats = () if repeats is None and self._is_pending_from_load else repeats
         if repeats is not None and not (is_new and own and own.seed not in repeats):
             own = None
-        offers, values = zip(*self._comm.all_gather_object(call, (own, value)), strict=True)
-        if not self._adopt(offers) and repeats is not None:
+        values: ByRank[Any] = self._comm.poll(call, None if self._comm.rank else value, Terms(least=self._bid(own)))
+        if not self._adopt(values.total.least) and repeats is not None:
             self._pending = earlier  # it waits for the next update, as in the run that was saved
         first: T = values[0]
         return first
@@ -338,20 +343,22 @@ class Randomness:
         self._has_updated = is_spent
         return value
 
-    def offer(self) -> Seeding | None:
+    def offer(self) -> Bid | None:
         """For an update's report: the seeding that the other processes have yet to learn of."""
-        return self._notice()
+        return self._bid(self._notice())
 
-    def note_update(self, offers: Sequence[Seeding | None]) -> None:
-        """Takes every process's `offer`, in rank order."""
-        self._adopt(offers)
+    def note_update(self, least: Bid | None) -> None:
+        """Takes the least of the processes' `offer`s."""
+        self._adopt(least)
         self._has_updated, self._is_pending_from_load = True, False
         self._evaluations.clear()
 
     def share_seeding(self, call: str) -> None:
         """Lets every process know of a seeding that is not in force yet, so that a checkpoint has it for all."""
         self.agree_on_seed(call)
-        self._pending = _choose(self._comm.all_gather_object(call, self._notice(marks=self._comm.world_size > 1)))
+        own = self._bid(self._notice(marks=self._comm.world_size > 1))
+        least = self._comm.poll(call, None, Terms(least=own)).total.least
+        self._pending = least and Seeding(least[0], least[2])
 
     def count_evaluation(self, dataset: str) -> int:
         """Counts a pass that evaluates on a dataset. Returns how many there were since the last update or seeding."""
@@ -373,13 +380,19 @@ class Randomness:
             return pending
         return Seeding(self._batch, given if self._configured in (None, given) else derive(self._configured, given))
 
-    def _adopt(self, offers: Sequence[Seeding | None]) -> bool:
-        chosen, self._pending = _choose(offers), None
-        if chosen is not None:
-            self._latest = chosen.seed
-            self._first = self._first if self._is_first_fixed else chosen.seed
+    def _bid(self, seeding: Seeding | None) -> Bid | None:
+        """Outside a loop only rank 0's seeding counts."""
+        if seeding is None or (self._comm.rank and seeding.batch == _NO_BATCH):
+            return None
+        return seeding.batch, self._comm.rank, seeding.seed
+
+    def _adopt(self, least: Bid | None) -> bool:
+        self._pending = None
+        if least is not None:
+            self._latest = least[2]
+            self._first = self._first if self._is_first_fixed else self._latest
             self._evaluations.clear()
-        return chosen is not None
+        return least is not None
 
     # The generators
 
@@ -488,11 +501,3 @@ class Randomness:
         else:
             self._runtime.seed_device(fresh)
         mark_seed()
-
-
-def _choose(offers: Sequence[Seeding | None]) -> Seeding | None:
-    """Of the processes' seedings, the one that a lone process would have. Outside a loop only rank 0's counts."""
-    if not any(offers):
-        return None
-    counted = (offer for rank, offer in enumerate(offers) if offer and (not rank or offer.batch != _NO_BATCH))
-    return min(counted, key=lambda offer: offer.batch, default=None)

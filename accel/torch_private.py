@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch._functorch import pyfunctorch
 from torch.nn.modules import _functions, batchnorm
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
@@ -28,6 +29,7 @@ CONVERT_MODULE = "_apply"  # the method behind a module's `to`, `half`, `cpu` an
 OPEN_LOADER = "_get_iterator"  # the method with which a DataLoader starts its first pass
 RESET_PARAMETERS = "_reset_parameters"  # what MultiheadAttention and Transformer have for `reset_parameters`
 _ADAM_STATE = operator.itemgetter("step", "exp_avg", "exp_avg_sq")
+_DEFAULT_BUCKETS: Any = types.SimpleNamespace(bucket_bytes_cap=25 * 2**20)
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
@@ -68,6 +70,17 @@ def saved_by(node: object, name: str) -> Any:
 def get_buffer(module: nn.Module, name: str) -> Tensor | None:
     """A module's buffer, in a small part of the time that `getattr` takes."""
     return module._buffers.get(name)
+
+
+@contextmanager
+def compiling_for_ddp() -> Iterator[None]:
+    """Has `torch.compile` cut its graph where DDP's buckets end, as it does inside DDP's own forward."""
+    earlier = DistributedDataParallel._active_ddp_module
+    DistributedDataParallel._active_ddp_module = _DEFAULT_BUCKETS
+    try:
+        yield
+    finally:
+        DistributedDataParallel._active_ddp_module = earlier
 
 
 def is_compiled(module: nn.Module) -> bool:

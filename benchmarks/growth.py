@@ -1,4 +1,4 @@
-"""How accel's own time and memory grow with ten times the tensors or samples, or with 1,024 ranks."""
+"""How accel's own time and memory grow with ten times the tensors or samples."""
 
 import compileall
 import functools
@@ -17,12 +17,6 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import accel
-from accel.backends.base.device import LocalRuntime
-from accel.comm.communicator import Communicator
-from accel.comm.metrics import reduce
-from accel.comm.topology import Topology
-from accel.comm.transport import SingleProcessTransport
-from accel.model.replicas import Replicas
 
 ROUNDS = 7
 IMPORT = "import time; {}; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
@@ -86,36 +80,6 @@ def with_samples(count: int) -> dict[str, float]:
         }
 
 
-class Echo(SingleProcessTransport):
-    """A mocked transport, on which every rank sends what this one does. It leaves only the work on the host."""
-
-    def __init__(self, ranks: int) -> None:
-        self.ranks, self.sent = ranks, 0
-
-    def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        self.sent += len(message)
-        return [message] * self.ranks
-
-
-def with_mocked_ranks(ranks: int) -> str:
-    comm = Communicator(echo := Echo(ranks), Topology(world_size=ranks), torch.device("cpu"), 60, ())
-    replicas = Replicas(comm, LocalRuntime(), [nn.Sequential(*(nn.LayerNorm(16) for _ in range(150)))], ())
-    metrics = {f"metric {number}": torch.rand(()) for number in range(10)}
-    actions = {
-        "reduce of a number": lambda: reduce(comm, 0.5, "mean", 3),
-        "reduce of a tensor": lambda: reduce(comm, torch.rand(()), "mean", 3),
-        "reduce of 10 tensors": lambda: reduce(comm, metrics, "mean", 3),
-        "gather of a tensor": lambda: comm.all_gather_nested("gather()", torch.rand(8)),
-        "the weights' check, 300 tensors": lambda: replicas.reconcile_weights("save()"),
-    }
-    lines = []
-    for name, action in actions.items():
-        echo.sent = 0
-        milliseconds = 1e3 * statistics.median(seconds(action) for _ in range(ROUNDS))
-        lines.append(f"  {name:40}{milliseconds:9.1f} ms{echo.sent // ROUNDS:7} bytes from each rank")
-    return "\n".join(lines)
-
-
 def compare(measure: Callable[[int], dict[str, float]], size: int) -> str:
     logging.getLogger("accel").setLevel(logging.WARNING)
     measure(size // 10)  # first calls import things
@@ -132,7 +96,6 @@ def main() -> None:
     compileall.compile_dir(accel.__path__[0], quiet=1)  # as pip does when it installs a package
     own, torchs = import_seconds("import torch", "accel"), import_seconds("pass", "torch")
     print(f"import torch takes {torchs:.2f} s, and import accel {own:.2f} s more")
-    print(f"1,024 ranks, with the transport mocked\n{with_mocked_ranks(1024)}")
     for backend, nproc in (("cpu", 1), ("cpu", 2), ("ddp", 2)):
         print(f"200 and 2,000 parameter tensors, {backend} on {nproc}")
         print(accel.launch(compare, functools.partial(with_tensors, backend), 200, nproc=nproc)[0])

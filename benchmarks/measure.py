@@ -123,7 +123,7 @@ def _collectives(run: Callable[[int], float]) -> int:
 
     def count(frame: types.FrameType, event: str, _: object) -> None:
         if event == "call" and frame.f_code in (
-            SharedMemoryTransport.all_gather_bytes.__code__,
+            SharedMemoryTransport.poll.__code__,
             SharedMemoryTransport.all_reduce.__code__,
             SharedMemoryTransport.all_to_all.__code__,
         ):

@@ -106,9 +106,14 @@ class GPURuntime(DistributedRuntime):
     def to_device(self, tensor: Tensor) -> Tensor:
         if not (self._pins_batches and tensor.is_cpu and tensor.layout == torch.strided):
             return tensor.to(self.device)
-        # Only a copy from pinned memory lets the host run ahead. An expanded tensor cannot be pinned as it is.
-        pinned = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+        # Only a copy from pinned memory lets the host run ahead. It is new memory even for a tensor that is pinned,
+        # which the script may overwrite while the copy is in flight, and it has no gaps, which a view's would.
+        pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
         return pinned.to(self.device, non_blocking=True)
+
+    def accel_to_device_from_worker(self, tensor: Tensor) -> Tensor:
+        is_pinned = self._pins_batches and tensor.is_cpu and tensor.layout == torch.strided and tensor.is_pinned()
+        return tensor.to(self.device, non_blocking=True) if is_pinned else self.to_device(tensor)
 
     def seed_device(self, seed: int) -> None:
         if not self._is_cpu:
@@ -136,10 +141,14 @@ class GPURuntime(DistributedRuntime):
         target.copy_(tensor, non_blocking=True)
         return PendingRead(target, torch.accelerator.current_stream().record_event())
 
-    def accel_synced_batch_norm(self, *arguments: Any) -> Tensor | None:
+    def accel_synced_batch_norm(self, input: Tensor, *arguments: Any) -> Tensor | None:
         if not self._uses_batch_norm_kernels:
             return None
-        return torch_private.sync_batch_norm(*arguments, dist.group.WORLD, self.ranks.world_size)
+        # With no rows, torch would send zeros of the input's dtype, where the others send statistics in fp32.
+        values = input if input.numel() else input.to(torch.promote_types(input.dtype, torch.float32))
+        return torch_private.sync_batch_norm(values, *arguments, dist.group.WORLD, self.ranks.world_size).to(
+            input.dtype
+        )
 
     def accel_checkpoint(self, forward: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         if self.device.type == "cuda" and not torch.compiler.is_compiling():

@@ -18,6 +18,7 @@ from accel.backends.base.sharding import Sharding
 from accel.backends.base.stand_ins import standing_in
 from accel.backends.exact.engine import BitwiseEngine
 from accel.comm import parts
+from accel.comm.by_rank import ByRank
 from accel.comm.communicator import Communicator
 from accel.comm.stream import Destination
 from accel.comm.transport import Transport
@@ -85,10 +86,10 @@ class ShardedState:
         if self.is_by_rows:
             whole = {number: self._rows_as_shards(parameters[number], entry) for number, entry in own.items()}
         else:
-            by_rank = enumerate(self._comm.all_gather_object(call, map_tensors(_outline, own)))
+            by_rank = self._comm.poll(call, map_tensors(_outline, own))
             whole = {
-                number: self._outline_as_shards(rank, outline, own.get(number))
-                for rank, outlines in by_rank
+                number: self._outline_as_shards(ranks.start, outline, own.get(number))
+                for ranks, outlines in by_rank.spans()
                 for number, outline in outlines.items()
             }
         rest = {key: entry for key, entry in saved["state"].items() if key not in own}
@@ -212,12 +213,12 @@ class ShardedStepEngine(Engine):
         kinds, metadata = super().finish_local()
         return kinds, (self.partition.checksum, metadata)
 
-    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
-        if differ([checksum for checksum, _ in metadata]):
+    def reduce(self, kinds: bytes, metadata: ByRank[Any]) -> float:
+        if differ([checksum for checksum, _ in metadata.values]):
             raise AccelError(
                 "shard_optimizer needs the same parameter groups, and the same frozen parameters, on every process."
             )
-        return super().reduce(kinds_by_rank, [inner for _, inner in metadata])
+        return super().reduce(kinds, metadata.map(lambda pair: pair[1]))
 
     def step(self, factor: Scalar, call: StepCall) -> Any:
         stepped = list(self._dealt_gradients())

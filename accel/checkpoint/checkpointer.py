@@ -12,11 +12,12 @@ from accel.backends.base.runtime import DistributedRuntime
 from accel.checkpoint import codec, format, store, transfer
 from accel.checkpoint.codec import unwrap_config
 from accel.checkpoint.draft import BackgroundWriter, Draft
-from accel.checkpoint.finder import Finder, Found, check_fresh_start
+from accel.checkpoint.finder import Finder, Found
 from accel.checkpoint.format import STATE_TENSORS, Content, Lineage, check_storable, in_file_order
+from accel.checkpoint.fresh_start import check_fresh_start
 from accel.checkpoint.frozen import FrozenParameters, LeftOut
 from accel.checkpoint.registered import Collected
-from accel.checkpoint.sharded import ShardWriter, make_plan
+from accel.checkpoint.shard_writer import ShardWriter, make_plan
 from accel.checkpoint.state import RunState, put_in_substitutes, take_out_substitutes
 from accel.checkpoint.storage import Place, Storage, explaining_failure
 from accel.checkpoint.store import resolve
@@ -66,7 +67,7 @@ class Checkpointer:
         comm.run_or_raise_on_all(call, self.wait)
         options = f"sharded={bool(sharded)}, frozen={bool(frozen)}" + (f", blocking={blocking}" if sharded else "")
         options += "" if weights is None else ", weights"
-        if differ(ways := comm.all_gather_object(call, options)):
+        if differ((ways := comm.poll(call, options)).values):
             raise AccelError(f"save() got different options ({by_rank(ways)}). Give the same on every process.")
         random_state = run.randomness.state_dict()
         run.randomness.share_seeding(call)
@@ -100,7 +101,7 @@ class Checkpointer:
             self._comm.run_or_raise_on_all("load()", lambda: self._start_afresh(storage, path.absolute()))
             return None
         take_out_substitutes(found.outline)
-        extra = self._run.restore(found.outline, found.receiver, self._frozen, found.entry.path)
+        extra = self._run.restore(found, self._frozen)
         if found.lineage is not None:
             self._lineage = self._lineage.after_loading(found.lineage)
         self._next_sequence = found.entry.sequence + 1
@@ -116,8 +117,7 @@ class Checkpointer:
                 return [entry.path for entry in store.entries(storage, directory.resolve())]
 
         found = self._comm.run_or_raise_on_all(call, lambda: look() if self._comm.rank == 0 else [])
-        paths: list[Place] = self._comm.all_gather_object(call, found)[0]
-        return paths
+        return self._comm.broadcast_object(call, found)
 
     def find_models(
         self, call: str, given: str | os.PathLike[str]
@@ -226,7 +226,7 @@ class Checkpointer:
             return draft.target
 
         path = self._comm.run_or_raise_on_all(call, gatherer.serve if self._comm.rank else write)
-        written = self._comm.all_gather_object(call, path)[0]
+        written = self._comm.broadcast_object(call, path)
         assert written is not None
         return written
 

@@ -53,6 +53,7 @@ _MAX_INT_BITS = 2000  # Python may refuse to write or read a longer one in decim
 # A file has room for about a million tensors, and each is slow to open. So further small NumPy values go in the JSON.
 _ARRAYS_AS_TENSORS, _SMALL_BYTES = 1000, 4096
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")  # JSON would read it as one character
+ON_DEVICE = "@device"  # ends the name of a tensor that was not on the host
 _MAPPINGS: dict[str, Callable[..., Any]] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
@@ -164,8 +165,10 @@ class _Encoder:
             layout = "nested" if value.is_nested else value.layout
             _refuse(value, place, f"it is {value.dtype} and {layout}. Convert it to a dense one of a common dtype.")
         name = _name(place)
-        while name in self._tensors:
+        end = "" if value.is_cpu else ON_DEVICE
+        while name + end in self._tensors or name.endswith(ON_DEVICE):
             name = f"{name}#{len(self._tensors)}"
+        name += end
         self._tensors[name] = value.detach()
         return {"tensor": name}
 
@@ -196,6 +199,11 @@ def tensor_names(node: Any) -> Iterator[str]:
     elif isinstance(node, dict | list):
         for item in node.values() if isinstance(node, dict) else node:
             yield from tensor_names(item)
+
+
+def placed(tensors: Mapping[str, Tensor], device: torch.device) -> Callable[[str], Tensor]:
+    """For `decode`: gives each tensor on the device if it was saved from one."""
+    return lambda name: tensors[name].to(device) if name.endswith(ON_DEVICE) else tensors[name]
 
 
 def outline(node: Any, tensors: Mapping[str, Tensor]) -> Any:

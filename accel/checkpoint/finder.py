@@ -1,141 +1,28 @@
-"""Finds the checkpoint to resume from, or makes sure that the run is a new one."""
+"""Finds and verifies the newest whole checkpoint, with all processes."""
 
-import difflib
-import itertools
 import json
-import re
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from accel.backends.base.runtime import DistributedRuntime
-from accel.checkpoint import format, store, transfer
+from accel.checkpoint import format, per_process, store, transfer
 from accel.checkpoint.format import Content, DamagedError, Lineage
-from accel.checkpoint.sharded import open_on_all
-from accel.checkpoint.storage import Place, Storage, explaining_failure
-from accel.errors import AccelError, first_few, warn
-
-# Judges whether a path with no checkpoint is a run's first start, or a mistake that would start it over.
-
-_MODEL_SUFFIXES = (".pth", ".ckpt", ".distcp")
-_TENSOR_SUFFIXES = (".pt", ".bin", ".safetensors", ".tar")  # which a run's data and settings may have too
-# The words in the names that scripts and libraries give to: a saved moment of a run, its weights, and its other state.
-_MOMENTS = {"checkpoint", "checkpoints", "ckpt", "ckpts", "snapshot", "best", "last", "latest", "final"}
-_COUNTS = {"step", "epoch", "iter", "version"}
-_WEIGHTS = {"model", "weights"}
-_TRAINING_STATE = {"optimizer", "optim", "scheduler"}
-_SETTINGS = {"config", "args", "class"}
-_FOLDERS_SEARCHED = 50  # the directory may hold a whole dataset
-
-
-def check_fresh_start(storage: Storage, path: Place) -> None:
-    """Raises unless `path`, at which `load` has found no checkpoint, is a new run's directory."""
-    with suppress(OSError):  # the surroundings may not be readable
-        _refuse_dead_ends(storage, path)
-        if (
-            doubt := _doubt_from_inside(storage, path)
-            if storage.is_committed(path)
-            else _doubt_from_name(storage, path)
-        ):
-            raise AccelError(
-                f"load() found no checkpoint at {path}, and that does not look like a new run's directory. {doubt} "
-                "To start afresh, give an empty directory, or a new one with another name."
-            )
-
-
-def _refuse_dead_ends(storage: Storage, path: Place) -> None:
-    if storage.lacks_root(path):
-        raise AccelError(
-            f"There is no checkpoint at {path}, since its bucket does not exist. Check the URL, or make it."
-        )
-    for place in (path, *path.parents, *filter(store.names_one_checkpoint, storage.children(path))):
-        if storage.is_link(place) and not storage.exists(place):
-            raise AccelError(
-                f"load() cannot follow the link {place}, which leads nowhere. "
-                "Mount or restore its target, or remove the link to start afresh."
-            )
-        if place in path.parents and storage.is_file(place):
-            raise AccelError(f"There is no checkpoint at {path}, since {place} is a file. Check the path.")
-
-
-def _doubt_from_name(storage: Storage, path: Place) -> str | None:
-    """Other runs' directories beside it are no reason for doubt, and nor are snapshots with unlike names."""
-    if path.suffix in (*_MODEL_SUFFIXES, *_TENSOR_SUFFIXES):
-        return "That looks like a file's name: give the directory that was passed to save(), or use load_weights()."
-    beside = [entry for entry in store.entries(storage, path.parent) if entry.path != path.parent]
-    # Names that differ only in their numbers, as those of folds do, are a series and not a slip.
-    unlike = [entry.path.name for entry in beside if _without_digits(entry.path.name) != _without_digits(path.name)]
-    if close := difflib.get_close_matches(path.name, unlike, 1, 0.7):
-        return f"Did you mean {path.with_name(close[0])}?"
-    if any(entry.is_numbered for entry in beside) and (path.name.isdigit() or _names_a_moment(path)):
-        return f"To resume from the newest of those beside it, give {path.parent}."
-    return None
-
-
-def _doubt_from_inside(storage: Storage, path: Place) -> str | None:
-    for folder, is_for_checkpoints in itertools.islice(_folders_in(storage, path), _FOLDERS_SEARCHED):
-        with suppress(OSError):
-            children = [child for child in sorted(storage.children(folder)) if not child.name.startswith(".")]
-            if folder != path and any(map(store.names_one_checkpoint, children)):
-                return f"Did you mean {folder}, which has some?"
-            saved = [file for file in children if _holds_a_run(file, weights_count=is_for_checkpoints)]
-            if names := [file.name for file in saved if storage.is_file(file)]:
-                return (
-                    f"{folder} holds {first_few(names)}, which save() did not write there. "
-                    "To start from such weights, use load_weights()."
-                )
-    return None
-
-
-def _folders_in(storage: Storage, path: Place) -> Iterator[tuple[Place, bool]]:
-    """Breadth first, and with whether it is a place for checkpoints. Only below those does the search go on."""
-    folders = [(path, True)]
-    for folder, is_for_checkpoints in folders:
-        yield folder, is_for_checkpoints
-        with suppress(OSError):
-            children = storage.committed_children(folder) if is_for_checkpoints else []
-            visible = [child for child in sorted(children) if not child.name.startswith(".")]
-            found = [(child, _names_a_moment(child) or child.name == "lightning_logs") for child in visible]
-            folders += sorted(found, key=lambda pair: not pair[1])
-
-
-def _holds_a_run(file: Place, *, weights_count: bool) -> bool:
-    """Weights alone do not count in a folder such as `base`, where a script may keep those that it starts from."""
-    words = _words(file)
-    if file.suffix == ".distcp" or re.fullmatch(r"random_states_\d+\.pkl", file.name):
-        return True
-    if file.suffix in ("", ".pkl"):
-        return bool(words & (_MOMENTS | _TRAINING_STATE)) and weights_count and not words & _SETTINGS
-    if file.suffix in _MODEL_SUFFIXES and weights_count:
-        return not words & _SETTINGS
-    telling = _TRAINING_STATE | (_WEIGHTS | _MOMENTS | _COUNTS if weights_count else set())
-    return file.suffix in (*_MODEL_SUFFIXES, *_TENSOR_SUFFIXES) and bool(words & telling) and not words & _SETTINGS
-
-
-def _names_a_moment(path: Place) -> bool:
-    return bool(_words(path) & (_MOMENTS | _COUNTS))
-
-
-def _words(path: Place) -> set[str]:
-    return set(re.findall("[a-z]+", path.stem.lower()))
-
-
-def _without_digits(name: str) -> str:
-    return re.sub(r"\d+", "", name)
-
-
-# Finds and verifies the newest whole checkpoint, with all processes.
+from accel.checkpoint.per_process import PerProcess
+from accel.checkpoint.shard_reader import open_on_all
+from accel.checkpoint.storage import Place, Storage, Url, explaining_failure
+from accel.errors import AccelError, warn
 
 
 class Found(NamedTuple):
     entry: store.Entry
     lineage: Lineage | None
-    outline: Content
+    outline: Content  # of what all processes need
+    per_process: PerProcess | None  # the rest, on the receiver's source
     receiver: transfer.Receiver  # fills in the outline's tensors
 
 
 class Finder:
-    """Each host looks for itself, since after a restart rank 0 may be on another.
+    """On disks each host looks for itself, since after a restart rank 0 may be on another.
 
     Attributes:
         damaged: The checkpoints that it has passed over.
@@ -147,33 +34,16 @@ class Finder:
 
     def find(self, call: str, storage: Storage, path: Place) -> Found | None:
         comm = self._comm
-
-        def look() -> list[store.Entry]:
-            with explaining_failure("read", path):
-                return store.entries(storage, path) if comm.rank == 0 or comm.topology.local_rank == 0 else []
-
-        by_rank = comm.all_gather_object(call, comm.run_or_raise_on_all(call, look))
-        copies = [(entry, rank) for rank, entries in enumerate(by_rank) for entry in entries]
-        if not copies and store.names_one_checkpoint(path):
-            raise AccelError(f"There is no checkpoint at {path}. Pass its directory to get the newest.")
-        # Snapshots are for when there is nothing else: to fall back on "initial" would be a fresh start in silence.
-        candidates = [(entry, rank) for entry, rank in copies if entry.is_numbered] or copies
         faults: dict[str, None] = {}
         read_by_all: set[store.Entry] = set()
         latest_run: Lineage | None = None
-        for entry, reader in sorted(candidates, key=lambda copy: (-copy[0].sequence, copy[1])):
-            if entry in read_by_all:  # another host's view of the same files
-                continue
+        for entry, reader in self._candidates(call, storage, path, read_by_all):
             lineage = self._read_lineage(call, storage, entry.path, reader)
             latest_run = latest_run or lineage
             if latest_run and lineage and not latest_run.includes(lineage):  # it cannot stand in for a damaged one
                 continue
             try:
-                if isinstance(opened := self._open(call, storage, entry.path, reader), Content):
-                    found = Found(entry, lineage, opened, transfer.Receiver(self._runtime, call, reader))
-                else:
-                    read_by_all.add(entry)
-                    found = Found(entry, lineage, *open_on_all(self._runtime, call, storage, entry.path, opened))
+                content, receiver = self._open(call, storage, entry, reader, read_by_all)
             except DamagedError as damage:
                 faults[f"{entry.path}: {damage}"] = None
                 self.damaged.add(entry.path.absolute())
@@ -181,45 +51,65 @@ class Finder:
             if comm.rank == 0:
                 for fault in faults:
                     warn(f"Passing over a damaged checkpoint, {fault}.")
-            return found
+            of_each = per_process.take_out(content) if content else None
+            return Found(entry, lineage, self._share_outline(call, content, receiver.source), of_each, receiver)
         if faults:
             raise AccelError(
                 f"Every checkpoint of the latest run at {path} is damaged ({'; '.join([*faults][:5])}). "
                 "Restore one from a backup, or move them away to start afresh."
             )
+        if store.names_one_checkpoint(path):
+            raise AccelError(f"There is no checkpoint at {path}. Pass its directory to get the newest.")
         return None
+
+    def _candidates(
+        self, call: str, storage: Storage, path: Place, read_by_all: set[store.Entry]
+    ) -> Iterator[tuple[store.Entry, int]]:
+        """Each host's checkpoints with the rank that sees them, the newest first. Only rank 0 has the list."""
+        comm = self._comm
+
+        def look() -> list[store.Entry]:
+            looks = comm.rank == 0 or (comm.topology.local_rank == 0 and not isinstance(path, Url))
+            with explaining_failure("read", path):
+                return store.entries(storage, path) if looks else []
+
+        by_rank = comm.gather_nested(call, comm.run_or_raise_on_all(call, look))
+        copies = [(entry, rank) for rank, entries in enumerate(by_rank) for entry in entries]
+        # Snapshots are for when there is nothing else: to fall back on "initial" would be a fresh start in silence.
+        copies = [(entry, rank) for entry, rank in copies if entry.is_numbered] or copies
+        copies.sort(key=lambda copy: (-copy[0].sequence, copy[1]))
+        left = (copy for copy in copies if copy[0] not in read_by_all)  # which is another host's view of the same files
+        while (candidate := comm.broadcast_object(call, next(left, None))) is not None:
+            yield candidate
 
     def _read_lineage(self, call: str, storage: Storage, folder: Place, reader: int) -> Lineage | None:
         def read() -> Lineage | None:
             with explaining_failure("read", folder):
                 return store.lineage_of(storage, folder) if self._comm.rank == reader else None
 
-        return self._comm.all_gather_object(call, self._comm.run_or_raise_on_all(call, read))[reader]
+        return self._comm.broadcast_object(call, self._comm.run_or_raise_on_all(call, read), reader)
 
-    def _open(self, call: str, storage: Storage, folder: Place, reader: int) -> Content | dict[str, Any]:
-        """The outline of rank `reader`'s checkpoint, or if that is sharded, its manifest. On damage, all raise."""
+    def _open(
+        self, call: str, storage: Storage, entry: store.Entry, reader: int, read_by_all: set[store.Entry]
+    ) -> tuple[Content | None, transfer.Receiver]:
+        """Verifies rank `reader`'s checkpoint. Its receiver's source gets the content. On damage, all raise."""
+        comm, folder = self._comm, entry.path
 
-        def read() -> Content | dict[str, Any] | DamagedError:
-            try:
-                with explaining_failure("read", folder):
-                    manifest = format.read_manifest(storage, folder)
-                    return manifest if format.is_sharded(manifest) else format.read(storage, folder, manifest)
-            except DamagedError as damage:
-                return damage
+        def read() -> Content | None:
+            manifest = format.read_manifest(storage, folder) if comm.rank == reader else None
+            return None if manifest is None or format.is_sharded(manifest) else format.read(storage, folder, manifest)
 
-        comm = self._comm
-        own = comm.run_or_raise_on_all(call, lambda: read() if comm.rank == reader else None)
-        told = comm.all_gather_object(call, None if isinstance(own, Content) else own)[reader]
-        if isinstance(told, DamagedError):
-            raise told
-        return self._share_outline(call, own, reader) if told is None else told
+        content = transfer.read_on_all(comm, call, folder, read)
+        if comm.broadcast_object(call, content is not None, reader):
+            return content, transfer.Receiver(self._runtime, call, reader)
+        read_by_all.add(entry)
+        return open_on_all(self._runtime, call, storage, folder)
 
-    def _share_outline(self, call: str, content: Any, reader: int) -> Content:
+    def _share_outline(self, call: str, content: Content | None, source: int) -> Content:
         """The state travels as text, since walking or pickling a deep one would run out of stack."""
-        is_sender = self._comm.rank == reader and self._comm.world_size > 1
-        own = Content(content.step, json.dumps(content.state), content.tensors) if is_sender else None
-        sent: Any = transfer.broadcast_outline(self._comm, call, own, reader)
-        outline: Content = (
-            content if self._comm.rank == reader else Content(sent.step, json.loads(sent.state), sent.tensors)
-        )
-        return outline
+        if self._comm.world_size > 1:
+            own = content and Content(content.step, json.dumps(content.state), content.tensors)
+            sent = transfer.broadcast_outline(self._comm, call, own, source)
+            content = content or (sent and Content(sent.step, json.loads(sent.state), sent.tensors))
+        assert content is not None
+        return content

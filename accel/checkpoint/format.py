@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import json
 import os
-import re
 import secrets
 import weakref
 import zlib
@@ -17,9 +16,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from accel.checkpoint.connection import REQUEST_BYTES
 from accel.checkpoint.local import LocalStorage
-from accel.checkpoint.remote import REQUEST_BYTES
-from accel.checkpoint.storage import SEAL, Parts, Place, Storage, Url
+from accel.checkpoint.storage import OWN_FILE, SEAL, Parts, Place, Storage, Url
+from accel.comm.heartbeat import note_progress
 from accel.comm.stream import copy_rows
 from accel.errors import AccelError
 from accel.tensors import as_bytes, size_in_bytes
@@ -112,7 +112,9 @@ def serialise(tensors: Mapping[str, Tensor], numbers: Iterable[Tensor]) -> Itera
     header = _header(tensors)
     yield len(header).to_bytes(8, "little") + header
     for tensor in numbers:
-        yield as_bytes(tensor.detach().cpu().resolve_neg()).numpy().data
+        raw = as_bytes(tensor.detach().cpu().resolve_neg()).numpy().data
+        for start in range(0, len(raw), REQUEST_BYTES):
+            yield raw[start : start + REQUEST_BYTES]
 
 
 def tensor_starts(tensors: Mapping[str, Tensor]) -> dict[str, int]:
@@ -186,7 +188,6 @@ def _names_in_order(tensors: Mapping[str, Tensor]) -> list[str]:
 FORMAT = "accel-checkpoint"
 WHOLE, SHARDED = 1, 2  # the format's versions
 MANIFEST, STATE, STATE_TENSORS, INDEX = SEAL, "state.json", "state.safetensors", "index.json"
-OWN_FILE = re.compile(r"(manifest|state|index)\.json|(state|model(-\d+)?|shard-\d+)\.safetensors")
 Files = dict[str, dict[str, int]]  # each one's size and checksum
 
 
@@ -265,11 +266,11 @@ def verify(storage: Storage, folder: Place) -> None:
         verify_file(storage, folder / name, expected)
 
 
-def verify_file(storage: Storage, file: Place, expected: Mapping[str, int], *, contents: bool = True) -> None:
+def verify_file(storage: Storage, file: Place, expected: Mapping[str, int]) -> None:
     with missing_as_damage(file.name):
         if (size := storage.size(file)) != expected["size"]:
             raise DamagedError(f"{file.name} has {size} bytes, not {expected['size']}")
-        if contents and _checksum_of_file(storage, file) != expected["crc32"]:
+        if _checksum_of_file(storage, file) != expected["crc32"]:
             raise DamagedError(f"{file.name} does not match its checksum")
 
 
@@ -311,6 +312,7 @@ def _checksum_of_file(storage: Storage, path: Place) -> int:
     with storage.open(path) as file:
         while count := file.readinto(buffer):  # type: ignore[attr-defined]
             checksum = zlib.crc32(buffer[:count], checksum)
+            note_progress()
     return checksum
 
 

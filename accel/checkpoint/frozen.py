@@ -12,6 +12,7 @@ from accel.backends.base.device import LocalRuntime
 from accel.backends.base.runtime import DistributedRuntime
 from accel.checkpoint import codec, weights
 from accel.checkpoint.format import Content, is_storable
+from accel.comm.communicator import Communicator
 from accel.comm.stream import Destination
 from accel.errors import AccelError, first_few
 from accel.model import adapters
@@ -49,7 +50,12 @@ class Fingerprint(NamedTuple):
 def take_fingerprints(runtime: DistributedRuntime, call: str, tensors: Sequence[Tensor]) -> list[Fingerprint]:
     """Every process must call it, with the same tensors."""
     own = runtime.accel_comm.run_or_raise_on_all(call, lambda: own_share(runtime, tensors))
-    return combine_shares(tensors, runtime.accel_comm.all_gather_object(call, own))
+    return _combine_on_all(runtime.accel_comm, call, tensors, own)
+
+
+def _combine_on_all(comm: Communicator, call: str, tensors: Sequence[Tensor], own: bytes) -> list[Fingerprint]:
+    shares = comm.poll(call, None, for_main=own).for_main
+    return comm.broadcast_object(call, [] if comm.rank else combine_shares(tensors, shares))
 
 
 def own_share(runtime: DistributedRuntime, tensors: Sequence[Tensor]) -> bytes:
@@ -153,7 +159,7 @@ class FrozenParameters:
         own = zip(frozen.items(), combine_shares(params, [share]), strict=True)
         changed = [key for (key, param), now in own if not self._is_as_at_start(param, now)]
         self._kept.update(*comm.all_gather_distinct(call, changed))
-        whole = zip(frozen.items(), combine_shares(params, comm.all_gather_object(call, share)), strict=True)
+        whole = zip(frozen.items(), _combine_on_all(comm, call, params, share), strict=True)
         return {param: now for (key, param), now in whole if key not in self._kept}
 
     def check(self, call: str, expected: LeftOut, source: object) -> None:

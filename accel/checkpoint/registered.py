@@ -1,20 +1,21 @@
 """The script's own objects in a checkpoint. A state is stored once, however many processes have it."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from accel.backends.base.runtime import DistributedRuntime
-from accel.checkpoint import codec, transfer
+from accel.checkpoint import codec
 from accel.checkpoint.format import check_storable
 from accel.checkpoint.frozen import sums_of
 from accel.comm.communicator import digest_of
 from accel.errors import AccelError, NameTakenError, warn
-from accel.tensors import as_bytes, map_tensors
+from accel.tensors import as_bytes
 
-_SMALL_BYTES = 2**16  # a process's tensors go with a message up to this size, and beyond it in a stream of their own
+SMALL_BYTES = 2**16  # a process's tensors go with a message up to this size, and beyond it by themselves
 # A copy of a model, such as its average, has these from each process's own batches. Rank 0's stand for all.
 _BATCH_NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -42,6 +43,15 @@ class Incoming(NamedTuple):
     saved_on: int | None  # the count of processes, if it was another and their states differed
 
 
+class OwnState(NamedTuple):
+    """What a checkpoint has for one process, of an object whose states differed."""
+
+    name: str
+    saved_on: int  # processes
+    owner: int | None  # the first rank that had this one's state, or None if it had none
+    tree: Any  # unless that is rank 0
+
+
 class Registration(NamedTuple):
     obj: Stateful
     per_process: bool
@@ -50,7 +60,8 @@ class Registration(NamedTuple):
 class _Unclaimed(NamedTuple):
     """A state that `load` found no object for. It waits for one, and later checkpoints keep it."""
 
-    state: Any
+    tree: Any
+    tensors: dict[str, Tensor]  # on the host
     saved_on: int | None
     source: object
 
@@ -65,7 +76,6 @@ class _Offer(NamedTuple):
 
     is_registered: bool
     digest: bytes | None  # None if rank 0's is to stand for it
-    size: int
 
 
 class Registry:
@@ -85,7 +95,7 @@ class Registry:
         if (unclaimed := self._unclaimed.get(name)) is not None:
             if per_process and unclaimed.saved_on:
                 raise self._other_count(name, unclaimed.saved_on, unclaimed.source)
-            obj.load_state_dict(self._as_shards(unclaimed.state, obj))
+            self._load(obj, unclaimed.tree, unclaimed.tensors)
             del self._unclaimed[name]
         self.objects[name] = Registration(obj, per_process)
 
@@ -98,39 +108,44 @@ class Registry:
         comm = self._comm
         own = comm.run_or_raise_on_all(call, self._encode)
         offers = comm.run_or_raise_on_all(call, lambda: {name: self._offer(name, own[name]) for name in own})
-        by_rank = comm.all_gather_object(call, offers)
+        by_rank = comm.gather_nested(call, offers)
         names = dict.fromkeys(name for of in by_rank for name in of)
         owners = {name: _owners([of.get(name) for of in by_rank]) for name in names}
         self._tell_of_unclaimed(by_rank)
-        own = {name: encoded for name, encoded in own.items() if owners[name][comm.rank] is not None}
+        orders = [{name: ranks[rank] for name, ranks in owners.items()} for rank in range(len(by_rank))]
+        owner_of = comm.scatter(call, orders)
+        own = {name: encoded for name, encoded in own.items() if owner_of[name] is not None}
         state: dict[str, Any] = {"registered": {"dict": [encoded.pair for encoded in own.values()]}}
         tensors = {key: tensor for encoded in own.values() for key, tensor in encoded.tensors.items()}
-        differing = {name: ranks for name, ranks in owners.items() if any(ranks)}
-        if differing:
-            trees, theirs = self._bring_to_rank_0(call, own, differing, by_rank)
+        if comm.broadcast_object(call, any(map(any, owners.values()))):
+            sent = {name: encoded for name, encoded in own.items() if comm.rank and owner_of[name] == comm.rank}
+            trees, theirs = self._bring_to_rank_0(call, sent)
             tensors |= theirs
+            differing = {name: ranks for name, ranks in owners.items() if any(ranks)}
             state["registered_by_rank"] = [[name, ranks, trees.get(name, [])] for name, ranks in differing.items()]
         return Collected(state, tensors)
 
-    def fit(self, state: Mapping[str, Any], saved: Mapping[str, Tensor], source: object) -> dict[str, Incoming]:
+    def fit(
+        self, state: Mapping[str, Any], own_states: Sequence[OwnState], saved: Mapping[str, Tensor], source: object
+    ) -> dict[str, Incoming]:
         """Chooses this process's states from a checkpoint's, or raises. It changes nothing."""
         trees = {codec.outline(name, {}): (0, tree) for name, tree in state["registered"]["dict"]}
         counts = {}
-        for name, ranks, others in state.get("registered_by_rank", ()):
+        for name, saved_on, owner, tree in own_states:
             registration = self.objects.get(name)
             if registration and not registration.per_process:
                 continue
-            if len(ranks) != self._comm.world_size:
+            if saved_on != self._comm.world_size:
                 if registration:
-                    raise self._other_count(name, len(ranks), source)
-                counts[name] = len(ranks)
-            elif (owner := ranks[self._comm.rank]) is None:
+                    raise self._other_count(name, saved_on, source)
+                counts[name] = saved_on
+            elif owner is None:
                 trees.pop(name, None)
             elif owner:
-                trees[name] = owner, dict(others)[owner]
+                trees[name] = owner, tree
 
         def stored_name(owner: int, key: str) -> str:  # a shard is stored once, in full
-            return _of_rank(owner, key) if _of_rank(owner, key) in saved else key
+            return of_rank(owner, key) if of_rank(owner, key) in saved else key
 
         return {
             name: Incoming(tree, {key: stored_name(owner, key) for key in codec.tensor_names(tree)}, counts.get(name))
@@ -146,70 +161,78 @@ class Registry:
         return found
 
     def restore(self, incoming: Mapping[str, Incoming], saved: Mapping[str, Tensor], source: object) -> None:
-        def decoded(name: str) -> Any:
-            return codec.decode(incoming[name].tree, _tensors_of(incoming[name], saved).__getitem__)
-
+        states = {name: (state.tree, _tensors_of(state, saved)) for name, state in incoming.items()}
         unclaimed = [name for name in incoming if name not in self.objects]
-        self._unclaimed = {name: _Unclaimed(decoded(name), incoming[name].saved_on, source) for name in unclaimed}
+        self._unclaimed = {name: _Unclaimed(*states[name], incoming[name].saved_on, source) for name in unclaimed}
         for name, registration in self.objects.items():
             if name in incoming:
-                registration.obj.load_state_dict(decoded(name))
+                self._load(registration.obj, *states[name])
             else:
                 held = f" It holds {', '.join(map(repr, unclaimed))}, should that be its old name." if unclaimed else ""
                 warn(f"'{name}' is not in the checkpoint, so it starts from the state that it has now.{held}")
 
+    def _load(self, obj: Stateful, tree: Any, tensors: Mapping[str, Tensor]) -> None:
+        """A tensor goes to the device if it was saved from one, or if the object has the same one there now."""
+        device, own = self._runtime.device, {}
+        if device.type != "cpu" or self._comm.topology.is_sharded:
+            with suppress(AttributeError):  # it may get its first state from this load
+                own = dict(_pairs(codec.outline(tree, tensors), obj.state_dict()))
+
+        def place(name: str) -> Tensor:
+            if self._comm.is_shard(saved := tensors[name]):
+                return saved
+            if self._comm.is_shard(like := own.get(saved, saved)):
+                return self._as_shard(saved, like)
+            return saved.to(device) if like.device == device else codec.placed(tensors, device)(name)
+
+        obj.load_state_dict(codec.decode(tree, place))
+
     def _encode(self) -> dict[str, _Encoded]:
-        states = {name: registration.obj.state_dict() for name, registration in self.objects.items()}
-        states |= {name: unclaimed.state for name, unclaimed in self._unclaimed.items() if not unclaimed.saved_on}
-        tensors: dict[str, Tensor] = {}
+        waiting = {name: state for name, state in self._unclaimed.items() if not state.saved_on}
+        tensors = {key: tensor for state in waiting.values() for key, tensor in state.tensors.items()}
         encoded = {}
-        for name, state in states.items():
-            (pair,) = codec.encode({name: state}, "registered", tensors)["dict"]
+        for name, registration in self.objects.items():
+            (pair,) = codec.encode({name: registration.obj.state_dict()}, "registered", tensors)["dict"]
             encoded[name] = _Encoded(pair, {key: tensors[key] for key in codec.tensor_names(pair)})
         check_storable(tensors)
-        return encoded
+        as_loaded = {name: [codec.encode(name, "registered", {}), state.tree] for name, state in waiting.items()}
+        return encoded | {name: _Encoded(pair, waiting[name].tensors) for name, pair in as_loaded.items()}
 
     def _offer(self, name: str, encoded: _Encoded) -> _Offer:
         registration, whole = self.objects.get(name), self._without_shards(encoded)
         if self._comm.world_size == 1 or (registration and not registration.per_process):
-            return _Offer(registration is not None, None, 0)
-        compared = [tensor for key, tensor in whole.items() if not key.endswith(_BATCH_NORM_STATISTICS)]
+            return _Offer(registration is not None, None)
+        compared = [
+            whole[key] for key in whole if not key.removesuffix(codec.ON_DEVICE).endswith(_BATCH_NORM_STATISTICS)
+        ]
         on_device = dict.fromkeys(tensor for tensor in compared if tensor.is_floating_point() and not tensor.is_cpu)
         checksums = [_checksum(tensor) for tensor in compared if tensor not in on_device]
         layout = [(tensor.shape, tensor.dtype) for tensor in compared]
         digest = digest_of((encoded.pair, layout, checksums, sums_of(self._runtime, [*on_device])))
-        return _Offer(registration is not None, digest, sum(tensor.nbytes for tensor in whole.values()))
+        return _Offer(registration is not None, digest)
 
     def _bring_to_rank_0(
-        self,
-        call: str,
-        own: Mapping[str, _Encoded],
-        differing: Mapping[str, list[int | None]],
-        offers: list[dict[str, _Offer]],
+        self, call: str, sent: Mapping[str, _Encoded]
     ) -> tuple[dict[str, list[Any]], dict[str, Tensor]]:
-        """The other processes' states: by name a list of [rank, tree], and their tensors."""
+        """The states that the other processes have sent: by name a list of [rank, tree], and their tensors."""
         comm = self._comm
-        names_of = {r: [name for name, ranks in differing.items() if ranks[r] == r] for r in range(1, comm.world_size)}
-        large = [rank for rank, names in names_of.items() if sum(offers[rank][n].size for n in names) > _SMALL_BYTES]
-        sent = {name: own[name] for name in names_of.get(comm.rank, ())}
         own_tensors = {
-            _of_rank(comm.rank, key): tensor
+            of_rank(comm.rank, key): tensor
             for encoded in sent.values()
             for key, tensor in self._without_shards(encoded).items()
         }
-        own_trees = {name: encoded.pair[1] for name, encoded in sent.items()}
-        message = own_trees, {} if comm.rank in large else own_tensors
+        is_large = sum(tensor.nbytes for tensor in own_tensors.values()) > SMALL_BYTES
+        message = {name: encoded.pair[1] for name, encoded in sent.items()}, None if is_large else own_tensors
         trees: dict[str, list[Any]] = {}
         tensors: dict[str, Tensor] = {}
+        large = []
         for rank, (their_trees, their_tensors) in enumerate(comm.gather_nested(call, message)):
-            tensors |= their_tensors
+            tensors |= their_tensors or {}
+            large += [rank] if their_tensors is None else []
             for name, tree in their_trees.items():
                 trees.setdefault(name, []).append([rank, tree])
-        for rank in large:
-            outline = transfer.broadcast_outline(comm, call, own_tensors, rank)
-            unwanted = set(outline.values()) if comm.rank else set()
-            arrived = transfer.Receiver(self._runtime, call, rank).receive(outline, unwanted=unwanted)
-            tensors |= {} if comm.rank else arrived
+        for rank in comm.broadcast_object(call, large):
+            tensors |= comm.hand_over(call, lambda: own_tensors, rank, 0)
         return trees, tensors
 
     def _tell_of_unclaimed(self, offers: list[dict[str, _Offer]]) -> None:
@@ -228,14 +251,13 @@ class Registry:
         pairs = _pairs(state, obj.state_dict()) if self._comm.topology.is_sharded else ()
         return {saved: own for saved, own in pairs if self._comm.is_shard(own)}
 
-    def _as_shards(self, state: Any, obj: Stateful) -> Any:
-        """A state of whole tensors, as `load` would have handed it to this object."""
-        sharding, shards = self._runtime.accel_sharding, {}
-        for saved, own in self._shards_for(state, obj).items():
-            if saved.shape == own.shape and (shard := sharding.empty_shard_like(own, saved.dtype)) is not None:
-                sharding.destination(shard).fill_from(saved)
-                shards[saved] = shard
-        return map_tensors(lambda tensor: shards.get(tensor, tensor), state) if shards else state
+    def _as_shard(self, saved: Tensor, own: Tensor) -> Tensor:
+        """A whole tensor, as `load` would have handed it to an object that was registered then."""
+        sharding = self._runtime.accel_sharding
+        if saved.shape != own.shape or (shard := sharding.empty_shard_like(own, saved.dtype)) is None:
+            return saved
+        sharding.destination(shard).fill_from(saved)
+        return shard
 
     def _other_count(self, name: str, count: int, source: object) -> AccelError:
         return AccelError(
@@ -246,9 +268,9 @@ class Registry:
 
 
 def not_for_this_process(incoming: Mapping[str, Incoming], saved: Mapping[str, Tensor]) -> set[Tensor]:
-    """The saved tensors that belong only to other processes' states."""
+    """The saved tensors of rank 0's states, where this process has its own."""
     wanted = {stored for state in incoming.values() for stored in state.tensor_names.values()}
-    return {tensor for name, tensor in saved.items() if name.startswith(("registered", "rank-")) and name not in wanted}
+    return {tensor for name, tensor in saved.items() if name.startswith("registered") and name not in wanted}
 
 
 def _owners(offers: list[_Offer | None]) -> list[int | None]:
@@ -263,7 +285,7 @@ def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(as_bytes(tensor.cpu()).numpy().data) if tensor.numel() else 0
 
 
-def _of_rank(rank: int, key: str) -> str:
+def of_rank(rank: int, key: str) -> str:
     return f"rank-{rank}/{key}"
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from accel.backends.base.device import LocalRuntime
-from accel.checkpoint import codec, frozen, registered, transfer, weights
+from accel.checkpoint import codec, frozen, per_process, registered, weights
+from accel.checkpoint.finder import Found
 from accel.checkpoint.format import STATE_TENSORS, Content, is_storable, model_file
 from accel.checkpoint.frozen import Fingerprint
 from accel.comm.communicator import Communicator
@@ -95,36 +96,36 @@ class RunState:
         of_groups = {tensor for name, tensor in content.tensors[STATE_TENSORS].items() if name.startswith("groups/")}
         return of_groups.union(*(content.tensors[file].values() for file in files))
 
-    def restore(
-        self, outline: Content, receiver: transfer.Receiver, frozen_parameters: frozen.FrozenParameters, source: object
-    ) -> dict[str, Any]:
+    def restore(self, found: Found, frozen_parameters: frozen.FrozenParameters) -> dict[str, Any]:
         """Checks everything first, so that a checkpoint which does not fit changes nothing. Returns its `extra`.
 
         The large tensors come only after that, each straight to its place.
         """
-        comm, call, state = self.comm, "load()", outline.state
+        comm, call, outline, receiver, source = self.comm, "load()", found.outline, found.receiver, found.entry.path
         models, groups, saved_tensors = self.update_groups.models, self.update_groups.groups, outline.tensors
-        incoming = comm.run_or_raise_on_all(
-            call, lambda: self.registry.fit(state, saved_tensors[STATE_TENSORS], source)
-        )
-        owners = comm.run_or_raise_on_all(call, lambda: self._owners(outline, incoming))
+        state, common = outline.state, saved_tensors[STATE_TENSORS]
+        own = per_process.deal(comm, call, found.per_process, receiver)
+        tensors = common | own.tensors
+        incoming = comm.run_or_raise_on_all(call, lambda: self.registry.fit(state, own.registered, tensors, source))
+        owners = comm.run_or_raise_on_all(call, lambda: self._owners(state, tensors, incoming))
         # All must expect the same tensors in the same order, even if the checkpoint fits only some of them.
-        own = [name for name, tensor in saved_tensors[STATE_TENSORS].items() if tensor in owners]
-        later = {name for names in comm.all_gather_distinct(call, own) for name in names}
-        tensors = saved_tensors[STATE_TENSORS]
-        early = {name: tensor for name, tensor in tensors.items() if name not in later}
-        tensors = tensors | receiver.receive(early, unwanted=registered.not_for_this_process(incoming, early))
+        owned = [name for name, tensor in common.items() if tensor in owners]
+        later = {name for names in comm.all_gather_distinct(call, owned) for name in names}
+        early = {name: tensor for name, tensor in common.items() if name not in later}
+        tensors |= receiver.receive(early, unwanted=registered.not_for_this_process(incoming, early))
 
         def decoded(node: Any) -> Any:
-            return codec.decode(node, tensors.__getitem__)
+            return codec.decode(node, find_tensor)
 
-        same_layout = len(state["processes"]) == comm.topology.data_size
-        mine = decoded(state["processes"][comm.topology.data_rank if same_layout else 0])
+        def find_tensor(name: str) -> Tensor:  # those that come later are put in their places by their owners
+            return tensors[name] if name in later else codec.placed(tensors, self.runtime.device)(name)
+
+        mine, same_layout = decoded(own.process), own.has_same_layout
         rests = decoded(state["models"])
         absent = frozen.decode(outline)
         comm.run_or_raise_on_all(call, lambda: self._check(outline, rests, absent, decoded(state["groups"]), source))
         entries = zip(map(weights.own_entries, models), absent, strict=True)
-        left_out = {own[key]: tensor for own, of_model in entries for key, tensor in of_model.items() if key in own}
+        left_out = {ours[key]: tensor for ours, of_model in entries for key, tensor in of_model.items() if key in ours}
         if left_out:
             frozen_parameters.check(call, left_out, source)
         loaders = comm.run_or_raise_on_all(call, lambda: self.batch_state.fit_state_dict(mine["loaders"]))
@@ -148,7 +149,7 @@ class RunState:
             named = weights.parameters(model)
             by_parameter |= {named[name]: saved[name] for name in saved if named.get(name) in masters}
             del saved  # it may hold weights that waited on the host
-        large = {name: tensor for name, tensor in saved_tensors[STATE_TENSORS].items() if name in later}
+        large = {name: tensor for name, tensor in common.items() if name in later}
         tensors |= receiver.receive(large, like={param: masters.get(owner, owner) for param, owner in owners.items()})
 
         def load_the_rest() -> None:
@@ -166,14 +167,15 @@ class RunState:
         extra: dict[str, Any] = decoded(state["extra"])
         return extra
 
-    def _owners(self, outline: Content, incoming: Mapping[str, registered.Incoming]) -> dict[Tensor, Tensor]:
+    def _owners(
+        self, state: Any, tensors: Mapping[str, Tensor], incoming: Mapping[str, registered.Incoming]
+    ) -> dict[Tensor, Tensor]:
         """For the optimizers' saved tensors, their parameters; and for a registered object's, the shards among its own.
 
         `_check` has yet to say whether they fit.
         """
-        tensors = outline.tensors[STATE_TENSORS]
         found: dict[Tensor, Tensor] = {}
-        groups = codec.outline(outline.state["groups"], tensors)
+        groups = codec.outline(state["groups"], tensors)
         for group, saved in zip(self.update_groups.groups, self.update_groups.in_use(groups), strict=False):
             found |= group.owners_of_state(saved)
         return found | self.registry.shard_owners(incoming, tensors)

@@ -98,7 +98,9 @@ Place = Path | Url
 
 Parts = Iterable[bytes | memoryview]  # one file's content, made as it is written
 SEAL = "manifest.json"  # the last file of a folder, whose arrival commits it where there is no rename
+OWN_FILE = re.compile(r"(manifest|state|index)\.json|(state|model(-\d+)?|shard-\d+)\.safetensors")
 PART = ".accel-part-"  # one file, until it is whole and gets its name
+MARK = ".accel-unfinished-"  # beside a folder, which is then not there unless it has its seal
 LEFT = "left-from-"  # other people's files, which were in a folder that has been removed
 _LOCAL_SUSPECTS = "the disk's space, the path and its permissions"
 
@@ -141,6 +143,10 @@ class Storage(Protocol):
     def size(self, file: Place) -> int:
         """A file's size in bytes. Raises FileNotFoundError if it is missing, as do `open` and `local_file`."""
 
+    def sizes(self, folder: Place) -> dict[str, int]:
+        """The size of each file in a folder, by name, in one request."""
+        return {file.name: self.size(file) for file in self.children(folder) if self.is_file(file)}
+
     def open(self, file: Place) -> BinaryIO:
         """Opens a file for reading. It can seek, and fetches little more than is asked for."""
 
@@ -152,6 +158,11 @@ class Storage(Protocol):
 
     def remove_file(self, file: Place) -> None:
         """Deletes a file, if it is there."""
+
+    def remove_files(self, folder: Place, names: Sequence[str]) -> None:
+        """Deletes these files of a folder, in any order, and in few requests."""
+        for name in names:
+            self.remove_file(folder / name)
 
     def lock(self, directory: Place) -> AbstractContextManager[None]:
         """Keeps other jobs' saves out of a directory, where it can. The methods below run inside it."""
@@ -183,6 +194,10 @@ class Storage(Protocol):
 
     def remove(self, folder: Place, names: Sequence[str]) -> None:
         """Makes a folder vanish at once, and deletes the files of these names. Any others must be kept somewhere."""
+
+
+def mark_of(folder: Place) -> Place:
+    return folder.with_name(MARK + folder.name)
 
 
 def changed_by_another_job(directory: Place) -> AccelError:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from accel.checkpoint import format
-from accel.checkpoint.format import OWN_FILE, DamagedError, Lineage
+from accel.checkpoint.format import DamagedError, Lineage
 from accel.checkpoint.local import LocalStorage
 from accel.checkpoint.remote import RemoteStorage
-from accel.checkpoint.storage import PART, Leftover, Place, Storage, Url
-from accel.errors import AccelError
+from accel.checkpoint.storage import OWN_FILE, PART, Leftover, Place, Storage, Url
+from accel.errors import AccelError, warn
 
 # Turns what a script gives as a checkpoint's place into a storage and a path on it.
 
@@ -31,6 +31,11 @@ def resolve(given: str | os.PathLike[str], timeout: float) -> tuple[Storage, Pla
     The storage gives up on a lock or a request after half of `timeout`, and so before the processes that wait for it
     do. One that has lost its server stays failed, so resolve anew for each of the script's calls.
     """
+    if not isinstance(given, str | os.PathLike):
+        raise AccelError(
+            f"A path or a URL is needed, not {given!r:.60}. Where it is optional, test for that first: "
+            "`if args.resume: acc.load(args.resume)`."
+        )
     text = str(given)  # a cloud path's `__fspath__` may be a local cache
     if local := _LOCAL.match(text):
         return LocalStorage(timeout / 2), Path(text[local.end() :]).expanduser()
@@ -126,7 +131,9 @@ def rotate(storage: Storage, directory: Place, keep: int, lineage: Lineage, dama
     with suppress(ConnectionError):  # the new checkpoint is safe, and the next save tries again
         numbered = [entry.path for entry in entries(storage, directory) if entry.is_numbered]
         for old in [path for path in numbered if path not in damaged and _can_rotate(storage, path, lineage)][keep:]:
-            _remove(storage, Leftover(old, is_partial=False))
+            if not _remove(storage, Leftover(old, is_partial=False)):
+                warn(f"keep={keep} has no effect, as this job may not delete in {directory}. All checkpoints stay.")
+                return
 
 
 def lineage_of(storage: Storage, folder: Place) -> Lineage | None:
@@ -180,16 +187,20 @@ def _can_rotate(storage: Storage, folder: Place, lineage: Lineage) -> bool:
         manifest = format.read_manifest(storage, folder)
         if storage.is_link(folder) or not lineage.includes(Lineage.of(folder, manifest)):
             return False
-        for name, expected in manifest["files"].items():
-            format.verify_file(storage, folder / name, expected, contents=False)
+        sizes = storage.sizes(folder)
     except (AccelError, OSError):
         return False
+    return all(sizes.get(name) == expected["size"] for name, expected in manifest["files"].items())
+
+
+def _remove(storage: Storage, folder: Leftover) -> bool:
+    """Returns whether that is permitted. Whatever fails, the new checkpoint is safe, and the next save tries again."""
+    with suppress(OSError):
+        try:
+            storage.remove(folder.path, _own_files(storage, folder))
+        except PermissionError:
+            return False
     return True
-
-
-def _remove(storage: Storage, folder: Leftover) -> None:
-    with suppress(OSError):  # the new checkpoint is safe, and the next save tries again
-        storage.remove(folder.path, _own_files(storage, folder))
 
 
 def _own_files(storage: Storage, folder: Leftover) -> list[str]:

@@ -1,13 +1,14 @@
 """Moves a checkpoint's tensors between the one process that touches the files and the rest, a few at a time."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from accel.backends.base.runtime import DistributedRuntime
-from accel.checkpoint.format import read_rows
+from accel.checkpoint.format import DamagedError, read_rows
+from accel.checkpoint.storage import Place, explaining_failure
 from accel.comm.communicator import Communicator
 from accel.comm.stream import PIECE_BYTES, Destination, stream
 from accel.tensors import copy_to_cpu, in_batches, leaves, map_tensors, size_in_bytes
@@ -21,15 +22,32 @@ def broadcast_outline(comm: Communicator, call: str, value: T, source: int) -> T
         return value
     own = value if comm.rank == source else None
     mine = map_tensors(lambda tensor: tensor.to("meta") if _is_dense(tensor) else tensor, own)
-    sent: T = comm.all_gather_object(call, mine)[source]
+    sent: T = comm.broadcast_object(call, mine, source)
     return value if comm.rank == source else sent
+
+
+def read_on_all(comm: Communicator, call: str, folder: Place, read: Callable[[], T]) -> T:
+    """`run_or_raise_on_all` for reading a checkpoint. If any process finds it damaged, all raise `DamagedError`."""
+
+    def attempt() -> T | DamagedError:
+        try:
+            with explaining_failure("read", folder):
+                return read()
+        except DamagedError as damage:
+            return damage
+
+    result: Any = comm.run_or_raise_on_all(call, attempt)
+    for fault in filter(None, comm.poll(call, str(result) if isinstance(result, DamagedError) else None).values):
+        raise DamagedError(fault)
+    found: T = result
+    return found
 
 
 class Receiver:
     """Fills in outlines from the files of rank `source`. No process holds a tensor but in its final place."""
 
     def __init__(self, runtime: DistributedRuntime, call: str, source: int) -> None:
-        self._sharding, self._comm, self._call, self._source = runtime.accel_sharding, runtime.accel_comm, call, source
+        self._sharding, self._comm, self._call, self.source = runtime.accel_sharding, runtime.accel_comm, call, source
         # Such a device would compile each piece's copies anew, so it takes whole tensors from the host.
         self._is_on_host = runtime.accel_compiles_every_step
         self._carrier = torch.device("cpu") if self._is_on_host else runtime.device
@@ -61,13 +79,21 @@ class Receiver:
         filled: T = map_tensors(lambda tensor: homes.get(tensor, tensor), outline)
         return filled
 
+    def read_here(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """On rank `source`, these tensors of an outline with their numbers, on the host. It sends nothing."""
+        wholes = [torch.empty_like(tensor, device="cpu") for tensor in tensors]
+        for tensor, whole in zip(tensors, wholes, strict=True):
+            if whole.numel():
+                read_rows(tensor, 0, torch.atleast_1d(whole))
+        return wholes
+
     def _fill(self, tensors: Sequence[Tensor], homes: Mapping[Tensor, Tensor]) -> None:
         sent = tensors if self._comm.world_size > 1 else homes
         routes = [(tensor, self._sharding.destination(homes[tensor]) if tensor in homes else None) for tensor in sent]
         self._carry(routes)
 
     def _carry(self, routes: Sequence[tuple[Tensor, Destination | None]]) -> None:
-        stream(self._comm, self._call, routes, source=self._source, carrier=self._carrier, read=read_rows)
+        stream(self._comm, self._call, routes, source=self.source, carrier=self._carrier, read=read_rows)
 
     def _home(self, saved: Tensor, into: Mapping[Tensor, Tensor], like: Mapping[Tensor, Tensor]) -> Tensor:
         if saved in into and not self._is_on_host:
@@ -98,18 +124,22 @@ class Gatherer:
         # Small ones go together, since each request is a message among all processes. No batch outgrows the largest.
         for batch in in_batches(tensors, min(PIECE_BYTES, max(map(size_in_bytes, tensors), default=0))):
             if numbers := [self._numbers[tensor] for tensor in batch if tensor in self._numbers]:
-                self._comm.all_gather_object(self._call, numbers)
-            yield from [self._sharding.full_tensor(self._call, tensor) for tensor in batch]
+                self._comm.poll(self._call, numbers)
+            gathered = [self._sharding.full_tensor(self._call, tensor) for tensor in batch]
+            if numbers:  # the others now wait for the next request
+                self._comm.transport.start_heartbeat(self._call)
+            yield from gathered
+            del gathered
 
     def copies_on_host(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Full copies of these tensors, which stay as they are while the run goes on."""
         return dict(zip(tensors, map(copy_to_cpu, self.full_tensors([*tensors.values()])), strict=True))
 
     def finish(self) -> None:
-        self._comm.all_gather_object(self._call, None)
+        self._comm.poll(self._call, None)
 
     def serve(self) -> None:
-        while (numbers := self._comm.all_gather_object(self._call, None)[0]) is not None:
+        while (numbers := self._comm.poll(self._call, None)[0]) is not None:
             for number in numbers:
                 self._sharding.full_tensor(self._call, self._shards[number])
 

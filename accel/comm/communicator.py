@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from accel import torch_private
+from accel.comm.by_rank import NO_TERMS, ByRank, Terms
 from accel.comm.topology import Topology
 from accel.comm.transport import Transport
 from accel.errors import AccelError, by_rank, differ, first_few, missed_call_advice
@@ -24,7 +25,7 @@ T = TypeVar("T")
 class Communicator:
     """Collectives over Python objects and tensors, on any transport.
 
-    Nearly all start with `all_gather_object`, whose message names the call. So processes that make different calls
+    Nearly all start with a `poll`, whose message names the call. So processes that make different calls
     get an error, where gloo or NCCL would hang or mix their buffers. Code that has just made such a call may
     go on to `transport` directly.
     """
@@ -85,40 +86,90 @@ class Communicator:
         finally:
             self.open_evaluations -= 1
 
-    def all_gather_object(self, call: str, value: T, timeout: float | None = None) -> list[T]:
-        """Waits for every process to make the same call, and returns their values in rank order.
+    def poll(
+        self,
+        call: str,
+        value: T,
+        terms: Terms = NO_TERMS,
+        *,
+        for_main: bytes | None = None,
+        timeout: float | None = None,
+    ) -> ByRank[T]:
+        """Waits for every process to make the same call, and returns their values, which are plain data.
 
-        Meanwhile a backend's transport may take part in collectives that other processes are waiting in.
+        It scales where most send the same value: what differs belongs in `terms`, or in `for_main`, which all give or
+        none. Meanwhile a backend's transport may take part in collectives that other processes are waiting in.
         """
         self.check_usable(call)
         if self.world_size == 1:
-            return [value]
-        return self._all_gather_pickled(call, _pickled(call, (call, value)), timeout)
+            return ByRank.of_one(value, terms, () if for_main is None else [for_main])
+        seconds = self._timeout if timeout is None else timeout
+        sent = self.transport.poll(call, pickle.dumps((call, value)), seconds, terms, for_main)
+        calls, values = zip(*map(pickle.loads, sent.values), strict=True)
+        if differ(calls):
+            calls = tuple(ByRank([*calls], sent.runs, sent.terms))
+            raise AccelError(
+                f"The processes made different calls ({by_rank(calls)}). All must make the same ones."
+                + missed_call_advice(*calls)
+            )
+        return ByRank([*values], sent.runs, sent.terms, sent.for_main)
 
-    def all_gather_plain(self, call: str, value: T) -> list[T]:
-        """`all_gather_object` for an update's own messages, which hold no tensor, and are quicker for it."""
-        self.check_usable(call)
-        return self._all_gather_pickled(call, pickle.dumps((call, value)), None) if self.world_size > 1 else [value]
+    def all_gather_object(self, call: str, value: T) -> list[T]:
+        """Returns every process's value, in rank order. Its cost grows with their count, where a `poll`'s need not."""
+        if self.world_size == 1:
+            return self.poll(call, value).values
+        return [*map(pickle.loads, self.poll(call, _pickled(call, value)))]
+
+    def broadcast_object(self, call: str, value: T, source: int = 0) -> T:
+        """Returns the value of rank `source`, with any tensors on the device that they left from."""
+        is_source = self.rank == source
+        sent = self.poll(call, _pickled(call, value) if is_source and self.world_size > 1 else b"")[source]
+        return value if is_source else pickle.loads(sent)
 
     def all_gather_distinct(self, call: str, value: T) -> list[T]:
-        """`all_gather_object` for plain data that should be the same on all. Returns each different value once.
+        """Returns each different value once, for plain data that should be the same on all.
 
         Only a digest travels. If those differ, the first process with each then sends its value.
         """
-        digests = self.all_gather_object(call, digest_of(value))
-        if not differ(digests):
+        digests = self.poll(call, digest := digest_of(value))
+        if not differ(digests.values):
             return [value]
-        senders = sorted(map(digests.index, set(digests)))
-        values: list[Any] = self.all_gather_object(call, value if self.rank in senders else None)
-        return [values[rank] for rank in senders]
+        sent = self.poll(call, (value,) if digests.first_rank(digest) == self.rank else ())
+        return [theirs for offer in sent.values for theirs in offer]
 
     def gather_nested(self, call: str, value: T) -> list[T]:
-        """Returns every process's value on rank 0, and an empty list on the others, which so unpickle none."""
+        """Returns every process's value on rank 0, with its tensors on the host, and an empty list on the others."""
         self._refuse_shards(call, value)
         if self.world_size == 1:
             return [copy_to_cpu(value)]
-        sent = self.all_gather_object(call, _pickled(call, copy_to_cpu(value)))
-        return [] if self.rank else [pickle.loads(message) for message in sent]
+        return [*map(pickle.loads, self.poll(call, None, for_main=_pickled(call, copy_to_cpu(value))).for_main)]
+
+    def scatter(self, call: str, parts: Sequence[T], source: int = 0) -> T:
+        """Returns this process's one of the `parts`, which only rank `source` need have."""
+        if self.world_size == 1:
+            return parts[0]
+        pickled = self.run_or_raise_on_all(call, lambda: [_pickled(call, part) for part in parts])
+        own: T = pickle.loads(self.transport.scatter(call, pickled, source))
+        return own
+
+    def hand_over(
+        self, call: str, make: Callable[[], Mapping[str, Tensor]], sender: int, receiver: int
+    ) -> dict[str, Tensor]:
+        """Returns, on `receiver`, host copies of the dense tensors that `sender` makes. Every process must call it."""
+        own = self.run_or_raise_on_all(call, lambda: dict(make()) if self.rank == sender else {})
+        if sender == receiver:
+            return own
+        forms = self.broadcast_object(
+            call, {name: (tensor.shape, tensor.dtype) for name, tensor in own.items()}, sender
+        )
+        for tensor in filter(Tensor.numel, own.values()):
+            self.transport.send(call, as_bytes(tensor.detach().cpu().resolve_neg()), receiver)
+        if self.rank != receiver:
+            return {}
+        arrived = {name: torch.empty(shape, dtype=dtype, device="cpu") for name, (shape, dtype) in forms.items()}
+        for tensor in filter(Tensor.numel, arrived.values()):
+            self.transport.receive(call, as_bytes(tensor), sender)
+        return arrived
 
     def all_gather_nested(self, call: str, value: T) -> list[T]:
         """Gathers values that hold tensors. Those arrive detached, and on the device if they left from it."""
@@ -127,9 +178,7 @@ class Communicator:
 
     def barrier(self, call: str, timeout: float | None = None) -> None:
         """Waits for every process to make the same call."""
-        self.check_usable(call)
-        if self.world_size > 1:
-            self._all_gather_pickled(call, pickle.dumps((call, None)), timeout)
+        self.poll(call, None, timeout=timeout)
 
     def sum_over_data_ranks(self, call: str, tensors: Sequence[Tensor]) -> None:
         """Sums dense tensors in place, counting each batch once. No message comes first to name a mismatch."""
@@ -138,17 +187,27 @@ class Communicator:
                 torch_private.foreach.zero_([tensor.data for tensor in tensors])
             self.transport.all_reduce(call, tensors)
 
-    def run_or_raise_on_all(self, call: str, action: Callable[[], T]) -> T:
-        """Runs `action` on every process. If it fails on any, all raise, so that none is left waiting."""
+    @contextmanager
+    def working(self, call: str) -> Iterator[None]:
+        """Keeps the others waiting for as long as a block makes progress, or until it calls a collective."""
+        self.transport.start_heartbeat(call)
         try:
-            result = action()
+            yield
+        finally:
+            self.transport.stop_heartbeat()
+
+    def run_or_raise_on_all(self, call: str, action: Callable[[], T]) -> T:
+        """Runs `action` on every process, however long it takes. If it fails on any, all raise, so that none waits."""
+        self.check_usable(call)
+        try:
+            with self.working(call):
+                result = action()
         except Exception as error:
-            cause = str(error) if isinstance(error, AccelError) else f"{type(error).__name__}: {error}"
-            self.all_gather_object(call, cause)
+            self.poll(call, str(error) if isinstance(error, AccelError) else f"{type(error).__name__}: {error}")
             raise
-        for rank, failure in enumerate(self.all_gather_object(call, None)):
+        for ranks, failure in self.poll(call, None).spans():
             if failure is not None:
-                raise AccelError(f"{call} failed on rank {rank}: {failure}")
+                raise AccelError(f"{call} failed on rank {ranks.start}: {failure}")
         return result
 
     def broadcast(self, call: str, value: T, source: int = 0) -> T:
@@ -163,17 +222,17 @@ class Communicator:
         self._refuse_shards(call, value)
         is_source = self.rank == source
         shape = (value.shape, value.dtype) if isinstance(value, Tensor) and value.layout == torch.strided else None
-        shapes = self.all_gather_object(call, shape)
+        forms = self.poll(call, (shape, getattr(value, "is_cpu", None) if shape else None))
         if self.world_size == 1:
             return value
-        if shapes[source] is not None and not differ(shapes):
+        if shape is not None and not differ(forms.values):  # a device's tensors and the host's take different ways
             assert isinstance(value, Tensor)
             self.transport.broadcast(call, [value], source)
             return value
-        sent: T = self._unpack(self.all_gather_object(call, self._pack(value) if is_source else None)[source])
+        sent: T = self._unpack(self.broadcast_object(call, self._pack(value) if is_source else None, source))
         if is_source:
             return value
-        if isinstance(value, Tensor) and isinstance(sent, Tensor) and shape == shapes[source]:
+        if isinstance(value, Tensor) and isinstance(sent, Tensor) and shape == forms[source][0]:
             value.detach().copy_(sent)
             return value
         return sent
@@ -188,7 +247,7 @@ class Communicator:
     def check_layout(self, call: str, tensors: Mapping[str, Tensor]) -> None:
         """Raises unless these tensors have the same names, shapes and types on all processes."""
         layout = [f"{name} {tuple(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()]
-        if differ(self.all_gather_object(call, zlib.crc32(repr(layout).encode()))):
+        if differ(self.poll(call, zlib.crc32(repr(layout).encode())).values):
             layouts = self.all_gather_object(call, [*layout, "nothing more"])
             first = next(column for column in zip(*layouts, strict=False) if differ(column))
             raise AccelError(
@@ -205,16 +264,6 @@ class Communicator:
                 f"{call} found that only some processes have changed {first_few(changed)}, and each holds only a "
                 "shard. Make the same change on every process, or use acc.load_weights()."
             )
-
-    def _all_gather_pickled(self, call: str, message: bytes, timeout: float | None) -> list[Any]:
-        messages = self.transport.all_gather_bytes(call, message, self._timeout if timeout is None else timeout)
-        calls, values = zip(*map(pickle.loads, messages), strict=True)
-        if differ(calls):
-            raise AccelError(
-                f"The processes made different calls ({by_rank(calls)}). All must make the same ones."
-                + missed_call_advice(*calls)
-            )
-        return list(values)
 
     def _refuse_shards(self, call: str, value: object) -> None:
         if self._shard_types and any(map(self.is_shard, leaves(value))):

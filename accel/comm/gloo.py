@@ -1,9 +1,10 @@
-"""The transport over gloo."""
+"""The transport between any hosts: messages and CPU tensors over gloo, and naming the ranks that failed to answer."""
 
 import atexit
-import itertools
+import functools
 import json
 import operator
+import pickle
 import re
 import threading
 import time
@@ -12,86 +13,36 @@ import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import AllToAllOptions
 
+from accel.comm import tree
+from accel.comm.by_rank import NO_TERMS, ByRank, Terms, joined
+from accel.comm.gloo_ops import DIRECT, LENGTH, MESSAGES, SLOT, SUMS, GlooPeers, all_gather, as_timedelta
+from accel.comm.heartbeat import Heartbeat
 from accel.comm.rendezvous import make_room_for_connections
 from accel.comm.topology import Topology
 from accel.comm.transport import Exchange, Transport, in_chunks, shaped_like, share_of_chunk
 from accel.errors import AccelError, differ, missed_call_advice
-from accel.tensors import add_in_order, as_bytes
+from accel.tensors import add_in_order, as_bytes, from_bytes
 from accel.torch_private import foreach
 
-# An all-gather of bytes over gloo, whose own is a ring of n - 1 hops that takes only parts of one size.
-
-FEW = 16  # processes, among which each sends to every other at once
-_MOST_AT_ONCE = 2**20  # bytes, since that takes a copy for each process
-_SMALL_SUM = 2**17  # bytes, of all other processes' terms together
-_FOR_EVER = 1e9  # seconds. gloo counts a deadline in nanoseconds, and one much later overflows into the past
-
-
-def all_gather(process_group: Any, own: bytes, sizes: Sequence[int], tag: int, timeout: float) -> Tensor:
-    """Returns all processes' bytes end to end, in rank order. Each must pass the same `sizes`, and its `own` of them.
-
-    Among more than `FEW` processes, this is never taken for a call with another `tag`, or for one of gloo's.
-    """
-    count = len(sizes)
-    if count > FEW or max(sizes) * count > _MOST_AT_ONCE:
-        return _in_rounds(process_group, own, sizes, tag, time.monotonic() + timeout)
-    gathered, options = _empty(sum(sizes)), AllToAllOptions()
-    options.timeout = as_timedelta(timeout)
-    copies = torch.frombuffer(bytearray(own * count), dtype=torch.uint8) if own else _empty(0)
-    process_group.alltoall_base(gathered, copies, sizes, [len(own)] * count, options).wait()
-    return gathered
-
-
-def small_sum_bytes(count: int) -> int:
-    """The largest term that each of `count` processes should send to all the others, and not round gloo's ring."""
-    return _SMALL_SUM // (count - 1)
-
-
-def as_timedelta(seconds: float) -> timedelta:
-    """A timeout that gloo can count, however short or long."""
-    return timedelta(seconds=min(max(seconds, 0.001), _FOR_EVER))
-
-
-def _in_rounds(process_group: Any, own: bytes, sizes: Sequence[int], tag: int, deadline: float) -> Tensor:
-    """Bruck's algorithm: in each of log2(n) rounds, a process passes on all that it has so far."""
-    rank, count = process_group.rank(), len(sizes)
-    starts = [0, *itertools.accumulate([*sizes[rank:], *sizes[:rank]])]  # its own part comes first, until the end
-    held = _empty(starts[-1])
-    held.numpy().data[: len(own)] = own
-    for distance in (2**power for power in range((count - 1).bit_length())):
-        parts = min(distance, count - distance)
-        outgoing, incoming = held[: starts[parts]], held[starts[distance] : starts[distance + parts]]
-        works = [process_group.recv([incoming], (rank + distance) % count, tag)] if len(incoming) else []
-        works += [process_group.send([outgoing], (rank - distance) % count, tag)] if len(outgoing) else []
-        for work in works:
-            work.wait(as_timedelta(deadline - time.monotonic()))
-    return held.roll(sum(sizes[:rank]))
-
-
-def _empty(size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu")
-
-
-# The transport between any hosts: messages and CPU tensors over gloo, and naming the ranks that failed to answer.
-
-# Every all-gather starts with at least this many bytes from each process: gloo must never see a size it did not expect.
-_SLOT_AMONG_FEW, _SLOT_AMONG_MANY = 4096, 512
-_LENGTH = 8
+FEW = 16  # processes, among which each sends to every other at once. More go by a tree
+_SMALL_SUM = 2**17  # bytes, of the terms that one process gets at once
 _REMEMBERED_LENGTHS = 8
 _SLACK = 64  # bytes, for the counts in a message that grow from one update to the next
-_MESSAGES, _SUMS = range(2)  # tags
 _ROLL_CALL_SECONDS = 1.0
 _IF_SLOW = "Every process must make the same calls; if one is only slow, raise the config key timeout."
 _IF_GONE = "The connection closed, so a process has died, raised or finished early: see its output."
 _IF_UNKNOWN = f"{_IF_GONE} If it gave up waiting for this one, raise the config key timeout."
+
+
+def small_sum_bytes(count: int) -> int:
+    """The largest term that each of `count` processes should send whole, and not round gloo's ring."""
+    return _SMALL_SUM // (count - 1) if count <= FEW else _SMALL_SUM
 
 
 class _Wait(NamedTuple):
@@ -107,14 +58,15 @@ class GlooTransport(Transport):
     def __init__(self, session: dist.Store, topology: Topology, timeout: float) -> None:
         self._session, self._topology, self._timeout = session, topology, timeout
         self._failure: str | None = None
-        self._least_slot = _SLOT_AMONG_FEW if topology.world_size <= FEW else _SLOT_AMONG_MANY
-        self._room_for_tensors = small_sum_bytes(topology.world_size) if topology.world_size <= FEW else 0
+        self._heartbeat: Heartbeat | None = None
+        self._is_among_few = topology.world_size <= FEW
+        self._room_for_tensors = small_sum_bytes(topology.world_size) if self._is_among_few else 0
         # The slots that the latest messages would have fitted, or 0 for the least. All processes know those.
         self._slots_needed: deque[int] = deque(maxlen=_REMEMBERED_LENGTHS)
         # A message must never be taken for part of a tensor. Among many processes tags see to that, which saves each
         # a second socket to every other.
         self._messages: Any = self._new_process_group("messages")
-        self._tensors: Any = self._new_process_group("tensors") if topology.world_size <= FEW else self._messages
+        self._tensors: Any = self._new_process_group("tensors") if self._is_among_few else self._messages
         # This also keeps the process groups from becoming garbage: a forked loader worker that collects one hangs.
         atexit.register(self.close)
 
@@ -125,7 +77,7 @@ class GlooTransport(Transport):
         if sum(tensor.nbytes for tensor in tensors) > self._room_for_tensors:
             return None
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        return str(flat.dtype), as_bytes(flat).numpy().tobytes()
+        return str(flat.dtype), _raw(flat)
 
     def sum_attached(self, attached: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
         if differ([(dtype, len(raw)) for dtype, raw in attached]) or not attached[0][1]:
@@ -137,22 +89,41 @@ class GlooTransport(Transport):
 
     def close(self) -> None:
         atexit.unregister(self.close)
+        self.stop_heartbeat()
         self._messages = self._tensors = None
 
-    def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        slot, largest = self._expected_slot(), self._least_slot + self._room_for_tensors
-        room = slot - _LENGTH
-        body = b"\1" + zlib.compress(message, 1) if largest - _LENGTH <= len(message) < 2**16 else b"\0" + message
-        with self.watch(call, timeout):
-            head = (len(body).to_bytes(_LENGTH) + body[:room]).ljust(slot, b"\0")
-            heads = self._all_gather(head, [slot] * self._topology.world_size, timeout)
-            lengths = [int.from_bytes(head[:_LENGTH]) for head in heads]
-            bodies = [head[_LENGTH : _LENGTH + length] for head, length in zip(heads, lengths, strict=True)]
-            self._slots_needed.append(needed if self._least_slot < (needed := _LENGTH + max(lengths)) <= largest else 0)
-            if max(lengths) > room:
-                tails = self._all_gather(body[room:], [max(0, length - room) for length in lengths], timeout)
-                bodies = [start + tail for start, tail in zip(bodies, tails, strict=True)]
-        return [zlib.decompress(body[1:]) if body[0] else body[1:] for body in bodies]
+    def poll(
+        self, call: str, message: bytes, timeout: float, terms: Terms = NO_TERMS, for_main: bytes | None = None
+    ) -> ByRank[bytes]:
+        while True:
+            with self.watch(call, timeout):
+                answers: ByRank[Any] = self._poll_once(message, timeout, terms, for_main)
+            if None not in answers.values:  # which is a heartbeat
+                return answers
+
+    def start_heartbeat(self, call: str) -> None:
+        def beat() -> None:
+            with self.watch(call):
+                self._poll_once(None, self._timeout, NO_TERMS, None)
+
+        self.stop_heartbeat()
+        self._heartbeat = Heartbeat(beat, self._timeout)
+
+    def stop_heartbeat(self) -> None:
+        if self._heartbeat is not None:
+            self._heartbeat.stop()
+
+    def scatter(self, call: str, parts: Sequence[bytes], source: int) -> bytes:
+        with self.watch(call):
+            return tree.scatter(GlooPeers(self._messages, DIRECT, self._timeout), parts, source)
+
+    def send(self, call: str, flat: Tensor, rank: int) -> None:
+        with self.watch(call):
+            GlooPeers(self._messages, DIRECT, self._timeout).move(rank, flat, None)
+
+    def receive(self, call: str, flat: Tensor, rank: int) -> None:
+        with self.watch(call):
+            GlooPeers(self._messages, DIRECT, self._timeout).move(rank, None, flat)
 
     def leave_last_message(self, message: bytes) -> None:
         if self._failure is not None:  # the store hangs if its host has vanished
@@ -189,6 +160,7 @@ class GlooTransport(Transport):
     @contextmanager
     def watch(self, call: str, timeout: float | None = None) -> Iterator[None]:
         """Turns a failed collective into an error that names the call, and the ranks that were not in it."""
+        self.stop_heartbeat()  # whose messages must not cross this call's
         if self._failure is not None:
             raise AccelError(f"{call} cannot run, as the processes lost contact earlier: {self._failure}")
         started = time.monotonic()
@@ -210,11 +182,38 @@ class GlooTransport(Transport):
             self._failure += missed_call_advice(call)
             raise AccelError(self._failure) from None
 
+    def _poll_once(
+        self, message: bytes | None, timeout: float, terms: Terms, for_main: bytes | None
+    ) -> ByRank[bytes | None]:
+        if not self._is_among_few:
+            return poll_by_tree(GlooPeers(self._messages, MESSAGES, timeout), message, terms, for_main)
+        sent = [*map(pickle.loads, self._all_gather(pickle.dumps((message, *terms, for_main)), timeout))]
+        answers = joined([ByRank([value], [(0, 1)], [Terms(*fields)]) for value, *fields, _ in sent])
+        if for_main is not None and not self._topology.rank:
+            answers.for_main = [fields[-1] for fields in sent if fields[-1] is not None]
+        return answers
+
+    def _all_gather(self, message: bytes, timeout: float) -> list[bytes]:
+        """Every process's message, among a few."""
+        gather = functools.partial(all_gather, self._messages, tag=MESSAGES, timeout=timeout)
+        slot, largest = self._expected_slot(), SLOT + self._room_for_tensors
+        room = slot - LENGTH
+        body = b"\1" + zlib.compress(message, 1) if largest - LENGTH <= len(message) < 2**16 else b"\0" + message
+        head = (len(body).to_bytes(LENGTH) + body[:room]).ljust(slot, b"\0")
+        heads = gather(head, [slot] * self._topology.world_size)
+        lengths = [int.from_bytes(head[:LENGTH]) for head in heads]
+        bodies = [head[LENGTH : LENGTH + length] for head, length in zip(heads, lengths, strict=True)]
+        self._slots_needed.append(needed if SLOT < (needed := LENGTH + max(lengths)) <= largest else 0)
+        if max(lengths) > room:
+            tails = gather(body[room:], [max(0, length - room) for length in lengths])
+            bodies = [start + tail for start, tail in zip(bodies, tails, strict=True)]
+        return [zlib.decompress(body[1:]) if body[0] else body[1:] for body in bodies]
+
     def _expected_slot(self) -> int:
         """Long messages come at a steady pace, as one in each update does. A wrong guess costs a second round."""
         ages = [age for age, slot in enumerate(reversed(self._slots_needed), 1) if slot]
         is_due = bool(ages) and (len(ages) == 1 or ages[0] >= min(map(operator.sub, ages[1:], ages)))
-        return max(self._slots_needed) + _SLACK if is_due else self._least_slot
+        return max(self._slots_needed) + _SLACK if is_due else SLOT
 
     def _roll_call(self, own: _Wait) -> dict[int, _Wait] | None:
         """The ranks that were waiting, each of which writes to the store as its wait fails. None if that is gone."""
@@ -252,24 +251,49 @@ class GlooTransport(Transport):
         finding = "; ".join(findings) or "every rank made this call, but they could not reach each other"
         return finding, _IF_SLOW if timed_out else _IF_GONE
 
-    def _all_gather(self, own: bytes, sizes: list[int], timeout: float) -> list[bytes]:
-        joined = all_gather(self._messages, own, sizes, _MESSAGES, timeout).numpy().tobytes()
-        return [joined[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
-
     def _sum_flat(self, flat: Tensor) -> None:
-        """gloo's ring takes 2(n - 1) hops, so small terms go to every process instead, and each adds them up."""
+        """gloo's ring takes 2(n - 1) hops, so small terms travel whole instead, and each process adds them up."""
         count = self._topology.world_size
         if flat.nbytes > small_sum_bytes(count):
             self._tensors.allreduce([flat]).wait()
             return
-        terms = all_gather(self._tensors, as_bytes(flat).numpy().tobytes(), [flat.nbytes] * count, _SUMS, self._timeout)
-        add_in_order(terms.view(flat.dtype).view(count, -1).unbind(), out=flat)
+        own, as_term = _raw(flat), functools.partial(from_bytes, dtype=flat.dtype, shape=flat.shape)
+        if self._is_among_few:
+            terms = all_gather(self._tensors, own, [flat.nbytes] * count, SUMS, self._timeout)
+            add_in_order([*map(as_term, terms)], out=flat)
+        else:
+            peers = GlooPeers(self._tensors, SUMS, self._timeout)
+            flat.copy_(as_term(tree.all_reduce(peers, own, lambda a, b: _raw(as_term(a) + as_term(b)))[0]))
 
     def _new_process_group(self, name: str) -> dist.ProcessGroupGloo:
         store, topology = dist.PrefixStore(name, self._session), self._topology
         make_room_for_connections(topology.world_size)
         with self.watch("get_accelerator()"):
             return dist.ProcessGroupGloo(store, topology.rank, topology.world_size, as_timedelta(self._timeout))
+
+
+def poll_by_tree(
+    peers: tree.Peers, message: bytes | None, terms: Terms, for_main: bytes | None
+) -> ByRank[bytes | None]:
+    """One round of a poll among many processes."""
+
+    def answers_in(fields: Any) -> ByRank[bytes | None]:
+        return ByRank(fields[0], fields[1], [*map(Terms._make, fields[2])])
+
+    def fields_of(answers: ByRank[bytes | None]) -> object:  # which pickle faster than its classes
+        return answers.values, answers.runs, [*map(tuple, answers.terms)]
+
+    def merge(lower: object, upper: object) -> object:
+        return fields_of(joined([answers_in(lower), answers_in(upper)]))
+
+    fields, gathered = tree.all_reduce(peers, fields_of(ByRank.of_one(message, terms)), merge, for_main)
+    answers = answers_in(fields)
+    answers.for_main = gathered
+    return answers
+
+
+def _raw(flat: Tensor) -> bytes:
+    return as_bytes(flat).numpy().tobytes()
 
 
 def _listed(ranks: list[int]) -> str:

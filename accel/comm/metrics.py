@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from accel import torch_private
+from accel.comm.by_rank import Terms
 from accel.comm.communicator import Communicator, digest_of
 from accel.errors import AccelError, by_rank, differ
 from accel.tensors import as_bytes, from_bytes, join, leaves
@@ -67,7 +68,7 @@ def _mark(value: object) -> None:
 
 # `acc.reduce` and `acc.gather`: metrics and results over the processes, in which each batch counts once.
 
-_MOST_GATHERED = 16 * 2**20  # bytes of one tensor from all processes. Beyond that, a sum of them is an all-reduce
+_MOST_POLLED = 2**20  # bytes of one tensor. Beyond that, its sum is an all-reduce
 _COMMON_DTYPES = {
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
     *(torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool),
@@ -84,21 +85,49 @@ def reduce(comm: Communicator, value: object, op: str, weight: float | Tensor | 
     if weight is not None and (op in ("min", "max") or not float(weight) >= 0):
         raise AccelError(f"reduce() got weight={weight} for {op}. A weight is 0 or more, and for sum or mean.")
     call, own_weight = f"reduce({op})", None if weight is None else float(weight)
-    # Nearly always all have the same form, and then only the numbers travel, to be combined a tensor at a time.
+    # Nearly always all have the same form, and then only the numbers travel, and are combined on their way.
     own: list[Any] = []
     form = _form_of(comm, value, own)
-    is_gathered = [op in ("min", "max") or not _is_large(comm, leaf) for leaf in own]
-    numbers = [_numbers_of(leaf) if gathered else None for leaf, gathered in zip(own, is_gathered, strict=True)]
+    share = (1 if own_weight is None else own_weight) * (not comm.topology.tensor_rank)  # a batch counts once
     digest = None if form is None else digest_of((form, weight is None))
-    digests, given, rows = zip(*comm.all_gather_object(call, (digest, own_weight, numbers)), strict=True)
-    weights = [1 if share is None else share for share in comm.topology.per_data_rank(given)]
-    if digest is None or differ(digests):
-        result = _combine([*comm.topology.per_data_rank(comm.all_gather_nested(call, value))], op, weights)
+    terms = () if form is None else (share, *(_term_of(comm, leaf, op, share) for leaf in own))
+    digests = comm.poll(call, digest, Terms(terms))
+    if digest is None or differ(digests.values):
+        values, given = zip(
+            *comm.topology.per_data_rank(comm.all_gather_nested(call, (value, own_weight))), strict=True
+        )
+        result = _combine([*values], op, [1 if theirs is None else theirs for theirs in given])
     else:
-        columns = zip(own, zip(*comm.topology.per_data_rank(rows), strict=True), strict=True)
-        combined = (_combine_alike(comm, call, leaf, column, op=op, weights=weights) for leaf, column in columns)
-        result = _rebuild(value, combined)
+        shares, *totals = digests.total.sums
+        pairs = zip(own, totals, strict=True)
+        result = _rebuild(value, (_result(comm, call, op, *pair, share=share, shares=shares) for pair in pairs))
     return mark_if_cut(result, value)
+
+
+class _Term:
+    """A number or a CPU tensor, for which + is the reduction's op. With None it changes nothing."""
+
+    def __init__(self, op: str, value: Any) -> None:
+        self.op, self.value = op, value
+
+    def __add__(self, other: "_Term") -> "_Term":
+        if self.value is None or other.value is None:
+            return other if self.value is None else self
+        if self.op in ("sum", "mean"):
+            return _Term(self.op, self.value + other.value)
+        if isinstance(self.value, Tensor):
+            return _Term(self.op, (torch.minimum if self.op == "min" else torch.maximum)(self.value, other.value))
+        return _Term(self.op, _combine_numbers([self.value, other.value], self.op, []))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not isinstance(tensor := self.value, Tensor):
+            return _Term, (self.op, self.value)
+        return _tensor_term, (self.op, as_bytes(tensor).numpy().tobytes(), tensor.dtype, tuple(tensor.shape))
+
+
+def _tensor_term(op: str, *numbers: Any) -> _Term:
+    """torch's own pickles take about ten times as long to read."""
+    return _Term(op, from_bytes(*numbers))
 
 
 def _form_of(comm: Communicator, value: object, leaves: list[Any]) -> object:
@@ -117,50 +146,33 @@ def _form_of(comm: Communicator, value: object, leaves: list[Any]) -> object:
     return tensor.dtype, tuple(tensor.shape), tensor.is_cpu
 
 
-def _is_large(comm: Communicator, leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and comm.world_size > 1 and leaf.nbytes * comm.world_size > _MOST_GATHERED
+def _is_large(comm: Communicator, leaf: object, op: str) -> bool:
+    return isinstance(leaf, Tensor) and op in ("sum", "mean") and comm.world_size > 1 and leaf.nbytes > _MOST_POLLED
 
 
-def _numbers_of(leaf: object) -> object:
-    return as_bytes(leaf.cpu().resolve_neg()).numpy().tobytes() if isinstance(leaf, Tensor) else leaf
+def _term_of(comm: Communicator, leaf: Any, op: str, share: float) -> _Term:
+    """A weight of zero leaves a process out, even if its value is the NaN of an empty mean."""
+    if not share or _is_large(comm, leaf, op):
+        return _Term(op, None)
+    on_host = leaf.to("cpu", copy=True).resolve_neg() if isinstance(leaf, Tensor) else leaf
+    return _Term(op, on_host if op in ("min", "max") else on_host * share)
 
 
 def _rebuild(value: object, leaves: Iterator[Any]) -> Any:
     return {key: _rebuild(item, leaves) for key, item in value.items()} if isinstance(value, Mapping) else next(leaves)
 
 
-def _combine_alike(comm: Communicator, call: str, own: Any, column: Any, op: str, weights: list[float]) -> Any:
-    """What `_combine` gives for one leaf, from each process's `_numbers_of` it. Only the result goes to the device."""
-    if not isinstance(own, Tensor):
-        return _combine_numbers(column, op, weights)
-    device = own.device if own.is_cpu else comm.device
-    if op in ("sum", "mean") and not any(weights):
-        return 0 if op == "sum" else own.to(device) * math.nan
-    if column[0] is None:  # too large to gather
-        weight = weights[comm.topology.data_rank]
-        total = (own.cpu() if weight else torch.zeros_like(own, device="cpu")) * weight
-        comm.sum_over_data_ranks(call, [total])
-    else:
-        stacked = from_bytes(b"".join(column), own.dtype, (len(column), *own.shape))
-        if op in ("min", "max"):
-            return (stacked.amin(0) if op == "min" else stacked.amax(0)).to(device)
-        total = _weighted_sum(stacked, weights)
-    return total.to(device) if op == "sum" else total.to(device) / sum(weights)
-
-
-def _weighted_sum(stacked: Tensor, weights: list[float]) -> Tensor:
-    """Rounds as `sum(row * weight)` does, which adds in rank order. `Tensor.sum` has an order of its own."""
-    dtype = torch.result_type(stacked, weights[0])
-    if isinstance(weights[0], float):
-        factors = torch.from_numpy(numpy.array(weights)).view(-1, *[1] * (stacked.ndim - 1))
-        exact = torch.promote_types(dtype, torch.float32)
-        stacked = (stacked.to(exact) * factors.to(exact))[factors.flatten() != 0]
-    terms = stacked.to(dtype)
-    if dtype == torch.bfloat16:  # which NumPy lacks
-        return sum(terms.unbind(), torch.zeros_like(terms[0]))
-    with numpy.errstate(all="ignore"):
-        sums = numpy.add.accumulate(terms.numpy(), dtype=terms.numpy().dtype)
-    return 0 + torch.from_numpy(sums)[-1]
+def _result(comm: Communicator, call: str, op: str, own: Any, total: _Term, *, share: float, shares: float) -> Any:
+    """What `_combine` gives for one leaf. Only the result goes to the device."""
+    value = total.value
+    if not shares:
+        value = 0 if op == "sum" else own * math.nan
+    elif _is_large(comm, own, op):
+        value = (own.cpu() if share else torch.zeros_like(own, device="cpu")) * share
+        comm.sum_over_data_ranks(call, [value])
+    if isinstance(value, Tensor):
+        value = value.to(own.device if own.is_cpu else comm.device)
+    return value / shares if op == "mean" and shares else value
 
 
 def _combine(values: list[Any], op: str, weights: list[float]) -> Any:

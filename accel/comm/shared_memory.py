@@ -22,6 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accel.comm import sockets
+from accel.comm.by_rank import NO_TERMS, ByRank, Terms
 from accel.comm.gloo import GlooTransport
 from accel.comm.topology import Topology
 from accel.comm.transport import Exchange, add_around, in_runs, shaped_like
@@ -64,8 +65,9 @@ class SharedMemoryTransport(GlooTransport):
         self._tables: dict[object, _Table] = {}
         self._exchanges = self._messages_sent = 0  # all processes count the same
         self.is_shared = False
-        self.is_shared = self._connect(timeout)
-        if not self.is_shared:
+        if self._connect(timeout):
+            self.is_shared = self._is_among_few = True  # one host's are few enough for its sockets
+        else:
             self._disconnect()
 
     def describe(self, device: torch.device) -> str:
@@ -87,16 +89,17 @@ class SharedMemoryTransport(GlooTransport):
             table.sum_into(tensors)
         return table is not None
 
+    def poll(
+        self, call: str, message: bytes, timeout: float, terms: Terms = NO_TERMS, for_main: bytes | None = None
+    ) -> ByRank[bytes]:
+        answers = super().poll(call, message, timeout, terms, for_main)
+        self._messages_sent += 1
+        return answers
+
     def close(self) -> None:
+        self.stop_heartbeat()
         self._disconnect()
         super().close()
-
-    def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        if not self.is_shared:
-            return super().all_gather_bytes(call, message, timeout)
-        self._messages_sent += 1
-        with self.watch(call, timeout):
-            return self._exchange(b"m", message, timeout)
 
     def all_reduce(self, call: str, tensors: Sequence[Tensor]) -> None:
         if not self.is_shared:
@@ -115,6 +118,9 @@ class SharedMemoryTransport(GlooTransport):
 
     def bytes_per_pair(self, device: torch.device) -> int:
         return SLOT_BYTES // (self._topology.world_size - 1) if self.is_shared else super().bytes_per_pair(device)
+
+    def _all_gather(self, message: bytes, timeout: float) -> list[bytes]:
+        return self._exchange(b"m", message, timeout) if self.is_shared else super()._all_gather(message, timeout)
 
     @contextmanager
     def _swap(self, call: str, exchange: Exchange) -> Iterator[Sequence[Tensor]]:
@@ -214,7 +220,7 @@ class SharedMemoryTransport(GlooTransport):
         return [message[1:] for message in messages]
 
     def _connect(self, timeout: float) -> bool:
-        rank, count, over_gloo = self._topology.rank, self._topology.world_size, super().all_gather_bytes
+        rank, count = self._topology.rank, self._topology.world_size
         size = (count + 1) * SLOT_BYTES + _TABLES * SMALL_BYTES
         with ExitStack() as stack:
             offer, descriptor = b"", -1
@@ -226,7 +232,7 @@ class SharedMemoryTransport(GlooTransport):
                     listener.bind(address := b"\0accel-" + secrets.token_hex(16).encode())
                     listener.listen(count)
                     offer = address
-            offer = over_gloo(_CALL, offer, timeout)[0]
+            offer = self.poll(_CALL, offer, timeout)[0]
             ticket = secrets.token_bytes(16) if offer else b""
             if rank and offer:
                 try:
@@ -236,13 +242,13 @@ class SharedMemoryTransport(GlooTransport):
                     self._sockets[0].sendall(ticket)
                 except OSError:  # on another host
                     ticket = b""
-            tickets = over_gloo(_CALL, ticket, timeout)
-            if not all(tickets):
+            tickets = self.poll(_CALL, b"near" if ticket else b"", timeout, for_main=ticket)
+            if not all(tickets.values):
                 return False
             is_ready = b""
             with suppress(OSError, ValueError, IndexError):
                 if rank == 0:
-                    self._admit(listener, tickets[1:], descriptor)
+                    self._admit(listener, tickets.for_main[1:], descriptor)
                 else:
                     descriptor = socket.recv_fds(self._sockets[0], 1, 1)[1][0]
                     stack.callback(os.close, descriptor)
@@ -250,9 +256,9 @@ class SharedMemoryTransport(GlooTransport):
                 self._links, is_ready = [*map(sockets.Link, self._sockets)], b"ready"
         if not is_ready:
             self._disconnect()
-        return all(over_gloo(_CALL, is_ready, timeout))
+        return all(self.poll(_CALL, is_ready, timeout).values)
 
-    def _admit(self, listener: socket.socket, tickets: list[bytes], descriptor: int) -> None:
+    def _admit(self, listener: socket.socket, tickets: Sequence[bytes], descriptor: int) -> None:
         """Hands the memory to the ranks, all queued by now. A caller of another user, or with no ticket, fails it."""
         listener.setblocking(False)
         by_ticket = {}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from accel.comm.by_rank import NO_TERMS, ByRank, Terms
 from accel.torch_private import foreach
 
 _CHUNK_BYTES = 32 * 2**20
@@ -36,8 +37,13 @@ class Transport(ABC):
     """Collectives over all processes. None waits longer than its timeout, and `call` names the caller in errors."""
 
     @abstractmethod
-    def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        """Returns every process's message, in rank order. Messages stay on the host, so they never stall a device."""
+    def poll(
+        self, call: str, message: bytes, timeout: float, terms: Terms = NO_TERMS, for_main: bytes | None = None
+    ) -> ByRank[bytes]:
+        """Returns every process's message, and their reduced terms. It stays on the host, so it stalls no device.
+
+        Where the messages are alike, its cost grows with the logarithm of the process count.
+        """
 
     @abstractmethod
     def all_reduce(self, call: str, tensors: Sequence[Tensor]) -> None:
@@ -67,6 +73,24 @@ class Transport(ABC):
     def close(self) -> None:
         """Ends the connections. A second call does nothing."""
 
+    def scatter(self, call: str, parts: Sequence[bytes], source: int) -> bytes:
+        """Returns this process's one of the parts that rank `source` has. Like the next two, it needs several."""
+        raise NotImplementedError
+
+    def send(self, call: str, flat: Tensor, rank: int) -> None:
+        """Sends a flat CPU tensor to one other process, which must `receive` it."""
+        raise NotImplementedError
+
+    def receive(self, call: str, flat: Tensor, rank: int) -> None:
+        raise NotImplementedError
+
+    def start_heartbeat(self, call: str) -> None:
+        """Keeps the processes that are in a `poll` waiting, beyond their timeout, until this one's next collective."""
+        return
+
+    def stop_heartbeat(self) -> None:
+        return
+
     def attach(self, tensors: Sequence[Tensor]) -> object:
         """What the very next message must carry for `sum_attached`. None where a collective of their own is quicker.
 
@@ -94,8 +118,10 @@ class Transport(ABC):
 class SingleProcessTransport(Transport):
     """A job of one process, in which every collective is already done."""
 
-    def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        return [message]
+    def poll(
+        self, call: str, message: bytes, timeout: float, terms: Terms = NO_TERMS, for_main: bytes | None = None
+    ) -> ByRank[bytes]:
+        return ByRank.of_one(message, terms, () if for_main is None else [for_main])
 
     def all_reduce(self, call: str, tensors: Sequence[Tensor]) -> None:
         return
@@ -125,8 +151,25 @@ class TransportWrapper(Transport):
     def __init__(self, inner: Transport) -> None:
         self.inner = inner
 
-    def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        return self.inner.all_gather_bytes(call, message, timeout)
+    def poll(
+        self, call: str, message: bytes, timeout: float, terms: Terms = NO_TERMS, for_main: bytes | None = None
+    ) -> ByRank[bytes]:
+        return self.inner.poll(call, message, timeout, terms, for_main)
+
+    def scatter(self, call: str, parts: Sequence[bytes], source: int) -> bytes:
+        return self.inner.scatter(call, parts, source)
+
+    def send(self, call: str, flat: Tensor, rank: int) -> None:
+        self.inner.send(call, flat, rank)
+
+    def receive(self, call: str, flat: Tensor, rank: int) -> None:
+        self.inner.receive(call, flat, rank)
+
+    def start_heartbeat(self, call: str) -> None:
+        self.inner.start_heartbeat(call)
+
+    def stop_heartbeat(self) -> None:
+        self.inner.stop_heartbeat()
 
     def all_reduce(self, call: str, tensors: Sequence[Tensor]) -> None:
         self.inner.all_reduce(call, tensors)

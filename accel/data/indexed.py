@@ -1,4 +1,4 @@
-"""A map-style DataLoader: every process runs the sampler, and loads only its own batches."""
+"""A map-style DataLoader: every process draws the whole order, and loads only its own batches."""
 
 import copy
 import itertools
@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from accel.data.order import Order, draw_order
 from accel.data.position import Position
 from accel.data.sharding import BatchSharding
 from accel.data.source import (
@@ -17,7 +18,9 @@ from accel.data.source import (
     Item,
     Seeds,
     Source,
+    as_filler,
     deal,
+    dealt,
     generators_of,
     rebuild,
     samplers_of,
@@ -61,13 +64,11 @@ class IndexedSource(Source):
         for sampler in filter(is_replaceable, samplers_of(self._sampler)):
             sampler.epoch = epoch  # a copy, which the user's set_epoch does not reach
         load_seed = derive(seeds.load, epoch, "load")
-        left: Iterator[Item] = itertools.islice(self._draw(derive(seeds.order, epoch, "order")), start.batches, None)
-        if self._needs_trial:
-            left = self._try_out(left, load_seed, start.batches)
+        own = self._deal(derive(seeds.order, epoch, "order"), start.batches, sharding, load_seed)
         planned: deque[Dealt] = deque()
 
         def requests() -> Iterator[tuple[int, Any]]:
-            for batch in deal(left, sharding.turns(start.batches), data_rank, fill=self.train):
+            for batch in own:
                 planned.append(batch)
                 yield batch.number, batch.data
 
@@ -78,6 +79,36 @@ class IndexedSource(Source):
             batch.samples = batch.samples if self._is_batched or batch.is_filler else self.count_samples(data)
             batch.data = data
             yield batch
+
+    def _deal(self, order_seed: int, first: int, sharding: BatchSharding, load_seed: int) -> Iterator[Dealt]:
+        """This process's batches, as their keys, from the epoch's batch `first` on."""
+        generators = Borrowed(dict.fromkeys(generators_of(samplers_of(self._sampler)), order_seed))
+        with seeded(order_seed + 1), generators.drawing():
+            order = draw_order(self._sampler, is_batched=self._is_batched)
+        if order is None:
+            left: Iterator[Item] = itertools.islice(self._draw(order_seed, generators), first, None)
+        else:
+            self.fingerprint = self.digest([order[number] for number in range(min(len(order), _SAMPLER_CHUNK))])
+            left = (self._item(order[number]) for number in range(first, len(order)))
+        if self._needs_trial:
+            left = self._try_out(left, load_seed, first)
+        turns, data_rank = sharding.turns(first), self.topology.data_rank
+        if order is None:
+            return deal(left, turns, data_rank, fill=self.train)
+        return self._pick(order, itertools.takewhile(lambda turn: turn.start < len(order), turns))
+
+    def _pick(self, order: Order, turns: Iterator[range]) -> Iterator[Dealt]:
+        """What `deal` gives, with no look at the other processes' batches."""
+        data_rank = self.topology.data_rank
+        for turn in turns:
+            real = min(turn.stop, len(order)) - turn.start
+            if (is_real := data_rank < real) or self.train:
+                item = self._item(order[turn.start + data_rank * is_real])
+                batch = dealt(item, turn.start + data_rank, turn, None, is_last=turn.stop >= len(order), real=real)
+                yield batch if is_real else as_filler(batch)
+
+    def _item(self, keys: Any) -> Item:
+        return Item(keys, len(keys) if self._is_batched else 1)
 
     def _fetch(self, requests: Iterable[tuple[int, Any]], seed: int, workers_seed: int) -> Iterator[Any]:
         """Loads batches by their keys, each with the draws of its number."""
@@ -121,9 +152,8 @@ class IndexedSource(Source):
         self._needs_trial = False
         return itertools.chain(first, items)
 
-    def _draw(self, seed: int) -> Iterator[Item]:
-        """The sampler's batches, with their sizes."""
-        generators = Borrowed(dict.fromkeys(generators_of(samplers_of(self._sampler)), seed))
+    def _draw(self, seed: int, generators: Borrowed) -> Iterator[Item]:
+        """Runs the sampler through all its batches."""
         with seeded(seed), generators.drawing():
             drawn = iter(self._sampler)
         for number in itertools.count(1):
@@ -132,7 +162,7 @@ class IndexedSource(Source):
                 chunk = [list(keys) if self._is_batched else keys for keys in itertools.islice(drawn, _SAMPLER_CHUNK)]
             if number == 1:
                 self.fingerprint = self.digest(chunk)
-            yield from (Item(keys, len(keys) if self._is_batched else 1) for keys in chunk)
+            yield from map(self._item, chunk)
             if len(chunk) < _SAMPLER_CHUNK:
                 return
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, IterableDataset
 
+from accel.comm.by_rank import ByRank
 from accel.data.batch_state import Batch
 from accel.data.position import Position, Proof
 from accel.data.sharding import BatchSharding
@@ -277,25 +278,33 @@ class StreamSource(Source):
     def _in_lockstep(self, items: Iterator[Item], turns: Iterator[range], resumed: Position | None) -> Iterator[Dealt]:
         """Takes batch k from the stream of rank k mod n. A process with none in a turn, or none left, gets a filler."""
         item = self.comm.run_or_raise_on_all(_CALL, lambda: next(items, None)) if resumed else next(items, None)
-        have = self.comm.all_gather_object(_CALL, item is not None)
+        have = self.comm.poll(_CALL, item is not None)
         state, filler = resumed.stream if resumed else self._state_at_start, None
-        if any(have) and not all(have):  # one with no batch at all borrows its filler
-            filler = self.comm.broadcast(_CALL, item and item.data, have.index(True))
-        while any(have):
+        if any(have.values) and not all(have.values):  # one with no batch at all borrows its filler
+            filler = self.comm.broadcast(_CALL, item and item.data, have.first_rank(True))
+        while any(have.values):
             turn = next(turns)
             number = turn.start + (self.topology.data_rank - turn.start) % self.topology.data_size
-            real = sum(have[place % self.topology.data_size * self.topology.tensor_size] for place in turn)
+            real = self._count_real(have, turn)
             ahead = next(items, None) if item is not None and number in turn else item
-            have = self.comm.all_gather_object(_CALL, ahead is not None)
+            have = self.comm.poll(_CALL, ahead is not None)
             if item is not None and number in turn:
-                if ahead is None and any(have):  # copied before the loop body can change it
+                if ahead is None and any(have.values):  # copied before the loop body can change it
                     filler, item = copy.deepcopy(item.data), item._replace(stream_state=ENDED)
                 state = item.stream_state
-                yield dealt(item, number, turn, ahead, is_last=not any(have), real=real)
+                yield dealt(item, number, turn, ahead, is_last=not any(have.values), real=real)
             else:
                 repeat = Item(copy.deepcopy(item.data), 0, state) if item else Item(copy.deepcopy(filler), 0, ENDED)
-                yield as_filler(dealt(repeat, number, turn, ahead, is_last=not any(have), real=real))
+                yield as_filler(dealt(repeat, number, turn, ahead, is_last=not any(have.values), real=real))
             item = ahead
+
+    def _count_real(self, have: ByRank[bool], turn: range) -> int:
+        """How many of a turn's places fall to processes that have a batch."""
+        size, peers = self.topology.data_size, self.topology.tensor_size
+        first = turn.start % size
+        places = range(first, first + len(turn)), range(first - size, first - size + len(turn))  # it may wrap round
+        spans = [(-(-ranks.start // peers), -(-ranks.stop // peers)) for ranks, has_one in have.spans() if has_one]
+        return sum(len(range(max(start, part.start), min(stop, part.stop))) for start, stop in spans for part in places)
 
 
 def _state_of(keeper: Any) -> Any:

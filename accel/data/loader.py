@@ -38,13 +38,14 @@ T = TypeVar("T")
 _EVALUATION = "a loop over a train=False loader"
 
 
-def to_device(batch: T, runtime: LocalRuntime) -> T:
+def to_device(batch: T, runtime: LocalRuntime, *, is_from_worker: bool = False) -> T:
     """`batch` in the same containers, with its tensors, and its other objects that have a `to`, on the device."""
 
     def move_object(leaf: Any) -> Any:
         return leaf.to(runtime.device) if callable(getattr(leaf, "to", None)) else leaf
 
-    moved: T = map_tensors(runtime.to_device, batch, None if runtime.device.type == "cpu" else move_object)
+    move = runtime.accel_to_device_from_worker if is_from_worker else runtime.to_device
+    moved: T = map_tensors(move, batch, None if runtime.device.type == "cpu" else move_object)
     return moved
 
 
@@ -121,7 +122,7 @@ class Loader(Generic[T]):
         self._total = _count_places(totals) if sharded and train else self._source.total()
         shape = self._source.shape()
         # What an evaluation's passes are counted by, so that a new loader over the same samples draws anew.
-        self._samples = "" if train else comm.all_gather_object("set_up_loader()", surveys.name(dataset))[0]
+        self._samples = "" if train else comm.broadcast_object("set_up_loader()", surveys.name(dataset))
         kind_of_cursor = "training" if self._drives else "side" if train else "evaluation"
         self._cursor = batch_state.cursors.add(self, kind_of_cursor, shape, batch_state.backward_count)
         role = "driver" if self._drives else self._cursor.slot if train else "evaluation"
@@ -423,7 +424,7 @@ class Loader(Generic[T]):
         batches = self._batches(seeds, Position(0), self._source.start_epoch(0))
         first = list(itertools.islice(batches, 1))
         if not comm.open_evaluations:
-            starts = comm.all_gather_object(_EVALUATION, (self._source.fingerprint, bool(first)))
+            starts = comm.poll(_EVALUATION, (self._source.fingerprint, bool(first))).values
             if differ([fingerprint for fingerprint, _ in starts]):
                 raise AccelError(f"The processes' loaders give different batches. {UNEQUAL_LOADERS}")
             if not any(has_batch for _, has_batch in starts):
@@ -444,7 +445,8 @@ class Loader(Generic[T]):
         return _one_ahead(moved) if self._runtime.accel_prefetches else moved
 
     def _moved(self, batch: Dealt) -> Dealt:
-        data, integers = to_device(batch.data, self._runtime), []
+        is_from_worker = isinstance(loader := self._source.loader, DataLoader) and loader.num_workers > 0
+        data, integers = to_device(batch.data, self._runtime, is_from_worker=is_from_worker), []
         if self._drives and self._runtime.device.type != "cpu":  # so that the host can count a loss's targets
             pairs = zip(leaves(data), leaves(batch.data), strict=False)
             integers = [

@@ -337,6 +337,7 @@ def rebuild(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     options = _options_of(loader)
     if not loader.num_workers:  # the script may have set that to 0 since
         options |= {"prefetch_factor": None, "persistent_workers": False, "multiprocessing_context": None}
+        options["pin_memory"] = False  # accel's own copy pins, on this same thread
     return DataLoader(loader.dataset, **(options | changes))
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from accel import torch_private
 from accel.backends.base.device import LocalRuntime
+from accel.comm.by_rank import ByRank, Terms
 from accel.comm.communicator import Communicator
 from accel.model.replicas import UPDATES_BETWEEN_CHECKS, named_buffers
 from accel.tensors import as_bytes, by_dtype, size_in_bytes
@@ -221,13 +222,13 @@ class Buffers:
             offered |= is_ready << number
         return offered
 
-    def share(self, call: str, offers: Sequence[tuple[int, int]]) -> None:
-        """Takes every process's `offer`, with its window's samples."""
+    def share(self, call: str, offers: ByRank[int], own_samples: int) -> None:
+        """Takes every process's `offer`, whose term is its window's samples."""
         if not self._watched:
             return
         self.catch_up(call)  # if training has gone past the model's own forward
-        written = _union(offered for offered, _ in offers)
-        self._pool(call, self._comm.topology.per_data_rank(offers), is_rare=False)
+        written = _union(offers.values)
+        self._pool(call, offers, own_samples, is_rare=False)
         self.due = sum(1 << number for number, watched in self._among(written) if not isinstance(watched, Statistics))
         self._unshared &= ~written
 
@@ -248,26 +249,26 @@ class Buffers:
         if self._comm.world_size == 1:
             return self._comm.check_usable(call)
         self.notice_writes()
-        offers = self._comm.all_gather_object(call, (self._unshared, 1))
-        self._pool(call, self._comm.topology.per_data_rank(offers), is_rare=True)
+        offers = self._comm.poll(call, self._unshared, Terms((int(not self._comm.topology.tensor_rank),)))
+        self._pool(call, offers, 1, is_rare=True)
         self._comm.broadcast_tensors(call, named_buffers(self._models, saved_only=True))
         for watched in self._watched:
             watched.settle()
         self.notice_writes(reads_all=True)
         self.due = self._unshared = 0
 
-    def _pool(self, call: str, offers: Sequence[tuple[int, int]], *, is_rare: bool) -> None:
+    def _pool(self, call: str, offers: ByRank[int], own_samples: int, *, is_rare: bool) -> None:
         """Takes the mean of each norm's statistics over the processes that offer them. It `is_rare` outside updates."""
         samples: Counter[int] = Counter()
-        for offered, count in offers:
-            samples[offered] += count
+        for offered, terms in zip(offers.values, offers.terms, strict=True):
+            samples[offered] += terms.sums[0]
         norms = {number: watched for number, watched in self._among(_union(samples)) if self._is_pooled(watched)}
-        if len(offers) == 1 or not norms:
+        if self._comm.topology.data_size == 1 or not norms:
             return
-        rank, shares = self._comm.topology.data_rank, {}
+        own, rank, shares = offers[self._comm.rank], self._comm.topology.data_rank, {}
         for number, watched in norms.items():
             total = sum(count for offered, count in samples.items() if offered >> number & 1)
-            share = (offers[rank][0] >> number & 1) * offers[rank][1] / total if total else float(rank == 0)
+            share = (own >> number & 1) * own_samples / total if total else float(rank == 0)
             shares.update(dict.fromkeys(watched.tensors(), share))
         copies = pool(self._comm, call, shares, in_fp64=is_rare)  # those that were only loaded stay as they are
         for number, watched in norms.items():

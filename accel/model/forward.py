@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from accel import torch_private
 from accel.data.batch_state import BatchState, Forward
-from accel.errors import AccelError
+from accel.errors import AccelError, ConfigError
 from accel.model.blocks import outermost_with_forward
 from accel.model.losses import TracingLosses
 from accel.model.precision import Precision
@@ -17,10 +17,15 @@ from accel.patching import MethodPatch, patches
 from accel.tensors import leaves
 
 
-def patch_forward(model: nn.Module, precision: Precision, batch_state: BatchState, compile: object) -> None:
-    """Patches the model, or if it is only a container, its children. `compile` is the config key's value."""
+def patch_forward(
+    model: nn.Module, precision: Precision, batch_state: BatchState, compile: object, *, overlaps: bool
+) -> None:
+    """Patches the model, or if it is only a container, its children. `compile` is the config key's value.
+
+    `overlaps` says that gradients are summed during backward, which one compiled graph would hand over only at its end.
+    """
     for module in outermost_with_forward(model):
-        patches.install(_ForwardPatch(module, precision, batch_state, compile))
+        patches.install(_ForwardPatch(module, precision, batch_state, compile, overlaps=overlaps))
 
 
 def compiled(forward: Any, module: nn.Module, compile: object) -> Any:
@@ -28,6 +33,16 @@ def compiled(forward: Any, module: nn.Module, compile: object) -> Any:
     if not compile or torch_private.is_compiled(module):
         return forward
     return torch.compile(forward, **(compile if isinstance(compile, dict) else {}))
+
+
+def check_compile(compile: object) -> None:
+    """Raises for options that torch refuses. It compiles nothing."""
+    if isinstance(compile, dict):
+        try:
+            torch.compile(lambda: None, **compile)
+        except Exception as error:
+            cause = str(error).partition("\n")[0][:300]
+            raise ConfigError(f"compile: torch.compile refuses these options ({cause}). Correct them.") from None
 
 
 def check_devices(device: torch.device, models: Sequence[nn.Module], inputs: object) -> None:
@@ -45,14 +60,23 @@ def check_devices(device: torch.device, models: Sequence[nn.Module], inputs: obj
 class _ForwardPatch(MethodPatch):
     method = "forward"
 
-    def __init__(self, model: nn.Module, precision: Precision, batch_state: BatchState, compile: object) -> None:
+    def __init__(
+        self, model: nn.Module, precision: Precision, batch_state: BatchState, compile: object, *, overlaps: bool
+    ) -> None:
         super().__init__(model)
         self._precision, self._batch_state = precision, batch_state
         self._run = compiled(self.original, model, compile)
         self._is_compiled = bool(compile) or any(map(torch_private.is_compiled, model.modules()))
+        self._cuts_graph = overlaps and self._is_compiled
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_compiling = torch.compiler.is_compiling()
+        if self._cuts_graph and torch.is_grad_enabled() and not is_compiling:
+            with torch_private.compiling_for_ddp():
+                return self._forward(args, kwargs, is_compiling=False)
+        return self._forward(args, kwargs, is_compiling=is_compiling)
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_compiling: bool) -> Any:
         if self.owner.training and torch.is_grad_enabled():
             if is_compiling:
                 self._batch_state.forward = Forward.AWAITING_BACKWARD

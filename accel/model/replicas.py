@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel import torch_private
 from accel.backends.base.device import LocalRuntime
-from accel.comm.communicator import Communicator
+from accel.comm.by_rank import Terms
+from accel.comm.communicator import Communicator, digest_of
 from accel.errors import AccelError, differ
 
 UPDATES_BETWEEN_CHECKS = 100
@@ -102,7 +104,11 @@ class Replicas:
             (start, part.numel(), *sums)
             for start, part, sums in zip(starts, parts, self._read_sums(parts), strict=True)
         ]
-        for name, by_rank in zip(shards, zip(*self._comm.all_gather_object(call, own), strict=True), strict=True):
+        odd = [number for number, is_alike in enumerate(self._are_copies_alike(call, shards, own)) if not is_alike]
+        if not odd:
+            return
+        names, everyone = [*shards], self._comm.all_gather_object(call, [own[number] for number in odd])
+        for name, by_rank in zip((names[number] for number in odd), zip(*everyone, strict=True), strict=True):
             firsts: dict[object, list[float]] = {}
             ranks = []
             for rank, (start, size, *sums) in enumerate(by_rank):
@@ -112,6 +118,18 @@ class Replicas:
             if ranks:
                 return self._report_drift(name, ranks, "that of the first process with the same shard")
 
+    def _are_copies_alike(self, call: str, shards: Mapping[str, Tensor], own: Sequence[object]) -> Iterable[bool]:
+        """For each shard, whether all copies of its parts have the same `own`, which takes only sums to tell.
+
+        If they have, the digests of all add up to those of the first copies, times the number of copies.
+        """
+        digests = numpy.frombuffer(b"".join(digest_of(entry)[:8] for entry in own), numpy.uint64)
+        is_first = numpy.array([*map(self._runtime.accel_sharding.is_first_copy, shards.values())], numpy.uint64)
+        terms = Terms((digests, digests * is_first, is_first))
+        of_all, of_firsts, firsts = self._comm.poll(call, None, terms).total.sums
+        are_alike: Iterable[bool] = of_all == of_firsts * (numpy.uint64(self._comm.world_size) // firsts)
+        return are_alike
+
     def _mend_rounding(self, call: str, name: str, mine: Tensor) -> list[str]:
         """Takes rank 0's values if all are close to them, since hosts of different makes round differently.
 
@@ -120,8 +138,8 @@ class Replicas:
         theirs = mine.clone()
         self._comm.broadcast_tensors(call, {name: theirs})
         gap, size = self._runtime.accel_read([(mine - theirs).abs().max(), theirs.abs().max()])
-        gaps = self._comm.all_gather_object(call, gap / (size or 1.0))
-        ranks = [str(rank) for rank, gap in enumerate(gaps) if not gap <= _ROUNDING]
+        are_close = self._comm.poll(call, gap / (size or 1.0) <= _ROUNDING)
+        ranks = [*map(str, are_close.ranks_where(lambda is_close: not is_close))]
         if not ranks:
             mine.copy_(theirs)
         return ranks

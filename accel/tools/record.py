@@ -411,16 +411,23 @@ class Recorder:
         if self._writer is not None:
             self._unwritten[fingerprint.serial] = fingerprint, []
         if self._comm.world_size == 1:
-            self.receive([self.take_shares()])
+            self._take_in([self._take_shares()])
 
-    def take_shares(self, *, wait: bool = False) -> list[Share]:
-        """This process's shares of the updates that its device has finished, which `receive` must then get."""
+    def offer(self, *, wait: bool = False) -> bytes:
+        """This process's shares of the updates that its device has finished, which rank 0 must then `receive`."""
+        return pickle.dumps(self._take_shares(wait=wait))
+
+    def receive(self, offers: Sequence[bytes]) -> None:
+        """Takes every process's `offer`, or on the others none."""
+        self._take_in([*map(pickle.loads, offers)])
+
+    def _take_shares(self, *, wait: bool = False) -> list[Share]:
         shares = []
         while self._unread and (wait or self._unread[0].is_ready()):
             shares.append(self._unread.popleft().take_share())
         return shares
 
-    def receive(self, shares_by_rank: Sequence[Sequence[Share]]) -> None:
+    def _take_in(self, shares_by_rank: Sequence[Sequence[Share]]) -> None:
         """Writes the updates for which every process has now sent its share."""
         if self._writer is None:
             return
@@ -432,7 +439,7 @@ class Recorder:
 
     def flush(self, call: str) -> None:
         """Writes every update so far. Every process must call it."""
-        self.receive(self._comm.all_gather_object(call, self.take_shares(wait=True)))
+        self.receive(self._comm.poll(call, None, for_main=self.offer(wait=True)).for_main)
 
     def state_dict(self) -> dict[str, int] | None:
         """Where the record ends after a `flush`, on the process that writes it."""
@@ -447,14 +454,14 @@ class Recorder:
     def close(self) -> None:
         """Writes the last update. This is no collective, since a process may be leaving while the others train on."""
         comm, writer = self._comm, self._writer
-        own = self.take_shares(wait=not is_failing())  # a failing process's device may never finish
+        own = self.offer(wait=not is_failing())  # a failing process's device may never finish
         if writer is None:
-            comm.transport.leave_last_message(pickle.dumps(own))
+            comm.transport.leave_last_message(own)
             return
         if self._unwritten and comm.world_size > 1:
             if (others := comm.transport.collect_last_messages(1 if is_failing() else CLOSING_SECONDS)) is not None:
-                self.receive([own, *map(pickle.loads, others)])
-        elif own:
+                self.receive([own, *others])
+        elif comm.world_size == 1:
             self.receive([own])
         writer.close()
         if self._unwritten and not is_failing():

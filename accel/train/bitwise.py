@@ -1,14 +1,18 @@
 """What `bitwise` changes in an update: nothing may depend on which process, or which micro-batch, has had a batch."""
 
+import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from accel.comm.by_rank import ByRank
 from accel.errors import OPTIMIZER_STEP, AccelError
 from accel.tensors import Scalar
 from accel.train import reports
-from accel.train.reports import Report, Upkeep, if_on_host
+from accel.train.reports import Reports, Signal
 from accel.train.update import Update
 from accel.train.window import Phase, Tally
 
@@ -22,36 +26,45 @@ class BitwiseUpdate(Update):
         super().open(is_shared=is_shared)
         _check_pass(self)
 
-    def _choose_unit_weight(self, first_weights: Sequence[float]) -> float:
-        return first_weights[0]  # which is the first batch's on any split
+    def _may_set_unit_weight(self) -> bool:
+        return self.comm.rank == 0  # which has the first batch on any split
 
     def _may_have_earlier_batches(self) -> bool:
         return True  # on another split
 
-    def _keep_up(self, upkeeps: Sequence[Upkeep]) -> None:
-        super()._keep_up(upkeeps)
+    def _keep_up(self, signals: ByRank[Signal]) -> None:
+        super()._keep_up(signals)
         self.shared.running_statistics.update()
 
-    def _exchange_reports(self) -> tuple[list[Report], Tally]:
-        own = self.window.by_batch_so_far()
-        on_host = [(if_on_host(weight), if_on_host(loss)) for weight, loss in own]
-        everyone = reports.exchange(self, self.window.tally(), on_host)
-        counted = self.comm.topology.per_data_rank(everyone)
-        weight = self._sum_by_batch(counted, [weight for weight, _ in own], field=0)
-        weighted_loss = self._sum_by_batch(counted, [loss for _, loss in own], field=1)
-        return everyone, Tally(weight, weighted_loss, sum(len(report.by_batch) for report in counted))
+    def _exchange_reports(self) -> tuple[Reports, Tally]:
+        by_batch = self.window.by_batch_so_far()
+        own = [weight for weight, _ in by_batch], [loss for _, loss in by_batch]
+        everyone = reports.exchange(self, _exact_sum(own[0]), _exact_sum(own[1]), len(by_batch))
+        weight, weighted_loss = (
+            self._sum_on_device(everyone, terms) if total is None else float(total)
+            for terms, total in zip(own, everyone.sums, strict=True)
+        )
+        return everyone, Tally(weight, weighted_loss, everyone.micro_batches)
 
-    def _sum_by_batch(self, counted: Sequence[Report], own: Sequence[Scalar], field: int) -> Scalar:
-        """Sums one field of `by_batch`. The terms are sorted first, so it cannot matter which process had which."""
-        reported: list[Any] = [batch[field] for report in counted for batch in report.by_batch]
-        if None not in reported:
-            return float(sum(sorted(reported)))
-        terms = torch.zeros(len(reported), dtype=torch.float32, device=self.runtime.device)
+    def _sum_on_device(self, everyone: Reports, own: Sequence[Scalar]) -> Tensor:
+        """Sums a term for each batch. They are sorted first, so it cannot matter which process had which."""
+        topology = self.comm.topology
+        terms = torch.zeros(everyone.micro_batches, dtype=torch.float32, device=self.runtime.device)
         if own:
-            start = sum(len(report.by_batch) for report in counted[: self.comm.topology.data_rank])
-            torch.stack([self.runtime.accel_as_tensor(term).float() for term in own], out=terms[start:][: len(own)])
+            earlier = range(topology.rank - topology.tensor_rank)
+            spans = everyone.by_rank.spans()
+            start = sum(len(earlier[ranks.start : ranks.stop]) * report.micro_batches for ranks, report in spans)
+            place = terms[start // topology.tensor_size :][: len(own)]
+            torch.stack([self.runtime.accel_as_tensor(term).float() for term in own], out=place)
         self.comm.sum_over_data_ranks(OPTIMIZER_STEP, [terms])
         return terms.sort().values.sum()
+
+
+def _exact_sum(terms: Sequence[Any]) -> Any:
+    """A sum that is not rounded, and so the same in any order. If any term is a tensor, that stands in for it."""
+    if on_device := [term for term in terms if isinstance(term, Tensor)]:
+        return on_device[0]
+    return sum(Fraction(term) if math.isfinite(term) else term for term in terms)
 
 
 def _check_pass(group: Update) -> None:

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from accel.backends.base.optimizer_step import StepCall
 from accel.backends.base.stand_ins import needs_fp32
 from accel.comm import metrics
+from accel.comm.by_rank import ByRank
 from accel.errors import AccelError
 from accel.patching import patches
 from accel.tensors import Scalar
@@ -177,7 +178,7 @@ def _finish_pass(group: Update, attempt: Attempt) -> Scalar:
 
 
 def _end(group: Update, attempt: Attempt) -> None:
-    def conclude(_: list[Signal]) -> Step:
+    def conclude(_: ByRank[Signal]) -> Step:
         if attempt.has_failed:
             attempt.take_back()
         if attempt.dropped_by is not None:

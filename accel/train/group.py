@@ -107,7 +107,7 @@ class UpdateGroup:
         self.interrupted: Window | None = None  # by an exception, which a handler may follow with a save
         self.is_half_stepped = False  # the optimizer's latest step has not ended
         self.attempt: Attempt | None = None  # while an optimizer looks at several gradients
-        self._last_kinds: list[bytes] = []  # of the last update's gradients, by rank
+        self._last_kinds = b""  # of the last update's gradients
         self.trained: set[Tensor] = set()  # the parameters that have had a gradient in any update
         self.zeroed: set[Tensor] = set()  # by zero_grad(set_to_none=False), so that they are stepped even if unused
         self.is_step_seen = False  # the script has called one
@@ -147,12 +147,11 @@ class UpdateGroup:
         self.schedulers.end_micro_batch()
         self.batch_state.finish_with_batch()
 
-    def note_trained(self, kinds_by_rank: list[bytes]) -> None:
+    def note_trained(self, gradient_kinds: bytes) -> None:
         """Notes which parameters have had a gradient on any process."""
-        if kinds_by_rank != self._last_kinds:
-            self._last_kinds = kinds_by_rank
-            for kinds in set(kinds_by_rank):
-                self.trained.update(itertools.compress(self.engine.parameters, kinds))
+        if gradient_kinds != self._last_kinds:
+            self._last_kinds = gradient_kinds
+            self.trained.update(itertools.compress(self.engine.parameters, gradient_kinds))
 
     def settle(self) -> None:
         """Reads any verdict, after which `index`, `overflow` and the optimizers' counters are right."""

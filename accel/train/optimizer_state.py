@@ -37,6 +37,10 @@ def load(optimizer: Optimizer, names: Mapping[Tensor, str], saved: dict[str, Any
     param_groups = zip(saved["state"]["param_groups"], optimizer.param_groups, saved["names"], strict=True)
     for theirs, ours, their_names in param_groups:
         theirs.update({key: ours[key] for key in (*DEVICE_CHOICES, "param_names") if key in ours})
+        tensors = {key: own for key, own in ours.items() if isinstance(own, Tensor)}  # such as a rate on the device
+        theirs.update(
+            {key: theirs[key].to(own.device) for key, own in tensors.items() if torch.is_tensor(theirs.get(key))}
+        )
         # torch pairs state with parameters by order, which a parameter group that was built from a set does not keep.
         by_name = dict(zip(their_names, theirs["params"], strict=True))
         theirs["params"] = [by_name[names[param]] for param in ours["params"]]

@@ -25,7 +25,7 @@ def rewound(call: str, comm: Communicator, groups: Sequence[UpdateGroup], batche
     is_fetched = bool(groups) and is_in_body and not batches.is_trained_on
     has_run = is_begun or (is_fetched and batches.forward is Forward.AWAITING_BACKWARD)
     fault = _find_fault(groups, batches, has_run=has_run)
-    faults, closed, have_run = zip(*comm.all_gather_object(call, (fault, batches.closed_windows, has_run)), strict=True)
+    faults, closed, have_run = zip(*comm.poll(call, (fault, batches.closed_windows, has_run)).values, strict=True)
     if differ(closed):
         faults += ("after an interruption that came before an update's end on some processes, and after it on others",)
     if fault := next(filter(None, faults), None):

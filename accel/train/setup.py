@@ -107,7 +107,7 @@ class UpdateGroups:
         parameters = empties.leave_out(self._place(new, models, optimizers, empties))
         with runtime.accel_weights_of_rank_0(parameters | named_buffers(new, saved_only=False)):
             saved_states = [optimizer.state_dict() if optimizer.state else None for optimizer in optimizers]
-            if differ(comm.all_gather_object("set_up()", [len(optimizer.state) for optimizer in optimizers])):
+            if differ(comm.poll("set_up()", [len(optimizer.state) for optimizer in optimizers]).values):
                 saved_states = comm.broadcast("set_up()", saved_states)  # loaded on rank 0 alone, say
             runtime.accel_distribute(self._precision, new, optimizers)
             empties.finish(saved_states)
@@ -372,9 +372,9 @@ class UpdateGroups:
         config, runtime = self._runtime.config, self._runtime
         if config.activation_checkpointing:
             checkpoint_blocks(models, runtime, config.fsdp_blocks)
-        is_compiled_elsewhere = runtime.accel_compiles_every_step or self._runtime.accel_compiles_blocks
+        compile = not (runtime.accel_compiles_every_step or runtime.accel_compiles_blocks) and config.compile
         for model in models:
-            patch_forward(model, self._precision, self._batch_state, not is_compiled_elsewhere and config.compile)
+            patch_forward(model, self._precision, self._batch_state, compile, overlaps=runtime.accel_overlaps_reduction)
 
     def _assign_owners(self) -> None:
         in_groups = dict.fromkeys(

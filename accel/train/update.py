@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from accel.backends.base.engine import BackwardPass
 from accel.backends.base.gradients import discarded, plain_backward
 from accel.backends.base.optimizer_step import StepCall
+from accel.comm.by_rank import ByRank, Terms
 from accel.data.batch_state import NEXT_FORWARD
 from accel.errors import OPTIMIZER_STEP, SKIP_ADVICE, AccelError, differ
 from accel.model import losses
@@ -25,7 +26,7 @@ from accel.patching import Suspension
 from accel.tensors import Scalar
 from accel.train import checks, dropping, final, recording, reports, weighting
 from accel.train.group import UpdateGroup
-from accel.train.reports import ADD_TO_THEM, LOOK, STEP, WAIT, Report, Signal, Upkeep
+from accel.train.reports import ADD_TO_THEM, LOOK, STEP, WAIT, Offer, Reports, Signal
 from accel.train.window import Phase, Scaling, Step, Tally, Totals, Verdict, divide, snapped, times
 
 NO_WEIGHT = "its weight is 0, and the schedule waits"
@@ -149,9 +150,9 @@ class Update(UpdateGroup):
             # SUM the weights, losses and gradients over the processes. They first say which gradients they have.
             engine.reveal()
             everyone, total = self._exchange_reports()
-            totals, kinds = reports.conclude(self, everyone, total), [report.gradient_kinds for report in everyone]
-            self.note_trained(kinds)
-            mean_to_sum = engine.reduce(kinds, [report.metadata for report in everyone])
+            totals = reports.conclude(self, everyone.by_rank, total)
+            self.note_trained(everyone.gradient_kinds)
+            mean_to_sum = engine.reduce(everyone.gradient_kinds, everyone.by_rank.map(lambda report: report.metadata))
             engine.end_reduction()
         except BaseException as error:
             self._give_up_for(error)
@@ -174,9 +175,9 @@ class Update(UpdateGroup):
         if self.is_updated_by_hand():
             self.batch_state.open_windows.discard(self.number)
 
-    def _exchange_reports(self) -> tuple[list[Report], Tally]:
+    def _exchange_reports(self) -> tuple[Reports, Tally]:
         own = self.window.tally()
-        everyone = reports.exchange(self, own)
+        everyone = reports.exchange(self, *own)
         return everyone, reports.add_up(self, everyone, own)
 
     def _normalise(self, totals: Totals, mean_to_sum: float) -> None:
@@ -242,7 +243,7 @@ class Update(UpdateGroup):
         self._end_micro_batch()
         return self.outcome()
 
-    def close_window(self, conclude: Callable[[list[Signal]], Step], call: StepCall) -> Step:
+    def close_window(self, conclude: Callable[[ByRank[Signal]], Step], call: StepCall) -> Step:
         """Has the processes agree on final gradients, runs `conclude`, and starts a new window even if that raises."""
         index = self.index
         has_seen = self.window.totals is not None
@@ -275,13 +276,14 @@ class Update(UpdateGroup):
         else:
             self.engine.zero_grad()
 
-    def _apply(self, call: StepCall, max_norm: float | None, signals: list[Signal]) -> Step:
+    def _apply(self, call: StepCall, max_norm: float | None, signals: ByRank[Signal]) -> Step:
         engine, runtime, window, totals = self.engine, self.runtime, self.window, self.totals
         # SKIP an update that was dropped, or has no weight, or an inf or NaN gradient.
-        dropped_by: list[int] | None = [rank for rank, signal in enumerate(signals) if signal.has_dropped]
-        is_edited = bool(dropped_by) or any(signal.has_edited for signal in signals)
-        if not dropped_by or (len(dropped_by) == len(signals) and final.are_present(self)):  # it has assigned new ones
-            dropped_by = totals.dropped_by
+        have_dropped = [signal.has_dropped for signal in signals.values]
+        is_edited = any(have_dropped) or any(signal.has_edited for signal in signals.values)
+        dropped_by = totals.dropped_by
+        if any(have_dropped) and not (all(have_dropped) and final.are_present(self)):  # or it has assigned new ones
+            dropped_by = signals.ranks_where(lambda signal: signal.has_dropped)
         if dropped_by is not None:
             engine.zero_grad()
         engine.adopt_edits()
@@ -335,7 +337,7 @@ class Update(UpdateGroup):
         has_changed = bool(as_finished) and as_finished[-1] != now
         if as_finished and self.loss_scale.is_dynamic and not math.isfinite(sum(as_finished)):
             now = sum(as_finished)
-        if may_differ and not all(self.comm.all_gather_plain(f"{self.step_call} after edits", math.isfinite(now))):
+        if may_differ and not all(self.comm.poll(f"{self.step_call} after edits", math.isfinite(now)).values):
             now = now if not math.isfinite(now) else math.nan
         return now, has_changed
 
@@ -443,7 +445,7 @@ class Update(UpdateGroup):
     def _go_on_from_final(self, totals: Totals, *, is_new_batch: bool, is_shared: bool) -> None:
         """For a pass that comes after final gradients, with no step between."""
         window, batches, is_by_hand = self.window, self.batch_state, self.is_updated_by_hand()
-        signals = [] if is_by_hand else self.agree(ADD_TO_THEM)
+        signals = [] if is_by_hand else self.agree(ADD_TO_THEM).values
         if signals and not is_new_batch and all(signal.has_dropped for signal in signals):
             self.engine.keep_final_memory()  # the script may compare this pass's gradients with those
         if is_new_batch and (window.phase is Phase.DROPPED or final.are_edited(self)):
@@ -467,18 +469,17 @@ class Update(UpdateGroup):
             if not self.window.is_on_same_batch(batches):
                 self.restart_window()
         if self.unit_weight is None:
-            firsts = self.comm.all_gather_object("the first backward_step()", (float(weight), self.expects_joint))
-            weights, expect_joint = zip(*firsts, strict=True)
-            self.unit_weight = self._choose_unit_weight(weights) or 1.0
-            self.expects_joint = any(expect_joint)
+            largest = Terms(least=-float(weight) if self._may_set_unit_weight() else None)
+            expect_joint = self.comm.poll("the first backward_step()", self.expects_joint, largest)
+            self.unit_weight, self.expects_joint = -expect_joint.total.least or 1.0, any(expect_joint.values)
         if not self.window.micro_batches and len(self.shared.groups) > 1:
             self.window.others_at_opening = {other: other.index for other in self.shared.groups if other is not self}
         self.window.begin_pass(batches)
         batches.open_windows.add(self.number)
         self.schedulers.begin_micro_batch()
 
-    def _choose_unit_weight(self, first_weights: Sequence[float]) -> float:
-        return max(first_weights)
+    def _may_set_unit_weight(self) -> bool:
+        return True
 
     def _may_have_earlier_batches(self) -> bool:
         """Whether the window has micro-batches that the script's lines between two passes would have missed."""
@@ -511,15 +512,15 @@ class Update(UpdateGroup):
 
     # Between final gradients and the step
 
-    def agree(self, intent: int, upkeep: Upkeep | None = None, *, has_seen: bool = True) -> list[Signal]:
+    def agree(self, intent: int, offer: Offer | None = None, *, has_seen: bool = True) -> ByRank[Signal]:
         """Tells the other processes what this one does next. Until they do the same, it sums their further passes."""
         while True:
-            signals, upkeeps = self._signal(intent, upkeep, has_seen)
-            intents = {signal.intent for signal in signals}
+            signals = self._signal(intent, offer, has_seen)
+            intents = {signal.intent for signal in signals.values}
             if intents == {STEP}:
-                self._keep_up(upkeeps)
+                self._keep_up(signals)
                 # One that came late has missed what the script did with the gradients, such as an update by hand.
-                self.replicas.is_check_due |= len(signals) > 1 and differ([signal.has_seen for signal in signals])
+                self.replicas.is_check_due |= differ([signal.has_seen for signal in signals.values])
                 return signals
             if intent == ADD_TO_THEM or (intent == WAIT and intents <= {WAIT, STEP}):
                 return signals
@@ -527,22 +528,22 @@ class Update(UpdateGroup):
                 has_seen = False
                 self._take_part()
 
-    def _keep_up(self, upkeeps: Sequence[Upkeep]) -> None:
-        reports.keep_up(self, upkeeps)
+    def _keep_up(self, signals: ByRank[Signal]) -> None:
+        reports.keep_up(self, signals)
 
-    def _signal(self, intent: int, upkeep: Upkeep | None, has_seen: bool) -> tuple[list[Signal], list[Upkeep]]:
+    def _signal(self, intent: int, offer: Offer | None, has_seen: bool) -> ByRank[Signal]:
         has_dropped = self.window.phase is Phase.DROPPED
         do_edits_matter = not has_dropped and (self.comm.world_size > 1 or self.engine.has_kept_digits())
         own = Signal(intent, self.batch_state.place, has_dropped, do_edits_matter and final.are_edited(self), has_seen)
-        signals, upkeeps = reports.signal(self, own, upkeep)
-        if len(signals) > 1 and any(signal.has_edited for signal in signals):
-            add = [signal.intent == ADD_TO_THEM for signal in signals]
-            if (any(add) and not all(add)) or not all(signal.has_seen for signal in signals):
+        signals = reports.signal(self, own, offer)
+        if self.comm.world_size > 1 and any(signal.has_edited for signal in signals.values):
+            add = [signal.intent == ADD_TO_THEM for signal in signals.values]
+            if (any(add) and not all(add)) or not all(signal.has_seen for signal in signals.values):
                 raise AccelError(
                     "The gradients were edited on some processes before they were final on all, so the weights would "
                     f"drift apart. Make the same backward() calls on every process. {SKIP_ADVICE}"
                 )
-        return signals, upkeeps
+        return signals
 
     def _take_part(self) -> None:
         """Sums a further pass that only other processes make."""
@@ -635,7 +636,7 @@ class Update(UpdateGroup):
             if self.is_updated_by_hand():
                 return self._end_by_hand()
             for _ in range(self.expected_reductions - 1 if is_first else 0):  # the other processes' further losses
-                if ADD_TO_THEM not in (signal.intent for signal in self._signal(LOOK, None, True)[0]):
+                if ADD_TO_THEM not in (signal.intent for signal in self._signal(LOOK, None, True).values):
                     break
                 self._take_part()
 

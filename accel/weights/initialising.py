@@ -177,7 +177,7 @@ def init_weights(
 
     comm.run_or_raise_on_all(_CALL, check_arguments)
     if not (targets := empty.agree(comm, _CALL, [model])):
-        if fn is not None and not all(comm.all_gather_object(_CALL, empty.was_once_empty(model))):
+        if fn is not None and not all(comm.poll(_CALL, empty.was_once_empty(model)).values):
             raise AccelError(
                 f"{_CALL} calls fn only for empty parameters, and this model was not built empty. Build it inside "
                 "`with acc.init_empty():`, or call model.apply(fn) before set_up()."
@@ -255,7 +255,7 @@ def _run(
     comm, unwritten = runtime.accel_comm, targets.difference(filled)
     comm.run_or_raise_on_all(call, lambda: make_fillable(runtime, call, model, unwritten))
     # What adapters derive draws nothing, so loading their base leaves the script's generator alone.
-    seed = 0 if filled else comm.all_gather_object(call, int(torch.randint(2**62, (), device="cpu")))[0]
+    seed = 0 if filled else comm.broadcast_object(call, int(torch.randint(2**62, (), device="cpu")))
     is_all_new = unwritten.issuperset(model.parameters())
     due = [
         initialiser

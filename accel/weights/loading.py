@@ -183,12 +183,8 @@ def load_weights(
     comm.run_or_raise_on_all(_CALL, lambda: initialising.check_model(_CALL, model))
     storage, path = comm.run_or_raise_on_all(_CALL, lambda: resolve(given, runtime.config.timeout))
     source = comm.run_or_raise_on_all(_CALL, lambda: None if comm.rank else _find_source(storage, path, model))
-    is_file, has_base, has_adapter, is_checkpoint = (
-        comm.all_gather_object(
-            _CALL, source and (source.model == path, bool(source.model), bool(source.adapter), source.is_checkpoint)
-        )[0]
-        or (False,) * 4
-    )
+    kinds = source and (source.model == path, bool(source.model), bool(source.adapter), source.is_checkpoint)
+    is_file, has_base, has_adapter, is_checkpoint = comm.broadcast_object(_CALL, kinds) or (False,) * 4
 
     if not is_file and (found := checkpointer.find_models(_CALL, given)):
         if (has_base or has_adapter) and not is_checkpoint:
@@ -266,7 +262,7 @@ def _load(
         return read_generation(model, files.storage, files.file) if is_pretrained else None
 
     keys, derivations = comm.run_or_raise_on_all(_CALL, check_fit)
-    generation = comm.all_gather_object(_CALL, comm.run_or_raise_on_all(_CALL, check_files))[0]
+    generation = comm.broadcast_object(_CALL, comm.run_or_raise_on_all(_CALL, check_files))
     _fill(runtime, saved.receiver, model, entries)
     try:
         _check_loaded(comm, model, checked_later, saved)
@@ -318,11 +314,11 @@ def _open(
 
     comm.run_or_raise_on_all(_CALL, lambda: None if comm.rank else open_file())
     # Where each process needs everything, one read and a broadcast spare the storage.
-    if comm.topology.is_sharded and comm.all_gather_object(_CALL, reader.can_read_parts)[0]:
+    if comm.topology.is_sharded and comm.broadcast_object(_CALL, reader.can_read_parts):
         if comm.rank:
             with suppress(AccelError):  # the files may be on rank 0's host alone
                 open_file()
-        if not differ(comm.all_gather_object(_CALL, digest_of(reader.identity()))):
+        if not differ(comm.poll(_CALL, digest_of(reader.identity())).values):
             return reader.entries, _FileReceiver(runtime, reader, all_read=True)
     return transfer.broadcast_outline(comm, _CALL, reader.entries, 0), _FileReceiver(runtime, reader, all_read=False)
 

@@ -87,7 +87,7 @@ class WholeCopies:
             raise
         except Exception as error:
             with suppress(AccelError):  # this answers the `_confirm` that the other processes are in or will come to
-                self._runtime.accel_comm.all_gather_object(self._call, (None, f"{type(error).__name__}: {error}"))
+                self._runtime.accel_comm.poll(self._call, (None, f"{type(error).__name__}: {error}"))
             raise
         finally:
             for place, parameter in self._parameter_at.items():
@@ -131,13 +131,13 @@ class WholeCopies:
     def _confirm(self, name: str | None) -> None:
         """Raises unless all processes are about to gather this parameter, or with None, have finished."""
         try:
-            reports = self._runtime.accel_comm.all_gather_object(self._call, (name, None))
+            reports = self._runtime.accel_comm.poll(self._call, (name, None))
         except AccelError as error:
             raise _OtherProcessError(str(error)) from error
-        for rank, (_, failure) in enumerate(reports):
+        for ranks, (_, failure) in reports.spans():
             if failure is not None:
-                raise _OtherProcessError(f"{self._call} failed on rank {rank}: {failure}")
-        if differ(reports):
+                raise _OtherProcessError(f"{self._call} failed on rank {ranks.start}: {failure}")
+        if differ(reports.values):
             read = by_rank(report[0] for report in reports)
             raise _OtherProcessError(
                 f"In {self._call} the processes read different parameters ({read}). Let fn do the same on every "

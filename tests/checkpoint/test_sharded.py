@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from accel import AccelError
-from accel.checkpoint import format, sharded
+from accel.checkpoint import format, shard_reader, shard_writer
 from accel.checkpoint.local import LocalStorage
 from accel.tools.cli import main
 from tests.checkpoint import test_resume
@@ -34,7 +34,7 @@ OPTIMIZERS = {
 
 def small_pieces():
     """Toy tensors are then dealt out and read in pieces, as large ones are."""
-    return mock.patch.multiple(sharded, _SMALL_BYTES=64), mock.patch.multiple(sharded, PIECE_BYTES=40)
+    return mock.patch.multiple(shard_writer, _SMALL_BYTES=64), mock.patch.multiple(shard_reader, PIECE_BYTES=40)
 
 
 def one_more_epoch(make, directory, optimizer="AdamW", build=mlp, **config):
@@ -248,11 +248,14 @@ def test_a_snapshot_that_another_job_replaces_during_a_load_is_an_error(make, tm
     feed(acc, model, 1)
     better = acc.save(tmp_path, name="better", sharded=True)
 
-    def replace_and_read(*arguments, read=sharded.ShardFiles.read):
+    def replace_and_read(*arguments, read=shard_reader.ShardFiles.read):
         if acc.is_main:
             shutil.copytree(better, best, dirs_exist_ok=True)
         acc.barrier()
         read(*arguments)
 
-    with mock.patch.object(sharded.ShardFiles, "read", replace_and_read), pytest.raises(AccelError, match="Load again"):
+    with (
+        mock.patch.object(shard_reader.ShardFiles, "read", replace_and_read),
+        pytest.raises(AccelError, match="Load again"),
+    ):
         acc.load(best)

@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader
 import accel
 from accel import AccelError
 from accel.checkpoint import remote, store
-from accel.checkpoint.remote import Connection
+from accel.checkpoint.connection import Connection
 from accel.checkpoint.store import resolve
 from accel.runner import Checkpoint, Runner
 from accel.tools.cli import main

@@ -1,5 +1,6 @@
 """A process that is slow or stopped is not taken for a dead one."""
 
+import contextlib
 import math
 import os
 import signal
@@ -8,11 +9,14 @@ import time
 from unittest import mock
 
 import pytest
+import torch
+from torch import nn
 from torch.distributed.elastic.multiprocessing.api import PContext
 
 import accel
 from accel import AccelError
-from accel.checkpoint import store
+from accel.checkpoint import format, shard_writer, store
+from accel.comm import heartbeat
 from accel.tools import launch
 from tests.comm.test_one_host import OBSTACLES
 from tests.support.pool import on
@@ -20,14 +24,62 @@ from tests.support.pool import on
 PATHS = ["none", "short of memory"] if sys.platform == "linux" else ["none"]
 
 
+def slowly(function, seconds):
+    def slow(*arguments, **options):
+        time.sleep(seconds)
+        return function(*arguments, **options)
+
+    return slow
+
+
+@pytest.mark.parametrize("obstacle", PATHS)
+@on(2, backends=["cpu", "fsdp"])
+def test_a_healthy_save_or_load_may_outlast_the_timeout(make, tmp_path, obstacle):
+    with OBSTACLES[obstacle](int(os.environ["RANK"])):
+        acc = make()
+    model, _, _ = acc.set_up(nn.Linear(4, 4))
+    expected, (slow_rank, is_sharded) = acc.state_dict(model), (0, False) if obstacle == "none" else (1, True)
+    with impatient(acc, 0.6):
+        with mock.patch.object(format, "add_file", slowly(format.add_file, 0.8 * (acc.rank == slow_rank))):
+            acc.save(tmp_path, sharded=is_sharded)
+        with mock.patch.object(format, "verified_copy", slowly(format.verified_copy, 0.8 * (acc.rank == slow_rank))):
+            assert acc.load(tmp_path)
+    torch.testing.assert_close(acc.state_dict(model), expected, atol=0, rtol=0)
+
+
+@contextlib.contextmanager
+def impatient(acc, seconds):
+    """A short timeout for messages alone, as starting may take longer on a busy machine."""
+    acc.barrier()
+    host = acc._runtime._accel_connections.inner
+    with mock.patch.object(host, "_timeout", seconds), mock.patch.object(acc._comm, "_timeout", seconds):
+        yield
+
+
+@on(2, backends=["fsdp"])
+def test_a_shard_that_is_slow_to_write_in_the_background_is_waited_for(make, tmp_path):
+    def slow_parts(*arguments, serialise=shard_writer.serialise):
+        for part in serialise(*arguments):
+            time.sleep(0.25 * acc.rank)
+            yield part
+
+    acc = make(timeout=3)
+    acc.set_up(nn.Sequential(*(nn.Linear(4, 4) for _ in range(7))))
+    with mock.patch.object(shard_writer, "serialise", slow_parts):
+        path = acc.save(tmp_path, sharded=True, blocking=False)
+        assert acc.load(tmp_path)
+    assert not [file for file in path.iterdir() if file.name.startswith(".")]
+
+
 @pytest.mark.parametrize("obstacle", PATHS)
 @on(2, backends=["cpu"])
-def test_a_slow_save_is_not_taken_for_a_death(make, tmp_path, obstacle):
+def test_a_save_that_is_stuck_ends_the_job_and_is_not_taken_for_a_death(make, tmp_path, obstacle):
     watcher = make()
     with OBSTACLES[obstacle](watcher.rank):
         acc = make(timeout=2)
     finding = "rank 0 came late, and rank 1 had timed out" if acc.is_main else "rank 0 did not make this call"
     with (
+        mock.patch.object(heartbeat, "STUCK_AFTER_TIMEOUTS", 0.3),
         mock.patch.object(store, "commit", side_effect=lambda *_: watcher.barrier()),  # until rank 1 has given up
         pytest.raises(AccelError, match=f"{finding}.*raise the config key timeout") as caught,
     ):

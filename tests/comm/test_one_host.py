@@ -76,13 +76,13 @@ def test_a_slow_process_reads_each_attached_sum_before_it_is_overwritten(make):
     comm, ranks = acc._comm, sum(range(acc.world_size))
     for number in range(4):
         mine = [torch.full([2, 3], 10.0 * number + acc.rank).t(), torch.tensor(float(acc.rank))]
-        attached = comm.all_gather_plain("a test", comm.transport.attach(mine))
+        attached = comm.all_gather_object("a test", comm.transport.attach(mine))
         comm.transport.all_reduce("a test", [torch.ones(7)])  # as a weight's sum may come between
         time.sleep(0.01 * (acc.rank == 1))
         assert comm.transport.sum_attached(attached, mine)
         assert [term.unique().tolist() for term in mine] == [[10 * number * acc.world_size + ranks], [ranks]]
     unlike = [torch.ones(1 + acc.rank)]
-    assert not comm.transport.sum_attached(comm.all_gather_plain("a test", comm.transport.attach(unlike)), unlike)
+    assert not comm.transport.sum_attached(comm.all_gather_object("a test", comm.transport.attach(unlike)), unlike)
 
 
 @on(2, backends=["cpu"])
@@ -92,7 +92,7 @@ def test_over_gloo_only_the_long_one_of_an_updates_messages_has_a_long_slot(make
     with mock.patch.object(gloo, "all_gather", wraps=gloo.all_gather) as rounds:
         for _ in range(8):
             for length in (20_000, 10, 10):
-                transport.all_gather_bytes("a test", bytes(length), 10)
+                transport.poll("a test", bytes(length), 10)
     assert [len(call.args[1]) > 4096 for call in rounds.call_args_list[-6:]] == [True, False, False] * 2
 
 

@@ -38,7 +38,7 @@ def only_over_the_device(acc, least):
     with (
         mock.patch.object(stream, "PIECE_BYTES", PIECE),
         mock.patch.object(host, "broadcast", wraps=host.broadcast) as tensors,
-        mock.patch.object(host, "all_gather_bytes", wraps=host.all_gather_bytes) as messages,
+        mock.patch.object(host, "poll", wraps=host.poll) as messages,
         meter.measure() as reading,
     ):
         yield

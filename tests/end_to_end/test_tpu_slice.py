@@ -80,10 +80,10 @@ JOBS = """
         topology = replicas.join(find_topology(**keywords))
         transport = replicas.connect(topology, 60)
         place = [os.environ[name] for name in ("CLOUD_TPU_TASK_ID", "TPU_VISIBLE_CHIPS", "TPU_PROCESS_ADDRESSES")]
-        places = transport.all_gather_bytes("test", json.dumps(place).encode(), 60)
+        places = transport.poll("test", json.dumps(place).encode(), 60)
         if topology.rank == 0:
             pathlib.Path(f"{launcher}.json").write_bytes(b"[" + b",".join(places) + b"]")
-        transport.all_gather_bytes("test", b"", 60)
+        transport.poll("test", b"", 60)
 
     for launcher in sys.argv[1:]:
         workers = [multiprocessing.get_context("fork").Process(target=work, args=(launcher, n)) for n in (0, 1)]

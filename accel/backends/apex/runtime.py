@@ -1,6 +1,5 @@
 """The runtime and its engines, where Apex has `amp` and its own DDP."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,11 +15,12 @@ from accel.backends.base.gradients import ParameterContainer, copies, discarded
 from accel.backends.base.optimizer_step import OptimizerStep, StepCall
 from accel.backends.base.stand_ins import adopt_writes
 from accel.backends.gpu import GPURuntime
+from accel.comm.by_rank import ByRank
 from accel.errors import OPTIMIZER_STEP, AccelError
 from accel.model.precision import Precision, choose_precision
 from accel.tensors import Scalar, in_portions
 
-_TYPES_THAT_APEX_REDUCES = (torch.float16, torch.float32, torch.float64)
+_TYPES_THAT_APEX_REDUCES = (torch.float16, torch.float32)  # it passes over bf16, and its kernel fails on float64
 
 
 class ApexRuntime(GPURuntime):
@@ -106,8 +106,8 @@ class _AmpEngine(_ApexDDPEngine):
         same_loss: Tensor = scope.enter_context(amp.scale_loss(loss, list(self.optimizers), delay_unscale=True))
         return same_loss
 
-    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
-        factor = super().reduce(kinds_by_rank, metadata)
+    def reduce(self, kinds: bytes, metadata: ByRank[Any]) -> float:
+        factor = super().reduce(kinds, metadata)
         nothing = self.parameters[0].new_empty(())
         # Leaving it without delay_unscale hands the gradients to the master weights. If that came first, as on a
         # process that has had no pass, it would clear them.

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from accel import torch_private
+from accel.backends.base.sharding import Sharding
 from accel.errors import AccelError
 from accel.tensors import PendingRead, Scalar, read_scalars
 from accel.torch_private import foreach
@@ -94,11 +95,13 @@ class LocalRuntime:
 
     # accel's own
 
+    accel_sharding = Sharding()
     accel_has_foreach_kernels = False  # whether an op over a list of tensors takes one launch
     accel_has_exact_batch_norm = True  # whether its own BatchNorm keeps the running statistics that the CPU's does
     accel_half_precision = "fp16"  # what an Apex opt_level comes nearest to
     accel_prefetches = False  # whether each batch should leave for the device one step early
     accel_compiles_every_step = False  # if so, torch.compile would add nothing
+    accel_overlaps_reduction = False  # whether gradients are summed while backward is still running
     accel_replays_graphs = False  # whether a compiled backward writes gradients to memory that the next forward reuses
     # Whether its tensors cannot become the `.data` of a CPU tensor. A plain move would then make new parameters,
     # which unties weights and orphans an earlier optimizer.
@@ -121,6 +124,10 @@ class LocalRuntime:
             torch.utils.swap_tensors(parameter, nn.Parameter(moved, moved.requires_grad) if is_parameter else moved)
         else:
             parameter.data = parameter.data.to(self.device)
+
+    def accel_to_device_from_worker(self, tensor: Tensor) -> Tensor:
+        """`to_device` for a tensor from a loader's worker, whose memory nothing else is going to write."""
+        return self.to_device(tensor)
 
     def accel_scalar(self, value: Scalar) -> Scalar:
         """`value` in the form that is cheapest to compute with, without waiting for the device."""
@@ -168,7 +175,7 @@ class LocalRuntime:
         """Runs `forward` now without keeping its activations, and again, with the same draws, during backward."""
         return checkpoint(forward, *args, use_reentrant=False)
 
-    def accel_synced_batch_norm(self, *arguments: Any) -> Tensor | None:
+    def accel_synced_batch_norm(self, input: Tensor, *arguments: Any) -> Tensor | None:
         """Runs the device's own kernel for `F.batch_norm` over all processes. Returns None if it has none."""
         return None
 

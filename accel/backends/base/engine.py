@@ -17,12 +17,13 @@ from accel.backends.base.gradients import add_to, cloned_after, copies, copy_all
 from accel.backends.base.masking import Mask, MaskedPass, masked_one_by_one
 from accel.backends.base.optimizer_step import OptimizerStep, StepCall
 from accel.backends.base.stand_ins import Fp32Step, needs_fp32
+from accel.comm.by_rank import ByRank, Terms
 from accel.comm.communicator import Communicator
 from accel.config import Config
 from accel.errors import OPTIMIZER_STEP, AccelError, by_rank, differ
 from accel.tensors import Scalar
 
-# What a parameter's gradient is on one process. Over all processes, the largest wins.
+# What a parameter's gradient is on one process. They are bits, so that a byte can say what any process has.
 UNUSED, SPARSE, DENSE = range(3)
 
 
@@ -138,16 +139,19 @@ class Engine:
         """Does what must come between two micro-batches of a window. `call` is the name for any message."""
 
     def finish_local(self) -> tuple[bytes, Any]:
-        """Ends this process's part of the window. Returns each gradient's kind, and any metadata for `reduce`."""
+        """Ends this process's part of the window. Returns each gradient's kind, and any metadata for `reduce`.
+
+        The metadata should be the same on most processes.
+        """
         kinds = [UNUSED if (grad := p.grad) is None else SPARSE if grad.is_sparse else DENSE for p in self.parameters]
         return bytes(kinds), None
 
-    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
-        """Combines the processes' gradients, given what `finish_local` returned on each.
+    def reduce(self, kinds: bytes, metadata: ByRank[Any]) -> float:
+        """Combines the processes' gradients, given what `finish_local` returned: the kinds on any, and the metadata.
 
         Returns the factor that turns the result into their sum: 1, or for a mean the number of its terms.
         """
-        self._all_reduce(self._merge_kinds(kinds_by_rank))
+        self._all_reduce(self._with_kinds(kinds))
         return 1.0
 
     def end_reduction(self) -> None:
@@ -339,7 +343,7 @@ class Engine:
             self.runtime.device,
         )
         if device.type == "cpu":
-            return math.hypot(*self.comm.all_gather_object(OPTIMIZER_STEP, float(norm)))
+            return math.sqrt(self.comm.poll(OPTIMIZER_STEP, None, Terms((float(norm * norm),))).total.sums[0])
         # Not the norm's own dtype, which goes by the parts that this process happens to have.
         with torch_private.without_torch_function():
             dtype = torch.float64 if any(param.dtype == torch.float64 for param in self.parameters) else torch.float32
@@ -363,11 +367,9 @@ class Engine:
     def _current_optimizer_steps(self) -> list[OptimizerStep]:
         return self._optimizer_steps
 
-    def _merge_kinds(self, kinds_by_rank: Sequence[bytes]) -> list[tuple[Tensor, int]]:
-        """Each parameter, with the kind that its gradient has over all processes."""
-        distinct = set(kinds_by_rank)
-        merged = bytes(map(max, *distinct)) if len(distinct) > 1 else kinds_by_rank[0]
-        return list(zip(self.parameters, merged, strict=True))
+    def _with_kinds(self, kinds: bytes) -> list[tuple[Tensor, int]]:
+        """Each parameter, with the kind that its gradient's sum has."""
+        return [(param, min(kind, DENSE)) for param, kind in zip(self.parameters, kinds, strict=True)]
 
     def _all_reduce(self, parameters: Sequence[tuple[Tensor, int]]) -> None:
         """Sums these parameters' gradients, of these kinds, over the processes."""
@@ -396,9 +398,9 @@ def optimizer_parameters(optimizers: Sequence[Optimizer]) -> list[Tensor]:
     ]
 
 
-def check_parameter_counts(kinds_by_rank: Sequence[bytes]) -> None:
+def check_parameter_counts(counts: ByRank[int]) -> None:
     """Raises unless every process's `finish_local` has told of equally many parameters."""
-    if differ(counts := [*map(len, kinds_by_rank)]):
+    if differ(counts.values):
         raise AccelError(
             f"The optimizers hold different numbers of parameters ({by_rank(counts)}). "
             "Add parameter groups on every process at the same step."
@@ -437,12 +439,13 @@ class AllReduceEngine(Engine):
         gradients = self.gradients()
         is_alike = len({grad.dtype for grad in gradients}) == 1 and gradients[0].is_cpu
         has_graph = any(grad.requires_grad for grad in gradients)  # as one may that the script has assigned
-        return kinds, self.comm.transport.attach(gradients) if is_alike and not has_graph else None
+        attached = self.comm.transport.attach(gradients) if is_alike and not has_graph else None
+        return kinds, attached and (kinds, attached)
 
-    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
-        if len(kinds_by_rank) == 1 and SPARSE not in kinds_by_rank[0]:
+    def reduce(self, kinds: bytes, metadata: ByRank[Any]) -> float:
+        if self.comm.world_size == 1 and SPARSE not in kinds:
             return 1.0
-        are_attached = None not in metadata and not differ(kinds_by_rank)
-        if are_attached and self.comm.transport.sum_attached(metadata, self.gradients()):
+        are_attached = all(pair and pair[0] == kinds for pair in metadata.values)
+        if are_attached and self.comm.transport.sum_attached([pair[1] for pair in metadata], self.gradients()):
             return 1.0
-        return super().reduce(kinds_by_rank, metadata)
+        return super().reduce(kinds, metadata)

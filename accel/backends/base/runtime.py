@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from accel.backends.base.device import LocalRuntime
 from accel.backends.base.engine import AllReduceEngine, Engine, EngineContext
-from accel.backends.base.sharding import Sharding
 from accel.backends.exact.engine import BitwiseEngine
 from accel.backends.zero import StateSharding
 from accel.comm.communicator import Communicator
@@ -19,7 +18,10 @@ from accel.comm.topology import Topology
 from accel.comm.transport import Transport, TransportWrapper
 from accel.config import Config
 from accel.errors import ConfigError, NotOfferedError, warn
+from accel.model.forward import check_compile
 from accel.model.precision import Precision, choose_precision
+
+MOST_FOR_ALL_TO_ALL = 128  # processes
 
 
 class DistributedRuntime(LocalRuntime):
@@ -48,7 +50,6 @@ class DistributedRuntime(LocalRuntime):
         self._accel_connections = self._accel_connect()
         # A backend that must take part in every collective wraps this.
         self._accel_transport: Transport = _RuntimeTransport(self, self._accel_connections)
-        self.accel_sharding = Sharding()
         if ranks.source is not None:
             # This runs before the connections' own. It also keeps a backend's process groups from being garbage.
             atexit.register(self.close)
@@ -145,6 +146,7 @@ class DistributedRuntime(LocalRuntime):
 
     def _accel_check_keys(self) -> None:
         config, ranks = self.config, self.ranks
+        check_compile(config.compile)
         if config.bitwise and not self._accel_can_partition:
             raise NotOfferedError("This backend has no bitwise. Use backend: cpu, ddp or fsdp, or turn bitwise off.")
         if config.tensor_parallel != ranks.tensor_size or (config.shard_size or 1) > ranks.shard_size:
@@ -152,6 +154,11 @@ class DistributedRuntime(LocalRuntime):
         if config.shard_optimizer and not self._accel_can_partition:
             warn(
                 "This backend has no shard_optimizer, so each process keeps the whole state. Use backend: ddp or fsdp."
+            )
+        if (config.bitwise or self._accel_is_partitioned) and ranks.world_size > MOST_FOR_ALL_TO_ALL:
+            warn(
+                f"With bitwise or shard_optimizer each process talks to every other, which slows each update on over "
+                f"{MOST_FOR_ALL_TO_ALL} processes. For speed, turn it off; to save memory, use fsdp with shard_size."
             )
         if config.gradient_compression and self._accel_is_partitioned:
             raise ConfigError(

@@ -30,6 +30,7 @@ class DDPRuntime(GPURuntime):
         super().accel_start()
         if self.ranks.world_size > 1 and not self._accel_is_partitioned:
             self._process_group = GradientProcessGroup(self.ranks, self.device, self.config.timeout)
+            self.accel_overlaps_reduction = True
 
     def close(self) -> None:
         if self._process_group is not None:

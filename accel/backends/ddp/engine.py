@@ -14,6 +14,7 @@ from accel.backends.base.engine import DENSE, UNUSED, BackwardPass, Engine, Engi
 from accel.backends.base.gradients import copies, nodes_behind, scale
 from accel.backends.base.masking import MaskedPass, masked_one_by_one
 from accel.backends.ddp.reducer import Reducer, Reduction
+from accel.comm.by_rank import ByRank
 from accel.errors import AccelError
 from accel.model.batchnorm import has_synced_norms
 from accel.tensors import Scalar
@@ -121,8 +122,8 @@ class DDPEngine(Engine):
         is_aborted = is_outdated and not self.reducer.wrapped
         return gradient_kinds, tuple(_Metadata(is_outdated, is_aborted, self._cannot_overlap))  # which pickles faster
 
-    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
-        merged, on_any = self._merge_kinds(kinds_by_rank), _Metadata(*map(any, zip(*metadata, strict=True)))
+    def reduce(self, kinds: bytes, metadata: ByRank[Any]) -> float:
+        merged, on_any = self._with_kinds(kinds), _Metadata(*map(any, zip(*metadata.values, strict=True)))
         for parameter, kind in merged:
             if kind == UNUSED:
                 parameter.grad = None

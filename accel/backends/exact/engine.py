@@ -11,6 +11,7 @@ from accel.backends.base.engine import DENSE, SPARSE, UNUSED, Engine, EngineCont
 from accel.backends.base.gradients import copies, elements
 from accel.backends.base.partition import Partition, take_rows
 from accel.comm import parts
+from accel.comm.by_rank import ByRank, Terms
 from accel.comm.communicator import Communicator
 from accel.errors import OPTIMIZER_STEP, AccelError
 from accel.tensors import Scalar, by_dtype
@@ -119,11 +120,12 @@ class BitwiseEngine(Engine):
     def end_turn(self, call: str) -> None:
         self.reveal()
         own = super().finish_local()[0]
-        kinds_by_rank = self.comm.all_gather_object(f"{call} inside a window", own)
-        check_parameter_counts(kinds_by_rank)
+        counts = self.comm.poll(f"{call} inside a window", len(own), Terms(flags=int.from_bytes(own)))
+        check_parameter_counts(counts)
+        on_any = counts.total.flags.to_bytes(len(own))
         self._earlier_kinds = dict(zip(self.parameters, self._with_earlier_turns(own), strict=True))
-        self._sum.add_sparse(self._with_kind(SPARSE, kinds_by_rank))
-        self._sum.add_dense(self._with_kind(DENSE, kinds_by_rank))
+        self._sum.add_sparse(self._with_kind(SPARSE, [on_any]))
+        self._sum.add_dense(self._with_kind(DENSE, [on_any]))
 
     def finish_local(self) -> tuple[bytes, Any]:
         if self._reopens is not False:
@@ -131,9 +133,9 @@ class BitwiseEngine(Engine):
         kinds, metadata = super().finish_local()
         return self._with_earlier_turns(kinds), (kinds if SPARSE in kinds else None, metadata)
 
-    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
-        self._sum.add_sparse(self._with_kind(SPARSE, [kinds for kinds, _ in metadata if kinds]))
-        return super().reduce(kinds_by_rank, [inner for _, inner in metadata])
+    def reduce(self, kinds: bytes, metadata: ByRank[Any]) -> float:
+        self._sum.add_sparse(self._with_kind(SPARSE, [own for own, _ in metadata.values if own]))
+        return super().reduce(kinds, metadata.map(lambda pair: pair[1]))
 
     def end_reduction(self) -> None:
         super().end_reduction()
@@ -191,10 +193,10 @@ class BitwiseEngine(Engine):
         """Reduced gradients of one dtype as whole tensors, in the same order, and in as many lists as memory asks."""
         return [gradients]
 
-    def _with_kind(self, kind: int, kinds_by_rank: Sequence[bytes]) -> list[Tensor]:
+    def _with_kind(self, kind: int, reported: Sequence[bytes]) -> list[Tensor]:
         """The whole parameters whose gradient is of this kind on any process."""
-        columns = zip(self.parameters, zip(*set(kinds_by_rank), strict=True), strict=False)
-        return [parameter for parameter, kinds in columns if kind in kinds and not self.comm.is_shard(parameter)]
+        columns = zip(self.parameters, zip(*reported, strict=True), strict=False)
+        return [param for param, bits in columns if any(kind & one for one in bits) and not self.comm.is_shard(param)]
 
     def _with_earlier_turns(self, kinds: bytes) -> bytes:
         return bytes(map(max, kinds, (self._earlier_kinds.get(param, UNUSED) for param in self.parameters)))

@@ -18,6 +18,7 @@ from accel.backends.exact.engine import BitwiseEngine
 from accel.backends.fsdp.engine import FSDPEngine
 from accel.backends.fsdp.mesh import local, local_rows
 from accel.comm import parts
+from accel.comm.by_rank import ByRank
 from accel.errors import OPTIMIZER_STEP, AccelError, first_few
 from accel.model.replicas import named_parameters
 from accel.tensors import Scalar, by_dtype, in_batches, size_in_bytes
@@ -60,9 +61,9 @@ class BitwiseFSDPEngine(BitwiseEngine, FSDPEngine):
         super().end_turn(call)
         self._add_waiting_terms()
 
-    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
+    def reduce(self, kinds: bytes, metadata: ByRank[Any]) -> float:
         self._add_waiting_terms()
-        return super().reduce(kinds_by_rank, metadata)
+        return super().reduce(kinds, metadata)
 
     def reopen(self, undo: Scalar, apart: Sequence[Tensor]) -> None:
         raise AccelError(_ONE_GRADIENT)

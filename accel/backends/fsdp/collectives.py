@@ -7,6 +7,7 @@ a process with no evaluation batch left keeps the others going.
 Tensor-parallel peers cannot stand in for each other like that. They must ask for the same, or all processes raise.
 """
 
+import itertools
 import math
 import pickle
 import zlib
@@ -23,7 +24,8 @@ from torch import Tensor
 from accel.backends.base.gradients import copies
 from accel.backends.fsdp.mesh import REPLICA, SHARD, Mesh, local
 from accel.backends.fsdp.unit import Unit
-from accel.comm.communicator import Communicator
+from accel.comm.by_rank import NO_TERMS, ByRank, Terms
+from accel.comm.communicator import Communicator, digest_of
 from accel.comm.transport import Exchange, Transport, TransportWrapper
 from accel.config import Config
 from accel.errors import AccelError, by_rank, differ, missed_call_advice
@@ -48,7 +50,7 @@ class _Request(NamedTuple):
     is_last: bool = False
 
 
-_Requests = Mapping[_Request, Sequence[int]]  # each with the ranks that have made it
+_Requests = Mapping[_Request, Sequence[range]]  # each with the ranks that have made it
 
 
 @dataclass
@@ -107,58 +109,85 @@ class CollectiveScheduler(TransportWrapper):
         unit.set_gradient_divide_factor(1.0)  # the core wants the sum
         unit.set_force_sum_reduction_for_comms(True)
 
-    def all_gather_bytes(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        messages = self._wait(call, _MESSAGE + self._unannounced.to_bytes(4) + message, timeout)
+    def poll(
+        self, call: str, message: bytes, timeout: float, terms: Terms = NO_TERMS, for_main: bytes | None = None
+    ) -> ByRank[bytes]:
+        messages = self._wait(call, _MESSAGE + self._unannounced.to_bytes(4) + message, timeout, terms, for_main)
         self._unannounced = 0
-        if gone := [str(rank) for rank, message in enumerate(messages) if message == _CLOSING]:
+        if _CLOSING in messages.values:
+            gone = ", ".join(map(str, messages.ranks_where(_CLOSING.__eq__)))
             raise AccelError(
-                f"Rank {', '.join(gone)} did not make this call, {call}, but closed its accelerator."
-                + missed_call_advice(call)
+                f"Rank {gone} did not make this call, {call}, but closed its accelerator.{missed_call_advice(call)}"
             )
-        if differ([message[1:5] for message in messages]):
+        if differ([message[1:5] for message in messages.values]):
             raise AccelError(
                 f"{call} found that the processes have run different layers, so their weights got mixed. "
                 "Set find_unused_parameters: true."
             )
-        return [message[5:] for message in messages]
+        return messages.map(lambda message: message[5:])
 
     def serve_until_all_close(self) -> None:
         """Helps the others until they close too: rank 0 may still be running the model, to print a sample say."""
-        self._wait("close()", _CLOSING, self._timeout)
+        self._wait("close()", _CLOSING, self._timeout, NO_TERMS, None)
 
     def serve_until_idle(self, call: str) -> None:
         while True:
-            messages = self._exchange(call, _IDLE, self._timeout)
-            if not any(message[:1] in (_REQUEST, _ANNOUNCEMENT) for message in messages):
+            messages = self._exchange(call, _IDLE)
+            if not any(message[:1] in (_REQUEST, _ANNOUNCEMENT) for message in messages.values):
                 return
             self._serve(call, _requests(messages), None)
 
-    def announce_to_peers(self, what: str) -> None:
-        """Says that collectives with the peers are next. In lockstep, a pass's first such message stands for all."""
+    def announce_to_peers(self, what: str, detail: str = "") -> None:
+        """Says that collectives with the peers are next. In lockstep, a pass's first such message stands for all.
+
+        The `detail` must be alike among the peers too, and may differ from one batch to the next.
+        """
         if self._tensor_size > 1 and not (self.is_in_lockstep and self._has_announced):
             self._has_announced, call = True, FORWARD if self.training is None else BACKWARD
-            self._serve(call, _requests(self._exchange(call, _ANNOUNCEMENT + what.encode(), self._timeout)), None)
+            self._serve(call, _requests(self._exchange(call, _ANNOUNCEMENT + what.encode(), detail)), None)
 
     def agree_on_lockstep(self, call: str, subject: object) -> bool:
         """Returns whether all processes are starting the same pass. One that skips its batch is not."""
         offer = _OFFER + self._unannounced.to_bytes(4) + repr((call, subject)).encode()
-        messages, self._has_announced = self._exchange(call, offer, self._timeout), False
+        messages, self._has_announced = self._exchange(call, offer), False
         self._serve(call, _requests(messages), None)
-        return not differ(messages)
+        return not differ(messages.values)
 
-    def _wait(self, call: str, message: bytes, timeout: float) -> list[bytes]:
+    def _wait(self, call: str, message: bytes, timeout: float, terms: Terms, for_main: bytes | None) -> ByRank[bytes]:
         """Sends `message` until every process is waiting with one of its own."""
         while True:
-            messages = self._exchange(call, message, timeout)
-            if all(message[:1] in (_MESSAGE, _CLOSING) for message in messages):
+            messages = self.inner.poll(call, message, timeout, terms, for_main)
+            if all(message[:1] in (_MESSAGE, _CLOSING) for message in messages.values):
                 return messages
+            self._check_peers(call, messages, message)
             self._serve(call, _requests(messages), None)
 
-    def _exchange(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        messages = self.inner.all_gather_bytes(call, message, timeout)
-        if self._tensor_size > 1:
-            _check_peers(messages, self._tensor_size)
+    def _exchange(self, call: str, message: bytes, detail: str = "") -> ByRank[bytes]:
+        terms, topology = NO_TERMS, self._mesh.topology
+        if message[:1] == _ANNOUNCEMENT:  # these add up to 0 where all peers have the same detail
+            times = -1 if topology.tensor_rank else self._tensor_size - 1
+            terms = Terms((times * int.from_bytes(digest_of((topology.data_rank, detail))),))
+        messages = self.inner.poll(call, message, self._timeout, terms)
+        self._check_peers(call, messages, message + detail.encode())
         return messages
+
+    def _check_peers(self, call: str, messages: ByRank[bytes], own_in_full: bytes) -> None:
+        """Raises unless all peers are running the same layer, or none of them is running any."""
+        if self._tensor_size == 1:
+            return
+        pairs = itertools.pairwise(messages.map(_running).spans())
+        changes = (ranks.start for (_, before), (ranks, after) in pairs if before != after)
+        announced = zip(messages.values, messages.terms, strict=True)
+        do_details_differ = any(terms.sums[0] for message, terms in announced if message[:1] == _ANNOUNCEMENT)
+        if do_details_differ or any(rank % self._tensor_size for rank in changes):
+            doing = {_REQUEST: "a block of the model", b"": "no layer"}
+            in_full = self.inner.poll(call, _running(own_in_full), self._timeout)
+            shown = by_rank(doing.get(message[:1]) or message[1:].decode() for message in in_full)
+            raise AccelError(
+                f"With tensor_parallel, {self._tensor_size} processes run each layer together, and here they do not "
+                f"({shown}). Run every forward, backward_step() and skip_batch() on all of them: go by acc.data_rank, "
+                "not by acc.rank or acc.is_main."
+            )
 
     def _gather(self, unit: Unit, output: Tensor, input: Tensor) -> None:
         self._ask(FORWARD if self.training is None else BACKWARD, _Own(_Request(unit.number, None), output, input))
@@ -184,10 +213,10 @@ class CollectiveScheduler(TransportWrapper):
     def _ask(self, call: str, own: _Own) -> None:
         if self.is_in_lockstep:
             self._unannounced = zlib.crc32(repr(own.request).encode(), self._unannounced)
-            self._serve(call, {own.request: range(self._shard_size)}, own)
+            self._serve(call, {own.request: [range(self._shard_size)]}, own)
         else:
             try:
-                messages = self._exchange(call, _REQUEST + pickle.dumps(tuple(own.request)), self._timeout)
+                messages = self._exchange(call, _REQUEST + pickle.dumps(tuple(own.request)))
             except AccelError as error:
                 error.args = (f"{error} {_NO_HELP}",) if call == FORWARD else error.args
                 raise
@@ -195,7 +224,7 @@ class CollectiveScheduler(TransportWrapper):
 
     @torch.no_grad()
     def _serve(self, call: str, requests: _Requests, own: _Own | None) -> None:
-        reductions: dict[tuple[int, int], dict[_Request, Sequence[int]]] = {}
+        reductions: dict[tuple[int, int], dict[_Request, Sequence[range]]] = {}
         for request, ranks in requests.items():
             if request.gradients:
                 reductions.setdefault((request.unit, request.drops), {})[request] = ranks
@@ -234,7 +263,7 @@ class CollectiveScheduler(TransportWrapper):
         widths = [unit.widths[index] for index in indices]
         if self.ordered_terms is not None:
             rows = [dict(zip(indices, row.split(widths), strict=True)) for row in self._all_to_all(input)]
-            sent = {rank: request.gradients or () for request, ranks in requests.items() for rank in ranks}
+            sent = {rank: asked.gradients or () for asked, runs in requests.items() for rank in itertools.chain(*runs)}
             self.ordered_terms.add(
                 [{(unit.shards[i], drops): row[i] for i in sent.get(rank, ())} for rank, row in enumerate(rows)]
             )
@@ -319,24 +348,15 @@ def in_lockstep(
         collectives.is_in_lockstep = None
 
 
-def _check_peers(messages: Sequence[bytes], peers: int) -> None:
-    """Raises unless all peers are running the same layer, or none of them is running any."""
-    running = [message if message[:1] in (_REQUEST, _ANNOUNCEMENT) else b"" for message in messages]
-    if all(message == running[rank - rank % peers] for rank, message in enumerate(running)):
-        return
-    doing = {_REQUEST: "a block of the model", b"": "no layer"}
-    shown = by_rank(doing.get(message[:1]) or message[1:].decode() for message in running)
-    raise AccelError(
-        f"With tensor_parallel, {peers} processes run each layer together, and here they do not ({shown}). Run every "
-        "forward, backward_step() and skip_batch() on all of them: go by acc.data_rank, not by acc.rank or acc.is_main."
-    )
+def _running(message: bytes) -> bytes:
+    return message if message[:1] in (_REQUEST, _ANNOUNCEMENT) else b""
 
 
-def _requests(messages: Sequence[bytes]) -> _Requests:
-    requests: dict[_Request, list[int]] = {}
-    for rank, message in enumerate(messages):
+def _requests(messages: ByRank[bytes]) -> _Requests:
+    requests: dict[_Request, list[range]] = {}
+    for ranks, message in messages.spans():
         if message[:1] == _REQUEST:
-            requests.setdefault(_Request(*pickle.loads(message[1:])), []).append(rank)
+            requests.setdefault(_Request(*pickle.loads(message[1:])), []).append(ranks)
     return requests
 
 

@@ -22,6 +22,7 @@ from accel.backends.fsdp.guarded import guard_dtensor
 from accel.backends.fsdp.mesh import REPLICA, SHARD, TENSOR, as_shard, local, slices_of
 from accel.backends.fsdp.sharder import Sharder
 from accel.backends.fsdp.unit import gradients_on_parts
+from accel.comm.by_rank import ByRank
 from accel.errors import OPTIMIZER_STEP, AccelError, differ
 from accel.model.replicas import UPDATES_BETWEEN_CHECKS, named_parameters
 from accel.tensors import Scalar, leaves
@@ -103,8 +104,8 @@ class FSDPEngine(Engine):
     def finish_local(self) -> tuple[bytes, Any]:
         return super().finish_local()[0], self._drops
 
-    def reduce(self, kinds_by_rank: Sequence[bytes], metadata: Sequence[Any]) -> float:
-        kinds, residents = self._merge_kinds(kinds_by_rank), self._resident_shards()
+    def reduce(self, kinds: bytes, metadata: ByRank[Any]) -> float:
+        merged, residents = self._with_kinds(kinds), self._resident_shards()
         for shard in (param for param in self.parameters if isinstance(param, DTensor) and param not in residents):
             by_drops = self._collectives.pending_grads.get(shard, {})
             if self._drops not in by_drops:  # no process has had a gradient for it
@@ -113,9 +114,9 @@ class FSDPEngine(Engine):
                 part = pending[: local(shard).numel()].view_as(local(shard))
                 shard.grad = as_shard(part if shard.grad is None else part + local(shard.grad), shard)
         # Where the processes have dropped differently, the update is left out, and they hold different gradients.
-        if (len(self._mesh.groups) > 1 or residents) and not differ(metadata):
-            self._reduce_on_mesh([param for param, kind in kinds if kind and param in residents])
-        self._all_reduce([(param, kind) for param, kind in kinds if not isinstance(param, DTensor)])
+        if (len(self._mesh.groups) > 1 or residents) and not differ(metadata.values):
+            self._reduce_on_mesh([param for param, kind in merged if kind and param in residents])
+        self._all_reduce([(param, kind) for param, kind in merged if not isinstance(param, DTensor)])
         add_to(self._reopened)
         return 1.0
 
@@ -187,8 +188,7 @@ class FSDPEngine(Engine):
     def _check_peers(self) -> None:
         trained, named = set(self.parameters), named_parameters(self.models, self.optimizers)
         unsplit = {name: p.grad for name, p in named.items() if p in trained and not self._mesh.splits(TENSOR, p)}
-        gradients = {name: local(grad) for name, grad in unsplit.items() if grad is not None and local(grad).numel()}
-        tensor_parallel.check_peers(self.comm, self.runtime, self._latest_loss, gradients)
+        tensor_parallel.check_peers(self.comm, self.runtime, self._mesh, self._latest_loss, unsplit)
 
     def _isolate(self, parameters: Sequence[Tensor], backward_pass: BackwardPass, scope: ExitStack) -> None:
         # The others are masked as they are reduced, a unit at a time.

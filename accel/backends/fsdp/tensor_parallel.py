@@ -14,10 +14,11 @@ from accel.backends.base.device import LocalRuntime
 from accel.backends.base.gradients import OwnHook, elements, force_requires_grad
 from accel.backends.fsdp import tp_plan
 from accel.backends.fsdp.collectives import CollectiveScheduler
-from accel.backends.fsdp.mesh import TENSOR, Mesh
+from accel.backends.fsdp.mesh import TENSOR, Mesh, local
 from accel.backends.fsdp.plan import replaced
 from accel.comm.communicator import Communicator
 from accel.errors import OPTIMIZER_STEP, AccelError, first_few
+from accel.tensors import Scalar
 
 _STYLES: dict[str, Any] = {
     tp_plan.COLWISE: ColwiseParallel,
@@ -57,7 +58,7 @@ def _sum_over_peers(mesh: Mesh, gradient: Tensor) -> Tensor:
 
 def _announce(collectives: CollectiveScheduler, name: str, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
     if not torch.compiler.is_compiling():
-        collectives.announce_to_peers(f"{name} on an input of shape {tuple(inputs[0].shape)}")
+        collectives.announce_to_peers(name, f" on an input of shape {tuple(inputs[0].shape)}")
 
 
 # LoRA's first factor has a gradient of 0 in the first update, and a warm-up may keep it so in the second.
@@ -66,28 +67,43 @@ _TOLERANCE, _NOISE = 1e-3, 1e-6
 
 
 def check_peers(
-    comm: Communicator, runtime: LocalRuntime, loss: Tensor | None, gradients: Mapping[str, Tensor]
+    comm: Communicator, runtime: LocalRuntime, mesh: Mesh, loss: Tensor | None, gradients: Mapping[str, Tensor | None]
 ) -> None:
     """Raises on all processes if any peers' losses differ, or the norms of these gradients. It waits for the device."""
-    norms = [runtime.accel_norm([elements(grad.coalesce() if grad.is_sparse else grad)]) for grad in gradients.values()]
-    own_loss, *own_norms = runtime.accel_read([math.nan if loss is None else loss, *norms])
-    reports = comm.all_gather_object(OPTIMIZER_STEP, (own_loss, dict(zip(gradients, own_norms, strict=True))))
-    peers = comm.topology.tensor_size
-    for rank, (their_loss, their_norms) in enumerate(reports):
-        first_loss, first_norms = reports[first := rank - rank % peers]
-        who = f"Ranks {first} and {rank} split the same layers, but"
-        if _differ(their_loss, first_loss, 0):
-            raise AccelError(
-                f"{who} have different losses. They must see the same batch and make the "
-                "same draws: go by acc.data_rank and acc.data_size, not by the rank. And in tp_plan, a rowwise layer "
-                "must follow each colwise one."
-            )
-        noise = _NOISE * math.hypot(*first_norms.values())
-        if names := [name for name, norm in first_norms.items() if _differ(their_norms.get(name, 0), norm, noise)]:
-            raise AccelError(
-                f"{who} have different gradients for {first_few(names)}. A module between a colwise and a rowwise "
-                f"layer gets only a part of its gradient: give it the style {tp_plan.SUMMED_GRADIENTS} in tp_plan."
-            )
+    topology = comm.topology
+    own = [math.nan if loss is None else loss, *(_norm(runtime, grad) for grad in gradients.values())]
+    table = torch.zeros(topology.tensor_size, len(own), dtype=torch.float32, device=runtime.device)
+    table[topology.tensor_rank] = torch.stack([runtime.accel_as_tensor(value).float() for value in own])
+    with comm.transport.watch(OPTIMIZER_STEP):
+        mesh.all_reduce(TENSOR, [table])
+    rows = table.tolist()
+    fault = _compare(rows[0], rows[topology.tensor_rank], [*gradients])
+    for ranks, found in comm.poll(OPTIMIZER_STEP, fault).spans():
+        if found is not None:
+            first = ranks.start - ranks.start % topology.tensor_size
+            raise AccelError(f"Ranks {first} and {ranks.start} split the same layers, but {found}")
+
+
+def _norm(runtime: LocalRuntime, gradient: Tensor | None) -> Scalar:
+    if gradient is None or not (part := local(gradient)).numel():
+        return 0.0
+    return runtime.accel_norm([elements(part.coalesce() if part.is_sparse else part)])
+
+
+def _compare(first: list[float], own: list[float], names: list[str]) -> str | None:
+    """What differs between two peers' losses, and after those their gradients' norms."""
+    if _differ(own[0], first[0], 0):
+        return (
+            "have different losses. They must see the same batch and make the same draws: go by acc.data_rank and "
+            "acc.data_size, not by the rank. And in tp_plan, a rowwise layer must follow each colwise one."
+        )
+    noise = _NOISE * math.hypot(*first[1:])
+    if odd := [name for name, a, b in zip(names, own[1:], first[1:], strict=True) if _differ(a, b, noise)]:
+        return (
+            f"have different gradients for {first_few(odd)}. A module between a colwise and a rowwise layer gets only "
+            f"a part of its gradient: give it the style {tp_plan.SUMMED_GRADIENTS} in tp_plan."
+        )
+    return None
 
 
 def _differ(first: float, second: float, noise: float) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from accel.checkpoint import Place, codec, format, frozen, store
 from accel.checkpoint.frozen import Fingerprint, fingerprint_of_whole
-from accel.checkpoint.sharded import read_whole
+from accel.checkpoint.shard_reader import read_whole
 from accel.checkpoint.storage import Storage
 from accel.errors import AccelError, first_few
 from accel.run_settings import Settings, differences

@@ -31,5 +31,6 @@ class DistributedDataParallel(nn.Module):
                 dist.all_reduce(flat)
                 flat /= dist.get_world_size() if self._averages else 1
                 # As its kernel does: in one launch, and whatever the strides.
+                assert dtype != torch.float64, "multi_tensor_scale_cuda is not implemented for 'Double'"
                 flats = [gradient.as_strided((gradient.numel(),), (1,)) for gradient in bucket]
                 torch._foreach_copy_(flats, flat.split([tensor.numel() for tensor in bucket]))
