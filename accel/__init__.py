@@ -13,6 +13,7 @@ from accel.config import Config
 from accel.errors import AccelError, BackendUnavailableError, ConfigError
 from accel.runner import Runner
 from accel.tools.launch import launch
+from accel.tracking import Histogram, Hyperparameters, Image
 from accel.train import Step
 
 __all__ = [
@@ -25,6 +26,9 @@ __all__ = [
     "ConfigError",
     "DistributedRuntime",
     "FSDPAccelerator",
+    "Histogram",
+    "Hyperparameters",
+    "Image",
     "NativeDDPAccelerator",
     "Runner",
     "Step",

@@ -8,6 +8,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar, overload
 
 import torch
@@ -31,7 +32,7 @@ from accel.run_settings import RunSettings
 from accel.signals import StopRequest
 from accel.tensors import copy_to_cpu, map_tensors
 from accel.tools.record import Recorder
-from accel.tracking import Clock, Trackers, step_of
+from accel.tracking import Clock, Hyperparameters, Job, Trackers, step_of
 from accel.train import BackwardCall, Step, UpdateGroups
 
 __all__ = ["Accelerator", "Loader", "Models", "Optimizers", "Place", "Scheduler", "Schedulers", "Step"]
@@ -538,27 +539,79 @@ class Accelerator(ABC):
         if self.is_main:
             print(*values, **options)  # type: ignore[call-overload]
 
-    def log(self, values: Mapping[str, object], step: int | Step | None = None) -> None:
+    def log(self, values: Mapping[str, object] | Hyperparameters, step: int | Step | None = None) -> None:
         """Sends the main process's metrics to the config's `trackers`, or if those are unset, to a new file.
 
-        As training goes on, it waits neither for the device nor for a server, unless it logs to a W&B run that the
-        script has started. A tracker that fails draws a warning, its rows are kept, and the run goes on.
+        As training goes on, numbers and text wait neither for the device nor for a server, unless they go to a W&B run
+        that the script has started. An image or a histogram waits for the device, and is encoded at once. If it is of
+        a sharded tensor, every process must log it. A tracker that fails draws a warning, its rows are kept, and the
+        run goes on.
 
         Args:
-            values: Numbers and one-number tensors by name, or dicts and lists of those. None is left out.
+            values: By name: numbers, one-number tensors, text, PIL images, matplotlib figures, `accel.Image`,
+                `accel.Histogram` and W&B's own objects, or dicts and lists of those. None is left out. Or in place of
+                the dict, the run's `accel.Hyperparameters`.
             step: Where they go on the x-axis. By default, the updates applied so far. A `Step` stands for its `index`.
 
         Raises:
-            AccelError: `values` is not a mapping of numbers, or `step` is not a whole number.
+            AccelError: A value is none of those or could be several, a text is named like a secret, or `step` is not a
+                whole number.
 
         Example:
+            >>> acc.log(accel.Hyperparameters(args))
             >>> if step := acc.optimizer_step():
-            ...     acc.log({"loss": step.loss, "lr": scheduler.get_last_lr()[0]})
+            ...     acc.log({"loss": step.loss, "lr": scheduler.get_last_lr()[0], "inputs": accel.Image(x)})
         """
+        if isinstance(values, Hyperparameters):
+            self._trackers.log_hyperparameters(values)
+            return
         if not isinstance(values, Mapping):
-            raise AccelError(f"log() takes a dict, such as {{'loss': step.loss}}, not a {type(values).__name__}.")
+            raise AccelError(
+                f"log() takes a dict, such as {{'loss': step.loss}}, not a {type(values).__name__}. "
+                "Give settings as acc.log(accel.Hyperparameters(config))."
+            )
         argument, value = (given.index if isinstance(given, Step) else given for given in (step, values.get("step")))
-        self._trackers.log({**values, "step": value}, step_of(argument, value))
+        trackers = self.config.trackers
+        job = Job(self._whole_for_log, takes_wandb_objects=trackers == {} or "wandb" in (trackers or ()))
+        self._trackers.log({**values, "step": value}, step_of(argument, value), job)
+
+    @overload
+    def get_tracker(self, name: Literal["jsonl"]) -> Path: ...
+    @overload
+    def get_tracker(self, name: str) -> Any: ...
+    def get_tracker(self, name: str) -> object:
+        """Gives a tracker's own object, for what `log` does not do. It waits for the connection and the rows so far.
+
+        Call it after `load`, which says what W&B or MLflow run goes on.
+
+        Args:
+            name: One of the config's `trackers`.
+
+        Returns:
+            For `tensorboard` a `SummaryWriter`, for `wandb` and `mlflow` their `Run`, and for `jsonl` the file's path.
+            Other processes than the main one get an object that is false, and takes any call and does nothing. So
+            does the main one with `trackers: false`, or with a warning, if the tracker has failed.
+
+        Raises:
+            AccelError: The config has no such tracker.
+
+        Example:
+            >>> acc.get_tracker("tensorboard").add_embedding(features)
+        """
+        names = ["jsonl"] if self.config.trackers is None else list(self.config.trackers)
+        if names and name not in names:
+            raise AccelError(
+                f"get_tracker() got {name!r:.60}, and the run has only {', '.join(names)}. "
+                "Name one of those, or add it to the config's trackers."
+            )
+        return self._trackers.get(name)
+
+    def _whole_for_log(self, tensor: Tensor) -> Tensor:
+        if not self._comm.is_shard(tensor):
+            return tensor
+        self._update_groups.before_collective()
+        self._comm.barrier(f"log() of a sharded tensor of shape {tuple(tensor.shape)}")
+        return self._runtime.accel_sharding.full_tensor("log()", tensor.detach())
 
     # Checkpoints
 

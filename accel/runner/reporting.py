@@ -10,7 +10,7 @@ from accel.errors import AccelError
 from accel.runner.hooks import Hook, positive
 from accel.runner.measures import Means, Outputs, Throughput
 from accel.runner.task import with_total_loss
-from accel.tracking.trackers import Clock, Trackers, check_installed
+from accel.tracking import Clock, Trackers, check_installed
 
 if TYPE_CHECKING:
     from accel.runner.loop import Runner

@@ -1,6 +1,7 @@
 """`acc.log`, with each tracker's real client, offline and on local files."""
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -41,14 +42,28 @@ def read_mlflow(folder):
 
 
 def read_wandb(folder):
-    from wandb.proto import wandb_internal_pb2
+    rows = wandb_rows(folder)
+    return [(row["step"], name, row[name]) for row in rows for name in row if name != "step" and name[0] != "_"]
 
-    found, files = [], sorted(folder.glob("wandb/offline-run-*/*.wandb"))
+
+def wandb_records(folder, kind):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    files = sorted(folder.glob("wandb/offline-run-*/*.wandb"))
     assert len({file.name for file in files}) == 1  # which is the run's id
-    for data in (data for file in files for data in leveldb_records(file.read_bytes())):
-        items = wandb_internal_pb2.Record.FromString(data).history.item
-        row = {value.key or value.nested_key[0]: json.loads(value.value_json) for value in items}
-        found += [(row["step"], name, value) for name, value in row.items() if name != "step" and name[0] != "_"]
+    records = (Record.FromString(data) for file in files for data in leveldb_records(file.read_bytes()))
+    return [getattr(record, kind) for record in records if record.HasField(kind)]
+
+
+def wandb_rows(folder):
+    return [wandb_items(history.item) for history in wandb_records(folder, "history")]
+
+
+def wandb_items(items):
+    found = {}
+    for item in items:
+        *outer, last = item.nested_key or [item.key]
+        functools.reduce(lambda inner, key: inner.setdefault(key, {}), outer, found)[last] = json.loads(item.value_json)
     return found
 
 
@@ -113,7 +128,7 @@ def test_a_resume_leaves_no_gap_or_repeat(name, tmp_path):
 def test_a_server_that_is_away_gets_its_rows_after_the_resume(tmp_path, monkeypatch):
     import mlflow
 
-    monkeypatch.setattr("accel.tracking.trackers.SECONDS_BETWEEN_TRIES", 0.01)
+    monkeypatch.setattr("accel.tracking.outboxes.SECONDS_BETWEEN_TRIES", 0.01)
     with mock.patch.object(mlflow.MlflowClient, "log_batch", side_effect=ConnectionError("refused")):  # noqa: SIM117
         with told("mlflow has failed. The run goes on.*refused"):
             train(tmp_path, ["mlflow", "jsonl"], until=3)
@@ -125,7 +140,7 @@ def test_a_server_that_hangs_holds_nothing_up(tmp_path, monkeypatch):
     import mlflow
 
     released = threading.Event()
-    monkeypatch.setattr("accel.tracking.trackers.SECONDS_TO_WAIT", 0.1)
+    monkeypatch.setattr("accel.tracking.outboxes.SECONDS_TO_WAIT", 0.1)
     with mock.patch.object(mlflow, "MlflowClient", side_effect=lambda *_: released.wait(60) / 0):
         with told("mlflow has not got its last 4 row.*does not answer"):
             train(tmp_path, ["mlflow"], until=3)
@@ -184,7 +199,7 @@ def test_what_may_be_logged(tmp_path):
         acc.log({"a": numpy.float32(0.5), "b": torch.ones(1, requires_grad=True), "c": None, "d": 2**40 + 1}, 3)
         acc.log({"lr": [0.5], "rows": torch.arange(2), "e": torch.nan, "step": 4})
         acc.log({"f": True}, 1)
-        for value in ("1", numpy.str_("a"), torch.ones(2, 2), torch.ones(1001), object()):
+        for value in (b"1", torch.ones(2, 2), torch.ones(1001), object()):
             with pytest.raises(accel.AccelError, match="cannot write 'g'"):
                 acc.log({"g": value})
         with pytest.raises(accel.AccelError, match="two values for 'g/h'"):
@@ -349,12 +364,12 @@ def test_the_script_may_end_its_own_wandb_run(tmp_path):
 
 
 @on(2, backends=["cpu"])
-def test_rows_with_no_tracker_go_to_a_file_and_all_processes_refuse_text(make, tmp_path):
+def test_rows_with_no_tracker_go_to_a_file_and_all_processes_refuse_a_matrix(make, tmp_path):
     with contextlib.chdir(tmp_path):
         with make(trackers=False) as acc:
             acc.log({"a": 1})
         with make() as acc, told("No trackers are set") if acc.is_main else contextlib.nullcontext():
             acc.log({"b": 2})
             with pytest.raises(accel.AccelError, match="cannot write 'c'"):
-                acc.log({"c": "text"})
+                acc.log({"c": torch.ones(5, 5)})
     assert not acc.is_main or read_jsonl(tmp_path, "*.jsonl") == [(0, "b", 2)]
