@@ -932,7 +932,8 @@ class Accelerator(ABC):
                 self._trackers.close()
                 if self._recorder is not None:
                     self._recorder.close()
-                self._checkpointer.wait()
+                with self._comm.working("close()"):  # on fsdp the others wait for this process
+                    self._checkpointer.wait()
                 self._update_groups.check_schedules()
             finally:
                 self._update_groups.close()
@@ -991,12 +992,13 @@ class Accelerator(ABC):
         mine: dict[str, Any] = self.config.model_dump(exclude={"device", "timeout", "compile", "trackers"})
         mine |= {"backend": self.backend, "compile": bool(self.config.compile)}  # its options may not pickle
         mine |= {"trackers": sorted(self.config.trackers or ())}  # rank 0's options are the ones in use
-        configs = self._comm.all_gather_object("get_accelerator()", mine)
+        own = mine.pop("seed"), mine.pop("record")
+        configs = self._comm.poll("get_accelerator()", mine)
         for key in mine:
-            values = [config.get(key) for config in configs]
-            if key not in ("seed", "record") and differ(values):
-                raise ConfigError(f"{key} differs between processes ({by_rank(values)}). Give all the same config.")
-        return configs[0]["seed"], configs[0]["record"]
+            if differ([config.get(key) for config in configs.values]):
+                shown = by_rank(config.get(key) for config in configs)
+                raise ConfigError(f"{key} differs between processes ({shown}). Give all the same config.")
+        return self._comm.broadcast_object("get_accelerator()", own)
 
     def _settle_ranks(self, call: str, **given: int | None) -> None:
         """Starts anew if a process that looked alone learns its rank only now. Raises if the ranks clash."""

@@ -56,6 +56,7 @@ def sections() -> dict[str, list[Entry]]:
         "The accelerator": take("get_accelerator", "Accelerator", "Step", "Config"),
         "A loader that is set up": list(with_members("loader", Loader)),
         "The runner and its hooks": take("Runner", r"runner\b.*"),
+        "Logging": take("Image", "Histogram", "Hyperparameters"),
         "Optimizer recipes": take(r"optim\b.*"),
         "Backends": take(r"\w+Accelerator", "register_backend", "DistributedRuntime"),
         "Launching and errors": take("launch", ".*"),

@@ -81,7 +81,7 @@ class RunState:
         }
         if self.recorder is not None:
             state["record"] = self.recorder.state_dict()
-        if (tracked := self.trackers.state_dict())["latest_rows"]:
+        if (tracked := self.trackers.state_dict())["latest_rows"] or tracked["runs"]:
             state["trackers"] = tracked
         if left_out:
             state["left_out"] = fingerprints

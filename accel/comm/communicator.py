@@ -239,21 +239,29 @@ class Communicator:
 
     def broadcast_tensors(self, call: str, tensors: Mapping[str, Tensor], source: int = 0) -> None:
         """Gives every process the values that `source` has for these named tensors. Shards are left as they are."""
-        self.check_layout(call, tensors)
-        if self.world_size > 1:
-            dense = [tensor for tensor in tensors.values() if tensor.layout == torch.strided]
-            self.transport.broadcast(call, [tensor for tensor in dense if not self.is_shard(tensor)], source)
+        are_placed_alike = self.check_layout(call, tensors)
+        if self.world_size == 1:
+            return
+        dense = [tensor for tensor in tensors.values() if tensor.layout == torch.strided and not self.is_shard(tensor)]
+        if are_placed_alike:
+            return self.transport.broadcast(call, dense, source)
+        for tensor in dense:  # some processes have it on the host, and others on the device
+            self.transport.broadcast(call, [on_host := tensor.data.cpu()], source)
+            tensor.data.copy_(on_host)
 
-    def check_layout(self, call: str, tensors: Mapping[str, Tensor]) -> None:
-        """Raises unless these tensors have the same names, shapes and types on all processes."""
+    def check_layout(self, call: str, tensors: Mapping[str, Tensor]) -> bool:
+        """Raises unless all processes have these names, shapes and types. Returns whether the same are on the host."""
         layout = [f"{name} {tuple(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()]
-        if differ(self.poll(call, zlib.crc32(repr(layout).encode())).values):
+        own = zlib.crc32(repr(layout).encode()), zlib.crc32(bytes(tensor.is_cpu for tensor in tensors.values()))
+        checksums, places = zip(*self.poll(call, own).values, strict=True)
+        if differ(checksums):
             layouts = self.all_gather_object(call, [*layout, "nothing more"])
             first = next(column for column in zip(*layouts, strict=False) if differ(column))
             raise AccelError(
                 f"{call} found different models ({by_rank(first)}). Build the same one on every process, "
                 "and register a cache whose shape varies with persistent=False."
             )
+        return not differ(places)
 
     def check_shards(self, call: str, tensors: Mapping[str, Tensor]) -> None:
         """Raises unless all processes have written to each shard equally often, as it has no copy to compare with."""

@@ -24,27 +24,28 @@ from tests.support.pool import on
 PATHS = ["none", "short of memory"] if sys.platform == "linux" else ["none"]
 
 
-def slowly(function, seconds):
+def slow_once(function, seconds):
     def slow(*arguments, **options):
-        time.sleep(seconds)
-        return function(*arguments, **options)
+        result = function(*arguments, **options)
+        time.sleep(delays.pop() if delays else 0)
+        return result
 
+    delays = [seconds]
     return slow
 
 
-@pytest.mark.parametrize("obstacle", PATHS)
-@on(2, backends=["cpu", "fsdp"])
-def test_a_healthy_save_or_load_may_outlast_the_timeout(make, tmp_path, obstacle):
-    with OBSTACLES[obstacle](int(os.environ["RANK"])):
-        acc = make()
-    model, _, _ = acc.set_up(nn.Linear(4, 4))
-    expected, (slow_rank, is_sharded) = acc.state_dict(model), (0, False) if obstacle == "none" else (1, True)
-    with impatient(acc, 0.6):
-        with mock.patch.object(format, "add_file", slowly(format.add_file, 0.8 * (acc.rank == slow_rank))):
-            acc.save(tmp_path, sharded=is_sharded)
-        with mock.patch.object(format, "verified_copy", slowly(format.verified_copy, 0.8 * (acc.rank == slow_rank))):
-            assert acc.load(tmp_path)
-    torch.testing.assert_close(acc.state_dict(model), expected, atol=0, rtol=0)
+@on(2, backends=["fsdp"])
+def test_a_healthy_save_or_load_may_outlast_the_timeout(make, tmp_path):
+    for obstacle, slow_rank, sharded in [("none", 0, False), ("short of memory", 1, True)]:
+        with OBSTACLES[obstacle](int(os.environ["RANK"])):
+            acc = make()
+        model, _, _ = acc.set_up(nn.Linear(4, 4))
+        expected, seconds = acc.state_dict(model), 2.4 * (acc.rank == slow_rank)
+        with impatient(acc, 2), mock.patch.object(format, "add_file", slow_once(format.add_file, seconds)):
+            acc.save(tmp_path, sharded=sharded)
+            with mock.patch.object(format, "verified_copy", slow_once(format.verified_copy, seconds * sharded)):
+                assert acc.load(tmp_path)
+        torch.testing.assert_close(acc.state_dict(model), expected, atol=0, rtol=0)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,17 @@
 """`compile`: whole graphs, and graphs whose memory is reused as that of CUDA graphs is."""
 
+import copy
+from unittest import mock
+
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils.data import DataLoader
 
 import accel
+from accel.backends.ddp.reducer import BucketHook
 from accel.backends.gpu import asks_for_graphs
 from tests.support.pool import REPLICATED, on
 from tests.support.toys import gap, mlp, near, samples, train, train_plainly
@@ -90,3 +96,42 @@ def test_the_options_that_turn_cuda_graphs_on():
     on_ = [{"mode": "reduce-overhead"}, {"mode": "max-autotune"}, {"options": {"triton.cudagraphs": True}}]
     off = [True, False, {"mode": "max-autotune-no-cudagraphs"}]
     assert [asks_for_graphs(accel.Config(compile=value)) for value in [*on_, *off]] == [True] * 3 + [False] * 3
+
+
+@pytest.mark.parametrize("by_script", [False, True])
+@on(2, backends=["ddp"])
+def test_on_ddp_a_bucket_leaves_before_the_compiled_backward_has_ended(make, by_script):
+    def noting(graph, _):
+        def run_backward(*inputs):
+            events.append("backward")
+            return graph(*inputs)
+
+        return make_boxed_func(run_backward)
+
+    def reduce(hook, bucket, own=BucketHook.reduce):
+        events.append("bucket")
+        return own(hook, bucket)
+
+    torch.compiler.reset()
+    events, backend = [], aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(graph), bw_compiler=noting)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 600), nn.Tanh(), nn.Linear(600, 600), nn.Tanh(), nn.Linear(600, 600))
+    plain, acc = copy.deepcopy(model), make(compile=not by_script and {"backend": backend})
+    run = torch.compile(model, backend=backend) if by_script else model
+    acc.set_up(run, optimizer := torch.optim.SGD(model.parameters(), lr=0))
+    reduce.__annotations__ = BucketHook.reduce.__annotations__
+    with mock.patch.object(BucketHook, "reduce", reduce):
+        for _ in range(3):
+            events.clear()
+            optimizer.zero_grad()
+            run(torch.full((2, 4), float(acc.rank))).mean().backward()
+            optimizer.step()
+    assert events.index("bucket") < len(events) - 1 - events[::-1].index("backward"), events
+    plain(torch.arange(2.0)[:, None].expand(2, 4)).mean().backward()
+    torch.testing.assert_close(model[0].weight.grad, plain[0].weight.grad)
+
+
+@pytest.mark.parametrize("options", [{"mode": "fastest"}, {"backend": "inductr"}, {"options": {"no_such": 1}}], ids=str)
+def test_options_that_torch_refuses_are_named_at_once(options):
+    with pytest.raises(accel.ConfigError, match=r"compile: torch\.compile refuses these options"):
+        accel.get_accelerator("cpu", compile=options)
