@@ -70,17 +70,20 @@ def seconds(action: Callable[[], object], rounds: int = UPDATES) -> float:
 # Counted on real processes
 
 
-class Store(LocalFileSystem):
-    """A folder that accel takes for an object store."""
+def register_store() -> None:
+    class Store(LocalFileSystem):
+        """A folder that accel takes for an object store."""
 
-    protocol, async_impl, cachable = "store", True, False
+        protocol, async_impl, cachable = "store", True, False
 
-    def __init__(self) -> None:
-        super().__init__(auto_mkdir=True)
+        def __init__(self) -> None:
+            super().__init__(auto_mkdir=True)
 
-    @classmethod
-    def _strip_protocol(cls, path: Any) -> Any:
-        return LocalFileSystem._strip_protocol(path.removeprefix("store://") if isinstance(path, str) else path)
+        @classmethod
+        def _strip_protocol(cls, path: Any) -> Any:
+            return LocalFileSystem._strip_protocol(path.removeprefix("store://") if isinstance(path, str) else path)
+
+    fsspec.register_implementation("store", Store)
 
 
 def count(directory: str) -> tuple[Counts, float]:
@@ -93,11 +96,11 @@ def count(directory: str) -> tuple[Counts, float]:
         now.update(messages=incoming is not None, kB=0 if incoming is None else incoming.nbytes / 1e3)
         own(peers, peer, outgoing, incoming)
 
-    def request(*arguments: Any, own: Any = Connection.request, **options: Any) -> Any:
-        now.update(requests=1)
-        return own(*arguments, **options)
+    def request(connection: Connection, action: Any, waits: int = 1, own: Any = Connection.request) -> Any:
+        now.update(requests=getattr(action, "func", action).__name__ != "write")  # which only fills a buffer
+        return own(connection, action, waits)
 
-    fsspec.register_implementation("store", Store)
+    register_store()
     logging.getLogger("accel").setLevel(logging.WARNING)
     with (
         mock.patch("os.posix_fallocate", side_effect=OSError, create=True),
