@@ -165,7 +165,7 @@ class _Encoder:
             layout = "nested" if value.is_nested else value.layout
             _refuse(value, place, f"it is {value.dtype} and {layout}. Convert it to a dense one of a common dtype.")
         name = _name(place)
-        end = "" if value.is_cpu else ON_DEVICE
+        end = "" if value.is_cpu or value.is_meta else ON_DEVICE
         while name + end in self._tensors or name.endswith(ON_DEVICE):
             name = f"{name}#{len(self._tensors)}"
         name += end

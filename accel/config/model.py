@@ -204,7 +204,7 @@ class Config(BaseModel):
         "that is so once the script reads should_stop.",
     )
     timeout: Annotated[float, Field(gt=0), BeforeValidator(values.timeout)] = Field(
-        600.0, description="Seconds that a process waits for the others. More than 1e9, or 31 years, counts as that."
+        600.0, description="Seconds to wait for a process that is silent. More than 1e9, or 31 years, counts as that."
     )
 
     def __init__(self, /, **settings: object) -> None:

@@ -86,7 +86,7 @@ class IndexedSource(Source):
         with seeded(order_seed + 1), generators.drawing():
             order = draw_order(self._sampler, is_batched=self._is_batched)
         if order is None:
-            left: Iterator[Item] = itertools.islice(self._draw(order_seed, generators), first, None)
+            left: Iterator[Item] = self._draw(order_seed, generators, first)
         else:
             self.fingerprint = self.digest([order[number] for number in range(min(len(order), _SAMPLER_CHUNK))])
             left = (self._item(order[number]) for number in range(first, len(order)))
@@ -152,19 +152,27 @@ class IndexedSource(Source):
         self._needs_trial = False
         return itertools.chain(first, items)
 
-    def _draw(self, seed: int, generators: Borrowed) -> Iterator[Item]:
-        """Runs the sampler through all its batches."""
+    def _draw(self, seed: int, generators: Borrowed, first: int) -> Iterator[Item]:
+        """Runs the sampler through all its batches, and gives those from number `first` on."""
         with seeded(seed), generators.drawing():
             drawn = iter(self._sampler)
-        for number in itertools.count(1):
-            with seeded(seed + number), generators.drawing():
-                # Copied, since a batch sampler may refill the list that it yielded.
-                chunk = [list(keys) if self._is_batched else keys for keys in itertools.islice(drawn, _SAMPLER_CHUNK)]
-            if number == 1:
-                self.fingerprint = self.digest(chunk)
-            yield from map(self._item, chunk)
+
+        def next_chunk(number: int) -> list[Any]:
+            seed_host(seed + 1 + number)
+            # Copied, since a batch sampler may refill the list that it yielded.
+            return [list(keys) if self._is_batched else keys for keys in itertools.islice(drawn, _SAMPLER_CHUNK)]
+
+        passed, skipped = divmod(first, _SAMPLER_CHUNK)
+        with seeded(None), generators.drawing():
+            self.fingerprint = self.digest(chunk := next_chunk(0))
+            for number in range(1, passed + 1):
+                chunk = next_chunk(number)
+        for number in itertools.count(passed + 1):
+            yield from map(self._item, chunk[skipped:])
             if len(chunk) < _SAMPLER_CHUNK:
                 return
+            with seeded(None), generators.drawing():
+                chunk, skipped = next_chunk(number), 0
 
 
 _END = object()

@@ -1,6 +1,6 @@
 """Keeps the processes' copies of a model alike, and says so when they are not."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -45,8 +45,14 @@ class Replicas:
     """The copies of one update group's models, or with no optimizers, of the models that are frozen."""
 
     def __init__(
-        self, comm: Communicator, runtime: LocalRuntime, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
+        self,
+        comm: Communicator,
+        runtime: LocalRuntime,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        is_first_copy: Callable[[Tensor], bool],
     ) -> None:
+        self._is_first_copy = is_first_copy  # of a shard's part
         self._comm, self._runtime, self._models, self._optimizers = comm, runtime, models, optimizers
         self._size = 0
         self.is_check_due = True
@@ -124,7 +130,7 @@ class Replicas:
         If they have, the digests of all add up to those of the first copies, times the number of copies.
         """
         digests = numpy.frombuffer(b"".join(digest_of(entry)[:8] for entry in own), numpy.uint64)
-        is_first = numpy.array([*map(self._runtime.accel_sharding.is_first_copy, shards.values())], numpy.uint64)
+        is_first = numpy.array([*map(self._is_first_copy, shards.values())], numpy.uint64)
         terms = Terms((digests, digests * is_first, is_first))
         of_all, of_firsts, firsts = self._comm.poll(call, None, terms).total.sums
         are_alike: Iterable[bool] = of_all == of_firsts * (numpy.uint64(self._comm.world_size) // firsts)

@@ -82,7 +82,7 @@ class UpdateGroup:
         self.schedulers.note_new_scheduler(batch_state.is_length_read)
         self.script_settings = ScriptSettings(optimizers, self.schedulers, functools.partial(_by_plain_name, models))
         self.window_end = WindowEnd(batch_state)
-        self.replicas = Replicas(runtime.accel_comm, runtime, models, optimizers)
+        self.replicas = Replicas(runtime.accel_comm, runtime, models, optimizers, runtime.accel_sharding.is_first_copy)
         self.loss_scale = LossScale(runtime.config, shared.precision)
         self.overflow = OverflowPolicy(runtime.config, self.loss_scale)
         self.patches: list[MethodPatch] = []  # on its optimizers

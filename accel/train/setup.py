@@ -381,7 +381,9 @@ class UpdateGroups:
             param for group in self.groups for param in named_parameters(group.models, group.optimizers).values()
         )
         untrained = [model for model in self.models if in_groups.keys().isdisjoint(model.parameters())]
-        self._frozen_replicas = Replicas(self._runtime.accel_comm, self._runtime, untrained, ()) if untrained else None
+        runtime = self._runtime
+        replicas = Replicas(runtime.accel_comm, runtime, untrained, (), runtime.accel_sharding.is_first_copy)
+        self._frozen_replicas = replicas if untrained else None
         for group in self.groups:
             group.frozen_replicas, group.replicas.is_check_due = self._frozen_replicas, True
         self.routing.assign()

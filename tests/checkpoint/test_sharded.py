@@ -221,7 +221,7 @@ def test_a_background_save_holds_the_state_of_its_call_and_waits_for_every_proce
     toy(hasty)
     with mock.patch.object(LocalStorage, "add", side_effect=OSError(5, "Gone")) if acc.rank else nullcontext():
         hasty.save(tmp_path, sharded=True, blocking=False, keep=1)
-        with pytest.raises(AccelError, match="Gone" if acc.rank else "rank 1 did not finish writing in 2 s"):
+        with pytest.raises(AccelError, match="Gone" if acc.rank else "rank 1 did not finish writing.* for 2 s"):
             hasty.close()
     acc.barrier()
     assert names(tmp_path) == [path.name]
@@ -248,14 +248,14 @@ def test_a_snapshot_that_another_job_replaces_during_a_load_is_an_error(make, tm
     feed(acc, model, 1)
     better = acc.save(tmp_path, name="better", sharded=True)
 
-    def replace_and_read(*arguments, read=shard_reader.ShardFiles.read):
+    def replace_and_read(*arguments, read=shard_reader.ShardReceiver._fill):
         if acc.is_main:
             shutil.copytree(better, best, dirs_exist_ok=True)
         acc.barrier()
         read(*arguments)
 
     with (
-        mock.patch.object(shard_reader.ShardFiles, "read", replace_and_read),
+        mock.patch.object(shard_reader.ShardReceiver, "_fill", replace_and_read),
         pytest.raises(AccelError, match="Load again"),
     ):
         acc.load(best)

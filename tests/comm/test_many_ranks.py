@@ -119,7 +119,7 @@ def test_reduce_rounds_as_a_plain_loop_over_the_ranks_does(dtype):
 def test_the_weights_check_and_reduce_send_a_few_small_messages_among_16384():
     mocked = Mocked(16384)
     model = nn.Sequential(*(nn.LayerNorm(2) for _ in range(150)))
-    Replicas(mocked.comm, LocalRuntime(), [model], ()).reconcile_weights("save()")
+    Replicas(mocked.comm, LocalRuntime(), [model], (), bool).reconcile_weights("save()")
     values = {f"metric {n}": torch.tensor(2.0) for n in range(10)}
     assert metrics.reduce(mocked.comm, values, "sum", 3)["metric 9"] == 6 * 16384
     assert (len(mocked.bytes), max(mocked.bytes) < 512) == (2 * 14, True), mocked.bytes

@@ -61,3 +61,6 @@ def test_a_process_looks_only_at_its_own_batches_and_gets_those_of_a_walk(make, 
         acc.load(tmp_path)
         assert next(iter(loader)).equal(batch)
     assert looks.call_count < 40
+    with mock.patch.object(indexed, "draw_order", return_value=None):
+        acc.load(tmp_path)
+        assert next(iter(loader)).equal(batch)

@@ -24,6 +24,12 @@ def test_every_backend_is_run_or_listed_as_not_run(tmp_path):
         assert (row["contenders"]["accel"]["collectives"] > 0) == (row["processes"] > 1)
 
 
+def test_the_scale_benchmark_counts_and_models():
+    out, _ = run(sys.executable, ROOT / "benchmarks" / "scale.py", "--quick")
+    assert re.search(r"\nddp, update, messages, all +3\n", out)
+    assert re.search(r"\n 16,384: .* 28 swaps", out)
+
+
 def test_the_gpu_report_in_rehearsal(tmp_path):
     command = [sys.executable, ROOT / "benchmarks" / "gpu_report.py", "--rehearse", "--out", tmp_path]
     with started(*command) as process:

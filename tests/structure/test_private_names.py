@@ -23,7 +23,7 @@ OTHER_LIBRARIES = {
     "apex": {"_amp_state", "_amp_stash", "_deactivate", "_enable_caching", "_all_wrappers"},
     "torch_xla": {"_internal", "_XLAC", "_xla_runtime_is_initialized"},
 }
-STANDARD_LIBRARY = {"_fields", "_replace", "_exit", "_register_atexit"}
+STANDARD_LIBRARY = {"_fields", "_make", "_replace", "_exit", "_register_atexit"}
 
 
 def is_private(name):

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from accel import torch_private
-from accel.backends.base.sharding import Sharding
 from accel.errors import AccelError
 from accel.tensors import PendingRead, Scalar, read_scalars
 from accel.torch_private import foreach
@@ -95,7 +94,6 @@ class LocalRuntime:
 
     # accel's own
 
-    accel_sharding = Sharding()
     accel_has_foreach_kernels = False  # whether an op over a list of tensors takes one launch
     accel_has_exact_batch_norm = True  # whether its own BatchNorm keeps the running statistics that the CPU's does
     accel_half_precision = "fp16"  # what an Apex opt_level comes nearest to

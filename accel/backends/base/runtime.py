@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from accel.backends.base.device import LocalRuntime
 from accel.backends.base.engine import AllReduceEngine, Engine, EngineContext
+from accel.backends.base.sharding import Sharding
 from accel.backends.exact.engine import BitwiseEngine
 from accel.backends.zero import StateSharding
 from accel.comm.communicator import Communicator
@@ -50,6 +51,7 @@ class DistributedRuntime(LocalRuntime):
         self._accel_connections = self._accel_connect()
         # A backend that must take part in every collective wraps this.
         self._accel_transport: Transport = _RuntimeTransport(self, self._accel_connections)
+        self.accel_sharding = Sharding()
         if ranks.source is not None:
             # This runs before the connections' own. It also keeps a backend's process groups from being garbage.
             atexit.register(self.close)
