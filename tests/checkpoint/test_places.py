@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 import accel
 from accel import AccelError
-from accel.checkpoint import local
+from accel.checkpoint import local, lock
 from accel.runner import Checkpoint, Runner
 from accel.tools.cli import main
 from tests.support.pool import on
@@ -165,14 +165,14 @@ def test_two_jobs_in_one_directory_are_told_and_lose_no_save(make, tmp_path):
 
 def test_a_save_that_is_stuck_is_named_and_left_alone(tmp_path):
     (scratch := tmp_path / f".accel-scratch-{0:012}").mkdir()
-    with local.hold_lock(tmp_path, 0), accel.get_accelerator("cpu", timeout=0.1) as acc:
+    with lock.hold_lock(tmp_path, 0), accel.get_accelerator("cpu", timeout=0.1) as acc:
         with pytest.raises(AccelError, match="Another job has been saving"):
             acc.save(tmp_path)
         assert scratch.exists()
 
 
 def hold_the_lock(directory, is_held):
-    with local.hold_lock(directory, 0):
+    with lock.hold_lock(directory, 0):
         is_held.set()
         time.sleep(60)
 
@@ -187,8 +187,8 @@ def test_neither_a_killed_job_nor_a_forked_worker_keeps_the_lock(tmp_path):
     with accel.get_accelerator("cpu", timeout=20) as acc:
         assert [acc.save(tmp_path)] == list(tmp_path.iterdir())
 
-    with local.hold_lock(tmp_path, 0):
-        worker = fork.Process(target=lambda: os._exit(len(local._descriptors)))
+    with lock.hold_lock(tmp_path, 0):
+        worker = fork.Process(target=lambda: os._exit(len(lock._descriptors)))
         worker.start()
         worker.join(60)
     assert worker.exitcode == 0
@@ -198,7 +198,7 @@ def test_a_file_system_without_locks(acc, tmp_path):
     for number, age in enumerate([0, 3600]):
         (scratch := tmp_path / f".accel-scratch-{number:012}").mkdir()
         os.utime(scratch, (time.time() - age,) * 2)
-    with mock.patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "Function not implemented")):
+    with mock.patch("filelock.lock_descriptor", side_effect=OSError(errno.ENOSYS, "Function not implemented")):
         path = acc.save(tmp_path)
         assert sorted(os.listdir()) == [f".accel-scratch-{0:012}", path.name]
         with (
