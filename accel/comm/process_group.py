@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accel import torch_private
-from accel.comm.rendezvous import make_room_for_connections, open_session
+from accel.comm.open_files import make_room_for_connections
+from accel.comm.rendezvous import open_session
 from accel.comm.shared_memory import SharedMemoryTransport
 from accel.comm.topology import Topology
 from accel.comm.transport import Exchange, SingleProcessTransport, TransportWrapper, in_chunks, share_of_chunk

@@ -1,10 +1,11 @@
 """The job's processes, and this one's place among them."""
 
+import multiprocessing
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -32,6 +33,8 @@ class Topology:
         source: What the ranks were read from, or None for a lone process that nothing launched.
         shard_size: How many processes with different batches hold one replica of the weights between them.
         tensor_size: How many processes, the peers, split each layer and see the same batch.
+        has_local_rank: False while `rank` only stands in for the local rank.
+        early_session: Holds the processes' meeting, if that has had to come before they connect.
     """
 
     rank: int = 0
@@ -40,6 +43,8 @@ class Topology:
     source: str | None = None
     shard_size: int = 1
     tensor_size: int = 1
+    has_local_rank: bool = field(default=True, compare=False, repr=False)
+    early_session: list[Any] = field(default_factory=list, compare=False, repr=False)
 
     @property
     def data_rank(self) -> int:
@@ -88,12 +93,14 @@ class Topology:
 _LAUNCHERS = {
     "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
     "OpenMPI": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    "PALS": ("PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID"),  # Cray's mpiexec and aprun
     "MPICH": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),  # and Intel MPI
     "SLURM": ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
 }
 _LOCAL_WORLD_SIZES = {
     "torchrun": "LOCAL_WORLD_SIZE",
     "OpenMPI": "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "PALS": "PALS_LOCAL_SIZE",
     "MPICH": "MPI_LOCALNRANKS",
     "SLURM": "SLURM_STEP_TASKS_PER_NODE",
 }
@@ -101,7 +108,7 @@ _LOCAL_WORLD_SIZES = {
 
 def find_topology(rank: int | None = None, local_rank: int | None = None, world_size: int | None = None) -> Topology:
     """Ranks from the keywords, a running process group or the environment, in that order."""
-    found = next(_launchers(), Topology())
+    found = _launched(world_size)
     if dist.is_initialized():
         running = Topology(dist.get_rank(), dist.get_world_size(), source="the running process group")
         check_clash(running, rank=rank, world_size=world_size)
@@ -117,17 +124,20 @@ def find_topology(rank: int | None = None, local_rank: int | None = None, world_
     if not 0 <= rank < world_size:
         raise AccelError(f"Rank {rank} does not fit a world_size of {world_size}: ranks run from 0 to world_size - 1.")
     if local_rank is None or local_rank < 0:  # older scripts pass -1 for none
-        local_rank = found.local_rank if found.source and found.rank == rank and found.local_rank >= 0 else rank
-    same = (rank, world_size) == (found.rank, found.world_size)
-    return Topology(rank, world_size, int(local_rank), found.source if same else "keywords")
+        local_rank = found.local_rank if found.source and found.rank == rank else -1
+    source = found.source if (rank, world_size) == (found.rank, found.world_size) else "keywords"
+    return Topology(
+        rank, world_size, int(local_rank) if local_rank >= 0 else rank, source, has_local_rank=local_rank >= 0
+    )
 
 
 def find_local_world_size(topology: Topology) -> int | None:
     """How many of the job's processes are on this host, or None if its launcher does not say."""
     # The script may have made RANK and WORLD_SIZE from an outer launcher's, so any with this job's size will do.
-    for launched in _launchers():
+    for launched in _launchers(topology.world_size):
         if launched.source is not None and launched.world_size == topology.world_size:
             text = os.environ.get(_LOCAL_WORLD_SIZES[launched.source], "")
+            text = text or (os.environ.get("PMI_LOCAL_SIZE", "") if launched.source == "PALS" else "")
             runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)  # SLURM lists every host's: 4(x2),3 is 4, 4 and 3
             counts = [int(count) for count, hosts in runs for _ in range(int(hosts or 1))]
             host = int(os.environ.get("SLURM_NODEID", 0)) if launched.source == "SLURM" else 0
@@ -155,10 +165,42 @@ def _is_typed_into_srun() -> bool:
         return False
 
 
-def _launchers() -> Iterator[Topology]:
+def _launched(world_size: int | None) -> Topology:
+    """This process's place according to the launcher that started it. `world_size` is the script's own word."""
+    launchers = _launchers(world_size)
+    found = next(launchers, Topology())
+    if found.source is None and world_size is None and not dist.is_initialized():
+        _check_is_alone_under_pals()
+    is_by_hand = "TORCHELASTIC_RUN_ID" not in os.environ and multiprocessing.parent_process() is None
+    if found.source == "torchrun" and found.world_size > 1 and is_by_hand:
+        # RANK is then a copy of an outer launcher's, which also knows the local rank and where to meet.
+        outer = next((outer for outer in launchers if outer.world_size == found.world_size), None)
+        if outer is not None and found.rank == outer.rank:
+            return outer if found.local_rank < 0 else replace(outer, local_rank=found.local_rank)
+        if outer is not None and found.rank == 0:  # the batch script made the copy, once for all tasks
+            return outer
+    return found
+
+
+def _check_is_alone_under_pals() -> None:
+    """With PMIx, PALS does not say how many processes there are. Each would take itself for the whole job."""
+    rank, here = os.environ.get("PALS_RANKID"), os.environ.get("PALS_LOCAL_SIZE") or "1"
+    if rank and (rank, here) != ("0", "1") and not os.environ.get("SLURM_STEP_ID"):
+        raise AccelError(
+            "PALS has started several processes, but no variable says how many. Set WORLD_SIZE to mpiexec's -n. "
+            "If each is a job of its own, set RANK=0 and WORLD_SIZE=1."
+        )
+
+
+def _launchers(given_size: int | None) -> Iterator[Topology]:
     """This process's place according to each launcher around it, the innermost first."""
     for source, names in _LAUNCHERS.items():
         rank, world_size, local_rank = (os.environ.get(name) for name in names)
+        if source == "PALS":
+            if os.environ.get("SLURM_STEP_ID") or "MPI_LOCALRANKID" in os.environ:
+                continue  # srun sets these too on a Cray, and MPICH's own launcher may run inside
+            world_size = world_size or os.environ.get("WORLD_SIZE") or str(given_size or "")
+            local_rank = local_rank or os.environ.get("PMI_LOCAL_RANK")
         if source == "MPICH" and local_rank is None and os.environ.get("SLURM_STEP_ID"):
             continue  # srun sets the other two itself
         if source == "SLURM":

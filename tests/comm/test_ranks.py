@@ -1,9 +1,13 @@
 """Ranks from keywords and from each launcher's variables."""
 
+import os
+
 import pytest
 
 from accel import AccelError
-from accel.comm.rendezvous import first_host, matches_nccl_pattern, open_session
+from accel.comm.interfaces import loopback_variables, matches_nccl_pattern
+from accel.comm.rendezvous import open_session
+from accel.comm.stores import first_host
 from accel.comm.topology import find_local_world_size, find_topology
 from tests.support.jobs import started
 
@@ -12,6 +16,7 @@ SBATCH = {"SLURM_PROCID": "2", "SLURM_NTASKS": "4", "SLURM_LOCALID": "0"}
 SRUN = {**SBATCH, "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "3"}
 MPIRUN = {"OMPI_COMM_WORLD_RANK": "6", "OMPI_COMM_WORLD_SIZE": "7", "OMPI_COMM_WORLD_LOCAL_RANK": "2"}
 MPICH = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1"}
+PALS = {"PALS_RANKID": "5", "PALS_LOCAL_RANKID": "1", "PALS_LOCAL_SIZE": "4"}
 
 
 @pytest.mark.parametrize(
@@ -29,6 +34,17 @@ MPICH = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1"}
         (MPICH, {}, (3, 4, 1)),
         (SRUN | MPICH, {}, (3, 4, 1)),
         (SRUN | {"PMI_RANK": "2", "PMI_SIZE": "3"}, {}, (2, 3, 0)),
+        (SRUN | {"RANK": "2", "WORLD_SIZE": "3"}, {}, (2, 3, 0)),
+        (SRUN | {"RANK": "0", "WORLD_SIZE": "3"}, {}, (2, 3, 0)),  # exported once, by the batch script
+        (SRUN | {"RANK": "0", "WORLD_SIZE": "3", "LOCAL_RANK": "0", "TORCHELASTIC_RUN_ID": "a"}, {}, (0, 3, 0)),
+        (SRUN | {"RANK": "0", "WORLD_SIZE": "1"}, {}, (0, 1, 0)),
+        (SRUN | PALS, {}, (2, 3, 0)),  # srun on a Cray
+        (PALS | {"PMI_RANK": "5", "PMI_SIZE": "8"}, {}, (5, 8, 1)),
+        (PALS | {"WORLD_SIZE": "8"}, {}, (5, 8, 1)),
+        (PALS | {"RANK": "5", "WORLD_SIZE": "8"}, {}, (5, 8, 1)),
+        (PALS | {"RANK": "0", "WORLD_SIZE": "1"}, {}, (0, 1, 0)),
+        (PALS, {"world_size": 8}, (5, 8, 1)),
+        ({"PALS_RANKID": "0", "PALS_LOCAL_SIZE": "1"}, {}, (0, 1, 0)),
     ],
 )
 def test_where_ranks_come_from(monkeypatch, variables, keywords, expected):
@@ -107,3 +123,17 @@ def test_nccl_socket_ifname_is_read_as_nccl_reads_it(pattern, expected):
     assert [
         name for name in ("eth1", "eth10", "ib0", "docker0") if matches_nccl_pattern(name, pattern)
     ] == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_left_alone"),
+    [("NCCL_DEBUG=INFO", False), ("NCCL_SOCKET_IFNAME=ib", True), ("NCCL_COMM_ID=a:1", True)],
+)
+@pytest.mark.parametrize("is_in_file", [False, True])
+def test_nccl_goes_to_loopback_unless_the_user_has_chosen(monkeypatch, tmp_path, setting, is_left_alone, is_in_file):
+    (tmp_path / "nccl.conf").write_text(f"# NCCL_SOCKET_IFNAME=eth\n{setting if is_in_file else ''}\n")
+    monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "nccl.conf"))
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    if not is_in_file:
+        monkeypatch.setenv(*setting.split("="))
+    assert loopback_variables() == ({} if is_left_alone else {"NCCL_SOCKET_IFNAME": os.environ["GLOO_SOCKET_IFNAME"]})
