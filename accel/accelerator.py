@@ -19,6 +19,7 @@ from accel.backends.base.runtime import DistributedRuntime
 from accel.backends.exact.kernels import KernelSettings
 from accel.checkpoint import Checkpointer, LoadedKeys, Place, Registry, RunState, Stateful
 from accel.comm import metrics
+from accel.comm.rendezvous import with_local_rank
 from accel.comm.topology import Topology, check_clash, find_topology
 from accel.config import Config, ConfigSource, read_settings
 from accel.data import BatchState, Loader
@@ -896,7 +897,7 @@ class Accelerator(ABC):
         self.close()
 
     def _start(self, topology: Topology) -> None:
-        self._runtime = runtime = self.open_runtime(self.config, topology)
+        self._runtime = runtime = self.open_runtime(self.config, with_local_rank(topology, self.config.timeout))
         try:
             runtime.accel_start()
             self._comm = comm = runtime.accel_comm

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import AllToAllOptions
 
-from accel.comm.rendezvous import make_room_for_connections
+from accel.comm.open_files import make_room_for_connections
 from accel.comm.topology import Topology
 from accel.comm.transport import Exchange, Transport, in_chunks, shaped_like, share_of_chunk
 from accel.errors import AccelError, differ, missed_call_advice

@@ -18,8 +18,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from accel import torch_private
+from accel.comm.open_files import make_room_for_connections
 from accel.comm.process_group import GradientProcessGroup
-from accel.comm.rendezvous import make_room_for_connections
 from accel.comm.topology import Topology
 from accel.comm.transport import in_chunks
 from accel.errors import NotOfferedError

@@ -52,7 +52,7 @@ def join(topology: Topology) -> Topology:
 
 def _is_from_xla_launch(topology: Topology) -> bool:
     """Whether torch_xla.launch made this process, in a script that was started by hand, or once per host by srun."""
-    if topology.source in ("SLURM", "OpenMPI", "MPICH") and multiprocessing.parent_process() is not None:
+    if topology.source in ("SLURM", "OpenMPI", "PALS", "MPICH") and multiprocessing.parent_process() is not None:
         return bool(xr.world_size() > topology.world_size)
     return topology.world_size == 1 and xr.world_size() > 1
 
