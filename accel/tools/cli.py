@@ -1,13 +1,14 @@
 """The `accel` command."""
 
 import argparse
+import importlib.machinery
 import importlib.metadata
+import importlib.util
+import io
 import os
 import sys
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from accel.backends import choice
 from accel.checkpoint import format, store
@@ -19,7 +20,7 @@ from accel.config.model import canonical, key_of
 from accel.errors import AccelError, ConfigError
 from accel.tools.check import check
 from accel.tools.diff import diff
-from accel.tools.launch import JobFailedError, run_job
+from accel.tools.job import OPTIONS, JobFailedError, job_folder, read_options, run_job
 
 # `accel inspect`.
 
@@ -53,21 +54,11 @@ def _row(storage: Storage, folder: Place) -> tuple[str, str, str, str]:
 
 
 _STORAGE_TIMEOUT = 240  # seconds, in place of the config key, for the commands that read no config
-_TORCHRUN_OPTIONS = {
-    "--nnodes": "hosts: N, or MIN:MAX for an elastic job",
-    "--node-rank": "this host's number, with --master-addr",
-    "--master-addr": "the address of host 0",
-    "--master-port": "a free port on host 0",
-    "--rdzv-backend": "c10d, to find the hosts through --rdzv-endpoint",
-    "--rdzv-endpoint": "HOST:PORT at which the hosts meet",
-    "--rdzv-id": "a name that the job's hosts share",
-    "--rdzv-conf": "KEY=VALUE,... for the rendezvous",
-    "--local-addr": "this host's address, as the others reach it",
-    "--max-restarts": "how often to start the processes again after a failure",
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit its encoding, as on Windows' pipes
     arguments = _parser().parse_args(argv)
     try:
         return int(arguments.command(arguments) or 0)
@@ -108,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="one key, overriding --config too")
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name, as with python -m")
     torchrun = run.add_argument_group("as in torchrun")
-    for option, meaning in _TORCHRUN_OPTIONS.items():
+    for option, meaning in OPTIONS.items():
         torchrun.add_argument(option, dest=option, metavar="VALUE", help=meaning)
     run.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT", help="the script, and its own arguments")
     return parser
@@ -133,8 +124,13 @@ def _check(arguments: argparse.Namespace) -> int:
 
 def _run(arguments: argparse.Namespace) -> None:
     argv = arguments.script[1:] if arguments.script[0] == "--" else arguments.script
-    if not arguments.is_module and not Path(argv[0]).is_file():
+    if not argv:
+        raise AccelError("There is no script after the --. Give its path.")
+    if arguments.is_module and not _may_be_module(argv[0]):
+        raise AccelError(f"There is no module named '{argv[0]}'. Check the name, or leave -m out to run a file.")
+    if not arguments.is_module and not os.path.isfile(argv[0]):
         raise AccelError(f"There is no script at {argv[0]}. Check the path, or pass -m to run a module.")
+    options = read_options({name: getattr(arguments, name) for name in OPTIONS})
     environment = _config_variables(arguments.config, arguments.set)
     # Read here too, so that a mistake is reported once, and before any process starts.
     # With --nproc, the backend may be one that the script registers itself.
@@ -142,15 +138,18 @@ def _run(arguments: argparse.Namespace) -> None:
     config = read_settings(environ={**os.environ, **environment}, backends=None if nproc else choice.Names()).config
     if nproc is None:
         nproc = choice.find(choice.resolve(config)).device_count(config) or 1
-    options = [f"{name}={value}" for name in _TORCHRUN_OPTIONS if (value := getattr(arguments, name)) is not None]
     kind = "module" if arguments.is_module else "script"
-    with tempfile.TemporaryDirectory(prefix="accel-") as folder:
-        run_job(
-            Path(folder),
-            nproc,
-            {"kind": kind, "argv": argv, "environment": environment, "prints_failure": True},
-            options,
-        )
+    job = {"kind": kind, "argv": argv, "environment": environment, "prints_failure": True}
+    with job_folder() as folder:
+        run_job(folder, nproc, job, options)
+
+
+def _may_be_module(name: str) -> bool:
+    """Looks only for its outermost package, since looking further would run that."""
+    package = name.partition(".")[0]
+    if not package or name.endswith(".py") or package == "__main__":
+        return bool(package) and os.path.isdir(package)
+    return bool(importlib.machinery.PathFinder.find_spec(package, [os.getcwd()]) or importlib.util.find_spec(package))
 
 
 def _config_variables(file: str | None, settings: Sequence[str]) -> dict[str, str]:

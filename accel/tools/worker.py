@@ -1,6 +1,6 @@
 """What each launched process starts with: `python worker.py JOB_FOLDER`.
 
-It is run by its path and imports only the standard library, so a script can still set variables before torch loads.
+It is run by its path and imports neither accel nor torch, so a script can still set variables before torch loads.
 """
 
 import contextlib
@@ -18,17 +18,20 @@ import types
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 _GRACE_SECONDS = 5
 
 
 def main(folder: Path) -> None:
-    job = json.loads((folder / "job.json").read_text())
+    job = json.loads((folder / "job.json").read_bytes())
     os.environ.update(job["environment"])
     job |= {
         "rank": int(os.environ["RANK"]),
         "attempt": os.environ["TORCHELASTIC_RESTART_COUNT"],
     }  # before the script runs
-    threading.Thread(target=_end_with_launcher, args=(job["launcher"], folder), daemon=True).start()
+    watch = _end_with_launcher if hasattr(os, "killpg") else _end_with_launcher_on_windows
+    threading.Thread(target=watch, args=(job["launcher"], folder), daemon=True).start()
     try:
         _run(job, folder)
     except BaseException as error:
@@ -50,7 +53,8 @@ def _run(job: dict[str, Any], folder: Path) -> None:
             function, arguments = unpickler.load()
             # Plain pickle, which loader workers and collectives use, looks a class up here by its name.
             sys.modules["__worker__"], sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
-            vars(sys.modules["__main__"]).update(unpickler.load())
+            definitions = {value.__qualname__: value for value in unpickler.load()}
+            vars(sys.modules["__main__"]).update(definitions, __file__=str(folder / "main.py"))
         result = function(*arguments)
         import cloudpickle
 
@@ -70,7 +74,7 @@ def _report(error: Exception, folder: Path, job: dict[str, Any]) -> None:
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
     try:
-        with open(folder / f"failure-{job['attempt']}", "x") as file:
+        with open(folder / f"failure-{job['attempt']}", "x", encoding="utf-8") as file:
             json.dump({"rank": job["rank"], "traceback": text}, file)
     except FileExistsError:
         return
@@ -87,6 +91,19 @@ def _end_with_launcher(launcher: int, folder: Path) -> None:
         os.killpg(os.getpid(), signal.SIGTERM)
         time.sleep(_GRACE_SECONDS)
         os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _end_with_launcher_on_windows(launcher: int, folder: Path) -> None:
+    """There a process keeps its parent's id for good, and has neither a group nor a signal that asks it to stop."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(launcher)
+        while process.is_running():
+            time.sleep(0.25)
+    shutil.rmtree(folder, ignore_errors=True)
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            child.kill()
+    os._exit(1)
 
 
 if __name__ == "__main__":

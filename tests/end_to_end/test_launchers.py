@@ -8,17 +8,21 @@ import sys
 
 import pytest
 
-from accel.tools.launch import available_cores
+from accel.tools.job import available_cores
 from tests.support.jobs import ACCEL, finish, is_running, run, script, started, wait_until
 
 REPORT = """
-    import json, os, sys, torch, accel
+    import json, os, psutil, sys, torch, accel
     acc = accel.get_accelerator({"backend": "cpu", "seed": 1, "timeout": 90, "accumulation_steps": 2})
     ranks = acc.gather([acc.rank])
     if acc.is_main:
         print(json.dumps({
             "ranks": ranks, "argv": sys.argv[1:], "threads": torch.get_num_threads(),
-            "host": os.environ.get("MASTER_ADDR"),
+            "host": os.environ.get("MASTER_ADDR"), "nccl": os.environ.get("NCCL_SOCKET_IFNAME"),
+            "listens": sorted({
+                each.laddr.ip for process in (psutil.Process(), psutil.Process().parent())
+                for each in process.net_connections("tcp") if each.status == psutil.CONN_LISTEN
+            }),
             "config": [acc.backend, acc.config.seed, acc.config.timeout, acc.config.accumulation_steps],
             "group": torch.distributed.is_initialized(), "name": __name__, "path": sys.path[0],
         }))
@@ -28,13 +32,14 @@ REPORT = """
 @pytest.mark.torch_version
 def test_two_jobs_at_once_with_overrides_and_awkward_arguments(tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
     train = script(tmp_path, REPORT, "entraîne moi.py")
     (tmp_path / "run.yaml").write_text("seed: 2\ntimeout: 80\ndevice: cpu")
     awkward = ["--nproc", "9", "$(touch x) ${local_rank}", "--", ""]
     overrides = ["--config", tmp_path / "run.yaml", "--set", "backend=NativeDDP", "--set", "RNG_SEED=3"]
     with (
         started(*ACCEL, "run", "--nproc", 2, *overrides, train, *awkward) as first,
-        started(*ACCEL, "run", "--nproc", 1, train) as second,
+        started(*ACCEL, "run", "--nproc", 1, "--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", train) as second,
     ):
         (out, err), (lone, _) = finish(first), finish(second)
     assert json.loads(out.splitlines()[-1]) == {
@@ -42,13 +47,15 @@ def test_two_jobs_at_once_with_overrides_and_awkward_arguments(tmp_path, monkeyp
         "argv": awkward,
         "threads": max(1, available_cores() // 2),
         "host": "127.0.0.1",
+        "nccl": os.environ["GLOO_SOCKET_IFNAME"],
+        "listens": ["127.0.0.1"],
         "config": ["ddp", 3, 80, 2],
         "group": True,
         "name": "__main__",
         "path": str(tmp_path),
     }
     assert err == "accel: backend ddp, 2 processes, device cpu, over gloo, precision fp32\n"
-    assert json.loads(lone.splitlines()[-1])["group"]
+    assert [json.loads(lone.splitlines()[-1])[key] for key in ("group", "listens")] == [True, ["127.0.0.1"]]
 
 
 def test_torchrun(tmp_path):

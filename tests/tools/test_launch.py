@@ -29,7 +29,9 @@ def test_mistakes_get_one_line_before_anything_starts(capsys, arguments, message
     assert message in line
 
 
-def test_launch_takes_a_function_from_a_notebook_cell():
+def test_launch_takes_a_function_from_a_notebook_cell(monkeypatch):
+    for name, value in {"PET_NNODES": "2", "PET_NODE_RANK": "1"}.items():  # as in a pod of Kubeflow's
+        monkeypatch.setenv(name, value)
     cell = {"__name__": "__main__"}  # as in a notebook, no file holds this code
     exec(
         "import accel, torch\n"

@@ -1,0 +1,77 @@
+"""Runs one host's processes without torch's elastic agent, for Windows.
+
+There the agent's store needs libuv, which torch lacks, and it stops a worker with a Ctrl-C to the whole console.
+"""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from accel.tools.job.failures import GRACE_SECONDS, JobSignalledError, explain
+from accel.tools.job.options import Options
+
+_POLL_SECONDS = 0.05
+_AFTER_FAILURE_SECONDS = 5  # nothing can ask the others to stop, but they may notice by themselves
+
+
+def run(command: Sequence[str], nproc: int, options: Options, folder: Path, threads: str, printed: bool) -> None:
+    """Raises unless every process ends well. `printed` says that the first to fail prints its own traceback."""
+    shared = {  # as torchrun sets them
+        "WORLD_SIZE": nproc,
+        "LOCAL_WORLD_SIZE": nproc,
+        "GROUP_RANK": 0,
+        "MASTER_ADDR": options.master_addr,
+        "MASTER_PORT": options.master_port,
+        "OMP_NUM_THREADS": threads,
+        "TORCHELASTIC_RUN_ID": options.rdzv_id,
+        "TORCHELASTIC_MAX_RESTARTS": options.max_restarts,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+    for attempt in range(options.max_restarts + 1):
+        if not (statuses := _attempt(command, nproc, shared | {"TORCHELASTIC_RESTART_COUNT": attempt})):
+            return
+    raise explain(statuses, [], folder / f"failure-{options.max_restarts}", printed)
+
+
+def _attempt(command: Sequence[str], nproc: int, variables: Mapping[str, object]) -> dict[int, int]:
+    """Returns the exit status of each rank that failed first."""
+    workers: list[subprocess.Popen[bytes]] = []
+    try:
+        for rank in range(nproc):
+            own = {name: str(value) for name, value in {**variables, "RANK": rank, "LOCAL_RANK": rank}.items()}
+            workers.append(subprocess.Popen(command, env=os.environ | own))
+        while None in (statuses := [worker.poll() for worker in workers]) and not any(statuses):
+            time.sleep(_POLL_SECONDS)
+        _wait(workers, _AFTER_FAILURE_SECONDS)
+        return {rank: status for rank, status in enumerate(statuses) if status}
+    except KeyboardInterrupt:  # the console has sent it to the workers too
+        with suppress(KeyboardInterrupt):
+            _wait(workers, GRACE_SECONDS)
+        raise JobSignalledError(signal.SIGINT) from None
+    finally:
+        for worker in workers:
+            _kill_with_children(worker)
+        _wait(workers, GRACE_SECONDS)
+
+
+def _wait(workers: Sequence["subprocess.Popen[bytes]"], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while any(worker.poll() is None for worker in workers) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+
+
+def _kill_with_children(worker: "subprocess.Popen[bytes]") -> None:
+    if worker.poll() is None:
+        children = []
+        with suppress(psutil.Error):
+            children = psutil.Process(worker.pid).children(recursive=True)
+        worker.kill()
+        for child in children:
+            with suppress(psutil.Error):
+                child.kill()
