@@ -13,7 +13,7 @@ from torch.distributed.elastic.multiprocessing.api import PContext
 import accel
 from accel import AccelError
 from accel.checkpoint import store
-from accel.tools import launch
+from accel.tools.job import elastic
 from tests.comm.test_one_host import OBSTACLES
 from tests.support.pool import on
 
@@ -59,10 +59,10 @@ def test_a_process_that_the_launcher_has_to_kill_is_not_blamed(tmp_path):
             time.sleep(0.01)
         raise ValueError("the cause")
 
-    assert PContext.close.__defaults__ == (None, launch._GRACE_SECONDS)
+    assert PContext.close.__defaults__ == (None, elastic.GRACE_SECONDS)
     with (
         mock.patch.object(PContext.close, "__defaults__", (None, 2)),
-        mock.patch.object(launch, "_GRACE_SECONDS", 2),
+        mock.patch.object(elastic, "GRACE_SECONDS", 2),
         pytest.raises(AccelError, match=r"(?s)Rank 0 failed first.*the cause") as caught,
     ):
         accel.launch(work, nproc=2)
