@@ -3,6 +3,7 @@
 import argparse
 import copy
 import logging
+import os
 import types
 from contextlib import nullcontext
 from unittest import mock
@@ -88,8 +89,8 @@ def test_an_accelerator_that_is_absent_does_not_hide_the_gpus_in_silence(make):
 def test_a_runtime_that_binds_each_process_to_a_device(make):
     torch.accelerator.set_device_index(bound := 5)
     with mock.patch.object(torch.accelerator, "set_device_index", side_effect=ValueError("bound")):
-        with pytest.raises(accel.BackendUnavailableError, match=r"cannot use chip:1 \(bound\)"):
-            make(device="chip:1")
+        with pytest.raises(accel.BackendUnavailableError, match=r"cannot use chip:[01] \(bound\)"):
+            make(device=f"chip:{os.environ['RANK']}")
         with pytest.warns(UserWarning, match="takes chip:5"):
             assert make().device.index == bound
 

@@ -1,6 +1,10 @@
 """What a simulated device's module answers. Streams and events only count the waits that they cause."""
 
 import contextlib
+import os
+import socket
+import types
+import uuid
 
 import torch
 import torch._dynamo  # it asks torch.cuda for much more as it loads, so that must come first
@@ -57,6 +61,17 @@ def _exchange_device(index):
     return before
 
 
+def _visible():
+    """The host's numbers for the devices that this process sees."""
+    shown = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return shown.split(",") if shown else [str(number) for number in range(len(generators))]
+
+
+def _properties(device):
+    name = f"{socket.gethostname()} {_visible()[_index(device)]}"
+    return types.SimpleNamespace(uuid=uuid.uuid5(uuid.NAMESPACE_OID, name))
+
+
 def device_module(device_type):
     """What torch needs of any device's module."""
     default_stream = Stream()
@@ -66,7 +81,7 @@ def device_module(device_type):
         "_exchange_device": _exchange_device,
         "_maybe_exchange_device": _exchange_device,
         "is_available": lambda: True,
-        "device_count": lambda: len(generators),
+        "device_count": lambda: len(_visible()),
         "current_device": _native.get_device,
         "set_device": lambda device: _native.set_device(_index(device)),
         "default_generators": generators,
@@ -85,6 +100,7 @@ def replace_torch_cuda():
         device_module("cuda"),
         get_device_capability=lambda device=None: (9, 0),
         get_device_name=lambda device=None: "simulated",
+        get_device_properties=_properties,
         is_bf16_supported=lambda including_emulation=True: True,
         max_memory_allocated=lambda device=None: _native.peak_memory(False),
         reset_peak_memory_stats=lambda device=None: _native.peak_memory(True),
