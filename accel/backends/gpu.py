@@ -15,6 +15,7 @@ from torch import Tensor
 from accel import torch_private
 from accel.accelerator import Accelerator
 from accel.backends.base.runtime import DistributedRuntime
+from accel.backends.placement import own_index
 from accel.comm.process_group import dist_backend_for
 from accel.comm.topology import Topology
 from accel.config import Config
@@ -229,20 +230,12 @@ def choose_device(config: Config, topology: Topology) -> torch.device:
             )
         warn(f"These processes train on the CPU, since {cause}. Start one process to use it, or set device: cpu.")
         return torch.device("cpu")
-    return _claim(found, int(index) if index else None, topology)
+    return _claim(found, int(index) if index else None, topology, config.timeout)
 
 
-def _claim(device_type: str, named: int | None, topology: Topology) -> torch.device:
+def _claim(device_type: str, named: int | None, topology: Topology, timeout: float) -> torch.device:
     """Makes the named device current, or else this process's own."""
-    count = torch.accelerator.device_count()
-    # SLURM's --gpus-per-task shows each task only its own GPU.
-    index = named if named is not None else 0 if count == 1 and topology.source == "SLURM" else topology.local_rank
-    if index >= count:
-        fix = f"Start at most {count} process(es) on it" if named is None else f"Choose an index below {count}"
-        raise BackendUnavailableError(
-            f"Rank {topology.rank} needs {device_type}:{index}, but this host shows {count} such device(s). "
-            f"{fix}, or use device: cpu."
-        )
+    index = own_index(device_type, named, topology, timeout)
     try:
         torch.accelerator.set_device_index(index)
     except (RuntimeError, ValueError) as error:
