@@ -15,9 +15,10 @@ from torch import Tensor
 
 from accel.errors import ConfigError
 
-_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+_NAMES = ("SIGTERM", "SIGINT", "SIGUSR1", "SIGBREAK")  # the last is Ctrl-Break on Windows, which lacks SIGUSR1
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _DEFAULT_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
-CAN_PROTECT_WORKERS = hasattr(signal, "pthread_sigmask")
+_HAS_MASKS = hasattr(signal, "pthread_sigmask")  # Windows has none
 
 
 class StopRequest:
@@ -140,7 +141,8 @@ _handlers = _Handlers()
 @contextmanager
 def blocked(active: bool) -> Iterator[None]:
     """Blocks the signals, if `active`, so that workers started inside are safe until their `worker_init_fn` runs."""
-    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS) if active and _handlers.requests else None
+    is_needed = active and _HAS_MASKS and _handlers.requests
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS) if is_needed else None
     try:
         yield
     finally:
@@ -157,7 +159,7 @@ class SignalProofWorkerInit:
 
     def __call__(self, worker: int) -> None:
         if os.getpid() != self._parent and _in_main_thread():
-            _leave_signals_to_parent(self._parent_listens)
+            (_leave_signals_to_parent if _HAS_MASKS else _leave_keys_to_parent)(self._parent_listens)
         if self._own is not None:
             self._own(worker)
 
@@ -186,6 +188,13 @@ def _leave_signals_to_parent(parent_listens: Tensor) -> None:
     os.register_at_fork(after_in_child=reset_child)
     threading.Thread(target=watch, daemon=True).start()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+
+def _leave_keys_to_parent(parent_listens: Tensor) -> None:
+    """For Windows, whose console sends Ctrl-C and Ctrl-Break to all its processes. No other signal can be caught."""
+    for number in _SIGNALS:
+        if signal.getsignal(number) in _DEFAULT_HANDLERS:
+            signal.signal(number, lambda *_: parent_listens.item() or os._exit(0))
 
 
 def _in_main_thread() -> bool:

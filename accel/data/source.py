@@ -220,7 +220,7 @@ class Source(ABC):
         self.fingerprint: int | None = None  # of the epoch's first batches, where all processes should see the same
         self.end_state: Any = None  # a stream's own state_dict, after its last item
         has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
-        self._protects_workers = has_workers and handles_signals and signals.CAN_PROTECT_WORKERS
+        self._protects_workers = has_workers and handles_signals
         if self._protects_workers:
             loader.worker_init_fn = signals.SignalProofWorkerInit(loader.worker_init_fn)
         self._options = _options_of(loader)
