@@ -6,13 +6,13 @@ import io
 import itertools
 import json
 import math
+import mmap
 import re
 import tempfile
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch
@@ -27,7 +27,6 @@ from accel.checkpoint.format import (
     Files,
     check_storable,
     in_file_order,
-    read_tensors,
     serialise,
     tensor_starts,
 )
@@ -441,8 +440,12 @@ def read_whole(storage: Storage, folder: Place, manifest: Mapping[str, Any]) -> 
         return tensor
 
     for name, tensors in files.outline.tensors.items():
-        with tempfile.NamedTemporaryFile(prefix="accel-whole-") as file:
+        with tempfile.TemporaryFile(prefix="accel-whole-") as file:  # Windows could not open it again by its name
             file.writelines(serialise(tensors, map(whole, in_file_order(tensors))))
             file.flush()
-            mapped[name] = read_tensors(Path(file.name))
+            memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+        mapped[name] = {
+            key: memory[start:][: size_in_bytes(tensors[key])].view(tensors[key].dtype).view(tensors[key].shape)
+            for key, start in tensor_starts(tensors).items()
+        }
     return Content(files.outline.step, files.outline.state, mapped)

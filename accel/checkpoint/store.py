@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import unicodedata
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -33,7 +34,9 @@ def resolve(given: str | os.PathLike[str], timeout: float) -> tuple[Storage, Pla
     """
     text = str(given)  # a cloud path's `__fspath__` may be a local cache
     if local := _LOCAL.match(text):
-        return LocalStorage(timeout / 2), Path(text[local.end() :]).expanduser()
+        rest = text[local.end() :]
+        has_drive = rest[:1] == "/" and Path(rest[1:3]).drive  # as in file:///C:/runs, on Windows
+        return LocalStorage(timeout / 2), Path(rest[1:] if has_drive else rest).expanduser()
     if _CHAIN.match(text):
         raise AccelError(
             "A chain of URLs, with '::', cannot be used: a cache or an archive would not show what is in the store "
@@ -98,6 +101,10 @@ def reserve(storage: Storage, directory: Place, step: int, name: str | None, at_
     taken += [entry.sequence for entry in _entries(storage, storage.committed_children(directory))]
     sequence = max(at_least, max(taken, default=0) + 1)
     target = directory / (name or f"ckpt-{sequence:06}-step-{step}")
+    if name and isinstance(target, Path) and storage.exists(target):
+        listed = {unicodedata.normalize("NFC", child.name) for child in storage.children(directory)}
+        if unicodedata.normalize("NFC", name) not in listed:  # as 'Best' and 'best' on Windows and macOS
+            raise AccelError(f"This disk takes {target} for another name, which is left alone. Choose another name.")
     has_other_files = storage.is_committed(target) and not _entry(storage, target) and storage.children(target)
     if has_other_files or storage.is_file(target) or storage.is_link(target):
         raise AccelError(f"{target} exists and is not a checkpoint, so it is left alone. Choose another name.")
@@ -149,7 +156,7 @@ def names_one_checkpoint(path: Place) -> bool:
 
 
 def check_name(name: str) -> None:
-    if not isinstance(name, str) or not _SNAPSHOT.fullmatch(name) or _NUMBERED.fullmatch(name):
+    if not isinstance(name, str) or not _SNAPSHOT.fullmatch(name) or _NUMBERED.fullmatch(name) or Path(name).drive:
         raise AccelError(f"save() got name={name!r}. Use a plain folder name, such as 'best'.")
 
 

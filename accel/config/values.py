@@ -166,7 +166,7 @@ def path(value: object) -> str | None:
         return None
     if not isinstance(value, str | os.PathLike) or word(value) in _YES:
         raise ValueError("it must be the path of a file, such as runs/first.record.")
-    if max(map(len, os.fsencode(value).split(os.sep.encode()))) > _LONGEST_NAME:
+    if max(map(len, re.split(rb"[/\\]" if os.altsep else b"/", os.fsencode(value)))) > _LONGEST_NAME:
         raise ValueError(f"each name in a path may have at most {_LONGEST_NAME} bytes.")
     return os.fsdecode(value)
 

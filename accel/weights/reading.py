@@ -98,6 +98,7 @@ class WeightReader(ExitStack):
         self._storage = storage
         self._origins: dict[Tensor, _Origin] = {}
         self._stamps: list[object] = []
+        self.callback(delattr, self, "converter")  # its cycle would keep a file mapped, which Windows cannot replace
 
     def open(self, path: Place) -> None:
         """Adds the entries of a file, or of all that an index names."""
