@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 PYTEST := -m pytest --dist worksteal
 
-.PHONY: demo test test-slow test-cuda test-gpu test-xla test-latest test-all lint bench docs
+.PHONY: demo test test-slow test-cuda test-gpu test-xla test-latest test-windows test-spawn test-all lint bench docs
 
 demo: .venv/has-accel
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -35,6 +35,18 @@ test-latest:
 	.venv-latest/bin/python -c "import torch; print('torch', torch.__version__)"
 	.venv-latest/bin/python $(PYTEST) -n 2 -m torch_version $(ARGS)
 	.venv-latest/bin/python $(PYTEST) tests/structure
+
+# A core set on Windows' own Python and torch, under Wine. Not in test-all. It needs `wine`, and conda or one of its kin.
+WINDOWS_TESTS := tests/portability tests/tools/test_options.py tests/checkpoint/test_resume.py \
+	tests/checkpoint/test_ownership.py tests/train/test_step.py tests/tools/record/test_checkpoints.py
+test-windows: .venv-windows/has-packages
+	tests/support/wine.sh -m pytest -p no:cacheprovider --one-process $(WINDOWS_TESTS) $(ARGS)
+
+# The launch and loader tests in macOS's conditions: spawned processes, and no /dev/shm. Not in test-all.
+SPAWN_TESTS := tests/portability tests/tools/test_launch.py tests/data/test_loaders.py tests/data/test_seeds.py \
+	tests/test_signals.py
+test-spawn: .venv/has-tools
+	PYTHONPATH="$(CURDIR)/tests/support/like_macos:$$PYTHONPATH" $(BIN)/python -m pytest $(SPAWN_TESTS) $(ARGS)
 
 test-all: test test-slow test-cuda test-xla
 	$(BIN)/python $(PYTEST) -n 2 tests/end_to_end $(ARGS)
@@ -76,4 +88,30 @@ lint: .venv/has-tools
 
 .venv-xla/has-tools: .venv-xla/has-torch pyproject.toml
 	.venv-xla/bin/python $(INSTALL) "torch==2.9.*" torch_xla==2.9.0 --editable ".[test]"
+	touch $@
+
+CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
+FOR_WINDOWS := $(PYTHON) $(INSTALL) --no-compile --target .venv-windows/packages --platform win_amd64 \
+	--python-version 3.11 --only-binary :all:
+
+.PHONY: has-wine
+has-wine:
+	@command -v wine >/dev/null || { echo "make test-windows needs 64-bit Wine. On Debian: apt install wine wine64"; false; }
+
+# PyPI has no Python for Windows, so it comes from conda-forge.
+.venv-windows/has-python: | has-wine
+	@test -n "$(CONDA)" || { echo "make test-windows needs micromamba, mamba or conda, to fetch Windows' Python"; false; }
+	rm -rf .venv-windows
+	CONDA_SUBDIR=win-64 $(CONDA) create --quiet --yes --prefix "$(CURDIR)/.venv-windows/python" --override-channels \
+		--channel conda-forge python=3.11
+	rm -rf .venv-windows/python/lib
+	printf '../../../packages\n../../../..\n' >.venv-windows/python/Lib/site-packages/accel.pth
+	touch $@
+
+# pip would give torch this host's dependencies, so they are named. Later pydantic and safetensors do not load in Wine 8.
+.venv-windows/has-packages: .venv-windows/has-python pyproject.toml | has-wine
+	rm -rf .venv-windows/packages
+	$(FOR_WINDOWS) --no-deps $(TORCH)
+	$(FOR_WINDOWS) --no-warn-conflicts --upgrade jinja2 networkx setuptools sympy typing-extensions cloudpickle filelock \
+		fsspec numpy psutil pydantic==2.7.0 PyYAML safetensors==0.4.3 tqdm colorama "hypothesis<6.150" pytest pytest-timeout
 	touch $@

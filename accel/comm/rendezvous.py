@@ -94,8 +94,11 @@ def _new_session(topology: Topology, timeout: float, master: tuple[str, str] | N
     if topology.rank:
         name, job, local_rank, port = _join(store, topology.rank, timeout, own)
         if port:
-            store = move_to_loopback(store, port, timeout)
-            store.set(f"accel/{name}/moved/{topology.rank}", "")
+            try:
+                store = move_to_loopback(store, port, timeout)
+                store.set(f"accel/{name}/moved/{topology.rank}", "")
+            except RuntimeError:
+                raise _is_not_here(f"Rank {topology.rank}", "rank 0") from None
     else:
         name, views = _admit(store, topology.world_size, timeout)
         job, local_rank, counts = NetworkView.of_job([own, *views]), 0, Counter([own.host])
@@ -108,7 +111,7 @@ def _new_session(topology: Topology, timeout: float, master: tuple[str, str] | N
             try:
                 private.wait([f"accel/{name}/moved/{rank}" for rank in range(1, topology.world_size)])
             except RuntimeError:
-                raise _never_came("a rank", timeout) from None
+                raise _is_not_here("Rank 0", "another rank") from None
             store = private
     choose_interfaces(own, job)
     return Session(_part(store, name), own.host, local_rank)
@@ -149,6 +152,13 @@ def _join(store: dist.Store, rank: int, timeout: float, own: NetworkView) -> tup
 
 def _part(store: dist.Store, name: str) -> dist.Store:
     return dist.PrefixStore(f"accel/{name}", store)
+
+
+def _is_not_here(who: str, whom: str) -> AccelError:
+    return AccelError(
+        f"{who} has the same addresses as {whom}, but they do not meet on loopback. If that process has not died, it "
+        "is on another host: give each host an address of its own, as with docker's --network host."
+    )
 
 
 def _never_came(who: str, timeout: float) -> AccelError:

@@ -46,6 +46,9 @@ def main(folder: Path) -> None:
 
 def _run(job: dict[str, Any], folder: Path) -> None:
     sys.argv[:] = job["argv"]
+    # A spawned child knows the script by this name. It would mean this file, if multiprocessing has loaded already.
+    sys.modules["__mp_main__"] = alias = types.ModuleType("__mp_main__")
+    vars(alias)["__getattr__"] = lambda name: getattr(sys.modules["__main__"], name)
     if job["kind"] == "function":
         sys.path[:] = job["path"]
         with open(folder / "function", "rb") as file:

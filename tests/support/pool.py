@@ -14,7 +14,6 @@ import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
 import os
-import socket
 import sys
 import time
 import traceback
@@ -22,9 +21,9 @@ import warnings
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import accel
+from accel.comm.stores import serve_on_loopback
 from tests.support import simulated_cuda
 
 REPLICATED = ("cpu", "ddp", "apex")
@@ -39,6 +38,7 @@ GPUS = torch.cuda.device_count()
 simulated_only = pytest.mark.skipif(bool(GPUS), reason="counts on the simulated CUDA device")
 gpu_only = pytest.mark.skipif(not GPUS, reason="needs a GPU")
 TEST_SECONDS = 240
+CAN_FORK = sys.platform != "win32"
 # Workers are forked from a server that has imported these, which would take each of them seconds.
 PRELOADED = [__name__, "torch._dynamo", "accel.backends.fsdp.runtime"]
 
@@ -89,8 +89,9 @@ class _Skipped(str):
 class Pools:
     def __init__(self):
         self._pools = {}
-        multiprocessing.set_forkserver_preload(PRELOADED)
-        multiprocessing.forkserver.ensure_running()  # now, before a test changes the environment
+        if CAN_FORK:
+            multiprocessing.set_forkserver_preload(PRELOADED)
+            multiprocessing.forkserver.ensure_running()  # now, before a test changes the environment
 
     def run(self, count, module, name, backend, arguments):
         simulated = "chip" if backend in CHIP_BACKENDS else "cuda" if backend in CUDA_BACKENDS and not GPUS else None
@@ -115,12 +116,8 @@ class Pools:
 
 class _Pool:
     def __init__(self, count, *devices):
-        listener = socket.create_server(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        context = multiprocessing.get_context("forkserver")
+        self._store = serve_on_loopback(0, TEST_SECONDS)
+        port, context = self._store.port, multiprocessing.get_context("forkserver" if CAN_FORK else "spawn")
         self._pipes, self._workers = [], []
         for rank in range(count):
             ours, theirs = context.Pipe()
@@ -149,7 +146,8 @@ class _Pool:
 
 
 def _serve(pipe, rank, count, port, xla_devices, simulated):
-    multiprocessing.set_start_method("fork", force=True)  # for loader workers: spawning each takes seconds
+    # For loader workers. Spawning each takes seconds.
+    multiprocessing.set_start_method("fork" if CAN_FORK and "LIKE_MACOS" not in os.environ else "spawn", force=True)
     torch.set_num_threads(1)
     os.environ["CPU_NUM_DEVICES"] = str(xla_devices or 1)
     if xla_devices:

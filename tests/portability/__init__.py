@@ -1,0 +1,1 @@
+"""What must also hold on Windows and macOS."""
