@@ -52,7 +52,8 @@ def test_a_rerun_leaves_the_earlier_run_whole_and_a_resume_goes_on_with_the_late
     with caplog.at_level(logging.INFO, "accel"):
         job("b", directory, **options)
     assert held(directory) == ["a best", "a1", "a2", "b best", "b1", "b2"]
-    assert f"best was another run's, and is now {directory}/best-earlier-000004" in caplog.text
+    aside = resolve(directory, 60)[1] / "best-earlier-000004"
+    assert f"best was another run's, and is now {aside}" in caplog.text
     assert caplog.text.count("holds another run's checkpoints") == 1
     assert [loaded(directory + name) for name in ("", "/best", "/best-earlier-000004")] == ["b2", "b best", "a best"]
     job("c", directory, resume=directory, saves=1, **options)
