@@ -37,10 +37,11 @@ test-latest:
 	.venv-latest/bin/python $(PYTEST) tests/structure
 
 # A core set on Windows' own Python and torch, under Wine. Not in test-all. It needs `wine`, and conda or one of its kin.
-WINDOWS_TESTS := tests/portability tests/tools/test_options.py tests/checkpoint/test_resume.py \
-	tests/checkpoint/test_ownership.py tests/train/test_step.py tests/tools/record/test_checkpoints.py
+WINDOWS_TESTS := tests/portability tests/tools/test_options.py tests/train/test_step.py \
+	$(addprefix tests/checkpoint/,test_resume.py test_ownership.py test_frozen.py) \
+	$(addprefix tests/tools/record/,test_checkpoints.py test_faults.py) $(wildcard tests/promises/test_format_*.py)
 test-windows: .venv-windows/has-packages
-	tests/support/wine.sh -m pytest -p no:cacheprovider --one-process $(WINDOWS_TESTS) $(ARGS)
+	tests/support/wine.sh -m pytest -p no:cacheprovider --one-process -k "not torchdata" $(WINDOWS_TESTS) $(ARGS)
 
 # The launch and loader tests in macOS's conditions: spawned processes, and no /dev/shm. Not in test-all.
 SPAWN_TESTS := tests/portability tests/tools/test_launch.py tests/data/test_loaders.py tests/data/test_seeds.py \
