@@ -5,13 +5,13 @@ import io
 import itertools
 import json
 import math
+import mmap
 import pickle
 import sys
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch
@@ -24,8 +24,8 @@ from accel.checkpoint.format import (
     DamagedError,
     Files,
     in_file_order,
-    read_tensors,
     serialise,
+    tensor_starts,
 )
 from accel.checkpoint.index import Chunk, Stored, as_chunk, decode_index, shard_file
 from accel.checkpoint.storage import Place, Storage, explaining_failure
@@ -33,7 +33,7 @@ from accel.checkpoint.transfer import Receiver, read_on_all
 from accel.comm.heartbeat import note_progress
 from accel.comm.stream import PIECE_BYTES, Destination
 from accel.errors import AccelError
-from accel.tensors import as_bytes
+from accel.tensors import as_bytes, size_in_bytes
 
 _READ_AHEAD_BYTES = 2**20  # behind a URL, so that small tensors do not take a request each
 
@@ -241,8 +241,12 @@ def read_whole(storage: Storage, folder: Place, manifest: Mapping[str, Any]) -> 
         return files.read_whole(index, [outline])[0]
 
     for name, tensors in index.outline.tensors.items():
-        with tempfile.NamedTemporaryFile(prefix="accel-whole-") as file:
+        with tempfile.TemporaryFile(prefix="accel-whole-") as file:  # Windows could not open it again by its name
             file.writelines(serialise(tensors, map(whole, in_file_order(tensors))))
             file.flush()
-            mapped[name] = read_tensors(Path(file.name))
+            memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+        mapped[name] = {
+            key: memory[start:][: size_in_bytes(tensors[key])].view(tensors[key].dtype).view(tensors[key].shape)
+            for key, start in tensor_starts(tensors).items()
+        }
     return Content(index.outline.step, index.outline.state, mapped)

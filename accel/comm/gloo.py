@@ -23,7 +23,7 @@ from accel.comm import tree
 from accel.comm.by_rank import NO_TERMS, ByRank, Terms, joined
 from accel.comm.gloo_ops import DIRECT, LENGTH, MESSAGES, SLOT, SUMS, GlooPeers, all_gather, as_timedelta
 from accel.comm.heartbeat import Heartbeat
-from accel.comm.rendezvous import make_room_for_connections
+from accel.comm.open_files import make_room_for_connections
 from accel.comm.topology import Topology
 from accel.comm.transport import Exchange, Transport, in_chunks, shaped_like, share_of_chunk
 from accel.errors import AccelError, differ, missed_call_advice
