@@ -10,12 +10,13 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import fsspec
 import torch
+import torch.distributed as dist
 from fsspec.implementations.local import LocalFileSystem
 from torch import nn
 from torch.utils.data import DataLoader
@@ -25,7 +26,7 @@ from accel.checkpoint.connection import Connection
 from accel.comm import gloo, gloo_ops
 from accel.comm.by_rank import NO_TERMS, ByRank, Terms
 from accel.comm.topology import Topology
-from accel.comm.transport import SingleProcessTransport, Transport
+from accel.comm.transport import SingleProcessTransport, Transport, in_chunks
 
 COUNTS, MODELLED = (2, 4, 8), (1024, 16384)
 LAYOUTS: dict[str, dict[str, Any]] = {
@@ -90,7 +91,6 @@ def count(directory: str) -> tuple[Counts, float]:
     """This process's counts, and the seconds that it takes two processes to swap a message."""
     now: collections.Counter[str] = collections.Counter()
     found: Counts = {}
-    swaps: list[float] = []
 
     def move(peers: Any, peer: int, outgoing: Any, incoming: Any, own: Any = gloo_ops.GlooPeers.move) -> None:
         now.update(messages=incoming is not None, kB=0 if incoming is None else incoming.nbytes / 1e3)
@@ -123,9 +123,16 @@ def count(directory: str) -> tuple[Counts, float]:
                     now.clear()
                     action()
                 found |= {(layout, name, unit): now[unit] for unit in ("messages", "kB", "requests")}
-            swaps.append(seconds(acc.barrier, 200))
             acc.close()
-    return found, swaps[0]
+    return found, time_swap()
+
+
+def time_swap() -> float:
+    acc = accel.get_accelerator(backend="ddp", device="cpu")
+    peers = gloo_ops.GlooPeers(dist.group.WORLD, gloo_ops.DIRECT, timeout=60)
+    taken = seconds(lambda: peers.swap(acc.rank ^ 1, bytes(500), expects=True), 500)
+    acc.close()
+    return taken
 
 
 def extended(values: list[float], ranks: int, *, is_linear: bool) -> float:
@@ -141,7 +148,7 @@ class Echo(SingleProcessTransport):
     """Rank 0 of many, whose every peer answers what it has just been sent. That leaves one process's real work."""
 
     def __init__(self, count: int) -> None:
-        self.rank, self.count, self.swaps = 0, count, 0
+        self.rank, self.count, self.swaps, self.swaps_for_batchnorm = 0, count, 0, 0
 
     def swap(self, peer: int, outgoing: bytes | None, *, expects: bool) -> bytes:
         self.swaps += 1
@@ -151,6 +158,12 @@ class Echo(SingleProcessTransport):
         self, call: str, message: bytes, timeout: float, terms: Terms = NO_TERMS, for_main: bytes | None = None
     ) -> ByRank[Any]:
         return gloo.poll_by_tree(self, message, terms, for_main)
+
+    def all_reduce(self, call: str, tensors: Sequence[torch.Tensor]) -> None:
+        if len(tensors) == 1:  # BatchNorm's statistics, and not the gradients
+            for_sum = Echo(self.count)
+            in_chunks(tensors, lambda flat: gloo.sum_by_tree(for_sum, flat))
+            self.swaps_for_batchnorm += for_sum.swaps
 
 
 def among(ranks: int) -> tuple[accel.Accelerator, Echo]:
@@ -175,12 +188,14 @@ def model_update(swap_seconds: float) -> None:
         ours, plain = updates(acc), updates(None)
         for _ in zip(range(3), ours, plain, strict=False):
             pass
-        echo.swaps = 0
+        echo.swaps = echo.swaps_for_batchnorm = 0
         times = [(seconds(ours.__next__, 1), seconds(plain.__next__, 1)) for _ in range(UPDATES)]
         work, swaps = statistics.median(own - theirs for own, theirs in times), echo.swaps / UPDATES
         total = work + swaps * (swap_seconds + WIRE_SECONDS)
+        on_host = total + echo.swaps_for_batchnorm / UPDATES * (swap_seconds + WIRE_SECONDS)
         print(
-            f"{ranks:7,}: {1e3 * work:4.1f} ms of work, {swaps:3.0f} swaps, {1e3 * total:4.1f} ms, {total:.2%} of 1 s"
+            f"{ranks:7,}: {1e3 * work:4.1f} ms of work, {swaps:3.0f} swaps, {1e3 * total:4.1f} ms, {total:.2%} of 1 s; "
+            f"{on_host:.2%} if BatchNorm's statistics are summed on the host too"
         )
         acc.close()
 

@@ -48,6 +48,13 @@ class ByRank(Generic[T]):
     def of_one(value: U, terms: Terms = NO_TERMS, for_main: Sequence[Any] = ()) -> "ByRank[U]":
         return ByRank([value], [(0, 1)], [terms], for_main)
 
+    @staticmethod
+    def of_each(values: Sequence[H], terms: Sequence[Terms]) -> "ByRank[H]":
+        """From every rank's value and terms."""
+        if values.count(values[0]) == len(values):
+            return ByRank([values[0]], [(0, len(values))], [functools.reduce(Terms.plus, terms)])
+        return joined(map(ByRank.of_one, values, terms))
+
     @property
     def total(self) -> Terms:
         """The terms of all processes."""

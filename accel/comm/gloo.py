@@ -187,10 +187,11 @@ class GlooTransport(Transport):
     ) -> ByRank[bytes | None]:
         if not self._is_among_few:
             return poll_by_tree(GlooPeers(self._messages, MESSAGES, timeout), message, terms, for_main)
-        sent = [*map(pickle.loads, self._all_gather(pickle.dumps((message, *terms, for_main)), timeout))]
-        answers = joined([ByRank([value], [(0, 1)], [Terms(*fields)]) for value, *fields, _ in sent])
+        sent = self._all_gather(pickle.dumps((message, tuple(terms), for_main)), timeout)
+        messages, fields, to_main = zip(*map(pickle.loads, sent), strict=True)
+        answers = ByRank.of_each(messages, [*map(Terms._make, fields)])
         if for_main is not None and not self._topology.rank:
-            answers.for_main = [fields[-1] for fields in sent if fields[-1] is not None]
+            answers.for_main = [part for part in to_main if part is not None]
         return answers
 
     def _all_gather(self, message: bytes, timeout: float) -> list[bytes]:
@@ -256,14 +257,11 @@ class GlooTransport(Transport):
         count = self._topology.world_size
         if flat.nbytes > small_sum_bytes(count):
             self._tensors.allreduce([flat]).wait()
-            return
-        own, as_term = _raw(flat), functools.partial(from_bytes, dtype=flat.dtype, shape=flat.shape)
-        if self._is_among_few:
-            terms = all_gather(self._tensors, own, [flat.nbytes] * count, SUMS, self._timeout)
-            add_in_order([*map(as_term, terms)], out=flat)
+        elif self._is_among_few:
+            terms = all_gather(self._tensors, _raw(flat), [flat.nbytes] * count, SUMS, self._timeout)
+            add_in_order([from_bytes(term, dtype=flat.dtype, shape=flat.shape) for term in terms], out=flat)
         else:
-            peers = GlooPeers(self._tensors, SUMS, self._timeout)
-            flat.copy_(as_term(tree.all_reduce(peers, own, lambda a, b: _raw(as_term(a) + as_term(b)))[0]))
+            sum_by_tree(GlooPeers(self._tensors, SUMS, self._timeout), flat)
 
     def _new_process_group(self, name: str) -> dist.ProcessGroupGloo:
         store, topology = dist.PrefixStore(name, self._session), self._topology
@@ -290,6 +288,12 @@ def poll_by_tree(
     answers = answers_in(fields)
     answers.for_main = gathered
     return answers
+
+
+def sum_by_tree(peers: tree.Peers, flat: Tensor) -> None:
+    """Sums a small tensor in place, among many processes."""
+    as_term = functools.partial(from_bytes, dtype=flat.dtype, shape=flat.shape)
+    flat.copy_(as_term(tree.all_reduce(peers, _raw(flat), lambda a, b: _raw(as_term(a) + as_term(b)))[0]))
 
 
 def _raw(flat: Tensor) -> bytes:

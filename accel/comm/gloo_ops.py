@@ -26,26 +26,32 @@ class GlooPeers:
     def __init__(self, process_group: Any, tag: int, timeout: float) -> None:
         self.rank, self.count = process_group.rank(), process_group.size()
         self._process_group, self._tag, self._deadline = process_group, tag, time.monotonic() + timeout
+        # Each round of a tree uses these again, since making tensors costs as much as sending them.
+        self._sent, self._received = bytearray(SLOT), bytearray(SLOT)
+        self._slots = [torch.frombuffer(slot, dtype=torch.uint8) for slot in (self._sent, self._received)]
 
     def swap(self, peer: int, outgoing: bytes | None, *, expects: bool) -> bytes:
         """A slot goes each way, and then whatever did not fit."""
         room = SLOT - LENGTH
-        head = None if outgoing is None else (len(outgoing).to_bytes(LENGTH) + outgoing[:room]).ljust(SLOT, b"\0")
-        start = self._swap_bytes(peer, head, SLOT if expects else 0)
-        length = int.from_bytes(start[:LENGTH])
-        return start[LENGTH : LENGTH + length] + self._swap_bytes(peer, outgoing and outgoing[room:], length - room)
+        if outgoing is not None:
+            head = len(outgoing).to_bytes(LENGTH) + outgoing[:room]
+            self._sent[: len(head)] = head
+        self.move(peer, None if outgoing is None else self._slots[0], self._slots[1] if expects else None)
+        length = int.from_bytes(self._received[:LENGTH]) if expects else 0
+        start, rest = bytes(self._received[LENGTH : LENGTH + length]), outgoing and outgoing[room:]
+        if not rest and length <= room:
+            return start
+        tail = _empty(length - room) if length > room else None
+        self.move(peer, _tensor_of(rest) if rest else None, tail)
+        return start if tail is None else start + tail.numpy().tobytes()
 
     def move(self, peer: int, outgoing: Tensor | None, incoming: Tensor | None) -> None:
         """Sends one tensor and fills another, at once."""
         works = [] if incoming is None else [self._process_group.recv([incoming], peer, self._tag)]
         works += [] if outgoing is None else [self._process_group.send([outgoing], peer, self._tag)]
+        left = as_timedelta(self._deadline - time.monotonic())
         for work in works:
-            work.wait(as_timedelta(self._deadline - time.monotonic()))
-
-    def _swap_bytes(self, peer: int, outgoing: bytes | None, size: int) -> bytes:
-        incoming = _empty(size) if size > 0 else None
-        self.move(peer, _tensor_of(outgoing) if outgoing else None, incoming)
-        return b"" if incoming is None else incoming.numpy().tobytes()
+            work.wait(left)
 
 
 def all_gather(process_group: Any, own: bytes, sizes: Sequence[int], tag: int, timeout: float) -> list[bytes]:

@@ -29,7 +29,7 @@ class Heartbeat:
 
     def stop(self) -> None:
         """Waits for a beat that is under way. From the heartbeat's own thread it does nothing."""
-        if threading.current_thread() is not self._thread:
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._stopped.set()
             self._thread.join()
 
