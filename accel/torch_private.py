@@ -294,6 +294,12 @@ def outside_transforms() -> AbstractContextManager[Any]:
     return pyfunctorch.temporarily_clear_interpreter_stack()
 
 
+def cpu_attention() -> tuple[Any, Any]:
+    """The ops that `scaled_dot_product_attention` and its backward come to on the CPU."""
+    aten = torch.ops.aten
+    return aten._scaled_dot_product_flash_attention_for_cpu, aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
 def has_kernel(op: str, device_type: str) -> bool:
     """Whether a type of device has its own kernel for an ATen op. A fallback to the CPU does not count."""
     key = torch._C._dispatch_key_for_device(device_type)

@@ -21,6 +21,9 @@ from accel.errors import AccelError, ConfigError
 from accel.tools.check import check
 from accel.tools.diff import diff
 from accel.tools.job import OPTIONS, JobFailedError, job_folder, read_options, run_job
+from accel.tools.profile import profile
+from accel.tools.trial.launcher import Script
+from accel.tools.verify import verify
 
 # `accel inspect`.
 
@@ -95,14 +98,34 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="run a script on several processes", allow_abbrev=False)
     run.set_defaults(command=_run)
     run.add_argument("--nproc", type=int, metavar="N", help="processes on this host (default: one per device)")
-    run.add_argument("--config", metavar="FILE", help="a config that overrides the script's own")
-    run.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="one key, overriding --config too")
-    run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name, as with python -m")
+    _add_settings(run)
     torchrun = run.add_argument_group("as in torchrun")
     for option, meaning in OPTIONS.items():
         torchrun.add_argument(option, dest=option, metavar="VALUE", help=meaning)
-    run.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT", help="the script, and its own arguments")
+
+    purpose = "say whether a script is the same run on one process, on several, and after a resume"
+    same = commands.add_parser("verify", help=purpose, allow_abbrev=False)
+    same.set_defaults(command=_verify)
+    same.add_argument("--updates", type=int, metavar="N", help="how many to compare (default: 20, or a few seconds')")
+    same.add_argument("--nproc", type=int, metavar="N", help="how many 'several' is (default: 2)")
+
+    slow = commands.add_parser("profile", help="say where a script's time goes, and what to try", allow_abbrev=False)
+    slow.set_defaults(command=_profile)
+    slow.add_argument("--updates", type=int, default=20, metavar="N", help="how many to time (default: 20)")
+    slow.add_argument("--nproc", type=int, metavar="N", help="processes (default: one per device)")
+    slow.add_argument("--trace", metavar="FILE", help="write a timeline for Perfetto")
+    for command in (same, slow):
+        command.add_argument("--json", action="store_true", help="print JSON in place of text")
+        _add_settings(command)
     return parser
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--config", metavar="FILE", help="a config that overrides the script's own")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="one key, overriding --config too")
+    add("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name, as with python -m")
+    add("script", nargs=argparse.PARSER, metavar="SCRIPT", help="the script, and its own arguments")
 
 
 def _version() -> str:
@@ -123,6 +146,37 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    script = _read_script(arguments)
+    options = read_options({name: getattr(arguments, name) for name in OPTIONS})
+    nproc = _count_processes(script, arguments.nproc)
+    kind = "module" if script.is_module else "script"
+    job = {"kind": kind, "argv": script.argv, "environment": script.variables, "prints_failure": True}
+    with job_folder() as folder:
+        run_job(folder, nproc, job, options)
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    script = _read_script(arguments)
+    _check_counts(arguments, least_processes=2)
+    _count_processes(script, nproc := arguments.nproc or 2)
+    return verify(script, nproc, arguments.updates, arguments.json)
+
+
+def _profile(arguments: argparse.Namespace) -> int:
+    script = _read_script(arguments)
+    _check_counts(arguments, least_processes=1)
+    return profile(
+        script, _count_processes(script, arguments.nproc), arguments.updates, arguments.trace, arguments.json
+    )
+
+
+def _check_counts(arguments: argparse.Namespace, least_processes: int) -> None:
+    for name, least in (("nproc", least_processes), ("updates", 1)):
+        if (count := getattr(arguments, name)) is not None and count < least:
+            raise AccelError(f"--{name} must be {least} or more, not {count}.")
+
+
+def _read_script(arguments: argparse.Namespace) -> Script:
     argv = arguments.script[1:] if arguments.script[0] == "--" else arguments.script
     if not argv:
         raise AccelError("There is no script after the --. Give its path.")
@@ -130,18 +184,14 @@ def _run(arguments: argparse.Namespace) -> None:
         raise AccelError(f"There is no module named '{argv[0]}'. Check the name, or leave -m out to run a file.")
     if not arguments.is_module and not os.path.isfile(argv[0]):
         raise AccelError(f"There is no script at {argv[0]}. Check the path, or pass -m to run a module.")
-    options = read_options({name: getattr(arguments, name) for name in OPTIONS})
-    environment = _config_variables(arguments.config, arguments.set)
-    # Read here too, so that a mistake is reported once, and before any process starts.
-    # With --nproc, the backend may be one that the script registers itself.
-    nproc = arguments.nproc
-    config = read_settings(environ={**os.environ, **environment}, backends=None if nproc else choice.Names()).config
-    if nproc is None:
-        nproc = choice.find(choice.resolve(config)).device_count(config) or 1
-    kind = "module" if arguments.is_module else "script"
-    job = {"kind": kind, "argv": argv, "environment": environment, "prints_failure": True}
-    with job_folder() as folder:
-        run_job(folder, nproc, job, options)
+    return Script(argv, arguments.is_module, _config_variables(arguments.config, arguments.set))
+
+
+def _count_processes(script: Script, nproc: int | None) -> int:
+    """It reads the config, so that a mistake is reported once, and before any process starts."""
+    backends = None if nproc else choice.Names()  # with --nproc, it may be one that the script registers itself
+    config = read_settings(environ={**os.environ, **script.variables}, backends=backends).config
+    return (choice.find(choice.resolve(config)).device_count(config) or 1) if nproc is None else nproc
 
 
 def _may_be_module(name: str) -> bool:

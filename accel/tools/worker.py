@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import pickle
+import pkgutil
 import runpy
 import shutil
 import signal
@@ -46,6 +47,10 @@ def main(folder: Path) -> None:
 
 def _run(job: dict[str, Any], folder: Path) -> None:
     sys.argv[:] = job["argv"]
+    if "probe" in job:  # of a trial run, which does import them
+        del sys.path[0]  # this folder, whose `profile` would hide Python's
+        pkgutil.resolve_name(job["probe"][0])(*job["probe"][1:]).install()
+        sys.path.insert(0, "")
     # A spawned child knows the script by this name. It would mean this file, if multiprocessing has loaded already.
     sys.modules["__mp_main__"] = alias = types.ModuleType("__mp_main__")
     vars(alias)["__getattr__"] = lambda name: getattr(sys.modules["__main__"], name)

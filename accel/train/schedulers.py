@@ -288,7 +288,7 @@ class SchedulerGate(Progress):
 
     def discover(self) -> None:
         """Patches the schedulers that `set_up` was not given."""
-        known = [] if self.expects_new_scheduler else self._alive()
+        known = [] if self.expects_new_scheduler else self.alive()
         for found in list(_all_schedulers().values()):
             if getattr(found, "optimizer", None) in self._optimizers and found not in known:
                 self._patch(found)
@@ -297,7 +297,7 @@ class SchedulerGate(Progress):
     def refresh(self) -> None:
         """Finds new schedulers, and forgets those that the script has replaced, before a save or a load."""
         self.discover()  # whether or not one is expected: a ReduceLROnPlateau gives no sign as it is built
-        if len(self._alive()) > max(1, len(self._given)):
+        if len(self.alive()) > max(1, len(self._given)):
             gc.collect()  # a replaced one lingers until then
 
     def release(self) -> None:
@@ -312,7 +312,7 @@ class SchedulerGate(Progress):
 
     def suspended(self) -> AbstractContextManager[None]:
         """Inside the block, every call of a scheduler's `step` goes through."""
-        return patches.suspended(self._alive(), "step")
+        return patches.suspended(self.alive(), "step")
 
     @contextmanager
     def rewound(self, to: object) -> Iterator[None]:
@@ -359,12 +359,12 @@ class SchedulerGate(Progress):
         if hasattr(scheduler, "state_dict"):
             self._patches.append(weakref.ref(patches.install(_StateDictPatch(scheduler))))
 
-    def _alive(self) -> list[Any]:
+    def alive(self) -> list[Any]:
         return [scheduler for reference in self._schedulers if (scheduler := reference()) is not None]
 
     def with_own_state(self) -> list[Any]:
         """The schedulers to save. That leaves out the parts of a SequentialLR, say, whose state is within its own."""
-        schedulers = self._alive()
+        schedulers = self.alive()
         held = (value for scheduler in schedulers for value in vars(scheduler).values())
         parts = {id(part) for value in held for part in (value if isinstance(value, list | tuple) else [value])}
         outermost = [

@@ -23,13 +23,13 @@ def diff(first: str, second: str, as_json: bool, timeout: float) -> int:
     try:
         finding = _compare(resolve(first, timeout), resolve(second, timeout))
     except AccelError as error:
-        raise AccelError(_printable(str(error))) from None
+        raise AccelError(printable(str(error))) from None
     is_same = finding.verdict in ("identical", "rounding")
     if as_json:
         fields = {key: None if value == math.inf else value for key, value in vars(finding).items()}
         print(json.dumps({"same": is_same, **fields}, indent=1))
     else:
-        print("\n".join(map(_printable, _lines(finding))))
+        print("\n".join(map(printable, _lines(finding))))
     return 0 if is_same else 1
 
 
@@ -70,7 +70,7 @@ def _lines(finding: Finding) -> list[str]:
     return lines
 
 
-def _printable(line: str) -> str:
+def printable(line: str) -> str:
     """A name from a file may be of any length, and may hold a terminal's control codes."""
     return "".join(
         character if character.isprintable() else ascii(character)[1:-1] for character in shorten(line, _MAX_LINE)

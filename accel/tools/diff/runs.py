@@ -365,7 +365,7 @@ def compare_records(first: Path, second: Path) -> Finding:
             are_bitwise &= bool(a.settings.get("bitwise") and b.settings.get("bitwise"))
             finding.settings |= differences(a.settings, b.settings)
             finding.tolerance = tolerance(a.settings, b.settings)
-            parting = _compare(a, b, tracker, notes)
+            parting = compare_updates(a, b, tracker, notes)
     if finding.tolerance is None:
         spans = (f"{path} has {_span(pairs, side)}" for side, path in enumerate((first, second)))
         raise AccelError(f"The records have no update in common: {', and '.join(spans)}. Record the same stretch.")
@@ -425,7 +425,7 @@ def compare_records(first: Path, second: Path) -> Finding:
     return finding
 
 
-def _compare(a: Update, b: Update, tracker: GapTracker, notes: dict[str, None]) -> Parting | None:
+def compare_updates(a: Update, b: Update, tracker: GapTracker, notes: dict[str, None]) -> Parting | None:
     """In the order of cause and effect."""
     parting = compare_parameters(a, b) or compare_batches(a, b, notes) or tracker.compare_start(a, b)
     if parting is None and a.is_skipped != b.is_skipped:

@@ -2,7 +2,7 @@
 
 from accel.tools.job.failures import JobFailedError, JobSignalledError
 from accel.tools.job.options import OPTIONS, Options, read_options
-from accel.tools.job.start import available_cores, job_folder, run_job
+from accel.tools.job.start import available_cores, job_folder, run_job, start_by_hand, threads_for
 
 __all__ = [
     "OPTIONS",
@@ -13,4 +13,6 @@ __all__ = [
     "job_folder",
     "read_options",
     "run_job",
+    "start_by_hand",
+    "threads_for",
 ]

@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,7 +22,15 @@ _AFTER_FAILURE_SECONDS = 5  # nothing can ask the others to stop, but they may n
 
 def run(command: Sequence[str], nproc: int, options: Options, folder: Path, threads: str, printed: bool) -> None:
     """Raises unless every process ends well. `printed` says that the first to fail prints its own traceback."""
-    shared = {  # as torchrun sets them
+    for attempt in range(options.max_restarts + 1):
+        if not (statuses := _attempt(command, variables_by_rank(nproc, options, threads, attempt))):
+            return
+    raise explain(statuses, [], folder / f"failure-{options.max_restarts}", printed)
+
+
+def variables_by_rank(nproc: int, options: Options, threads: str, attempt: int = 0) -> list[dict[str, str]]:
+    """As torchrun sets them."""
+    shared = {
         "WORLD_SIZE": nproc,
         "LOCAL_WORLD_SIZE": nproc,
         "GROUP_RANK": 0,
@@ -31,20 +39,18 @@ def run(command: Sequence[str], nproc: int, options: Options, folder: Path, thre
         "OMP_NUM_THREADS": threads,
         "TORCHELASTIC_RUN_ID": options.rdzv_id,
         "TORCHELASTIC_MAX_RESTARTS": options.max_restarts,
+        "TORCHELASTIC_RESTART_COUNT": attempt,
         "TORCHELASTIC_USE_AGENT_STORE": True,
     }
-    for attempt in range(options.max_restarts + 1):
-        if not (statuses := _attempt(command, nproc, shared | {"TORCHELASTIC_RESTART_COUNT": attempt})):
-            return
-    raise explain(statuses, [], folder / f"failure-{options.max_restarts}", printed)
+    by_rank = ({**shared, "RANK": rank, "LOCAL_RANK": rank} for rank in range(nproc))
+    return [{name: str(value) for name, value in own.items()} for own in by_rank]
 
 
-def _attempt(command: Sequence[str], nproc: int, variables: Mapping[str, object]) -> dict[int, int]:
+def _attempt(command: Sequence[str], by_rank: Sequence[dict[str, str]]) -> dict[int, int]:
     """Returns the exit status of each rank that failed first."""
     workers: list[subprocess.Popen[bytes]] = []
     try:
-        for rank in range(nproc):
-            own = {name: str(value) for name, value in {**variables, "RANK": rank, "LOCAL_RANK": rank}.items()}
+        for own in by_rank:
             workers.append(subprocess.Popen(command, env=os.environ | own))
         while None in (statuses := [worker.poll() for worker in workers]) and not any(statuses):
             time.sleep(_POLL_SECONDS)

@@ -32,14 +32,37 @@ def job_folder() -> Iterator[Path]:
 
 def run_job(folder: Path, nproc: int, job: Mapping[str, Any], options: Options) -> None:
     """Runs `job` on `nproc` processes of this host. With no other hosts, it stays on loopback."""
-    if not isinstance(nproc, int) or nproc < 1:
-        raise AccelError(f"nproc must be 1 or more, not {nproc!r}.")
     if not (options.is_local or stores.HAS_LIBUV):
         raise AccelError(
             "torch's launcher cannot join several hosts on Windows, where its store lacks libuv. Start each process "
             "with python, and with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT set."
         )
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, available_cores() // nproc))
+    threads = threads_for(nproc)
+    agent = elastic.run if stores.HAS_LIBUV else plain.run
+    with _prepared(folder, nproc, job, options, threads) as (command, options):
+        agent(command, nproc, options, folder, threads, job["prints_failure"])
+
+
+@contextmanager
+def start_by_hand(
+    folder: Path, nproc: int, job: Mapping[str, Any], threads: str
+) -> Iterator[tuple[list[str], list[dict[str, str]]]]:
+    """Gives a block the command and each rank's variables, with which it may start a job on this host."""
+    with _prepared(folder, nproc, job, Options(), threads) as (command, options):
+        yield command, plain.variables_by_rank(nproc, options, threads)
+
+
+def threads_for(nproc: int) -> str:
+    """Each process's share of the cores."""
+    if not isinstance(nproc, int) or nproc < 1:
+        raise AccelError(f"nproc must be 1 or more, not {nproc!r}.")
+    return os.environ.get("OMP_NUM_THREADS") or str(max(1, available_cores() // nproc))
+
+
+@contextmanager
+def _prepared(
+    folder: Path, nproc: int, job: Mapping[str, Any], options: Options, threads: str
+) -> Iterator[tuple[list[str], Options]]:
     environment = {"OMP_NUM_THREADS": threads}
     raise_file_limit(nproc * options.max_nodes)  # one host's agent serves every process's store
     store = _loopback_store(options.master_port or 0) if options.is_local else None
@@ -48,9 +71,8 @@ def run_job(folder: Path, nproc: int, job: Mapping[str, Any], options: Options) 
         environment |= loopback_variables()
     description = {**job, "launcher": os.getpid(), "environment": environment | job.get("environment", {})}
     (folder / "job.json").write_text(json.dumps(description), encoding="utf-8")
-    agent = elastic.run if stores.HAS_LIBUV else plain.run
     try:
-        agent([sys.executable, "-u", str(_WORKER), str(folder)], nproc, options, folder, threads, job["prints_failure"])
+        yield [sys.executable, "-u", str(_WORKER), str(folder)], options
     finally:
         del store
 

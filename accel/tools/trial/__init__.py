@@ -1,0 +1,1 @@
+"""Runs the first updates of a user's script, harmlessly, for `accel verify` and `accel profile`."""

@@ -1,0 +1,1 @@
+"""Holds only `sitecustomize`, since a script can import whatever is here."""

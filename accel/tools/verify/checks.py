@@ -1,0 +1,232 @@
+"""Chooses the runs that `accel verify` makes, and draws its conclusions from them."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from accel.tools.diff.finding import counted
+from accel.tools.diff.runs import Update
+from accel.tools.trial.launcher import Run, ScriptFailedError, Trial
+from accel.tools.trial.probe import Plan
+from accel.tools.verify import comparing
+from accel.tools.verify.comparing import CAUSES, FIRST_UPDATES, Comparison, Walk
+from accel.tools.verify.probe import AFTER_SAVE, VerifyProbe
+
+_ALONE = {"tensor_parallel": 1, "shard_size": None}
+_BY_NUMBERS = ("gradient", "loss", "weights", "random draws", "skip")
+
+
+class _Attempt(NamedTuple):
+    """A run on several processes, and how it compares with the one on one."""
+
+    plan: Plan
+    run: Run
+    walk: Walk
+
+    @property
+    def is_same(self) -> bool:
+        return self.run.failure is None and self.walk.parting is None and self.walk.compared > 0
+
+
+class Checks:
+    def __init__(self, trial: Trial, nproc: int, updates: int | None, keys: dict[str, Any]) -> None:
+        self._trial, self._nproc, self._keys = trial, nproc, keys
+        first = Plan(updates or FIRST_UPDATES, keys | _ALONE, options={"may_go_on": updates is None})
+        self._one = one = trial.run_afresh("on 1 process", VerifyProbe, first, 1)
+        self._of_one = comparing.read(one)
+        if not self._of_one:
+            raise ScriptFailedError("The script steps no optimizer, so accel has no record of its updates to compare.")
+        # Where the script has ended by itself, a run that goes on for longer differs too.
+        self._updates = one.main.updates + (not one.main.was_cut_short)
+        self._reference = Plan(self._updates, first.keys), one, 1  # the unbroken run that a resume is held to
+        self._is_repeatable: Comparison | None = None
+
+    def describe_changes(self) -> list[str]:
+        """How the runs were not quite what the script makes by itself."""
+        found = self._one.main.found
+        notes = [*self._trial.notes]
+        if found["is_unseeded"]:
+            notes.append("The script sets no seed before get_accelerator, so torch got the same one in each run.")
+        if found["syncs_batchnorm"]:
+            notes.append("sync_batchnorm was off, as its statistics depend on the process count.")
+        return notes
+
+    # One process against several
+
+    def processes(self) -> Comparison:
+        found, nproc = self._one.main.found, self._nproc
+        has_size, has_loader = any(found["config"].values()), self._of_one[0].micro_batches[0].epoch is not None
+        starts_in_turns = has_loader and not has_size and not found.get("is_sharded")
+        attempts = [self._attempt(in_turns=starts_in_turns)]
+        there = attempts[0].run.main.found
+        is_sharded = found.get("is_sharded") or there.get("is_sharded")
+        splits_batch = there.get("batch_sizes", []) != found["batch_sizes"][: len(there.get("batch_sizes", []))]
+        splits_itself = splits_batch or not has_loader or (is_sharded and not has_size)
+        if splits_itself and not attempts[0].is_same and (starts_in_turns or not is_sharded):
+            attempts.append(self._attempt(in_turns=not starts_in_turns))
+        as_given = next((attempt for attempt in attempts if "in_turns" not in attempt.plan.options), attempts[0])
+        best = next((attempt for attempt in attempts if attempt.is_same), as_given)
+        if best.run.failure is not None:
+            return self._explain_failure(best.run)
+        self._reference = best.plan, best.run, nproc
+        if best.is_same:
+            return self._compare_rest(best, has_loader=has_loader, splits_batch=splits_batch)
+        if (parting := best.walk.parting) is None:
+            return Comparison("processes", "not checked", f"On {nproc} processes the script makes no update.")
+        if (repeat := self._repeat()).verdict == "different":
+            return repeat
+        cause, why_not = comparing.cause_on_processes(best.walk, nproc), None
+        if there.get("has_own_synced_batchnorm") and parting.what in _BY_NUMBERS and cause != "scale":
+            why_not = "its SyncBatchNorm takes statistics that depend on the process count"
+        elif splits_itself and parting.what in (*_BY_NUMBERS, "data"):
+            other = next((attempt.walk for attempt in attempts if attempt is not best and attempt.walk.parting), None)
+            if cause != "scale" and other and comparing.is_scaled(other, nproc, tolerance=0.05):
+                cause = "scale" if comparing.is_scaled(best.walk, nproc, tolerance=0.25) else cause
+            if cause != "scale":
+                why_not = "it splits the data by itself, so its updates cannot be kept the same. With one whole "
+                why_not += "loader for set_up_loader, and the key global_batch_size, they can"
+        if why_not:
+            return Comparison("processes", "not checked", f"The gradients on {nproc} processes, as {why_not}.")
+        return comparing.parted("processes", self._name_runs(), parting, cause)
+
+    def _name_runs(self) -> str:
+        return f"The runs on 1 process (A) and on {self._nproc} (B)"
+
+    def _attempt(self, *, in_turns: bool) -> _Attempt:
+        options = {"in_turns": self._one.main.found["batch_sizes"]} if in_turns else {}
+        plan = Plan(self._updates, self._keys, options=options)
+        title = f"on {self._nproc} processes" + (", in turns" if in_turns else "")
+        run = self._trial.run(title, VerifyProbe, plan, self._nproc)
+        return _Attempt(plan, run, comparing.walk(self._of_one, comparing.read(run)))
+
+    def _explain_failure(self, run: Run) -> Comparison:
+        """accel refuses datasets that differ between processes, which is a finding. Any other failure is an error."""
+        if (refusal := next(filter(None, (facts.found.get("refused_data") for facts in run.facts)), None)) is None:
+            raise ScriptFailedError(f"The script runs on 1 process, and fails on {self._nproc}. {run.failure}")
+        if (repeat := self._repeat()).verdict == "different":
+            return repeat
+        summary = f"On {self._nproc} processes, set_up_loader refuses the data before update 1: {refusal}"
+        return Comparison("processes", "different", summary, 1, "data", cause=CAUSES["data"])
+
+    def _compare_rest(self, attempt: _Attempt, *, has_loader: bool, splits_batch: bool) -> Comparison:
+        """For runs whose updates so far are the same."""
+        run, walk, runs = attempt.run, attempt.walk, self._name_runs()
+        if later := comparing.find_later_rate(self._one, run):
+            summary = f"{runs} have different schedules, so their learning rates part later: {later}."
+            return Comparison("processes", "different", summary, what="learning rate", cause=CAUSES["rate"])
+        if (shorter := _find_shorter(self._one.main.updates, run.main.updates, self._updates)) is not None:
+            summary = f"{runs} part at update {shorter + 1}, which only one of them makes."
+            return Comparison("processes", "different", summary, shorter + 1, "length", cause=CAUSES["length"])
+        result = _same("processes", f"1 and {self._nproc} processes", walk)
+        if "in_turns" in attempt.plan.options and not splits_batch:
+            result.notes.append(
+                "The script's update grows with the process count, so the processes took turns at one process's. "
+                + ("Set global_batch_size to hold it." if has_loader else "With no loader, only rank 0's data counted.")
+            )
+        elif "in_turns" in attempt.plan.options:
+            result.notes.append(
+                "The script's batch size depends on the process count, and with it any random draws and BatchNorm's "
+                "statistics. So the processes took turns at one process's batches."
+            )
+        return result
+
+    def _repeat(self) -> Comparison:
+        """Runs the script on one process again, to tell chance from the process count."""
+        if self._is_repeatable is None:
+            plan = Plan(self._one.main.updates, self._keys | _ALONE)
+            walk = comparing.walk(self._of_one, comparing.read(self._trial.run("on 1 again", VerifyProbe, plan, 1)))
+            self._is_repeatable = _compare_repeats(walk, 1)
+        return self._is_repeatable
+
+    # An unbroken run against one that is stopped and resumed
+
+    def resume(self) -> Comparison:
+        plan, whole, nproc = self._reference
+        if self._is_repeatable is not None and self._is_repeatable.verdict == "different":
+            return _no_resume("the script does not repeat itself")
+        if (stop := _plan_stop(plan, whole)) is None:
+            return _no_resume(_explain_no_save(whole))
+        stopped = self._trial.run("until it is stopped", VerifyProbe, stop, nproc)
+        if stopped.failure is not None and not stopped.main.was_asked_to_stop:
+            raise ScriptFailedError(stopped.failure)
+        update, windows = (stopped.main.found["saves"] or [(0, 0)])[-1]
+        if not 0 < update < whole.main.updates:
+            return _no_resume(_explain_no_save(whole))
+        unbroken, before = comparing.read(whole), comparing.read(stopped)[:windows]
+        if (repeat := _compare_repeats(comparing.walk(unbroken, before), nproc)).update:
+            return repeat
+        rest = dataclasses.replace(plan, updates=plan.updates - update)
+        resumed = self._trial.run(f"resumed after update {update}", VerifyProbe, rest, nproc, files=stopped.files)
+        if resumed.failure is not None:
+            raise ScriptFailedError(f"The script fails as it resumes after update {update}. {resumed.failure}")
+        if not resumed.main.found.get("has_loaded"):
+            return _no_resume("the script does not load what it has saved. Give it the arguments that make it resume")
+        return self._compare_resume(stopped, resumed, [*before, *comparing.read(resumed)], update, windows)
+
+    def _compare_resume(
+        self, stopped: Run, resumed: Run, joined: list[Update], update: int, windows: int
+    ) -> Comparison:
+        plan, whole, _ = self._reference
+        walk = comparing.walk(comparing.read(whole), joined, exact_from=windows)
+        runs = f"The unbroken run (A) and the one resumed after update {update} (B)"
+        lost = comparing.find_lost_variables(whole, stopped, resumed, update)
+        if (parting := walk.parting) is not None:
+            cause = {"data": "place", "learning rate": "schedule", "optimizer": "schedule"}.get(parting.what, "state")
+            result = comparing.parted("resume", runs, parting, cause)
+        elif altering := [how for alters, how in lost.values() if alters]:
+            summary = f"{runs} part at update {update + 1}: {altering[0]}."
+            result = Comparison("resume", "different", summary, update + 1, "variable", cause=CAUSES["state"])
+            lost = {name: entry for name, entry in lost.items() if entry[1] != altering[0]}
+        elif (shorter := _find_shorter(whole.main.updates, update + resumed.main.updates, plan.updates)) is not None:
+            summary = f"{runs} part at update {shorter + 1}, which only one of them makes."
+            result = Comparison("resume", "different", summary, shorter + 1, "length", cause=CAUSES["place"])
+        elif walk.compared <= windows:
+            result = _no_resume("two runs drift apart before it. Try --set bitwise=true")
+        else:
+            result = _same("resume", f"Stopped and resumed after update {update}", walk)
+        if lost:
+            result.notes.append(f"Not restored by the resume: {'; '.join(how for _, how in lost.values())}.")
+        return result
+
+
+def _same(name: Any, title: str, walk: Walk) -> Comparison:
+    result = Comparison(name, "same", f"{title}: {walk.describe()}.", gap=walk.gap, updates_compared=walk.last)
+    if walk.has_drifted:
+        result.notes.append(
+            f"After update {walk.last}, training amplifies the rounding too far to judge. To go on, try "
+            "--set bitwise=true."
+        )
+    return result
+
+
+def _compare_repeats(walk: Walk, nproc: int) -> Comparison:
+    if walk.parting is None:
+        return _same("repeat", "Twice", walk)
+    runs = "Two runs, A and B, on " + ("1 process" if nproc == 1 else f"{nproc} processes")
+    return comparing.parted("repeat", runs, walk.parting, "unseeded")
+
+
+def _find_shorter(first: int, second: int, limit: int) -> int | None:
+    return None if min(first, limit) == min(second, limit) else min(first, second)
+
+
+def _plan_stop(plan: Plan, whole: Run) -> Plan | None:
+    """As late as leaves a few updates to compare, since some faults show only after the first epoch."""
+    found, last = whole.main.found, whole.main.updates
+    latest = max(last - AFTER_SAVE, last // 2)
+    saves = [update for update, _ in found["saves"] if 0 < update < last]
+    if found["handled_signals"] >= last - 1 and latest > 2 and "has_loaded" in found:  # as in a preemption
+        return dataclasses.replace(plan, updates=last, options=plan.options | {"signal_at": latest - 1})
+    if not saves:
+        return None
+    return dataclasses.replace(plan, updates=max([update for update in saves if update <= latest] or saves[:1]) + 1)
+
+
+def _explain_no_save(whole: Run) -> str:
+    found, updates = whole.main.found, counted(whole.main.updates, "update")
+    if "has_loaded" not in found and not found["saves"]:
+        return f"the script neither loads nor saves a checkpoint in {updates}"
+    return f"the script saves no checkpoint before the last of {updates}. Raise --updates, or have it save sooner"
+
+
+def _no_resume(reason: str) -> Comparison:
+    return Comparison("resume", "not checked", f"A resume, as {reason}.")

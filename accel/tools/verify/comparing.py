@@ -1,0 +1,166 @@
+"""Finds where two runs of a script part, and says what usually causes that."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy
+
+from accel.tools.diff.finding import counted
+from accel.tools.diff.runs import GapTracker, Parting, Update, compare_updates, updates
+from accel.tools.record import GRADIENTS
+from accel.tools.trial.launcher import Run
+from accel.tools.verify.variables import AVERAGE, LIMIT
+
+FIRST_UPDATES = 20  # beyond these, training may have amplified rounding until it looks like a fault
+_ROUNDING = 1e-5
+
+CAUSES = {
+    "scale": "a loss that is multiplied or divided by the process count. accel takes the mean over all processes by "
+    "itself, so remove that factor",
+    "rate": "a learning rate or schedule that depends on the process count. Take a schedule's length from "
+    "loader.updates_per_epoch, and scale a rate by the global batch size",
+    "data": "data that is chosen by rank. Build the same dataset and loader on every process, and let set_up_loader "
+    "deal the batches",
+    "unseeded": "a draw from an unseeded generator, such as numpy.random.default_rng() or random.Random(), or the "
+    "clock. Give it a fixed seed, and set the key seed for the global ones",
+    "model": "a model that is built or seeded by the rank or the process count",
+    "draws": "a random draw that only some processes make, or a seed by rank inside the loop",
+    "body": "a line of the loop that goes by the rank or the process count, such as one that picks data by rank; a "
+    "generator of the script's own, or Python's or NumPy's, which draws alike on all processes where torch's does "
+    "not; or a counter or statistic that each process keeps for its own batches",
+    "length": "a count of updates or epochs that depends on the process count. Count by step.index",
+    "place": "a resume that repeats or skips batches. Loop over range(loader.epoch, epochs), and after acc.load "
+    "neither skip batches nor call set_epoch with a count of the script's own",
+    "schedule": "a schedule, or the counter that it goes by, that is missing from the checkpoint. Count by "
+    "step.index, or keep it in acc.save's extra, or acc.register it",
+    "state": "a counter, average, schedule or generator that is missing from the checkpoint. Give it to acc.register, "
+    "or keep it in acc.save's extra",
+}
+
+
+@dataclass
+class Comparison:
+    """What one check comes to. Its fields are those of a check in `--json`."""
+
+    name: Literal["processes", "repeat", "resume"]
+    verdict: Literal["same", "different", "not checked"]
+    summary: str
+    update: int | None = None  # at which the runs part
+    what: str | None = None
+    parameter: str | None = None
+    cause: str | None = None
+    gap: float | None = None  # there, or else the largest
+    updates_compared: int = 0
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Walk:
+    """Two runs' updates, compared until they part."""
+
+    parting: Parting | None = None
+    compared: int = 0  # windows, of all update groups
+    last: int = 0  # the number of the last update among them
+    gap: float = 0.0
+    is_exact: bool = True
+    has_drifted: bool = False
+    pair: tuple[Update, Update] | None = None  # at the parting
+
+    def describe(self) -> str:
+        closeness = "to the last bit" if self.is_exact else f"to rounding (the largest gap is {self.gap:.1g})"
+        return f"{counted(self.last, 'update')}, {closeness}"
+
+    def ratio(self) -> float:
+        """What the second run's loss, or else its gradient, is of the first's."""
+        assert self.pair is not None
+        a, b = self.pair
+        if a.loss and not math.isclose(a.loss, b.loss, rel_tol=0.01):
+            return b.loss / a.loss
+        first, second = (float(numpy.linalg.norm(update.sketches[GRADIENTS]["norm"])) for update in self.pair)
+        return second / first if first else math.nan
+
+
+def read(run: Run) -> list[Update]:
+    record = run.folder / "record"
+    return list(updates(record)) if record.exists() else []
+
+
+def walk(first: Sequence[Update], second: Sequence[Update], *, exact_from: int | None = None) -> Walk:
+    """From the window `exact_from` on, runs that had the same bits so far must keep them."""
+    tracker, found = GapTracker(), Walk()
+    for number, (a, b) in enumerate(zip(first, second, strict=False)):
+        was_close = tracker.first_over_tolerance is None
+        parting = compare_updates(a, b, tracker, {})
+        if number == exact_from and found.is_exact and tracker.largest > _ROUNDING:
+            parting = parting or tracker.first_over_tolerance or tracker.small_jump or tracker.first_inexact
+        if parting is not None and parting.gap is not None and not found.is_exact and a.number > FIRST_UPDATES:
+            has_loss_jumped = was_close and not math.isclose(a.loss, b.loss, rel_tol=0.01, abs_tol=1e-4)
+            found.has_drifted = not has_loss_jumped
+        found.has_drifted |= parting is None and tracker.drift is not None
+        if found.has_drifted:
+            break
+        if parting is not None:
+            found.parting, found.pair = parting, (a, b)
+            break
+        found.compared, found.last = number + 1, max(found.last, a.number)
+        found.gap, found.is_exact = tracker.largest, tracker.first_inexact is None
+        if number == exact_from and found.is_exact:
+            exact_from += 1
+    return found
+
+
+def parted(name: Any, runs: str, parting: Parting, cause: str) -> Comparison:
+    summary = f"{runs} part at update {parting.update.number}: {parting.detail}."
+    gap = parting.gap if parting.gap is None or math.isfinite(parting.gap) else None
+    return Comparison(
+        name, "different", summary, parting.update.number, parting.what, parting.parameter, CAUSES[cause], gap
+    )
+
+
+def cause_on_processes(found: Walk, nproc: int) -> str:
+    assert found.parting is not None
+    what = found.parting.what
+    if what in ("gradient", "loss") and is_scaled(found, nproc, tolerance=0.05):
+        return "scale"
+    causes = {"data": "data", "random draws": "draws", "learning rate": "rate", "optimizer": "rate"}
+    return (causes | {"parameters": "model", "initial weights": "model"}).get(what, "body")
+
+
+def is_scaled(found: Walk, nproc: int, tolerance: float) -> bool:
+    return any(math.isclose(found.ratio(), factor, rel_tol=tolerance) for factor in (nproc, 1 / nproc))
+
+
+def find_later_rate(one: Run, many: Run) -> str | None:
+    """A difference between the schedules that the updates so far have not shown."""
+    first, second = (run.main.found.get("schedules", {}) for run in (one, many))
+    for name in first.keys() & second.keys():
+        if repr(first[name]) != repr(second[name]) and not math.isclose(first[name], second[name], rel_tol=1e-6):
+            return f"{name} is {first[name]:g} in A and {second[name]:g} in B"
+    return None
+
+
+def find_lost_variables(whole: Run, stopped: Run, resumed: Run, update: int) -> dict[str, tuple[bool, str]]:
+    """The script's variables that a resume after `update` does not bring back: whether each alters the run, and how."""
+    unbroken, before, after = (run.main.found["variables"] for run in (whole, stopped, resumed))
+    places = range(min(3, len(after), len(unbroken) - update))  # one that the loop only sets anew is soon right again
+    lost = {}
+    for name, (kind, then) in unbroken[update].items() if places else ():
+        if not all(_differ(unbroken[update + place], after[place], name) for place in places):
+            continue
+        if _differ(unbroken[update - 1], before[update - 1], name):  # it goes by the clock, say
+            continue
+        now = after[0][name][1]
+        if kind != AVERAGE:
+            lost[name] = kind == LIMIT, f"`{name}` is {then[0]:g} in A and {now[0]:g} in B"
+        elif len({repr(variables.get(name)) for variables in unbroken}) > 3:  # and no copy that was taken once
+            lost[name] = True, f"`{name}`, which follows the weights, differs"
+    return lost
+
+
+def _differ(first: Mapping[str, Any], second: Mapping[str, Any], name: str) -> bool:
+    if name not in first or name not in second or repr(first[name]) == repr(second[name]):
+        return False
+    size = max(abs(value) for variables in (first, second) for value in variables[name][1])
+    return any(abs(a - b) > _ROUNDING / 10 * size for a, b in zip(first[name][1], second[name][1], strict=True))
