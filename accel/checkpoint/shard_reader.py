@@ -33,7 +33,7 @@ from accel.checkpoint.transfer import Receiver, read_on_all
 from accel.comm.heartbeat import note_progress
 from accel.comm.stream import PIECE_BYTES, Destination
 from accel.errors import AccelError
-from accel.tensors import as_bytes, size_in_bytes
+from accel.tensors import as_bytes
 
 _READ_AHEAD_BYTES = 2**20  # behind a URL, so that small tensors do not take a request each
 
@@ -244,9 +244,13 @@ def read_whole(storage: Storage, folder: Place, manifest: Mapping[str, Any]) -> 
         with tempfile.TemporaryFile(prefix="accel-whole-") as file:  # Windows could not open it again by its name
             file.writelines(serialise(tensors, map(whole, in_file_order(tensors))))
             file.flush()
-            memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
-        mapped[name] = {
-            key: memory[start:][: size_in_bytes(tensors[key])].view(tensors[key].dtype).view(tensors[key].shape)
-            for key, start in tensor_starts(tensors).items()
-        }
+            memory = mmap.mmap(file.fileno(), 0)
+        mapped[name] = {key: _mapped(memory, start, tensors[key]) for key, start in tensor_starts(tensors).items()}
     return Content(index.outline.step, index.outline.state, mapped)
+
+
+def _mapped(memory: mmap.mmap, start: int, like: Tensor) -> Tensor:
+    """With a storage of its own, since `view_as_complex` refuses an odd place in a larger one."""
+    if not like.numel():
+        return torch.empty_like(like, device="cpu")
+    return torch.frombuffer(memory, dtype=like.dtype, count=like.numel(), offset=start).view(like.shape)

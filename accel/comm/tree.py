@@ -14,7 +14,10 @@ class Peers(Protocol):
     count: int
 
     def swap(self, peer: int, outgoing: bytes | None, *, expects: bool) -> bytes:
-        """Sends `outgoing`, if there is any, and returns the peer's message, if this process `expects` one."""
+        """Sends `outgoing`, if there is any, and returns the peer's message, if this process `expects` one.
+
+        The peer must make the matching call: to answer what it gets, it needs two.
+        """
 
 
 def all_reduce(peers: Peers, value: T, merge: Callable[[T, T], T], for_main: Any = None) -> tuple[T, list[Any]]:
@@ -27,7 +30,8 @@ def all_reduce(peers: Peers, value: T, merge: Callable[[T, T], T], for_main: Any
     gathered = [] if for_main is None else [for_main]
     has_neighbour = rank < 2 * pairs
     if has_neighbour and rank % 2:
-        result: T = pickle.loads(peers.swap(rank - 1, pickle.dumps((value, gathered)), expects=True))
+        peers.swap(rank - 1, pickle.dumps((value, gathered)), expects=False)
+        result: T = pickle.loads(peers.swap(rank - 1, None, expects=True))
         return result, []
     if has_neighbour:
         theirs, more = pickle.loads(peers.swap(rank + 1, None, expects=True))
