@@ -6,6 +6,7 @@ import importlib.metadata
 import importlib.util
 import io
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -108,6 +109,8 @@ def _parser() -> argparse.ArgumentParser:
     same.set_defaults(command=_verify)
     same.add_argument("--updates", type=int, metavar="N", help="how many to compare (default: 20, or a few seconds')")
     same.add_argument("--nproc", type=int, metavar="N", help="how many 'several' is (default: 2)")
+    meaning = "more arguments for the run that resumes, as in --resume-with='--resume last.pt'"
+    same.add_argument("--resume-with", default="", metavar="ARGS", help=meaning)
 
     slow = commands.add_parser("profile", help="say where a script's time goes, and what to try", allow_abbrev=False)
     slow.set_defaults(command=_profile)
@@ -159,7 +162,11 @@ def _verify(arguments: argparse.Namespace) -> int:
     script = _read_script(arguments)
     _check_counts(arguments, least_processes=2)
     _count_processes(script, nproc := arguments.nproc or 2)
-    return verify(script, nproc, arguments.updates, arguments.json)
+    try:
+        to_resume = shlex.split(arguments.resume_with.replace("\\", "/") if os.name == "nt" else arguments.resume_with)
+    except ValueError as error:
+        raise AccelError(f"Cannot read --resume-with: {error}. Quote its words as for a shell.") from None
+    return verify(script, nproc, arguments.updates, to_resume, arguments.json)
 
 
 def _profile(arguments: argparse.Namespace) -> int:

@@ -225,7 +225,8 @@ class _Gaps(NamedTuple):
 class GapTracker:
     """Takes two runs' updates in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, least_tolerance: float = 0.0) -> None:
+        self._least_tolerance = least_tolerance
         self.first_inexact: Parting | None = None  # the first difference in any bit
         self.first_over_tolerance: Parting | None = None
         self.small_jump: Parting | None = None  # the first that rounding may explain
@@ -251,7 +252,7 @@ class GapTracker:
 
     def compare(self, a: Update, b: Update) -> Parting | None:
         """Returns a jump that rounding does not explain."""
-        limit = tolerance(a.settings, b.settings)
+        limit = max(self._least_tolerance, tolerance(a.settings, b.settings))
         gradients, weights = _measure(a, b, GRADIENTS, floor=min(1, 1000 * limit)), _measure(a, b, WEIGHTS, floor=1)
         if not self._is_start_known:  # a record begins after a resume, so how the gap has come about is not known
             self._is_start_known, self.largest = True, min(KINK, float(weights.relative.max()))

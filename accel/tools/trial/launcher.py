@@ -107,7 +107,16 @@ class Trial:
             raise ScriptFailedError(f"The script ended with no update through accel. {advice}")
         return run
 
-    def run(self, title: str, probe: type[Probe], plan: Plan, nproc: int, files: Path | None = None) -> Run:
+    def run(
+        self,
+        title: str,
+        probe: type[Probe],
+        plan: Plan,
+        nproc: int,
+        *,
+        files: Path | None = None,
+        more_arguments: Sequence[str] = (),
+    ) -> Run:
         folder = Path(tempfile.mkdtemp(prefix="run", dir=self._folder))
         if files is None:
             overlay = Overlay(str(files := folder))
@@ -116,7 +125,7 @@ class Trial:
         (files / "tmp").mkdir(exist_ok=True)
         job = {
             "kind": "module" if self._script.is_module else "script",
-            "argv": self._script.argv,
+            "argv": [*self._script.argv, *more_arguments],
             "environment": self._script.variables,
             "prints_failure": False,
             "probe": [f"{probe.__module__}:{probe.__name__}", str(folder), str(files), dataclasses.asdict(plan)],

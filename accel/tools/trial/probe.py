@@ -103,7 +103,7 @@ class Probe:
         wrap(Accelerator, "load_weights", self._load_weights)
         wrap(Trackers, "__init__", lambda original, trackers, _, *more: original(trackers, {}, *more))
         wrap(Update, "close_window", self._close_window)
-        wrap(Update, "_end_by_hand", self._close_window)
+        wrap(Update, "_end_by_hand", self._end_by_hand)
         wrap(torch, "save", self._save_own)
         wrap(torch, "load", self._load_own)
         wrap(launch, "run_job", _refuse_launch)
@@ -178,10 +178,15 @@ class Probe:
             self._since_leader.add(group)
         return result
 
+    def _end_by_hand(self, original: Function, group: Update) -> None:
+        self._close_window(original, group)
+
     def _note_step_without_accel(self, *_: object) -> None:
         self._steps_without_accel += 1
         if self._steps_without_accel > _MOST_STEPS_WITHOUT_ACCEL:
             self.end_script()
+
+    vars(_note_step_without_accel)["ignores_gradients"] = True  # the fused step stays on
 
     # Checkpoints
 

@@ -1,6 +1,7 @@
 """Chooses the runs that `accel verify` makes, and draws its conclusions from them."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from accel.tools.diff.finding import counted
@@ -33,8 +34,6 @@ class Checks:
         first = Plan(updates or FIRST_UPDATES, keys | _ALONE, options={"may_go_on": updates is None})
         self._one = one = trial.run_afresh("on 1 process", VerifyProbe, first, 1)
         self._of_one = comparing.read(one)
-        if not self._of_one:
-            raise ScriptFailedError("The script steps no optimizer, so accel has no record of its updates to compare.")
         # Where the script has ended by itself, a run that goes on for longer differs too.
         self._updates = one.main.updates + (not one.main.was_cut_short)
         self._reference = Plan(self._updates, first.keys), one, 1  # the unbroken run that a resume is held to
@@ -44,8 +43,8 @@ class Checks:
         """How the runs were not quite what the script makes by itself."""
         found = self._one.main.found
         notes = [*self._trial.notes]
-        if found["is_unseeded"]:
-            notes.append("The script sets no seed before get_accelerator, so torch got the same one in each run.")
+        if not found.get("is_seeded"):
+            notes.append("The script sets no seed, so each run was given the same one.")
         if found["syncs_batchnorm"]:
             notes.append("sync_batchnorm was off, as its statistics depend on the process count.")
         return notes
@@ -84,6 +83,8 @@ class Checks:
             if cause != "scale":
                 why_not = "it splits the data by itself, so its updates cannot be kept the same. With one whole "
                 why_not += "loader for set_up_loader, and the key global_batch_size, they can"
+        if why_not and (rate := comparing.find_other_rate(self._of_one, comparing.read(best.run))):
+            return comparing.parted("processes", self._name_runs(), rate, "rate")
         if why_not:
             return Comparison("processes", "not checked", f"The gradients on {nproc} processes, as {why_not}.")
         return comparing.parted("processes", self._name_runs(), parting, cause)
@@ -139,7 +140,7 @@ class Checks:
 
     # An unbroken run against one that is stopped and resumed
 
-    def resume(self) -> Comparison:
+    def resume(self, more_arguments: Sequence[str]) -> Comparison:
         plan, whole, nproc = self._reference
         if self._is_repeatable is not None and self._is_repeatable.verdict == "different":
             return _no_resume("the script does not repeat itself")
@@ -155,11 +156,12 @@ class Checks:
         if (repeat := _compare_repeats(comparing.walk(unbroken, before), nproc)).update:
             return repeat
         rest = dataclasses.replace(plan, updates=plan.updates - update)
-        resumed = self._trial.run(f"resumed after update {update}", VerifyProbe, rest, nproc, files=stopped.files)
+        title = f"resumed after update {update}"
+        resumed = self._trial.run(title, VerifyProbe, rest, nproc, files=stopped.files, more_arguments=more_arguments)
         if resumed.failure is not None:
             raise ScriptFailedError(f"The script fails as it resumes after update {update}. {resumed.failure}")
         if not resumed.main.found.get("has_loaded"):
-            return _no_resume("the script does not load what it has saved. Give it the arguments that make it resume")
+            return _no_resume("the script does not load what it has saved. If that takes an option, use --resume-with")
         return self._compare_resume(stopped, resumed, [*before, *comparing.read(resumed)], update, windows)
 
     def _compare_resume(

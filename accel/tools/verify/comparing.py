@@ -8,12 +8,13 @@ from typing import Any, Literal
 import numpy
 
 from accel.tools.diff.finding import counted
-from accel.tools.diff.runs import GapTracker, Parting, Update, compare_updates, updates
+from accel.tools.diff.runs import DRIFT, GapTracker, Parting, Update, compare_options, compare_updates, updates
 from accel.tools.record import GRADIENTS
 from accel.tools.trial.launcher import Run
 from accel.tools.verify.variables import AVERAGE, LIMIT
 
 FIRST_UPDATES = 20  # beyond these, training may have amplified rounding until it looks like a fault
+_TOLERANCE = 1e-3  # a script's faults are far larger, and a gradient whose true value is 0 can come near
 _ROUNDING = 1e-5
 
 CAUSES = {
@@ -32,9 +33,10 @@ CAUSES = {
     "not; or a counter or statistic that each process keeps for its own batches",
     "length": "a count of updates or epochs that depends on the process count. Count by step.index",
     "place": "a resume that repeats or skips batches. Loop over range(loader.epoch, epochs), and after acc.load "
-    "neither skip batches nor call set_epoch with a count of the script's own",
+    "neither skip batches nor set the epoch. A script that resumes from its own files can do so only at an epoch's "
+    "end, with loader.set_epoch(epoch)",
     "schedule": "a schedule, or the counter that it goes by, that is missing from the checkpoint. Count by "
-    "step.index, or keep it in acc.save's extra, or acc.register it",
+    "step.index, or keep it in acc.save's extra, or acc.register it. Save after scheduler.step()",
     "state": "a counter, average, schedule or generator that is missing from the checkpoint. Give it to acc.register, "
     "or keep it in acc.save's extra",
 }
@@ -89,15 +91,15 @@ def read(run: Run) -> list[Update]:
 
 def walk(first: Sequence[Update], second: Sequence[Update], *, exact_from: int | None = None) -> Walk:
     """From the window `exact_from` on, runs that had the same bits so far must keep them."""
-    tracker, found = GapTracker(), Walk()
+    tracker, found = GapTracker(_TOLERANCE), Walk()
     for number, (a, b) in enumerate(zip(first, second, strict=False)):
         was_close = tracker.first_over_tolerance is None
         parting = compare_updates(a, b, tracker, {})
         if number == exact_from and found.is_exact and tracker.largest > _ROUNDING:
             parting = parting or tracker.first_over_tolerance or tracker.small_jump or tracker.first_inexact
-        if parting is not None and parting.gap is not None and not found.is_exact and a.number > FIRST_UPDATES:
+        if parting is not None and parting.gap is not None and not found.is_exact:  # it may be a ReLU that has flipped
             has_loss_jumped = was_close and not math.isclose(a.loss, b.loss, rel_tol=0.01, abs_tol=1e-4)
-            found.has_drifted = not has_loss_jumped
+            found.has_drifted = not (has_loss_jumped or (parting.gap > DRIFT and a.number <= FIRST_UPDATES))
         found.has_drifted |= parting is None and tracker.drift is not None
         if found.has_drifted:
             break
@@ -130,6 +132,12 @@ def cause_on_processes(found: Walk, nproc: int) -> str:
 
 def is_scaled(found: Walk, nproc: int, tolerance: float) -> bool:
     return any(math.isclose(found.ratio(), factor, rel_tol=tolerance) for factor in (nproc, 1 / nproc))
+
+
+def find_other_rate(first: Sequence[Update], second: Sequence[Update]) -> Parting | None:
+    """For runs whose gradients cannot be compared. A rate that follows the loss may differ after the first updates."""
+    pairs = zip(first[:FIRST_UPDATES], second, strict=False)
+    return next(filter(None, (compare_options(a, b) for a, b in pairs)), None)
 
 
 def find_later_rate(one: Run, many: Run) -> str | None:

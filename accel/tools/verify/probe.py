@@ -1,20 +1,25 @@
 """Watches a script for `accel verify`. The record has its updates, and this adds what a record lacks."""
 
+import random
 import signal
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 
-from accel.data import Loader
+from accel.data import BatchState, Loader
 from accel.errors import AccelError, ConfigError
+from accel.randomness import seed_python_and_numpy
 from accel.tools.record import Recorder
 from accel.tools.trial.probe import Function, Probe, wrap
 from accel.tools.verify import turns
 from accel.tools.verify.variables import ScriptVariables
+from accel.train import recording
+from accel.train.update import Update
 
 AFTER_SAVE = 5  # updates that show whether a resume is right
 _SEED = 1_234_567
@@ -36,8 +41,13 @@ class VerifyProbe(Probe):
         self._variables = ScriptVariables()
         self._found = self.facts.found
         self._found.update(saves=[], batch_sizes=[], variables=[], handled_signals=0)
+        self._as_seeded = None
         if not self.rank:  # as if the system had drawn this seed, for a script that sets none
             torch.manual_seed(_SEED)
+            seed_python_and_numpy(_SEED)
+            self._as_seeded = random.getstate(), numpy.random.get_state()[1:3]  # type: ignore[index]
+        wrap(torch, "manual_seed", self._seed_torch)
+        wrap(BatchState, "do_weights_matter", lambda *_: True)  # so that one process rounds as several do
         wrap(Recorder, "load_state_dict", lambda *_: None)  # each run has a record of its own
         wrap(Loader, "__init__", self._set_up_loader)
         if "in_turns" in self.plan.options:
@@ -46,7 +56,6 @@ class VerifyProbe(Probe):
     def choose_keys(self, config: Mapping[str, Any]) -> dict[str, Any]:
         self._found["config"] = {key: config[key] for key in ("global_batch_size", "batches_per_update")}
         self._found["syncs_batchnorm"] = config["sync_batchnorm"]
-        self._found["is_unseeded"] = config["seed"] is None and torch.initial_seed() == _SEED
         keys = super().choose_keys(config)
         return keys | {"record": str(self.folder / "record"), "sync_batchnorm": False}
 
@@ -80,6 +89,28 @@ class VerifyProbe(Probe):
         if "has_loaded" in self._found and not saves and not self._found["handled_signals"]:
             return seconds > _SECONDS_FOR_A_SAVE
         return seconds > _SECONDS or updates >= _MOST_UPDATES
+
+    def _seed_torch(self, original: Function, seed: int) -> Any:
+        """A script that seeds torch means to repeat itself, so the generators that it forgets are left to chance."""
+        self._found["is_seeded"] = True
+        if self._as_seeded is not None:
+            (python, (words, place)), self._as_seeded = self._as_seeded, None
+            now: Any = numpy.random.get_state()
+            if random.getstate() == python:
+                random.seed()
+            if now[2] == place and numpy.array_equal(now[1], words):
+                numpy.random.seed()
+        return original(seed)
+
+    def _end_by_hand(self, original: Function, group: Update) -> None:
+        """The record leaves out an update with no optimizer, and has here the weights that the one before has left."""
+        recording.note_micro_batch(group)
+        recording.note_gradients(group, group.totals)
+        fingerprint = group.window.fingerprint
+        assert fingerprint is not None
+        fingerprint.update = self.facts.updates + 1
+        recording.note_update(group, fingerprint, group.outcome())
+        super()._end_by_hand(original, group)
 
     def _set_up_loader(self, original: Function, share: Loader[Any], loader: Any, *args: Any, **options: Any) -> None:
         sizes = self._found["batch_sizes"]

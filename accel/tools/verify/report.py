@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from accel.backends import choice
@@ -16,7 +17,7 @@ from accel.tools.verify.comparing import Comparison
 _STATUSES = {"same": 0, "different": 1, "not checked": 2}
 
 
-def verify(script: Script, nproc: int, updates: int | None, as_json: bool) -> int:
+def verify(script: Script, nproc: int, updates: int | None, to_resume: Sequence[str], as_json: bool) -> int:
     """Returns 0 for the same run, 1 if the runs part, and 2 if it cannot judge."""
     keys, notes = _choose_device(script, nproc)
     results: list[Comparison] = []
@@ -25,8 +26,8 @@ def verify(script: Script, nproc: int, updates: int | None, as_json: bool) -> in
         try:
             checks = Checks(runs, nproc, updates, keys)
             notes += checks.describe_changes()
-            for check in (checks.processes, checks.resume):
-                results.append(check())
+            results.append(checks.processes())
+            results.append(checks.resume(to_resume))
         except ScriptFailedError as error:
             failure = error
     findings = _conclude(results, notes, failure)

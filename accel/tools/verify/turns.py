@@ -50,7 +50,6 @@ def install(rank: int) -> None:
 
     wrap(BatchState, "__init__", start)
     wrap(batch_state, "sharding_for", lambda original, config, _, batch_size: original(config, 1, batch_size))
-    wrap(BatchState, "do_weights_matter", lambda *_: True)
     wrap(BatchState, "weight_of_loss", weight_of_loss)
     wrap(Loader, "_batches", deal)
     wrap(Loader, "_sharding", sharding_of)
