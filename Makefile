@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 PYTEST := -m pytest --dist worksteal
 
-.PHONY: demo test test-slow test-cuda test-gpu test-xla test-latest test-windows test-spawn test-all lint bench docs
+.PHONY: demo test test-slow test-cuda test-gpu test-xla test-latest test-windows test-spawn test-trials test-all lint bench docs
 
 demo: .venv/has-accel
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -49,8 +49,12 @@ SPAWN_TESTS := tests/portability tests/tools/test_launch.py tests/data/test_load
 test-spawn: .venv/has-tools
 	PYTHONPATH="$(CURDIR)/tests/support/like_macos:$$PYTHONPATH" $(BIN)/python -m pytest $(SPAWN_TESTS) $(ARGS)
 
+# `accel verify` and `accel profile` on every planted fault and example. One at a time, since a profile needs the cores.
+test-trials: .venv/has-tools
+	$(BIN)/python -m pytest tests/end_to_end/trials $(ARGS)
+
 test-all: test test-slow test-cuda test-xla
-	$(BIN)/python $(PYTEST) -n 2 tests/end_to_end $(ARGS)
+	$(BIN)/python $(PYTEST) -n 2 tests/end_to_end -m "not trials" $(ARGS)
 
 bench: .venv/has-rivals
 	$(BIN)/python benchmarks/speed.py $(ARGS)

@@ -27,7 +27,7 @@ def imports_of(module):
     for node in ast.walk(MODULES[module]):
         if isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom):
+        elif isinstance(node, ast.ImportFrom) and not node.level:  # the sandbox, which stands alone, has relative ones
             submodules = (f"{node.module}.{alias.name}" for alias in node.names)
             found |= {name if name in MODULES else node.module for name in submodules}
     return found - {"accel.runner.loop"} if module.startswith("accel.runner.") else found

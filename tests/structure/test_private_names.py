@@ -23,7 +23,7 @@ OTHER_LIBRARIES = {
     "apex": {"_amp_state", "_amp_stash", "_deactivate", "_enable_caching", "_all_wrappers"},
     "torch_xla": {"_internal", "_XLAC", "_xla_runtime_is_initialized"},
 }
-STANDARD_LIBRARY = {"_fields", "_make", "_replace", "_exit", "_register_atexit"}
+STANDARD_LIBRARY = {"_asdict", "_fields", "_make", "_replace", "_exit", "_register_atexit", "_current_frames", "_winapi"}
 
 
 def is_private(name):
@@ -35,7 +35,7 @@ def used_in(tree):
     names = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            paths = [getattr(node, "module", ""), *(alias.name for alias in node.names)]
+            paths = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
             names.update(part for path in paths for part in path.split("."))
         elif isinstance(node, ast.Attribute | ast.keyword | ast.Constant):
             names.add(getattr(node, {ast.Attribute: "attr", ast.keyword: "arg", ast.Constant: "value"}[type(node)]))

@@ -92,15 +92,15 @@ def _advise(name: str, main: Measures, nproc: int, cores: int) -> str:
     batch = f"the loader's batch_size from {main['samples']}" if main["samples"] else "the batch size"
     key = "global_batch_size" if config["global_batch_size"] else "accumulation_steps"
     advice = f"It costs the same for any batch, so raise {batch}, or the key {key}."
-    if name == "communication" and main["backend"] == "fsdp":
+    if name == "communication" and main["is_sharded"]:
         return f"fsdp gathers the weights for each batch, so raise {batch}, or if the model fits, set backend: ddp."
-    if name == "communication" and main["backend"] == "ddp" and not config["bitwise"]:
+    if name == "communication" and main["overlaps"] and not config["bitwise"]:
         if main["device"] == "cpu":
             return f"{advice} On one host's CPU, backend: cpu is faster."
         return advice if config["gradient_compression"] else f"{advice} gradient_compression: bf16 halves the bytes."
     if name == "optimizer" and not config["fused"]:
         return f"Set fused: true. {advice}"
-    if name == "optimizer" and nproc > 1 and main["backend"] != "fsdp" and not config["shard_optimizer"]:
+    if name == "optimizer" and nproc > 1 and not main["is_sharded"] and not config["shard_optimizer"]:
         return f"{advice} shard_optimizer: true divides the step among the processes."
     return advice
 

@@ -70,7 +70,9 @@ class ProfileProbe(Probe):
         wrap(Update, "_apply", self._note_gradients)
 
     def on_open(self) -> None:
-        self._timeline.device, self._timeline.thread = self.acc.device, threading.get_ident()
+        self._timeline.thread = threading.get_ident()
+        if not self.acc._runtime.accel_compiles_every_step:  # such a device has no events, so the host's clock serves
+            self._timeline.device = self.acc.device
 
     def on_update(self) -> None:
         update, timeline = self.facts.updates, self._timeline
@@ -99,7 +101,7 @@ class ProfileProbe(Probe):
         if timed > 0 and os.getpid() == self._process and "phases" not in self._found:
             skipped = min(self._updates_to_drain(), max(timed // 2, timed - self.plan.updates))
             phases, wall, updates = self._timeline.seconds(skipped)
-            on_device, trace = self.acc.device.type != "cpu", self.folder / f"trace-{self.rank}.json"
+            on_device, trace = self._timeline.device.type != "cpu", self.folder / f"trace-{self.rank}.json"
             lines = self._lines.copy()
             self._profiler.export_chrome_trace(str(trace))
             elsewhere = tracing.forward_seconds_elsewhere(self._profiler, on_device=on_device) / (_TRACED - _COUNTED)
@@ -146,7 +148,8 @@ class ProfileProbe(Probe):
             "backend": acc.backend,
             "device": acc.device.type,
             "samples": None if batch is None else batch.samples,
-            "micro_batches": acc._batch_state.accumulation_steps,
+            "is_sharded": acc.is_sharded,
+            "overlaps": acc._runtime.accel_overlaps_reduction,
             "config": {key: getattr(config, key) for key in _KEYS_FOR_ADVICE} | {"compile": bool(config.compile)},
             "memory": {
                 "weights": _bytes_of(

@@ -76,6 +76,6 @@ class Timeline:
     def _mark(self) -> None:
         if self._update:
             event = None
-            if self.device.type not in ("cpu", "xla"):
-                (event := torch.Event(self.device, enable_timing=True)).record()
+            if self.device.type != "cpu":
+                (event := torch.get_device_module(self.device).Event(enable_timing=True)).record()
             self._marks.append(_Mark(self.current, self._update, time.perf_counter(), event))

@@ -180,7 +180,7 @@ class Checks:
             lost = {name: entry for name, entry in lost.items() if entry[1] != altering[0]}
         elif (shorter := _find_shorter(whole.main.updates, update + resumed.main.updates, plan.updates)) is not None:
             summary = f"{runs} part at update {shorter + 1}, which only one of them makes."
-            result = Comparison("resume", "different", summary, shorter + 1, "length", cause=CAUSES["place"])
+            result = Comparison("resume", "different", summary, shorter + 1, "length", cause=CAUSES["end"])
         elif walk.compared <= windows:
             result = _no_resume("two runs drift apart before it. Try --set bitwise=true")
         else:

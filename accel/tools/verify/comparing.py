@@ -35,6 +35,8 @@ CAUSES = {
     "place": "a resume that repeats or skips batches. Loop over range(loader.epoch, epochs), and after acc.load "
     "neither skip batches nor set the epoch. A script that resumes from its own files can do so only at an epoch's "
     "end, with loader.set_epoch(epoch)",
+    "end": "a loop that counts its epochs or updates from where it resumes, and so repeats some. Loop over "
+    "range(loader.epoch, epochs), or count by step.index",
     "schedule": "a schedule, or the counter that it goes by, that is missing from the checkpoint. Count by "
     "step.index, or keep it in acc.save's extra, or acc.register it. Save after scheduler.step()",
     "state": "a counter, average, schedule or generator that is missing from the checkpoint. Give it to acc.register, "

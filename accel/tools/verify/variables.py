@@ -60,7 +60,7 @@ def _memory_of(value: object) -> int | None:
     if not isinstance(value, Tensor) or value.is_sparse:
         return None
     local = torch_private.local_part(value)
-    return id(local) if local.device.type in ("xla", "meta") else local.data_ptr()
+    return local.data_ptr() or id(local)
 
 
 def _tensors_in(value: object, depth: int) -> Iterator[Tensor]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import time
 import types
 import uuid
 
@@ -21,7 +22,10 @@ class Event:
         pass
 
     def record(self, stream=None):
-        pass
+        self._at = time.perf_counter()  # every kernel has finished by now
+
+    def elapsed_time(self, later):
+        return 1e3 * (later._at - self._at)
 
     def query(self):
         return True

@@ -23,7 +23,7 @@ class Use(Enum):
     CHANGE = auto()
     OVERWRITE = auto()
     READ_LINK = auto()  # like the next, without following one
-    CREATE = auto()
+    CREATE = auto()  # which fails if anything is there
 
 
 class Argument(NamedTuple):
@@ -72,7 +72,7 @@ def _is_path(value: object) -> bool:
 
 def _place_for(overlay: Overlay, given: Any, use: Use, *, follows: bool = True) -> str:
     path = overlay.resolve(os.fsdecode(given), follows=follows and use not in (Use.READ_LINK, Use.CREATE))
-    if use in (Use.READ, Use.READ_LINK):
+    if use in (Use.READ, Use.READ_LINK) or (use is Use.CREATE and os.path.lexists(overlay.to_read(path))):
         return overlay.to_read(path)
     return overlay.to_write(path, keeps=use is Use.CHANGE)
 
@@ -113,10 +113,13 @@ def _is_relative_to_descriptor(given: Any, kwargs: dict[str, Any], *, only_reads
 
 
 def use_of_mode(file: object = None, mode: object = "r", *_: object, **__: object) -> Use:
-    return Use.OVERWRITE if "w" in str(mode) else Use.CHANGE if set("ax+") & set(str(mode)) else Use.READ
+    uses = {"x": Use.CREATE, "w": Use.OVERWRITE, "a": Use.CHANGE, "+": Use.CHANGE}
+    return next((use for letter, use in uses.items() if letter in str(mode)), Use.READ)
 
 
 def _use_of_flags(path: object, flags: int, *_: object, **__: object) -> Use:
+    if flags & os.O_EXCL and flags & os.O_CREAT:
+        return Use.CREATE
     writes = flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_APPEND)
     return Use.OVERWRITE if flags & os.O_TRUNC else Use.CHANGE if writes else Use.READ
 

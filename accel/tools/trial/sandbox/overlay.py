@@ -104,11 +104,13 @@ class Overlay:
             os.unlink(copy)
 
     def rename(self, source: str, target: str) -> None:
+        is_folder, present = stat.S_ISDIR(os.lstat(self.to_read(source)).st_mode), self.to_read(target)
         if source == target:
-            os.lstat(self.to_read(source))
             return
-        if not self.is_real(target) and _is_folder(self.to_read(target)) and self.names_in(target):
-            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY))
+        if os.path.lexists(present):
+            mismatch = is_folder != _is_folder(present) and (errno.ENOTDIR if is_folder else errno.EISDIR)
+            if code := mismatch or (is_folder and self.names_in(target) and errno.ENOTEMPTY):
+                raise OSError(code, os.strerror(code))
         os.replace(self._copy_tree(source), self.to_write(target, keeps=False))
         self._hide_original(source)
         self._hide_original(target)
