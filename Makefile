@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 PYTEST := -m pytest --dist worksteal
 
-.PHONY: demo test test-slow test-cuda test-gpu test-xla test-latest test-windows test-spawn test-trials test-all lint bench docs
+.PHONY: demo test test-slow test-cuda test-gpu test-xla test-oldest test-latest test-windows test-spawn test-trials test-all lint bench docs
 
 demo: .venv/has-accel
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -26,7 +26,11 @@ test-gpu:
 
 # What needs torch_xla, and what leans on torch's version, on the oldest torch that accel supports.
 test-xla: .venv-xla/has-tools
-	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python $(PYTEST) -n 2 -m "xla or torch_version" $(ARGS)
+	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python $(PYTEST) -n 2 -m "xla or (torch_version and not slow)" $(ARGS)
+
+# The slow ones of those, which test-all runs on the pinned torch alone.
+test-oldest: .venv-xla/has-tools
+	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python $(PYTEST) -n 2 -m "torch_version and slow and not xla" $(ARGS)
 
 # What leans on torch's version, on the newest that pip offers. Not in test-all, which a release must not break.
 test-latest:

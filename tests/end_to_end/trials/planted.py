@@ -49,11 +49,11 @@ for _ in range(0 if "epochs" in words else loader.epoch, 3):
     seen = 0  # as is this
     for x, y in loader:
         if "input-by-rank" in words:
-            x = x + acc.rank
+            x = x.roll(acc.rank, 0)
         if "unseeded" in words:
-            x = x + random.Random().random()
+            x = x + random.Random().random() * x.flip(0)
         if "torch-seed" in words:
-            x = x + numpy.random.rand()
+            x = x + numpy.random.rand() * x.flip(0)
         if "fails" in words and done == 2 and acc.rank == acc.world_size - 1 > 0:
             raise ValueError("the script's own error")
         optimizer.param_groups[0]["weight_decay"] = 0.01 * min(1, warmed / 100)

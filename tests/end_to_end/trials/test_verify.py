@@ -107,8 +107,8 @@ WRITER = """
     config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=11, n_positions=4)
     model = transformers.GPT2LMHeadModel(config)
     optimizer = torch.optim.AdamW(model.parameters())
-    acc.set_up(model, optimizer)
     loader = acc.set_up_loader(torch.utils.data.DataLoader(torch.randint(11, (16, 4)), 2, shuffle=True))
+    acc.set_up(model, optimizer)
     first = 0
     if "own" in sys.argv and os.path.exists("last.pt"):
         saved = torch.load("last.pt")
