@@ -23,7 +23,16 @@ OTHER_LIBRARIES = {
     "apex": {"_amp_state", "_amp_stash", "_deactivate", "_enable_caching", "_all_wrappers"},
     "torch_xla": {"_internal", "_XLAC", "_xla_runtime_is_initialized"},
 }
-STANDARD_LIBRARY = {"_asdict", "_fields", "_make", "_replace", "_exit", "_register_atexit", "_current_frames", "_winapi"}
+STANDARD_LIBRARY = {
+    "_asdict",
+    "_fields",
+    "_make",
+    "_replace",
+    "_exit",
+    "_register_atexit",
+    "_current_frames",
+    "_winapi",
+}
 
 
 def is_private(name):

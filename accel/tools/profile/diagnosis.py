@@ -10,6 +10,8 @@ Measures = dict[str, Any]  # one process's, from its probe
 
 # Anything but the model's own work is the bottleneck only if it takes this much of an update, and all such that much.
 _LEAST_SHARE, _LEAST_OF_ALL = 0.2, 0.35
+# With fewer FLOPs for each byte of so many gradients, as with 16 rows in fp32, moving the weights outlasts using them.
+_LEAST_INTENSITY, _LARGE_MODEL = 24, 2**22
 _WHERE = {
     LOADING: "loading",
     FORWARD: "forward",
@@ -42,8 +44,15 @@ def diagnose(ranks: Sequence[Measures], cores: int) -> Diagnosis:
     }
     shares = {name: time / sum(usual.values()) for name, time in seconds.items()}
     name, main = max(shares, key=shares.__getitem__), ranks[0]
-    if shares[name] < _LEAST_SHARE or sum(shares.values()) < _LEAST_OF_ALL:
-        summary = f"forward and backward take {1 - sum(shares.values()):.0%} of an update, and nothing holds them up"
+    stands_out = shares[name] >= _LEAST_SHARE and sum(shares.values()) >= _LEAST_OF_ALL
+    size = main["memory"]["gradients"]
+    if not stands_out and size >= _LARGE_MODEL and 0 < main.get("flops", 0) < _LEAST_INTENSITY * size:
+        name = max("optimizer", "communication", key=shares.__getitem__)
+        summary = f"it takes {shares[name]:.0%} of an update, and the batch is so small for this model that forward "
+        summary += "and backward too mostly move weights"
+        advice = _advise(name, main, len(ranks), cores)
+    elif not stands_out:
+        summary = f"forward and backward take {1 - sum(shares.values()):.0%} of an update, and nothing else stands out"
         name, advice = "compute", _advise_on_compute(main)
     elif name == "straggler":
         phase = max(_WHERE, key=lambda phase: phases[slowest][phase] - usual[phase])

@@ -59,6 +59,11 @@ def test_the_bottleneck_is_named_on_one_screen(ranks, bottleneck, slowest, words
         assert bars[slowest].count(letter) == pytest.approx(0.6 * seconds, abs=1)
 
 
+def test_a_batch_that_is_tiny_for_its_model_is_not_compute():
+    findings = report._conclude([measures(1, 25, 50, 0, 23, 1) | {"flops": 3 * 123_456_789_000}], [])
+    assert (findings["bottleneck"], "batch_size from 8" in findings["advice"]) == ("optimizer", True)
+
+
 def test_time_belongs_to_the_innermost_phase(monkeypatch):
     ticks, line = iter(range(100)), Timeline()
     monkeypatch.setattr(timeline.time, "perf_counter", lambda: next(ticks))
