@@ -124,6 +124,7 @@ def _advise_on_straggler(phase: str, rank: int) -> str:
 
 def _advise_on_compute(main: Measures) -> str:
     config = main["config"]
-    keys = ["precision: bf16"] * (config["precision"] == "fp32") + ["compile: true"] * (not config["compile"])
+    gains_from_bf16 = config["precision"] == "fp32" and main["device"] != "cpu"  # many CPUs only emulate it
+    keys = ["precision: bf16"] * gains_from_bf16 + ["compile: true"] * (not config["compile"])
     where = "a GPU" if main["device"] == "cpu" else "more devices"
     return f"Try {' and '.join(keys)}, or {where}." if keys else f"It takes {where}, or a smaller model, to go faster."

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from accel.comm.gloo import GlooTransport
 from accel.comm.process_group import ProcessGroupTransport
 from accel.comm.shared_memory import SharedMemoryTransport
 from accel.data import Loader
+from accel.errors import AccelError
 from accel.model import forward
 from accel.tensors import leaves
 from accel.tools.profile import tracing
@@ -68,6 +70,7 @@ class ProfileProbe(Probe):
         wrap(Loader, "__iter__", self._iterate)
         wrap(DataLoader, "__iter__", self._iterate)
         wrap(Update, "_apply", self._note_gradients)
+        wrap(torch.profiler.profile, "start", self._start_profiler)
 
     def on_open(self) -> None:
         self._timeline.thread = threading.get_ident()
@@ -84,7 +87,8 @@ class ProfileProbe(Probe):
                 self._counter.__exit__(None, None, None)
                 self._found["flops"] = self._counter.get_total_flops()
             self._found.update(self._describe_run())
-            self._profiler, timeline.is_labelled = tracing.start_profiler(), True
+            timeline.is_labelled = True
+            self._profiler = tracing.start_profiler()
         elif update == _TRACED:
             self._profiler.stop()
             timeline.is_labelled = False
@@ -110,6 +114,7 @@ class ProfileProbe(Probe):
                 phases=phases | {FORWARD: phases[FORWARD] + moved, OTHER: phases[OTHER] - moved},
                 seconds=wall,
                 timed=updates,
+                first=_SETTLED + skipped + 1,
                 lines=[(line, count / lines.total()) for line, count in lines.most_common(3)],
             )
             self._found["memory"]["activations"] = tracing.activation_bytes(trace, on_device=on_device)
@@ -120,7 +125,7 @@ class ProfileProbe(Probe):
         return math.ceil(self._prefetched / self.acc._batch_state.accumulation_steps)
 
     def _in_phase(self, phase: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or (phase == FORWARD and not torch.is_grad_enabled()):  # as in evaluation
             return original(*args, **kwargs)
         with self._timeline.phase(phase):
             return original(*args, **kwargs)
@@ -133,6 +138,11 @@ class ProfileProbe(Probe):
             return original(loader)
         with self._timeline.phase(LOADING):
             return _TimedBatches(original(loader), self._timeline)
+
+    def _start_profiler(self, original: Function, profiler: object) -> None:
+        if not self._timeline.is_labelled or hasattr(self, "_profiler"):
+            raise AccelError("The script starts torch's profiler, and only one can run. Turn the script's off.")
+        original(profiler)
 
     def _note_gradients(self, original: Function, group: Update, *args: Any) -> Any:
         if self.facts.updates == _WARMED_UP:
@@ -181,7 +191,7 @@ class _TimedBatches:
         return self
 
     def __next__(self) -> Any:
-        with self._timeline.phase(LOADING):
+        with self._timeline.phase(LOADING) if torch.is_grad_enabled() else nullcontext():
             return next(self._batches)
 
     def __len__(self) -> int:

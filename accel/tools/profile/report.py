@@ -66,20 +66,26 @@ def _conclude(ranks: list[Measures], notes: list[str]) -> dict[str, Any]:
         }
         for rank, own in enumerate(ranks)
     ]
-    run = {"backend": main["backend"], "device": main["device"], "updates": main["timed"]}
+    run = {
+        "backend": main["backend"],
+        "device": main["device"],
+        "updates": main["timed"],
+        "first_update": main["first"],
+    }
     return diagnosis._asdict() | run | {"seconds_per_update": main["seconds"], "processes": processes, "notes": notes}
 
 
 def _lines(findings: dict[str, Any]) -> list[str]:
     processes, slowest = findings["processes"], findings["slowest_rank"]
-    count, seconds = len(processes), findings["seconds_per_update"]
+    count, seconds, first = len(processes), findings["seconds_per_update"], findings["first_update"]
+    last = first + findings["updates"] - 1
     shown = (
         processes if count <= _MOST_BARS else [*processes[: _MOST_BARS - 1], processes[max(slowest, _MOST_BARS - 1)]]
     )
     lines = [
-        f"{_time(seconds)} per update, over {findings['updates']} of them: backend {findings['backend']}, "
+        f"{_time(seconds)} per update: backend {findings['backend']}, "
         f"{count} process{'es' * (count > 1)}, device {findings['device']}",
-        "",
+        f"Updates {first} to {last} were timed. For rarer work, such as saves, raise --updates.",
         *(f"rank {own['rank']:<3}|{_bar(own['phases'])}| {_time(sum(own['phases'].values()))}" for own in shown),
         " " * 9 + "  ".join(f"{letter} {phase}" for phase, letter in _LETTERS.items()),
         "",

@@ -28,16 +28,11 @@ from accel.tools.trial.sandbox.overlay import Overlay
 _MARKER = "TRIAL_OF_ACCEL"  # a variable by which its processes are found, also those whose parent has gone
 _POLL_SECONDS, _REPORT_SECONDS, _AFTER_FAILURE_SECONDS = 0.05, 10, 1
 _LOG_LINES = 15
-# Libraries' downloads and compiled kernels, which the script may really add to. By the variable that moves each.
-_CACHES = {
-    "HF_HOME": "~/.cache/huggingface",
-    "TORCH_HOME": "~/.cache/torch",
-    "TORCH_EXTENSIONS_DIR": "~/.cache/torch_extensions",
-    "TRITON_CACHE_DIR": "~/.triton/cache",
-    "CUDA_CACHE_PATH": "~/.nv/ComputeCache",
-    "TORCHINDUCTOR_CACHE_DIR": "",
-}
-_MORE_CACHES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE")
+_LONGEST_TEMPORARY = 60  # characters, which leave room for the name of a loader worker's socket
+# What native code or the import system fills, which the runs of a trial share.
+_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "HF_MODULES_CACHE")
+_HUB_ENTRIES = ("models--", "datasets--", ".locks/")  # how the Hub's client starts the names in its cache
+_OWN_FRAME = re.compile(r'  File "[^"]*[/\\]tools[/\\](trial|verify|profile)[/\\].*\n(    .*\n)*')
 _NO_TRACKERS = {
     "WANDB_MODE": "disabled",
     "WANDB_ERROR_REPORTING": "false",
@@ -81,7 +76,8 @@ class ScriptFailedError(AccelError):
 class Trial:
     """Runs a script, as often as is asked. Each run starts from the user's own files, unless it is given others."""
 
-    def __init__(self, command: str, script: Script, folder: Path, threads: str) -> None:
+    def __init__(self, command: str, script: Script, folder: Path, threads: str, short_folder: Path | None) -> None:
+        self._short_folder = short_folder
         self.notes: list[str] = []
         self._command, self._script, self._folder, self._threads = command, script, folder, threads
         self._hidden: list[str] = []
@@ -99,7 +95,7 @@ class Trial:
         elif self._hidden:
             self.notes.append("The script's checkpoints were hidden from it, so that it began at its first update.")
         if run.failure is not None:
-            raise ScriptFailedError(run.failure, run.main)
+            raise ScriptFailedError(f"The script has failed. {run.failure}", run.main)
         if not run.main.updates:
             advice = (
                 "Give it the arguments that make it train." if run.main.has_accelerator else "Port it to accel first."
@@ -122,7 +118,8 @@ class Trial:
             overlay = Overlay(str(files := folder))
             for path in self._hidden:
                 overlay.remove(overlay.resolve(path))
-        (files / "tmp").mkdir(exist_ok=True)
+            (files / "tmp").mkdir()
+            (files / "start").touch()
         job = {
             "kind": "module" if self._script.is_module else "script",
             "argv": [*self._script.argv, *more_arguments],
@@ -148,22 +145,26 @@ class Trial:
 
     def _variables(self, files: Path) -> dict[str, str]:
         variables = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_")}
-        writable = [str(self._folder), "/dev", "/proc"]
-        for name, default in (_CACHES | dict.fromkeys(filter(os.environ.get, _MORE_CACHES), "")).items():
-            default = default.replace("~/.cache", os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-            place = os.path.expanduser(os.environ.get(name) or default)
-            if not os.path.isdir(place):
-                variables[name] = str(self._folder / name.lower())
-            elif not Path.cwd().is_relative_to(os.path.realpath(place)):
-                writable.append(os.path.realpath(place))
+        variables |= {name: str(self._folder / name.lower()) for name in _CACHES}
+        real = [os.path.join(self._folder, ""), "/dev/", "/proc/"]
+        if (hub := _find_hub_cache()).is_dir():  # so that a large model is downloaded once
+            real += [os.path.join(hub.resolve(), start) for start in _HUB_ENTRIES]
+        else:
+            variables["HF_HUB_CACHE"] = str(self._folder / "hub")
+        temporary = files / "tmp"
+        if self._short_folder is not None:
+            if not (link := self._short_folder / files.name).is_symlink():
+                link.symlink_to(temporary)
+            temporary = link
         boot = str(Path(__file__).with_name("boot"))
         return variables | {
             **_NO_TRACKERS,
             "MLFLOW_TRACKING_URI": (files / "tmp" / "mlruns").as_uri(),
-            "TMPDIR": str(files / "tmp"),
+            "TMPDIR": str(temporary),
+            "HF_HUB_DISABLE_XET": "1",  # which writes in native code
             "PYTHONDONTWRITEBYTECODE": "1",
             "PYTHONPATH": os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")])),
-            sandbox.SETTINGS: json.dumps([str(files), writable]),
+            sandbox.SETTINGS: json.dumps([str(files), real]),
             _MARKER: str(self._folder),
         }
 
@@ -198,8 +199,16 @@ def trial(command: str, script: Script, threads: str) -> Iterator[Trial]:
     def stop(number: int, _: object) -> None:
         raise JobSignalledError(number)
 
-    with _handling(stop), job_folder() as folder:
-        yield Trial(command, script, folder.resolve(), threads)
+    with _handling(stop), job_folder() as given, ExitStack() as stack:
+        folder, short = given.resolve(), None
+        if len(str(folder / "run12345678" / "tmp")) > _LONGEST_TEMPORARY and os.path.isdir("/tmp"):
+            short = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="accel-", dir="/tmp")))
+        yield Trial(command, script, folder, threads, short)
+
+
+def _find_hub_cache() -> Path:
+    home = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    return Path(os.environ.get("HF_HUB_CACHE") or os.path.join(home, "hub")).expanduser()
 
 
 @contextmanager
@@ -256,10 +265,10 @@ def _wait(workers: Sequence["subprocess.Popen[bytes]"], progress: _Progress) -> 
 
 
 def _describe_failure(statuses: Mapping[int, int], report: Path, folder: Path) -> str:
-    text = str(explain(statuses, [], report, printed=False))
-    if not report.exists():  # a script that exits, as argparse does, has printed the reason
-        output = (folder / f"output-{min(statuses)}").read_bytes()[-(2**14) :].decode(errors="replace")
-        text += "".join(f"\n{line}" for line in ["Its output ended with:", *output.splitlines()[-_LOG_LINES:]])
+    output = (folder / f"output-{min(statuses)}").read_bytes()[-(2**14) :].decode(errors="replace")
+    last_lines = "".join(f"\n  {line}" for line in output.splitlines()[-_LOG_LINES:])
+    text = _OWN_FRAME.sub("", str(explain(statuses, [], report, printed=False)))
+    text = f"Its output ended with:{last_lines}\n{text}" if last_lines else text
     if re.search("Permission denied|PermissionError", text):
         text += (
             "\nA trial run may change no file, and it refuses the writes that it cannot keep apart, such as another "

@@ -90,6 +90,8 @@ class Probe:
         self._since_leader: set[object] = set()
         self._steps_without_accel = 0
         self._has_numbered = False
+        self._start = (Path(files) / "start").stat().st_mtime_ns  # of the first run on these files
+        self._loaded: list[str] = []  # the user's files that may be checkpoints, though they have no optimizer's state
         self._progress = None if self.rank else (self.folder / "progress").open("wb", buffering=0)
 
     def install(self) -> None:
@@ -108,7 +110,7 @@ class Probe:
         wrap(torch, "load", self._load_own)
         wrap(launch, "run_job", _refuse_launch)
         self._watch = register_optimizer_step_post_hook(self._note_step_without_accel)
-        atexit.register(self.write_facts)
+        atexit.register(self._end)
 
     def on_open(self) -> None:
         """Once the script has its accelerator."""
@@ -116,11 +118,11 @@ class Probe:
     def on_update(self) -> None:
         """As an update ends, before the script's next line."""
 
-    def on_save(self) -> None:
-        """Once the script has written something to resume from."""
+    def on_save(self, *, is_whole: bool) -> None:
+        """Once the script has written something that it may resume from. If it `is_whole`, that has an optimizer."""
 
     def on_load(self, *, has_found: bool) -> None:
-        """Once it has looked for that."""
+        """Once it has looked for that. Only what this trial has written counts as found."""
 
     def is_done(self) -> bool:
         """It must say the same on all processes."""
@@ -201,17 +203,18 @@ class Probe:
         path = original(acc, self._local(directory), **options)
         self._has_numbered |= options.get("name") is None
         if options.get("name") is None or not self._has_numbered:  # a load prefers a numbered checkpoint
-            self.on_save()
+            self.on_save(is_whole=True)
         return path
 
     def _load(self, original: Function, acc: Accelerator, directory_or_checkpoint: Any) -> Any:
         place = self._local(directory_or_checkpoint)
-        if self.plan.refuses_resume and not self.facts.updates and (found := acc.list_checkpoints(place)):
+        found = [] if self.facts.updates else acc.list_checkpoints(place)
+        if self.plan.refuses_resume and found:
             folder, paths = str(found[0].parent), [*map(str, found)]
             is_all = {name for name in os.listdir(folder) if name[0] != "."} <= {path.name for path in found}
             self._refuse([folder] if is_all and not Path.cwd().is_relative_to(folder) else paths)
         extra = original(acc, place)
-        self.on_load(has_found=extra is not None)
+        self.on_load(has_found=any(map(self._is_new, found)))
         return extra
 
     def _load_weights(self, original: Function, acc: Accelerator, model: Any, path: Any, *args: Any, **kw: Any) -> Any:
@@ -220,19 +223,31 @@ class Probe:
 
     def _save_own(self, original: Function, obj: object, *args: Any, **kwargs: Any) -> None:
         original(obj, *args, **kwargs)
-        if has_optimizer_state(obj):
-            self.on_save()
+        if isinstance(obj, Mapping | torch.nn.Module) or has_optimizer_state(obj):
+            self.on_save(is_whole=has_optimizer_state(obj))
 
     def _load_own(self, original: Function, f: Any, *args: Any, **kwargs: Any) -> Any:
-        loaded = original(f, *args, **kwargs)
-        if not self.facts.updates and has_optimizer_state(loaded):
-            path = f if isinstance(f, str | os.PathLike) else getattr(f, "name", None)
-            if self.plan.refuses_resume and isinstance(path, str | os.PathLike):
-                folder, name = os.path.split(os.path.abspath(path))
-                series = re.compile(re.sub(r"\d+", r"\\d+", re.escape(name)))  # or the script would take the one before
-                self._refuse([os.path.join(folder, other) for other in os.listdir(folder) if series.fullmatch(other)])
+        loaded, path = original(f, *args, **kwargs), f if isinstance(f, str | os.PathLike) else getattr(f, "name", None)
+        is_state = isinstance(loaded, Mapping | torch.nn.Module) or has_optimizer_state(loaded)
+        if self.facts.updates or not (is_state and isinstance(path, str | os.PathLike) and os.path.exists(path)):
+            return loaded
+        if self._is_new(path):
             self.on_load(has_found=True)
+        elif self.plan.refuses_resume:
+            folder, name = os.path.split(os.path.abspath(path))
+            series = re.compile(re.sub(r"\d+", r"\\d+", re.escape(name)))  # or the script would take the one before
+            self._loaded = [os.path.join(folder, other) for other in os.listdir(folder) if series.fullmatch(other)]
+            if has_optimizer_state(loaded):
+                self._refuse(self._loaded)
         return loaded
+
+    def _is_new(self, path: Any) -> bool:
+        return os.stat(path).st_mtime_ns > self._start
+
+    def _end(self) -> None:
+        if not self.facts.updates and not hasattr(sys, "last_value"):  # so it may have resumed a run that had ended
+            self.facts.resumes_from = self._loaded
+        self.write_facts()
 
     def _refuse(self, paths: list[str]) -> NoReturn:
         self.facts.resumes_from = paths

@@ -60,9 +60,12 @@ class Checks:
         is_sharded = found.get("is_sharded") or there.get("is_sharded")
         splits_batch = there.get("batch_sizes", []) != found["batch_sizes"][: len(there.get("batch_sizes", []))]
         splits_itself = splits_batch or not has_loader or (is_sharded and not has_size)
-        if splits_itself and not attempts[0].is_same and (starts_in_turns or not is_sharded):
+        may_split = splits_itself or (starts_in_turns and found.get("accumulates"))
+        if may_split and not attempts[0].is_same and (starts_in_turns or not is_sharded):
             attempts.append(self._attempt(in_turns=not starts_in_turns))
-        as_given = next((attempt for attempt in attempts if "in_turns" not in attempt.plan.options), attempts[0])
+            splits_itself = splits_itself or comparing.has_as_many_batches(self._of_one, attempts[1].run)
+        natural = (attempt for attempt in attempts if "in_turns" not in attempt.plan.options)
+        as_given = next(natural, attempts[0]) if splits_itself else attempts[0]
         best = next((attempt for attempt in attempts if attempt.is_same), as_given)
         if best.run.failure is not None:
             return self._explain_failure(best.run)
@@ -97,7 +100,10 @@ class Checks:
         plan = Plan(self._updates, self._keys, options=options)
         title = f"on {self._nproc} processes" + (", in turns" if in_turns else "")
         run = self._trial.run(title, VerifyProbe, plan, self._nproc)
-        return _Attempt(plan, run, comparing.walk(self._of_one, comparing.read(run)))
+        records = [self._of_one, comparing.read(run)]
+        if self._one.main.found.get("accumulates") and not in_turns:
+            records = [*map(comparing.without_batches, records)]
+        return _Attempt(plan, run, comparing.walk(*records))
 
     def _explain_failure(self, run: Run) -> Comparison:
         """accel refuses datasets that differ between processes, which is a finding. Any other failure is an error."""
@@ -117,7 +123,16 @@ class Checks:
         if (shorter := _find_shorter(self._one.main.updates, run.main.updates, self._updates)) is not None:
             summary = f"{runs} part at update {shorter + 1}, which only one of them makes."
             return Comparison("processes", "different", summary, shorter + 1, "length", cause=CAUSES["length"])
+        if unlike := comparing.find_unlike_variable(self._one, run, walk):
+            summary = f"{runs} part at update {unlike[0]}: {unlike[1]}."
+            return Comparison("processes", "different", summary, unlike[0], "variable", cause=CAUSES["paced"])
         result = _same("processes", f"1 and {self._nproc} processes", walk)
+        rates = {repr(update.options) for update in self._of_one if update.group == self._of_one[0].group}
+        if len(rates) > 1 and self._one.main.was_cut_short and not self._one.main.found.get("schedules"):
+            result.notes.append(
+                f"The script sets its rate by hand, so that was not checked beyond update {walk.last}. "
+                "Its schedule's length must not go by len(loader) or the process count."
+            )
         if "in_turns" in attempt.plan.options and not splits_batch:
             result.notes.append(
                 "The script's update grows with the process count, so the processes took turns at one process's. "
@@ -148,7 +163,7 @@ class Checks:
             return _no_resume(_explain_no_save(whole))
         stopped = self._trial.run("until it is stopped", VerifyProbe, stop, nproc)
         if stopped.failure is not None and not stopped.main.was_asked_to_stop:
-            raise ScriptFailedError(stopped.failure)
+            raise ScriptFailedError(f"The script has failed. {stopped.failure}")
         update, windows = (stopped.main.found["saves"] or [(0, 0)])[-1]
         if not 0 < update < whole.main.updates:
             return _no_resume(_explain_no_save(whole))
@@ -158,7 +173,7 @@ class Checks:
         rest = dataclasses.replace(plan, updates=plan.updates - update)
         title = f"resumed after update {update}"
         resumed = self._trial.run(title, VerifyProbe, rest, nproc, files=stopped.files, more_arguments=more_arguments)
-        if resumed.failure is not None:
+        if resumed.failure is not None and (more_arguments or "has_loaded" in resumed.main.found):
             raise ScriptFailedError(f"The script fails as it resumes after update {update}. {resumed.failure}")
         if not resumed.main.found.get("has_loaded"):
             return _no_resume("the script does not load what it has saved. If that takes an option, use --resume-with")
@@ -174,10 +189,10 @@ class Checks:
         if (parting := walk.parting) is not None:
             cause = {"data": "place", "learning rate": "schedule", "optimizer": "schedule"}.get(parting.what, "state")
             result = comparing.parted("resume", runs, parting, cause)
-        elif altering := [how for alters, how in lost.values() if alters]:
+        elif altering := [how for how, alters in lost.items() if alters]:
             summary = f"{runs} part at update {update + 1}: {altering[0]}."
             result = Comparison("resume", "different", summary, update + 1, "variable", cause=CAUSES["state"])
-            lost = {name: entry for name, entry in lost.items() if entry[1] != altering[0]}
+            del lost[altering[0]]
         elif (shorter := _find_shorter(whole.main.updates, update + resumed.main.updates, plan.updates)) is not None:
             summary = f"{runs} part at update {shorter + 1}, which only one of them makes."
             result = Comparison("resume", "different", summary, shorter + 1, "length", cause=CAUSES["end"])
@@ -186,7 +201,7 @@ class Checks:
         else:
             result = _same("resume", f"Stopped and resumed after update {update}", walk)
         if lost:
-            result.notes.append(f"Not restored by the resume: {'; '.join(how for _, how in lost.values())}.")
+            result.notes.append(f"Not restored by the resume: {'; '.join(lost)}.")
         return result
 
 

@@ -1,5 +1,6 @@
 """Finds where two runs of a script part, and says what usually causes that."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from accel.tools.diff.finding import counted
 from accel.tools.diff.runs import DRIFT, GapTracker, Parting, Update, compare_options, compare_updates, updates
 from accel.tools.record import GRADIENTS
 from accel.tools.trial.launcher import Run
-from accel.tools.verify.variables import AVERAGE, LIMIT
+from accel.tools.verify.variables import AVERAGE, COUNTER, LIMIT, Variable
 
 FIRST_UPDATES = 20  # beyond these, training may have amplified rounding until it looks like a fault
 _TOLERANCE = 1e-3  # a script's faults are far larger, and a gradient whose true value is 0 can come near
@@ -31,6 +32,8 @@ CAUSES = {
     "body": "a line of the loop that goes by the rank or the process count, such as one that picks data by rank; a "
     "generator of the script's own, or Python's or NumPy's, which draws alike on all processes where torch's does "
     "not; or a counter or statistic that each process keeps for its own batches",
+    "paced": "a counter or an average that the script advances for each micro-batch, of which each process has fewer "
+    "the more there are. Advance it only when optimizer_step() returns true",
     "length": "a count of updates or epochs that depends on the process count. Count by step.index",
     "place": "a resume that repeats or skips batches. Loop over range(loader.epoch, epochs), and after acc.load "
     "neither skip batches nor set the epoch. A script that resumes from its own files can do so only at an epoch's "
@@ -40,7 +43,7 @@ CAUSES = {
     "schedule": "a schedule, or the counter that it goes by, that is missing from the checkpoint. Count by "
     "step.index, or keep it in acc.save's extra, or acc.register it. Save after scheduler.step()",
     "state": "a counter, average, schedule or generator that is missing from the checkpoint. Give it to acc.register, "
-    "or keep it in acc.save's extra",
+    "or keep it in acc.save's extra. Take the epoch from loader.epoch",
 }
 
 
@@ -89,6 +92,18 @@ class Walk:
 def read(run: Run) -> list[Update]:
     record = run.folder / "record"
     return list(updates(record)) if record.exists() else []
+
+
+def has_as_many_batches(record: Sequence[Update], run: Run) -> bool:
+    """Whether the first updates of both end on the same batch of the loader."""
+    return len({own[0].micro_batches[-1].number if own else None for own in (record, read(run))}) == 1
+
+
+def without_batches(record: Sequence[Update]) -> list[Update]:
+    """For a script that accumulates by itself, whose record has only each process's last batch of an update."""
+    return [
+        dataclasses.replace(update, micro_batches=[update.micro_batches[0]._replace(epoch=None)]) for update in record
+    ]
 
 
 def walk(first: Sequence[Update], second: Sequence[Update], *, exact_from: int | None = None) -> Walk:
@@ -151,26 +166,59 @@ def find_later_rate(one: Run, many: Run) -> str | None:
     return None
 
 
-def find_lost_variables(whole: Run, stopped: Run, resumed: Run, update: int) -> dict[str, tuple[bool, str]]:
-    """The script's variables that a resume after `update` does not bring back: whether each alters the run, and how."""
-    unbroken, before, after = (run.main.found["variables"] for run in (whole, stopped, resumed))
+def find_unlike_variable(one: Run, many: Run, found: Walk) -> tuple[int, str] | None:
+    """The first update after which a loop's end or a moving average differs with the process count, and how."""
+    first, second = _variables_of(one), _variables_of(many)
+    has_whole_weights = not many.main.found.get("has_shards")
+    for update, (own, other) in enumerate(zip(first[: min(found.last, FIRST_UPDATES)], second, strict=False), 1):
+        for name in (name for name in own if name in other):
+            if own[name].kind == LIMIT and _differ(own[name], other[name]):
+                return update, _describe(name, own[name], other[name])
+            is_average = own[name].kind == AVERAGE and has_whole_weights and _keeps_changing(name, first)
+            if is_average and _differ(own[name], other[name], max(_TOLERANCE / 10, 30 * found.gap)):
+                return update, _describe(name, own[name], other[name])
+    return None
+
+
+def find_lost_variables(whole: Run, stopped: Run, resumed: Run, update: int) -> dict[str, bool]:
+    """How the script's variables differ after a resume from `update`, and whether that alters the run."""
+    unbroken, before, after = map(_variables_of, (whole, stopped, resumed))
     places = range(min(3, len(after), len(unbroken) - update))  # one that the loop only sets anew is soon right again
     lost = {}
-    for name, (kind, then) in unbroken[update].items() if places else ():
-        if not all(_differ(unbroken[update + place], after[place], name) for place in places):
+    for name, then in unbroken[update].items() if places else ():
+        if not all(_differ(unbroken[update + place].get(name), after[place].get(name)) for place in places):
             continue
-        if _differ(unbroken[update - 1], before[update - 1], name):  # it goes by the clock, say
+        if _differ(unbroken[update - 1].get(name), before[update - 1].get(name)):  # it goes by the clock, say
             continue
-        now = after[0][name][1]
-        if kind != AVERAGE:
-            lost[name] = kind == LIMIT, f"`{name}` is {then[0]:g} in A and {now[0]:g} in B"
-        elif len({repr(variables.get(name)) for variables in unbroken}) > 3:  # and no copy that was taken once
-            lost[name] = True, f"`{name}`, which follows the weights, differs"
+        if then.kind != AVERAGE or _keeps_changing(name, unbroken):
+            lost[_describe(name, then, after[0][name])] = then.kind != COUNTER
     return lost
 
 
-def _differ(first: Mapping[str, Any], second: Mapping[str, Any], name: str) -> bool:
-    if name not in first or name not in second or repr(first[name]) == repr(second[name]):
+def _variables_of(run: Run) -> list[dict[str, Variable]]:
+    return [{name: Variable(*fields) for name, fields in own.items()} for own in run.main.found["variables"]]
+
+
+def _keeps_changing(name: str, by_update: Sequence[Mapping[str, Variable]]) -> bool:
+    """Unlike a copy of the weights that is taken once."""
+    return len({repr(variables.get(name)) for variables in by_update}) > 3
+
+
+def _describe(name: str, a: Variable, b: Variable) -> str:
+    if a.kind == AVERAGE:
+        return f"`{name}`, which follows the weights, differs"
+    first, second = (f"{own.numbers[0]:g}" + (f" of {own.bound:g}" if own.bound else "") for own in (a, b))
+    return f"`{name}` is {first} in A and {second} in B"
+
+
+def _differ(a: Variable | None, b: Variable | None, tolerance: float = _ROUNDING / 10) -> bool:
+    """A count towards a bound is alike if as much of it is left, or as large a share."""
+    if a is None or b is None or repr(a) == repr(b):
         return False
-    size = max(abs(value) for variables in (first, second) for value in variables[name][1])
-    return any(abs(a - b) > _ROUNDING / 10 * size for a, b in zip(first[name][1], second[name][1], strict=True))
+    if a.bound and b.bound:
+        left = a.bound - a.numbers[0], b.bound - b.numbers[0]
+        return left[0] != left[1] and not any(
+            math.isclose((a.numbers[0] + begun) / a.bound, (b.numbers[0] + begun) / b.bound) for begun in (0, 1)
+        )
+    size = max(map(abs, (*a.numbers, *b.numbers)))
+    return any(abs(one - other) > tolerance * size for one, other in zip(a.numbers, b.numbers, strict=True))

@@ -16,8 +16,7 @@ from accel.errors import AccelError, ConfigError
 from accel.randomness import seed_python_and_numpy
 from accel.tools.record import Recorder
 from accel.tools.trial.probe import Function, Probe, wrap
-from accel.tools.verify import turns
-from accel.tools.verify.variables import ScriptVariables
+from accel.tools.verify import turns, variables
 from accel.train import recording
 from accel.train.update import Update
 
@@ -37,8 +36,7 @@ class VerifyProbe(Probe):
 
     def install(self) -> None:
         super().install()
-        self._started = 0.0
-        self._variables = ScriptVariables()
+        self._started, self._has_whole_save = 0.0, False
         self._found = self.facts.found
         self._found.update(saves=[], batch_sizes=[], variables=[], handled_signals=0)
         self._as_seeded = None
@@ -62,18 +60,21 @@ class VerifyProbe(Probe):
     def on_update(self) -> None:
         self._started = self._started or time.monotonic()
         if not self.rank:
-            self._found["variables"].append(self._variables.look(self.acc))
+            self._found["variables"].append(variables.look(self.acc))
             if self.facts.updates == 2:  # by when even a scheduler that was not set up is known
                 self._found["schedules"] = dict(self._describe_schedules())
             if self.facts.updates == 1:
-                self._note_models()
+                self._note_habits()
         self._found["handled_signals"] += signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, signal.SIG_IGN)
         if self.facts.updates == self.plan.options.get("signal_at"):
             self.facts.was_asked_to_stop = True
             signal.raise_signal(signal.SIGTERM)
 
-    def on_save(self) -> None:
-        self._found["saves"].append([self.facts.updates, self.windows])
+    def on_save(self, *, is_whole: bool) -> None:
+        if is_whole and not self._has_whole_save:
+            self._has_whole_save, self._found["saves"] = True, []
+        if is_whole or not self._has_whole_save:
+            self._found["saves"].append([self.facts.updates, self.windows])
 
     def on_load(self, *, has_found: bool) -> None:
         if not self.facts.updates:
@@ -86,7 +87,7 @@ class VerifyProbe(Probe):
         seconds = time.monotonic() - self._started
         if saves and updates < saves[0] + AFTER_SAVE:
             return False
-        if "has_loaded" in self._found and not saves and not self._found["handled_signals"]:
+        if "has_loaded" in self._found and not self._has_whole_save and not self._found["handled_signals"]:
             return seconds > _SECONDS_FOR_A_SAVE
         return seconds > _SECONDS or updates >= _MOST_UPDATES
 
@@ -128,7 +129,9 @@ class VerifyProbe(Probe):
         if options["train"] and share._source.sharded:
             self._found["is_sharded"] = True
 
-    def _note_models(self) -> None:
+    def _note_habits(self) -> None:
+        self._found["accumulates"] = any(group.accumulates_by_itself for group in self.acc._update_groups.groups)
+        self._found["has_shards"] = self.acc.is_sharded
         modules = [module for model in self.acc._update_groups.models for module in model.modules()]
         self._found["has_own_synced_batchnorm"] = any(isinstance(module, nn.SyncBatchNorm) for module in modules)
 

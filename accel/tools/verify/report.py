@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,10 +34,10 @@ def verify(script: Script, nproc: int, updates: int | None, to_resume: Sequence[
     findings = _conclude(results, notes, failure)
     if as_json:
         print(json.dumps(findings, indent=1))
-    elif findings["verdict"] == "different" or failure is None:
+    elif results:
         print("\n".join(_lines(findings, results)))
-    if failure is not None and findings["verdict"] != "different":
-        raise failure
+    if failure is not None:
+        print(f"accel: {failure}", file=sys.stderr)
     return _STATUSES[findings["verdict"]]
 
 
@@ -78,4 +79,4 @@ def _lines(findings: dict[str, Any], results: list[Comparison]) -> list[str]:
     lines += [f"- {result.summary}" for result in results if result.verdict == "same"]
     lines += [f"- Not checked: {summary[0].lower()}{summary[1:]}" for summary in findings["not_checked"]]
     lines += [f"- {note}" for note in findings["notes"]]
-    return [*map(printable, lines), *filter(None, [findings["error"]])]
+    return [*map(printable, lines)]

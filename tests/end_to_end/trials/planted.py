@@ -1,6 +1,7 @@
 """A correct script with a resume, in which each word on the command line plants a fault, or changes a habit."""
 
 import copy
+import math
 import os
 import random
 import sys
@@ -15,6 +16,7 @@ import accel
 
 words = set(sys.argv[1:])
 size = {"accumulation_steps": 2} if "no-size" in words else {"global_batch_size": 32}
+size = {} if "own-accumulation" in words else size
 if "torch-seed" in words:
     torch.manual_seed(0)
 acc = accel.get_accelerator(seed=None if "torch-seed" in words else 0, **size)
@@ -40,14 +42,16 @@ extra = {} if "no-resume" in words else acc.load(folder) or {}
 warmed = 0 if "schedule" in words else extra.get("done", 0)
 annealed = 0 if "counter" in words else extra.get("done", 0)
 done = 0 if "limit" in words else extra.get("done", 0)
-launched = 0  # which is meant to start again
+launched, shown = 0, 0.0  # which are meant to start again
+own_steps = 4 // acc.world_size if "own-accumulation" in words else 1
+edges = torch.eye(3).to_sparse_csr()
 if extra and words & {"repeats", "skips"}:
     loader.set_epoch(loader.epoch + 1)
     loader.set_epoch(loader.epoch - ("repeats" in words))
 
-for _ in range(0 if "epochs" in words else loader.epoch, 3):
+for _epoch in range(0 if "epochs" in words else loader.epoch, 3):
     seen = 0  # as is this
-    for x, y in loader:
+    for number, (x, y) in enumerate(loader, 1):
         if "input-by-rank" in words:
             x = x.roll(acc.rank, 0)
         if "unseeded" in words:
@@ -58,9 +62,14 @@ for _ in range(0 if "epochs" in words else loader.epoch, 3):
             raise ValueError("the script's own error")
         optimizer.param_groups[0]["weight_decay"] = 0.01 * min(1, warmed / 100)
         loss = F.cross_entropy(model(x), y, label_smoothing=min(0.5, annealed / 50))
-        (loss * acc.world_size if "scale" in words else loss).backward()
+        (loss * (acc.world_size if "scale" in words else 1) / own_steps).backward()
         seen += len(x)
-        if step := acc.optimizer_step():
+        shown = 0.9 * shown + 0.1 * loss.item()
+        if math.isnan(shown):
+            sys.exit("diverged")
+        if "paced" in words:
+            done += 1
+        if number % own_steps == 0 and (step := acc.optimizer_step()):
             scheduler.step()
             warmed, annealed = warmed + 1, annealed + 1
             done += 1
@@ -72,5 +81,5 @@ for _ in range(0 if "epochs" in words else loader.epoch, 3):
                 acc.save(folder, keep=1, extra={"done": step.index})
                 if "preemptible" in words:
                     sys.exit()
-        if done >= 1000:
-            break
+    if done >= 1000:
+        break

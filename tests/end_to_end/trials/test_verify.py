@@ -1,14 +1,14 @@
 """`accel verify`, on scripts with faults planted, and on correct ones. One run can find two faults."""
 
 import json
-import os
 import signal
+import socket
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support.jobs import ACCEL, ROOT, finish, is_running, run, script, started, wait_until
+from tests.support.jobs import ACCEL, ROOT, SECONDS, finish, is_running, run, script, started
 
 PLANTED = Path(__file__).with_name("planted.py")
 trials = pytest.mark.trials
@@ -39,6 +39,7 @@ FAULTS = {
     "no-size input-by-rank no-resume": [(1, "gradient", "data by rank")],
     "split-batch scale no-resume": [(1, "gradient", "divided by the process count")],
     "preemptible skips": [(26, "length", "resumes")],
+    "paced no-resume": [(1, "variable", "each micro-batch")],
     "unseeded": [(1, "gradient", "unseeded")],
     "unseeded-dataset": [(1, "data", "unseeded")],
     "torch-seed": [(1, "gradient", "unseeded")],
@@ -65,6 +66,7 @@ def test_a_planted_fault_is_found_with_its_cause(tmp_path, words):
         "planted.py",
         "planted.py no-size preemptible",
         "planted.py split-batch",
+        "planted.py own-accumulation",
         "--nproc 3 --set backend=ddp --set precision=bf16 planted.py no-size",
         "--set backend=fsdp planted.py",
         "--set bitwise=true --updates 10 planted.py",
@@ -78,7 +80,7 @@ def test_a_correct_script_is_the_same_run(tmp_path, arguments):
         ("resume", "same"),
     ]
     assert findings["checks"][1]["gap"] == 0
-    assert "Not restored by the resume: `launched`" in " ".join(findings["notes"])
+    assert "`launched` is " in " ".join(findings["notes"])
 
 
 @trials
@@ -136,7 +138,7 @@ WRITER = """
 def test_a_finished_runs_files_are_hidden_and_stay_as_they_are(tmp_path, kind):
     run(sys.executable, script(tmp_path, WRITER), kind, cwd=tmp_path)
     before = snapshot(tmp_path)
-    findings = verify(tmp_path, "train.py", kind, status=0)
+    findings = verify(tmp_path, "train.py", kind, status=0, env={"HF_HUB_CACHE": str(tmp_path)})  # which holds the run
     assert [check["updates_compared"] for check in findings["checks"]] == [12, 12]
     assert snapshot(tmp_path) == before
 
@@ -165,11 +167,11 @@ def test_what_cannot_be_judged_ends_with_2_and_the_scripts_own_error(tmp_path):
 
 
 STUBBORN = """
-    import os, signal, subprocess, sys, time
+    import os, signal, socket, subprocess, sys, time
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"], start_new_session=True)
-    with open(sys.argv[1], "w") as file:
-        print(os.getpid(), child.pid, file=file)
+    with socket.create_connection(("127.0.0.1", int(sys.argv[1]))) as test:
+        test.sendall(f"{os.getpid()} {child.pid}".encode())
     if "fails" in sys.argv:
         raise KeyError("mine")
     time.sleep(300)
@@ -178,15 +180,15 @@ STUBBORN = """
 
 @pytest.mark.parametrize("ending", ["SIGINT", *(pytest.param(name, marks=trials) for name in ("SIGTERM", "fails"))])
 def test_no_process_or_file_is_left(tmp_path, ending):
-    ids, scratch = Path(f"/dev/shm/accel-test-{os.getpid()}"), tmp_path / "scratch"  # a trial may write the first
-    scratch.mkdir()
-    try:
-        with started(*ACCEL, "verify", script(tmp_path, STUBBORN), ids, ending, env={"TMPDIR": str(scratch)}) as job:
-            wait_until(lambda: ids.exists() and ids.read_text().endswith("\n"))
+    (scratch := tmp_path / "scratch").mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(SECONDS)
+        command = *ACCEL, "verify", script(tmp_path, STUBBORN), server.getsockname()[1], ending
+        with started(*command, env={"TMPDIR": str(scratch)}) as job, server.accept()[0] as connection:
+            connection.settimeout(SECONDS)
+            ids = connection.recv(99).split()
             if ending != "fails":
                 job.send_signal(signal.Signals[ending])
             finish(job, status=2 if ending == "fails" else 128 + signal.Signals[ending], seconds=30)
-        assert [is_running(number) for number in ids.read_text().split()] == [False, False]
-        assert not any(scratch.iterdir())
-    finally:
-        ids.unlink(missing_ok=True)
+    assert [*map(is_running, ids)] == [False, False]
+    assert not any(scratch.iterdir())

@@ -15,6 +15,7 @@ def measures(*seconds):
         "phases": dict(zip(PHASES, seconds, strict=True)),
         "seconds": sum(seconds),
         "timed": 20,
+        "first": 6,
         "lines": [("train.py:12", 0.9)],
         "backend": "ddp",
         "is_sharded": False,

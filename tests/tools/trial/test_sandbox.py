@@ -27,7 +27,7 @@ def in_sandbox(tmp_path, code, *arguments, cwd, has_kernel_guard=False):
     """Without the kernel's guard, so that it hides no fault of the overlay's."""
     (scratch := tmp_path / "scratch" / "tmp").mkdir(parents=True, exist_ok=True)
     variables = {
-        sandbox.SETTINGS: json.dumps([str(scratch.parent), [str(scratch.parent), "/dev", "/proc"]]),
+        sandbox.SETTINGS: json.dumps([str(scratch.parent), [f"{scratch.parent}/", "/dev/", "/proc/"]]),
         "PYTHONPATH": os.pathsep.join([str(BOOT), *filter(None, [os.environ.get("PYTHONPATH")])]),
         "TMPDIR": str(scratch),
         "PYTHONDONTWRITEBYTECODE": "1",

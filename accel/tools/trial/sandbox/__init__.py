@@ -10,7 +10,7 @@ import os
 from . import files, landlock, libraries, programs
 from .overlay import Overlay
 
-SETTINGS = "SANDBOX_OF_ACCEL"  # a variable with the overlay's folder, and the folders that may really be written
+SETTINGS = "SANDBOX_OF_ACCEL"  # a variable with the overlay's folder, and how the paths start that are really written
 _IS_LOCKED = "LANDLOCK_OF_ACCEL"
 is_entered = False
 
@@ -18,12 +18,12 @@ is_entered = False
 def enter() -> None:
     """For good, and for this process's children too."""
     global is_entered
-    folder, writable = json.loads(os.environ[SETTINGS])
-    if _IS_LOCKED in os.environ or landlock.restrict(writable):
+    folder, real = json.loads(os.environ[SETTINGS])
+    if _IS_LOCKED in os.environ or landlock.restrict([*map(os.path.dirname, real)]):
         os.environ[_IS_LOCKED] = "1"
     else:
         programs.restrict()
-    overlay = Overlay(folder, writable)
+    overlay = Overlay(folder, real)
     files.redirect(overlay)
     libraries.redirect(overlay)
     is_entered = True

@@ -22,6 +22,7 @@ class Use(Enum):
     READ = auto()
     CHANGE = auto()
     OVERWRITE = auto()
+    ENTER = auto()
     READ_LINK = auto()  # like the next, without following one
     CREATE = auto()  # which fails if anything is there
 
@@ -72,6 +73,8 @@ def _is_path(value: object) -> bool:
 
 def _place_for(overlay: Overlay, given: Any, use: Use, *, follows: bool = True) -> str:
     path = overlay.resolve(os.fsdecode(given), follows=follows and use not in (Use.READ_LINK, Use.CREATE))
+    if use is Use.ENTER:
+        return overlay.to_enter(path)
     if use in (Use.READ, Use.READ_LINK) or (use is Use.CREATE and os.path.lexists(overlay.to_read(path))):
         return overlay.to_read(path)
     return overlay.to_write(path, keeps=use is Use.CHANGE)
@@ -254,7 +257,8 @@ def redirect(overlay: Overlay) -> None:
     replace(builtins, "open", open_file)
     io.open = builtins.open
     take_through(os, "open", Argument(0, "path", _use_of_flags))
-    take_through(os, "stat access statvfs chdir getxattr listxattr", Argument(0, "path", Use.READ))
+    take_through(os, "stat access statvfs getxattr listxattr", Argument(0, "path", Use.READ))
+    take_through(os, "chdir", Argument(0, "path", Use.ENTER))
     take_through(os, "lstat readlink", Argument(0, "path", Use.READ_LINK))
     take_through(os, "chmod chown utime truncate chflags setxattr removexattr", Argument(0, "path", Use.CHANGE))
     take_through(os, "mkdir mkfifo mknod", Argument(0, "path", Use.CREATE))

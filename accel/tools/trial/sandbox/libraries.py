@@ -39,6 +39,10 @@ _NATIVE = {
         "Tokenizer.save": [Argument(1, "path", Use.OVERWRITE)],
         "Tokenizer.from_file": [Argument(0, "path", Use.READ)],
     },
+    "pyarrow": {
+        "memory_map": [Argument(0, "path", use_of_mode)],
+        "input_stream": [Argument(0, "source", Use.READ)],
+    },
     "sqlite3.dbapi2": {"connect": [Argument(0, "database", _use_of_database)]},
     "h5py": {"File.__init__": [Argument(1, "name", lambda _, *args, **kwargs: use_of_mode(*args, **kwargs))]},
     "cv2": {"imwrite": [Argument(0, "filename", Use.OVERWRITE)], "imread": [Argument(0, "filename", Use.READ)]},

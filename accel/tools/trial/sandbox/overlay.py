@@ -17,12 +17,12 @@ class Overlay:
     """Says where a path is to be read or written. Its methods need the real `os`.
 
     What has been written is in a mirror of the tree under `folder`, and each path that has been removed has a mark
-    there. Paths in the `writable` folders are left as they are.
+    there. Paths that start with one of the `real` prefixes are left as they are.
     """
 
-    def __init__(self, folder: str, writable: Sequence[str] = ()) -> None:
+    def __init__(self, folder: str, real: Sequence[str] = ()) -> None:
         self._copies, self._marks = os.path.join(folder, "files"), os.path.join(folder, "removed")
-        self._writable = tuple(os.path.join(path, "") for path in writable)
+        self._real = tuple(real)
         for path in (self._copies, self._marks):
             os.makedirs(path, exist_ok=True)
 
@@ -51,15 +51,17 @@ class Overlay:
         return current
 
     def is_real(self, path: str) -> bool:
-        """Whether a resolved path is outside the overlay. Data that someone keeps in memory, in a folder, is not."""
-        is_in_memory = path.startswith("/dev/shm/") and (path.count("/") > 3 or os.path.isdir(path))
-        inside = (folder for folder in self._writable if not (is_in_memory and folder == "/dev/"))
-        return os.path.join(path, "").startswith(tuple(inside))
+        """Whether a resolved path is outside the overlay. A file that someone keeps in memory is no device."""
+        return os.path.join(path, "").startswith(self._real) and not path.startswith("/dev/shm/")
 
     # The rest takes resolved paths.
 
     def to_read(self, path: str) -> str:
         return self._locate(path, self._read_marks())
+
+    def to_enter(self, folder: str) -> str:
+        """The real folder if it is in the view, as other programs and native code go by the working directory."""
+        return folder if os.path.isdir(folder) and not _is_marked(folder, self._read_marks()) else self.to_read(folder)
 
     def to_write(self, path: str, *, keeps: bool = True) -> str:
         """Where to make or change a file. Unless it `keeps` its bytes, a copy of one that exists is empty."""
