@@ -13,7 +13,11 @@ from accel.tools.verify.comparing import CAUSES, FIRST_UPDATES, Comparison, Walk
 from accel.tools.verify.probe import AFTER_SAVE, VerifyProbe
 
 _ALONE = {"tensor_parallel": 1, "shard_size": None}
-_BY_NUMBERS = ("gradient", "loss", "weights", "random draws", "skip")
+_BY_THE_SPLIT = ("data", "gradient", "loss", "weights", "random draws", "skip")
+_SPLITS_ITSELF = (
+    "it splits the data by itself, so its updates cannot be kept the same. With one whole loader for set_up_loader, "
+    "and the key global_batch_size, they can"
+)
 
 
 class _Attempt(NamedTuple):
@@ -22,6 +26,10 @@ class _Attempt(NamedTuple):
     plan: Plan
     run: Run
     walk: Walk
+
+    @property
+    def is_in_turns(self) -> bool:
+        return "in_turns" in self.plan.options
 
     @property
     def is_same(self) -> bool:
@@ -34,6 +42,7 @@ class Checks:
         first = Plan(updates or FIRST_UPDATES, keys | _ALONE, options={"may_go_on": updates is None})
         self._one = one = trial.run_afresh("on 1 process", VerifyProbe, first, 1)
         self._of_one = comparing.read(one)
+        self._has_loader = any(batch.epoch is not None for own in self._of_one[:1] for batch in own.micro_batches)
         # Where the script has ended by itself, a run that goes on for longer differs too.
         self._updates = one.main.updates + (not one.main.was_cut_short)
         self._reference = Plan(self._updates, first.keys), one, 1  # the unbroken run that a resume is held to
@@ -52,45 +61,55 @@ class Checks:
     # One process against several
 
     def processes(self) -> Comparison:
-        found, nproc = self._one.main.found, self._nproc
-        has_size, has_loader = any(found["config"].values()), self._of_one[0].micro_batches[0].epoch is not None
-        starts_in_turns = has_loader and not has_size and not found.get("is_sharded")
-        attempts = [self._attempt(in_turns=starts_in_turns)]
-        there = attempts[0].run.main.found
-        is_sharded = found.get("is_sharded") or there.get("is_sharded")
-        splits_batch = there.get("batch_sizes", []) != found["batch_sizes"][: len(there.get("batch_sizes", []))]
-        splits_itself = splits_batch or not has_loader or (is_sharded and not has_size)
-        may_split = splits_itself or (starts_in_turns and found.get("accumulates"))
-        if may_split and not attempts[0].is_same and (starts_in_turns or not is_sharded):
-            attempts.append(self._attempt(in_turns=not starts_in_turns))
-            splits_itself = splits_itself or comparing.has_as_many_batches(self._of_one, attempts[1].run)
-        natural = (attempt for attempt in attempts if "in_turns" not in attempt.plan.options)
-        as_given = next(natural, attempts[0]) if splits_itself else attempts[0]
+        attempts, obstacle = self._make_attempts()
+        as_given = next((own for own in attempts if not own.is_in_turns), attempts[0]) if obstacle else attempts[0]
         best = next((attempt for attempt in attempts if attempt.is_same), as_given)
         if best.run.failure is not None:
             return self._explain_failure(best.run)
-        self._reference = best.plan, best.run, nproc
+        self._reference = best.plan, best.run, self._nproc
         if best.is_same:
-            return self._compare_rest(best, has_loader=has_loader, splits_batch=splits_batch)
-        if (parting := best.walk.parting) is None:
-            return Comparison("processes", "not checked", f"On {nproc} processes the script makes no update.")
+            return self._compare_rest(best)
+        if best.walk.parting is None:
+            return Comparison("processes", "not checked", f"On {self._nproc} processes the script makes no update.")
         if (repeat := self._repeat()).verdict == "different":
             return repeat
-        cause, why_not = comparing.cause_on_processes(best.walk, nproc), None
-        if there.get("has_own_synced_batchnorm") and parting.what in _BY_NUMBERS and cause != "scale":
-            why_not = "its SyncBatchNorm takes statistics that depend on the process count"
-        elif splits_itself and parting.what in (*_BY_NUMBERS, "data"):
-            other = next((attempt.walk for attempt in attempts if attempt is not best and attempt.walk.parting), None)
-            if cause != "scale" and other and comparing.is_scaled(other, nproc, tolerance=0.05):
-                cause = "scale" if comparing.is_scaled(best.walk, nproc, tolerance=0.25) else cause
-            if cause != "scale":
-                why_not = "it splits the data by itself, so its updates cannot be kept the same. With one whole "
-                why_not += "loader for set_up_loader, and the key global_batch_size, they can"
-        if why_not and (rate := comparing.find_other_rate(self._of_one, comparing.read(best.run))):
+        return self._explain_parting(best, [attempt for attempt in attempts if attempt is not best], obstacle)
+
+    def _make_attempts(self) -> tuple[list[_Attempt], str | None]:
+        """One run on several processes, or two where that may be unfair. Also why both may differ with no fault."""
+        found = self._one.main.found
+        has_size = any(found["config"].values())
+        in_turns = self._has_loader and not has_size and not found.get("is_sharded")
+        attempts = [first := self._attempt(in_turns=in_turns)]
+        is_sharded = found.get("is_sharded") or first.run.main.found.get("is_sharded")
+        splits = self._splits_batch(first) or not self._has_loader or (is_sharded and not has_size)
+        may_be_unfair = splits or (in_turns and (found.get("accumulates") or first.run.failure))
+        if may_be_unfair and not first.is_same and (in_turns or not is_sharded):
+            attempts.append(second := self._attempt(in_turns=not in_turns))
+            if in_turns and first.run.failure and not second.run.failure:
+                return attempts, "its updates grow with the process count. Set global_batch_size"
+            splits = splits or comparing.has_as_many_batches(self._of_one, second.run)
+        if first.run.main.found.get("has_own_synced_batchnorm"):
+            return attempts, "its SyncBatchNorm takes statistics that depend on the process count"
+        return attempts, _SPLITS_ITSELF if splits else None
+
+    def _splits_batch(self, attempt: _Attempt) -> bool:
+        sizes = zip(self._one.main.found["batch_sizes"], attempt.run.main.found.get("batch_sizes", []), strict=False)
+        return any(alone != there for alone, there in sizes)
+
+    def _explain_parting(self, best: _Attempt, others: list[_Attempt], obstacle: str | None) -> Comparison:
+        """Past an obstacle, only what no split of the data could change is a finding."""
+        parting, nproc = best.walk.parting, self._nproc
+        assert parting is not None
+        cause = comparing.cause_on_processes(best.walk, nproc)
+        if obstacle is None or cause == "scale" or parting.what not in _BY_THE_SPLIT:
+            return comparing.parted("processes", self._name_runs(), parting, cause)
+        is_exact_multiple = any(own.walk.parting and comparing.is_scaled(own.walk, nproc, 0.05) for own in others)
+        if is_exact_multiple and comparing.is_scaled(best.walk, nproc, tolerance=0.25):
+            return comparing.parted("processes", self._name_runs(), parting, "scale")
+        if rate := comparing.find_other_rate(self._of_one, comparing.read(best.run)):
             return comparing.parted("processes", self._name_runs(), rate, "rate")
-        if why_not:
-            return Comparison("processes", "not checked", f"The gradients on {nproc} processes, as {why_not}.")
-        return comparing.parted("processes", self._name_runs(), parting, cause)
+        return Comparison("processes", "not checked", f"The gradients on {nproc} processes, as {obstacle}.")
 
     def _name_runs(self) -> str:
         return f"The runs on 1 process (A) and on {self._nproc} (B)"
@@ -114,7 +133,7 @@ class Checks:
         summary = f"On {self._nproc} processes, set_up_loader refuses the data before update 1: {refusal}"
         return Comparison("processes", "different", summary, 1, "data", cause=CAUSES["data"])
 
-    def _compare_rest(self, attempt: _Attempt, *, has_loader: bool, splits_batch: bool) -> Comparison:
+    def _compare_rest(self, attempt: _Attempt) -> Comparison:
         """For runs whose updates so far are the same."""
         run, walk, runs = attempt.run, attempt.walk, self._name_runs()
         if later := comparing.find_later_rate(self._one, run):
@@ -129,19 +148,20 @@ class Checks:
         result = _same("processes", f"1 and {self._nproc} processes", walk)
         rates = {repr(update.options) for update in self._of_one if update.group == self._of_one[0].group}
         if len(rates) > 1 and self._one.main.was_cut_short and not self._one.main.found.get("schedules"):
-            result.notes.append(
-                f"The script sets its rate by hand, so that was not checked beyond update {walk.last}. "
-                "Its schedule's length must not go by len(loader) or the process count."
+            result.left_out.append(f"The rates after update {walk.last}, as the script sets them by hand.")
+        if attempt.is_in_turns and not self._has_loader:
+            result.left_out.append(
+                "The other ranks' data, as with no loader each draws its own. Only rank 0's counted."
             )
-        if "in_turns" in attempt.plan.options and not splits_batch:
-            result.notes.append(
-                "The script's update grows with the process count, so the processes took turns at one process's. "
-                + ("Set global_batch_size to hold it." if has_loader else "With no loader, only rank 0's data counted.")
-            )
-        elif "in_turns" in attempt.plan.options:
+        elif attempt.is_in_turns and self._splits_batch(attempt):
             result.notes.append(
                 "The script's batch size depends on the process count, and with it any random draws and BatchNorm's "
                 "statistics. So the processes took turns at one process's batches."
+            )
+        elif attempt.is_in_turns:
+            result.notes.append(
+                "The script's update grows with the process count, so the processes took turns at one process's. "
+                "Set global_batch_size to hold it."
             )
         return result
 

@@ -60,6 +60,7 @@ class Comparison:
     cause: str | None = None
     gap: float | None = None  # there, or else the largest
     updates_compared: int = 0
+    left_out: list[str] = field(default_factory=list)  # of a check that was made
     notes: list[str] = field(default_factory=list)
 
 
@@ -96,13 +97,22 @@ def read(run: Run) -> list[Update]:
 
 def has_as_many_batches(record: Sequence[Update], run: Run) -> bool:
     """Whether the first updates of both end on the same batch of the loader."""
-    return len({own[0].micro_batches[-1].number if own else None for own in (record, read(run))}) == 1
+    return (
+        len(
+            {
+                max((batch.number for batch in own[0].micro_batches), default=0) if own else None
+                for own in (record, read(run))
+            }
+        )
+        == 1
+    )
 
 
 def without_batches(record: Sequence[Update]) -> list[Update]:
     """For a script that accumulates by itself, whose record has only each process's last batch of an update."""
     return [
-        dataclasses.replace(update, micro_batches=[update.micro_batches[0]._replace(epoch=None)]) for update in record
+        dataclasses.replace(update, micro_batches=[batch._replace(epoch=None) for batch in update.micro_batches[:1]])
+        for update in record
     ]
 
 

@@ -52,6 +52,7 @@ def _choose_device(script: Script, nproc: int) -> tuple[dict[str, Any], list[str
 def _conclude(results: list[Comparison], notes: list[str], failure: Exception | None) -> dict[str, Any]:
     by_verdict = {verdict: [result for result in results if result.verdict == verdict] for verdict in _STATUSES}
     skipped = [result.summary for result in by_verdict["not checked"]]
+    skipped += [part for result in results for part in result.left_out]
     parted = next(iter(by_verdict["different"]), None)
     if parted is not None:
         verdict, summary = "different", parted.summary

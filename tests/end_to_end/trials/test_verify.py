@@ -103,6 +103,25 @@ def test_the_examples_are_the_same_run(tmp_path, example, has_resume):
     assert not any(tmp_path.iterdir())
 
 
+NO_LOADER = """
+    import torch, accel
+    acc, model = accel.get_accelerator(seed=0), torch.nn.Linear(4, 1)
+    acc.set_up(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+    for step in range(10**6):
+        optimizer.param_groups[0]["lr"] = 0.1 / (1 + step)
+        model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+@trials
+def test_it_says_what_it_has_not_checked(tmp_path):
+    left_out = " ".join(verify(tmp_path, "--updates", 5, script(tmp_path, NO_LOADER), status=0)["not_checked"])
+    for words in ("A resume, as the script neither", "The rates after update 5", "The other ranks' data"):
+        assert words in left_out
+
+
 WRITER = """
     import os, shutil, sys, torch, transformers, accel
     acc = accel.get_accelerator(seed=0, batches_per_update=2, trackers={"jsonl": "log.jsonl"}, record="old.record")
