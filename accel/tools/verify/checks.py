@@ -215,7 +215,8 @@ class Checks:
             del lost[altering[0]]
         elif (shorter := _find_shorter(whole.main.updates, update + resumed.main.updates, plan.updates)) is not None:
             summary = f"{runs} part at update {shorter + 1}, which only one of them makes."
-            result = Comparison("resume", "different", summary, shorter + 1, "length", cause=CAUSES["end"])
+            cause = CAUSES["end" if shorter == whole.main.updates else "place"]
+            result = Comparison("resume", "different", summary, shorter + 1, "length", cause=cause)
         elif walk.compared <= windows:
             result = _no_resume("two runs drift apart before it. Try --set bitwise=true")
         else:

@@ -74,6 +74,7 @@ class Walk:
     gap: float = 0.0
     is_exact: bool = True
     has_drifted: bool = False
+    has_noise: bool = False  # weights that Adam moves on rounding alone, which `gap` leaves out
     pair: tuple[Update, Update] | None = None  # at the parting
 
     def describe(self) -> str:
@@ -135,6 +136,7 @@ def walk(first: Sequence[Update], second: Sequence[Update], *, exact_from: int |
             break
         found.compared, found.last = number + 1, max(found.last, a.number)
         found.gap, found.is_exact = tracker.largest, tracker.first_inexact is None
+        found.has_noise = bool(tracker.noisy)
         if number == exact_from and found.is_exact:
             exact_from += 1
     return found
@@ -179,12 +181,12 @@ def find_later_rate(one: Run, many: Run) -> str | None:
 def find_unlike_variable(one: Run, many: Run, found: Walk) -> tuple[int, str] | None:
     """The first update after which a loop's end or a moving average differs with the process count, and how."""
     first, second = _variables_of(one), _variables_of(many)
-    has_whole_weights = not many.main.found.get("has_shards")
+    are_weights_alike = not (found.has_noise or many.main.found.get("has_shards"))
     for update, (own, other) in enumerate(zip(first[: min(found.last, FIRST_UPDATES)], second, strict=False), 1):
         for name in (name for name in own if name in other):
             if own[name].kind == LIMIT and _differ(own[name], other[name]):
                 return update, _describe(name, own[name], other[name])
-            is_average = own[name].kind == AVERAGE and has_whole_weights and _keeps_changing(name, first)
+            is_average = own[name].kind == AVERAGE and are_weights_alike and _keeps_changing(name, first)
             if is_average and _differ(own[name], other[name], max(_TOLERANCE / 10, 30 * found.gap)):
                 return update, _describe(name, own[name], other[name])
     return None

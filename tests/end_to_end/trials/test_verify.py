@@ -38,7 +38,7 @@ FAULTS = {
     "no-size scale repeats": [(1, "gradient", "divided by the process count"), (50, "data", "repeats or skips")],
     "no-size input-by-rank no-resume": [(1, "gradient", "data by rank")],
     "split-batch scale no-resume": [(1, "gradient", "divided by the process count")],
-    "preemptible skips": [(26, "length", "resumes")],
+    "preemptible skips": [(26, "length", "repeats or skips")],
     "paced no-resume": [(1, "variable", "each micro-batch")],
     "unseeded": [(1, "gradient", "unseeded")],
     "unseeded-dataset": [(1, "data", "unseeded")],
