@@ -174,7 +174,8 @@ def test_a_store_is_left_alone(tmp_path, bucket):
 @trials
 def test_what_cannot_be_judged_ends_with_2_and_the_scripts_own_error(tmp_path):
     _, err = run(*ACCEL, "verify", PLANTED, "fails", status=2, cwd=tmp_path)
-    assert "runs on 1 process, and fails on 2. Rank 1 failed first" in err
+    assert "runs on 1 process, and fails on 2." in err
+    assert "Rank 1 failed first" in err
     assert err.rstrip().endswith("ValueError: the script's own error")
     plain = "import torch\noptimizer = torch.optim.SGD([torch.ones(1)])\nwhile True: optimizer.step()"
     for text, message in {

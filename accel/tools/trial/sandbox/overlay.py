@@ -43,7 +43,9 @@ class Overlay:
         while names:
             name = names.popleft()
             step = os.path.normpath(os.path.join(current, name))
-            if (names or follows) and links < _MOST_LINKS and os.path.islink(link := self._locate(step, marks)):
+            if (names or follows) and os.path.islink(link := self._locate(step, marks)):
+                if links == _MOST_LINKS:
+                    raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
                 current, more = _split(self.shown(os.path.join(current, os.readlink(link))))
                 names, links = more + names, links + 1
             else:
