@@ -172,6 +172,7 @@ class _AddParamGroupPatch(_OptimizerPatch):
     def __call__(self, /, param_group: dict[str, Any]) -> None:
         listed = param_group["params"]
         if self.is_active and not isinstance(listed, set):  # which torch refuses
+            self.group.schedulers.check_new_param_group()
             listed = param_group["params"] = [listed] if isinstance(listed, Tensor) else list(listed)
             parameters = [entry[1] if isinstance(entry, tuple) else entry for entry in listed]
             for parameter in parameters:

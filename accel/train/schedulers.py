@@ -168,6 +168,11 @@ class StepPatch(MethodPatch):
             self()
         self._made_for_script = self.gate.place().turn, calls
 
+    def has_advanced_for_script(self) -> bool:
+        """Whether a call that the script has yet to make on this batch has been made already."""
+        turn, calls = self._made_for_script
+        return calls > 0 and turn is not None and turn == self.gate.place().turn
+
     def saved(self, rewound_to: object, *, has_any_advanced: bool) -> dict[str, Any]:
         """The scheduler's entry in a checkpoint: as the window `rewound_to` began, if there is one."""
         gate, callers = self.gate, _callers()
@@ -280,6 +285,14 @@ class SchedulerGate(Progress):
         """The schedulers that have advanced with each of the latest updates."""
         found = ((scheduler, patches.find(scheduler, StepPatch)) for scheduler in self.with_own_state())
         return [scheduler for scheduler, patch in found if patch is not None and patch.streak > 1]
+
+    def check_new_param_group(self) -> None:
+        found = (patches.find(scheduler, StepPatch) for scheduler in self.alive())
+        if any(patch is not None and patch.has_advanced_for_script() for patch in found):
+            raise AccelError(
+                "add_param_group() came between an update and its scheduler.step(), which accel has had to make with "
+                "that update, so the new group would miss it. Add the group after scheduler.step()."
+            )
 
     def take_unchecked(self) -> list[Any]:
         """Empties `unchecked`, and returns those of its schedulers that are not part of another."""

@@ -210,3 +210,21 @@ def test_calls_that_begin_at_a_skipped_update(make):
         if number:
             scheduler.step()
     assert rate(optimizer) == 0.125
+
+
+@on(1, backends=["cpu"])
+def test_a_new_parameter_group_does_not_miss_a_step_that_was_put_off(make):
+    acc, model = make(accumulation_steps=2), torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD([model.weight], lr=1.0)
+    acc.set_up(model, optimizer, scheduler := torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
+    for number, x in enumerate(acc.set_up_loader([torch.ones(1, 1)] * 4)):
+        model(x).sum().backward()
+        optimizer.step()
+        if number == 3:
+            with pytest.raises(accel.AccelError, match=r"Add the group after scheduler\.step"):
+                optimizer.add_param_group({"params": [model.bias]})
+        if number > 1:  # so its first call comes inside a window
+            scheduler.step()
+        model.zero_grad()
+    optimizer.add_param_group({"params": [model.bias]})
+    assert [group["lr"] for group in optimizer.param_groups] == [0.5, 1.0]
