@@ -22,7 +22,6 @@ from accel.errors import AccelError, ConfigError
 from accel.tools.check import check
 from accel.tools.diff import diff
 from accel.tools.job import OPTIONS, JobFailedError, job_folder, read_options, run_job
-from accel.tools.profile import profile
 from accel.tools.trial.launcher import Script
 from accel.tools.verify import verify
 
@@ -170,6 +169,8 @@ def _verify(arguments: argparse.Namespace) -> int:
 
 
 def _profile(arguments: argparse.Namespace) -> int:
+    from accel.tools.profile import profile  # which loads torch's FSDP, too slowly for every command to wait
+
     script = _read_script(arguments)
     _check_counts(arguments, least_processes=1)
     return profile(
