@@ -49,9 +49,8 @@ class GlooPeers:
         """Sends one tensor and fills another, at once."""
         works = [] if incoming is None else [self._process_group.recv([incoming], peer, self._tag)]
         works += [] if outgoing is None else [self._process_group.send([outgoing], peer, self._tag)]
-        left = as_timedelta(self._deadline - time.monotonic())
         for work in works:
-            work.wait(left)
+            work.wait(as_timedelta(self._deadline - time.monotonic()))
 
 
 def all_gather(process_group: Any, own: bytes, sizes: Sequence[int], tag: int, timeout: float) -> list[bytes]:
