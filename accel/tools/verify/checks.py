@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from accel.tools.diff.finding import counted
-from accel.tools.diff.runs import Update
 from accel.tools.trial.launcher import Run, ScriptFailedError, Trial
 from accel.tools.trial.probe import Plan
 from accel.tools.verify import comparing
@@ -197,13 +196,11 @@ class Checks:
             raise ScriptFailedError(f"The script fails as it resumes after update {update}. {resumed.failure}")
         if not resumed.main.found.get("has_loaded"):
             return _no_resume("the script does not load what it has saved. If that takes an option, use --resume-with")
-        return self._compare_resume(stopped, resumed, [*before, *comparing.read(resumed)], update, windows)
+        walk = comparing.walk(unbroken, [*before, *comparing.read(resumed)], exact_from=windows)
+        return self._compare_resume(stopped, resumed, walk, update, windows)
 
-    def _compare_resume(
-        self, stopped: Run, resumed: Run, joined: list[Update], update: int, windows: int
-    ) -> Comparison:
+    def _compare_resume(self, stopped: Run, resumed: Run, walk: Walk, update: int, windows: int) -> Comparison:
         plan, whole, _ = self._reference
-        walk = comparing.walk(comparing.read(whole), joined, exact_from=windows)
         runs = f"The unbroken run (A) and the one resumed after update {update} (B)"
         lost = comparing.find_lost_variables(whole, stopped, resumed, update)
         if (parting := walk.parting) is not None:

@@ -98,15 +98,11 @@ def read(run: Run) -> list[Update]:
 
 def has_as_many_batches(record: Sequence[Update], run: Run) -> bool:
     """Whether the first updates of both end on the same batch of the loader."""
-    return (
-        len(
-            {
-                max((batch.number for batch in own[0].micro_batches), default=0) if own else None
-                for own in (record, read(run))
-            }
-        )
-        == 1
-    )
+    return _last_batch_of_first(record) == _last_batch_of_first(read(run))
+
+
+def _last_batch_of_first(record: Sequence[Update]) -> int | None:
+    return max((batch.number for batch in record[0].micro_batches), default=0) if record else None
 
 
 def without_batches(record: Sequence[Update]) -> list[Update]:
