@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 PYTEST := -m pytest --dist worksteal
 
-.PHONY: demo test test-slow test-cuda test-gpu test-xla test-oldest test-latest test-windows test-spawn test-trials test-all lint bench docs
+.PHONY: demo test test-slow test-cuda test-gpu test-xla test-oldest test-latest test-windows test-spawn test-trials test-kills test-all lint bench docs
 
 demo: .venv/has-accel
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -57,8 +57,12 @@ test-spawn: .venv/has-tools
 test-trials: .venv/has-tools
 	$(BIN)/python -m pytest tests/end_to_end/trials $(ARGS)
 
+# 100 SIGKILLs at random moments, and every case of a lost host. One at a time, since it prints how long they take.
+test-kills: .venv/has-tools
+	KILLS=100 $(BIN)/python -m pytest --capture=no --timeout=3600 tests/end_to_end/test_kills.py $(ARGS)
+
 test-all: test test-slow test-cuda test-xla
-	$(BIN)/python $(PYTEST) -n 2 tests/end_to_end -m "not trials" $(ARGS)
+	$(BIN)/python $(PYTEST) -n 2 tests/end_to_end -m "not trials and not kills" $(ARGS)
 
 bench: .venv/has-rivals
 	$(BIN)/python benchmarks/speed.py $(ARGS)

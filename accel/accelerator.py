@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from accel import weights
 from accel.backends.base.runtime import DistributedRuntime
 from accel.backends.exact.kernels import KernelSettings
-from accel.checkpoint import Checkpointer, LoadedKeys, Place, Registry, RunState, Stateful
+from accel.checkpoint import Checkpointer, LoadedKeys, Place, Registry, Rescue, RunState, SaveCall, Stateful
 from accel.comm import metrics
 from accel.comm.rendezvous import with_local_rank
 from accel.comm.topology import Topology, check_clash, find_topology
@@ -138,8 +138,9 @@ class Accelerator(ABC):
         """
         empty.check_not_building("set_up()")
         self._settle_ranks("set_up()", rank=rank, local_rank=local_rank, world_size=world_size)
-        self._update_groups.set_up(_as_list(model), _as_list(optimizer), _as_list(lr_scheduler))
-        self._randomness.seed_per_rank()
+        with self._comm.survival.needing_all(changes_state=True):
+            self._update_groups.set_up(_as_list(model), _as_list(optimizer), _as_list(lr_scheduler))
+            self._randomness.seed_per_rank()
         return model, optimizer, lr_scheduler
 
     def backward_step(
@@ -227,7 +228,9 @@ class Accelerator(ABC):
             >>> run_name = acc.broadcast(time.strftime("%H-%M-%S"))
         """
         self._update_groups.before_collective()
-        return self._comm.broadcast("broadcast()", value, src)
+        result = self._comm.broadcast("broadcast()", value, src)
+        self._comm.survival.note_answer()
+        return result
 
     # The rest of an update
 
@@ -274,11 +277,34 @@ class Accelerator(ABC):
         Example:
             >>> try:
             ...     acc.backward_step(F.cross_entropy(model(x), y))
-            ... except torch.OutOfMemoryError:
+            ... except ValueError:
             ...     acc.skip_batch()
             >>> acc.optimizer_step()
         """
         self._update_groups.skip_batch(optimizer)
+
+    def retry_on_oom(self) -> AbstractContextManager[None]:
+        """Goes around the body of a loop over a training loader, so that running out of memory costs only time.
+
+        When any process runs out, all leave the block, and the loader gives the window again, with the same draws. It
+        then runs with activation checkpointing, and if that is not enough, with its saved tensors in host memory, or
+        on the CPU in a temporary file. The bits are those of a run that had the memory. Later updates run at full
+        speed, unless it keeps happening.
+
+        Returns:
+            A context manager.
+
+        Raises:
+            AccelError: Nothing fits, or the update cannot run again. It says what took the memory, and is a
+                `torch.OutOfMemoryError` too.
+
+        Example:
+            >>> for x, y in loader:
+            ...     with acc.retry_on_oom():
+            ...         F.cross_entropy(model(x), y).backward()
+            ...         acc.optimizer_step()
+        """
+        return self._update_groups.memory_retry
 
     def finish_gradients(self, optimizer: Optimizers | None = None) -> bool:
         """Says whether `.grad` is final, as it is after a backward in the window's last micro-batch.
@@ -429,7 +455,9 @@ class Accelerator(ABC):
             >>> accuracy = acc.reduce(correct / seen, "mean", weight=seen)
         """
         self._update_groups.before_collective()
-        return metrics.reduce(self._comm, value, op, weight)
+        result = metrics.reduce(self._comm, value, op, weight)
+        self._comm.survival.note_answer()
+        return metrics.as_unknown(result) if self.has_lost_process else result
 
     @overload
     def gather(self, value: Tensor, *, grad: bool = ...) -> Tensor: ...
@@ -460,7 +488,9 @@ class Accelerator(ABC):
             >>> acc.backward_step(clip_loss(images, texts))
         """
         self._update_groups.before_collective()
-        return self._update_groups.gather(value) if grad else metrics.gather(self._comm, value)
+        result = self._update_groups.gather(value) if grad else metrics.gather(self._comm, value)
+        self._comm.survival.note_answer()
+        return result
 
     def barrier(self, timeout: float | None = None) -> None:
         """Waits until every process has called it.
@@ -515,17 +545,18 @@ class Accelerator(ABC):
             >>> if acc.is_main:
             ...     torch.save(weights, "model.pt")
         """
-        if isinstance(model_or_optimizer, nn.Module):
-            self._update_groups.check_filled("state_dict()", [model_or_optimizer])
-        self._update_groups.align_replicas("state_dict()")
         sharding = self._runtime.accel_sharding
-        if isinstance(model_or_optimizer, nn.Module):
-            own = model_or_optimizer.state_dict(keep_vars=True)
-        else:
-            own = sharding.optimizer_state("state_dict()", model_or_optimizer)
-        state: dict[str, Any] = map_tensors(
-            lambda tensor: copy_to_cpu(sharding.full_tensor("state_dict()", tensor)), own
-        )
+        with self._comm.survival.needing_all():
+            if isinstance(model_or_optimizer, nn.Module):
+                self._update_groups.check_filled("state_dict()", [model_or_optimizer])
+            self._update_groups.align_replicas("state_dict()")
+            if isinstance(model_or_optimizer, nn.Module):
+                own = model_or_optimizer.state_dict(keep_vars=True)
+            else:
+                own = sharding.optimizer_state("state_dict()", model_or_optimizer)
+            state: dict[str, Any] = map_tensors(
+                lambda tensor: copy_to_cpu(sharding.full_tensor("state_dict()", tensor)), own
+            )
         return state
 
     # Logging
@@ -574,7 +605,11 @@ class Accelerator(ABC):
         argument, value = (given.index if isinstance(given, Step) else given for given in (step, values.get("step")))
         trackers = self.config.trackers
         job = Job(self._whole_for_log, takes_wandb_objects=trackers == {} or "wandb" in (trackers or ()))
+        if self._comm.survival.has_answered_in_part or self._batch_state.lost_window is not None:
+            return
         self._trackers.log({**values, "step": value}, step_of(argument, value), job)
+        if self.is_main and (lifeline := self._comm.survival.lifeline) is not None:
+            lifeline.pass_on(self._trackers.known_run_ids() or None)
 
     @overload
     def get_tracker(self, name: Literal["jsonl"]) -> Path: ...
@@ -631,7 +666,8 @@ class Accelerator(ABC):
         """Writes a new checkpoint of the whole run, which appears whole or not at all. Every process must call it.
 
         It holds everything that is set up or registered, the random generators and the loaders' positions. Inside a
-        window, or after an exception, those are as the window began, so that a resume runs it again.
+        window, or after an exception, those are as the window began, so that a resume runs it again. After the death
+        of a process, the others write it.
 
         Args:
             directory: Where the run's checkpoints go: a path, or an fsspec URL. Give each job its own. A
@@ -660,11 +696,7 @@ class Accelerator(ABC):
             >>> if step and step.index % 1000 == 0:
             ...     acc.save("runs/first", keep=3)
         """
-        self._update_groups.check_filled("save()", self._update_groups.models)
-        with self._update_groups.rewound("save()"):
-            return self._checkpointer.save(
-                directory, keep, extra, blocking, name, sharded=sharded, frozen=frozen, weights=weights
-            )
+        return self._rescue.save(SaveCall(directory, keep, extra, blocking, name, sharded, frozen, weights))
 
     def load(self, directory_or_checkpoint: str | os.PathLike[str]) -> dict[str, Any] | None:
         """Resumes from the newest whole checkpoint, on any backend and process count. Every process must call it.
@@ -688,7 +720,8 @@ class Accelerator(ABC):
             >>> for epoch in range(loader.epoch, epochs):
             ...     train_one_epoch()
         """
-        extra = self._checkpointer.load(directory_or_checkpoint)
+        with self._comm.survival.needing_all(changes_state=True):
+            extra = self._checkpointer.load(directory_or_checkpoint)
         empty.guard(self._update_groups.models)  # which takes the hooks off those that are filled now
         return extra
 
@@ -704,7 +737,8 @@ class Accelerator(ABC):
         Raises:
             AccelError: The path is a file, or its storage fails.
         """
-        return self._checkpointer.list_checkpoints(directory)
+        with self._comm.survival.needing_all():
+            return self._checkpointer.list_checkpoints(directory)
 
     def register(self, name: str, obj: Stateful, *, per_process: bool = True) -> None:
         """Adds an object to what `save` and `load` cover. After a `load`, it gets its saved state at once.
@@ -725,14 +759,23 @@ class Accelerator(ABC):
     def should_stop(self) -> bool:
         """True on all processes from the same update on, once any has had SIGTERM, SIGINT or SIGUSR1.
 
-        From its first read on, those signals no longer end the process, unless `handle_signals` is false.
+        From its first read on, those signals no longer end the process, unless `handle_signals` is false. Nor does
+        the death of another process: the update in flight is dropped, and this turns true.
         """
-        return self._stop_request.read()
+        self._stop_request.read()
+        return self.stop_requested
 
     @property
     def stop_requested(self) -> bool:
         """`should_stop`, for a library's loop. Reading it does not change how signals are handled."""
-        return self._stop_request.is_agreed
+        if self.has_lost_process:
+            self._rescue.note_stop_read()
+        return self._stop_request.is_agreed or self.has_lost_process
+
+    @property
+    def has_lost_process(self) -> bool:
+        """Whether the cause of `should_stop` is a dead process. Nothing then trains, and only `save` is of use."""
+        return self._comm.survival.has_lost
 
     def defer_signals(self) -> AbstractContextManager[None]:
         """Lets a library's loop see a signal in `stop_requested` and save, before that signal ends the script.
@@ -742,7 +785,7 @@ class Accelerator(ABC):
         Returns:
             A context manager. If a signal came, it ends in `SystemExit`, or for Ctrl-C in `KeyboardInterrupt`.
         """
-        return self._stop_request.postponing()
+        return self._stop_request.postponing(lambda: self.has_lost_process)
 
     # Weights alone
 
@@ -783,7 +826,8 @@ class Accelerator(ABC):
             >>> acc.load_weights(model, "bert-base-uncased", strict=False)
             >>> acc.init_weights(model)  # only the new head
         """
-        weights.init_weights(self._runtime, self._update_groups, model, fn)
+        with self._comm.survival.needing_all(changes_state=True):
+            weights.init_weights(self._runtime, self._update_groups, model, fn)
 
     def load_weights(self, model: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> LoadedKeys:
         """Loads only weights into a model, running no code from the files. Every process must call it.
@@ -805,7 +849,8 @@ class Accelerator(ABC):
             AccelError: There are no weights at `path`; a file is missing, damaged or quantised, or holds NaN; or they
                 do not fit the model or its adapter's config.
         """
-        return weights.load_weights(self._runtime, self._update_groups, self._checkpointer, model, path, strict)
+        with self._comm.survival.needing_all(changes_state=True):
+            return weights.load_weights(self._runtime, self._update_groups, self._checkpointer, model, path, strict)
 
     def save_weights(self, model: nn.Module, path: str | os.PathLike[str]) -> None:
         """Writes a model's weights for other tools, a tensor at a time, from rank 0. Every process must call it.
@@ -825,7 +870,8 @@ class Accelerator(ABC):
         Example:
             >>> acc.save_weights(model, "tuned")
         """
-        weights.save_weights(self._runtime, self._update_groups, model, path)
+        with self._comm.survival.needing_all():
+            weights.save_weights(self._runtime, self._update_groups, model, path)
 
     # Where this process is
 
@@ -928,8 +974,8 @@ class Accelerator(ABC):
             AccelError: A save with `blocking=False` has failed.
         """
         if not self._comm.is_closed:
-            self._comm.is_closed = True
             try:
+                self._rescue.close(is_stopping=self._stop_request.is_agreed)
                 self._trackers.close()
                 if self._recorder is not None:
                     self._recorder.close()
@@ -978,6 +1024,7 @@ class Accelerator(ABC):
             parts = groups, self._randomness, self._registry, settings, recorder, self._trackers
             run = RunState(runtime, comm, self._batch_state, *parts)
             self._checkpointer = Checkpointer(runtime, run, self._log)
+            self._rescue = Rescue(runtime, run, self._checkpointer, self._stop_request.is_listening, self._log)
             self._kernel_settings = KernelSettings(self.config, comm)
             groups.routing.before_pass.append(self._checkpointer.note_backward)
             if self.config.bitwise:

@@ -7,8 +7,11 @@ import traceback
 import warnings
 from collections.abc import Iterable, Sequence
 
+import torch
+
 OPTIMIZER_STEP = "optimizer_step()"  # the call that errors name for whatever an update does
 END_OF_BACKWARD = "the end of backward()"
+OUT_OF_MEMORY = "running out of memory"
 RESUME_ADVICE = "Resume with the same script, or start from the weights alone with load_weights()."
 SKIP_ADVICE = (
     "To leave a batch out on only some processes, call acc.skip_batch() and optimizer_step() in place of `continue`. "
@@ -30,6 +33,18 @@ class NotOfferedError(ConfigError):
 
 class BackendUnavailableError(AccelError):
     """The backend or device that was named cannot run here."""
+
+
+class ProcessLostError(AccelError):
+    """Another process has died, in a job whose survivors can save."""
+
+
+class OutOfMemoryError(AccelError, torch.OutOfMemoryError):
+    """An update does not fit, whatever `retry_on_oom` has tried."""
+
+
+class RetryWantedError(AccelError):
+    """Another process has run out of memory. It takes this one to the end of its `retry_on_oom` block."""
 
 
 class NameTakenError(AccelError):

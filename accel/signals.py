@@ -42,8 +42,12 @@ class StopRequest:
             _handlers.add(self, [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN])
         return self.is_agreed
 
+    def is_listening(self) -> bool:
+        """Whether the script, or a library's loop, is going to stop by itself when asked."""
+        return self in _handlers.requests
+
     @contextmanager
-    def postponing(self) -> Iterator[None]:
+    def postponing(self, has_other_cause: Callable[[], bool] = bool) -> Iterator[None]:
         """Lets a block see a fatal signal in `is_agreed`, and save, for a script that does not read `should_stop`.
 
         Such a script would take the block's end for the end of its training. So the signal still ends it, afterwards.
@@ -55,7 +59,7 @@ class StopRequest:
         try:
             yield
         finally:
-            is_due = self._awaits_read and (self.is_agreed or self.received_at is not None)
+            is_due = self._awaits_read and (self.is_agreed or self.received_at is not None or has_other_cause())
             if self._awaits_read:
                 _handlers.remove(self)
                 self.received_at, self.is_agreed = None, False

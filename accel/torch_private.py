@@ -4,7 +4,7 @@ import itertools
 import operator
 import types
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -65,6 +65,27 @@ def version(tensor: Tensor) -> int:
 def saved_by(node: object, name: str) -> Any:
     """An argument or a result that a node of autograd's graph keeps for backward, or None if it keeps none such."""
     return getattr(node, f"_saved_{name}", None)
+
+
+def next_node_number() -> int:
+    """The number that the next node of autograd's graph gets, if this thread makes it."""
+    number: int = torch._C._autograd._get_sequence_nr()
+    return number
+
+
+def free_saved_tensors(node: Any, *, since: int) -> None:
+    """Makes a node let go of what it keeps for backward, as running it would, unless its number is below `since`."""
+    for name in (name for name in dir(node) if name.startswith("_raw_saved_") and node._sequence_nr() >= since):
+        with suppress(RuntimeError):  # they are freed already
+            saved = getattr(node, name)
+            for tensor in saved if isinstance(saved, tuple) else [saved]:
+                with suppress(RuntimeError):  # it is None, or has hooks that keep it elsewhere
+                    tensor.register_hooks(lambda _: None, lambda _: None)
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    """The live dict of the hooks that run after a module's forward."""
+    return module._forward_hooks
 
 
 def get_buffer(module: nn.Module, name: str) -> Tensor | None:
@@ -261,6 +282,11 @@ def reset_fully_sharded(module: Any) -> None:
 def abort_process_groups() -> None:
     """Like `destroy_process_group`, but it ends the collectives that are running, and waits for no other process."""
     torch.distributed.distributed_c10d._abort_process_group()
+
+
+def process_groups() -> list[Any]:
+    """All of torch.distributed's that this process is in."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
 
 
 def forget_process_groups(mesh: Any) -> None:

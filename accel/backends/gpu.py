@@ -142,6 +142,10 @@ class GPURuntime(DistributedRuntime):
         target.copy_(tensor, non_blocking=True)
         return PendingRead(target, torch.accelerator.current_stream().record_event())
 
+    def accel_mark(self) -> PendingRead:
+        event = torch.accelerator.current_stream().record_event() if self._pins_batches else None
+        return super().accel_mark()._replace(event=event)
+
     def accel_synced_batch_norm(self, input: Tensor, *arguments: Any) -> Tensor | None:
         if not self._uses_batch_norm_kernels:
             return None

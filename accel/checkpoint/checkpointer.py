@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -32,11 +32,33 @@ class EmptyExtra(dict[str, Any]):
         return True
 
 
+class SaveCall(NamedTuple):
+    """The arguments of `Accelerator.save`."""
+
+    directory: str | os.PathLike[str]
+    keep: int | None
+    extra: Mapping[str, Any] | None
+    blocking: bool
+    name: str | None
+    sharded: bool
+    frozen: bool
+    weights: Mapping[Tensor, Tensor] | None
+
+    def check(self) -> None:
+        keep, extra = self.keep, self.extra
+        if keep is not None and (isinstance(keep, bool) or not isinstance(keep, int) or keep < 1):
+            raise AccelError(f"save() got keep={keep!r}. Give a count of 1 or more, or None to keep all.")
+        if extra is not None and not isinstance(extra, Mapping):
+            raise AccelError(f"save() needs a mapping as extra, not a {type(extra).__name__}.")
+        if self.name is not None:
+            store.check_name(self.name)
+
+
 class Checkpointer:
     def __init__(self, runtime: DistributedRuntime, run: RunState, log: Callable[[str], None]) -> None:
         self._runtime, self._comm, self._run, self._log = runtime, runtime.accel_comm, run, log
-        self._lineage = Lineage.new()  # rank 0's is the one that is written
-        self._next_sequence = 1
+        self._lineage = self._comm.broadcast_object("get_accelerator()", Lineage.new())
+        self._next_sequence, self._saves = 1, 0  # the second counts those since the last load
         self._last_sequence: dict[Place, int] = {}  # by directory, of the saves since the last load
         self._finder, self._writer = Finder(runtime), BackgroundWriter()
         self._frozen = FrozenParameters(runtime, run.update_groups)
@@ -44,24 +66,9 @@ class Checkpointer:
     def note_backward(self) -> None:
         self._frozen.note_start()
 
-    def save(
-        self,
-        given: str | os.PathLike[str],
-        keep: int | None,
-        extra: Mapping[str, Any] | None,
-        blocking: bool,
-        name: str | None,
-        *,
-        sharded: bool,
-        frozen: bool,
-        weights: Mapping[Tensor, Tensor] | None,
-    ) -> Place:
-        if keep is not None and (isinstance(keep, bool) or not isinstance(keep, int) or keep < 1):
-            raise AccelError(f"save() got keep={keep!r}. Give a count of 1 or more, or None to keep all.")
-        if extra is not None and not isinstance(extra, Mapping):
-            raise AccelError(f"save() needs a mapping as extra, not a {type(extra).__name__}.")
-        if name is not None:
-            store.check_name(name)
+    def save(self, arguments: SaveCall) -> Place:
+        given, keep, extra, blocking, name, sharded, frozen, weights = arguments
+        self._saves += 1
         comm, run, call = self._comm, self._run, "save()"
         storage, directory = self._resolve(call, given)
         comm.run_or_raise_on_all(call, self.wait)
@@ -72,7 +79,8 @@ class Checkpointer:
         random_state = run.randomness.state_dict()
         run.randomness.share_seeding(call)
         processes = comm.gather_nested(call, comm.run_or_raise_on_all(call, run.of_this_process))
-        processes = [*comm.topology.per_data_rank(processes)]
+        # Survivors may have got to different lines of the script, so one stands for all.
+        processes = processes[:1] if comm.survival.has_lost else [*comm.topology.per_data_rank(processes)]
         run.update_groups.check_weights(call)
         run.flush_record(call)
         self._runtime.sync()
@@ -94,17 +102,30 @@ class Checkpointer:
         run.randomness.rewind(random_state)  # a run that saves must draw as one that does not
         return path
 
+    def save_for_all(self, arguments: SaveCall) -> Place:
+        """Is `save`, for survivors. Their first may never have written a checkpoint, or have seen rank 0's disk."""
+        self._next_sequence, self._saves = self._next_sequence + self._saves, 0
+        self._last_sequence.clear()
+        self._run.take_over_from_rank_0()
+        return self.save(arguments._replace(blocking=True))
+
     def load(self, given: str | os.PathLike[str]) -> dict[str, Any] | None:
-        storage, path = self._resolve("load()", given)
-        found = self._find("load()", storage, path)
+        failed_step, self._comm.failed_step = self._comm.failed_step, None
+        try:
+            storage, path = self._resolve("load()", given)
+            found = self._find("load()", storage, path)
+        except BaseException:
+            self._comm.failed_step = failed_step
+            raise
         if found is None:
+            self._comm.failed_step = failed_step
             self._comm.run_or_raise_on_all("load()", lambda: self._start_afresh(storage, path.absolute()))
             return None
         take_out_substitutes(found.outline)
         extra = self._run.restore(found, self._frozen)
         if found.lineage is not None:
             self._lineage = self._lineage.after_loading(found.lineage)
-        self._next_sequence = found.entry.sequence + 1
+        self._next_sequence, self._saves = found.entry.sequence + 1, 0
         self._last_sequence.clear()
         return extra or EmptyExtra()
 

@@ -12,8 +12,9 @@ from accel.checkpoint import codec
 from accel.checkpoint.format import check_storable
 from accel.checkpoint.frozen import sums_of
 from accel.comm.communicator import digest_of
-from accel.errors import AccelError, NameTakenError, warn
-from accel.tensors import as_bytes
+from accel.errors import AccelError, NameTakenError, differ, warn
+from accel.tensors import as_bytes, copy_to_cpu
+from accel.torch_private import local_part
 
 SMALL_BYTES = 2**16  # a process's tensors go with a message up to this size, and beyond it by themselves
 # A copy of a model, such as its average, has these from each process's own batches. Rank 0's stand for all.
@@ -83,6 +84,10 @@ class Registry:
         self._runtime, self._comm = runtime, runtime.accel_comm
         self.objects: dict[str, Registration] = {}
         self._unclaimed: dict[str, _Unclaimed] = {}
+        # For a save after a death. By name, whether the processes' states have ever been found to differ.
+        self._differs: dict[str, bool] = {}
+        self._updates_to_offer = 0
+        self._remembered: dict[str, _Encoded] = {}
 
     def add(self, name: str, obj: Stateful, *, per_process: bool) -> None:
         """Registers an object, and gives it any state that an earlier `load` found under its name."""
@@ -98,6 +103,8 @@ class Registry:
             self._load(obj, unclaimed.tree, unclaimed.tensors)
             del self._unclaimed[name]
         self.objects[name] = Registration(obj, per_process)
+        if per_process and self._comm.survival.lifeline is not None:
+            self._updates_to_offer = 2  # by when the script's lines after an update have run
 
     def clear(self) -> None:
         self.objects.clear()
@@ -117,7 +124,9 @@ class Registry:
         own = {name: encoded for name, encoded in own.items() if owner_of[name] is not None}
         state: dict[str, Any] = {"registered": {"dict": [encoded.pair for encoded in own.values()]}}
         tensors = {key: tensor for encoded in own.values() for key, tensor in encoded.tensors.items()}
-        if comm.broadcast_object(call, any(map(any, owners.values()))):
+        differs = comm.broadcast_object(call, {name: any(ranks) for name, ranks in owners.items()})
+        self._note_differences(differs)
+        if any(differs.values()):
             sent = {name: encoded for name, encoded in own.items() if comm.rank and owner_of[name] == comm.rank}
             trees, theirs = self._bring_to_rank_0(call, sent)
             tensors |= theirs
@@ -125,12 +134,59 @@ class Registry:
             state["registered_by_rank"] = [[name, ranks, trees.get(name, [])] for name, ranks in differing.items()]
         return Collected(state, tensors)
 
+    def offer(self) -> dict[str, bytes | None] | None:
+        """For an update's message, once after a registration: what `compare` needs of this process."""
+        self._updates_to_offer -= 1
+        if self._updates_to_offer:
+            return None
+        try:
+            return {name: self._offer(name, encoded).digest for name, encoded in self._encode().items()}
+        except Exception:  # which is for a save to report
+            return None
+
+    def compare(self, offers: Sequence[Mapping[str, bytes | None] | None]) -> None:
+        made = [offer for offer in offers if offer]
+        names = {name for offer in made for name in offer}
+        self._note_differences({name: differ([offer[name] for offer in made if name in offer]) for name in names})
+
+    def find_what_is_lost(self) -> str | None:
+        """After a death, why this process's objects cannot stand for all, as the end of a sentence."""
+        for name in {*self._differs, *self.objects} - self._unclaimed.keys():
+            if name not in self.objects:
+                return f"nothing is registered as '{name}'"
+            if self.objects[name].per_process and self._differs.get(name, True):
+                return f"'{name}' is not known to be alike on all processes, and the dead one's is gone"
+        return None
+
+    def remember(self) -> None:
+        """Copies the states, as an update is dropped for a dead process. The script's next lines may count it."""
+        with suppress(AccelError):  # which is for the save to report
+            self._remembered = self._remembered or {
+                name: encoded._replace(tensors={key: self._copy(tensor) for key, tensor in encoded.tensors.items()})
+                for name, encoded in self._encode().items()
+            }
+
+    def take_back(self) -> None:
+        """Gives each object that has changed since `remember` its state from then."""
+        remembered, self._remembered = self._remembered, {}
+        for name, now in self._encode().items() if remembered else ():
+            if name in self.objects and name in remembered and not _are_equal(then := remembered[name], now):
+                self._load(self.objects[name].obj, then.pair[1], then.tensors)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().clone() if self._comm.is_shard(tensor) else copy_to_cpu(tensor)
+
+    def _note_differences(self, differs: Mapping[str, bool]) -> None:
+        if not self._comm.survival.has_lost:
+            self._differs |= {name: now or self._differs.get(name, False) for name, now in differs.items()}
+
     def fit(
         self, state: Mapping[str, Any], own_states: Sequence[OwnState], saved: Mapping[str, Tensor], source: object
     ) -> dict[str, Incoming]:
         """Chooses this process's states from a checkpoint's, or raises. It changes nothing."""
         trees = {codec.outline(name, {}): (0, tree) for name, tree in state["registered"]["dict"]}
         counts = {}
+        self._note_differences(dict.fromkeys(trees, False) | {own.name: True for own in own_states})
         for name, saved_on, owner, tree in own_states:
             registration = self.objects.get(name)
             if registration and not registration.per_process:
@@ -279,6 +335,13 @@ def _owners(offers: list[_Offer | None]) -> list[int | None]:
         offers = [offer if offer and offer.is_registered else None for offer in offers]
     first: dict[bytes | None, int] = {}
     return [first.setdefault(offer.digest, rank) if offer else None for rank, offer in enumerate(offers)]
+
+
+def _are_equal(one: _Encoded, other: _Encoded) -> bool:
+    def checksums(encoded: _Encoded) -> list[int]:
+        return [_checksum(local_part(tensor).detach()) for tensor in encoded.tensors.values()]
+
+    return one.pair == other.pair and checksums(one) == checksums(other)
 
 
 def _checksum(tensor: Tensor) -> int:

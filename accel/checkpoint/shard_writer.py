@@ -119,7 +119,8 @@ def _stored(key: _Key, chunks: list[Chunk]) -> Stored:
 _RECEIPT = re.compile(
     rf"{re.escape(PART)}of-(?P<rank>\d+)-(?:(?P<size>\d+)-(?P<crc32>\d+)|(?P<failed>failed)|busy-\d+)"
 )
-_LONGEST_POLL_SECONDS = 1.0
+_LONGEST_POLL_SECONDS = 0.5
+_SECONDS_AFTER_DEATH = 2.0  # the dead process may have finished, and the others go on giving signs of life
 
 
 class ShardWriter:
@@ -185,12 +186,12 @@ class ShardWriter:
         receipt = f"{PART}of-{self._comm.rank}"
 
         def with_signs_of_life(parts: Parts) -> Parts:
-            due = time.monotonic() + self._patience / BEATS_PER_TIMEOUT
+            last = time.monotonic()
             for number, part in enumerate(parts):
                 yield part
-                if time.monotonic() > due:
+                if time.monotonic() > last + self._patience_now() / BEATS_PER_TIMEOUT:
                     self._storage.add(folder / f"{receipt}-busy-{number}", [])
-                    due = time.monotonic() + self._patience / BEATS_PER_TIMEOUT
+                    last = time.monotonic()
 
         try:
             for entry in self._add_own(folder, target, with_signs_of_life).values():
@@ -201,14 +202,27 @@ class ShardWriter:
                 self._storage.add(folder / f"{receipt}-failed", [])
             raise
 
+    def _has_any_died(self) -> bool:
+        return self._comm.survival.lifeline is not None and self._comm.survival.lifeline.is_broken
+
+    def _patience_now(self) -> float:
+        return min(self._patience, _SECONDS_AFTER_DEATH) if self._has_any_died() else self._patience
+
     def _collect_receipts(self, draft: Draft) -> Files:
         """Waits for the other processes' files, and returns their entries for the manifest."""
         all_stored = (stored for tensors in self._index.values() for stored in tensors.values())
         expected = {chunk.rank for stored in all_stored for chunk in stored.chunks} - {0}
         receipts: dict[int, re.Match[str]] = {}
         seen: set[str] = set()
-        last_arrival = time.monotonic()
+        last_arrival, died_at = time.monotonic(), 0.0
         while missing := sorted(expected - receipts.keys()):
+            if self._has_any_died():
+                died_at = died_at or time.monotonic()
+                if time.monotonic() - max(died_at, last_arrival) > self._patience_now():
+                    raise AccelError(
+                        f"Cannot write {draft.target}: a process has died, and rank {first_few([*map(str, missing)])} "
+                        "did not finish writing. Earlier checkpoints are untouched."
+                    )
             if (waited := time.monotonic() - last_arrival) > self._patience:
                 raise AccelError(
                     f"Cannot write {draft.target}: rank {first_few([*map(str, missing)])} did not finish writing, and "

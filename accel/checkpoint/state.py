@@ -41,15 +41,34 @@ class RunState:
 
     def flush_record(self, call: str) -> None:
         """Brings any record up to the latest update. Every process must call it."""
-        if self.recorder is not None:
+        if self.recorder is not None and not self.comm.survival.has_lost:
             self.recorder.flush(call)
+
+    def find_what_is_lost(self) -> str | None:
+        """After a death, why this process's state cannot stand for all, as the end of a sentence."""
+        for loader in self.of_this_process()["loaders"]:
+            if loader["shape"]["shards"] and loader["position"]["stream"] is not None:
+                return "the loader splits the data by itself, and the state of the dead process's stream is gone"
+        return self.registry.find_what_is_lost()
+
+    def take_over_from_rank_0(self) -> None:
+        """Learns what only rank 0 would have put into a checkpoint."""
+        lifeline = self.comm.survival.lifeline
+        self.trackers.add_run_ids((lifeline and lifeline.note) or {})
+        if self.recorder is not None:
+            self.recorder.find_end({group.number: group.index for group in self.update_groups.groups})
 
     def of_this_process(self) -> dict[str, Any]:
         """The part of the state that differs between processes."""
         window_starts = self.update_groups.open_window_starts()
         loaders = self.batch_state.state_dict(window_starts, trains=bool(self.update_groups.groups))
         mark = self.batch_state.rewound_to
-        return {"random": self.randomness.state_dict() if mark is None else mark.draws, "loaders": loaders}
+        draws = self.randomness.state_dict() if mark is None else mark.draws
+        if self.comm.survival.has_lost:  # this process stands for all
+            draws = {key: draws[key] for key in draws if key != "evaluations"}  # one that the death broke runs again
+            for loader in (loader for loader in loaders if loader["shape"]["shards"]):
+                loader.pop("proof", None)  # which is of its own next item
+        return {"random": draws, "loaders": loaders}
 
     def capture(
         self,

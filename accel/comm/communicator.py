@@ -5,18 +5,20 @@ import io
 import os
 import pickle
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from accel import torch_private
 from accel.comm.by_rank import NO_TERMS, ByRank, Terms
+from accel.comm.survival import Survival
 from accel.comm.topology import Topology
 from accel.comm.transport import Transport
-from accel.errors import AccelError, by_rank, differ, first_few, missed_call_advice
+from accel.errors import OUT_OF_MEMORY, AccelError, RetryWantedError, by_rank, differ, first_few, missed_call_advice
 from accel.tensors import as_bytes, copy_to_cpu, from_bytes, leaves, map_tensors
 
 T = TypeVar("T")
@@ -37,12 +39,17 @@ class Communicator:
         device: torch.device,
         timeout: float,
         shard_types: tuple[type, ...],
+        survival: Survival | None = None,
     ) -> None:
+        self.survival = survival or Survival(transport, topology.world_size, None)  # which is inside `transport`
         self.transport, self.topology = transport, topology
         self.rank, self.world_size = topology.rank, topology.world_size
         self.key = id(self)  # for compiled code, which can hold only numbers
-        self.is_closed = False
+        self.is_closed, self._is_whole_job = False, True
         self.open_evaluations = 0
+        self._loaded_at = WeakTensorKeyDictionary()  # by shard, its count of writes
+        self.may_retry = False  # inside retry_on_oom(), where any process may ask for that in place of any poll
+        self.failed_step: str | None = None  # how this process's optimizer has failed, until all are known to have
         self.device, self._timeout, self._shard_types = device, timeout, shard_types
 
     def is_shard(self, value: object) -> bool:
@@ -59,6 +66,27 @@ class Communicator:
                 "of batches. Collect each batch's results and call loader.gather(results) after the loop. "
                 "If that loop is an iterator that was left unfinished, delete it."
             )
+
+    @contextmanager
+    def among(self, transport: Transport, topology: Topology) -> Iterator[None]:
+        """Inside the block, the job is only some of its processes, with other ranks."""
+        whole = self.transport, self.topology, self.rank, self.world_size
+        self.transport, self.topology, self.rank, self.world_size = (
+            transport,
+            topology,
+            topology.rank,
+            topology.world_size,
+        )
+        self._is_whole_job = False
+        try:
+            yield
+        finally:
+            self.transport, self.topology, self.rank, self.world_size = whole
+            self._is_whole_job = True
+
+    def is_cut_off(self) -> bool:
+        """Whether collectives are answered in the place of the other processes, since one has died."""
+        return self.survival.has_lost and self._is_whole_job
 
     @contextmanager
     def evaluating(self, call: str) -> Iterator[None]:
@@ -104,9 +132,16 @@ class Communicator:
         if self.world_size == 1:
             return ByRank.of_one(value, terms, () if for_main is None else [for_main])
         seconds = self._timeout if timeout is None else timeout
-        sent = self.transport.poll(call, pickle.dumps((call, value)), seconds, terms, for_main)
-        calls, values = zip(*map(pickle.loads, sent.values), strict=True)
+        sent = self.transport.poll(call, pickle.dumps((call, self.failed_step, value)), seconds, terms, for_main)
+        calls, failed_steps, values = zip(*map(pickle.loads, sent.values), strict=True)
+        if any(failed_steps):
+            self._check_all_failed(call, ByRank([*failed_steps], sent.runs, sent.terms))
         if differ(calls):
+            if OUT_OF_MEMORY in calls:
+                raise RetryWantedError(
+                    f"{call} came as another process had run out of memory. Put all of the loop's body inside "
+                    "`with acc.retry_on_oom():`, on every process."
+                )
             calls = tuple(ByRank([*calls], sent.runs, sent.terms))
             raise AccelError(
                 f"The processes made different calls ({by_rank(calls)}). All must make the same ones."
@@ -124,7 +159,7 @@ class Communicator:
         """Returns the value of rank `source`, with any tensors on the device that they left from."""
         is_source = self.rank == source
         sent = self.poll(call, _pickled(call, value) if is_source and self.world_size > 1 else b"")[source]
-        return value if is_source else pickle.loads(sent)
+        return value if is_source or self.is_cut_off() else pickle.loads(sent)
 
     def all_gather_distinct(self, call: str, value: T) -> list[T]:
         """Returns each different value once, for plain data that should be the same on all.
@@ -229,9 +264,10 @@ class Communicator:
             assert isinstance(value, Tensor)
             self.transport.broadcast(call, [value], source)
             return value
-        sent: T = self._unpack(self.broadcast_object(call, self._pack(value) if is_source else None, source))
-        if is_source:
+        packed = self.broadcast_object(call, self._pack(value) if is_source else None, source)
+        if is_source or self.is_cut_off():
             return value
+        sent: T = self._unpack(packed)
         if isinstance(value, Tensor) and isinstance(sent, Tensor) and shape == forms[source][0]:
             value.detach().copy_(sent)
             return value
@@ -265,13 +301,29 @@ class Communicator:
 
     def check_shards(self, call: str, tensors: Mapping[str, Tensor]) -> None:
         """Raises unless all processes have written to each shard equally often, as it has no copy to compare with."""
-        writes = {name: torch_private.version(tensor) for name, tensor in tensors.items() if self.is_shard(tensor)}
+        shards = {name: tensor for name, tensor in tensors.items() if self.is_shard(tensor)}
+        writes = {name: torch_private.version(shard) - self._loaded_at.get(shard, 0) for name, shard in shards.items()}
         counts = self.all_gather_distinct(call, writes) if writes else []
         if changed := [name for name in writes if differ([versions.get(name) for versions in counts])]:
             raise AccelError(
                 f"{call} found that only some processes have changed {first_few(changed)}, and each holds only a "
                 "shard. Make the same change on every process, or use acc.load_weights()."
             )
+
+    def note_load(self, tensors: Iterable[Tensor]) -> None:
+        """Has `check_shards` count writes from here on, as all processes have just been given the same values."""
+        self._loaded_at.update({tensor: torch_private.version(tensor) for tensor in tensors if self.is_shard(tensor)})
+
+    def _check_all_failed(self, call: str, failures: ByRank[str | None]) -> None:
+        """A step that has failed alike on all leaves them alike. Any other is an error until a load."""
+        if not differ(failures.values):
+            self.failed_step = None
+            return
+        ranks, failure = next((ranks, failure) for ranks, failure in failures.spans() if failure)
+        raise AccelError(
+            f"{call} cannot run, as the optimizer's step has failed on rank {ranks.start} and not alike on all, so "
+            f"their weights differ. Let that error end the job, or call acc.load() on every process. It was {failure}"
+        )
 
     def _refuse_shards(self, call: str, value: object) -> None:
         if self._shard_types and any(map(self.is_shard, leaves(value))):

@@ -21,12 +21,12 @@ from torch import Tensor
 
 from accel.comm import tree
 from accel.comm.by_rank import NO_TERMS, ByRank, Terms, joined
-from accel.comm.gloo_ops import DIRECT, LENGTH, MESSAGES, SLOT, SUMS, GlooPeers, all_gather, as_timedelta
+from accel.comm.gloo_ops import DIRECT, LENGTH, MESSAGES, SLOT, SUMS, GlooPeers, all_gather, as_timedelta, cut
 from accel.comm.heartbeat import Heartbeat
 from accel.comm.open_files import make_room_for_connections
 from accel.comm.topology import Topology
 from accel.comm.transport import Exchange, Transport, in_chunks, shaped_like, share_of_chunk
-from accel.errors import AccelError, differ, missed_call_advice
+from accel.errors import AccelError, ProcessLostError, differ, missed_call_advice
 from accel.tensors import add_in_order, as_bytes, from_bytes
 from accel.torch_private import foreach
 
@@ -35,8 +35,10 @@ _SMALL_SUM = 2**17  # bytes, of the terms that one process gets at once
 _REMEMBERED_LENGTHS = 8
 _SLACK = 64  # bytes, for the counts in a message that grow from one update to the next
 _ROLL_CALL_SECONDS = 1.0
+_NEWS_SECONDS = 0.5  # from a connection's end to the lifeline's
 _IF_SLOW = "Every process must make the same calls; if one is only slow, raise the config key timeout."
 _IF_GONE = "The connection closed, so a process has died, raised or finished early: see its output."
+_LOST = "a process has died"
 _IF_UNKNOWN = f"{_IF_GONE} If it gave up waiting for this one, raise the config key timeout."
 
 
@@ -91,6 +93,11 @@ class GlooTransport(Transport):
         atexit.unregister(self.close)
         self.stop_heartbeat()
         self._messages = self._tensors = None
+
+    def cut(self) -> None:
+        """Fails the waits that are under way, and all later ones. Any thread may call it."""
+        for process_group in filter(None, (self._messages, self._tensors)):
+            cut(process_group)
 
     def poll(
         self, call: str, message: bytes, timeout: float, terms: Terms = NO_TERMS, for_main: bytes | None = None
@@ -161,26 +168,47 @@ class GlooTransport(Transport):
     def watch(self, call: str, timeout: float | None = None) -> Iterator[None]:
         """Turns a failed collective into an error that names the call, and the ranks that were not in it."""
         self.stop_heartbeat()  # whose messages must not cross this call's
+        if self._failure is _LOST or (self.lifeline is not None and self.lifeline.is_cut):
+            raise self._lost(call)
         if self._failure is not None:
             raise AccelError(f"{call} cannot run, as the processes lost contact earlier: {self._failure}")
         started = time.monotonic()
         try:
             yield
         except RuntimeError as error:
-            if not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
+            is_from_transport = isinstance(error, dist.DistError) or re.search("(?i)gloo|pair closure", str(error))
+            if self._has_news(_NEWS_SECONDS if is_from_transport else 0):
+                raise self._lost(call) from None
+            if not is_from_transport:
                 raise
             waited = time.monotonic() - started
             own = _Wait(call, waited >= 0.95 * (self._timeout if timeout is None else timeout))
-            if not (own.timed_out or re.search("closed|reset|broken pipe|remote process exited", str(error), re.I)):
+            if not (
+                own.timed_out or re.search("closed|closure|reset|broken pipe|remote process exited", str(error), re.I)
+            ):
                 self._failure = str(error)
                 raise AccelError(f"{call} failed in the transport: {error}") from error
             # Ranks that wait for this one must fail too, to answer the roll call. The frames hold the connections.
             self._messages = self._tensors = None
             traceback.clear_frames(error.__traceback__)
             finding, advice = self._diagnose(own, self._roll_call(own))
+            if self._has_news(0):
+                raise self._lost(call) from None
             self._failure = f"{call} on rank {self._topology.rank} gave up after {waited:.1f} s: {finding}. {advice}"
             self._failure += missed_call_advice(call)
             raise AccelError(self._failure) from None
+
+    def _has_news(self, seconds: float) -> bool:
+        return self.lifeline is not None and (self.lifeline.confirms_loss(seconds) or bool(self.lifeline.verdict))
+
+    def _lost(self, call: str) -> AccelError:
+        if self.lifeline is not None and self.lifeline.verdict:
+            return AccelError(f"{call} cannot run. {self.lifeline.verdict}")
+        self._failure = _LOST
+        return ProcessLostError(
+            f"{call} cannot run, as another process has died. Call acc.save() as soon as acc.should_stop is true, and "
+            "then end the script. The job goes on from its newest checkpoint."
+        )
 
     def _poll_once(
         self, message: bytes | None, timeout: float, terms: Terms, for_main: bytes | None

@@ -4,6 +4,7 @@ import itertools
 import operator
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +16,8 @@ from accel.comm import tree
 
 LENGTH = 8  # bytes, in front of a message
 SLOT = 4096  # every message starts with at least so many bytes: gloo must never see a size that it did not expect
-MESSAGES, SUMS, DIRECT = range(3)  # tags, so that none is taken for another, or for a part of one of gloo's own
+# Tags, so that none is taken for another, or for a part of one of gloo's own.
+MESSAGES, SUMS, DIRECT, _NEVER_SENT = range(4)
 _MOST_AT_ONCE = 2**20  # bytes, since that takes a copy for each process
 _FOR_EVER = 1e9  # seconds. gloo counts a deadline in nanoseconds, and one much later overflows into the past
 
@@ -63,6 +65,13 @@ def all_gather(process_group: Any, own: bytes, sizes: Sequence[int], tag: int, t
     process_group.alltoall_base(gathered, _tensor_of(own * count), sizes, [len(own)] * count, options).wait()
     joined = gathered.numpy().tobytes()
     return [joined[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
+
+
+def cut(process_group: Any) -> None:
+    """Fails a gloo process group's waits, from any thread. Its `abort` does nothing, but a timeout does just that."""
+    for peer in (peer for peer in range(process_group.size()) if peer != process_group.rank()):
+        with suppress(RuntimeError):
+            process_group.recv([_empty(1)], peer, _NEVER_SENT).wait(as_timedelta(0))
 
 
 def as_timedelta(seconds: float) -> timedelta:

@@ -81,6 +81,18 @@ def loopback_variables() -> dict[str, str]:
     return {name: interface for name in is_set if interface and not is_set[name]}
 
 
+def own_address() -> str:
+    """The address on which gloo listens, once `choose_interfaces` has run."""
+    name = os.environ.get(_GLOO, "").partition(",")[0]
+    if not name:
+        return socket.gethostbyname(socket.gethostname())
+    return next((address for address, interface in _interfaces().items() if interface == name), LOOPBACK)
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
 def is_this_host(host: str) -> bool:
     """Whether a name or an address is one of this host's own."""
     try:

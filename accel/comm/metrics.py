@@ -104,6 +104,16 @@ def reduce(comm: Communicator, value: object, op: str, weight: float | Tensor | 
     return mark_if_cut(result, value)
 
 
+def as_unknown(result: Any) -> Any:
+    """A result of `reduce` with NaN for its floating-point numbers, since a dead process's part is missing."""
+    if isinstance(result, Mapping):
+        return {key: as_unknown(item) for key, item in result.items()}
+    is_floating = (
+        result.is_floating_point() if isinstance(result, Tensor) else isinstance(result, float | numpy.floating)
+    )
+    return result * math.nan if is_floating else result
+
+
 class _Term:
     """A number or a CPU tensor, for which + is the reduction's op. With None it changes nothing."""
 

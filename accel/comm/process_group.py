@@ -1,6 +1,7 @@
 """torch.distributed's process groups: the default one, which carries a device's tensors, and a backend's own."""
 
 import atexit
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -12,6 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accel import torch_private
+from accel.comm.gloo_ops import cut
+from accel.comm.lifeline import Lifeline
 from accel.comm.open_files import make_room_for_connections
 from accel.comm.rendezvous import open_session
 from accel.comm.shared_memory import SharedMemoryTransport
@@ -60,7 +63,10 @@ class ProcessGroupTransport(TransportWrapper):
             self._started = dist.group.WORLD
         atexit.register(self.close)
         if topology.world_size > 1:
-            self.inner = SharedMemoryTransport(session, topology, timeout)
+            self.inner = on_host = SharedMemoryTransport(session, topology, timeout)
+            with self.watch("get_accelerator()"):
+                self.lifeline = on_host.lifeline = Lifeline(session, topology, timeout)
+            self.lifeline.cuts += [on_host.cut, cut_process_groups]
 
     def all_reduce(self, call: str, tensors: Sequence[Tensor]) -> None:
         self.inner.all_reduce(call, [tensor for tensor in tensors if tensor.is_cpu])
@@ -88,11 +94,14 @@ class ProcessGroupTransport(TransportWrapper):
 
     def close(self) -> None:
         atexit.unregister(self.close)
+        is_broken = self.lifeline is not None and self.lifeline.is_broken
+        if self.lifeline is not None:
+            self.lifeline.close()
         self.inner.close()
         if self._started is not None and self._started is dist.group.WORLD:
             # The orderly end of NCCL and its like waits for the others, which may be waiting for this process.
             must_abort = self._dist_backend not in ("gloo", "mpi") and (
-                is_failing() or not self._wait_for_all_to_close()
+                is_broken or is_failing() or not self._wait_for_all_to_close()
             )
             (torch_private.abort_process_groups if must_abort else dist.destroy_process_group)()
         self._started = None
@@ -111,6 +120,16 @@ class ProcessGroupTransport(TransportWrapper):
                 time.sleep(0.02)
             self._session.add("closing", -1)  # so that those who come later abort too
         return False
+
+
+def cut_process_groups() -> None:
+    """Ends the collectives that are running on any of torch.distributed's process groups. Any thread may call it."""
+    for process_group in torch_private.process_groups():
+        backends = {pair.partition(":")[2] for pair in dist.get_backend_config(process_group).split(",")}
+        if backends - {"gloo", "mpi"}:  # all at once, since NCCL's abort of one may wait for another
+            threading.Thread(target=process_group.abort, daemon=True).start()
+        if "gloo" in backends:
+            cut(process_group)
 
 
 class GradientProcessGroup:

@@ -113,6 +113,12 @@ class SharedMemoryTransport(GlooTransport):
                     self._barrier(len(table.total))
                     table.sum_into(alike)
 
+    def cut(self) -> None:
+        super().cut()
+        for peer in self._sockets:
+            with suppress(OSError):
+                peer.shutdown(socket.SHUT_RDWR)
+
     def all_to_all(self, call: str, exchange: Exchange) -> AbstractContextManager[Sequence[Tensor]]:
         return self._swap(call, exchange) if self.is_shared else super().all_to_all(call, exchange)
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import torch.distributed as dist
 
-from accel.comm.interfaces import LOOPBACK
+from accel.comm.interfaces import LOOPBACK, family_of
 from accel.comm.open_files import make_room_for_connections
 from accel.comm.topology import Topology, find_local_world_size
 from accel.errors import AccelError
@@ -69,9 +69,17 @@ def find_store(topology: Topology, timeout: float, master: tuple[str, str] | Non
 
 
 def serve_on_loopback(port: int, timeout: float) -> dist.TCPStore:
+    return serve_on(LOOPBACK, port, timeout)
+
+
+def serve_on(address: str, port: int, timeout: float) -> dist.TCPStore:
     """Starts a store, at a free port if `port` is 0. Left to open its own socket, it would take every interface."""
-    listener = socket.create_server((LOOPBACK, port))
-    return _open(LOOPBACK, listener.getsockname()[1], True, timeout, listener.detach())
+    listener = socket.create_server((address, port), family=family_of(address))
+    return _open(address, listener.getsockname()[1], True, timeout, listener.detach())
+
+
+def connect(host: str, port: int, timeout: float) -> dist.TCPStore:
+    return _open(host, port, False, timeout)
 
 
 def move_to_loopback(store: dist.Store, port: int | None, timeout: float) -> dist.TCPStore:

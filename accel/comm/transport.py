@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from accel.comm.by_rank import NO_TERMS, ByRank, Terms
+from accel.comm.lifeline import Lifeline
 from accel.torch_private import foreach
 
 _CHUNK_BYTES = 32 * 2**20
@@ -35,6 +36,8 @@ class Exchange(NamedTuple):
 
 class Transport(ABC):
     """Collectives over all processes. None waits longer than its timeout, and `call` names the caller in errors."""
+
+    lifeline: Lifeline | None = None  # of the transport that has joined the processes, if it can outlive one
 
     @abstractmethod
     def poll(

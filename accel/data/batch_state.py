@@ -95,6 +95,13 @@ class Mark(NamedTuple):
     closed_windows: int
 
 
+class LostWindow(NamedTuple):
+    """The first window that has been dropped for a dead process. A resume begins with it."""
+
+    start: dict[Cursor, Position]
+    fault: str | None  # why no checkpoint could lead to the unbroken run, as the end of a sentence
+
+
 class BatchState:
     """The driving loader's current batch, and the length of a window."""
 
@@ -131,6 +138,8 @@ class BatchState:
         self.open_windows: set[int] = set()  # the numbers of the update groups that have one
         self.closed_windows = 0
         self.mark: Mark | None = None
+        self.lost_window: LostWindow | None = None  # from then on, `mark` stays
+        self._marks = self._passes_ended = 0
         self.rewound_to: Mark | None = None  # during a save whose resume begins there
         # The tensors of this pass's batches that have had no backward, or must have no weight, by their ids.
         self._passed_over: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -259,8 +268,8 @@ class BatchState:
         else:
             self._first_batch = _weakly(batch) if self.batch is None else self._first_batch
             self._leave_batch()
-        if batch is not None and not self.open_windows:
-            self.mark = Mark(self.randomness.state_dict(), self.closed_windows)
+        if batch is not None and not self.open_windows and self.lost_window is None:
+            self.mark, self._marks = Mark(self.randomness.state_dict(), self.closed_windows), self._marks + 1
             self.buffers.keep()
         self.driver, self.sharding, self.batch, self.has_run_out = driver, sharding, batch, False
         self.is_finished_with, self.is_loop_left, self._gathered_at = False, False, None
@@ -268,8 +277,29 @@ class BatchState:
         overtakes_forward = batch is not None and self.forward is Forward.AWAITING_BACKWARD
         self.forward = Forward.STALE if overtakes_forward else Forward.NONE
 
+    def note_fetch(self, cursor: Cursor, after: Position) -> None:
+        """Moves a loader's cursor past the batch that it hands over, and keeps the way back to the window's start."""
+        window = self._window_for(cursor)
+        if cursor.window_start is None or cursor.window_start[0] != window:
+            cursor.window_start = window, cursor.after
+        cursor.before, cursor.after = cursor.after, after
+
+    def rewind(self, mark: Mark) -> None:
+        """Takes the generators and buffers back to the window's start. The loaders follow at their next fetch."""
+        self.randomness.rewind(mark.draws)
+        self.buffers.rewind()
+        for cursor in self.cursors.positions(after=False):
+            if cursor.window_start is not None and cursor.window_start[0] == self._window_for(cursor):
+                cursor.move_to(cursor.window_start[1], resumes=True)
+        self.is_trained_on, self.forward = False, Forward.NONE
+
+    def _window_for(self, cursor: Cursor) -> object:
+        """What tells the window from others. A side loader's batch may be fetched before the driver's."""
+        return (self._marks, None) if cursor.role == "training" else (self.closed_windows, self._passes_ended)
+
     def run_out(self) -> None:
         """Notes that the driving loader's pass has ended."""
+        self._passes_ended += 1
         self._leave_batch()
         self._passed_over.update(self._first_batch)  # with which a replay would begin
         self.batch, self.turn, self.has_run_out = None, None, True

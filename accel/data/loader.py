@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -172,6 +172,11 @@ class Loader(Generic[T]):
         return self._train
 
     @property
+    def drives(self) -> bool:
+        """Whether it is a training loader that was set up with `drives`."""
+        return self._drives
+
+    @property
     def is_filler(self) -> bool:
         """Whether the current batch is a repeat with a weight of zero, which keeps this process in step with the rest.
 
@@ -272,6 +277,7 @@ class Loader(Generic[T]):
                 "append() each batch's results as one item, and do not extend()."
             )
         shares = self._topology.per_data_rank(self._comm.all_gather_nested("loader.gather()", list(results)))
+        self._comm.survival.note_answer()
         gap = object()
         in_order = [part for turn in itertools.zip_longest(*shares, fillvalue=gap) for part in turn if part is not gap]
         return join_batches(in_order, getattr(self, "batch_size", None)) if in_order else []
@@ -313,6 +319,12 @@ class Loader(Generic[T]):
         return self._on_device(self._source.batches(seeds, dataclasses.replace(start, epoch=epoch), self._sharding))
 
     def _training(self, start: Position, this_pass: object) -> Iterator[Any]:
+        while (yield from self._training_from(start, this_pass)):
+            self._source.refresh()
+            self._pass, start = this_pass, self._start_pass()
+
+    def _training_from(self, start: Position, this_pass: object) -> Generator[Any, None, bool]:
+        """Returns whether it has stopped because the cursor was moved back."""
         batch_state, cursor, role = self._batch_state, self._cursor, self._seeds.role
         epoch, seeds, passes_over = start.shuffle or 0, self._seeds.of_training(start), start.passes_over
         kept_seeds = self._seeds.for_position(seeds)
@@ -360,7 +372,7 @@ class Loader(Generic[T]):
                 seeds=kept_seeds,
                 passes_over=passes_over,
             )
-            cursor.before, cursor.after = cursor.after, after
+            batch_state.note_fetch(cursor, after)
             backward_count = batch_state.backward_count
             try:
                 yield batch.data
@@ -371,6 +383,8 @@ class Loader(Generic[T]):
                 if not self._drives and cursor.after is after and batch_state.has_run_out and self._was_trained_on():
                     self._finish_epoch()
                 raise
+            if cursor.resumes:  # after a load inside the loop, or for a retry
+                return True
             if backward_count == batch_state.backward_count:
                 passes_over = self._drives
                 if second_skip is not None:
@@ -378,9 +392,6 @@ class Loader(Generic[T]):
                 if has_fillers and not (self._fillers_known or self._was_trained_on()):
                     batch_state.checks.pop(cursor, None)
                     raise misuse.untrained_filler()
-            if cursor.resumes:  # a load inside the loop, to roll back
-                yield from self
-                return
             if self._pass is not this_pass:
                 raise AccelError("A new loop over this loader began inside another. Set up a second loader for it.")
         if not self._given and not start.batches:
@@ -391,6 +402,7 @@ class Loader(Generic[T]):
             second_skip.has_run_out = True
         if self._drives:
             batch_state.run_out()
+        return False
 
     def _watch_fillers(self, batch: Dealt) -> None:
         """For a turn with fillers that the script does not ask about. Only the driver's get a weight of 0."""

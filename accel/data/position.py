@@ -204,6 +204,7 @@ class Cursor:
         self.role, self.shape = role, shape
         self.slot = slot  # tells apart the loaders that are read beside the driver at once
         self.backward_count: int | None = None  # the run's, as the latest pass gave its first batch
+        self.window_start: tuple[object, Position] | None = None  # the latest window that it gave a batch for
         self.move_to(Position(0))
 
     def move_to(self, position: Position, *, resumes: bool = False) -> None:

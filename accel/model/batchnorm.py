@@ -91,9 +91,7 @@ class _OwnBatchNorm(TorchFunctionMode):
     ) -> Tensor:
         if self._comm is not None:
             counted = input[:0] if self._is_filler else input
-            output = self._runtime.accel_synced_batch_norm(
-                counted, weight, bias, running_mean, running_var, eps, momentum
-            )
+            output = self._run_kernel(self._comm, counted, weight, bias, running_mean, running_var, eps, momentum)
             if output is not None:  # a filler's backward must still pass through the kernel's collective
                 return input * 0 + output.sum() if self._is_filler else output
         values = input.to(torch.promote_types(input.dtype, torch.float32))
@@ -106,6 +104,13 @@ class _OwnBatchNorm(TorchFunctionMode):
         gain = torch.rsqrt(variance + eps) * (1 if weight is None else weight)
         output = (values - mean.view(per_channel)) * gain.view(per_channel)
         return (output if bias is None else output + bias.view(per_channel)).to(input.dtype)
+
+    def _run_kernel(self, comm: Communicator, *arguments: Any) -> Tensor | None:
+        if torch.compiler.is_compiling():
+            return self._runtime.accel_synced_batch_norm(*arguments)
+        with comm.survival.outliving(), comm.transport.watch(_CALL):
+            return self._runtime.accel_synced_batch_norm(*arguments)
+        return None
 
     def _statistics(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The count, mean and variance, pooled from each process's own, which loses less than summing squares."""

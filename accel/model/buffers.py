@@ -60,6 +60,8 @@ def pool(comm: Communicator, call: str, shares: Mapping[Tensor, float], *, in_fp
             else:  # a batch that is left out may have made them NaN
                 part.zero_()
         comm.sum_over_data_ranks(call, [terms])
+        if comm.is_cut_off():
+            return pack(list(shares))
         if terms is not flat:
             flat.copy_(terms.to(flat.dtype))
         # Through .data, so that a graph which saved a buffer can still run backward.
@@ -309,6 +311,26 @@ class Buffers:
     @contextmanager
     def rewound(self) -> Iterator[None]:
         """Inside the block, the models have the values from `keep`, in other memory than their own."""
+        by_buffer = self._find_earlier()
+        memory = {buffer: buffer.data for buffer in by_buffer}
+        try:
+            for buffer, tensor in by_buffer.items():
+                buffer.data = tensor.to(buffer.dtype)
+            yield
+        finally:
+            for buffer, data in memory.items():
+                buffer.data = data
+
+    def rewind(self) -> None:
+        """Gives the models the values from `keep` for good, after a `find_lost`."""
+        for buffer, tensor in self._find_earlier().items():
+            if buffer.shape == tensor.shape:
+                buffer.data.copy_(tensor)
+            else:
+                buffer.data = tensor.to(buffer.dtype)
+
+    def _find_earlier(self) -> dict[Tensor, Tensor]:
+        """By buffer that has been written since `keep`, a copy of its values then."""
         earlier: dict[tuple[nn.Module, str], Tensor] = {}
         for number, watched in self._among(self._uncopied):
             (copies, then), module = self._copies[number], watched.module
@@ -320,17 +342,9 @@ class Buffers:
                 if (counter := torch_private.get_buffer(module, COUNTER)) is not None:
                     earlier[module, COUNTER] = counter - (now[1] - then[1])
             earlier |= {(module, name): copy.view().clone() for name, copy in zip(watched.names, copies, strict=True)}
-        by_buffer = {
+        return {
             own: tensor for place, tensor in earlier.items() if (own := torch_private.get_buffer(*place)) is not None
         }
-        memory = {buffer: buffer.data for buffer in by_buffer}
-        try:
-            for buffer, tensor in by_buffer.items():
-                buffer.data = tensor.to(buffer.dtype)
-            yield
-        finally:
-            for buffer, data in memory.items():
-                buffer.data = data
 
     def notice_writes(self, *, reads_all: bool = False) -> None:
         """Reads small buffers on the host. With `reads_all`, also those that take a wait for the device, or long."""

@@ -1,7 +1,9 @@
 """Runs a forward again, for activation checkpointing and for `backward_joint`."""
 
 import copy
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 
 from accel import torch_private
 from accel.backends.base.device import LocalRuntime
+from accel.config import Config
 from accel.errors import warn
 from accel.model.blocks import find_blocks
 from accel.patching import MethodPatch, patches
@@ -104,29 +107,70 @@ def _set_attributes(values: _Values) -> None:
 
 # Activation checkpointing: a block keeps only its inputs, and runs its forward again during backward.
 
+_SET_BY_SWITCH = re.compile(r"(gradient|activation)_checkpointing|_require_grads_hook")
 _SUPPORT_FLAGS = ("supports_activation_checkpointing", "supports_gradient_checkpointing")
 
 
 def checkpoint_blocks(models: Sequence[nn.Module], runtime: LocalRuntime, class_names: Sequence[str]) -> None:
     """Turns activation checkpointing on for the models' blocks: those of `class_names`, or else those that repeat."""
-    # transformers' blocks write to a cache, which only the model's own switch turns off.
-    modules: list[Any] = [module for model in models for module in model.modules()]
-    switches = {module: _own_switch(module) for module in modules}
-    owners = [module for module, switch in switches.items() if switch is not None]
+    owners, blocks = _find_places(models, class_names)
     for owner in owners:
-        switches[owner]({"use_reentrant": False})
-    taken = {module for owner in owners for module in owner.modules()}
-    found = (block for model in models for block in find_blocks(model, class_names))
-    # A single layer keeps only its input as it is.
-    blocks = [block for block in dict.fromkeys(found) if next(block.children(), None) is not None]
+        _own_switch(owner)({"use_reentrant": False})
     for block in blocks:
-        if taken.isdisjoint(block.modules()):
-            patches.install(_CheckpointPatch(block, runtime))
+        patches.install(_CheckpointPatch(block, runtime))
     if models and not (blocks or owners):
         warn(
             f"activation_checkpointing finds no repeated blocks in {type(models[0]).__name__}, so it saves no memory "
             "there. Name their classes in fsdp_blocks."
         )
+
+
+def can_checkpoint(models: Sequence[nn.Module], config: Config) -> bool:
+    """Whether `checkpointing` would save memory, and change no bit, as a graph that is compiled anew might."""
+    is_compiled = any(torch_private.is_compiled(module) for model in models for module in model.modules())
+    is_ruled_out = config.activation_checkpointing or config.compile or is_compiled
+    return not is_ruled_out and any(_find_places(models, config.fsdp_blocks))
+
+
+@contextmanager
+def checkpointing(models: Sequence[nn.Module], runtime: LocalRuntime, class_names: Sequence[str]) -> Iterator[None]:
+    """Is `checkpoint_blocks` for the length of a block."""
+    owners, blocks = _find_places(models, class_names)
+    with ExitStack() as stack:
+        for owner in owners:
+            stack.enter_context(_attributes_restored(owner))
+            _own_switch(owner)({"use_reentrant": False})
+        for block in blocks:
+            stack.callback(patches.undo, patches.install(_CheckpointPatch(block, runtime)))
+        yield
+
+
+@contextmanager
+def _attributes_restored(model: nn.Module) -> Iterator[None]:
+    """Undoes a model's own switch. Its opposite would leave a hook behind, or turn off what the script had on."""
+    before = {module: dict(vars(module)) for module in model.modules()}
+    hooks = {module: torch_private.forward_hooks(module).copy() for module in before}
+    try:
+        yield
+    finally:
+        for module, attributes in before.items():
+            for name in [name for name in vars(module) if _SET_BY_SWITCH.search(name)]:
+                del vars(module)[name]
+            vars(module).update({name: value for name, value in attributes.items() if _SET_BY_SWITCH.search(name)})
+            for key in torch_private.forward_hooks(module).keys() - hooks[module].keys():
+                del torch_private.forward_hooks(module)[key]
+
+
+def _find_places(models: Sequence[nn.Module], class_names: Sequence[str]) -> tuple[list[nn.Module], list[nn.Module]]:
+    """The models that have a switch of their own, and the blocks outside those."""
+    # transformers' blocks write to a cache, which only the model's own switch turns off.
+    modules = dict.fromkeys(module for model in models for module in model.modules())
+    owners = [module for module in modules if _own_switch(module) is not None]
+    taken = {module for owner in owners for module in owner.modules()}
+    found = dict.fromkeys(block for model in models for block in find_blocks(model, class_names))
+    # A single layer keeps only its input as it is.
+    blocks = [block for block in found if next(block.children(), None) is not None]
+    return owners, [block for block in blocks if taken.isdisjoint(block.modules())]
 
 
 def _own_switch(module: nn.Module) -> Any:
@@ -145,7 +189,7 @@ class _CheckpointPatch(MethodPatch):
         self._runtime = runtime
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        if not (self.is_active and torch.is_grad_enabled()):
             return self.original(*args, **kwargs)
         # A compiler takes writes to buffers out of what it recomputes.
         run = self.original if torch.compiler.is_compiling() else Repeatable(self.owner, self.original)

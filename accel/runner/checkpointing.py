@@ -91,6 +91,8 @@ class Checkpoint(Hook):
         self._last_look, self._next_look = runner.updates, runner.updates + 1
 
     def on_update_end(self, runner: "Runner") -> None:
+        if runner.acc.has_lost_process:  # fit's end saves
+            return
         if self._has_new_best or (self._every and runner.updates % self._every == 0) or self._poll_clock(runner):
             self._save(runner)
 
@@ -109,7 +111,8 @@ class Checkpoint(Hook):
             self._save(runner)
 
     def on_fit_end(self, runner: "Runner") -> None:
-        if _place(runner) != self._saved_place or not self._blocking:  # a blocking one also waits for the last
+        # A blocking save also waits for the last. Survivors may each have come to another place.
+        if _place(runner) != self._saved_place or not self._blocking or runner.acc.has_lost_process:
             self._write(runner, keep=self._keep)
         if not runner.acc.stop_requested:
             end = _Finished(weakref.ref(runner.acc), runner.updates, runner.loader.epoch, runner._is_stopped)

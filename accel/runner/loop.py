@@ -88,7 +88,9 @@ class Runner:
         self.total_updates: int | None = None
         self.loader: Loader[Any] = None  # type: ignore[assignment]  # hooks read it only during fit
         self.steps: list[Step] = []  # of the latest batch, one for each key
-        self._outputs: list[Outputs] = []
+        self._window_outputs: list[Outputs] = []  # which count once their window has closed
+        self._counted_outputs: list[Outputs] = []  # with the latest batch
+        self._unrecorded: str | None = None  # the event that follows a row which a resume has to make
         self._tasks = set_up_tasks(acc, model, optimizer, scheduler, step)
         self._scheduler_interval = scheduler_interval
         self._training_means = Means()
@@ -157,12 +159,15 @@ class Runner:
                 # As from_pretrained leaves it. A teacher, or a layer that the script put in eval mode, stays so.
                 if not module.training and any(parameter.requires_grad for parameter in module.parameters()):
                     module.train()
+            if self._unrecorded is not None:
+                self._record_and_call(self._unrecorded, is_record_due=True)
             while not self._is_over() and not self._is_reached(self.updates, self.loader.epoch):
                 self._train_epoch()
             if not self.acc.stop_requested:  # such a run has no time, and its resume will get here
                 if self.steps and not self.updates:
                     for task in self._tasks:
                         task.check_has_trained(self.acc)
+                self._count_outputs()
                 self._record()
                 self._set_optimizers_to("eval")
             self._call("on_fit_end")
@@ -183,25 +188,43 @@ class Runner:
             self._batches = iter(self.loader)
         for batch in self._batches:
             self._set_optimizers_to("train")  # only now, so that a checkpoint after an evaluation has its weights
-            results = [task.train(self.acc, self.model, batch, self.loader.samples_in_batch) for task in self._tasks]
-            self._outputs, self.steps = [outputs for outputs, _ in results], [step for _, step in results]
-            self.updates += any(self.steps)
-            for outputs in self._outputs:
-                self._training_means.add(outputs, finite_only=True)
-            self._call("on_batch_end")
-            if any(self.steps):
-                self._advance_schedulers("update")
-                self._call("on_update")
-                if self._evaluate_every and self.updates % self._evaluate_every == 0:
-                    self._record()
-                self._call("on_update_end")
+            results, samples = None, self.loader.samples_in_batch
+            with self.acc.retry_on_oom() if self.loader.drives else nullcontext():
+                results = [task.train(self.acc, self.model, batch, samples) for task in self._tasks]
+            if results is None or (self.acc.has_lost_process and not any(step for _, step in results)):
+                self._window_outputs = []  # its batches come again
+            else:
+                self._end_batch(results)
             if self._is_over():
                 return
         self._batches = None
         self._advance_schedulers("epoch")
-        if not self._evaluate_every:
-            self._record()
-        self._call("on_epoch_end")
+        self._record_and_call("on_epoch_end", is_record_due=not self._evaluate_every)
+
+    def _end_batch(self, results: Sequence[tuple[Outputs, Step]]) -> None:
+        self.steps = [step for _, step in results]
+        self.updates += any(self.steps)
+        self._window_outputs += [outputs for outputs, _ in results]
+        self._counted_outputs = []
+        if any(step.loss is not None for step in self.steps):
+            self._count_outputs()
+        self._call("on_batch_end")
+        if any(self.steps):
+            self._advance_schedulers("update")
+            self._call("on_update")
+            is_record_due = bool(self._evaluate_every and self.updates % self._evaluate_every == 0)
+            self._record_and_call("on_update_end", is_record_due=is_record_due)
+
+    def _count_outputs(self) -> None:
+        for outputs in self._window_outputs:
+            self._training_means.add(outputs, finite_only=True)
+        self._counted_outputs, self._window_outputs = self._window_outputs, []
+
+    def _record_and_call(self, event: str, *, is_record_due: bool) -> None:
+        """An evaluation that has lost a process is left to the resume, with all that follows from it."""
+        self._unrecorded = event if is_record_due and not self._record() else None
+        if self._unrecorded is None:
+            self._call(event)
 
     def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:
         """Runs `step` over a loader, in eval mode and with no gradients. Every process must call it.
@@ -261,7 +284,7 @@ class Runner:
             "epoch": self.epoch,
             "history": self.history,
             "means": self._training_means.shared,
-        }
+        } | ({} if self._unrecorded is None else {"unrecorded": self._unrecorded})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restores the runner from a checkpoint.
@@ -270,7 +293,8 @@ class Runner:
             state: What `state_dict` returned.
         """
         self.updates, self.epoch, self.history = state["updates"], state["epoch"], state["history"]
-        self._training_means, self._optimizer_mode = Means(), None
+        self._training_means, self._optimizer_mode, self._window_outputs = Means(), None, []
+        self._unrecorded = state.get("unrecorded")
         self._training_means.shared = state["means"]
 
     def _forget_pass_after_error(self, error: object, *_: object) -> None:
@@ -284,20 +308,25 @@ class Runner:
         """Whether a run that has come so far has nothing left of this `fit`."""
         return updates >= (self._max_steps or math.inf) or epochs >= (self._epochs or math.inf)
 
-    def _record(self) -> None:
+    def _record(self) -> bool:
+        """Returns whether the history is up to date, as it is unless a process has died."""
         if self.updates == (self.history[-1]["step"] if self.history else 0):
-            return
+            return True
+        self._training_means.share(self.acc)
+        scores = {} if self._val_loader is None or self.acc.has_lost_process else self.evaluate(self._val_loader)
+        if self.acc.has_lost_process:
+            return False
         record = {
             "step": self.updates,
             "epoch": self.epoch,
-            **with_total_loss(self._tasks, self._training_means.take(self.acc)),
+            **with_total_loss(self._tasks, self._training_means.take_shared()),
+            **{f"val_{name}": value for name, value in scores.items()},
         }
-        if self._val_loader is not None:
-            record |= {f"val_{name}": value for name, value in self.evaluate(self._val_loader).items()}
         self.history.append(record)
         for task in self._tasks:
             task.advance_plateau_schedulers(record)
         self._call("on_record", record)
+        return True
 
     def _set_optimizers_to(self, mode: Literal["train", "eval"]) -> None:
         """A schedule-free optimizer gives the model other weights for each."""

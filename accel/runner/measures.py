@@ -56,6 +56,9 @@ class Means:
     def take(self, acc: Accelerator) -> dict[str, float]:
         """Returns the means over all processes, and starts anew. Every process must call it."""
         self.share(acc)
+        return self.take_shared()
+
+    def take_shared(self) -> dict[str, float]:
         sums, self.shared = self.shared, {}
         return {name: total / weight if weight else math.nan for name, (total, weight) in sums.items()}
 

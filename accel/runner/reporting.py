@@ -69,8 +69,9 @@ class Metrics(Hook):
 
     def on_batch_end(self, runner: "Runner") -> None:
         self._throughput.count(runner.loader.samples_in_batch, updated=any(runner.steps))
-        for task, outputs, step in zip(runner._tasks, runner._outputs, runner.steps, strict=True):
+        for outputs in runner._counted_outputs:
             self._means.add(outputs, finite_only=True)
+        for task, step in zip(runner._tasks, runner.steps, strict=True):
             name = f"{task.prefix}skipped"
             self._skipped[name] = self._skipped.get(name, 0) + step.skipped
             if step.updated and step.grad_norm is not None:
@@ -130,6 +131,8 @@ class Metrics(Hook):
         self._send(runner, row)
 
     def _send(self, runner: "Runner", row: dict[str, float]) -> None:
+        if runner.acc.has_lost_process:  # the row lacks its part
+            return
         if runner.acc.is_main:
             self._files.log(row, runner.updates)
         if runner.acc.config.trackers:

@@ -10,7 +10,7 @@ import re
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -401,6 +401,8 @@ class Recorder:
         self.sketcher = Sketcher(LocalRuntime() if runtime.accel_compiles_every_step else runtime)
         self._runtime, self._comm = runtime, comm
         self._writer = comm.run_or_raise_on_all("get_accelerator()", lambda: None if comm.rank else Writer(path))
+        self._path = Path(os.path.expanduser(path)).absolute()
+        self._end: Mark | None = None  # as another process than rank 0 has found it
         self._unread: deque[Fingerprint] = deque()
         self._unwritten: dict[int, tuple[Fingerprint, list[Share]]] = {}  # on rank 0, by serial
 
@@ -429,7 +431,7 @@ class Recorder:
 
     def _take_in(self, shares_by_rank: Sequence[Sequence[Share]]) -> None:
         """Writes the updates for which every process has now sent its share."""
-        if self._writer is None:
+        if self._writer is None or not shares_by_rank:
             return
         for share in itertools.chain.from_iterable(shares_by_rank):
             if share.serial in self._unwritten:
@@ -441,9 +443,19 @@ class Recorder:
         """Writes every update so far. Every process must call it."""
         self.receive(self._comm.poll(call, None, for_main=self.offer(wait=True)).for_main)
 
+    def find_end(self, updates: Mapping[int, int]) -> None:
+        """For a save in rank 0's place: finds the line before each group's latest update, whose own is lost."""
+        self._end, size = None, 0
+        with suppress(OSError, ValueError), self._path.open("rb") as file:
+            for line in file:
+                entry, size = json.loads(line), size + len(line)
+                if entry.get("update", -1) >= updates.get(entry.get("group"), math.inf):
+                    return
+                self._end = (size, entry["crc32"]) if "update" in entry else self._end
+
     def state_dict(self) -> dict[str, int] | None:
         """Where the record ends after a `flush`, on the process that writes it."""
-        mark = None if self._writer is None else self._writer.sync()
+        mark = self._end if self._writer is None else self._writer.sync()
         return None if mark is None else {"size": mark[0], "crc32": mark[1]}
 
     def load_state_dict(self, state: dict[str, int] | None) -> None:
@@ -464,7 +476,7 @@ class Recorder:
         elif comm.world_size == 1:
             self.receive([own])
         writer.close()
-        if self._unwritten and not is_failing():
+        if self._unwritten and not (is_failing() or comm.survival.has_lost):
             warn(
                 f"The record {writer.path} lacks the last update, as another process did not close in time. "
                 "Call acc.barrier() after the work that keeps it."

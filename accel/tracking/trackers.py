@@ -162,7 +162,11 @@ class Trackers:
         self._write_unread(waits=True)
         self._start_servers(self._servers)
         rows = [*map(storable, self._rows_to_save())]
-        return {"latest_rows": rows, "runs": self._known_run_ids(), "step": self._clock.read()}
+        return {"latest_rows": rows, "runs": self.known_run_ids(), "step": self._clock.read()}
+
+    def add_run_ids(self, run_ids: Mapping[str, str]) -> None:
+        """Takes the main process's, for a checkpoint that this one writes in its place."""
+        self._run_ids |= run_ids
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._write_unread(waits=True)
@@ -207,7 +211,7 @@ class Trackers:
         atexit.unregister(self.close)
         if self._stage is _Stage.TRAINING:  # it would go on as from a checkpoint
             self._loaded_at = self._clock.read()
-        self._run_ids, self._files, self._servers, self._stage = self._known_run_ids(), {}, {}, _Stage.ADDING
+        self._run_ids, self._files, self._servers, self._stage = self.known_run_ids(), {}, {}, _Stage.ADDING
         self._summary_writer = None
         for name, outbox in outboxes.items():
             self._keep_refused(name, outbox)
@@ -336,7 +340,7 @@ class Trackers:
     def _outboxes(self) -> dict[str, Outbox]:
         return {**self._files, **self._servers}
 
-    def _known_run_ids(self) -> dict[str, str]:
+    def known_run_ids(self) -> dict[str, str]:
         return self._run_ids | {name: server.run_id for name, server in self._servers.items() if server.run_id}
 
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +51,9 @@ class Shared:
     # By gradient of a tensor outside all models, what its loss had been multiplied by to give it.
     shares: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary)
     scalers: ScriptScalers = field(default_factory=ScriptScalers)
+    on_lost_step: Callable[[], object] = list  # for each update that is dropped for a dead process
+    offer_registered: Callable[[], object] = lambda: None  # what to send with an update about the script's objects
+    compare_registered: Callable[[Sequence[Any]], object] = len  # takes the processes' offers, if any has one
     is_in_pass: bool = False
     may_send: bool = True  # false under no_sync()
 
@@ -80,6 +83,7 @@ class UpdateGroup:
         self.engine.refresh_parameters()
         self.schedulers = SchedulerGate(optimizer_state.with_inner(optimizers), schedulers, batch_state.find_place)
         self.schedulers.note_new_scheduler(batch_state.is_length_read)
+        self.schedulers.note_metric = self.comm.survival.note_metric
         self.script_settings = ScriptSettings(optimizers, self.schedulers, functools.partial(_by_plain_name, models))
         self.window_end = WindowEnd(batch_state)
         self.replicas = Replicas(runtime.accel_comm, runtime, models, optimizers, runtime.accel_sharding.is_first_copy)
@@ -170,6 +174,11 @@ class UpdateGroup:
             return window.start  # it was open at the latest fetch, so the draws and schedules were kept no later
         is_current = self.interrupted is not None and self.interrupted.turn == batches.turn
         return self.interrupted.start if self.interrupted and is_current else None
+
+    def has_failed_in_update(self) -> bool:
+        """Whether an exception on this batch has come from the reduction or the step, and not from a pass."""
+        is_abandoned = self.interrupted is not None and self.interrupted is not self.window
+        return self.is_half_stepped or (is_abandoned and self.unfinished_start() is not None)
 
     def restart_window(self) -> None:
         """Starts the dropped window again from its first micro-batch."""

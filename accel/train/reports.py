@@ -55,6 +55,7 @@ class Upkeep(NamedTuple):
     buffers: int  # from `Buffers.offer`
     wants_to_stop: bool
     wants_check: bool  # of the replicas' weights
+    registered: Any  # once, for each of the script's objects, what shows whether all have the same
 
 
 # What a process does next with final gradients. One that has skipped its batch takes a LOOK at what others do.
@@ -162,6 +163,7 @@ def offer_upkeep(group: UpdateGroup) -> Offer:
         buffers=batches.buffers.offer(group.models),
         wants_to_stop=group.shared.stop_request.received_at is not None,
         wants_check=replicas.is_check_due,
+        registered=group.shared.offer_registered(),
     )
     samples = 0 if group.comm.topology.tensor_rank else group.window.samples
     shares = group.recorder.offer() if group.recorder else None
@@ -170,7 +172,9 @@ def offer_upkeep(group: UpdateGroup) -> Offer:
 
 def keep_up(group: UpdateGroup, signals: ByRank[Signal]) -> None:
     """Makes the buffers, the seed and `should_stop` alike on all processes, and checks their learning rates."""
-    rates, buffers, wants_to_stop, wants_check = zip(*[signal.upkeep for signal in signals.values], strict=True)
+    rates, buffers, wants_to_stop, wants_check, registered = zip(*[sent.upkeep for sent in signals.values], strict=True)
+    if any(registered):
+        group.shared.compare_registered(registered)
     group.shared.stop_request.is_agreed = any(wants_to_stop)
     group.batch_state.randomness.note_update(signals.total.least)
     group.replicas.is_check_due = any(wants_check)

@@ -44,11 +44,16 @@ class Progress:
         self.turn_of_micro_batch: object = None  # the latest that has ended
         # By scheduler, its calls after a step inside this window: the latest micro-batch that had any, and how many.
         self.deferred: dict[StepPatch, tuple[int, int]] = {}
+        self.is_held = False  # an update has been dropped for a dead process, and a resume makes all later calls
+        self.note_metric: Callable[[], object] = list  # for a step with arguments
+        self.micro_batches_at_start = 0  # of the open window: those of skipped ones
         self.expects_new_scheduler = True
         self.is_built_after_len = False  # whether the script had called len() on its loader by the newest scheduler
         self._undecided: tuple[Callable[[], bool], int, int] | None = None  # from `end_window_if`
 
     def begin_micro_batch(self) -> None:
+        if not self.is_window_open:
+            self.micro_batches_at_start = self.micro_batches
         self.is_in_micro_batch = self.is_window_open = True
         for patch in [*self.made_by_load]:
             patch.take_back_if_unwanted()
@@ -122,6 +127,10 @@ class StepPatch(MethodPatch):
         if not self.is_active:
             return self.original(*args, **kwargs)
         gate = self.gate
+        if gate.is_held:
+            return None
+        if args or kwargs:
+            gate.note_metric()
         gate.catch_up()  # a step that was taken back later would already have shown the script a wrong rate
         if not torch_private.is_initialising(self.owner):
             if not (args or kwargs) and self._put_off():
@@ -211,6 +220,13 @@ class StepPatch(MethodPatch):
         self.advanced_at, self.streak = state["advanced_at"], state["streak"]
         self._advanced_after, self.gate.micro_batches = state.get("advanced_after", 0), state.get("micro_batches", 0)
         self._is_ahead, self._may_be_behind = state.get("is_ahead", False), state.get("may_be_behind", False)
+
+    def rewind(self, window: object) -> None:
+        """Undoes the steps that came inside this window."""
+        if self._at_start[0] is window:
+            self.owner.load_state_dict(self._at_start[1]["state"])
+            self.load_state_dict(self._at_start[1]["pace"])
+        self._at_start, self._mid_window_at = (None, {}), None
 
     def make_missed_step(self) -> None:
         if self.advanced_at == self.gate.updates - 1 and self.streak:
@@ -343,6 +359,16 @@ class SchedulerGate(Progress):
             self._rewound_to = None
             for param_group, rate in own:
                 param_group["lr"] = rate
+
+    def rewind(self, to: object) -> None:
+        """Takes the rates and the schedulers back to the start of the window `to`, for good."""
+        if self.is_window_open:
+            self.micro_batches = self.micro_batches_at_start
+        self.is_in_micro_batch, self.deferred = False, {}
+        for patch in filter(None, (patches.find(scheduler, StepPatch) for scheduler in self.alive())):
+            patch.rewind(to)
+        for param_group, rate in self.rates_at_start[1] if self.rates_at_start[0] is to else ():
+            param_group["lr"] = rate
 
     def state_dict(self) -> list[dict[str, Any]]:
         self.catch_up()

@@ -39,6 +39,7 @@ from accel.train.empty_parameters import EmptyParameters
 from accel.train.group import Shared
 from accel.train.held import HeldBatch
 from accel.train.optimizer import ModelZeroGradPatch, patch_optimizers, release_from_earlier_accelerators
+from accel.train.retrying import MemoryRetry
 from accel.train.routing import Routing
 from accel.train.update import BackwardCall, Update
 from accel.train.window import Step
@@ -68,7 +69,7 @@ class UpdateGroups:
         self._runtime, self._precision = runtime, precision
         self._batch_state = batch_state
         self._running_statistics = RunningStatistics(runtime.accel_comm, batch_state)
-        self._shared = Shared(
+        self.shared = Shared(
             runtime=runtime,
             precision=precision,
             batch_state=batch_state,
@@ -78,7 +79,8 @@ class UpdateGroups:
             recorder=recorder,
             groups=self.groups,
         )
-        self.routing = Routing(self._shared, self.models, self.groups)
+        self.routing = Routing(self.shared, self.models, self.groups)
+        self.memory_retry = MemoryRetry(self.shared, self.routing, self.models)
         self._patches: list[MethodPatch] = []
         self._shapes: dict[Tensor, torch.Size] = {}  # of the parameters as they were set up
         self._loaded_in_part_at: int | None = None  # the count of backward passes, at a load that left groups out
@@ -178,11 +180,11 @@ class UpdateGroups:
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        earlier, self._shared.may_send = self._shared.may_send, False
+        earlier, self.shared.may_send = self.shared.may_send, False
         try:
             yield
         finally:
-            self._shared.may_send = earlier
+            self.shared.may_send = earlier
 
     def backward_joint(
         self, forward: Any, batch: object, loss_fn: Any, optimizer: object, randomness: Randomness
@@ -231,6 +233,8 @@ class UpdateGroups:
 
     def open_window_starts(self) -> list[dict[Cursor, Position]]:
         """For each window that is open or was interrupted, where the loaders were as it opened."""
+        if (lost := self._batch_state.lost_window) is not None:
+            return [lost.start]
         return [start for group in self.routing.open_updates() if (start := group.unfinished_start()) is not None]
 
     def rewound(self, call: str) -> AbstractContextManager[None]:
@@ -273,6 +277,7 @@ class UpdateGroups:
         self._batch_state.closed_windows, self._batch_state.mark = 0, None
         for group, saved in zip(self.groups, self.in_use(state), strict=True):
             group.load_state_dict(saved, weights, same_layout=same_layout)
+        self._runtime.accel_comm.note_load(named_parameters(self.models).values())
         self._loaded_in_part_at = self._batch_state.backward_count if len(state) > len(self.groups) else None
 
     def master_weights(self) -> dict[Tensor, Tensor]:
@@ -317,10 +322,10 @@ class UpdateGroups:
         for patch in self._patches:
             patches.undo(patch)
         _closed_models.update({id(model): model for model in self.models})
-        for held in (self.models, self.groups, self._patches, self._shapes, self._shared.published):
+        for held in (self.models, self.groups, self._patches, self._shapes, self.shared.published):
             held.clear()
-        self._frozen_replicas, self._shared.discarded = None, ()
-        self._batch_state.before_first_forward = list
+        self._frozen_replicas, self.shared.discarded = None, ()
+        self._batch_state.before_first_forward = self.shared.on_lost_step = list
 
     def _overlap(self, first: dict[str, Any], second: dict[str, Any]) -> bool:
         """Whether two saved groups train a parameter in common. A checkpoint may not number their models."""

@@ -24,7 +24,7 @@ from accel.errors import OPTIMIZER_STEP, SKIP_ADVICE, AccelError, differ
 from accel.model import losses
 from accel.patching import Suspension
 from accel.tensors import Scalar
-from accel.train import checks, dropping, final, recording, reports, weighting
+from accel.train import checks, dropping, final, recording, reports, rewinding, weighting
 from accel.train.group import UpdateGroup
 from accel.train.reports import ADD_TO_THEM, LOOK, STEP, WAIT, Offer, Reports, Signal
 from accel.train.window import Phase, Scaling, Step, Tally, Totals, Verdict, divide, snapped, times
@@ -135,11 +135,16 @@ class Update(UpdateGroup):
                     update.engine.end_backward(own_pass)
             checks.check_reach(self, call.loss, [] if backward_pass.is_weightless else reached)
             self.shared.discarded = reached
-        except BaseException:  # the script may catch it and go on, and a part of the pass is in the sums
+        except BaseException as error:  # the script may catch it and go on, and a part of the pass is in the sums
+            is_outlived = self.comm.survival.outlives(error)
             for update, _ in passes:
                 update.engine.abort_backward()
-                dropping.interrupt(update)
-            raise
+                if is_outlived:  # its window ends as usual, and is then dropped
+                    update.engine.drop()
+                else:
+                    dropping.interrupt(update)
+            if not is_outlived:
+                raise
 
     def finish(self) -> None:
         """Makes the gradients final. Every process must call it."""
@@ -154,9 +159,15 @@ class Update(UpdateGroup):
             self.note_trained(everyone.gradient_kinds)
             mean_to_sum = engine.reduce(everyone.gradient_kinds, everyone.by_rank.map(lambda report: report.metadata))
             engine.end_reduction()
+            self.comm.survival.check_none_lost()
         except BaseException as error:
-            self._give_up_for(error)
-            raise
+            if not self.comm.survival.outlives(error):
+                self._give_up_for(error)
+                raise
+            rewinding.hold(self)
+            engine.drop()
+            engine.end_reduction()
+            totals, mean_to_sum = Totals.of_dropped(self.comm.rank), 1.0
         window = self.window
         window.phase, window.totals, window.reductions = Phase.FINAL, totals, window.reductions + 1
         if totals.dropped_by == [] and engine.carried:
@@ -246,13 +257,19 @@ class Update(UpdateGroup):
     def close_window(self, conclude: Callable[[ByRank[Signal]], Step], call: StepCall) -> Step:
         """Has the processes agree on final gradients, runs `conclude`, and starts a new window even if that raises."""
         index = self.index
-        has_seen = self.window.totals is not None
+        has_seen, signals = self.window.totals is not None, None
         try:
             if not has_seen:
                 checks.check_late_finish(self, call)
                 self._finish_with_follower()
-            step = conclude(self.agree(STEP, reports.offer_upkeep(self), has_seen=has_seen))
+            signals = self.agree(STEP, reports.offer_upkeep(self), has_seen=has_seen)
+            self.comm.survival.check_none_lost()
+            step = conclude(signals)
         except BaseException as error:
+            if self.comm.survival.outlives(error):
+                return self._drop_for_dead_process()
+            if signals is not None and not isinstance(error, AccelError):  # the others may have stepped
+                self.comm.failed_step = f"{type(error).__name__}: {error}"[:500]
             self._give_up_for(error, is_applied=self.index != index)
             raise
         fingerprint, self.expected_reductions = self.window.fingerprint, self.window.reductions or 1
@@ -303,6 +320,9 @@ class Update(UpdateGroup):
         if (self.overflow.must_check or engine.has_kept_digits()) and not device_decides:
             norm, has_changed = self.read_norm(norm, may_differ=is_edited or window.is_asked_for)
             is_unchanged = not (is_edited or has_changed)
+        elif isinstance(norm, Tensor):
+            self.comm.survival.note_blind_step(runtime.accel_mark)
+        self.comm.survival.check_none_lost(has_waited_for_device=runtime.device.type != "cpu")
         if not isinstance(totals.weight, Tensor):
             if totals.weight == 0 and totals.needs_weight:
                 self.log_skip(NO_WEIGHT)
@@ -587,6 +607,9 @@ class Update(UpdateGroup):
     def _end_by_hand(self) -> None:
         """Does for a script that never steps what a step would do beside changing the weights."""
         self.agree(STEP, reports.offer_upkeep(self))
+        if self.comm.is_cut_off():
+            self._drop_for_dead_process()
+            return
         if self.config.clip_grad_norm or self.config.clip_grad_value is not None:
             checks.check_clipping_by_hand(self)
             self.engine.scale(self.runtime.accel_scalar(self.clip(1.0, self.engine.compute_norm())))
@@ -639,6 +662,19 @@ class Update(UpdateGroup):
                 if ADD_TO_THEM not in (signal.intent for signal in self._signal(LOOK, None, True).values):
                     break
                 self._take_part()
+
+    def _drop_for_dead_process(self) -> Step:
+        """Ends the window with nothing changed or counted, so that a save has its batches still to come."""
+        if self.attempt is not None and self.attempt.has_failed:
+            self.attempt.take_back()
+        elif self.attempt is not None:
+            self.is_half_stepped = True
+        rewinding.hold(self)
+        self.abandon_window()
+        nothing = self.runtime.accel_as_tensor(math.nan)
+        self.latest_step = self.outcome(nothing, nothing, skipped=True)
+        self.shared.on_lost_step()
+        return self.latest_step
 
     def _give_up_for(self, error: BaseException, *, is_applied: bool = False) -> None:
         window = self.window if self.window.phase is not Phase.EMPTY else self.interrupted

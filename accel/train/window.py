@@ -1,9 +1,10 @@
 """The micro-batches that make one update, and what `optimizer_step` says about them."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -136,6 +137,10 @@ class Totals:
     has_loss_scale: bool
     dropped_by: list[int] | None  # if the script has left it out: the ranks that dropped it, or none if all skipped
     needs_weight: bool  # if not, it is made at a weight of 0 too, as PyTorch does when all targets are ignored
+
+    @classmethod
+    def of_dropped(cls, rank: int) -> Self:
+        return cls(0.0, math.nan, 0, 1.0, has_loss_scale=False, dropped_by=[rank], needs_weight=True)
 
 
 @dataclass(slots=True)

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import socket
 import stat
 import sys
 import time
@@ -20,12 +21,18 @@ from tests.support.pool import on
 from tests.support.toys import feed, toy
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems use gloo")
+
+
+def connect_over_tcp(connection, address, connect=socket.socket.connect):
+    if connection.family == socket.AF_UNIX:
+        raise OSError
+    connect(connection, address)
+
+
 OBSTACLES = {
     "none": lambda rank: nullcontext(),
     "short of memory": lambda rank: mock.patch("os.posix_fallocate", side_effect=OSError(28, "No space left")),
-    "another host": lambda rank: (
-        mock.patch("socket.socket.connect", side_effect=OSError) if rank == 1 else nullcontext()
-    ),
+    "another host": lambda rank: mock.patch("socket.socket.connect", connect_over_tcp) if rank == 1 else nullcontext(),
     "another user": lambda rank: mock.patch("os.geteuid", return_value=os.geteuid() + 1),
     "one cannot map it": lambda rank: mock.patch("mmap.mmap", side_effect=OSError) if rank == 1 else nullcontext(),
 }

@@ -43,5 +43,6 @@ def test_the_demo_gives_the_same_run_twice(tmp_path, monkeypatch):
     assert one == two
     assert float(one[0]) < 0.5
     assert {"get", "same", "run."} <= set(one[1].split())
-    assert "SIGKILL" in err
+    killed_after = re.search(r"update +(\d+)/\d+  is done, and rank 0 now gets a SIGKILL", out)[1]
+    assert re.search(rf"rank 0 is lost. Rank 1 has saved \S+-step-{killed_after},", err)
     assert "largest weight difference: 0" in out.splitlines()

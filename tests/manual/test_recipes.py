@@ -22,7 +22,7 @@ def code_under(page, heading):
     return re.findall(r"^```python\n(.*?)^```", section, re.S | re.M)
 
 
-NAMES = ["scaler", "by hand", "sum", "sam", "inner epochs", "carried state", "reinforcement", "folds", "out of memory"]
+NAMES = ["scaler", "by hand", "sum", "sam", "inner epochs", "carried state", "reinforcement", "folds", "bad sample"]
 CODE = code_under("adopting.md", "Recipes") + code_under("training.md", "Skipping a batch")
 RECIPES = dict(zip(NAMES, CODE, strict=True))
 
@@ -56,16 +56,16 @@ def sharpness_aware_descent(model, x, y):
         param.data -= 0.1 * grad
 
 
-def run_out_of_memory_on_nan(_, inputs):
+def refuse_nan(_, inputs):
     if inputs[0].isnan().any():
-        raise torch.OutOfMemoryError
+        raise ValueError
 
 
-@pytest.mark.parametrize("name", ["scaler", "by hand", "sum", "sam", "out of memory"])
+@pytest.mark.parametrize("name", ["scaler", "by hand", "sum", "sam", "bad sample"])
 @on(1, 2)
 def test_a_loop_over_a_loader(make, name):
     x, y = samples(22).tensors
-    if name == "out of memory":
+    if name == "bad sample":
         x[12:16] = math.nan
     model, plain = mlp(), mlp()
     for own_x, own_y in zip(x.split(8), y.split(8), strict=True):
@@ -77,7 +77,7 @@ def test_a_loop_over_a_loader(make, name):
                 plain, F.cross_entropy(plain(own_x[kept]), own_y[kept], reduction="sum" if name == "sum" else "mean")
             )
     acc = make(global_batch_size=8)
-    model[3].register_forward_pre_hook(run_out_of_memory_on_nan)
+    model[3].register_forward_pre_hook(refuse_nan)
     run(name, acc, model, train_loader=DataLoader(TensorDataset(x, y), 8 // acc.world_size if name == "sam" else 4))
     assert gap(model, plain) < 1e-6
 

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import weakref
 
 import pytest
 import torch
@@ -29,6 +30,25 @@ def test_tensor_helpers():
     layer = nn.Linear(4, 1)
     torch_private.put_parameter(layer, "weight", tensors[0])
     assert layer.weight is tensors[0]
+
+
+def test_a_graph_lets_go_of_its_saved_tensors():
+    weight = torch.ones(3, requires_grad=True)
+    earlier, first = weight.exp(), torch_private.next_node_number()
+    hidden = earlier + 1
+    memory, later = weakref.ref(hidden.untyped_storage()), hidden.sin()
+    del hidden
+    assert memory() is not None
+    for node in (earlier.grad_fn, later.grad_fn):
+        torch_private.free_saved_tensors(node, since=first)
+    assert memory() is None
+    earlier.sum().backward()
+
+
+def test_a_forward_hook_is_found():
+    layer = nn.Identity()
+    layer.register_forward_hook(print)
+    assert [*torch_private.forward_hooks(layer).values()] == [print]
 
 
 def test_a_buffer_is_found():

@@ -206,6 +206,7 @@ def _answer(module, name, backend, arguments):
             result = getattr(function, "__wrapped__", function)(make, **arguments)
         for accelerator in reversed(made):
             accelerator.close()
+        assert not torch.distributed.is_initialized(), "the test has left a process group, which would fail a later one"
     except pytest.skip.Exception as skipped:
         return None, _Skipped(skipped.msg)
     except BaseException:

@@ -16,6 +16,7 @@ from accel.tensors import PendingRead, Scalar, read_scalars
 from accel.torch_private import foreach
 
 _SMALL = 4096  # numbers
+_NOTHING = torch.empty(0, device="cpu")
 _IS_ON_CPU = operator.attrgetter("is_cpu")
 
 
@@ -147,6 +148,10 @@ class LocalRuntime:
     def accel_start_read(self, tensor: Tensor) -> PendingRead:
         """Begins to copy a tensor to the host, with no wait if the device can do that."""
         return PendingRead(tensor.cpu())
+
+    def accel_mark(self) -> PendingRead:
+        """What is ready once the device has done all that it has been given. It adds no launch and no wait."""
+        return PendingRead(_NOTHING)
 
     def accel_norm(self, tensors: Sequence[Tensor]) -> Scalar:
         """The 2-norm over all of these real, dense tensors: a number on the CPU, else a tensor on the device."""

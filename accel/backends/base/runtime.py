@@ -15,6 +15,7 @@ from accel.backends.exact.engine import BitwiseEngine
 from accel.backends.zero import StateSharding
 from accel.comm.communicator import Communicator
 from accel.comm.process_group import ProcessGroupTransport
+from accel.comm.survival import Survival
 from accel.comm.topology import Topology
 from accel.comm.transport import Transport, TransportWrapper
 from accel.config import Config
@@ -49,8 +50,9 @@ class DistributedRuntime(LocalRuntime):
     def __init__(self, config: Config, ranks: Topology) -> None:
         self.config, self.ranks = config, ranks
         self._accel_connections = self._accel_connect()
-        # A backend that must take part in every collective wraps this.
-        self._accel_transport: Transport = _RuntimeTransport(self, self._accel_connections)
+        lifeline = self._accel_connections.lifeline
+        self._accel_survival = Survival(_RuntimeTransport(self, self._accel_connections), ranks.world_size, lifeline)
+        self._accel_transport: Transport = self._accel_survival  # a backend that must join every collective wraps it
         self.accel_sharding = Sharding()
         if ranks.source is not None:
             # This runs before the connections' own. It also keeps a backend's process groups from being garbage.
@@ -102,7 +104,13 @@ class DistributedRuntime(LocalRuntime):
         config, ranks, transport = self.config, self.ranks, self._accel_transport
         if self._accel_is_partitioned and config.shard_optimizer and ranks.world_size > 1:
             self.accel_sharding = StateSharding(transport, ranks.rank)
-        self.accel_comm = Communicator(transport, ranks, self.device, config.timeout, self.accel_sharding.types)
+        shard_types = self.accel_sharding.types
+        self.accel_comm = Communicator(transport, ranks, self.device, config.timeout, shard_types, self._accel_survival)
+
+    def accel_has_spare_replica(self) -> bool:
+        """Whether the others have the whole run, and can get to their next save, when any one process has died."""
+        has_whole_state = not isinstance(self.accel_sharding, StateSharding)
+        return has_whole_state and self.ranks.replica_count > 1 and self.ranks.tensor_size == 1
 
     def accel_create_engine(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Engine:
         """Makes what takes one update group's gradients through each update."""

@@ -1,11 +1,13 @@
 """The way to tensors of which a process holds only a part."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from accel.comm.communicator import Communicator
 from accel.comm.stream import Destination
 
 
@@ -29,6 +31,10 @@ class Sharding:
     def is_first_copy(self, shard: Tensor) -> bool:
         """Whether this is the first of the processes that hold the same part of a shard, and so the one to save it."""
         return True
+
+    def among(self, comm: Communicator) -> AbstractContextManager[None]:
+        """Inside the block, the job is the one replica that `comm` now joins, and only rank 0 gets full tensors."""
+        return nullcontext()
 
     def optimizer_state(self, call: str, optimizer: Optimizer) -> dict[str, Any]:
         """The optimizer's `state_dict`, in which tensors may be shards. If there are any `types`, all must ask."""

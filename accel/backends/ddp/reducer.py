@@ -129,8 +129,9 @@ class Reducer:
     def begin(self, scope: ExitStack) -> None:
         """Arms DDP, so that the next backward pass reduces its gradients as they come. `end` must follow."""
         assert self._ddp is not None
-        if next(iter(self.wrapped.values())).is_cpu:
+        if self._comm.may_retry or next(iter(self.wrapped.values())).is_cpu:
             # gloo blocks the host, which then could not hear of a process that has gone astray. NCCL does not.
+            # And one that has run out of memory would not join.
             self._comm.barrier(self._call)
         self.reduction = Reduction.RUNNING
         scope.enter_context(self._comm.transport.watch(self._call))

@@ -76,6 +76,8 @@ class RunningStatistics:
             for rank, forwards in enumerate(by_rank)
         ]
         parts.all_gather(self._comm, OPTIMIZER_STEP, statistics)
+        if self._comm.is_cut_off():
+            return
         pairs = (pair for of_rank in zip(by_rank, statistics, strict=True) for pair in zip(*of_rank, strict=True))
         self._take_in(sorted(pairs, key=lambda pair: pair[0].batch))
 
@@ -100,7 +102,11 @@ class RunningStatistics:
         for (_, momentum), pairs in sorted(rounds.items(), key=lambda entry: entry[0]):
             foreach.lerp_(*map(list, zip(*pairs, strict=True)), momentum)
         if counted := {number: count for number, count in counts.items() if _counts(self._layers[number])}:
-            foreach.add_([getattr(self._layers[number], _COUNTER) for number in counted], list(counted.values()))
+            counters = [getattr(self._layers[number], _COUNTER) for number in counted]
+            foreach.add_(counters, list(counted.values()))
+            # A save that goes back to the window's start counts the forwards by the writes.
+            more = zip(counters, counted.values(), strict=True)
+            torch.autograd.graph.increment_version([counter for counter, count in more for _ in range(count - 1)])
 
 
 class _RunningNormPatch(MethodPatch):

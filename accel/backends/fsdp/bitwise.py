@@ -65,6 +65,11 @@ class BitwiseFSDPEngine(BitwiseEngine, FSDPEngine):
         self._add_waiting_terms()
         return super().reduce(kinds, metadata)
 
+    def end_reduction(self) -> None:
+        assert self._collectives.ordered_terms is not None
+        self._collectives.ordered_terms.forget(set(self.parameters))  # those of a window that is given up half-way
+        super().end_reduction()
+
     def reopen(self, undo: Scalar, apart: Sequence[Tensor]) -> None:
         raise AccelError(_ONE_GRADIENT)
 

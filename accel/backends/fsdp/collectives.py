@@ -26,7 +26,8 @@ from accel.backends.fsdp.mesh import REPLICA, SHARD, Mesh, local
 from accel.backends.fsdp.unit import Unit
 from accel.comm.by_rank import NO_TERMS, ByRank, Terms
 from accel.comm.communicator import Communicator, digest_of
-from accel.comm.transport import Exchange, Transport, TransportWrapper
+from accel.comm.survival import Survival
+from accel.comm.transport import Exchange, TransportWrapper
 from accel.config import Config
 from accel.errors import AccelError, by_rank, differ, missed_call_advice
 from accel.tensors import add_in_order
@@ -40,6 +41,7 @@ _NO_HELP = (
     "A process cannot help with a forward from inside a torch.distributed call, such as torchmetrics' compute() "
     "makes: call acc.barrier() on every process before that."
 )
+_SECONDS_FOR_PEERS = 10.0
 FORWARD, BACKWARD = "a sharded model's forward", "backward_step()"
 
 
@@ -81,8 +83,9 @@ class TrainingPass(NamedTuple):
 class CollectiveScheduler(TransportWrapper):
     """Runs the gathers and reductions that any process asks for, also while this one waits for a message."""
 
-    def __init__(self, inner: Transport, mesh: Mesh, config: Config) -> None:
+    def __init__(self, inner: Survival, mesh: Mesh, config: Config) -> None:
         super().__init__(inner)
+        self._survival = inner
         self.units: list[Unit] = []
         self.training: TrainingPass | None = None
         # By shard, and then by `drops`: what it got from passes that did not reach it here, or None if all did.
@@ -96,6 +99,7 @@ class CollectiveScheduler(TransportWrapper):
         # Whether all processes are taken to run the same layers, and announce nothing. None outside a training pass.
         self.is_in_lockstep: bool | None = None
         self._unannounced = 0  # a checksum of the collectives made in lockstep
+        self.has_failed_pass = False  # with tensor-parallel peers, and since its latest message
         self._has_announced = False  # to its peers, in this pass
 
     def add_unit(self, unit: Any, shapes: Sequence[torch.Size]) -> None:
@@ -156,7 +160,7 @@ class CollectiveScheduler(TransportWrapper):
     def _wait(self, call: str, message: bytes, timeout: float, terms: Terms, for_main: bytes | None) -> ByRank[bytes]:
         """Sends `message` until every process is waiting with one of its own."""
         while True:
-            messages = self.inner.poll(call, message, timeout, terms, for_main)
+            messages = self._poll(call, message, timeout, terms, for_main)
             if all(message[:1] in (_MESSAGE, _CLOSING) for message in messages.values):
                 return messages
             self._check_peers(call, messages, message)
@@ -167,9 +171,25 @@ class CollectiveScheduler(TransportWrapper):
         if message[:1] == _ANNOUNCEMENT:  # these add up to 0 where all peers have the same detail
             times = -1 if topology.tensor_rank else self._tensor_size - 1
             terms = Terms((times * int.from_bytes(digest_of((topology.data_rank, detail))),))
-        messages = self.inner.poll(call, message, self._timeout, terms)
+        messages = self._poll(call, message, self._timeout, terms, None)
         self._check_peers(call, messages, message + detail.encode())
         return messages
+
+    def _poll(self, call: str, message: bytes, timeout: float, terms: Terms, for_main: bytes | None) -> ByRank[bytes]:
+        """After a failed pass, its peers may be waiting in a layer's collective, which nothing else would end."""
+        if not self.has_failed_pass:
+            return self.inner.poll(call, message, timeout, terms, for_main)
+        self.has_failed_pass = False
+        try:
+            return self.inner.poll(call, message, min(timeout, _SECONDS_FOR_PEERS), terms, for_main)
+        except AccelError as error:
+            verdict = (
+                f"With tensor_parallel, backward has raised on rank {self._mesh.topology.rank} and not on all its "
+                "peers, which cannot go on without it. Let that error end the job."
+            )
+            if (lifeline := self._survival.lifeline) is not None:
+                lifeline.end_job(verdict := lifeline.verdict or verdict)
+            raise AccelError(verdict) from error
 
     def _check_peers(self, call: str, messages: ByRank[bytes], own_in_full: bytes) -> None:
         """Raises unless all peers are running the same layer, or none of them is running any."""
@@ -191,6 +211,9 @@ class CollectiveScheduler(TransportWrapper):
 
     def _gather(self, unit: Unit, output: Tensor, input: Tensor) -> None:
         self._ask(FORWARD if self.training is None else BACKWARD, _Own(_Request(unit.number, None), output, input))
+        if self._survival.has_lost:  # the forward goes on to the script's save, on numbers that do no harm
+            output.copy_(input.repeat(self._shard_size))
+            self._survival.note_answer()
 
     def _reduce(self, unit: Unit, output: Tensor, input: Tensor) -> None:
         reached = sorted(unit.reached)
@@ -228,7 +251,7 @@ class CollectiveScheduler(TransportWrapper):
         for request, ranks in requests.items():
             if request.gradients:
                 reductions.setdefault((request.unit, request.drops), {})[request] = ranks
-        with self.watch(call):
+        with self._survival.outliving(), self.watch(call):
             for number in sorted({request.unit for request in requests if request.gradients is None}):
                 is_own = own is not None and own.request == _Request(number, None)
                 buffers = (own.output, own.input) if own and is_own else self._spare_buffers(self.units[number])
@@ -400,6 +423,10 @@ class OrderedTerms:
         for rank, waiting in enumerate(self._waiting):
             self._add_up(rank, list(waiting))
         self._next_rank, self.has_repeat = {}, False
+
+    def forget(self, shards: Collection[Tensor]) -> None:
+        self._next_rank = {key: rank for key, rank in self._next_rank.items() if key[0] not in shards}
+        self._waiting = [{key: terms[key] for key in terms if key[0] not in shards} for terms in self._waiting]
 
     def _add_up(self, rank: int, keys: Sequence[Key]) -> None:
         terms = {key: self._waiting[rank].pop(key) for key in keys}

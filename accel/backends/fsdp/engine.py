@@ -73,6 +73,8 @@ class FSDPEngine(Engine):
         scope.callback(setattr, self._collectives, "training", None)
         scope.enter_context(in_lockstep(self.config, self.comm, self._collectives, BACKWARD, self._number))
         self._collectives.announce_to_peers(BACKWARD)
+        if TENSOR in self._mesh.groups:
+            scope.enter_context(self.comm.transport.watch(BACKWARD))
         scope.enter_context(self._kept_unsharded)
         for unit in self._collectives.units:
             if unit.is_in_a_backward_graph:
@@ -91,6 +93,7 @@ class FSDPEngine(Engine):
             unit.finish_backward()
 
     def abort_backward(self) -> None:
+        self._collectives.has_failed_pass = TENSOR in self._mesh.groups
         self._kept_unsharded.close()
         for unit in (*self._sharder.roots, *self._collectives.units):
             unit.abort_backward()

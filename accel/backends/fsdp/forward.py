@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from accel import torch_private
 from accel.backends.fsdp.collectives import FORWARD, CollectiveScheduler, in_lockstep
 from accel.backends.fsdp.plan import Place, replaced
-from accel.backends.fsdp.unit import AnyUnit, starts_of_backward
+from accel.backends.fsdp.unit import AnyUnit, note_inner_starts, starts_of_backward
 from accel.backends.fsdp.whole import gather
 from accel.comm.communicator import Communicator
 from accel.config import Config
@@ -59,7 +59,7 @@ class GatherPatch(MethodPatch):
         if not closed and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             starts = starts_of_backward(output)
             for unit in self._units:
-                unit.inner_outputs += starts
+                note_inner_starts(unit, starts)
         return output
 
     def attributes(self) -> dict[str, Any]:
@@ -168,4 +168,4 @@ def _copy_weights(unit: AnyUnit) -> dict[Place, Tensor]:
 
 
 def _close(unit: AnyUnit) -> None:
-    unit.is_open, unit.inner_outputs = False, []
+    unit.is_open, unit.inner_start = False, None

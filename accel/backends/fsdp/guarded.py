@@ -185,7 +185,7 @@ def _clip_on_parts(func: Callable[..., Any], name: str, shards: list[Any], args:
         squares = torch.stack(func(parts, 2, dtype=torch.promote_types(parts[0].dtype, torch.float32))).square_()
         comm = _communicator(shards[0], _REDUCTION)
         comm.barrier(_REDUCTION)
-        with comm.transport.watch(_REDUCTION):
+        with comm.survival.outliving(), comm.transport.watch(_REDUCTION):
             torch.distributed.all_reduce(squares, group=mesh.get_group())
         return squares.sqrt_().to(parts[0].dtype).unbind()
 
@@ -210,8 +210,8 @@ def _guard_or_reduce(result: Tensor) -> Tensor:
             return result.to_local()
         guard_dtensor(result)
         return result
-    _communicator(result, _REDUCTION).barrier(_REDUCTION)
-    with torch.enable_grad() if result.requires_grad else torch.no_grad():
+    (comm := _communicator(result, _REDUCTION)).barrier(_REDUCTION)
+    with comm.transport.watch(_REDUCTION), torch.enable_grad() if result.requires_grad else torch.no_grad():
         return result.full_tensor()
 
 

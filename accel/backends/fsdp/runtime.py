@@ -19,6 +19,7 @@ from accel.backends.fsdp.guarded import ShardProxy
 from accel.backends.fsdp.mesh import Mesh, as_shard, gather_shard, local, slices_of
 from accel.backends.fsdp.sharder import Sharder
 from accel.backends.gpu import GPURuntime
+from accel.comm.communicator import Communicator
 from accel.comm.stream import Destination, stream
 from accel.comm.topology import Topology
 from accel.comm.transport import Transport
@@ -42,7 +43,7 @@ class FSDPRuntime(GPURuntime):
         except BaseException:
             super().close()
             raise
-        self._accel_transport = self._collectives = CollectiveScheduler(self._accel_transport, self._mesh, config)
+        self._accel_transport = self._collectives = CollectiveScheduler(self._accel_survival, self._mesh, config)
         self.accel_sharding = _MeshSharding(self._mesh, self._collectives)
         self._sharder: Sharder | None = None
 
@@ -105,10 +106,24 @@ class _MeshSharding(Sharding):
 
     def __init__(self, mesh: Mesh, transport: Transport) -> None:
         self._mesh, self._transport = mesh, transport
+        self._survivors: Communicator | None = None
 
     def full_tensor(self, call: str, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, DTensor):
+            return tensor
+        if self._survivors is not None:  # the mesh's process groups have been cut
+            parts = self._survivors.gather_nested(call, local(tensor).detach())
+            return torch.cat(parts) if parts else tensor
         with self._transport.watch(call), torch.no_grad():
-            return gather_shard(tensor) if isinstance(tensor, DTensor) else tensor
+            return gather_shard(tensor)
+
+    @contextmanager
+    def among(self, comm: Communicator) -> Iterator[None]:
+        whole, self._mesh.topology, self._survivors = self._mesh.topology, comm.topology, comm
+        try:
+            yield
+        finally:
+            self._mesh.topology, self._survivors = whole, None
 
     def empty_shard_like(self, parameter: Tensor, dtype: torch.dtype) -> Tensor | None:
         if not isinstance(parameter, self.types):

@@ -34,7 +34,7 @@ class AnyUnit(Protocol):
     places: list[list[Place]]
     gathered_as: torch.dtype | None
     is_open: bool
-    inner_outputs: list[Tensor]
+    inner_start: Tensor | None
 
     def gathered(self) -> list[Tensor]:
         """The tensors that the modules hold during a forward."""
@@ -54,7 +54,7 @@ class Unit(nn.Module):
         self.shards: list[Tensor] = []
         self.widths: list[int] = []  # of each shard, with its padding
         self.is_open = False  # a forward that has gathered it is running
-        self.inner_outputs: list[Tensor] = []  # of its layers: a loss may start from one, as from a router's
+        self.inner_start: Tensor | None = None  # stands for its layers' outputs, from one of which a loss may start
         self.is_in_a_backward_graph = False
         self.keeps_for_backward = False  # as `fully_shard`'s root does, since backward needs it again at once
         self._is_kept = False  # it is gathered for a backward that has not begun, and the modules hold the shards
@@ -107,11 +107,11 @@ class Unit(nn.Module):
                 results.append(self._apart_from_weights(output))
             except BaseException as failure:  # raised once the weights are shards again
                 failures.append(failure)
-            self.is_open, inner, self.inner_outputs = False, self.inner_outputs, []
+            self.is_open, inner, self.inner_start = False, self.inner_start, None
             outer = starts_of_backward(results) if has_graph else []
             for tensor in outer:
                 tensor.register_hook(self._note_backward)
-            return list(dict.fromkeys([*outer, *inner]))
+            return list(dict.fromkeys(outer if inner is None else [*outer, inner]))
 
         try:
             starts = self(body, *inputs)
@@ -214,6 +214,20 @@ class Unit(nn.Module):
         return map_tensors(lambda tensor: clones.get(tensor, tensor), output) if clones else output
 
 
+def note_inner_starts(unit: AnyUnit, starts: Sequence[Tensor]) -> None:
+    """Has a backward from these outputs run the hooks that the open unit's own will get. It does not keep them."""
+    if starts and not isinstance(unit, ResidentUnit):
+        if unit.inner_start is None:
+            unit.inner_start = torch.empty(0, device="cpu", requires_grad=True)
+        for tensor in starts:
+            tensor.register_hook(functools.partial(_run_hooks_of, unit.inner_start))
+
+
+def _run_hooks_of(stand_in: Tensor, gradient: Tensor) -> None:
+    for hook in (torch_private.gradient_hooks(stand_in)[0] or {}).values():
+        hook(gradient)
+
+
 def check_places(parameters: Iterable[Tensor], places_of_each: Sequence[Sequence[Place]]) -> None:
     """Raises unless the modules still hold these parameters."""
     for own, places in zip(parameters, places_of_each, strict=True):
@@ -263,7 +277,7 @@ class ResidentUnit:
         self.shards, self.places = list(places), list(places.values())
         self.gathered_as = self.shards[0].dtype if places else None
         self.is_open = False
-        self.inner_outputs: list[Tensor] = []
+        self.inner_start: Tensor | None = None
         self.parts = {shard: local(shard).detach().requires_grad_() for shard in self.shards}
         for shard, part in self.parts.items():
             vars(part)[STANDS_FOR] = shard
@@ -288,7 +302,7 @@ class ResidentUnit:
             with replaced(weights):
                 return forward(*args, **kwargs)
         finally:
-            self.is_open, self.inner_outputs = False, []
+            self.is_open, self.inner_start = False, None
 
     def drop_gradients(self) -> None:
         for part in self.parts.values():

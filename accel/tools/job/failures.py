@@ -5,6 +5,7 @@ import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from accel.comm.launcher_notes import RESTART_STATUS
 from accel.errors import AccelError
 
 GRACE_SECONDS = 30  # from the request to stop to the kill
@@ -37,12 +38,16 @@ def explain(statuses: Mapping[int, int], killed: Sequence[int], report: Path, pr
 
 def _first_failure(statuses: Mapping[int, int], report: Path, printed: bool) -> JobFailedError:
     # SIGTERM is how the agent stops the processes that were still running.
-    causes = {rank: status for rank, status in statuses.items() if status != -signal.SIGTERM}
+    causes = {rank: status for rank, status in statuses.items() if status not in (-signal.SIGTERM, RESTART_STATUS)}
     rank, status = min((causes or statuses).items(), key=lambda item: item[1])
     if status >= 0 and report.exists() and report.stat().st_size:
         first = json.loads(report.read_bytes())
         detail = "; its traceback is above." if printed else f":\n{first['traceback'].rstrip()}"
         return JobFailedError(f"Rank {first['rank']} failed first{detail}")
+    if status == RESTART_STATUS:
+        return JobFailedError(
+            "A process on another host was lost. Start the job again, or give --max-restarts.", status
+        )
     if status > 255:  # a crash on Windows, whose codes are looked up in hex
         return JobFailedError(f"Rank {rank} exited with status {status} ({status:#x}).")
     if status >= 0:

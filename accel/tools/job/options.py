@@ -5,7 +5,7 @@ import importlib.util
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from accel.comm.interfaces import LOOPBACK, is_this_host
 from accel.config.messages import shorten
@@ -23,7 +23,7 @@ OPTIONS = {
     "--local-addr": "this host's address, as the others reach it",
     "--max-restarts": "how often to start the processes again after a failure",
 }
-_DEFAULT_PORT, _LAST_PORT, _LARGEST = 29500, 65535, 10**9
+_DEFAULT_PORT, _C10D_PORT, _LAST_PORT, _LARGEST = 29500, 29400, 65535, 10**9
 _HOST = r"[\w.-]+|[0-9a-fA-F.]*:[0-9a-fA-F.]*:[0-9a-fA-F:.]*"  # a name, or an address of either kind
 _BACKENDS = ("static", "c10d", "etcd", "etcd-v2")
 # In --rdzv-conf: the least value of each number, the words that the other keys take, and torch's own arguments.
@@ -50,12 +50,26 @@ class Options:
     local_addr: str = ""
     max_restarts: int = 0
 
+    @property
+    def rendezvous_port(self) -> int:
+        return self.master_port or _C10D_PORT
+
     def for_torchrun(self) -> list[str]:
         """Also those at their defaults, which torchrun would otherwise take from its variables."""
         values = vars(self) | {"nnodes": f"{self.min_nodes}:{self.max_nodes}"}
         values["master_port"] = self.master_port or _DEFAULT_PORT
         passed = [option for option in OPTIONS if option != "--local-addr" or self.local_addr]
         return [f"{option}={values[_field(option)]}" for option in passed]
+
+    def with_rendezvous_at(self, host: str, is_here: bool, *, restarts: int) -> "Options | None":
+        """For an elastic job that has lost its rendezvous's host. None if that cannot move, or restart so often."""
+        conf = [pair for pair in self.rdzv_conf.split(",") if pair and pair.partition("=")[0].strip() != "is_host"]
+        is_served = self.rdzv_backend == "c10d" and not re.search(r"(?i)store_type\s*=\s*file", self.rdzv_conf)
+        if not is_served or self.min_nodes == self.max_nodes or restarts > self.max_restarts:
+            return None
+        endpoint = f"{f'[{host}]' if ':' in host else host}:{self.rendezvous_port}"
+        conf_text, left = ",".join([*conf, f"is_host={int(is_here)}"]), self.max_restarts - restarts
+        return replace(self, rdzv_endpoint=endpoint, rdzv_conf=conf_text, max_restarts=left)
 
 
 def read_options(given: Mapping[str, str | None]) -> Options:

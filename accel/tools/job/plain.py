@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from accel.comm.launcher_notes import is_time_wanted, take_host
 from accel.tools.job.failures import GRACE_SECONDS, JobSignalledError, explain
 from accel.tools.job.options import Options
 
@@ -23,7 +24,7 @@ _AFTER_FAILURE_SECONDS = 5  # nothing can ask the others to stop, but they may n
 def run(command: Sequence[str], nproc: int, options: Options, folder: Path, threads: str, printed: bool) -> None:
     """Raises unless every process ends well. `printed` says that the first to fail prints its own traceback."""
     for attempt in range(options.max_restarts + 1):
-        if not (statuses := _attempt(command, variables_by_rank(nproc, options, threads, attempt))):
+        if not (statuses := _attempt(command, variables_by_rank(nproc, options, threads, attempt), folder)):
             return
     raise explain(statuses, [], folder / f"failure-{options.max_restarts}", printed)
 
@@ -46,7 +47,7 @@ def variables_by_rank(nproc: int, options: Options, threads: str, attempt: int =
     return [{name: str(value) for name, value in own.items()} for own in by_rank]
 
 
-def _attempt(command: Sequence[str], by_rank: Sequence[dict[str, str]]) -> dict[int, int]:
+def _attempt(command: Sequence[str], by_rank: Sequence[dict[str, str]], folder: Path) -> dict[int, int]:
     """Returns the exit status of each rank that failed first."""
     workers: list[subprocess.Popen[bytes]] = []
     try:
@@ -55,6 +56,9 @@ def _attempt(command: Sequence[str], by_rank: Sequence[dict[str, str]]) -> dict[
         while None in (statuses := [worker.poll() for worker in workers]) and not any(statuses):
             time.sleep(_POLL_SECONDS)
         _wait(workers, _AFTER_FAILURE_SECONDS)
+        while is_time_wanted(folder) and any(worker.poll() is None for worker in workers):
+            time.sleep(_POLL_SECONDS)
+        take_host(folder)
         return {rank: status for rank, status in enumerate(statuses) if status}
     except KeyboardInterrupt:  # the console has sent it to the workers too
         with suppress(KeyboardInterrupt):

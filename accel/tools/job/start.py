@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from accel.comm import stores
+from accel.comm import launcher_notes, stores
 from accel.comm.interfaces import LOOPBACK, loopback_variables
 from accel.comm.open_files import raise_file_limit
 from accel.errors import AccelError
@@ -63,7 +63,7 @@ def threads_for(nproc: int) -> str:
 def _prepared(
     folder: Path, nproc: int, job: Mapping[str, Any], options: Options, threads: str
 ) -> Iterator[tuple[list[str], Options]]:
-    environment = {"OMP_NUM_THREADS": threads}
+    environment = {"OMP_NUM_THREADS": threads, launcher_notes.VARIABLE: str(folder)}
     raise_file_limit(nproc * options.max_nodes)  # one host's agent serves every process's store
     store = _loopback_store(options.master_port or 0) if options.is_local else None
     if store is not None:

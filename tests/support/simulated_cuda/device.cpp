@@ -56,8 +56,10 @@ class Arena {
  public:
   void* allocate(size_t bytes) {
     if (bytes == 0) return nullptr;
-    void* block = aligned_alloc(64, (bytes + 63) / 64 * 64);
     std::lock_guard guard(mutex_);
+    TORCH_CHECK_WITH(OutOfMemoryError, used_ + int64_t(bytes) <= limit_, "CUDA out of memory. Tried to allocate ", bytes,
+                     " bytes.");
+    void* block = aligned_alloc(64, (bytes + 63) / 64 * 64);
     sizes_[block] = bytes;
     peak_ = std::max(peak_, used_ += bytes);
     return block;
@@ -75,11 +77,15 @@ class Arena {
     std::lock_guard guard(mutex_);
     return reset ? std::exchange(peak_, used_) : peak_;
   }
+  void leave_free(int64_t bytes) {
+    std::lock_guard guard(mutex_);
+    limit_ = bytes < 0 ? INT64_MAX : used_ + bytes;
+  }
 
  private:
   std::mutex mutex_;
   std::map<const void*, size_t> sizes_;
-  int64_t used_ = 0, peak_ = 0;
+  int64_t used_ = 0, peak_ = 0, limit_ = INT64_MAX;
 };
 
 // Never destroyed, as tensors may outlive this library's statics.
@@ -141,6 +147,7 @@ at::Tensor on_host(const at::Tensor& tensor) {
 void set_device(int64_t index) { this_threads_device = index; }
 int64_t get_device() { return this_threads_device; }
 int64_t peak_memory(bool reset) { return device_arena.peak(reset); }
+void leave_free(int64_t bytes) { device_arena.leave_free(bytes); }  // -1 lifts the limit
 
 // It drops the content, which is all that fully_shard needs.
 void resize_storage(Storage storage, int64_t bytes) {
@@ -172,5 +179,6 @@ TORCH_LIBRARY(simulated_cuda, library) {
   library.def("set_device", set_device);
   library.def("get_device", get_device);
   library.def("peak_memory", peak_memory);
+  library.def("leave_free", leave_free);
   library.def("resize_storage(Storage storage, int bytes) -> ()", resize_storage);
 }
