@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="a text file (default: Python's own help text)")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--resume", type=Path, metavar="FOLDER", help="keep checkpoints here, and go on from the last")
-    parser.add_argument("--kill-at", type=float, metavar="SHARE", help="kill the last process this far in: 0.5, say")
+    parser.add_argument("--kill-at", type=float, metavar="SHARE", help="kill rank 0 this far in: 0.5, say")
     args = parser.parse_args()
     if args.data and not args.data.is_file():
         parser.error(f"there is no file at {args.data}")
@@ -96,11 +96,12 @@ def main() -> None:
             scheduler.step()
             if step and acc.is_main and (step.index % 100 == 0 or step.index == updates):
                 print(f"update {step.index:4}/{updates}  loss {step.loss:.4f}", flush=True)
-            if step and args.resume and (acc.should_stop or step.index % 20 == 0 or step.index == updates):
+            if args.resume and (acc.should_stop or (step and (step.index % 100 == 0 or step.index == updates))):
                 path = acc.save(args.resume, keep=2)
                 if acc.should_stop:
                     return print(f"stopped, with {path.name} saved") if acc.is_main else None
-            if args.kill_at and step.index == round(args.kill_at * updates) and acc.rank == acc.world_size - 1:
+            if step and args.kill_at and step.index == round(args.kill_at * updates) and acc.is_main:
+                print(f"update {step.index:4}/{updates}  is done, and rank 0 now gets a SIGKILL", flush=True)
                 os.kill(os.getpid(), signal.SIGKILL)
 
     model.eval()

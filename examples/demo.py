@@ -30,9 +30,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         print("1. Train on one process.")
         train("first", "cpu", 1, cwd=folder)
-        print("\n2. Train again on two, one of which is killed half-way.")
+        print("\n2. Train again on two, one of which is killed half-way. The other saves what it has.")
         train("second", "ddp", 2, "--kill-at", 0.5, cwd=folder, must_fail=True)
-        print("\n3. Go on from the last checkpoint, on three.")
+        print("\n3. Go on from that very update, on three.")
         train("second", "ddp", 3, cwd=folder)
         print("\n4. Compare the two runs: update by update, and then their final weights.")
         accel("diff", "first.record", "second.record", cwd=folder)
