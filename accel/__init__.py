@@ -14,7 +14,7 @@ from accel.errors import AccelError, BackendUnavailableError, ConfigError
 from accel.runner import Runner
 from accel.tools.launch import launch
 from accel.tracking import Histogram, Hyperparameters, Image
-from accel.train import Step
+from accel.train import Step, WindowState
 
 __all__ = [
     "AccelError",
@@ -32,6 +32,7 @@ __all__ = [
     "NativeDDPAccelerator",
     "Runner",
     "Step",
+    "WindowState",
     "XLAAccelerator",
     "get_accelerator",
     "launch",

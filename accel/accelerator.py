@@ -9,13 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accel import weights
+from accel import other_names, weights
 from accel.backends.base.runtime import DistributedRuntime
 from accel.backends.exact.kernels import KernelSettings
 from accel.checkpoint import Checkpointer, LoadedKeys, Place, Registry, Rescue, RunState, SaveCall, Stateful
@@ -34,7 +34,7 @@ from accel.signals import StopRequest
 from accel.tensors import copy_to_cpu, map_tensors
 from accel.tools.record import Recorder
 from accel.tracking import Clock, Hyperparameters, Job, Trackers, step_of
-from accel.train import BackwardCall, Step, UpdateGroups
+from accel.train import BackwardCall, Step, UpdateGroups, WindowState
 
 __all__ = ["Accelerator", "Loader", "Models", "Optimizers", "Place", "Scheduler", "Schedulers", "Step"]
 
@@ -84,6 +84,11 @@ class Accelerator(ABC):
     backend: ClassVar[str]
     _processes_to_check: ClassVar[int] = 2  # where they share the CPU: enough that there is something to reduce
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if cls is Accelerator:
+            raise other_names.for_constructor()
+        return super().__new__(cls)
+
     def __init__(
         self,
         cfg: ConfigSource = None,
@@ -110,6 +115,8 @@ class Accelerator(ABC):
         local_rank: int | None = None,
         world_size: int | None = None,
         rank: int | None = None,
+        *,
+        pace_schedulers: bool = True,
     ) -> tuple[M, O, S]:
         """Puts a model on the device with rank 0's weights, in the config's precision. Every process must call it.
 
@@ -125,6 +132,7 @@ class Accelerator(ABC):
                 started, and that gave `get_accelerator` no ranks.
             world_size: The number of processes.
             rank: This process's number in the job.
+            pace_schedulers: With False, every `step()` of these optimizers' schedulers goes through, as in PyTorch.
 
         Returns:
             The very three objects that it was given, so there is nothing to unwrap.
@@ -139,7 +147,8 @@ class Accelerator(ABC):
         empty.check_not_building("set_up()")
         self._settle_ranks("set_up()", rank=rank, local_rank=local_rank, world_size=world_size)
         with self._comm.survival.needing_all(changes_state=True):
-            self._update_groups.set_up(_as_list(model), _as_list(optimizer), _as_list(lr_scheduler))
+            given = _as_list(model), _as_list(optimizer), _as_list(lr_scheduler)
+            self._update_groups.set_up(*given, pace_schedulers=pace_schedulers)
             self._randomness.seed_per_rank()
         return model, optimizer, lr_scheduler
 
@@ -150,8 +159,9 @@ class Accelerator(ABC):
         *,
         weight: float | Tensor | None = None,
         retain_graph: bool = False,
-        reduction: Literal["mean", "sum"] | None = None,
+        reduction: Literal["mean", "sum", "batch"] | None = None,
         create_graph: bool = False,
+        all_groups: bool = False,
     ) -> None:
         """Is `loss.backward()` for one update group, with arguments that say what the loss is a mean over.
 
@@ -171,8 +181,10 @@ class Accelerator(ABC):
             retain_graph: Keeps the graph for another backward, as in `Tensor.backward`.
             reduction: `sum` says that the loss is a sum, which has no `weight`. The update's gradient is then the sum
                 over all micro-batches of all processes, with fillers left out. By default a loss is a sum if its graph
-                shows a `reduction="sum"`, and else a mean.
+                shows a `reduction="sum"`, and else a mean. `batch` is for a loss that was written for DDP: a mean is
+                weighed as usual, and a sum is averaged over the update's batches.
             create_graph: Gives the gradients a graph, on one process with no accumulation or loss scale.
+            all_groups: With True, it is for all that the loss reaches, as `loss.backward()` is.
 
         Raises:
             AccelError: The loss is not one number with a graph, the weight is negative, or the processes
@@ -182,7 +194,7 @@ class Accelerator(ABC):
             >>> acc.backward_step(model(**batch).loss)
             >>> acc.backward_step(errors[mask].mean(), weight=mask.sum())
         """
-        call = BackwardCall(loss, weight, reduction, retain_graph or create_graph, create_graph)
+        call = BackwardCall(loss, weight, reduction, retain_graph or create_graph, create_graph, None, not all_groups)
         self._update_groups.backward(optimizer, call)
 
     def optimizer_step(
@@ -326,6 +338,31 @@ class Accelerator(ABC):
         """
         return self._update_groups.find(optimizer, "finish_gradients()").finish_gradients()
 
+    def window(self, optimizer: Optimizers | None = None) -> WindowState:
+        """Says where an update group stands, for a library that wraps the loop's calls. It sends nothing.
+
+        Args:
+            optimizer: Says which update group is meant, if there are several.
+
+        Returns:
+            A `WindowState`.
+        """
+        return self._update_groups.find(optimizer, "window()").describe()
+
+    @property
+    def accumulation_steps(self) -> int:
+        """The micro-batches in a window. Setting it, between windows and on all processes, overrides the config."""
+        return self._batch_state.accumulation_steps
+
+    @accumulation_steps.setter
+    def accumulation_steps(self, steps: int) -> None:
+        self._batch_state.set_accumulation_steps(steps)
+
+    @property
+    def batches_per_update(self) -> int:
+        """The training loader's batches in an update, over all processes."""
+        return self._batch_state.known_sharding().per_update
+
     def no_sync(self) -> AbstractContextManager[None]:
         """Keeps the gradients of a `with` block's backward passes on this process, and out of sight.
 
@@ -373,7 +410,7 @@ class Accelerator(ABC):
     # Data
 
     def set_up_loader(
-        self, loader: Iterable[T], *, train: bool = True, drives: bool = True, sharded: bool | None = None
+        self, loader: Iterable[T], *, train: bool = True, drives: bool | None = True, sharded: bool | None = None
     ) -> Loader[T]:
         """Deals a loader's batches out to the processes in turn, on the device. Every process must call it.
 
@@ -382,7 +419,8 @@ class Accelerator(ABC):
             train: With True, a process that has no batch left gets a filler with a weight of 0. With False, every
                 sample is seen exactly once, and no collective may be called inside the loop.
             drives: Whether its batches give the default weight, and its last batch ends the window. Pass False for a
-                loader that is read beside the main one.
+                loader that is read beside the main one. None is for a library that cannot know what the loader is
+                for: it drives a loop once `loader.drive()` is called there, and its fillers are the caller's concern.
             sharded: True if the loader already gives each process data of its own. False turns off the check that
                 all processes' datasets and streams are alike. By default a sampler's `num_replicas` decides.
 
@@ -662,6 +700,7 @@ class Accelerator(ABC):
         sharded: bool = False,
         frozen: bool = True,
         weights: Mapping[Tensor, Tensor] | None = None,
+        alone: bool = False,
     ) -> Place:
         """Writes a new checkpoint of the whole run, which appears whole or not at all. Every process must call it.
 
@@ -684,6 +723,8 @@ class Accelerator(ABC):
                 a LoRA model. `load` leaves those as they are, and checks them by fingerprint: fill them first.
             weights: By parameter or buffer, what the weights file has in its place, such as its moving average.
                 `load_weights` gives these, and `load` still resumes with the model's own.
+            alone: With True, only the main process calls it, and must hold all the state. On resuming, the others
+                get its Python and NumPy generators.
 
         Returns:
             The checkpoint's path.
@@ -696,7 +737,8 @@ class Accelerator(ABC):
             >>> if step and step.index % 1000 == 0:
             ...     acc.save("runs/first", keep=3)
         """
-        return self._rescue.save(SaveCall(directory, keep, extra, blocking, name, sharded, frozen, weights))
+        call = SaveCall(directory, keep, extra, blocking, name, sharded, frozen, weights)
+        return self._rescue.save_alone(call) if alone else self._rescue.save(call)
 
     def load(self, directory_or_checkpoint: str | os.PathLike[str]) -> dict[str, Any] | None:
         """Resumes from the newest whole checkpoint, on any backend and process count. Every process must call it.
@@ -916,6 +958,11 @@ class Accelerator(ABC):
         return self._runtime.device
 
     @property
+    def precision(self) -> str:
+        """What the keys `precision` and `opt_level` have come to on this device, such as `bf16`."""
+        return self._precision.name
+
+    @property
     def is_sharded(self) -> bool:
         """Whether each process holds only a part of the weights, so that `state_dict` is the way to them."""
         return self._comm.topology.is_sharded
@@ -989,6 +1036,12 @@ class Accelerator(ABC):
                 self._randomness.close()
                 self._kernel_settings.close()
                 self._runtime.close()
+
+    if not TYPE_CHECKING:  # or any name would pass
+
+        def __getattr__(self, name: str) -> object:
+            other_names.check_attribute(name)
+            return object.__getattribute__(self, name)
 
     def __enter__(self) -> Self:
         return self

@@ -31,15 +31,17 @@ class RunSettings:
 
     def describe(self) -> dict[str, Any]:
         """The settings as JSON. A size is None while it depends on a loader that is not set up."""
-        config, cursors = self._runtime.config, self._batch_state.cursors.positions(after=False)
-        batch_size = next((cursor.shape.batch_size for cursor in reversed(cursors) if cursor.role == "training"), None)
+        config, cursors = self._batch_state.config, self._batch_state.cursors.positions(after=False)
+        sizes = (cursor.shape.batch_size for cursor in reversed(cursors) if cursor.role == "training")
+        batch_size = next(sizes, self._batch_state.batch_size)
         batch_size, samples = int(batch_size) if batch_size else None, config.global_batch_size
         if samples is not None:
             batches = samples // batch_size if batch_size else None
         else:
             batches = self._batch_state.sharding_for(batch_size).per_update
             samples = batches * batch_size if batch_size else None
-        return self._fixed | {"batch_size": batch_size, "batches_per_update": batches, "samples_per_update": samples}
+        keys = {key: getattr(config, key) for key in _SIZES} | {"batches_per_update": batches}
+        return self._fixed | keys | {"batch_size": batch_size, "samples_per_update": samples}
 
     @functools.cached_property
     def _fixed(self) -> dict[str, Any]:
@@ -48,7 +50,7 @@ class RunSettings:
             "backend": self._name,
             "device": runtime.device.type,
             "precision": self._precision,
-            "processes": self._runtime.accel_comm.world_size,
+            "processes": runtime.ranks.world_size,
             "matmul_rounding": runtime.matmul_rounding,
         }
 

@@ -82,6 +82,18 @@ class Rescue:
             return self._directory(call) / call.name
         return self._save_among_survivors(call)
 
+    def save_alone(self, call: SaveCall) -> Place:
+        """Saves on rank 0, as a job of its own. The others go on, and wait for it at their next collective."""
+        comm = self._comm
+        if comm.world_size == 1:
+            return self.save(call)
+        if comm.rank:
+            raise AccelError("save(alone=True) is for the main process. Put it under `if acc.is_main:`.")
+        if missing := self._run.find_what_others_hold():
+            raise AccelError(f"One process cannot save this run, as the others have {missing}. Save on every process.")
+        with comm.working(_CALL), comm.among(SingleProcessTransport(), Topology()):
+            return self.save(call)
+
     def note_stop_read(self) -> None:
         """From here on, what the script does to its registered objects is meant for the save."""
         self._is_stop_seen = True

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel.backends.base.device import LocalRuntime
+from accel.backends.base.runtime import DistributedRuntime
 from accel.checkpoint import codec, frozen, per_process, registered, weights
 from accel.checkpoint.finder import Found
 from accel.checkpoint.format import STATE_TENSORS, Content, is_storable, model_file
@@ -29,7 +29,7 @@ from accel.train import UpdateGroups
 class RunState:
     """The parts of a run that have a state."""
 
-    runtime: LocalRuntime
+    runtime: DistributedRuntime
     comm: Communicator
     batch_state: BatchState
     update_groups: UpdateGroups
@@ -41,15 +41,27 @@ class RunState:
 
     def flush_record(self, call: str) -> None:
         """Brings any record up to the latest update. Every process must call it."""
-        if self.recorder is not None and not self.comm.survival.has_lost:
+        if self.recorder is not None and self.comm.is_whole_job and not self.comm.survival.has_lost:
             self.recorder.flush(call)
 
     def find_what_is_lost(self) -> str | None:
         """After a death, why this process's state cannot stand for all, as the end of a sentence."""
-        for loader in self.of_this_process()["loaders"]:
-            if loader["shape"]["shards"] and loader["position"]["stream"] is not None:
-                return "the loader splits the data by itself, and the state of the dead process's stream is gone"
+        if self._has_own_stream():
+            return "the loader splits the data by itself, and the state of the dead process's stream is gone"
         return self.registry.find_what_is_lost()
+
+    def find_what_others_hold(self) -> str | None:
+        """What of the run's state is not in this process, if anything."""
+        if self.runtime.accel_sharding.types:
+            return "their shards of the weights or of the optimizer's state"
+        if self._has_own_stream():
+            return "the states of their own streams"
+        own = (name for name, registration in self.registry.objects.items() if registration.per_process)
+        return next((f"their own '{name}', unless it is registered with per_process=False" for name in own), None)
+
+    def _has_own_stream(self) -> bool:
+        loaders = self.of_this_process()["loaders"]
+        return any(loader["shape"]["shards"] and loader["position"]["stream"] is not None for loader in loaders)
 
     def take_over_from_rank_0(self) -> None:
         """Learns what only rank 0 would have put into a checkpoint."""
@@ -64,8 +76,9 @@ class RunState:
         loaders = self.batch_state.state_dict(window_starts, trains=bool(self.update_groups.groups))
         mark = self.batch_state.rewound_to
         draws = self.randomness.state_dict() if mark is None else mark.draws
-        if self.comm.survival.has_lost:  # this process stands for all
-            draws = {key: draws[key] for key in draws if key != "evaluations"}  # one that the death broke runs again
+        if self.comm.survival.has_lost:  # an evaluation that the death broke runs again
+            draws = {key: draws[key] for key in draws if key != "evaluations"}
+        if self.comm.survival.has_lost or not self.comm.is_whole_job:  # this process stands for all
             for loader in (loader for loader in loaders if loader["shape"]["shards"]):
                 loader.pop("proof", None)  # which is of its own next item
         return {"random": draws, "loaders": loaders}
@@ -149,6 +162,7 @@ class RunState:
             frozen_parameters.check(call, left_out, source)
         loaders = comm.run_or_raise_on_all(call, lambda: self.batch_state.fit_state_dict(mine["loaders"]))
         if "config" in state:  # the first release saved none
+            self.batch_state.expect_batch_size(decoded(state["config"])["batch_size"])
             size = self.batch_state.find_saved_size(decoded(state["config"]), mine["loaders"])
             comm.run_or_raise_on_all(call, lambda: self.update_groups.keep_update_size(size, decoded(state["groups"])))
             comm.run_or_raise_on_all(call, lambda: self._warn_of_changes(decoded(state["config"]), source))

@@ -45,7 +45,7 @@ class Communicator:
         self.transport, self.topology = transport, topology
         self.rank, self.world_size = topology.rank, topology.world_size
         self.key = id(self)  # for compiled code, which can hold only numbers
-        self.is_closed, self._is_whole_job = False, True
+        self.is_closed, self.is_whole_job = False, True
         self.open_evaluations = 0
         self._loaded_at = WeakTensorKeyDictionary()  # by shard, its count of writes
         self.may_retry = False  # inside retry_on_oom(), where any process may ask for that in place of any poll
@@ -77,16 +77,16 @@ class Communicator:
             topology.rank,
             topology.world_size,
         )
-        self._is_whole_job = False
+        self.is_whole_job = False
         try:
             yield
         finally:
             self.transport, self.topology, self.rank, self.world_size = whole
-            self._is_whole_job = True
+            self.is_whole_job = True
 
     def is_cut_off(self) -> bool:
         """Whether collectives are answered in the place of the other processes, since one has died."""
-        return self.survival.has_lost and self._is_whole_job
+        return self.survival.has_lost and self.is_whole_job
 
     @contextmanager
     def evaluating(self, call: str) -> Iterator[None]:
@@ -225,11 +225,11 @@ class Communicator:
     @contextmanager
     def working(self, call: str) -> Iterator[None]:
         """Keeps the others waiting for as long as a block makes progress, or until it calls a collective."""
-        self.transport.start_heartbeat(call)
+        (transport := self.transport).start_heartbeat(call)
         try:
             yield
         finally:
-            self.transport.stop_heartbeat()
+            transport.stop_heartbeat()
 
     def run_or_raise_on_all(self, call: str, action: Callable[[], T]) -> T:
         """Runs `action` on every process, however long it takes. If it fails on any, all raise, so that none waits."""

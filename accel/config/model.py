@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from accel import other_names
 from accel.config import values
 from accel.config.files import MAX_VALUES, LimitError, check_size
 from accel.config.messages import brief, first_line, hidden, shorten
@@ -317,6 +318,8 @@ def _reason(error: ValidationError) -> str:
 def _advice_on_unknown(key: str) -> str:
     if key in ("rank", "local_rank", "world_size"):
         return "Ranks come from the launcher, or from get_accelerator's keywords: remove it."
+    if advice := other_names.for_keyword(key):
+        return advice
     if key.removeprefix("use_") in ("fp16", "bf16"):
         return f"Give it as the value of precision: {key.removeprefix('use_')}."
     if "clip" in key and ("value" in key or "algorithm" in key):  # the nearest spellings all mean the norm

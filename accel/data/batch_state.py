@@ -4,7 +4,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple, Self
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from accel import torch_private
 from accel.config import Config
+from accel.config.model import SIZE_KEYS
 from accel.data.position import Cursor, Cursors, FittedState, Position
 from accel.data.sharding import BatchSharding, sharding_for, update_size_key
 from accel.errors import AccelError, ConfigError, warn
@@ -106,10 +107,11 @@ class BatchState:
     """The driving loader's current batch, and the length of a window."""
 
     def __init__(self, config: Config, data_size: int, randomness: Randomness, buffers: Buffers) -> None:
-        self._config, self.randomness, self.buffers = config, randomness, buffers
+        self.config, self.randomness, self.buffers = config, randomness, buffers
         self._data_size = data_size
         # The driving loader's. Before there is one, the config's, if that needs no batch size.
         self.sharding = None if config.global_batch_size else sharding_for(config, data_size, None)
+        self.batch_size: int | None = None  # of the standby loader that the sharding is for
         self.update_size_key = update_size_key(config)
         self._shardings: dict[int | None, BatchSharding] = {}  # by batch size
         self.driver: object = None
@@ -149,12 +151,24 @@ class BatchState:
 
     @property
     def accumulation_steps(self) -> int:
+        return (self.sharding or self.known_sharding()).turns_per_update
+
+    def known_sharding(self) -> BatchSharding:
         if self.sharding is None:
             raise ConfigError(
                 "global_batch_size needs the training loader's batch size. "
                 "Call set_up_loader(loader) before training, or set batches_per_update instead."
             )
-        return self.sharding.turns_per_update
+        return self.sharding
+
+    def set_accumulation_steps(self, steps: int) -> None:
+        """Takes the place of the config's size of an update, and of a checkpoint's."""
+        if self.open_windows:
+            raise AccelError("accumulation_steps was set inside a window. Set it after an update, or acc.flush().")
+        sizes = dict.fromkeys(SIZE_KEYS) | {"accumulation_steps": Config(accumulation_steps=steps).accumulation_steps}
+        config = self.config.model_copy(update=sizes)
+        self._set_sharding(sharding_for(config, self._data_size, None))
+        self.config, self._shardings, self.update_size_key = config, {}, update_size_key(config)
 
     @property
     def samples(self) -> int:
@@ -167,7 +181,7 @@ class BatchState:
 
     def do_weights_matter(self) -> bool:
         """Whether an update has several batches to weigh against each other, or must round as if it had."""
-        return self._config.bitwise or self.sharding != (1, 1)
+        return self.config.bitwise or self.sharding != (1, 1)
 
     def find_place(self) -> Place:
         is_current = self.mark is not None and self.mark.closed_windows == self.closed_windows
@@ -214,23 +228,31 @@ class BatchState:
     def sharding_for(self, batch_size: int | None) -> BatchSharding:
         """The sharding of a driving loader with this batch size."""
         if batch_size not in self._shardings:
-            self._shardings[batch_size] = sharding_for(self._config, self._data_size, batch_size)
+            self._shardings[batch_size] = sharding_for(self.config, self._data_size, batch_size)
         return self._shardings[batch_size]
+
+    def expect_batch_size(self, batch_size: int | None) -> None:
+        """Takes a standby loader with this batch size, if there is one, for the one that is going to drive."""
+        standing_by = (cursor for cursor in self.cursors.positions(after=False) if cursor.role == "standby")
+        if any(cursor.shape.batch_size == batch_size for cursor in standing_by):
+            with suppress(ConfigError):
+                self.sharding, self.batch_size = self.sharding_for(batch_size), batch_size
 
     def find_saved_size(self, settings: Mapping[str, Any], loaders: Sequence[Mapping[str, Any]]) -> SavedSize | None:
         """The size to go on with, from a checkpoint's settings and loaders, unless the script has set another."""
-        config, size = self._config, SavedSize(settings["batch_size"], settings["batches_per_update"])
+        config, size = self.config, SavedSize(settings["batch_size"], settings["batches_per_update"])
         if (
             update_size_key(config) != "accumulation_steps"
             or config.accumulation_steps != settings["accumulation_steps"]
         ):
             return None
         # With no loader, or one that cuts its own batches by the process count, the script divides the work itself.
-        shapes = [loader["shape"] for loader in loaders if loader["role"] == "training"]
+        shapes = [loader["shape"] for loader in loaders if loader["role"] in ("training", "standby")]
         if not size.batches or not any(shape["batch_size"] or not shape["shards"] for shape in shapes):
             return None
-        cursors = [cursor for cursor in self.cursors.positions(after=False) if cursor.role == "training"]
-        return None if cursors and cursors[-1].shape.batch_size != size.batch_size else size
+        cursors = [cursor for cursor in self.cursors.positions(after=False) if cursor.role in ("training", "standby")]
+        candidates = [cursor for cursor in cursors if cursor.role == "training"][-1:] or cursors
+        return None if candidates and all(own.shape.batch_size != size.batch_size for own in candidates) else size
 
     def find_misread_epoch(self, size: SavedSize | None) -> tuple[int, int] | None:
         """The updates in an epoch as the script has read them, and with this size, if those differ."""
@@ -245,8 +267,12 @@ class BatchState:
         self.has_misread_epoch = self.find_misread_epoch(size) is not None
         if size is None or self.sharding_for(size.batch_size).per_update == size.batches:
             return
-        self.sharding = self._shardings[size.batch_size] = BatchSharding(self._data_size, size.batches)
+        self._shardings[size.batch_size] = BatchSharding(self._data_size, size.batches)
         self.update_size_key = "the checkpoint's batches_per_update"
+        self._set_sharding(self._shardings[size.batch_size])
+
+    def _set_sharding(self, sharding: BatchSharding) -> None:
+        self.sharding = sharding
         if (epoch := self.epoch_length) is not None:
             vars(epoch).update(
                 vars(EpochLength.of(epoch.batches, epoch.places, self.sharding, epoch.is_known_to_script))
@@ -268,14 +294,32 @@ class BatchState:
         else:
             self._first_batch = _weakly(batch) if self.batch is None else self._first_batch
             self._leave_batch()
-        if batch is not None and not self.open_windows and self.lost_window is None:
+            self.make_mark()
+        self._hand_over(driver, sharding, batch)
+        overtakes_forward = batch is not None and self.forward is Forward.AWAITING_BACKWARD
+        self.forward = Forward.STALE if overtakes_forward else Forward.NONE
+
+    def take_over(self, driver: object, sharding: BatchSharding, batch: Batch, batch_size: int | None) -> None:
+        """Is `drive`, for a batch that a standby loader has handed over already. Its forward may have run."""
+        self._passed_over.clear()
+        self._first_batch, self.batch_size = _weakly(batch), batch_size
+        self._hand_over(driver, sharding, batch)
+
+    def make_mark(self) -> None:
+        """Keeps the way back to here, if a window may begin with the batch that is being handed over."""
+        if not self.open_windows and self.lost_window is None:
             self.mark, self._marks = Mark(self.randomness.state_dict(), self.closed_windows), self._marks + 1
             self.buffers.keep()
+
+    def _hand_over(self, driver: object, sharding: BatchSharding, batch: Batch | None) -> None:
         self.driver, self.sharding, self.batch, self.has_run_out = driver, sharding, batch, False
         self.is_finished_with, self.is_loop_left, self._gathered_at = False, False, None
         self.turn, self.is_trained_on = None if batch is None else next(self._turns), False
-        overtakes_forward = batch is not None and self.forward is Forward.AWAITING_BACKWARD
-        self.forward = Forward.STALE if overtakes_forward else Forward.NONE
+
+    def forget_batch(self) -> None:
+        """Notes that the driving loader's latest batch has nothing to do with the losses to come."""
+        self._passed_over.clear()
+        self.batch, self.turn, self.has_run_out, self.is_loop_left = None, None, False, False
 
     def note_fetch(self, cursor: Cursor, after: Position) -> None:
         """Moves a loader's cursor past the batch that it hands over, and keeps the way back to the window's start."""

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -28,7 +29,7 @@ from accel.data.source import (
     sampled_checksum,
     write_attribute,
 )
-from accel.errors import AccelError, by_rank, differ
+from accel.errors import AccelError, ConfigError, by_rank, differ
 from accel.patching import patches
 from accel.randomness import Randomness
 from accel.tensors import join_batches, leaves, map_tensors
@@ -36,6 +37,7 @@ from accel.tensors import join_batches, leaves, map_tensors
 T = TypeVar("T")
 
 _EVALUATION = "a loop over a train=False loader"
+_STANDBY = "a new loop over a loader"
 
 
 def to_device(batch: T, runtime: LocalRuntime, *, is_from_worker: bool = False) -> T:
@@ -65,7 +67,7 @@ class Loader(Generic[T]):
         randomness: Randomness,
         *,
         train: bool,
-        drives: bool,
+        drives: bool | None,
         sharded: bool | None,
         handles_signals: bool,
     ) -> None:
@@ -103,14 +105,15 @@ class Loader(Generic[T]):
             is_bitwise=randomness.is_bitwise,
         )
         self._comm, self._batch_state, self._randomness = comm, batch_state, randomness
-        self._train, self._drives = train, train and drives
+        self._train, self._drives, self._is_standby = train, train and bool(drives), train and drives is None
         self._runtime, self._topology = runtime, comm.topology
         self._current: Dealt | None = None
         self._identity = object()  # so that a loader which the script has replaced can go, and gets no loaded position
         self._pass: object = None
         self._resumed: Position | None = None  # where the latest pass began, if a load had chosen that
         self._given = 0
-        self._fillers_known = False
+        self._backward_count_at_fetch = 0
+        self._fillers_known = self._is_standby
         self._length: EpochLength | None = None
 
         totals = comm.all_gather_object("set_up_loader()", self._source.total())
@@ -123,7 +126,8 @@ class Loader(Generic[T]):
         shape = self._source.shape()
         # What an evaluation's passes are counted by, so that a new loader over the same samples draws anew.
         self._samples = "" if train else comm.broadcast_object("set_up_loader()", surveys.name(dataset))
-        kind_of_cursor = "training" if self._drives else "side" if train else "evaluation"
+        beside_driver = "standby" if self._is_standby else "side"
+        kind_of_cursor = "training" if self._drives else beside_driver if train else "evaluation"
         self._cursor = batch_state.cursors.add(self, kind_of_cursor, shape, batch_state.backward_count)
         role = "driver" if self._drives else self._cursor.slot if train else "evaluation"
         self._seeds = LoaderSeeds(randomness, self._source.generator_seeds(), role)
@@ -136,6 +140,8 @@ class Loader(Generic[T]):
             randomness.note_training_loader()
         elif needs_dealing and isinstance(loader, DataLoader):
             self._dropped = patches.install(misuse.DroppedShare(loader, self))
+        if self._is_standby and batch_state.batch_size is None:  # the likeliest to be trained on
+            batch_state.expect_batch_size(shape.batch_size)
         if self._drives:
             if self._total:
                 longest = max(total or 0 for total in totals)
@@ -151,7 +157,17 @@ class Loader(Generic[T]):
         """The epoch that is running, or that the next loop will run."""
         return self._cursor.after.epoch
 
-    def set_epoch(self, epoch: int) -> None:
+    @property
+    def batches_done(self) -> int:
+        """How many of this process's batches of that epoch are behind it. After a `load`, the saved run's count."""
+        return self._sharding.count_turns(self._cursor.after.batches)
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether it is for training. With `drives=None` that takes a backward in its loop, here or before a `load`."""
+        return self._train and self._cursor.has_trained
+
+    def set_epoch(self, epoch: int, *, skip: int = 0) -> None:
         """Chooses the next loop's epoch, and so its shuffle.
 
         The epoch advances by itself once every batch has been read, or when a new loop follows one that was trained
@@ -159,12 +175,34 @@ class Loader(Generic[T]):
 
         Args:
             epoch: Counted from 0. Naming the epoch that a `load` has resumed keeps the position within it.
+            skip: How many of each process's batches that loop leaves out, for a place that another library has saved.
         """
         is_there = epoch == self.epoch and (self._cursor.resumes or not self._cursor.after.batches)
-        if not is_there:
-            self._cursor.move_to(Position(int(epoch), earlier=self._cursor.after.earlier))
+        if skip or not is_there:
+            start = Position(int(epoch), earlier=self._cursor.after.earlier)
+            if skip:
+                seeds = self._seeds.for_position(self._seeds.of_training(start))
+                batches = self._sharding.count_batches(skip)
+                is_done = self._total is not None and batches >= self._total
+                start = dataclasses.replace(start, batches=batches, done=is_done, seeds=seeds)
+            self._cursor.move_to(start, resumes=bool(skip))
             self._batch_state.cursors.make_latest(self._cursor)
         self._current = None
+
+    def drive(self) -> None:
+        """Has a loader with `drives=None` drive the updates, from its current batch to the end of its loop.
+
+        Raises:
+            AccelError: It was set up otherwise, or has no current batch.
+            ConfigError: `global_batch_size` is no multiple of its batch size.
+        """
+        batch_state, batch, batch_size = self._batch_state, self._current, self._cursor.shape.batch_size
+        if not self._is_standby or batch is None:
+            raise AccelError("loader.drive() is for the inside of a loop over a loader with drives=None.")
+        if not self.drives:
+            batch_state.take_over(self._identity, batch_state.sharding_for(batch_size), batch, batch_size)
+            batch_state.place = self._cursor.after.shuffle or 0, batch.turn.start // self._topology.data_size
+            self._drives = True
 
     @property
     def for_training(self) -> bool:
@@ -173,8 +211,8 @@ class Loader(Generic[T]):
 
     @property
     def drives(self) -> bool:
-        """Whether it is a training loader that was set up with `drives`."""
-        return self._drives
+        """Whether it is a training loader that was set up with `drives`, or that drives since `drive`."""
+        return self._drives and (not self._is_standby or self._batch_state.driver is self._identity)
 
     @property
     def is_filler(self) -> bool:
@@ -220,13 +258,16 @@ class Loader(Generic[T]):
 
     @property
     def _seeds_the_body(self) -> bool:
-        return self._drives or self._batch_state.driver is None
+        return self._drives or self._is_standby or self._batch_state.driver is None
 
     @property
     def _sharding(self) -> BatchSharding:
         """A loader beside the driver has its fillers where that has, so that their batches pair up on any split."""
         if self._drives:
             return self._batch_state.sharding_for(self._cursor.shape.batch_size)
+        if self._is_standby:
+            with suppress(ConfigError):  # then it can only evaluate
+                return self._batch_state.sharding_for(self._cursor.shape.batch_size)
         drivers = self._batch_state.sharding if self._train else None
         return drivers or BatchSharding(self._topology.data_size, self._topology.data_size)
 
@@ -285,9 +326,15 @@ class Loader(Generic[T]):
     def _start_pass(self) -> Position:
         """Moves the cursor to where a training pass begins. In the result, `shuffle` orders the data."""
         cursor, batch_state = self._cursor, self._batch_state
-        was_peek = (
-            self._drives and self._given <= 1 and not batch_state.is_trained_on and cursor.before is self._resumed
-        )
+        is_untrained = self._drives and not batch_state.is_trained_on
+        if self._is_standby:
+            is_untrained = self._backward_count_at_fetch == batch_state.backward_count
+            if self.drives or batch_state.is_loop_left or batch_state.has_run_out:
+                batch_state.forget_batch()
+            self._drives = False
+            if cursor.after.epoch or batch_state.backward_count:  # before that, one process may peek alone
+                batch_state.buffers.align(_STANDBY)
+        was_peek = is_untrained and self._given <= 1 and cursor.before is self._resumed
         resumed = cursor.before if was_peek else cursor.after if cursor.resumes else None
         if resumed is not None and resumed.split_over is not None:
             raise misuse.split_otherwise(resumed, cursor.shape.shards)
@@ -303,7 +350,7 @@ class Loader(Generic[T]):
         shuffle = self._source.start_epoch(start.number)
         if resumed is not None:
             self._source.restore(resumed)
-        if start.batches and start.shuffle != shuffle:
+        if start.batches and start.shuffle not in (None, shuffle):
             start = start.at_start()
         cursor.backward_count = -1 if start.batches else None  # one that goes on was trained on before the load
         cursor.move_to(start)
@@ -339,6 +386,7 @@ class Loader(Generic[T]):
         for batch in self._batches(seeds, start, epoch):
             if not self._given and cursor.backward_count is None:
                 cursor.backward_count = batch_state.backward_count
+            self._drives, self._backward_count_at_fetch = self.drives, batch_state.backward_count
             if self._drives:
                 if self._given and batch_state.driver is not self._identity:
                     raise AccelError(
@@ -350,11 +398,15 @@ class Loader(Generic[T]):
                 batch_state.place = epoch, start.batches // self._topology.data_size + self._given
                 batch_state.orders[role] = self._source.fingerprint
             else:  # processes may read a side loader at different paces
+                if self._is_standby and batch_state.batch is None:
+                    batch_state.make_mark()
                 batch_state.orders.setdefault((role, epoch), self._source.fingerprint)
                 batch_state.orders.pop((role, epoch - 1), None)
             has_fillers = batch.real < self._topology.data_size and not self._fillers_known
             if has_fillers:
                 self._watch_fillers(batch)
+            if not cursor.has_trained:
+                batch_state.checks[cursor] = self._note_training
             if self._seeds_the_body:
                 self._seeds.seed_body(epoch, batch.number)
             self._current, self._given = batch, self._given + 1
@@ -380,7 +432,8 @@ class Loader(Generic[T]):
                 batch_state.checks.pop(cursor, None)
                 batch_state.is_loop_left |= batch_state.batch is batch
                 # A loader beside the driver ends with the driver's epoch, so that a resume does not go on with it.
-                if not self._drives and cursor.after is after and batch_state.has_run_out and self._was_trained_on():
+                is_beside_driver = not self._drives and cursor.after is after and batch_state.has_run_out
+                if is_beside_driver and self._was_trained_on():
                     self._finish_epoch()
                 raise
             if cursor.resumes:  # after a load inside the loop, or for a retry
@@ -394,15 +447,21 @@ class Loader(Generic[T]):
                     raise misuse.untrained_filler()
             if self._pass is not this_pass:
                 raise AccelError("A new loop over this loader began inside another. Set up a second loader for it.")
+        if self._is_standby:
+            batch_state.checks.pop(cursor, None)
         if not self._given and not start.batches:
             raise self._empty()
         if cursor.after.batches and not cursor.resumes:  # or else set_epoch or load has chosen what comes next
             self._finish_epoch()
         if second_skip is not None:
             second_skip.has_run_out = True
-        if self._drives:
+        if self.drives:
             batch_state.run_out()
         return False
+
+    def _note_training(self) -> None:
+        self._cursor.has_trained = True
+        del self._batch_state.checks[self._cursor]
 
     def _watch_fillers(self, batch: Dealt) -> None:
         """For a turn with fillers that the script does not ask about. Only the driver's get a weight of 0."""
@@ -421,7 +480,9 @@ class Loader(Generic[T]):
 
     def _finish_epoch(self) -> None:
         done = self._cursor.after
-        if self._drives:  # or draws between epochs would depend on which batch this process had last
+        if (
+            self._drives or self._is_standby
+        ):  # or draws between epochs would depend on which batch this process had last
             self._randomness.seed_between_epochs(self._seeds.role, done.number)
         stream = self._source.end_state
         self._cursor.move_to(Position(done.epoch + 1, stream=stream, stream_ended=True, earlier=done.earlier))
@@ -451,7 +512,7 @@ class Loader(Generic[T]):
         self._cursor.move_to(Position(self.epoch + 1))
 
     def _on_device(self, batches: Iterator[Dealt]) -> Iterator[Dealt]:
-        if self._drives and self._batch_state.wants_checksums:
+        if (self._drives or self._is_standby) and self._batch_state.wants_checksums:
             batches = map(_with_checksum, batches)
         moved = map(self._moved, batches)
         return _one_ahead(moved) if self._runtime.accel_prefetches else moved
@@ -459,7 +520,8 @@ class Loader(Generic[T]):
     def _moved(self, batch: Dealt) -> Dealt:
         is_from_worker = isinstance(loader := self._source.loader, DataLoader) and loader.num_workers > 0
         data, integers = to_device(batch.data, self._runtime, is_from_worker=is_from_worker), []
-        if self._drives and self._runtime.device.type != "cpu":  # so that the host can count a loss's targets
+        may_drive = self._drives or self._is_standby
+        if may_drive and self._runtime.device.type != "cpu":  # so that the host can count a loss's targets
             pairs = zip(leaves(data), leaves(batch.data), strict=False)
             integers = [
                 (moved, own)

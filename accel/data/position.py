@@ -205,6 +205,7 @@ class Cursor:
         self.slot = slot  # tells apart the loaders that are read beside the driver at once
         self.backward_count: int | None = None  # the run's, as the latest pass gave its first batch
         self.window_start: tuple[object, Position] | None = None  # the latest window that it gave a batch for
+        self.has_trained = role != "standby"  # which is taken for an evaluation's until a backward comes in its loop
         self.move_to(Position(0))
 
     def move_to(self, position: Position, *, resumes: bool = False) -> None:
@@ -226,6 +227,7 @@ class Cursor:
         proof = fields.pop("proof")
         optional = {name: value for name, default in _OPTIONAL.items() if (value := fields.pop(name)) != default}
         saved = {"role": self.role, "shape": vars(self.shape), "position": fields} | optional
+        saved |= {} if self.has_trained else {"has_trained": False}
         return saved if proof is None else saved | {"proof": vars(proof)}
 
     def fitted(self, saved: dict[str, Any]) -> Position:
@@ -233,6 +235,8 @@ class Cursor:
         then, now = Shape(**saved["shape"]), self.shape
         fields = saved["position"] | {name: saved[name] for name in _OPTIONAL if name in saved}
         position = Position(**fields, proof=Proof(**saved["proof"]) if "proof" in saved else None)
+        if not saved.get("has_trained", True):  # it may have other data by now, and must not lose its first batches
+            return position.at_start()
         if then.length != now.length and then.shards == now.shards:
             raise AccelError(
                 f"The checkpoint's {self.role} loader had a dataset of length {then.length}, and this one has "
@@ -269,13 +273,13 @@ class Cursors:
     def add(self, loader: object, role: str, shape: Shape, backward_count: int) -> Cursor:
         """A loader that is set up after some training follows the one that was in its place before."""
         slot = 0
-        if role == "side":
+        if role in ("side", "standby"):
             slot = self._slots[1] if self._slots[0] == backward_count else 0
             self._slots = backward_count, slot + 1
         cursor = self._alive[next(self._numbers)] = Cursor(loader, role, shape, slot)
         if saved := next((entry for entry in self._waiting if entry["role"] == role), None):
             self._waiting = [entry for entry in self._waiting if entry is not saved]
-            self._resume(cursor, cursor.fitted(saved), saved["slot"])
+            self._resume(cursor, cursor.fitted(saved), saved)
         return cursor
 
     def begin_pass(self, cursor: Cursor, start: Position, backward_count: int) -> Position:
@@ -290,10 +294,10 @@ class Cursors:
     def make_latest(self, cursor: Cursor) -> None:
         self._latest[cursor.role, cursor.slot] = cursor
 
-    def _resume(self, cursor: Cursor, position: Position, slot: int) -> None:
+    def _resume(self, cursor: Cursor, position: Position, saved: dict[str, Any]) -> None:
         cursor.move_to(position, resumes=True)
-        cursor.slot = slot
-        if cursor.next_number(0) >= self._latest.get((cursor.role, slot), cursor).next_number(0):
+        cursor.slot, cursor.has_trained = saved["slot"], saved.get("has_trained", True)
+        if cursor.next_number(0) >= self._latest.get((cursor.role, cursor.slot), cursor).next_number(0):
             self.make_latest(cursor)
 
     def positions(self, *, after: bool) -> dict[Cursor, Position]:
@@ -321,14 +325,14 @@ class Cursors:
         for cursor in (cursor for cursor in self._alive.values() if cursor.loader() is not None):
             if saved := next((entry for entry in waiting if entry["role"] == cursor.role), None):
                 waiting = [entry for entry in waiting if entry is not saved]
-                moves[cursor] = cursor.fitted(saved), saved["slot"]
+                moves[cursor] = cursor.fitted(saved), saved
         return FittedState(moves, waiting)
 
     def load_state_dict(self, state: "FittedState") -> None:
         self._waiting = state.waiting
         self._latest.clear()
-        for cursor, (position, slot) in state.moves.items():
-            self._resume(cursor, position, slot)
+        for cursor, (position, saved) in state.moves.items():
+            self._resume(cursor, position, saved)
 
 
 def _usual_slots(entries: list[dict[str, Any]]) -> list[int]:
@@ -340,5 +344,5 @@ def _usual_slots(entries: list[dict[str, Any]]) -> list[int]:
 class FittedState(NamedTuple):
     """Saved positions, matched to the loaders."""
 
-    moves: dict[Cursor, tuple[Position, int]]  # with each one's slot
+    moves: dict[Cursor, tuple[Position, dict[str, Any]]]  # with the entry that each is from
     waiting: list[dict[str, Any]]  # for loaders that are not set up yet

@@ -34,6 +34,11 @@ class BatchSharding(NamedTuple):
         windows, rest = divmod(batches, self.per_update)
         return windows * self.turns_per_update + math.ceil(rest / self.data_size)
 
+    def count_batches(self, turns: int) -> int:
+        """The batches that so many turns deal."""
+        windows, rest = divmod(turns, self.turns_per_update)
+        return windows * self.per_update + rest * self.data_size
+
     def describe(self) -> str:
         """What the fillers waste, for the log."""
         places = self.per_update + self.fillers_per_update

@@ -2,6 +2,6 @@
 
 from accel.train.setup import UpdateGroups
 from accel.train.update import BackwardCall
-from accel.train.window import Step
+from accel.train.window import Step, WindowState
 
-__all__ = ["BackwardCall", "Step", "UpdateGroups"]
+__all__ = ["BackwardCall", "Step", "UpdateGroups", "WindowState"]

@@ -113,7 +113,7 @@ def check_block_names(models: Sequence[nn.Module], names: Sequence[str]) -> None
 
 
 def check_weighting(weight: object, reduction: object) -> None:
-    if reduction not in ("mean", "sum", None):
+    if reduction not in ("mean", "sum", "batch", None):
         raise AccelError(
             f"backward_step() got reduction={reduction!r:.60}. Say whether the loss is a 'mean' or a 'sum'."
         )

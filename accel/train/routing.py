@@ -75,9 +75,12 @@ class Routing:
         outside = [leaf for leaf in leaves if leaf not in self._owners]
         self._run(call._replace(outside=outside) if outside else call, [update])
 
-    def backward(self, roots: Any, gradients: Any, retain_graph: bool | None, create_graph: bool, inputs: Any) -> bool:
-        """Runs `torch.autograd.backward` if it reaches what is set up here, and returns whether it does."""
-        listed = _as_list(roots)
+    def backward(self, roots: Any, gradients: Any, call: BackwardCall) -> bool:
+        """Runs `torch.autograd.backward` if it reaches what is set up here, and returns whether it does.
+
+        `call` has its other arguments, and gets its loss from `roots`.
+        """
+        listed, inputs = _as_list(roots), call.inputs
         if not all(isinstance(root, Tensor) and root.requires_grad for root in listed):
             return False
         self.catch_up(self._updates)
@@ -92,7 +95,7 @@ class Routing:
         # In an evaluation loop no collective can be, so the gradient is this process's own. A shard has none.
         if comm.open_evaluations and not self._shared.batch_state.is_fetched_in_evaluation:
             with discarded([param for param in self._owners if comm.is_shard(param)]):
-                plain_backward(roots, gradients, retain_graph, create_graph, inputs=inputs)
+                plain_backward(roots, gradients, call.retain_graph, call.create_graph, inputs=inputs)
             return True
         # The group that is yet to be stepped on this batch comes first, as a GAN's generator does.
         updates = [update for update in self._updates if update in owners]
@@ -101,15 +104,8 @@ class Routing:
             updates.append(self.find_unheld())
             updates[0].follower = updates[-1] if len(updates) > 1 else None
         outside = [leaf for leaf in leaves if leaf not in self._owners and leaf.is_leaf]
-        call = BackwardCall(
-            self._as_one_number(listed, gradients, is_plain=updates[0].is_plain()),
-            retain_graph=retain_graph,
-            create_graph=create_graph,
-            inputs=inputs,
-            keeps_to_group=False,
-            outside=outside,
-        )
-        self._run(call, updates)
+        loss = self._as_one_number(listed, gradients, is_plain=updates[0].is_plain())
+        self._run(call._replace(loss=loss, keeps_to_group=False, outside=outside), updates)
         return True
 
     def _as_one_number(self, roots: Sequence[Tensor], gradients: Any, *, is_plain: bool) -> Tensor:

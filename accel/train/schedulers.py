@@ -47,6 +47,7 @@ class Progress:
         self.is_held = False  # an update has been dropped for a dead process, and a resume makes all later calls
         self.note_metric: Callable[[], object] = list  # for a step with arguments
         self.micro_batches_at_start = 0  # of the open window: those of skipped ones
+        self.paces = True  # false where the script's every call goes through
         self.expects_new_scheduler = True
         self.is_built_after_len = False  # whether the script had called len() on its loader by the newest scheduler
         self._undecided: tuple[Callable[[], bool], int, int] | None = None  # from `end_window_if`
@@ -133,22 +134,23 @@ class StepPatch(MethodPatch):
             gate.note_metric()
         gate.catch_up()  # a step that was taken back later would already have shown the script a wrong rate
         if not torch_private.is_initialising(self.owner):
-            if not (args or kwargs) and self._put_off():
+            if gate.paces and not (args or kwargs) and self._put_off():
                 return None
             updates, is_made, self._is_ahead = gate.updates - self.advanced_at, self._is_ahead, False
             self._check_mid_window_advance()
             gate.made_by_load = [patch for patch in gate.made_by_load if patch is not self]
-            if not updates and (is_made or self._is_repeat()):
+            if not updates and (is_made or (gate.paces and self._is_repeat())):
                 return None
             turn, window = gate.place()
             self._note_start_of(window)
             self.advanced_at, self._advanced_after = gate.updates, gate.micro_batches
             if updates:
-                self._mid_window_at = gate.all_micro_batches if gate.micro_batches and gate.is_window_open else None
+                is_mid_window = gate.paces and gate.micro_batches and gate.is_window_open
+                self._mid_window_at = gate.all_micro_batches if is_mid_window else None
                 self.streak = self.streak + 1 if updates == 1 and not (args or kwargs) else 0
                 self._follows_update = turn == gate.turn_of_update
                 self._check_not_behind()
-                if self.streak == 1:
+                if self.streak == 1 and gate.paces:
                     gate.unchecked.append(self.owner)
         before = gate.expects_new_scheduler, gate.is_built_after_len
         result = self.original(*args, **kwargs)
@@ -300,7 +302,7 @@ class SchedulerGate(Progress):
     def per_update(self) -> list[Any]:
         """The schedulers that have advanced with each of the latest updates."""
         found = ((scheduler, patches.find(scheduler, StepPatch)) for scheduler in self.with_own_state())
-        return [scheduler for scheduler, patch in found if patch is not None and patch.streak > 1]
+        return [scheduler for scheduler, patch in found if self.paces and patch is not None and patch.streak > 1]
 
     def check_new_param_group(self) -> None:
         found = (patches.find(scheduler, StepPatch) for scheduler in self.alive())

@@ -87,7 +87,9 @@ class UpdateGroups:
         self._frozen_replicas: Replicas | None = None
         self._was_given_empty = False  # the same on all processes
 
-    def set_up(self, models: Sequence[Any], optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
+    def set_up(
+        self, models: Sequence[Any], optimizers: Sequence[Any], schedulers: Sequence[Any], *, pace_schedulers: bool
+    ) -> None:
         """Prepares the models that are new, and makes an update group if there are optimizers."""
         runtime, comm = self._runtime, self._runtime.accel_comm
         check_set_up(comm, self.groups, models, optimizers, schedulers)
@@ -121,6 +123,7 @@ class UpdateGroups:
         release_from_earlier_accelerators(optimizers)
         if optimizers:
             self.groups.append(self.routing.create_update(len(self.groups) + 1, models, optimizers, schedulers))
+            self.groups[-1].schedulers.paces = pace_schedulers
             patch_optimizers(self.groups[-1])
             # A script may compile its whole training step, and the compiler fails on an update's bookkeeping.
             torch_private.never_compile(UpdateGroups.backward, UpdateGroups.optimizer_step, UpdateGroups.skip_batch)
@@ -175,8 +178,11 @@ class UpdateGroups:
         raise AccelError(f"{call} got an optimizer that has not been set up. {checks.NO_OPTIMIZER}")
 
     def backward(self, optimizer: object, call: BackwardCall) -> None:
-        """Runs a backward pass for the optimizer's update group."""
-        self.routing.backward_step(self.find(optimizer, "backward_step()"), call)
+        """Runs a backward pass for the optimizer's update group, or for all that it reaches."""
+        if call.keeps_to_group:
+            self.routing.backward_step(self.find(optimizer, "backward_step()"), call)
+        elif not self.routing.backward([checks.checked_loss(call.loss, "backward_step()")], None, call):
+            call.loss.backward(retain_graph=call.retain_graph, create_graph=call.create_graph)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

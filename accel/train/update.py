@@ -27,7 +27,7 @@ from accel.tensors import Scalar
 from accel.train import checks, dropping, final, recording, reports, rewinding, weighting
 from accel.train.group import UpdateGroup
 from accel.train.reports import ADD_TO_THEM, LOOK, STEP, WAIT, Offer, Reports, Signal
-from accel.train.window import Phase, Scaling, Step, Tally, Totals, Verdict, divide, snapped, times
+from accel.train.window import Phase, Scaling, Step, Tally, Totals, Verdict, WindowState, divide, snapped, times
 
 NO_WEIGHT = "its weight is 0, and the schedule waits"
 _NOTHING_TO_UNSCALE = nullcontext()
@@ -412,6 +412,10 @@ class Update(UpdateGroup):
         """The `Step` of a window that has closed with this loss and norm, or with none, of one that is still open."""
         step = Step(loss is not None and not skipped, skipped, self.index, loss, norm, self.loss_scale.value)
         return step if self.verdict is None else self.verdict.defer(step)
+
+    def describe(self) -> WindowState:
+        awaits_step = self.window.phase not in (Phase.EMPTY, Phase.BETWEEN_MICRO_BATCHES)
+        return WindowState(self.is_in_last_micro_batch(), awaits_step, self.latest_step)
 
     @property
     def totals(self) -> Totals:

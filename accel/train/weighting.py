@@ -36,7 +36,10 @@ def weigh(group: UpdateGroup, loss: object, weight: object, reduction: str | Non
     given = None if weight is None else checks.checked_weight(batches.weight_of_loss(weight))
     is_weightless = isinstance(given, float) and not given  # it leaves a batch out of a sum too
     stated = _read(group, loss) if reduction != "sum" and (given is None or is_weightless) else None
-    latest_reduction = group.latest_weighting and group.latest_weighting[0]
+    samples, latest_reduction = batches.samples, group.latest_weighting and group.latest_weighting[0]
+    if reduction == "batch" and isinstance(stated, losses.Sum) and given is None and batches.samples:
+        is_mean = math.isclose(stated.factor * batches.samples, 1)
+        samples = batches.samples if is_mean else batches.batch_size or 1  # so that a short batch counts like any
     if reduction is None and given is None and isinstance(stated, losses.Sum):
         if stated.factor != 1:
             checks.check_scaled_sum(stated.factor, batches)
@@ -50,7 +53,7 @@ def weigh(group: UpdateGroup, loss: object, weight: object, reduction: str | Non
     elif isinstance(stated, losses.Mean) and not (batches.batch and batches.batch.is_filler):
         weighting = _weigh_mean(stated, batches)
     else:
-        weighting = Weighting(float(batches.samples), "mean", Counted.SAMPLES)
+        weighting = Weighting(float(samples), "mean", Counted.SAMPLES)
     checks.check_reduction(group, weighting.reduction)
 
     # Later losses of a micro-batch add to its first, as in PyTorch, whatever they are means over.

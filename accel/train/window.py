@@ -47,6 +47,20 @@ class Step:
         return float("nan") if self.grad_norm is None else float(self.grad_norm)
 
 
+class WindowState(NamedTuple):
+    """Where an update group stands, as `acc.window` gives it.
+
+    Attributes:
+        is_last: Whether the micro-batch that is running, or is to come on the current batch, ends the window.
+        awaits_step: Whether that micro-batch has had a backward, and no step yet.
+        step: The `Step` of the latest window, from its end until the next backward.
+    """
+
+    is_last: bool
+    awaits_step: bool
+    step: Step | None
+
+
 class Verdict:
     """Whether an update's gradient is finite and has weight, as an output of that update's graph.
 

@@ -24,7 +24,7 @@ from accel.model.losses import UNSCALED
 from accel.train import closures, dropping
 from accel.train.optimizer import is_set_up
 from accel.train.routing import Routing
-from accel.train.update import Update
+from accel.train.update import BackwardCall, Update
 from accel.train.window import Phase
 
 _open: "list[weakref.ref[Routing]]" = []  # the latest first
@@ -84,8 +84,9 @@ def _backward(
     gradients = grad_variables if grad_tensors is None else grad_tensors
     inputs = inputs if inputs is None or isinstance(inputs, Tensor | tuple | list | dict) else _kept(inputs)
     if not is_inner_backward():
+        call = BackwardCall(tensors, retain_graph=retain_graph, create_graph=create_graph, inputs=inputs)
         for routing in _routings():
-            if routing.backward(tensors, gradients, retain_graph, create_graph, inputs):
+            if routing.backward(tensors, gradients, call):
                 return
     original(tensors, grad_tensors, retain_graph, create_graph, grad_variables, inputs)
 

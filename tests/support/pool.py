@@ -208,6 +208,8 @@ def _answer(module, name, backend, arguments):
             accelerator.close()
         assert not torch.distributed.is_initialized(), "the test has left a process group, which would fail a later one"
     except pytest.skip.Exception as skipped:
+        for accelerator in reversed(made):
+            accelerator.close()
         return None, _Skipped(skipped.msg)
     except BaseException:
         return traceback.format_exc(), None

@@ -51,6 +51,10 @@ class VerifyProbe(Probe):
         if "in_turns" in self.plan.options:
             turns.install(self.rank)
 
+    def on_open(self) -> None:
+        if "in_turns" in self.plan.options:
+            turns.hide_process_count()
+
     def choose_keys(self, config: Mapping[str, Any]) -> dict[str, Any]:
         self._found["config"] = {key: config[key] for key in ("global_batch_size", "batches_per_update")}
         self._found["syncs_batchnorm"] = config["sync_batchnorm"]

@@ -5,6 +5,7 @@ the script's own counters stay right, while a line that goes by the rank or the 
 """
 
 import dataclasses
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,7 +30,7 @@ def install(rank: int) -> None:
         if not loader.for_training:
             return original(loader, *args)  # type: ignore[no-any-return]
         loader._source.topology = Topology()
-        return (in_turn(batch, drives=loader._drives) for batch in original(loader, *args))
+        return (in_turn(batch, drives=loader._drives or loader._is_standby) for batch in original(loader, *args))
 
     def in_turn(batch: Dealt, *, drives: bool) -> Dealt:
         """The last rank begins, as it is the least like a lone process."""
@@ -54,6 +55,12 @@ def install(rank: int) -> None:
     wrap(Loader, "_batches", deal)
     wrap(Loader, "_sharding", sharding_of)
     wrap(BatchState, "samples", samples)
+
+
+def hide_process_count() -> None:
+    """A script for Accelerate rightly sizes its schedule by the batches in a turn, of which there is now one."""
+    if (layer := sys.modules.get("accel.accelerate")) is not None:
+        wrap(layer.Accelerator, "_count_processes", lambda *_: 1)
 
 
 def set_batch_size(loader: Any, size: int) -> None:

@@ -1,0 +1,222 @@
+"""What `prepare` returns for a DataLoader. Nothing says whether it is for training, or how a script resumes it."""
+
+import itertools
+import sys
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import accelerate
+from torch.utils.data import DataLoader, IterableDataset
+
+from accel.accelerator import Accelerator, Loader
+from accel.errors import AccelError, ConfigError
+
+_ACCELERATES_SKIP = accelerate.skip_first_batches
+_OPTIONS = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
+_OPTIONS += ("generator", "prefetch_factor", "persistent_workers")  # type: ignore[assignment]
+
+
+@dataclass(eq=False)
+class Loop:
+    """A pass over a prepared loader. Accelerate's `GradientState` reads the last two attributes."""
+
+    loader: "PreparedLoader"
+    fetched: int = 0  # since the last backward
+    repeats: int = 0  # of the batch that a load has resumed at
+    is_trained_on: bool = False
+    fetches_ahead: bool = False
+
+    @property
+    def end_of_dataloader(self) -> bool:
+        return self.loader.has_length() and self.loader.share.batches_done == len(self.loader.share)
+
+    @property
+    def remainder(self) -> int:
+        return self.loader.total_dataset_length % self.loader.total_batch_size if self.loader.has_length() else -1
+
+
+class Owner(Protocol):
+    acc: Accelerator
+    loops: list[Loop]  # that are running, the outermost first
+    has_changed_size: bool  # a load has given updates another size than the script's
+
+    def end_micro_batch(self) -> None: ...
+
+
+class PreparedLoader:
+    """This process's batches. It has the DataLoader's attributes.
+
+    Attributes:
+        resumed_at: The batches that the saved run had done of this epoch, from a load until the next backward.
+    """
+
+    def __init__(self, loader: DataLoader[Any], owner: Owner, *, even_batches: bool) -> None:
+        vars(self).update(base_dataloader=loader, _owner=owner, _even_batches=even_batches, _share=None, _acc=None)
+        vars(self).update(resumed_at=None, has_driven=False, is_length_read=False, _loops_passed_over=0)
+
+    base_dataloader: DataLoader[Any]
+    resumed_at: int | None
+    has_driven: bool
+    is_length_read: bool
+    _owner: Owner
+    _share: Loader[Any] | None
+    _acc: Accelerator | None
+    _loops_passed_over: int
+
+    @property
+    def share(self) -> Loader[Any]:
+        """accel's own loader. It is made anew after `free_memory`."""
+        if self._share is None or self._acc is not self._owner.acc:
+            epoch = 0 if self._share is None else self._share.epoch
+            self._acc, self._share = self._owner.acc, self._owner.acc.set_up_loader(self.base_dataloader, drives=None)
+            self._share.set_epoch(epoch)
+        return self._share
+
+    @property
+    def own_batch_size(self) -> int | None:
+        loader = self.base_dataloader
+        return loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+
+    @property
+    def total_batch_size(self) -> int:
+        return (self.own_batch_size or 1) * self._owner.acc.data_size
+
+    @property
+    def total_dataset_length(self) -> int:
+        return len(self.dataset)
+
+    def has_length(self) -> bool:
+        return hasattr(self.dataset, "__len__")
+
+    def set_epoch(self, epoch: int) -> None:
+        self.share.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        self.is_length_read = True
+        return len(self.share)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "base_dataloader":
+            raise AttributeError(name)
+        return getattr(self.base_dataloader, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.base_dataloader, name, value) if name in _OPTIONS else super().__setattr__(name, value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.run(skip=None)
+
+    def run(self, skip: int | None) -> Iterator[Any]:
+        """One loop. `skip` is the script's own count of the batches to leave out, which a resumed place overrides."""
+        owner, share = self._owner, self.share
+        if skip and self.resumed_at is None:
+            share.set_epoch(share.epoch, skip=skip)
+        elif skip and self.has_length() and skip >= len(share):  # the script is still in the epoch that has ended
+            return
+        elif skip is not None and owner.has_changed_size and skip != self.resumed_at:
+            raise other_size_error(owner.acc)
+        owner.loops.append(loop := Loop(self))
+        state = accelerate.state.GradientState()
+        state.dataloader_references = [*state.dataloader_references, loop]
+        try:
+            with closing(self._batches(loop, may_pass_over=skip is None)) as batches:
+                for batch in batches:
+                    if self._even_batches or loop.is_trained_on or not share.is_filler:
+                        yield batch
+                    owner.end_micro_batch()
+        finally:
+            owner.loops.remove(loop)
+            state.dataloader_references = [other for other in state.dataloader_references if other is not loop]
+
+    def _batches(self, loop: Loop, *, may_pass_over: bool) -> Generator[Any, None, None]:
+        """A script that resumes by `continue` gets the first batch that is left again and again, until it trains."""
+        share = self.share
+        for _ in range(1 if self.resumed_at is None else 2):  # the saved epoch may have none left
+            for batch in share:
+                loop.fetched += 1
+                yield batch
+                while may_pass_over and self.resumed_at is not None:
+                    loop.repeats += 1
+                    if loop.repeats == (len(share) if self.has_length() else self.resumed_at + 1):
+                        return self._note_loop_passed_over()
+                    yield batch
+            if loop.fetched or loop.is_trained_on:
+                return None
+            self.resumed_at = None if self.resumed_at is None else 0
+        return None
+
+    def _note_loop_passed_over(self) -> None:
+        self._loops_passed_over += 1
+        if self._loops_passed_over > self.share.epoch + 1:
+            raise AccelError(
+                "After load_state(), the script passes over the batch at which the run was saved, whatever its "
+                "number. Call accelerator.skip_first_batches(loader, n) for the first epoch after a resume."
+            )
+
+
+def other_size_error(acc: Accelerator) -> AccelError:
+    return ConfigError(
+        f"The checkpoint's updates have {acc.batches_per_update} batch(es), which on {acc.data_size} process(es) is "
+        f"{acc.accumulation_steps} micro-batch(es). The script counts its epochs by another number. To go on with the "
+        f"same run, give it gradient_accumulation_steps={acc.accumulation_steps}."
+    )
+
+
+class _Rest:
+    """A prepared loader, less the first batches of its next loop."""
+
+    def __init__(self, loader: PreparedLoader, skip: int) -> None:
+        self._loader, self._skip = loader, skip
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._loader.run(self._skip)
+
+    def __len__(self) -> int:
+        return max(0, len(self._loader) - self._skip)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+
+def skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
+    """Is Accelerate's function. After `load_state`, a loader goes on from its saved place whatever the count."""
+    if isinstance(dataloader, PreparedLoader):
+        return _Rest(dataloader, num_batches)
+    return _ACCELERATES_SKIP(dataloader, num_batches)
+
+
+def replace_accelerates_skip() -> None:
+    """Accelerate's own would rebuild the plain loader, and so give every process all batches."""
+    for module in [*sys.modules.values()]:
+        if getattr(module, "__dict__", {}).get("skip_first_batches") is _ACCELERATES_SKIP:
+            vars(module)["skip_first_batches"] = skip_first_batches
+
+
+def split(loader: DataLoader[Any], parts: int) -> DataLoader[Any]:
+    """For `split_batches`: a loader that gives each of these batches in so many parts."""
+    batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 0)
+    if not batch_size or batch_size % parts:
+        raise ConfigError(f"split_batches needs a batch size that the {parts} processes divide, not {batch_size}.")
+    options = {name: getattr(loader, name) for name in _OPTIONS}
+    if isinstance(loader.dataset, IterableDataset):
+        return DataLoader(loader.dataset, batch_size // parts, drop_last=loader.drop_last, **options)
+    return DataLoader(loader.dataset, batch_sampler=_Parts(loader, batch_size, parts), **options)
+
+
+class _Parts:
+    def __init__(self, loader: DataLoader[Any], batch_size: int, parts: int) -> None:
+        self.sampler: Iterable[Any] = loader.batch_sampler or ()
+        self.batch_size, self._loader, self._parts = batch_size // parts, loader, parts
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        for keys in map(iter, self.sampler):
+            while part := [*itertools.islice(keys, self.batch_size)]:
+                yield part
+
+    def __len__(self) -> int:
+        samples = len(getattr(self.sampler, "sampler", self._loader.dataset))  # type: ignore[arg-type]
+        return min(len(self._loader) * self._parts, -(-samples // self.batch_size))
