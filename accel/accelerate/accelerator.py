@@ -260,9 +260,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             if self.is_main_process and folders.is_saved(output_dir):
                 raise ValueError(f"{output_dir} already exists. Load it, or set project_configuration.iteration.")
         folder = self._folder(output_dir, "save_state")
-        folders.save(
-            self._training, folder, [*self._save_hooks.values()], self._models_for_hooks(), is_safe=safe_serialization
-        )
+        folders.save(self._training, folder, [*self._save_hooks.values()], is_safe=safe_serialization)
         if project.automatic_checkpoint_naming and project.total_limit is not None and self.is_main_process:
             folders.remove_oldest(folder.parent, project.total_limit)
         project.iteration += 1
@@ -279,7 +277,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         is_saved, is_own = acc.broadcast((folders.is_saved(folder), (folder / folders.CHECKPOINT).is_dir()))
         if not is_saved:
             raise ValueError(f"{folder} is no folder that save_state() has written, or that save was cut short.")
-        models = self._models_for_hooks()
+        models = [*self._training.models]
         for hook in self._load_hooks.values():
             hook(models, str(folder))
         if is_own:
@@ -296,6 +294,3 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             if not isinstance(obj, PreparedScheduler | PreparedOptimizer | PreparedModel):  # which are saved anyway
                 self.accel.register(f"custom_checkpoint_{number}", obj, per_process=False)
         return Path(os.path.expanduser(given))
-
-    def _models_for_hooks(self) -> list[nn.Module]:
-        return [self._wrapped.get(model, model) for model in self._training.models]

@@ -39,14 +39,14 @@ def remove_oldest(directory: Path, keep: int) -> None:
         shutil.rmtree(folder)
 
 
-def save(training: Training, folder: Path, hooks: Sequence[Hook], models: list[Any], *, is_safe: bool) -> None:
+def save(training: Training, folder: Path, hooks: Sequence[Hook], *, is_safe: bool) -> None:
     """Where the main process holds all the state, it waits for no other, since those may not come."""
     acc = training.acc
     is_shared_out = acc.is_sharded or acc.config.shard_optimizer
     folder.mkdir(parents=True, exist_ok=True)
     weights = [{} if acc.is_sharded else model.state_dict() for model in training.models]
     for hook in hooks:
-        hook([*models], weights, str(folder))
+        hook([*training.models], weights, str(folder))
     if is_shared_out or acc.is_main:  # hooks are how a script keeps a frozen base out
         extra = {"micro_batches": training.micro_batches, "processes": acc.data_size}
         acc.save(folder, name=CHECKPOINT, extra=extra, frozen=not hooks, alone=not is_shared_out)
@@ -106,7 +106,7 @@ def load_accelerates(
     for number, model in enumerate(models):
         file = numbered(folder, "model", number, ".safetensors")
         file = file if file.exists() else numbered(folder, "pytorch_model", number, ".bin")
-        acc.load_weights(utils.extract_model_from_parallel(model), file, strict)
+        acc.load_weights(model, file, strict)
     for owner, state in states:
         owner.load_state_dict(state)
     if (file := folder / f"random_states_{acc.rank}.pkl").is_file():

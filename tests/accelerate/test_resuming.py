@@ -105,7 +105,7 @@ def test_hooks_write_and_read_their_own_files(make, tmp_path):
             lambda models, folder: read.append((models.pop(), torch.load(Path(folder, "bias.pt"))))
         )
         accelerator.load_state(tmp_path / "hooked")
-        assert read[0][0] is model
+        assert read[0][0] is accelerator.unwrap_model(model)
         assert torch.equal(read[0][1], wanted["0.bias"])
         assert_close(weights_of(accelerator, model), wanted, 0)
 
