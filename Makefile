@@ -80,8 +80,10 @@ lint: .venv/has-tools
 	$(BIN)/python $(INSTALL) $(TORCH) --editable .
 	touch $@
 
+# timm would bring torchvision, which does not load beside a CPU build of torch.
 .venv/has-tools: .venv/has-accel
-	$(BIN)/python $(INSTALL) $(TORCH) --editable ".[test,lint]"
+	$(BIN)/python $(INSTALL) $(TORCH) --editable ".[test,libraries,lint]"
+	$(BIN)/python $(INSTALL) --no-deps timm
 	touch $@
 
 .venv/has-rivals: .venv/has-accel

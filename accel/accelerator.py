@@ -1,13 +1,14 @@
 """The interface. A backend subclasses it to say which runtime it opens."""
 
 import atexit
+import functools
 import logging
 import os
 import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self, TypeVar, overload
 
@@ -15,8 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accel import other_names, weights
+from accel import host_memory, other_names, weights
 from accel.backends.base.runtime import DistributedRuntime
+from accel.backends.base.subclasses import unflattened
 from accel.backends.exact.kernels import KernelSettings
 from accel.checkpoint import Checkpointer, LoadedKeys, Place, Registry, Rescue, RunState, SaveCall, Stateful
 from accel.comm import metrics
@@ -84,11 +86,6 @@ class Accelerator(ABC):
     backend: ClassVar[str]
     _processes_to_check: ClassVar[int] = 2  # where they share the CPU: enough that there is something to reduce
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        if cls is Accelerator:
-            raise other_names.for_constructor()
-        return super().__new__(cls)
-
     def __init__(
         self,
         cfg: ConfigSource = None,
@@ -104,6 +101,12 @@ class Accelerator(ABC):
         self.check_available()
         self._start(find_topology(rank, local_rank, world_size))
         atexit.register(_close_if_alive, weakref.ref(self))
+
+    @functools.wraps(__init__, assigned=())  # which keeps the class's signature
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if cls is Accelerator:
+            raise other_names.for_constructor()
+        return super().__new__(cls)
 
     # The four methods
 
@@ -146,7 +149,7 @@ class Accelerator(ABC):
         """
         empty.check_not_building("set_up()")
         self._settle_ranks("set_up()", rank=rank, local_rank=local_rank, world_size=world_size)
-        with self._comm.survival.needing_all(changes_state=True):
+        with self._comm.survival.needing_all(changes_state=True), self._sparing_memory():
             given = _as_list(model), _as_list(optimizer), _as_list(lr_scheduler)
             self._update_groups.set_up(*given, pace_schedulers=pace_schedulers)
             self._randomness.seed_per_rank()
@@ -595,7 +598,7 @@ class Accelerator(ABC):
             state: dict[str, Any] = map_tensors(
                 lambda tensor: copy_to_cpu(sharding.full_tensor("state_dict()", tensor)), own
             )
-        return state
+        return state if isinstance(model_or_optimizer, nn.Module) else unflattened(state)
 
     # Logging
 
@@ -738,7 +741,8 @@ class Accelerator(ABC):
             ...     acc.save("runs/first", keep=3)
         """
         call = SaveCall(directory, keep, extra, blocking, name, sharded, frozen, weights)
-        return self._rescue.save_alone(call) if alone else self._rescue.save(call)
+        with self._sparing_memory():
+            return self._rescue.save_alone(call) if alone else self._rescue.save(call)
 
     def load(self, directory_or_checkpoint: str | os.PathLike[str]) -> dict[str, Any] | None:
         """Resumes from the newest whole checkpoint, on any backend and process count. Every process must call it.
@@ -762,7 +766,7 @@ class Accelerator(ABC):
             >>> for epoch in range(loader.epoch, epochs):
             ...     train_one_epoch()
         """
-        with self._comm.survival.needing_all(changes_state=True):
+        with self._comm.survival.needing_all(changes_state=True), self._sparing_memory():
             extra = self._checkpointer.load(directory_or_checkpoint)
         empty.guard(self._update_groups.models)  # which takes the hooks off those that are filled now
         return extra
@@ -868,7 +872,7 @@ class Accelerator(ABC):
             >>> acc.load_weights(model, "bert-base-uncased", strict=False)
             >>> acc.init_weights(model)  # only the new head
         """
-        with self._comm.survival.needing_all(changes_state=True):
+        with self._comm.survival.needing_all(changes_state=True), self._sparing_memory():
             weights.init_weights(self._runtime, self._update_groups, model, fn)
 
     def load_weights(self, model: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> LoadedKeys:
@@ -891,7 +895,7 @@ class Accelerator(ABC):
             AccelError: There are no weights at `path`; a file is missing, damaged or quantised, or holds NaN; or they
                 do not fit the model or its adapter's config.
         """
-        with self._comm.survival.needing_all(changes_state=True):
+        with self._comm.survival.needing_all(changes_state=True), self._sparing_memory():
             return weights.load_weights(self._runtime, self._update_groups, self._checkpointer, model, path, strict)
 
     def save_weights(self, model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -912,7 +916,7 @@ class Accelerator(ABC):
         Example:
             >>> acc.save_weights(model, "tuned")
         """
-        with self._comm.survival.needing_all():
+        with self._comm.survival.needing_all(), self._sparing_memory():
             weights.save_weights(self._runtime, self._update_groups, model, path)
 
     # Where this process is
@@ -1101,10 +1105,14 @@ class Accelerator(ABC):
                 raise ConfigError(f"{key} differs between processes ({shown}). Give all the same config.")
         return self._comm.broadcast_object("get_accelerator()", own)
 
+    def _sparing_memory(self) -> AbstractContextManager[None]:
+        """For a call that passes a sharded model's tensors through, whole: the heap must not keep each of them."""
+        return host_memory.returning_freed_blocks() if self.is_sharded else nullcontext()
+
     def _settle_ranks(self, call: str, **given: int | None) -> None:
         """Starts anew if a process that looked alone learns its rank only now. Raises if the ranks clash."""
         self._comm.check_usable(call)
-        if self._comm.topology.source is None and not self._ranks_in_use:
+        if self._comm.topology.source is None and not (self._ranks_in_use or self.is_sharded):
             topology = find_topology(**given)
             if topology != self._comm.topology:
                 registered = dict(self._registry.objects)
@@ -1119,6 +1127,7 @@ class Accelerator(ABC):
         processes = "1 process" if self.world_size == 1 else f"{self.world_size} processes"
         precision = f"precision {self._precision.name}" + (f" (opt_level {opt_level})" if opt_level else "")
         switches = [key for key in ("bitwise", "shard_optimizer") if getattr(self.config, key)]
+        switches += [f"offload {self.config.offload}"] if self._runtime.accel_offloads else []
         line = ", ".join([f"accel: backend {self.backend}", processes, *self._runtime.describe(), precision, *switches])
         return "; ".join([line, *self._describe_fillers(), *self._settings.describe()])
 

@@ -6,6 +6,7 @@ same size, as all of torch's are, so a loop that makes and frees tensors may gro
 
 import ctypes
 import functools
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ _depth = 0
 def returning_freed_blocks() -> Iterator[None]:
     """Inside the block, a large allocation goes back to the system as soon as it is freed."""
     global _depth
-    if (libc := _glibc()) is None:
+    if (libc := _glibc()) is None or "MALLOC_MMAP_THRESHOLD_" in os.environ:  # then the user has chosen
         yield
         return
     libc.mallopt(_MMAP_THRESHOLD, _LARGE)

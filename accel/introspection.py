@@ -1,5 +1,6 @@
 """What can be told of a script's optimizers and schedulers by looking at them."""
 
+import inspect
 import itertools
 from collections.abc import Iterable
 
@@ -12,6 +13,12 @@ from accel import torch_private
 def has_two_passes(optimizer: Optimizer) -> bool:
     """Whether the optimizer has the two methods that SAM and its kin are known by."""
     return all(callable(getattr(optimizer, name, None)) for name in ("first_step", "second_step"))
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether the optimizer's `step` cannot be called without a closure."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def has_modes(optimizer: object) -> bool:

@@ -8,11 +8,11 @@
 | a block's `forward`                         | `model/recompute` | for good          |
 | a patched module's `__reduce_ex__`          | this file         | for good          |
 | a sharded module's `forward`                | `backends/fsdp`   | for good          |
-| a sharded module's `__reduce_ex__`          | `backends/fsdp`   | for good          |
+| its `state_dict`, copies and pickles        | `backends/fsdp`   | for good          |
 | a sharded module's `_apply`                 | `backends/fsdp`   | for good          |
 | a sharded model's `resize_token_embeddings` | `backends/fsdp`   | for good          |
-| a sharded optimizer's `state_dict`          | `backends/fsdp`   | for good          |
-| the same with `shard_optimizer`, and copies | `backends/zero`   | for good          |
+| a sharded optimizer's `state_dict`, copies  | `backends/base`   | for good          |
+| a sharded or offloaded optimizer's loading  | `backends`        | for good          |
 | an optimizer's `step`, `zero_grad`          | `train`           | until `close()`   |
 | a model's `zero_grad`                       | `train`           | until `close()`   |
 | SAM's `first_step`, `second_step`           | `train`           | until `close()`   |
@@ -24,7 +24,8 @@
 
 Apart from those, `train/wrappers` wraps `torch.autograd.backward` and a GradScaler's methods while an accelerator is
 open, `train/schedulers` has torch's schedulers register as they are made, and `model/empty` replaces
-`nn.Parameter.__new__` for the length of an `init_empty()` block.
+`nn.Parameter.__new__` for the length of an `init_empty()` block. Once a model is sharded, `backends/fsdp/guarded` has
+the setter of `Tensor.data`.
 """
 
 import functools

@@ -14,7 +14,7 @@ Settings = Mapping[str, Any]
 
 # How the work is divided, which changes only the order of sums.
 _SIZES = ("accumulation_steps", "global_batch_size", "batches_per_update")
-SPLIT = ("backend", "processes", *_SIZES, "shard_optimizer", *MESH_KEYS)
+SPLIT = ("backend", "processes", *_SIZES, "shard_optimizer", "offload", *MESH_KEYS)
 BOOKKEEPING = ("timeout", "handle_signals", "max_skipped_steps", "find_unused_parameters")
 _KERNELS = ("device", "matmul_rounding", "threads", "fused", "compile", "activation_checkpointing", "fsdp_blocks")
 # The checkpoint's seed replaces the config's, `precision` has what `opt_level` came to, and sizes are compared apart.

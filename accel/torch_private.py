@@ -232,6 +232,14 @@ def local_part(value: Any) -> Tensor:
     return part
 
 
+def as_dtensor(part: Tensor, shape: torch.Size, stride: tuple[int, ...], mesh: Any, placements: Any) -> Tensor:
+    """`DTensor.from_local` with no autograd, which leaves a part in host memory though its mesh is of devices."""
+    from torch.distributed.tensor import DTensor, _dtensor_spec
+
+    spec = _dtensor_spec.DTensorSpec(mesh, tuple(placements), _dtensor_spec.TensorMeta(shape, stride, part.dtype))
+    return DTensor(part, spec, requires_grad=False)
+
+
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 

@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import logging
-import os
 import tempfile
 from pathlib import Path
 
@@ -62,7 +61,6 @@ def main() -> None:
     parser.add_argument("--layout", nargs="+", default=["sharded", *LAYOUTS], choices=["sharded", *LAYOUTS])
     parser.add_argument("--width", type=int, default=1536, help="a multiple of 24")
     args = parser.parse_args()
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed tensors go back to the system
     model = llama(args.width)
     total, block = (sum(param.nbytes for param in part.parameters()) / 1e6 for part in (model, model.model.layers[0]))
     print(f"4 processes; weights {total:.0f} MB; a block {block:.0f} MB; the rest {total - 9 * block:.0f} MB")

@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import os
 import sys
 import tempfile
 
@@ -39,7 +38,6 @@ def peaks(contender: str, directory: str) -> list[float]:
 
 
 def main(nproc: int) -> None:
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed tensors go back to the system
     weights = sum(param.nbytes for param in WORKLOADS["gpt"](4)[0].parameters())
     print(f"{nproc} processes; weights and AdamW's state are {3 * weights / 1e6:.0f} MB")
     print(f"{'peak MB':18}training  saving  loading")

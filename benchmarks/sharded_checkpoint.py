@@ -128,7 +128,6 @@ def lora_sizes(folder: Path) -> tuple[int, int, float]:
 
 
 def main(nproc: int = 4, rounds: int = 3) -> None:
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed tensors go back to the system
     with tempfile.TemporaryDirectory() as folder:
         by_rank = accel.launch(time_all, Path(folder, "run"), rounds, nproc=nproc)
         adapter, written, lora_seconds = accel.launch(lora_sizes, Path(folder), nproc=nproc)[0]

@@ -5,7 +5,7 @@ That is any which `torch.accelerator` reports, or the CPU. This has run on simul
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ class GPURuntime(DistributedRuntime):
     does.
     """
 
-    _pins_batches = _uses_batch_norm_kernels = False
+    _uses_batch_norm_kernels = False
     _generator: Any = None
     _latest_fill: tuple[float, Tensor] | None = None
 
@@ -64,7 +64,7 @@ class GPURuntime(DistributedRuntime):
         self.transport = dist_backend_for(device.type) or "gloo"
         self.accel_replays_graphs = asks_for_graphs(config)
         self.accel_has_foreach_kernels = torch_private.has_kernel("_foreach_mul_.Tensor", device.type)
-        self._pins_batches, self._accel_swaps_parameters = _can_pin(device), _needs_swapping(device)
+        self.accel_pins_memory, self._accel_swaps_parameters = _can_pin(device), _needs_swapping(device)
         # The kernels read counts on the host, which breaks a compiled graph, and would count a batch on each peer.
         self._uses_batch_norm_kernels = not (config.compile or config.tensor_parallel > 1) and all(
             torch_private.has_kernel(name, device.type) for name in _BATCH_NORM_KERNELS
@@ -105,7 +105,7 @@ class GPURuntime(DistributedRuntime):
         return precision
 
     def to_device(self, tensor: Tensor) -> Tensor:
-        if not (self._pins_batches and tensor.is_cpu and tensor.layout == torch.strided):
+        if not (self.accel_pins_memory and tensor.is_cpu and tensor.layout == torch.strided):
             return tensor.to(self.device)
         # Only a copy from pinned memory lets the host run ahead. It is new memory even for a tensor that is pinned,
         # which the script may overwrite while the copy is in flight, and it has no gaps, which a view's would.
@@ -113,7 +113,7 @@ class GPURuntime(DistributedRuntime):
         return pinned.to(self.device, non_blocking=True)
 
     def accel_to_device_from_worker(self, tensor: Tensor) -> Tensor:
-        is_pinned = self._pins_batches and tensor.is_cpu and tensor.layout == torch.strided and tensor.is_pinned()
+        is_pinned = self.accel_pins_memory and tensor.is_cpu and tensor.layout == torch.strided and tensor.is_pinned()
         return tensor.to(self.device, non_blocking=True) if is_pinned else self.to_device(tensor)
 
     def seed_device(self, seed: int) -> None:
@@ -136,14 +136,24 @@ class GPURuntime(DistributedRuntime):
         return latest[1]
 
     def accel_start_read(self, tensor: Tensor) -> PendingRead:
-        if not self._pins_batches:
+        if not self.accel_pins_memory:
             return super().accel_start_read(tensor)
         target = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         target.copy_(tensor, non_blocking=True)
         return PendingRead(target, torch.accelerator.current_stream().record_event())
 
+    def accel_to_host(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if not (self.accel_pins_memory and all(type(own) is Tensor and not own.is_sparse for own in tensors)):
+            return super().accel_to_host(tensors)
+        copies = [torch.empty_like(tensor, device="cpu", pin_memory=True) for tensor in tensors]
+        for target, tensor in zip(copies, tensors, strict=True):
+            target.copy_(tensor, non_blocking=True)
+        if tensors:
+            torch.accelerator.current_stream().synchronize()
+        return copies
+
     def accel_mark(self) -> PendingRead:
-        event = torch.accelerator.current_stream().record_event() if self._pins_batches else None
+        event = torch.accelerator.current_stream().record_event() if self.accel_pins_memory else None
         return super().accel_mark()._replace(event=event)
 
     def accel_synced_batch_norm(self, input: Tensor, *arguments: Any) -> Tensor | None:

@@ -1,6 +1,7 @@
 """`shard_optimizer`, or ZeRO-1: the weights stay whole, and each process keeps and steps a part of their state."""
 
 import functools
+import pickle
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -14,15 +15,16 @@ from accel import torch_private
 from accel.backends.base.engine import Engine, EngineContext, optimizer_parameters, with_wrapped
 from accel.backends.base.optimizer_step import StepCall, is_elementwise
 from accel.backends.base.partition import Partition, all_rows, take_rows
-from accel.backends.base.sharding import Sharding
+from accel.backends.base.sharding import Sharding, WholeOptimizerState
 from accel.backends.base.stand_ins import standing_in
+from accel.backends.base.subclasses import flattened, unflattened
 from accel.backends.exact.engine import BitwiseEngine
 from accel.comm import parts
 from accel.comm.by_rank import ByRank
-from accel.comm.communicator import Communicator
+from accel.comm.fetching import Fetching
 from accel.comm.stream import Destination
 from accel.comm.transport import Transport
-from accel.errors import OPTIMIZER_STEP, AccelError, differ, warn
+from accel.errors import OPTIMIZER_STEP, AccelError, differ, is_failing, warn
 from accel.patching import MethodPatch, patches
 from accel.tensors import Scalar, leaves, map_tensors
 
@@ -50,11 +52,15 @@ class StateShard(Tensor):
     def detach(self) -> Self:
         return self
 
+    def destination(self, position: int) -> Destination:
+        assert self.own_rows is not None
+        return Destination(self.own_rows, self.shares.get(position, range(0)).start)
+
     def assemble(self, transport: Transport, own_rank: int, call: str) -> Tensor:
         """Returns the whole tensor. Every process must call it."""
         whole = torch.empty(self.shape, dtype=self.dtype, device=self.device)
         for rank, rows in self.shares.items():
-            if rank == own_rank and self.own_rows is not None:
+            if rank == own_rank and self.own_rows is not None and whole.numel():
                 take_rows(whole, rows).copy_(self.own_rows)
             transport.broadcast(call, [take_rows(whole, rows)], rank)
         return whole
@@ -67,41 +73,42 @@ class ShardedState:
     none. Any other has a parameter's entry, whole, on one process.
     """
 
-    def __init__(self, optimizer: Optimizer, partition: Partition, comm: Communicator) -> None:
-        self.optimizer, self._partition, self._comm = optimizer, partition, comm
+    def __init__(self, optimizer: Optimizer, partition: Partition, position: int, device: torch.device) -> None:
+        """`position` is this process's in the partition, which in the first replica is its rank."""
+        self.optimizer, self._partition, self._position, self._device = optimizer, partition, position, device
         self.is_by_rows = is_elementwise(optimizer)
-        self._undo = ExitStack()
-        for kind in (_RefuseStateDict, _RefuseCopy):
-            self._undo.callback(patches.undo, patches.install(kind(optimizer)))
-        for owner in with_wrapped([optimizer]):
-            with suppress(AttributeError):  # a wrapper may skip Optimizer.__init__, and then runs no hooks
-                self._undo.enter_context(owner.register_load_state_dict_pre_hook(self._keep_own, prepend=True))
+        self.undo = ExitStack()
+        self.undo.callback(patches.undo, patches.install(_LoadOwnPart(optimizer, self)))
 
-    def state_dict(self, call: str) -> dict[str, Any]:
-        """The whole `state_dict`, with a `StateShard` for each large tensor. Every process must call it."""
-        with patches.suspended([self.optimizer], "state_dict"):
-            saved = self.optimizer.state_dict()
+    def as_shards(self, call: str, saved: dict[str, Any], transport: Transport, timeout: float) -> dict[str, Any]:
+        """This process's `state_dict` as the whole one, with a `StateShard` for each large tensor. All must call it."""
         parameters = self._dealt_by_number(saved, self.optimizer)
         own = {number: entry for number, entry in saved["state"].items() if number in parameters}
         if self.is_by_rows:
             whole = {number: self._rows_as_shards(parameters[number], entry) for number, entry in own.items()}
         else:
-            by_rank = self._comm.poll(call, map_tensors(_outline, own))
+            by_rank = transport.poll(call, pickle.dumps(map_tensors(_outline, own)), timeout).map(pickle.loads)
             whole = {
                 number: self._outline_as_shards(ranks.start, outline, own.get(number))
-                for ranks, outlines in by_rank.spans()
+                for ranks, outlines in reversed([*by_rank.spans()])  # so that the first replica's stand
                 for number, outline in outlines.items()
             }
         rest = {key: entry for key, entry in saved["state"].items() if key not in own}
         return saved | {"state": {number: whole[number] for number in sorted(whole)} | rest}
 
+    def empty_like(self, parameter: Tensor, dtype: torch.dtype, device: torch.device) -> StateShard:
+        """To load a tensor of the parameter's shape into."""
+        shape = len(self._partition.rows(parameter, self._position)), *parameter.shape[1:]
+        own_rows = torch.empty(shape, dtype=dtype, device=device)
+        return StateShard.of(parameter.shape, dtype, self._device, self._partition.shares(parameter), own_rows)
+
     def close(self) -> None:
         """Makes the optimizer ordinary again if it has no state yet. With only a part of one, it must not go on."""
         if not self.optimizer.state:
-            self._undo.close()
+            self.undo.close()
         else:
             with suppress(AttributeError):
-                self.optimizer.register_step_pre_hook(lambda *_: _refuse("optimizer.step() after close()"))
+                self.optimizer.register_step_pre_hook(_refuse_step)
 
     def _rows_as_shards(self, parameter: Tensor, entry: dict[str, Any]) -> Any:
         shares = self._partition.shares(parameter)
@@ -117,17 +124,15 @@ class ShardedState:
 
         def as_shard(tensor: Tensor) -> Tensor:
             mine, shares = next(own_tensors, None), {owner: all_rows(tensor)}
-            return (
-                StateShard.of(tensor.shape, tensor.dtype, self._comm.device, shares, mine) if tensor.is_meta else tensor
-            )
+            return StateShard.of(tensor.shape, tensor.dtype, self._device, shares, mine) if tensor.is_meta else tensor
 
         return map_tensors(as_shard, outline)
 
-    def _keep_own(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    def own_part(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Cuts a whole `state_dict` down to this process's part, before any of it goes to the device."""
-        parameters, state = self._dealt_by_number(saved, optimizer), dict(saved["state"])
+        parameters, state = self._dealt_by_number(saved, self.optimizer), dict(saved["state"])
         for number, parameter in parameters.items():
-            rows = self._partition.rows(parameter, self._comm.rank)
+            rows = self._partition.rows(parameter, self._position)
             if number in state and (rows or self.is_by_rows):
                 state[number] = map_tensors(functools.partial(_own_rows, parameter, rows), state[number])
             else:
@@ -152,27 +157,26 @@ def _own_rows(parameter: Tensor, rows: range, value: Tensor) -> Tensor | None:
     return take_rows(value, rows).clone() if is_cut else value
 
 
-def _refuse(what: str) -> NoReturn:
+def _refuse_step(*_: object) -> NoReturn:
     raise AccelError(
-        f"{what} would have only this process's part of the state, as shard_optimizer is set. Before close(), on every "
-        "process, call acc.state_dict(optimizer) for the whole state, or acc.save(directory)."
+        "optimizer.step() after close() would have only this process's part of the state. Before close(), take "
+        "optimizer.state_dict(), and load that into a new optimizer."
     )
 
 
-class _RefuseStateDict(MethodPatch):
-    method = "state_dict"
+class _LoadOwnPart(MethodPatch):
+    """Not a hook, since bitsandbytes' optimizers run none."""
+
+    method = "load_state_dict"
     bypasses_setattr = True
-    what = "optimizer.state_dict()"
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_active:
-            _refuse(self.what)
-        return self.original(*args, **kwargs)
+    def __init__(self, optimizer: Optimizer, state: ShardedState) -> None:
+        super().__init__(optimizer)
+        self._state = state
 
-
-class _RefuseCopy(_RefuseStateDict):
-    method = "__getstate__"
-    what = "A copy or pickle of the optimizer"
+    def __call__(self, /, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        own = unflattened(self._state.own_part(flattened(state_dict))) if self.is_active else state_dict
+        return self.original(own, *args, **kwargs)
 
 
 class ShardedStepEngine(Engine):
@@ -181,7 +185,10 @@ class ShardedStepEngine(Engine):
     def __init__(self, context: EngineContext) -> None:
         super().__init__(context)
         self.partition = Partition(self.comm.world_size)
-        self.states = {optimizer: ShardedState(optimizer, self.partition, self.comm) for optimizer in self.optimizers}
+        self.states = {
+            optimizer: ShardedState(optimizer, self.partition, self.comm.rank, self.comm.device)
+            for optimizer in self.optimizers
+        }
         self._shapes: dict[Tensor, torch.Size] = {}  # of all that have been seen, dealt or not
         self._unsharded = [optimizer for optimizer in self.optimizers if not _may_shard(optimizer)]
 
@@ -298,38 +305,42 @@ class StateSharding(Sharding):
 
     types = (StateShard,)
 
-    def __init__(self, transport: Transport, rank: int) -> None:
-        self._transport, self._rank = transport, rank
+    def __init__(self, fetching: Fetching, rank: int) -> None:
+        self._fetching, self._rank = fetching, rank
         self._engines: weakref.WeakSet[ShardedStepEngine] = weakref.WeakSet()
 
     def create_engine(self, context: EngineContext) -> Engine:
         kind = BitwiseShardedEngine if context.config.bitwise else ShardedStepEngine
         engine = kind(context)
         self._engines.add(engine)
+        for optimizer, state in engine.states.items():
+            for patch in WholeOptimizerState(optimizer, self, self._fetching).patches:
+                state.undo.callback(patches.undo, patch)
         return engine
 
-    def full_tensor(self, call: str, tensor: Tensor) -> Tensor:
-        return tensor.assemble(self._transport, self._rank, call) if isinstance(tensor, StateShard) else tensor
+    def close(self) -> None:
+        if not is_failing():
+            self._fetching.serve_until_all_close()
+        self._fetching.forget_sources()
 
-    def empty_shard_like(self, parameter: Tensor, dtype: torch.dtype) -> Tensor | None:
-        partitions = [engine.partition for engine in self._engines if parameter in engine.partition]
-        if len(partitions) != 1:  # with several, whose state this is shows only as an optimizer loads it
+    def full_tensor(self, call: str, tensor: Tensor) -> Tensor:
+        return tensor.assemble(self._fetching, self._rank, call) if isinstance(tensor, StateShard) else tensor
+
+    def empty_state_like(self, parameter: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+        engines = [engine for engine in self._engines if parameter in engine.partition]
+        if len(engines) != 1:  # with several, whose state this is shows only as an optimizer loads it
             return None
-        shape = len(partitions[0].rows(parameter, self._rank)), *parameter.shape[1:]
-        own_rows = torch.empty(shape, dtype=dtype, device=parameter.device)
-        return StateShard.of(parameter.shape, dtype, parameter.device, partitions[0].shares(parameter), own_rows)
+        return next(iter(engines[0].states.values())).empty_like(parameter, dtype, device)
 
     def destination(self, tensor: Tensor) -> Destination:
-        if not isinstance(tensor, StateShard):
-            return super().destination(tensor)
-        assert tensor.own_rows is not None
-        return Destination(tensor.own_rows, tensor.shares.get(self._rank, range(0)).start)
+        return tensor.destination(self._rank) if isinstance(tensor, StateShard) else super().destination(tensor)
 
     def is_first_copy(self, shard: Tensor) -> bool:
         return isinstance(shard, StateShard) and self._rank in shard.shares
 
     def optimizer_state(self, call: str, optimizer: Optimizer) -> dict[str, Any]:
+        saved = super().optimizer_state(call, optimizer)
         for engine in (engine for engine in self._engines if optimizer in engine.states):
             engine.refresh_parameters()
-            return engine.states[optimizer].state_dict(call)
-        return super().optimizer_state(call, optimizer)
+            return engine.states[optimizer].as_shards(call, saved, self._fetching.inner, self._fetching.timeout)
+        return saved

@@ -139,9 +139,10 @@ class RunState:
         own = per_process.deal(comm, call, found.per_process, receiver)
         tensors = common | own.tensors
         incoming = comm.run_or_raise_on_all(call, lambda: self.registry.fit(state, own.registered, tensors, source))
-        owners = comm.run_or_raise_on_all(call, lambda: self._owners(state, tensors, incoming))
+        owners = comm.run_or_raise_on_all(call, lambda: self._owners(state, tensors))
+        own_shards = comm.run_or_raise_on_all(call, lambda: self.registry.shard_owners(incoming, tensors))
         # All must expect the same tensors in the same order, even if the checkpoint fits only some of them.
-        owned = [name for name, tensor in common.items() if tensor in owners]
+        owned = [name for name, tensor in common.items() if tensor in owners or tensor in own_shards]
         later = {name for names in comm.all_gather_distinct(call, owned) for name in names}
         early = {name: tensor for name, tensor in common.items() if name not in later}
         tensors |= receiver.receive(early, unwanted=registered.not_for_this_process(incoming, early))
@@ -183,7 +184,8 @@ class RunState:
             by_parameter |= {named[name]: saved[name] for name in saved if named.get(name) in masters}
             del saved  # it may hold weights that waited on the host
         large = {name: tensor for name, tensor in common.items() if name in later}
-        tensors |= receiver.receive(large, like={param: masters.get(owner, owner) for param, owner in owners.items()})
+        state_of = {tensor: masters.get(owner, owner) for tensor, owner in owners.items()}
+        tensors |= receiver.receive(large, like=own_shards, state_of=state_of)
 
         def load_the_rest() -> None:
             self.update_groups.load_state_dict(decoded(state["groups"]), by_parameter, same_layout=same_layout)
@@ -200,18 +202,13 @@ class RunState:
         extra: dict[str, Any] = decoded(state["extra"])
         return extra
 
-    def _owners(
-        self, state: Any, tensors: Mapping[str, Tensor], incoming: Mapping[str, registered.Incoming]
-    ) -> dict[Tensor, Tensor]:
-        """For the optimizers' saved tensors, their parameters; and for a registered object's, the shards among its own.
-
-        `_check` has yet to say whether they fit.
-        """
+    def _owners(self, state: Any, tensors: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
+        """For the optimizers' saved tensors, their parameters. `_check` has yet to say whether they fit."""
         found: dict[Tensor, Tensor] = {}
         groups = codec.outline(state["groups"], tensors)
         for group, saved in zip(self.update_groups.groups, self.update_groups.in_use(groups), strict=False):
             found |= group.owners_of_state(saved)
-        return found | self.registry.shard_owners(incoming, tensors)
+        return found
 
     def _check(
         self,

@@ -14,6 +14,7 @@ from accel.comm.stream import PIECE_BYTES, Destination, stream
 from accel.tensors import copy_to_cpu, in_batches, leaves, map_tensors, size_in_bytes
 
 T = TypeVar("T")
+Pairs = Mapping[Tensor, Tensor]
 
 
 def broadcast_outline(comm: Communicator, call: str, value: T, source: int) -> T:
@@ -49,7 +50,7 @@ class Receiver:
     def __init__(self, runtime: DistributedRuntime, call: str, source: int) -> None:
         self._sharding, self._comm, self._call, self.source = runtime.accel_sharding, runtime.accel_comm, call, source
         # Such a device would compile each piece's copies anew, so it takes whole tensors from the host.
-        self._is_on_host = runtime.accel_compiles_every_step
+        self._is_on_host, self._offloads = runtime.accel_compiles_every_step, runtime.accel_offloads
         self._carrier = torch.device("cpu") if self._is_on_host else runtime.device
 
     def receive(
@@ -58,6 +59,7 @@ class Receiver:
         *,
         into: Mapping[Tensor, Tensor] = {},
         like: Mapping[Tensor, Tensor] = {},
+        state_of: Mapping[Tensor, Tensor] = {},
         unwanted: Collection[Tensor] = (),
     ) -> T:
         """Returns `outline` with its numbers. Every process must pass the same one, and if one fails, all raise.
@@ -66,13 +68,14 @@ class Receiver:
             outline: From `broadcast_outline`.
             into: For some of its tensors, one of the same shape to overwrite, which takes its place in the result.
             like: For some, one that it is going to be loaded into or kept beside. It arrives as a shard if that is
-                one, or its state is; on that one's device if the types are equal too, and else on the host.
+                one; on that one's device if the types are equal too, and else on the host.
+            state_of: The same for an optimizer's tensors, with their parameters.
             unwanted: A set of its tensors that this process leaves as they are.
         """
         tensors = [*dict.fromkeys(leaf for leaf in leaves(outline) if isinstance(leaf, Tensor) and _is_dense(leaf))]
 
         def find_homes() -> dict[Tensor, Tensor]:
-            return {tensor: self._home(tensor, into, like) for tensor in tensors if tensor not in unwanted}
+            return {tensor: self._home(tensor, into, like, state_of) for tensor in tensors if tensor not in unwanted}
 
         homes = self._comm.run_or_raise_on_all(self._call, find_homes)
         self._fill(tensors, homes)
@@ -95,16 +98,21 @@ class Receiver:
     def _carry(self, routes: Sequence[tuple[Tensor, Destination | None]]) -> None:
         stream(self._comm, self._call, routes, source=self.source, carrier=self._carrier, read=read_rows)
 
-    def _home(self, saved: Tensor, into: Mapping[Tensor, Tensor], like: Mapping[Tensor, Tensor]) -> Tensor:
+    def _home(self, saved: Tensor, into: Pairs, like: Pairs, state_of: Pairs) -> Tensor:
         if saved in into and not self._is_on_host:
             return into[saved]
-        model: Any = like.get(saved)
+        model: Any = like.get(saved, state_of.get(saved))
         # A 0-d tensor may be a count of steps, which belongs on the host even beside a 0-d parameter.
         if model is not None and model.shape == saved.shape and saved.ndim and not self._is_on_host:
-            if (shard := self._sharding.empty_shard_like(model, saved.dtype)) is not None:
+            device = torch.device("cpu") if saved in state_of and self._offloads else model.device
+            if saved in state_of:
+                shard = self._sharding.empty_state_like(model, saved.dtype, device)
+            else:
+                shard = self._sharding.empty_shard_like(model, saved.dtype)
+            if shard is not None:
                 return shard
             if model.dtype == saved.dtype:
-                return torch.empty(saved.shape, dtype=saved.dtype, device=model.device)
+                return torch.empty(saved.shape, dtype=saved.dtype, device=device)
         return torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
 
 

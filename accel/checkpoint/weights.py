@@ -160,6 +160,19 @@ def assign(model: nn.Module, weights: Mapping[str, Any]) -> None:
         else:
             del state[key]
     try:
-        model.load_state_dict(state, strict=False)
+        result = model.load_state_dict(state, strict=False)
     except RuntimeError as error:  # a buffer's shape, which is not compared beforehand as some layers resize theirs
         raise AccelError(f"The weights do not fit the model, which is now partly loaded. {error}") from error
+    if unread := getattr(
+        result, "unexpected_keys", ()
+    ):  # which layers give and do not take, as quantised ones do scales
+        own = model.state_dict(keep_vars=True)
+        if unlike := [key for key in unread if key in own and not _are_equal(own[key], state[key])]:
+            raise AccelError(
+                f"The model cannot load {first_few(unlike)}, and has other values there, so it is now partly loaded. "
+                "Build it from the weights and the quantisation of the run that saved it."
+            )
+
+
+def _are_equal(own: object, saved: object) -> bool:
+    return not (isinstance(own, Tensor) and isinstance(saved, Tensor)) or torch.equal(own.cpu(), saved.cpu())

@@ -302,13 +302,18 @@ class Communicator:
     def check_shards(self, call: str, tensors: Mapping[str, Tensor]) -> None:
         """Raises unless all processes have written to each shard equally often, as it has no copy to compare with."""
         shards = {name: tensor for name, tensor in tensors.items() if self.is_shard(tensor)}
-        writes = {name: torch_private.version(shard) - self._loaded_at.get(shard, 0) for name, shard in shards.items()}
+        writes = {name: self.count_writes(shard) for name, shard in shards.items()}
         counts = self.all_gather_distinct(call, writes) if writes else []
         if changed := [name for name in writes if differ([versions.get(name) for versions in counts])]:
             raise AccelError(
                 f"{call} found that only some processes have changed {first_few(changed)}, and each holds only a "
                 "shard. Make the same change on every process, or use acc.load_weights()."
             )
+
+    def count_writes(self, shard: Tensor) -> int:
+        """Those since the latest load, which are as many on all processes unless only some have changed it."""
+        loaded_at: int = self._loaded_at.get(shard, 0)
+        return torch_private.version(shard) - loaded_at
 
     def note_load(self, tensors: Iterable[Tensor]) -> None:
         """Has `check_shards` count writes from here on, as all processes have just been given the same values."""

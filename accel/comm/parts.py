@@ -4,7 +4,7 @@ A ring adds in another order for each stretch of a tensor and each process count
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -51,6 +51,42 @@ def all_gather(comm: Communicator, call: str, parts: Parts) -> None:
                 if targets := [piece for run in wanted for piece in run]:
                     foreach.copy_(targets, [*itertools.chain(*map(split_like, flats, wanted))])
     for own, copies in zip(parts, dense, strict=True):
+        _copy_back(own, copies)
+
+
+@torch.no_grad()
+def all_to_all(
+    comm: Communicator,
+    call: str,
+    outgoing: Mapping[int, Sequence[Tensor]],
+    incoming: Mapping[int, Sequence[Tensor]],
+    *,
+    kinds: Sequence[tuple[torch.dtype, torch.device]],
+    most: int,
+) -> None:
+    """Copies each tensor of `outgoing` to its counterpart in the `incoming` of that rank. Both are by rank.
+
+    All processes must give the same `kinds` of tensors, and the same bound on the numbers between any two.
+    """
+    ranks = range(comm.world_size)
+    for target, source in zip(incoming[comm.rank], outgoing[comm.rank], strict=True):
+        target.copy_(source)
+    sources, targets = (
+        [() if rank == comm.rank else by_rank.get(rank, ()) for rank in ranks] for by_rank in (outgoing, incoming)
+    )
+    sent, dense = _contiguous(sources), _contiguous(targets)
+    for dtype, device in kinds if comm.world_size > 1 else ():
+        room = comm.transport.bytes_per_pair(device) // dtype.itemsize
+        runs = [
+            [_runs([part for part in own if part.device == device], dtype, room) for own in side]
+            for side in (sent, dense)
+        ]
+        for _ in range(-(-most // room)):
+            going, wanted = ([next(own, ()) for own in side] for side in runs)
+            with comm.transport.all_to_all(call, Exchange(going, [*map(_size, wanted)], dtype, device)) as flats:
+                if pieces := [piece for run in wanted for piece in run]:
+                    foreach.copy_(pieces, [*itertools.chain(*map(split_like, flats, wanted))])
+    for own, copies in zip(targets, dense, strict=True):
         _copy_back(own, copies)
 
 

@@ -49,6 +49,9 @@ class ProcessGroupTransport(TransportWrapper):
         self._dist_backend, self._world_size = dist_backend, topology.world_size
         self._started: object = None  # the process group, if it is this transport's to end
         if topology.source is None:
+            if topology.is_sharded:  # fully_shard needs one
+                dist.init_process_group(dist_backend, store=dist.HashStore(), rank=0, world_size=1)
+                self._started = dist.group.WORLD
             return
         self._session = session = open_session(topology, timeout)
         if not dist.is_initialized():
@@ -111,6 +114,8 @@ class ProcessGroupTransport(TransportWrapper):
 
     def _wait_for_all_to_close(self) -> bool:
         """Returns whether they do so soon. An exit handler cannot tell `sys.exit(1)` from the end of the script."""
+        if self._world_size == 1:
+            return True
         deadline = time.monotonic() + CLOSING_SECONDS
         with suppress(RuntimeError):  # the store has gone with rank 0
             self._session.add("closing", 1)

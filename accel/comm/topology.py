@@ -33,6 +33,7 @@ class Topology:
         source: What the ranks were read from, or None for a lone process that nothing launched.
         shard_size: How many processes with different batches hold one replica of the weights between them.
         tensor_size: How many processes, the peers, split each layer and see the same batch.
+        is_offloaded: Whether the weights wait in host memory, as shards, even if one process has them all.
         has_local_rank: False while `rank` only stands in for the local rank.
         early_session: Holds the processes' meeting, if that has had to come before they connect.
     """
@@ -43,6 +44,7 @@ class Topology:
     source: str | None = None
     shard_size: int = 1
     tensor_size: int = 1
+    is_offloaded: bool = False
     has_local_rank: bool = field(default=True, compare=False, repr=False)
     early_session: list[Any] = field(default_factory=list, compare=False, repr=False)
 
@@ -78,8 +80,8 @@ class Topology:
 
     @property
     def is_sharded(self) -> bool:
-        """Whether a process holds only a part of the weights."""
-        return self.shard_size > 1 or self.tensor_size > 1
+        """Whether a process's device holds only a part of the weights."""
+        return self.shard_size > 1 or self.tensor_size > 1 or self.is_offloaded
 
     def per_data_rank(self, by_rank: Sequence[T]) -> Sequence[T]:
         """Of a value from every process, one for each different batch, so that a sample counts once."""

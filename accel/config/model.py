@@ -28,6 +28,7 @@ from accel.errors import ConfigError
 Precision = Literal["fp32", "bf16", "fp16", "mixed", "bf16-true", "fp16-true"]
 OptLevel = Literal["O0", "O1", "O2", "O3"]
 OnNonfinite = Literal["skip", "raise", "ignore"]
+Offload = Literal["optimizer", "all"]
 Compression = Literal["bf16", "fp16"]
 
 MESH_KEYS = ("shard_size", "tensor_parallel", "tp_plan")
@@ -144,6 +145,11 @@ class Config(BaseModel):
     )
     shard_optimizer: _Switch = Field(
         False, description="For cpu and ddp: each process keeps and steps only its part of the optimizer's state."
+    )
+    offload: Annotated[Annotated[Offload, values.one_of(Offload)] | None, BeforeValidator(values.unless_off)] = Field(
+        None,
+        description="optimizer keeps its state, and its step, in host memory. For fsdp, all keeps the shards of the "
+        "weights and gradients there too.",
     )
     record: Annotated[str | None, BeforeValidator(values.path)] = Field(
         None, description="A file to which each update appends a fingerprint of the run, for `accel diff`."

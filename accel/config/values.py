@@ -181,6 +181,10 @@ def class_names(value: object) -> tuple[str, ...]:
     raise ValueError("it must be a list of class names, such as [EncoderLayer, DecoderLayer].")
 
 
+def unless_off(value: object) -> object:
+    return None if word(value) in _NO else value
+
+
 def compression(value: object) -> object:
     return None if word(value) in _NO else _DTYPE_SPELLINGS.get(word(value), value)
 

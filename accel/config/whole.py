@@ -7,12 +7,12 @@ import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from accel.config import values
 from accel.config.files import LimitError, check_size, read_file
 from accel.config.messages import brief, first_line, shorten
-from accel.config.model import SIZE_KEYS, Config, key_of, meaning_of, plain_key, shown
+from accel.config.model import SIZE_KEYS, Config, Offload, key_of, meaning_of, plain_key, shown
 from accel.config.values import word
 from accel.errors import ConfigError
 
@@ -86,6 +86,8 @@ def find_settings(
             continue  # what is not read may not fail a run
         if values.is_unset(value) or (is_read and section is not None and _is_disabled(section, origin)):
             continue
+        if is_read and key == "offload" and word(value) not in get_args(Offload):
+            continue  # scripts have a switch of this name, for their frozen parts
         if is_read and (plain == key or not _is_auto(value)):
             beside = {
                 name: value_of(mapping, names[name], origin) for name in _COMPANIONS.get(key, ()) if name in names
@@ -256,12 +258,14 @@ def _accelerate(mapping: Mapping[Any, Any]) -> Iterator[Setting]:
         yield Setting("distributed_type", "backend", "fsdp")
         yield from _same(mapping, "fsdp_config.fsdp_transformer_layer_cls_to_wrap", "fsdp_blocks")
         yield from _same(mapping, "fsdp_config.fsdp_activation_checkpointing", "activation_checkpointing")
+        yield from _implies(mapping, "fsdp_config.fsdp_offload_params", "offload", "all")
     yield from _implies(mapping, "dynamo_config.dynamo_backend", "compile", True)
     yield from _same(mapping, "gradient_accumulation_steps", "accumulation_steps")
     yield from _same(mapping, "megatron_lm_config.megatron_lm_gradient_clipping", "clip_grad_norm")
     yield from _same(mapping, "deepspeed_config.gradient_accumulation_steps", "accumulation_steps")
     yield from _same(mapping, "deepspeed_config.gradient_clipping", "clip_grad_norm")
     yield from _implies(mapping, "deepspeed_config.zero_stage", "backend", "fsdp")
+    yield from _offload(mapping, "deepspeed_config.offload_param_device", "deepspeed_config.offload_optimizer_device")
     if _is_on(path := _find(mapping, "deepspeed_config.deepspeed_config_file")):
         linked = _deepspeed(read_file(Path(str(path))))
         yield from (setting._replace(name=f"deepspeed_config_file's {setting.name}") for setting in linked)
@@ -283,6 +287,11 @@ def _deepspeed(mapping: Mapping[Any, Any]) -> Iterator[Setting]:
         yield from _same(mapping, "train_batch_size", "global_batch_size")  # DeepSpeed derives the steps from it
     yield from _same(mapping, "gradient_clipping", "clip_grad_norm")
     yield from _implies(mapping, "zero_optimization.stage", "backend", "fsdp")
+    yield from _offload(mapping, "zero_optimization.offload_param.device", "zero_optimization.offload_optimizer.device")
+
+
+def _offload(mapping: Mapping[Any, Any], of_weights: str, of_state: str) -> list[Setting]:
+    return [*_implies(mapping, of_weights, "offload", "all"), *_implies(mapping, of_state, "offload", "optimizer")][:1]
 
 
 def _same(mapping: Mapping[Any, Any], name: str, key: str) -> Iterator[Setting]:

@@ -98,8 +98,8 @@ class Fingerprint:
                     pieces.append(Piece(number, values, start, size))
         if runtime.accel_compiles_every_step:  # the processes count different tensors, and must all run the same graph
             self._held += [piece._replace(values=piece.values.clone()) for piece in pieces]
-        else:
-            self._reduce(pieces, sketcher)
+        else:  # offloaded shards are on the host already, and the few whole tensors join them
+            self._reduce([piece._replace(values=piece.values.to(sketcher.device)) for piece in pieces], sketcher)
 
     def start_read(self, runtime: LocalRuntime, sketcher: Sketcher) -> None:
         """Sends the measures on their way to the host, once the update has had its `sync`."""
@@ -398,7 +398,8 @@ class Recorder:
     def __init__(self, path: str, runtime: LocalRuntime, comm: Communicator, settings: RunSettings) -> None:
         self.settings = settings
         self.serials = itertools.count()
-        self.sketcher = Sketcher(LocalRuntime() if runtime.accel_compiles_every_step else runtime)
+        is_on_host = runtime.accel_compiles_every_step or comm.topology.is_offloaded
+        self.sketcher = Sketcher(LocalRuntime() if is_on_host else runtime)
         self._runtime, self._comm = runtime, comm
         self._writer = comm.run_or_raise_on_all("get_accelerator()", lambda: None if comm.rank else Writer(path))
         self._path = Path(os.path.expanduser(path)).absolute()

@@ -45,7 +45,7 @@ class Sketcher:
     """Reduces pieces to four numbers a block, on the device and with no wait for it."""
 
     def __init__(self, runtime: LocalRuntime) -> None:
-        self._runtime = runtime
+        self._runtime, self.device = runtime, runtime.device
         self._weights: dict[tuple[int, torch.dtype], list[Tensor]] = {}
         self._zeros: dict[torch.dtype, Tensor] = {}
 

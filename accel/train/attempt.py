@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 
 from accel import torch_private
 from accel.backends.base.gradients import copies, copy_all
+from accel.introspection import needs_closure
 from accel.tools.record import Fingerprint
-from accel.train.optimizer_state import needs_closure
 
 
 class Attempt:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,16 +13,16 @@ from torch.optim import Optimizer
 
 from accel.backends.base.engine import optimizer_parameters
 from accel.backends.base.optimizer_step import StepCall
-from accel.comm.communicator import Communicator
+from accel.comm.communicator import Communicator, digest_of
 from accel.config import Config
 from accel.config.values import suggest
 from accel.data import BatchState
-from accel.errors import OPTIMIZER_STEP, AccelError, first_few, warn
+from accel.errors import OPTIMIZER_STEP, AccelError, differ, first_few, warn
 from accel.introspection import has_modes
 from accel.model.batchnorm import has_synced_norms
 from accel.model.forward import check_devices
 from accel.model.replicas import named_parameters
-from accel.tensors import Scalar
+from accel.tensors import Scalar, as_bytes
 from accel.train import final
 from accel.train.group import UpdateGroup
 from accel.train.optimizer_state import with_inner
@@ -96,6 +97,20 @@ def check_modes(config: Config, comm: Communicator, optimizers: Sequence[Optimiz
             )
         if config.precision == "fp16-true" and "eps" in optimizer.defaults:
             warn(f"With fp16-true, {name} has fp32 state, on which its eval() may fail. Use precision: fp16.")
+
+
+def check_scales(comm: Communicator, models: Sequence[nn.Module]) -> None:
+    """Raises unless all processes have quantised the same weights, since the scales are no tensors to send."""
+    if comm.world_size == 1:
+        return
+    states = (getattr(param, "quant_state", None) for model in models for param in model.parameters())
+    tensors = (tensor for state in states if state is not None for tensor in state.as_dict(packed=True).values())
+    checksums = [zlib.crc32(as_bytes(tensor.cpu()).numpy().data) for tensor in tensors]
+    if checksums and differ(comm.poll("set_up()", digest_of(checksums)).values):
+        raise AccelError(
+            "set_up() found quantised weights whose scales (absmax) differ between the processes. Build the same "
+            "model on each: load it from one folder, or call torch.manual_seed(0) first."
+        )
 
 
 def _imported(module: str, *names: str) -> tuple[type, ...]:

@@ -18,11 +18,11 @@ from accel.backends.base.stand_ins import needs_fp32
 from accel.comm import metrics
 from accel.comm.by_rank import ByRank
 from accel.errors import AccelError
+from accel.introspection import needs_closure
 from accel.patching import patches
 from accel.tensors import Scalar
 from accel.train import dropping, recording
 from accel.train.attempt import Attempt
-from accel.train.optimizer_state import needs_closure
 from accel.train.reports import Signal
 from accel.train.update import NO_WEIGHT, Update
 from accel.train.window import Phase, Step

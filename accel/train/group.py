@@ -18,6 +18,7 @@ from accel.backends.exact.running_stats import RunningStatistics
 from accel.data import BatchState
 from accel.data.position import Cursor, Position
 from accel.errors import END_OF_BACKWARD, OPTIMIZER_STEP, RESUME_ADVICE, AccelError, first_few
+from accel.introspection import needs_closure
 from accel.model.precision import Precision
 from accel.model.replicas import UPDATES_BETWEEN_CHECKS, Replicas, named_parameters
 from accel.patching import MethodPatch, patches
@@ -91,9 +92,7 @@ class UpdateGroup:
         self.overflow = OverflowPolicy(runtime.config, self.loss_scale)
         self.patches: list[MethodPatch] = []  # on its optimizers
         self.step_patches: list[MethodPatch] = []  # those of them that an optimizer's own step must go past
-        self.needing_closure = [
-            type(optimizer).__name__ for optimizer in optimizers if optimizer_state.needs_closure(optimizer)
-        ]
+        self.needing_closure = [type(optimizer).__name__ for optimizer in optimizers if needs_closure(optimizer)]
         self.frozen_replicas: Replicas | None = None  # of the models that have no optimizer
         self.other_parameters: list[Tensor] = []  # the parameters that are set up, but not in this group's optimizers
         self.unheld: dict[Tensor, str] = {}  # those of its models that no group's optimizers hold, with their names

@@ -1,6 +1,5 @@
 """An optimizer's saved state, in which parameters go by name, so that their order does not matter."""
 
-import inspect
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from accel.backends.base.subclasses import unflattened
 from accel.introspection import has_two_passes
+from accel.tensors import leaves
 
 # These say how an optimizer runs on one device, so a checkpoint's must not replace the script's.
 DEVICE_CHOICES = ("fused", "foreach", "capturable")
@@ -17,6 +18,13 @@ DEVICE_CHOICES = ("fused", "foreach", "capturable")
 
 def names_by_param_group(optimizer: Optimizer, names: Mapping[Tensor, str]) -> list[list[str]]:
     return [[names[param] for param in param_group["params"]] for param_group in optimizer.param_groups]
+
+
+def pin_overrides(optimizer: Any) -> None:
+    """Has bitsandbytes note its settings for single parameters by their places, as it may get stand-ins to step."""
+    if hasattr(optimizer, "check_overrides") and hasattr(optimizer, "mng"):
+        optimizer.check_overrides()
+        optimizer.mng.register_parameters(optimizer.param_groups)
 
 
 def with_inner(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
@@ -44,7 +52,7 @@ def load(optimizer: Optimizer, names: Mapping[Tensor, str], saved: dict[str, Any
         # torch pairs state with parameters by order, which a parameter group that was built from a set does not keep.
         by_name = dict(zip(their_names, theirs["params"], strict=True))
         theirs["params"] = [by_name[names[param]] for param in ours["params"]]
-    optimizer.load_state_dict(saved["state"])
+    optimizer.load_state_dict(unflattened(saved["state"]))
     for parameter, entry in optimizer.state.items():
         if isinstance(parameter, Tensor) and not parameter.is_contiguous():
             entry.update({key: _laid_out_like(parameter, value) for key, value in entry.items()})
@@ -55,7 +63,7 @@ def owners(saved: dict[str, Any], parameters: Mapping[str, Tensor]) -> dict[Tens
     numbers = (number for param_group in saved["state"]["param_groups"] for number in param_group["params"])
     found = dict(pair for entry in saved.get("wrapped", ()) for pair in owners(entry, parameters).items())
     for number, name in zip(numbers, itertools.chain(*saved["names"]), strict=True):
-        entries = saved["state"]["state"].get(number, {}).values() if name in parameters else ()
+        entries = leaves(saved["state"]["state"].get(number, {})) if name in parameters else ()
         found |= {value: parameters[name] for value in entries if isinstance(value, Tensor)}
     return found
 
@@ -70,9 +78,3 @@ def _laid_out_like(parameter: Tensor, value: Any) -> Any:
         if rows.shape == value.shape
         else value
     )
-
-
-def needs_closure(optimizer: Optimizer) -> bool:
-    """Whether the optimizer's `step` cannot be called without a closure."""
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    return closure is not None and closure.default is closure.empty

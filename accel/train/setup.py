@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel import torch_private
+from accel.backends.base.offload import keep_state_on_host
 from accel.backends.base.optimizer_step import StepCall
 from accel.backends.base.runtime import DistributedRuntime
 from accel.backends.exact import forward as bitwise
@@ -33,7 +34,7 @@ from accel.randomness import Randomness
 from accel.signals import StopRequest
 from accel.tensors import leaves
 from accel.tools.record import Recorder
-from accel.train import checks, dropping, joint, rewinding, script_settings, wrappers
+from accel.train import checks, dropping, joint, optimizer_state, rewinding, script_settings, wrappers
 from accel.train.checks import check_block_names, check_modes, check_set_up
 from accel.train.empty_parameters import EmptyParameters
 from accel.train.group import Shared
@@ -95,6 +96,10 @@ class UpdateGroups:
         check_set_up(comm, self.groups, models, optimizers, schedulers)
         check_modes(runtime.config, comm, optimizers)
         empties = EmptyParameters(runtime, models, optimizers)
+        for optimizer in optimizers:
+            optimizer_state.pin_overrides(optimizer)
+            if runtime.accel_offloads:
+                keep_state_on_host(optimizer)
         new = [model for model in dict.fromkeys(models) if model not in self.models]
         check_block_names(new, runtime.config.fsdp_blocks)
         if runtime.config.bitwise:
@@ -113,6 +118,7 @@ class UpdateGroups:
             saved_states = [optimizer.state_dict() if optimizer.state else None for optimizer in optimizers]
             if differ(comm.poll("set_up()", [len(optimizer.state) for optimizer in optimizers]).values):
                 saved_states = comm.broadcast("set_up()", saved_states)  # loaded on rank 0 alone, say
+            checks.check_scales(comm, new)
             runtime.accel_distribute(self._precision, new, optimizers)
             empties.finish(saved_states)
         self._was_given_empty |= bool(empties.names)

@@ -2,10 +2,8 @@
 
 import copy
 import gc
-import io
 import itertools
 import os
-import pickle
 import weakref
 
 import pytest
@@ -127,7 +125,7 @@ def test_optimizers_that_look_at_whole_tensors(make, tmp_path, optimizer_class):
 def test_an_optimizer_that_cannot_step_shards_is_named(make):
     class Unusual(torch.optim.SGD):
         def step(self):
-            self.param_groups[0]["params"][-1].grad.numpy()
+            self.param_groups[0]["params"][-1].grad.share_memory_()
 
     acc, model = make(), Net()
     acc.set_up(model, Unusual(model.parameters()))
@@ -255,14 +253,9 @@ def test_a_failed_forward_and_a_later_set_up(make):
 
 
 @on_two
-def test_copying_or_saving_by_hand_is_refused_and_loading_works(make):
+def test_loading_by_hand_works(make):
     acc, plain, model = make(), Net(), Net()
     _, optimizer, _ = acc.set_up(model, adamw(model))
-    saves = [model.state_dict, optimizer.state_dict, lambda: torch.save(model, io.BytesIO())]
-    for action in [*saves, lambda: copy.deepcopy(model), lambda: pickle.dumps(model.blocks[0])]:
-        with pytest.raises(AccelError, match=r"only this process's shards.*acc\.state_dict\(model\)"):
-            action()
-
     plain_optimizer = adamw(plain)
     train_plainly(plain, plain_optimizer, samples(16), 8)
     model.load_state_dict(plain.state_dict())

@@ -32,7 +32,7 @@ def test_a_change_is_refused_before_it_has_changed_anything(make):
     for action, message in [
         (model.double, r"cast from torch\.float32 to torch\.float64.*before set_up"),
         (model.blocks[0].half, r"cast from torch\.float32 to torch\.float16"),
-        (lambda: model.to("meta"), r"move from cpu to meta.*acc\.state_dict"),
+        (lambda: model.to("meta"), r"move from cpu to meta.*deepcopy"),
         (model.share_memory, "to shared memory"),
         (lambda: setattr(weight, "data", torch.ones(1, 7)), r"shape from \(3, 7\) to \(1, 7\).*before set_up"),
         (lambda: setattr(weight, "data", weight.data.half()), r"dtype from torch\.float32 to torch\.float16"),

@@ -1,7 +1,5 @@
 """Things that scripts do to their weights and graphs, which `fully_shard` alone would get wrong or fail on."""
 
-import io
-
 import pytest
 import torch
 from torch import nn
@@ -136,10 +134,8 @@ def test_what_cannot_work_is_refused(make):
     acc.set_up(model)
     weight = model.head.weight
     for action, message in [
-        (lambda: weight.data[:2].zero_(), "Indexing or reading a sharded tensor"),
         (lambda: weight.register_hook(print), r"Register it before set_up\(\)"),
         (lambda: torch.autograd.grad(model(torch.ones(6)).sum(), weight), "autograd.grad of a sharded parameter"),
-        (lambda: torch.save(dict(model.named_parameters()), io.BytesIO()), r"acc\.state_dict\(model\)"),
         (weight.detach().norm if acc.is_main else acc.barrier, "different calls.*a sum, norm or maximum"),
     ]:
         with pytest.raises(AccelError, match=message):

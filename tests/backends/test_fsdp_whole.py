@@ -167,11 +167,8 @@ def test_what_cannot_be_gathered_is_refused(make):
     fit(acc, model, optimizer, 1)
     for action, message in [
         (kept.sum, "this view of a sharded tensor is a copy"),
-        (lambda: weight.view(-1)[:2].zero_(), "this view of a sharded tensor is a copy"),
-        (lambda: weight.chunk(3)[2].zero_(), "this view of a sharded tensor is a copy"),
-        (weight.numpy, r"acc\.state_dict\(model\)"),
         (lambda: PLAIN + weight if acc.is_main else acc.barrier(), "different calls.*needs every process"),
-        (lambda: [weight + x for x in acc.set_up_loader([PLAIN] * 2, train=False)], "before the loop"),
+        (lambda: [weight + x for x in acc.set_up_loader([PLAIN] * 2, train=False)], "inside a loop over"),
         (lambda: acc.backward_step((PLAIN @ model.head.weight.T).sum()), "outside the forward"),
     ]:
         with pytest.raises(AccelError, match=message):

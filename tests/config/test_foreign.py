@@ -62,6 +62,18 @@ def test_the_strict_error_says_whose_it_is(cfg):
             {"fp16": {"enabled": "true", "loss_scale": 0, "loss_scale_window": 500, "min_loss_scale": 1}},
             {"precision": "fp16", "loss_scale_growth_interval": 500},
         ),
+        (
+            {
+                "zero_optimization": {
+                    "stage": 2,
+                    "offload_optimizer": {"device": "cpu"},
+                    "offload_param": {"device": "none"},
+                }
+            },
+            {"backend": "fsdp", "offload": "optimizer"},
+        ),
+        ({"offload": True, "seed": 1}, {"seed": 1}),
+        ({"offload": "all", "lr": 1}, {"offload": "all"}),
         ({"bf16": {"enabled": True}, "max_grad_norm": 2}, {"precision": "bf16", "clip_grad_norm": 2}),
         ({"zero_optimization": {"stage": 3}, "amp": {"enabled": True}}, {"backend": "fsdp", "opt_level": "O1"}),
         (

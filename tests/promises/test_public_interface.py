@@ -30,6 +30,7 @@ KEYS = {
     "bitwise": (False, True),
     "threads": (None, 1),
     "shard_optimizer": (False, True),
+    "offload": (None, "optimizer"),
     "record": (None, "run.record"),
     "clip_grad_norm": (None, 0.5),
     "clip_grad_value": (None, 0.5),

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from accel import torch_private
 from accel.backends.apex.amp import Amp, choose_level, master_weights_of
 from accel.backends.base.engine import BackwardPass, Engine, EngineContext, optimizer_parameters
-from accel.backends.base.gradients import ParameterContainer, copies, discarded
+from accel.backends.base.gradients import ParameterContainer, copies, copy_all, discarded
 from accel.backends.base.optimizer_step import OptimizerStep, StepCall
 from accel.backends.base.stand_ins import adopt_writes
 from accel.backends.gpu import GPURuntime
@@ -119,7 +119,10 @@ class _AmpEngine(_ApexDDPEngine):
     def step(self, factor: Scalar, call: StepCall) -> Any:
         self.sync_master_weights()  # or amp's step would undo what the script has loaded or edited
         self._has_stepped = True
-        return super().step(factor, call)
+        result = super().step(factor, call)
+        if self.runtime.accel_offloads:  # amp has copied the masters before they came back from the host
+            copy_all([param.detach() for param in self._masters], [*map(Tensor.detach, self._masters.values())])
+        return result
 
     def gradients(self) -> list[Tensor]:
         stepped = (self._masters.get(parameter, parameter) for parameter in self.parameters)

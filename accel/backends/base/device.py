@@ -98,6 +98,8 @@ class LocalRuntime:
     accel_has_foreach_kernels = False  # whether an op over a list of tensors takes one launch
     accel_has_exact_batch_norm = True  # whether its own BatchNorm keeps the running statistics that the CPU's does
     accel_half_precision = "fp16"  # what an Apex opt_level comes nearest to
+    accel_pins_memory = False  # whether it has host memory that the device can copy from by itself
+    accel_offloads = False  # whether optimizers step on the host, beside a device
     accel_prefetches = False  # whether each batch should leave for the device one step early
     accel_compiles_every_step = False  # if so, torch.compile would add nothing
     accel_overlaps_reduction = False  # whether gradients are summed while backward is still running
@@ -115,6 +117,8 @@ class LocalRuntime:
 
     def accel_place_parameter(self, parameter: Tensor) -> None:
         """Moves one parameter to the device, in place. It may belong to no model."""
+        if type(parameter) not in (nn.Parameter, Tensor):  # bitsandbytes' kinds quantise, and move their scales
+            parameter.data = parameter.to(self.device).data
         if parameter.device == self.device:
             return
         if self._accel_swaps_parameters:
@@ -148,6 +152,10 @@ class LocalRuntime:
     def accel_start_read(self, tensor: Tensor) -> PendingRead:
         """Begins to copy a tensor to the host, with no wait if the device can do that."""
         return PendingRead(tensor.cpu())
+
+    def accel_to_host(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Copies tensors of any kind to the host, waiting for the device as seldom as it can."""
+        return [tensor.cpu() for tensor in tensors]
 
     def accel_mark(self) -> PendingRead:
         """What is ready once the device has done all that it has been given. It adds no launch and no wait."""

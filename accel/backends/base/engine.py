@@ -1,5 +1,6 @@
 """An engine's life cycle: what happens to one update group's gradients. `train/update.py` says when, and why."""
 
+import functools
 import itertools
 import math
 import operator
@@ -15,6 +16,7 @@ from accel import torch_private
 from accel.backends.base.device import LocalRuntime
 from accel.backends.base.gradients import add_to, cloned_after, copies, copy_all, elements, scale
 from accel.backends.base.masking import Mask, MaskedPass, masked_one_by_one
+from accel.backends.base.offload import on_host
 from accel.backends.base.optimizer_step import OptimizerStep, StepCall
 from accel.backends.base.stand_ins import Fp32Step, needs_fp32
 from accel.comm.by_rank import ByRank, Terms
@@ -172,12 +174,21 @@ class Engine:
 
     def step(self, factor: Scalar, call: StepCall) -> Any:
         """Multiplies the gradients by `factor`, and steps the call's optimizers. Returns what the last one does."""
+        if not self.runtime.accel_offloads:
+            return self._step(factor, call, self.scale)
+        with on_host(call.optimizers, self.runtime) as gradients:
+            factor = float(factor)
+            if call.leaves_gradients and factor != 1:
+                scale([grad for grad in self.gradients() if not grad.is_cpu], factor)
+            return self._step(factor, call, functools.partial(scale, gradients))
+
+    def _step(self, factor: Scalar, call: StepCall, scale_gradients: Callable[[Scalar], None]) -> Any:
         chosen = [step for step in self._current_optimizer_steps() if step.optimizer in call.optimizers]
         can_scale = [step.prepare() for step in chosen]
         # A fused kernel writes the scaled gradient back, so a parameter in two optimizers would be scaled twice.
         is_each_stepped_once = len(chosen) == len(self.optimizers) and len(self._listed) == len(self.parameters)
         if not (chosen and all(can_scale) and is_each_stepped_once):
-            self.scale(factor)
+            scale_gradients(factor)
             factor = 1.0
         result = None
         for step, scales in zip(chosen, can_scale, strict=True):
@@ -338,11 +349,8 @@ class Engine:
 
     def _norm_over_processes(self, own_parts: Sequence[Tensor]) -> Scalar:
         """The 2-norm of gradients of which each number is among the `own_parts` of exactly one process."""
-        norm, device = (
-            self.runtime.accel_norm([elements(part) for part in own_parts if part.numel()]),
-            self.runtime.device,
-        )
-        if device.type == "cpu":
+        norm = self.runtime.accel_norm([elements(part) for part in own_parts if part.numel()])
+        if self.runtime.device.type == "cpu" or self.comm.topology.is_offloaded:
             return math.sqrt(self.comm.poll(OPTIMIZER_STEP, None, Terms((float(norm * norm),))).total.sums[0])
         # Not the norm's own dtype, which goes by the parts that this process happens to have.
         with torch_private.without_torch_function():
@@ -418,7 +426,8 @@ def with_wrapped(optimizers: Iterable[Optimizer]) -> Iterator[Optimizer]:
 def create_optimizer_step(optimizer: Optimizer, config: Config, runtime: LocalRuntime) -> OptimizerStep:
     """Chooses how to run the optimizer's `step`, which must not be patched at this moment."""
     kind = Fp32Step if needs_fp32(optimizer) else OptimizerStep
-    return kind(optimizer, optimizer.step, runtime.device, may_fuse=config.fused and runtime.fused_updates)
+    device = torch.device("cpu") if runtime.accel_offloads else runtime.device
+    return kind(optimizer, optimizer.step, device, may_fuse=config.fused and runtime.fused_updates)
 
 
 def _densify_gradient(parameter: Tensor) -> Tensor:

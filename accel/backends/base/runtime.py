@@ -14,6 +14,7 @@ from accel.backends.base.sharding import Sharding
 from accel.backends.exact.engine import BitwiseEngine
 from accel.backends.zero import StateSharding
 from accel.comm.communicator import Communicator
+from accel.comm.fetching import Fetching
 from accel.comm.process_group import ProcessGroupTransport
 from accel.comm.survival import Survival
 from accel.comm.topology import Topology
@@ -91,6 +92,7 @@ class DistributedRuntime(LocalRuntime):
     def close(self) -> None:
         """Ends what the constructor started, at the latest when the process exits. An override must call it."""
         atexit.unregister(self.close)
+        self.accel_sharding.close()
         self._accel_connections.close()
 
     # accel's own
@@ -102,7 +104,9 @@ class DistributedRuntime(LocalRuntime):
         """Checks the keys, and makes `accel_comm`. It follows `open_runtime`, which may still change the device."""
         self._accel_check_keys()
         config, ranks, transport = self.config, self.ranks, self._accel_transport
+        self.accel_offloads = config.offload is not None and self.device.type != "cpu"
         if self._accel_is_partitioned and config.shard_optimizer and ranks.world_size > 1:
+            transport = Fetching(transport, config.timeout)
             self.accel_sharding = StateSharding(transport, ranks.rank)
         shard_types = self.accel_sharding.types
         self.accel_comm = Communicator(transport, ranks, self.device, config.timeout, shard_types, self._accel_survival)
@@ -161,6 +165,8 @@ class DistributedRuntime(LocalRuntime):
             raise NotOfferedError("This backend has no bitwise. Use backend: cpu, ddp or fsdp, or turn bitwise off.")
         if config.tensor_parallel != ranks.tensor_size or (config.shard_size or 1) > ranks.shard_size:
             warn("Only backend: fsdp has shard_size and tensor_parallel, so here each process holds the whole model.")
+        if config.offload == "all" and not ranks.is_offloaded and self.device.type != "cpu":
+            warn("Only backend: fsdp has offload: all, so here the weights and gradients stay on the device.")
         if config.shard_optimizer and not self._accel_can_partition:
             warn(
                 "This backend has no shard_optimizer, so each process keeps the whole state. Use backend: ddp or fsdp."

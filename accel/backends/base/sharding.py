@@ -1,5 +1,6 @@
 """The way to tensors of which a process holds only a part."""
 
+from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -7,8 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from accel.backends.base.subclasses import flattened, unflattened
 from accel.comm.communicator import Communicator
+from accel.comm.fetching import Fetching
 from accel.comm.stream import Destination
+from accel.patching import MethodPatch, Suspension, patches
+from accel.tensors import copy_to_cpu, map_tensors
 
 
 class Sharding:
@@ -24,6 +29,10 @@ class Sharding:
         """A shard to load a tensor of the parameter's shape into, or None where this process would keep all of it."""
         return None
 
+    def empty_state_like(self, parameter: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+        """The same for a tensor of its optimizer's state, which is to be kept on `device`."""
+        return None
+
     def destination(self, tensor: Tensor) -> Destination:
         """The memory of a tensor or a shard, for writing to it with no collective."""
         return Destination(tensor.data)
@@ -37,5 +46,60 @@ class Sharding:
         return nullcontext()
 
     def optimizer_state(self, call: str, optimizer: Optimizer) -> dict[str, Any]:
-        """The optimizer's `state_dict`, in which tensors may be shards. If there are any `types`, all must ask."""
-        return optimizer.state_dict()
+        """The optimizer's `state_dict`, `flattened`, whose tensors may be shards. With any `types`, all must ask."""
+        own = patches.find(optimizer, _StateDictPatch)
+        with Suspension([own] if own else []):
+            return flattened(optimizer.state_dict())
+
+    def close(self) -> None:
+        """Helps the other processes until they have no more need of this one's shards."""
+
+
+class WholeOptimizerState:
+    """Makes an optimizer's `state_dict`, copies and pickles whole and on the host, even if one process asks alone."""
+
+    def __init__(self, optimizer: Optimizer, sharding: Sharding, fetching: Fetching) -> None:
+        self._optimizer, self._sharding, self._fetching = optimizer, sharding, fetching
+        self._source = fetching.add(self._gather)
+        self.patches = [patches.install(kind(optimizer, self)) for kind in (_StateDictPatch, _GetStatePatch)]
+
+    def fetch(self, call: str) -> dict[str, Any]:
+        state: dict[str, Any] = unflattened(self._fetching.fetch(call, self._source))
+        return state
+
+    def _gather(self, call: str, _: None, is_wanted: bool) -> Any:
+        def whole(tensor: Tensor) -> Tensor | None:
+            full = self._sharding.full_tensor(call, tensor)
+            return copy_to_cpu(full) if is_wanted else None
+
+        return map_tensors(whole, self._sharding.optimizer_state(call, self._optimizer))
+
+
+class _StateDictPatch(MethodPatch):
+    method = "state_dict"
+    bypasses_setattr = True
+
+    def __init__(self, optimizer: Optimizer, whole: WholeOptimizerState) -> None:
+        super().__init__(optimizer)
+        self._whole = whole
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._whole.fetch("optimizer.state_dict()") if self.is_active else self.original(*args, **kwargs)
+
+
+class _GetStatePatch(_StateDictPatch):
+    method = "__getstate__"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        attributes = self.original(*args, **kwargs)
+        if not self.is_active:
+            return attributes
+        saved = self._whole.fetch("A copy of the optimizer")
+        numbers, listed = (
+            [param for group in groups for param in group["params"]]
+            for groups in (saved["param_groups"], self.owner.param_groups)
+        )
+        owners = dict(zip(numbers, listed, strict=True))
+        return attributes | {
+            "state": defaultdict(dict, {owners.get(key, key): own for key, own in saved["state"].items()})
+        }

@@ -27,7 +27,8 @@ def standing_in(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor | None])
             param_group["params"] = [param for param in held if param is not None]
         yield
     finally:
-        for param_group, listed in zip(param_groups, originals, strict=True):
+        state = optimizer.state  # which a load replaces, as it does the groups
+        for param_group, listed in zip(optimizer.param_groups, originals, strict=True):
             param_group["params"] = listed
         state.update({parameter: state.pop(other) for parameter, other in moves.items() if other in state})
 

@@ -18,7 +18,12 @@ class FSDPAccelerator(GPUAccelerator):
 
     def open_runtime(self, config: Config, ranks: Topology) -> DistributedRuntime:
         device = choose_device(config, ranks)
-        ranks = on_mesh(ranks, config)
+        ranks = dataclasses.replace(
+            on_mesh(ranks, config), is_offloaded=config.offload == "all" and device.type != "cpu"
+        )
+        if ranks.is_offloaded and (config.bitwise or config.tensor_parallel > 1):
+            key = "bitwise" if config.bitwise else "tensor_parallel"
+            raise ConfigError(f"offload: all cannot work with {key}. Use offload: optimizer, or turn that off.")
         if not ranks.is_sharded:
             return DDPRuntime(config, ranks, device)
         from accel.backends.fsdp.runtime import FSDPRuntime  # torch's part of it takes a second to import

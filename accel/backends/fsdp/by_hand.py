@@ -1,10 +1,9 @@
 """What a script does to a sharded model by hand.
 
-Loading a whole state works. Saving, copying, casting, moving and resizing are refused, since shards cannot follow.
+Loading a whole state works. Casting, moving and resizing are refused, since shards cannot follow.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
@@ -18,14 +17,7 @@ from accel.backends.fsdp.mesh import shard_like
 from accel.backends.fsdp.whole import ShardError
 from accel.errors import AccelError, warn
 from accel.patching import MethodPatch, patches
-
-
-def refuse(what: str) -> NoReturn:
-    raise AccelError(
-        f"{what} would give only this process's shards, as the backend is fsdp. On every process, call "
-        "acc.state_dict(model) or acc.state_dict(optimizer) for the whole state, acc.save(directory) for a checkpoint, "
-        "or acc.save_weights(model, folder) in place of save_pretrained()."
-    )
+from accel.tensors import map_tensors
 
 
 def refuse_direct_use(_: object = None) -> NoReturn:
@@ -36,42 +28,16 @@ def refuse_direct_use(_: object = None) -> NoReturn:
 
 
 def guard_module(module: nn.Module) -> None:
-    patches.install(_RefuseCopy(module))
     patches.install(_ConversionPatch(module))
     if hasattr(type(module), _ResizePatch.method):
         patches.install(_ResizePatch(module))
-    module.register_state_dict_pre_hook(_before_state_dict)
     module.register_load_state_dict_pre_hook(_shard_weights)
 
 
-def guard_optimizer(optimizer: Optimizer) -> None:
-    patches.install(_RefuseStateDict(optimizer))
+def guard_optimizer(optimizer: Optimizer, device: torch.device | None) -> None:
+    """Lets it load a whole state, which it is to keep on `device`, or else beside its parameters."""
     for owner in with_wrapped([optimizer]):
-        with suppress(AttributeError):  # a wrapper may skip Optimizer.__init__, and then runs no hooks
-            owner.register_load_state_dict_pre_hook(_shard_state)
-
-
-class _RefuseCopy(MethodPatch):
-    method = "__reduce_ex__"
-    bypasses_setattr = True
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        refuse("A copy or pickle of the model")
-
-
-class _RefuseStateDict(MethodPatch):
-    method = "state_dict"
-    bypasses_setattr = True
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_active:
-            refuse("optimizer.state_dict()")
-        return self.original(*args, **kwargs)
-
-
-def _before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
-    if not keep_vars:  # with it, the caller asks for the parameters themselves
-        refuse("model.state_dict()")
+        patches.install(_LoadShards(owner, device))
 
 
 def _shard_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -80,21 +46,29 @@ def _shard_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: An
             state[prefix + name] = shard_like(state[prefix + name], parameter)
 
 
-def _shard_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    numbers, parameters = (
-        [param for param_group in param_groups for param in param_group["params"]]
-        for param_groups in (saved["param_groups"], optimizer.param_groups)
-    )
-    owners = dict(zip(numbers, parameters, strict=False))  # torch says so if they do not match
-    state = {
-        number: {
-            key: shard_like(value, owners[number]) if _is_full_tensor_of(value, owners[number]) else value
-            for key, value in entries.items()
-        }
-        for number, entries in saved["state"].items()
-        if number in owners
-    }
-    return saved | {"state": saved["state"] | state}
+class _LoadShards(MethodPatch):
+    method = "load_state_dict"
+    bypasses_setattr = True
+
+    def __init__(self, optimizer: Optimizer, device: torch.device | None) -> None:
+        super().__init__(optimizer)
+        self._device = device
+
+    def __call__(self, /, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        numbers, parameters = (
+            [param for param_group in param_groups for param in param_group["params"]]
+            for param_groups in (state_dict.get("param_groups", ()), self.owner.param_groups)
+        )
+        owners = dict(zip(numbers, parameters, strict=False))  # torch says so if they do not match
+        saved = state_dict.get("state", {})
+        state = {number: self._as_shards(saved[number], owners[number]) for number in saved.keys() & owners.keys()}
+        return self.original(state_dict | {"state": saved | state} if state else state_dict, *args, **kwargs)
+
+    def _as_shards(self, entry: Any, parameter: Tensor) -> Any:
+        def shard(value: Tensor) -> Tensor:
+            return shard_like(value, parameter, self._device) if _is_full_tensor_of(value, parameter) else value
+
+        return map_tensors(shard, entry)
 
 
 def _is_full_tensor_of(value: object, parameter: Tensor) -> bool:
@@ -115,7 +89,7 @@ class _ConversionPatch(MethodPatch):
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
             if isinstance(parameter, DTensor)
         }
-        for kind in dict.fromkeys((shard.ndim, shard.dtype, shard.device) for shard in shards.values()):
+        for kind in dict.fromkeys((shard.ndim, shard.dtype, _computing_device(shard)) for shard in shards.values()):
             _check_conversion(fn, *kind)
         hidden: Any = None
         try:
@@ -143,6 +117,12 @@ class _ResizePatch(MethodPatch):
             ) from error
 
 
+def _computing_device(shard: Any) -> torch.device:
+    """An offloaded model is where the script wants it if that is its mesh's device."""
+    device_type = shard.device_mesh.device_type
+    return shard.device if shard.device.type == device_type else torch.empty(0, device=device_type).device
+
+
 def _check_conversion(fn: Callable[[Tensor], Tensor], ndim: int, dtype: torch.dtype, device: torch.device) -> None:
     """Finds out what `fn` would do to a shard, by giving it a small tensor of the same kind."""
     sample = torch.empty((2,) * ndim, dtype=dtype, device=device)
@@ -156,7 +136,7 @@ def _check_conversion(fn: Callable[[Tensor], Tensor], ndim: int, dtype: torch.dt
         target = converted.device if converted.device != device else "shared memory"
         raise AccelError(
             f"A sharded model cannot move from {device} to {target}. "
-            "Build another model there, and load acc.state_dict(model) into it."
+            "Move a copy.deepcopy() of it, which is whole and on the host."
         )
     if not converted.is_contiguous():
         warn(

@@ -26,8 +26,9 @@ from accel.backends.fsdp.mesh import REPLICA, SHARD, Mesh, local
 from accel.backends.fsdp.unit import Unit
 from accel.comm.by_rank import NO_TERMS, ByRank, Terms
 from accel.comm.communicator import Communicator, digest_of
+from accel.comm.fetching import NO_HELP
 from accel.comm.survival import Survival
-from accel.comm.transport import Exchange, TransportWrapper
+from accel.comm.transport import Exchange, Transport, TransportWrapper
 from accel.config import Config
 from accel.errors import AccelError, by_rank, differ, missed_call_advice
 from accel.tensors import add_in_order
@@ -37,10 +38,6 @@ from accel.torch_private import foreach
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 _REQUEST, _ANNOUNCEMENT, _OFFER, _MESSAGE, _CLOSING, _IDLE = b"r", b"a", b"o", b"m", b"f", b"i"
-_NO_HELP = (
-    "A process cannot help with a forward from inside a torch.distributed call, such as torchmetrics' compute() "
-    "makes: call acc.barrier() on every process before that."
-)
 _SECONDS_FOR_PEERS = 10.0
 FORWARD, BACKWARD = "a sharded model's forward", "backward_step()"
 
@@ -83,9 +80,9 @@ class TrainingPass(NamedTuple):
 class CollectiveScheduler(TransportWrapper):
     """Runs the gathers and reductions that any process asks for, also while this one waits for a message."""
 
-    def __init__(self, inner: Survival, mesh: Mesh, config: Config) -> None:
+    def __init__(self, inner: Transport, survival: Survival, mesh: Mesh, config: Config, device: torch.device) -> None:
         super().__init__(inner)
-        self._survival = inner
+        self._survival, self._device = survival, device
         self.units: list[Unit] = []
         self.training: TrainingPass | None = None
         # By shard, and then by `drops`: what it got from passes that did not reach it here, or None if all did.
@@ -110,6 +107,8 @@ class CollectiveScheduler(TransportWrapper):
         self.units.append(unit)
         unit.set_custom_all_gather(_Collective(unit, self._gather))
         unit.set_custom_reduce_scatter(_Collective(unit, self._reduce))
+        if self._shard_size == 1:  # then `fully_shard` only copies, and this hook is the one way to the copy
+            unit.set_all_reduce_hook(lambda gradients: self._reduce(unit, gradients, gradients))
         unit.set_gradient_divide_factor(1.0)  # the core wants the sum
         unit.set_force_sum_reduction_for_comms(True)
 
@@ -241,7 +240,7 @@ class CollectiveScheduler(TransportWrapper):
             try:
                 messages = self._exchange(call, _REQUEST + pickle.dumps(tuple(own.request)))
             except AccelError as error:
-                error.args = (f"{error} {_NO_HELP}",) if call == FORWARD else error.args
+                error.args = (f"{error} {NO_HELP}",) if call == FORWARD else error.args
                 raise
             self._serve(call, _requests(messages), own)
 
@@ -264,7 +263,7 @@ class CollectiveScheduler(TransportWrapper):
         """The output and input for a gather that only other processes need."""
         flats = (local(shard).flatten() for shard in unit.shards)
         padded = [F.pad(flat, (0, width - len(flat))) for flat, width in zip(flats, unit.widths, strict=True)]
-        input = torch.cat(padded).to(unit.gathered_as)
+        input = torch.cat(padded).to(self._device, unit.gathered_as)
         return input.new_empty(self._shard_size * len(input)), input
 
     def _sum(self, unit: Unit, requests: _Requests, drops: int, own: _Own | None) -> None:
@@ -312,18 +311,22 @@ class CollectiveScheduler(TransportWrapper):
         if own is not None and own.request.gradients and own.reached:
             columns = own.input.view(self._shard_size, -1).split([unit.widths[index] for index in own.reached], 1)
             parts = {index: columns[own.reached.index(index)] for index in own.request.gradients}
-        nothing = local(unit.shards[0]).new_full((), -0.0).expand
+        nothing = local(unit.shards[0]).new_full((), -0.0, device=self._device).expand
         return torch.cat([parts.get(i, nothing(self._shard_size, unit.widths[i])) for i in indices], 1).view(-1)
 
     def _all_gather(self, call: str, output: Tensor, input: Tensor) -> None:
-        if self._fits_transport(input):
+        if self._shard_size == 1:
+            output.copy_(input)
+        elif self._fits_transport(input):
             with self._swapped(call, [input] * self._shard_size) as rows:
                 foreach.copy_(output.view(self._shard_size, -1).unbind(), rows)
         else:
             _all_gather(output, input, group=self._process_group)
 
     def _reduce_scatter(self, output: Tensor, input: Tensor) -> None:
-        if self._fits_transport(output):
+        if self._shard_size == 1:
+            output.copy_(input)
+        elif self._fits_transport(output):
             with self._swapped(BACKWARD, input.view(self._shard_size, -1).unbind()) as terms:
                 add_in_order(terms, out=output)
         elif input.is_cpu:  # gloo's own is an all-reduce, which sends twice as much, in more hops

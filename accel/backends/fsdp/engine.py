@@ -16,10 +16,11 @@ from accel.backends.base.engine import BackwardPass, Engine, EngineContext, Rows
 from accel.backends.base.gradients import add_to, scale
 from accel.backends.base.optimizer_step import StepCall, is_elementwise
 from accel.backends.base.stand_ins import standing_in
-from accel.backends.fsdp import by_hand, tensor_parallel, whole
+from accel.backends.fsdp import by_hand, loans, tensor_parallel, whole
 from accel.backends.fsdp.collectives import BACKWARD, TrainingPass, in_lockstep
 from accel.backends.fsdp.guarded import guard_dtensor
 from accel.backends.fsdp.mesh import REPLICA, SHARD, TENSOR, as_shard, local, slices_of
+from accel.backends.fsdp.owners import Owners
 from accel.backends.fsdp.sharder import Sharder
 from accel.backends.fsdp.unit import gradients_on_parts
 from accel.comm.by_rank import ByRank
@@ -29,8 +30,9 @@ from accel.tensors import Scalar, leaves
 
 
 class FSDPEngine(Engine):
-    def __init__(self, context: EngineContext, sharder: Sharder) -> None:
+    def __init__(self, context: EngineContext, sharder: Sharder, owners: Mapping[Optimizer, Owners]) -> None:
         super().__init__(context)
+        self._owners = {optimizer: owners[optimizer] for optimizer in self.optimizers if optimizer in owners}
         self._sharder, self._collectives, self._mesh = sharder, sharder.collectives, sharder.mesh
         self._kept_unsharded = ExitStack()
         self._number = sharder.calls  # of its call of set_up
@@ -42,7 +44,12 @@ class FSDPEngine(Engine):
     def refresh_parameters(self) -> None:
         for optimizer in self.optimizers:
             self._sharder.point_at_shards(optimizer)
+        earlier = self.parameters
         super().refresh_parameters()
+        loans.collect()
+        if self.parameters is not earlier:
+            for owners in self._owners.values():
+                owners.deal()
 
     def begin_backward(self, loss: Tensor, backward_pass: BackwardPass, scope: ExitStack) -> Tensor:
         if isinstance(loss, DTensor):
@@ -114,7 +121,7 @@ class FSDPEngine(Engine):
             if self._drops not in by_drops:  # no process has had a gradient for it
                 shard.grad = None
             elif (pending := by_drops[self._drops]) is not None:
-                part = pending[: local(shard).numel()].view_as(local(shard))
+                part = pending[: local(shard).numel()].view_as(local(shard)).to(shard.device)
                 shard.grad = as_shard(part if shard.grad is None else part + local(shard.grad), shard)
         # Where the processes have dropped differently, the update is left out, and they hold different gradients.
         if (len(self._mesh.groups) > 1 or residents) and not differ(metadata.values):
@@ -137,9 +144,34 @@ class FSDPEngine(Engine):
                 guard_dtensor(parameter.grad)
 
     def step(self, factor: Scalar, call: StepCall) -> Any:
-        if others := [
-            optimizer for optimizer in self.optimizers if not is_elementwise(optimizer)
-        ]:  # their code may be the script's
+        loans.collect()
+        if not (
+            dealt := {optimizer: self._owners[optimizer] for optimizer in call.optimizers if optimizer in self._owners}
+        ):
+            return self._step_shards(factor, call)
+        self.scale(factor)
+        with self._without_gradients([param for param in optimizer_parameters([*dealt]) if isinstance(param, DTensor)]):
+            result = self._step_shards(1.0, call)
+        for optimizer, owners in dealt.items():
+            with self._without_gradients(optimizer_parameters([optimizer])) as gradients:
+                for by_owner in owners.rounds([param for param in gradients if isinstance(param, DTensor)]):
+                    with owners.whole(by_owner, gradients):
+                        super().step(1.0, call._replace(optimizers=[optimizer]))
+        return result
+
+    @contextmanager
+    def _without_gradients(self, parameters: Sequence[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
+        """Has an optimizer pass over these parameters, which keep their places. Yields their gradients."""
+        taken = self._take(parameters)
+        try:
+            yield taken
+        finally:
+            for param, grad in taken.items():
+                param.grad = grad
+
+    def _step_shards(self, factor: Scalar, call: StepCall) -> Any:
+        # Their code may be the script's.
+        if others := [own for own in self.optimizers if not (is_elementwise(own) or own in self._owners)]:
             for value in leaves([list(optimizer.state.values()) for optimizer in with_wrapped(others)]):
                 guard_dtensor(value)  # a loaded state is not guarded yet
         with ExitStack() as stack:
@@ -235,3 +267,20 @@ class FSDPEngine(Engine):
                         entries[shard][key] = as_shard(value, shard) if is_part else value
                 if entries[shard]:
                     state[shard] = entries[shard]
+
+
+class OffloadedEngine(FSDPEngine):
+    """For `offload: all`. The shards' gradients are on the host, and those of whole parameters on the device."""
+
+    def compute_norm(self) -> Scalar:
+        with torch_private.without_torch_function():
+            grads = [grad for param in self.parameters if (grad := param.grad) is not None]
+            own = [local(grad) for grad in grads if self._mesh.is_first_copy(grad)]
+        return self._norm_over_processes([part.cpu() for part in own])
+
+    def scale(self, factor: Scalar) -> None:
+        for is_on_host in (True, False):
+            scale([part for part in self.gradients() if part.is_cpu == is_on_host], float(factor))
+
+    def _to_shares(self, undo: Scalar) -> None:
+        super()._to_shares(float(undo))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from accel import torch_private
+from accel.backends.fsdp import loans
 from accel.backends.fsdp.collectives import FORWARD, CollectiveScheduler, in_lockstep
 from accel.backends.fsdp.plan import Place, replaced
 from accel.backends.fsdp.unit import AnyUnit, note_inner_starts, starts_of_backward
@@ -44,7 +45,7 @@ class GatherPatch(MethodPatch):
         self._subject = type(module).__name__, [unit.number for unit in units]
         self._run: Callable[..., Any] = compiled(self.original, module, compiles and config.compile)
         is_plain = getattr(self.original, "__func__", None) is type(module).forward
-        is_outermost = any(not unit.shards for unit in units)
+        self._is_outermost = is_outermost = any(not unit.shards for unit in units)
         self._is_inside_compiled_block = bool(config.compile) and is_plain and not (compiles or is_outermost)
         self._lowered = [
             name
@@ -74,7 +75,8 @@ class GatherPatch(MethodPatch):
 
     def _gather_and_run(self, units: list[AnyUnit], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._comm.is_closed:
-            raise AccelError("A sharded model cannot run after close(). Take acc.state_dict(model) before closing.")
+            raise AccelError("A sharded model cannot run after close(). Take its state_dict() before closing.")
+        loans.collect(None if self._is_outermost else (shard for unit in units for shard in unit.shards))
         if _needs_copies(units):
             with _on_copies(self._comm, units):
                 return run(*args, **kwargs)

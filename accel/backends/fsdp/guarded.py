@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
 from accel import torch_private
-from accel.backends.fsdp import by_hand, whole
-from accel.backends.fsdp.mesh import local, shard_like, slices_of, split_axis
+from accel.backends.fsdp import loans, whole, whole_model
+from accel.backends.fsdp.mesh import local, shard_like, slices_of, split_axis, sum_over
 from accel.comm.communicator import Communicator
 from accel.tensors import leaves, map_tensors
 from accel.torch_private import foreach
@@ -28,11 +28,9 @@ _METADATA = {"__get__", "__set__", "__len__", "numel", "size", "dim", "is_infere
 _REDUCTION = "a sum, norm or maximum of a sharded tensor"
 _SUMS = re.compile(r"(nan)?(sum|mean)|var|std|(linalg_|linalg_vector_|_foreach_)?norm")
 _DRAWS = re.compile(r"\w*(uniform|normal|bernoulli|orthogonal|random|exponential)_")
-_READ = "Indexing or reading a sharded tensor", "Edit it whole, or take its values from acc.state_dict(model)"
 _HOOK = "A hook on a sharded parameter", "Register it before set_up(), which then leaves that parameter whole"
 _REFUSED = {
-    **dict.fromkeys(("__getitem__", "__iter__", "select", "narrow", "item", "__float__"), _READ),
-    **dict.fromkeys(("tolist", "numpy", "__array__", "share_memory_"), _READ),
+    "share_memory_": ("share_memory_() of a sharded tensor", "Share a copy.deepcopy() of the model"),
     **dict.fromkeys(("register_hook", "register_post_accumulate_grad_hook"), _HOOK),
     "grad": ("torch.autograd.grad of a sharded parameter", "Use backend: ddp"),
 }
@@ -51,7 +49,7 @@ class GuardedDTensor(DTensor):
     def data(self, value: Tensor) -> None:
         whole.check_fits("Assigning .data", value, self)
         if isinstance(value, DTensor) and value.device != self.device:
-            raise whole.ShardError(f"A sharded tensor cannot move to {value.device}. Use acc.state_dict(model).")
+            raise whole.ShardError(f"A sharded tensor cannot move to {value.device}. Take the model's state_dict().")
         with torch.no_grad():
             self.copy_(value if isinstance(value, DTensor) else shard_like(value, self))
 
@@ -59,7 +57,9 @@ class GuardedDTensor(DTensor):
         raise whole.ShardError("set_() cannot give a sharded tensor other memory. Use copy_().")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        by_hand.refuse("Saving a parameter")
+        if (parameter := whole_model.as_parameter(self)) is not None:
+            return parameter.__reduce_ex__(protocol)
+        return _whole(self, "Pickling").cpu().__reduce_ex__(protocol)
 
     def own_part(self) -> tuple[tuple[int, ...], Tensor]:
         """Where this process's numbers begin in the full tensor, and those numbers."""
@@ -81,6 +81,7 @@ class GuardedDTensor(DTensor):
         guarded = [leaf for leaf in leaves((args, kwargs)) if type(leaf) is cls]
         if not guarded:  # torch found one where accel does not look
             return torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs)
+        loans.collect(guarded)
         if name in _REFUSED:
             raise whole.ShardError("{} cannot work on fsdp. {}.".format(*_REFUSED[name]))
         if name == torch_private.GRAD_SCALER_UNSCALE:
@@ -102,6 +103,26 @@ class GuardedDTensor(DTensor):
 
 
 torch_private.allow_foreach(GuardedDTensor)
+
+
+def _whole(shard: Any, call: str) -> Tensor:
+    with torch.no_grad(), _as_plain([shard]):
+        return whole.gather(_communicator(shard, call), call, [shard])[0]
+
+
+_DATA = vars(Tensor.__base__)["data"]
+
+
+def _set_data(tensor: Tensor, value: Any) -> None:
+    """torch shows no subclass this assignment, and would leave a plain tensor with no memory."""
+    value = value.shard if type(value) is ShardProxy else value
+    is_whole_wanted = type(value) is GuardedDTensor and not isinstance(tensor, DTensor)
+    _DATA.__set__(tensor, _whole(value, "Assigning .data") if is_whole_wanted else value)
+
+
+def guard_data_assignment() -> None:
+    """For good, since shards outlive their accelerator."""
+    Tensor.data = property(_DATA.__get__, _set_data, doc=_DATA.__doc__)  # type: ignore[assignment]
 
 
 class ShardProxy(nn.Parameter):
@@ -145,7 +166,7 @@ def _as_plain(tensors: list[Any]) -> Iterator[None]:
 
 def _communicator(shard: Any, name: str) -> Communicator:
     if (comm := COMMUNICATORS.get(shard.device_mesh.mesh_dim_names[0])) is None or comm.is_closed:
-        raise whole.ShardError(f"{name} cannot read a sharded tensor after close(). Take acc.state_dict(model) first.")
+        raise whole.ShardError(f"{name} cannot read a sharded tensor after close(). Take the state_dict() first.")
     return comm
 
 
@@ -186,7 +207,7 @@ def _clip_on_parts(func: Callable[..., Any], name: str, shards: list[Any], args:
         comm = _communicator(shards[0], _REDUCTION)
         comm.barrier(_REDUCTION)
         with comm.survival.outliving(), comm.transport.watch(_REDUCTION):
-            torch.distributed.all_reduce(squares, group=mesh.get_group())
+            sum_over(mesh.device_type, mesh.get_group(), squares)
         return squares.sqrt_().to(parts[0].dtype).unbind()
 
 
@@ -212,7 +233,9 @@ def _guard_or_reduce(result: Tensor) -> Tensor:
         return result
     (comm := _communicator(result, _REDUCTION)).barrier(_REDUCTION)
     with comm.transport.watch(_REDUCTION), torch.enable_grad() if result.requires_grad else torch.no_grad():
-        return result.full_tensor()
+        carried: Any = result.to(result.device_mesh.device_type) if result.is_cpu else result
+        total: Tensor = carried.full_tensor()
+        return total.to(result.device)
 
 
 @torch.no_grad()

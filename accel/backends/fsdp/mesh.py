@@ -44,7 +44,7 @@ class Mesh:
     def __init__(self, topology: Topology, device: torch.device, timeout: float) -> None:
         self.topology = topology
         sizes = {REPLICA: topology.replica_count, SHARD: topology.shard_size, TENSOR: topology.tensor_size}
-        sizes = {axis: size for axis, size in sizes.items() if size > 1}
+        sizes = {axis: size for axis, size in sizes.items() if size > 1 or (axis == SHARD and topology.is_offloaded)}
         if SHARD in sizes and TENSOR in sizes and torch.__version__ < "2.13":
             raise NotOfferedError(OLD_TORCH)
         ranks = torch.arange(topology.world_size, device="cpu").view(*sizes.values())
@@ -72,7 +72,14 @@ class Mesh:
     def all_reduce(self, axis: str, tensors: Sequence[Tensor]) -> None:
         """Sums tensors in place along an axis, if the mesh has it."""
         if axis in self.groups:
-            in_chunks(tensors, functools.partial(dist.all_reduce, group=self.groups[axis]))
+            in_chunks(tensors, functools.partial(sum_over, self._root.device_type, self.groups[axis]))
+
+    def slices_at(self, shard: Any, position: int) -> tuple[slice, ...]:
+        """Where the part of a shard lies that the process at this position in a replica holds."""
+        places = dict(zip((SHARD, TENSOR), divmod(position, self.topology.tensor_size), strict=True))
+        by_name = {self._names.get(axis): place for axis, place in places.items()}
+        coordinate = [by_name[name] for name in shard.device_mesh.mesh_dim_names]
+        return own_slices(shard.shape, shard.device_mesh, shard.placements, coordinate)
 
     def splits(self, axis: str, shard: Any) -> bool:
         """Whether the processes along this axis hold different parts of a tensor."""
@@ -98,6 +105,13 @@ class Mesh:
         self._parent = None
 
 
+def sum_over(device_type: str, group: Any, flat: Tensor) -> None:
+    """An all-reduce on a group that carries only this type of device's tensors. Offloaded ones pass through it."""
+    dist.all_reduce(carried := flat.to(device_type), group=group)
+    if carried is not flat:
+        flat.copy_(carried)
+
+
 def _own_group(ranks_by_group: Tensor, device: torch.device, timeout: float) -> Any:
     backend = "gloo" if device.type == "cpu" else None
     return dist.new_subgroups_by_enumeration(ranks_by_group.tolist(), timedelta(seconds=timeout), backend)[0]
@@ -120,12 +134,15 @@ def split_axis(placement: Placement) -> int | None:
     return getattr(placement, "dim", None)
 
 
-def own_slices(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[slice, ...]:
-    """Where this process's part lies in a full tensor of this shape. The mesh's last axis splits first."""
+def own_slices(
+    shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement], coordinate: Sequence[int] = ()
+) -> tuple[slice, ...]:
+    """Where this process's part lies in a full tensor, or that at `coordinate`. The mesh's last axis splits first."""
     ranges = [range(size) for size in shape]
     for dim, placement in reversed([*enumerate(placements)]):
         if (axis := split_axis(placement)) is not None:
-            width, place = math.ceil(len(ranges[axis]) / mesh.size(dim)), mesh.get_local_rank(dim)
+            width = math.ceil(len(ranges[axis]) / mesh.size(dim))
+            place = coordinate[dim] if coordinate else mesh.get_local_rank(dim)
             ranges[axis] = ranges[axis][place * width : (place + 1) * width]
     return tuple(slice(span.start, span.stop) for span in ranges)
 
@@ -137,6 +154,8 @@ def slices_of(shard: Any) -> tuple[slice, ...]:
 
 def gather_shard(shard: Any) -> Tensor:
     """Gathers a shard, one axis of its mesh at a time. So does torch, but it logs a warning on every process."""
+    if shard.device.type != shard.device_mesh.device_type:
+        shard = shard.to(shard.device_mesh.device_type)
     if shard.device_mesh.ndim > 1:
         shard = shard.redistribute(placements=[Replicate(), *shard.placements[1:]])
     full: Tensor = shard.full_tensor()
@@ -152,6 +171,8 @@ def local_rows(full_tensor: Tensor, shard_rank: int, shard_size: int) -> Tensor:
 def from_part(part: Tensor, shape: torch.Size, mesh: DeviceMesh, placements: Sequence[Placement]) -> Tensor:
     """Wraps this process's part of a tensor whose full shape is `shape`. Gradients flow back to it."""
     stride = torch.empty(shape, device="meta").stride()
+    if part.is_cpu and mesh.device_type != "cpu":
+        return torch_private.as_dtensor(part, shape, stride, mesh, placements)
     return DTensor.from_local(part, mesh, placements, shape=shape, stride=stride)
 
 
@@ -169,6 +190,6 @@ def split(full_tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]
     return from_part(part, full_tensor.shape, mesh, placements)
 
 
-def shard_like(full_tensor: Tensor, shard: Any) -> Tensor:
-    """This process's shard of a full tensor, in the layout and on the device of another `shard`."""
-    return split(full_tensor, shard.device_mesh, shard.placements, shard.device)
+def shard_like(full_tensor: Tensor, shard: Any, device: torch.device | None = None) -> Tensor:
+    """This process's shard of a full tensor, in the layout of another `shard`, and by default on its device."""
+    return split(full_tensor, shard.device_mesh, shard.placements, device or shard.device)

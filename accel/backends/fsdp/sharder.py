@@ -5,18 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Placement
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from accel import torch_private
 from accel.backends.base.device import LocalRuntime
 from accel.backends.base.engine import with_wrapped
 from accel.backends.base.gradients import force_requires_grad
-from accel.backends.fsdp import by_hand
+from accel.backends.fsdp import by_hand, whole_model
 from accel.backends.fsdp.collectives import CollectiveScheduler
 from accel.backends.fsdp.forward import GatherPatch
-from accel.backends.fsdp.guarded import COMMUNICATORS, ShardProxy, guard_dtensor
+from accel.backends.fsdp.guarded import COMMUNICATORS, ShardProxy, guard_data_assignment, guard_dtensor
 from accel.backends.fsdp.mesh import SHARD, TENSOR, Mesh, local, split
 from accel.backends.fsdp.plan import Place, UnitKey, homes_of, places_of, plan
 from accel.backends.fsdp.tensor_parallel import parallelize
@@ -34,10 +35,17 @@ class Sharder:
     """Knows every shard of a job: the parameter that it replaced, its unit, and the modules that hold it."""
 
     def __init__(
-        self, config: Config, runtime: LocalRuntime, comm: Communicator, mesh: Mesh, collectives: CollectiveScheduler
+        self,
+        config: Config,
+        runtime: LocalRuntime,
+        comm: Communicator,
+        mesh: Mesh,
+        collectives: CollectiveScheduler,
+        whole_weights: whole_model.WholeWeights,
     ) -> None:
-        self.collectives, self.mesh = collectives, mesh
+        self.collectives, self.mesh, self.whole_weights = collectives, mesh, whole_weights
         self._config, self._runtime, self._comm = config, runtime, comm
+        guard_data_assignment()
         COMMUNICATORS.update(dict.fromkeys(mesh.names, comm))
         self._planner = Planner(config)
         self._placements: dict[Tensor, Sequence[Placement]] = {}  # of the parameters that are yet to be split
@@ -58,6 +66,7 @@ class Sharder:
         if any(map(self._comm.is_shard, places)):
             raise AccelError("set_up() got a model that is sharded already. Build it anew, and pass the plain one.")
         self.calls += 1
+        first_hook, patched = RemovableHandle.next_id, set(self._patched)
         new_layers = {module: layer for module, layer in layers.items() if places.keys() & {*module.parameters()}}
         self._placements = {**parallelize(new_layers, self.mesh, self.collectives)}
         blocks = dict.fromkeys(block for model in models for block in find_blocks(model, self._config.fsdp_blocks))
@@ -77,6 +86,8 @@ class Sharder:
         root = self._make_root(units, blocks) if SHARD in self.mesh.groups else ResidentUnit({})
         for model in models:
             self._patch_modules(model, root, blocks, is_outermost=True)
+        for module in self._patched - patched:
+            whole_model.patch_module(module, self.whole_weights, range(first_hook, RemovableHandle.next_id))
 
     def point_at_shards(self, optimizer: Optimizer) -> None:
         """Replaces the parameters from before sharding in an optimizer, which would otherwise train nothing."""
@@ -101,7 +112,11 @@ class Sharder:
         policy = MixedPrecisionPolicy(key.gathered_as, key.dtype, cast_forward_inputs=False)
         unit.keeps_for_backward = key.block is None
         mesh = self.mesh.along(SHARD)
-        fully_shard(unit, mesh=mesh, reshard_after_forward=not unit.keeps_for_backward, mp_policy=policy)
+        offload = (
+            CPUOffloadPolicy(self._runtime.accel_pins_memory) if self._comm.topology.is_offloaded else OffloadPolicy()
+        )
+        reshards = not unit.keeps_for_backward
+        fully_shard(unit, mesh=mesh, reshard_after_forward=reshards, mp_policy=policy, offload_policy=offload)
         self.collectives.add_unit(unit, [local(shard).shape for shard in moved])
         self._adopt(unit, key.block, places)
         return unit
@@ -152,6 +167,7 @@ class Sharder:
             with force_requires_grad([shard]):
                 shard.register_hook(by_hand.refuse_direct_use)  # such a gradient would not be summed
             guard_dtensor(shard)
+            self.whole_weights.add(shard)
 
     def _patch_modules(
         self, module: nn.Module, root: AnyUnit, blocks: dict[nn.Module, None], *, is_outermost: bool

@@ -20,7 +20,7 @@ from accel.backends.fsdp.mesh import as_shard, from_part, local, local_rows
 from accel.backends.fsdp.plan import Place, replaced
 from accel.comm.topology import Topology
 from accel.errors import AccelError
-from accel.tensors import leaves, map_tensors
+from accel.tensors import as_bytes, leaves, map_tensors
 from accel.torch_private import foreach
 
 Forward = Callable[..., Any]
@@ -187,7 +187,9 @@ class Unit(nn.Module):
         """Copies the weights back to the shards, as a forward may change them, and through `.data` nothing tells."""
         gathered = [*map(local, self.gathered())]
         memory = [full.data for full in gathered]
-        versions = self._count_writes()
+        versions, rank, size = self._count_writes(), self.topology.shard_rank, self.topology.shard_size
+        # A copy to the host for each forward would double what crosses the bus, so there a comparison comes first.
+        before = _bytes_of([local_rows(own, rank, size) for own in memory]) if self.topology.is_offloaded else None
         try:
             yield
         finally:  # a recomputation ends in an exception, as soon as it has what it needs
@@ -198,7 +200,12 @@ class Unit(nn.Module):
                     full.data = own.copy_(full.data)
                 if is_untouched:
                     parts.append(local(shard).data)
-                    rows.append(local_rows(own, self.topology.shard_rank, self.topology.shard_size))
+                    rows.append(local_rows(own, rank, size))
+            if parts and before is not None:
+                is_written = not torch.equal(
+                    before, torch.cat([as_bytes(local_rows(own, rank, size)) for own in memory])
+                )
+                parts, rows = (parts, [own.cpu() for own in rows]) if is_written else ([], [])
             if parts:
                 (foreach.copy_ if parts[0].dtype == rows[0].dtype else adopt_writes)(parts, rows)
 
@@ -238,6 +245,10 @@ def check_places(parameters: Iterable[Tensor], places_of_each: Sequence[Sequence
                     "Replace it before set_up(), or load into it without assign=True. For functional_call(), "
                     "detach() it."
                 )
+
+
+def _bytes_of(tensors: Sequence[Tensor]) -> Tensor | None:
+    return torch.cat([*map(as_bytes, tensors)]) if tensors else None
 
 
 def _note(reached: set[int], index: int, parameter: Tensor) -> None:

@@ -1,11 +1,13 @@
 """Runs an op on full tensors, where DTensor cannot run it on shards, or would give another answer."""
 
+import inspect
 import math
 import re
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -22,12 +24,17 @@ _NEEDS_WHOLE = re.compile(
     # It would gather with no message first, so that a process that asks alone hangs.
     r"|linalg_(?!(vector_)?norm)\w+|svd|qr|(arg)?sort|arg(max|min)|topk|kthvalue|(nan)?(median|quantile)|cum(sum|prod)|flip|roll"
     # It would give copies for views, and drop what is written to them.
-    r"|chunk|(tensor_)?split|diagonal)"
+    r"|chunk|(tensor_)?split|diagonal|unbind|select|narrow|__getitem__"
+    # It would count indices within each shard.
+    r"|index_(add|copy|fill|put|reduce)_?|scatter(_add|_reduce)?_?|put_?"
+    # It would give this process's numbers.
+    r"|item|tolist|numpy|__(array|float|int|bool)__)"
 )
 _ARITHMETIC = re.compile(r"(__r?)?(add|sub|mul|div|truediv|lerp)(__)?")
 _REGROUPS = re.compile(r"(view|reshape)(_as)?|(un)?flatten|ravel")
 _RESHAPES = re.compile(r"(set|resize|resize_as|t|transpose|squeeze|unsqueeze)_")
 _IN_PLACE = re.compile(r"\w*[^_]_|__i(add|sub|mul|truediv|pow|and|or)__|__setitem__")
+_WRITES_UNCOUNTED = re.compile(r"_fused|(batch|instance)_norm")
 _DTENSOR_ERROR = re.compile(r"DTensor|sharding|sharded|device mesh", re.IGNORECASE)
 
 
@@ -97,20 +104,34 @@ def run_whole(comm: Communicator, func: Callable[..., Any], args: Any, kwargs: d
     whole_args, whole_kwargs = map_tensors(lambda tensor: fulls.get(tensor, tensor), (args, kwargs))
     result = func(*whole_args, **whole_kwargs)
     targets = set(leaves(args[0])) if args and _IN_PLACE.fullmatch(name) else set()
-    for shard, full in fulls.items():
-        if shard in targets or torch_private.version(full) != versions[shard]:
-            check_fits(f"{name}()", full, shard)
-            _write_back(full, shard)
+    written = {shard for shard in shards if shard in targets or torch_private.version(fulls[shard]) != versions[shard]}
+    sources = {shard: _Source(shard, full) for shard, full in fulls.items()}
+    for shard, source in sources.items():
+        if shard in written or not _counts_its_writes(func):
+            check_fits(f"{name}()", source.full, shard)
+            source.write_back(is_counted=shard in written)
 
     def hand_over(tensor: Tensor) -> Any:
         for shard, full in fulls.items():
-            if tensor is full and (shard in targets or torch_private.version(full) != versions[shard]):
+            if tensor is full and shard in written:
                 return shard
             if _shares_memory(tensor, full):
-                return _mark_as_view(tensor, (shard, torch_private.version(shard)))
+                return _mark_as_view(tensor, sources[shard])
         return tensor
 
-    return map_tensors(hand_over, result)
+    return map_tensors(hand_over, result, _read_only)
+
+
+def _counts_its_writes(func: Callable[..., Any]) -> bool:
+    """Whether it is one of torch's own ops. Any other may write through `.data`, or through a pointer."""
+    is_native = inspect.isbuiltin(func) or inspect.ismethoddescriptor(func) or inspect.ismethodwrapper(func)
+    return is_native and not _WRITES_UNCOUNTED.match(getattr(func, "__name__", ""))
+
+
+def _read_only(value: Any) -> Any:
+    if isinstance(value, numpy.ndarray):
+        value.flags.writeable = False
+    return value
 
 
 def gather(comm: Communicator, call: str, shards: Sequence[Any]) -> list[Tensor]:
@@ -118,7 +139,7 @@ def gather(comm: Communicator, call: str, shards: Sequence[Any]) -> list[Tensor]
     if comm.open_evaluations:
         raise ShardError(
             f"{call} needs the whole of a sharded tensor, which it cannot gather inside a loop over a train=False "
-            "loader. Use the parameter in its own layer's forward, or take acc.state_dict(model) before the loop."
+            "loader. Use the parameter in its own layer's forward, or take the model's state_dict()."
         )
     has_graph, fulls = torch.is_grad_enabled(), []
     # Outside inference mode, so that the full tensors count their writes.
@@ -127,7 +148,7 @@ def gather(comm: Communicator, call: str, shards: Sequence[Any]) -> list[Tensor]
         comm.barrier(f"{call} on a sharded tensor of shape {shapes}, which needs every process")
         for shard in shards:
             with comm.transport.watch(call):
-                full = gather_shard(shard.to(shard.device_mesh.device_type))
+                full = gather_shard(shard)
             layout = torch.empty_strided(shard.shape, shard.stride(), dtype=shard.dtype, device="meta")
             fulls.append(torch.empty_like(layout, device=shard.device).copy_(full))
     return fulls
@@ -143,22 +164,53 @@ def check_fits(what: str, value: Tensor, shard: Tensor) -> None:
             )
 
 
+class _Source:
+    """A shard, and the gathered copy that stands for it."""
+
+    def __init__(self, shard: Any, full: Tensor) -> None:
+        self.shard, self.full, self._writes = shard, full, torch_private.version(shard)
+
+    def is_stale(self) -> bool:
+        return torch_private.version(self.shard) != self._writes
+
+    def write_back(self, *, is_counted: bool) -> None:
+        part = local(self.shard)
+        if is_counted or not (part.is_inference() or 0 in part.stride()):  # which nothing could have written
+            part.data.copy_(self.full.detach()[slices_of(self.shard)].reshape(part.shape))
+        if is_counted:
+            torch.autograd.graph.increment_version(self.shard)
+            self._writes = torch_private.version(self.shard)
+
+
 class GatheredView(Tensor):
-    """A copy where PyTorch gives a view. It raises as soon as the two would differ: on a write to it or its shard."""
+    """A copy where PyTorch gives a view. A write to it reaches its shard. After any other write to that, it raises."""
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         views: Any = dict.fromkeys(leaf for leaf in leaves((args, kwargs)) if type(leaf) is cls)
         if not views:  # torch found one where accel does not look
             return torch_private.NO_TORCH_FUNCTION(func, types, args, kwargs or {})
+        name = getattr(func, "__name__", "")
+        if name in ("data_ptr", "__set__") and getattr(getattr(func, "__self__", None), "__name__", "data") == "data":
+            raise ShardError(f"On fsdp this view of a sharded tensor is a copy, so {name} would miss it. Use copy_().")
+        if any(vars(view)["source"].is_stale() for view in views):
+            raise ShardError(
+                "On fsdp this view of a sharded tensor is a copy, and the tensor has changed since. "
+                "Take the view anew, or to keep the earlier numbers, clone() it at once."
+            )
         sources = {view: vars(view).pop("source") for view in views}
         try:
             for view in views:
                 view.__class__ = Tensor
             versions = [*map(torch_private.version, views)]
             result = func(*args, **(kwargs or {}))
-            is_written = versions != [*map(torch_private.version, views)]
-            for leaf in leaves(result):
+            for view, version in zip(views, versions, strict=True):
+                is_counted = version != torch_private.version(view) or (
+                    view is args[0] and bool(_IN_PLACE.fullmatch(name))
+                )
+                if (is_counted or not _counts_its_writes(func)) and not sources[view].is_stale():
+                    sources[view].write_back(is_counted=is_counted)
+            for leaf in map(_read_only, leaves(result)):
                 if type(leaf) is not Tensor or leaf in views:
                     continue
                 for view in views:
@@ -168,18 +220,7 @@ class GatheredView(Tensor):
         finally:
             for view, source in sources.items():
                 _mark_as_view(view, source)
-        if is_written or any(torch_private.version(shard) != version for shard, version in sources.values()):
-            raise ShardError(
-                "On fsdp this view of a sharded tensor is a copy, so a write to one cannot reach the other. "
-                "clone() the view, and to change the tensor, copy_() the whole result into it."
-            )
         return result
-
-
-@torch.no_grad()
-def _write_back(full: Tensor, shard: Any) -> None:
-    local(shard).copy_(full[slices_of(shard)].reshape(local(shard).shape))
-    torch.autograd.graph.increment_version(shard)
 
 
 def _regroups(axis: int, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -190,8 +231,7 @@ def _regroups(axis: int, func: Callable[..., Any], args: Sequence[Any], kwargs: 
     return not any(size == shard.shape[axis] and math.prod(shape[:i]) == before for i, size in enumerate(shape))
 
 
-def _mark_as_view(tensor: Tensor, source: tuple[Tensor, int]) -> Tensor:
-    """Makes `tensor` a GatheredView of a shard, as that was at one count of its writes."""
+def _mark_as_view(tensor: Tensor, source: _Source) -> Tensor:
     vars(tensor)["source"] = source
     tensor.__class__ = GatheredView
     return tensor

@@ -28,7 +28,8 @@ class XLAEngine(Engine):
 
     def can_step_if(self) -> bool:
         # Without the barrier, nothing says that an update's graph has been started by the time its result is read.
-        return self.config.xla_barrier and all(step.can_step_if() for step in self._xla_steps)
+        is_on_device = self.config.xla_barrier and not self.runtime.accel_offloads
+        return is_on_device and all(step.can_step_if() for step in self._xla_steps)
 
     def step_if(self, condition: Tensor, factor: Scalar) -> list[Callable[[], None]]:
         self.scale(factor)
@@ -43,6 +44,8 @@ class XLAEngine(Engine):
                 gradient.copy_(gradient * factor)  # several times quicker to record than a multiplication in place
 
     def _create_optimizer_step(self, optimizer: Optimizer) -> OptimizerStep:
+        if self.runtime.accel_offloads:
+            return super()._create_optimizer_step(optimizer)
         self._xla_steps.append(XLAStep(optimizer, may_fuse=self.config.fused))
         return OptimizerStep(optimizer, self._xla_steps[-1].step, self.runtime.device, may_fuse=False)
 

@@ -160,7 +160,7 @@ def test_a_whole_state_loads_by_hand_and_a_part_is_never_given_out(make):
     assert not differences(outcome(acc, model, optimizer), plain_outcome(plain, plain_optimizer))
     acc.close()
     for line in (optimizer.state_dict, lambda: copy.deepcopy(optimizer), optimizer.step):
-        with pytest.raises(AccelError, match=r"part of the state.*acc\.state_dict\(optimizer\)"):
+        with pytest.raises(AccelError, match=r"after close\(\)"):
             line()
 
 
