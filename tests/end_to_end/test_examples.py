@@ -46,6 +46,14 @@ def test_fine_tuning_distilgpt2_lowers_its_perplexity():
     assert after < 0.9 * before
 
 
+def test_qlora_on_distilgpt2_lowers_its_perplexity_on_fsdp_and_writes_an_adapter(tmp_path):
+    on_fsdp = [*ACCEL, "run", "--nproc", 2, "--set", "backend=fsdp"]
+    out, _ = run(*on_fsdp, EXAMPLES / "qlora.py", "--updates", 6, "--out", tmp_path)
+    before, after = map(float, re.findall(r"perplexity \w+: ([\d.]+)", out))
+    assert after < 0.9 * before
+    assert (tmp_path / "adapter_model.safetensors").is_file()
+
+
 def test_fine_tuning_a_llama_is_one_run_on_a_process_on_a_mesh_and_across_a_resume(tmp_path):
     import transformers
 
