@@ -81,7 +81,8 @@ def _tensors_in(value: object, depth: int) -> Iterator[Tensor]:
         own = value if isinstance(value, dict | list | tuple) else inspect.getattr_static(value, "__dict__", ())
         own = vars(value) if inspect.isgetsetdescriptor(own) else own
         if isinstance(own, dict | list | tuple) and len(own) <= _MOST_ITEMS:
-            for key, part in own.items() if isinstance(own, dict) else enumerate(own):
+            # Not a subclass's own `items`, which in transformers' tables of models imports them all.
+            for key, part in dict.items(own) if isinstance(own, dict) else enumerate(own):
                 is_statistic = isinstance(key, str) and ".running_" in key
                 if not is_statistic and (isinstance(part, Tensor | nn.Module) or len(own) < 100):
                     yield from _tensors_in(part, depth - 1)

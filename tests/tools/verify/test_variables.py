@@ -54,6 +54,11 @@ class Holder:
         raise AssertionError("the script's code has run")
 
 
+class Lazy(dict):
+    def items(self):
+        raise AssertionError("the script's code has run")
+
+
 @on(1, backends=["cpu"])
 def test_a_copy_of_the_weights_is_seen_in_any_container_and_the_runs_own_tensors_are_not(make):
     acc, model = make(), mlp()
@@ -66,6 +71,7 @@ def test_a_copy_of_the_weights_is_seen_in_any_container_and_the_runs_own_tensors
         "flat": torch.nn.utils.parameters_to_vector(model.parameters()),
         "checkpoint": {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
         "odd": [torch.eye(3).to_sparse_csr(), torch.nn.LazyLinear(2), torch.nested.nested_tensor([torch.ones(2)])],
+        "table": Lazy(),
         "gradients": [param.grad for param in model.parameters()],
     }
     found = eval(compile("look(acc)", "train.py", "eval"), {"look": look, "acc": acc, **held})
