@@ -102,11 +102,9 @@ def with_accel_recording(model: nn.Module, job: Job) -> Update:
     return update
 
 
-def with_accelerate(model: nn.Module, job: Job) -> Update:
-    from accelerate import Accelerator
-
+def with_accelerate(model: nn.Module, job: Job, module: str = "accelerate") -> Update:
     precision = "no" if job.precision == "fp32" else job.precision
-    library = Accelerator(
+    library = importlib.import_module(module).Accelerator(
         cpu=job.device.type == "cpu",
         mixed_precision=precision,
         gradient_accumulation_steps=job.accumulation_steps,
@@ -124,6 +122,11 @@ def with_accelerate(model: nn.Module, job: Job) -> Update:
                 optimizer.zero_grad()
 
     return update
+
+
+def with_accelerates_script(model: nn.Module, job: Job) -> Update:
+    with mock.patch.dict("os.environ", ACCEL_BACKEND=job.backend):
+        return with_accelerate(model, job, "accel.accelerate")
 
 
 def with_fabric(model: nn.Module, job: Job) -> Update:
@@ -303,7 +306,7 @@ def _usual_contenders(job: Job) -> dict[str, Builder]:
     elif job.processes > 1:
         found["accel, no unused"] = strict
     if all(map(importlib.util.find_spec, ("accelerate", "lightning_fabric"))):
-        found |= {"Accelerate": with_accelerate, "Fabric": with_fabric}
+        found |= {"Accelerate": with_accelerate, "Fabric": with_fabric, "accel.accelerate": with_accelerates_script}
     return found | {
         "plain": functools.partial(by_hand, tuned=False),
         "hand-tuned": functools.partial(by_hand, tuned=True),

@@ -13,8 +13,9 @@ except ModuleNotFoundError as error:
 
 from accel.accelerate.accelerator import Accelerator
 from accel.accelerate.loader import skip_first_batches
+from accel.accelerate.trainer import use_in_trainer
 
-__all__ = ["Accelerator", "skip_first_batches"]
+__all__ = ["Accelerator", "skip_first_batches", "use_in_trainer"]
 
 
 def __getattr__(name: str) -> Any:

@@ -26,6 +26,7 @@ from accel.accelerate.training import Training
 from accel.errors import AccelError
 
 _SIGNATURE = inspect.signature(accelerate.Accelerator)
+_SAVED_ANYWAY = PreparedLoader, PreparedModel, PreparedOptimizer, PreparedScheduler
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -51,6 +52,15 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._save_hooks: OrderedDict[int, folders.Hook] = OrderedDict()
         self._load_hooks: OrderedDict[int, folders.Hook] = OrderedDict()
         self._has_told_size = False
+
+    def __reduce__(self) -> Any:
+        """A copy, as a worker's function may hold one, is Accelerate's own: it knows the job, and trains nothing."""
+        own = ("_training", "_wrapped", "_objects", "_save_hooks", "_load_hooks")
+        return (
+            object.__new__,
+            (accelerate.Accelerator,),
+            {key: item for key, item in vars(self).items() if key not in own},
+        )
 
     @property
     def accel(self) -> accelerator.Accelerator:
@@ -291,6 +301,6 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             raise ValueError(f"{call}() needs a folder, unless automatic_checkpoint_naming is on.")
         self._training.get_ready()
         for number, obj in enumerate(self._objects):
-            if not isinstance(obj, PreparedScheduler | PreparedOptimizer | PreparedModel):  # which are saved anyway
+            if not isinstance(obj, _SAVED_ANYWAY):
                 self.accel.register(f"custom_checkpoint_{number}", obj, per_process=False)
         return Path(os.path.expanduser(given))

@@ -20,21 +20,13 @@ _OPTIONS += ("generator", "prefetch_factor", "persistent_workers")  # type: igno
 
 @dataclass(eq=False)
 class Loop:
-    """A pass over a prepared loader. Accelerate's `GradientState` reads the last two attributes."""
+    """A pass over a prepared loader."""
 
     loader: "PreparedLoader"
     fetched: int = 0  # since the last backward
     repeats: int = 0  # of the batch that a load has resumed at
     is_trained_on: bool = False
     fetches_ahead: bool = False
-
-    @property
-    def end_of_dataloader(self) -> bool:
-        return self.loader.has_length() and self.loader.share.batches_done == len(self.loader.share)
-
-    @property
-    def remainder(self) -> int:
-        return self.loader.total_dataset_length % self.loader.total_batch_size if self.loader.has_length() else -1
 
 
 class Owner(Protocol):
@@ -53,17 +45,12 @@ class PreparedLoader:
     """
 
     def __init__(self, loader: DataLoader[Any], owner: Owner, *, even_batches: bool) -> None:
-        vars(self).update(base_dataloader=loader, _owner=owner, _even_batches=even_batches, _share=None, _acc=None)
-        vars(self).update(resumed_at=None, has_driven=False, is_length_read=False, _loops_passed_over=0)
-
-    base_dataloader: DataLoader[Any]
-    resumed_at: int | None
-    has_driven: bool
-    is_length_read: bool
-    _owner: Owner
-    _share: Loader[Any] | None
-    _acc: Accelerator | None
-    _loops_passed_over: int
+        self.base_dataloader, self._owner, self._even_batches = loader, owner, even_batches
+        self.resumed_at: int | None = None
+        self.has_driven = self.is_length_read = False
+        self._share: Loader[Any] | None = None
+        self._acc: Accelerator | None = None
+        self._loops_passed_over = 0
 
     @property
     def share(self) -> Loader[Any]:
@@ -86,6 +73,23 @@ class PreparedLoader:
     @property
     def total_dataset_length(self) -> int:
         return len(self.dataset)
+
+    @property
+    def end_of_dataloader(self) -> bool:
+        return self.has_length() and self.share.batches_done == len(self.share)
+
+    @property
+    def remainder(self) -> int:
+        return self.total_dataset_length % self.total_batch_size if self.has_length() else -1
+
+    def state_dict(self) -> dict[str, int]:
+        """For a script that keeps a stateful loader's place by itself. `save_state` does not need it."""
+        return {"epoch": self.share.epoch, "done": self.share.batches_done, "processes": self._owner.acc.data_size}
+
+    def load_state_dict(self, state_dict: dict[str, int]) -> None:
+        if state_dict.get("processes") != self._owner.acc.data_size:
+            raise AccelError("This loader's state is Accelerate's, or of another process count. Use load_state().")
+        self.share.set_epoch(state_dict["epoch"], skip=state_dict["done"])
 
     def has_length(self) -> bool:
         return hasattr(self.dataset, "__len__")
@@ -119,7 +123,7 @@ class PreparedLoader:
             raise other_size_error(owner.acc)
         owner.loops.append(loop := Loop(self))
         state = accelerate.state.GradientState()
-        state.dataloader_references = [*state.dataloader_references, loop]
+        state.dataloader_references = [None, *(other.loader for other in owner.loops)]
         try:
             with closing(self._batches(loop, may_pass_over=skip is None)) as batches:
                 for batch in batches:
@@ -128,7 +132,7 @@ class PreparedLoader:
                     owner.end_micro_batch()
         finally:
             owner.loops.remove(loop)
-            state.dataloader_references = [other for other in state.dataloader_references if other is not loop]
+            state.dataloader_references = [None, *(other.loader for other in owner.loops)]
 
     def _batches(self, loop: Loop, *, may_pass_over: bool) -> Generator[Any, None, None]:
         """A script that resumes by `continue` gets the first batch that is left again and again, until it trains."""

@@ -60,7 +60,10 @@ def _of_fsdp(plugin: Any) -> dict[str, Any]:
 
     blocks = option("transformer_cls_names_to_wrap", "FSDP_TRANSFORMER_CLS_TO_WRAP")
     recomputes = option("activation_checkpointing", "FSDP_ACTIVATION_CHECKPOINTING")
-    return {"backend": "fsdp", "fsdp_blocks": blocks, "activation_checkpointing": recomputes}
+    offload = option("cpu_offload", "FSDP_OFFLOAD_PARAMS")
+    is_offloaded = getattr(offload, "offload_params", hasattr(offload, "pin_memory")) or str(offload).lower() == "true"
+    config = {"backend": "fsdp", "fsdp_blocks": blocks, "activation_checkpointing": recomputes}
+    return config | ({"offload": "all"} if is_offloaded else {})
 
 
 def _of_handler(handler: Any) -> dict[str, Any]:

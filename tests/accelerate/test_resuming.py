@@ -1,6 +1,7 @@
 """save_state and load_state, under each way in which scripts find their place again."""
 
 import os
+import pickle
 from pathlib import Path
 
 import pytest
@@ -162,3 +163,19 @@ def test_fetching_ahead_after_a_resume_with_no_skip_is_stopped(tmp_path):
         accelerator.load_state(tmp_path)
         with pytest.raises(AccelError, match="skip_first_batches"):
             scripts.fetching_ahead(accelerator, model, optimizer, None, loader)
+
+
+@on(2, backends=["cpu"])
+def test_a_loader_keeps_its_place_by_hand_and_a_pickled_accelerator_knows_its_job(make):
+    with process("cpu") as create:
+        loader, rest = (accelerator := create()).prepare(DataLoader(range(16), 2, shuffle=True)), []
+        for number, batch in enumerate(loader):
+            assert accelerator.gradient_state.active_dataloader is loader
+            assert loader.end_of_dataloader == (number == 3)
+            if number == 1:
+                state = loader.state_dict()
+            rest += batch.tolist() if number > 1 else []
+        loader.load_state_dict(state)
+        assert torch.cat([*loader]).tolist() == rest
+        duplicate = pickle.loads(pickle.dumps(accelerator))
+        assert (duplicate.process_index, duplicate.num_processes) == (accelerator.process_index, 2)

@@ -1,4 +1,4 @@
-"""The runner, the optimizer recipes and the trackers stand on the public interface, and on plain helpers."""
+"""What is built on accel stands on its public interface, and on plain helpers."""
 
 import ast
 
@@ -11,6 +11,7 @@ from tests.structure.source import TREES
 HELPERS = {"errors", "introspection", "tensors", "torch_private"}
 MAY_IMPORT = {
     "runner": {*HELPERS, "accelerator", "tracking"},
+    "accelerate": {*HELPERS, "accelerator", "get_accelerator"},
     "optim": {*HELPERS, "config"},
     "tracking": {*HELPERS, "config"},
 }
@@ -36,8 +37,9 @@ def test_it_imports_nothing_from_the_core(package):
     assert {name.partition(".")[0] for name in imported_by(package)} <= {package, *MAY_IMPORT[package]}
 
 
-def test_the_runner_takes_only_exported_names_from_the_interface():
-    taken = {name.removeprefix("accelerator.") for name in imported_by("runner") if name.startswith("accelerator")}
+@pytest.mark.parametrize("package", ["runner", "accelerate"])
+def test_it_takes_only_exported_names_from_the_interface(package):
+    taken = {name.removeprefix("accelerator.") for name in imported_by(package) if name.startswith("accelerator.")}
     assert taken <= set(accelerator.__all__)
 
 

@@ -1,0 +1,58 @@
+"""transformers' Trainer on accel, against the same on Accelerate."""
+
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import accel.accelerate
+from tests.accelerate.scripts import process
+from tests.backends.mesh.models import causal_lm, sentences
+from tests.support.pool import on
+from tests.support.toys import gap
+
+
+def train(backend, folder, *, is_random, resume=None):
+    import transformers.trainer
+
+    rows = [{"input_ids": tokens, "labels": labels} for tokens, labels in sentences(24)]
+    with (
+        process(backend),
+        mock.patch.dict(vars(transformers.trainer)),
+        mock.patch.object(transformers.Trainer, "_load_rng_state", transformers.Trainer._load_rng_state),
+    ):
+        if backend:
+            accel.accelerate.use_in_trainer()
+        arguments = transformers.TrainingArguments(
+            folder,
+            use_cpu=True,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=2,
+            num_train_epochs=2,
+            learning_rate=0.01,
+            adam_epsilon=1e-3,
+            save_steps=2,
+            report_to=[],
+            disable_tqdm=True,
+            train_sampling_strategy="random" if is_random else "sequential",
+        )
+        trainer = transformers.Trainer(causal_lm(attention_dropout=0.3 * is_random), arguments, train_dataset=rows)
+        assert isinstance(trainer.accelerator, accel.accelerate.Accelerator) == bool(backend)
+        trainer.train(resume)
+        trainer.save_model(folder)
+        trainer.accelerator.wait_for_everyone()
+        if backend:
+            trainer.accelerator.accel.close()
+    return load_file(folder / "model.safetensors")
+
+
+@pytest.mark.slow
+@on(2, backends=["cpu", "fsdp"])
+def test_it_ends_on_accelerates_weights_and_resumes_exactly(make, tmp_path):
+    backend = make().backend
+    ours, theirs = (train(own, tmp_path / str(own), is_random=False) for own in (backend, None))
+    assert gap(ours, theirs) < 1e-5 < gap(ours, causal_lm()) / 100
+    unbroken = train(backend, tmp_path / "unbroken", is_random=True)
+    resumed = train(backend, tmp_path / "resumed", is_random=True, resume=str(tmp_path / "unbroken" / "checkpoint-2"))
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
