@@ -1,7 +1,6 @@
 """The interface. A backend subclasses it to say which runtime it opens."""
 
 import atexit
-import functools
 import logging
 import os
 import sys
@@ -57,7 +56,16 @@ O = TypeVar("O", bound=Optimizers | None)  # noqa: E741
 S = TypeVar("S", bound=Schedulers | None)
 
 
-class Accelerator(ABC):
+class _Base(ABC):  # noqa: B024
+    """Apart from `Accelerator`, whose signature would else be that of this `__new__`."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if cls is Accelerator:
+            raise other_names.for_constructor()
+        return super().__new__(cls)
+
+
+class Accelerator(_Base):
     """Runs one training script on a backend. Make one with `accel.get_accelerator`.
 
     One pass through the loop's body is a *micro-batch*, and the micro-batches of one update are a *window*. A
@@ -101,12 +109,6 @@ class Accelerator(ABC):
         self.check_available()
         self._start(find_topology(rank, local_rank, world_size))
         atexit.register(_close_if_alive, weakref.ref(self))
-
-    @functools.wraps(__init__, assigned=())  # which keeps the class's signature
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        if cls is Accelerator:
-            raise other_names.for_constructor()
-        return super().__new__(cls)
 
     # The four methods
 

@@ -25,7 +25,7 @@
 Apart from those, `train/wrappers` wraps `torch.autograd.backward` and a GradScaler's methods while an accelerator is
 open, `train/schedulers` has torch's schedulers register as they are made, and `model/empty` replaces
 `nn.Parameter.__new__` for the length of an `init_empty()` block. Once a model is sharded, `backends/fsdp/guarded` has
-the setter of `Tensor.data`.
+`Tensor.data`.
 """
 
 import functools

@@ -143,6 +143,11 @@ def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
     return [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
 
 
+def has_own_step_hooks(optimizer: Optimizer) -> bool:
+    """The same as `has_step_hooks`, but for those that all optimizers have."""
+    return not all(hasattr(hook, "ignores_gradients") for hook in step_hooks(optimizer))
+
+
 def has_step_hooks(optimizer: Optimizer) -> bool:
     """Whether a hook runs around the optimizer's `step`. One that has `ignores_gradients` does not count."""
     hooks = (*step_hooks(optimizer), *_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values())
@@ -238,6 +243,12 @@ def as_dtensor(part: Tensor, shape: torch.Size, stride: tuple[int, ...], mesh: A
 
     spec = _dtensor_spec.DTensorSpec(mesh, tuple(placements), _dtensor_spec.TensorMeta(shape, stride, part.dtype))
     return DTensor(part, spec, requires_grad=False)
+
+
+def count_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors hold this memory."""
+    count: int = torch._C._storage_Use_Count(storage._cdata)
+    return count - 1  # for `storage` itself
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:

@@ -67,7 +67,8 @@ def test_every_replaced_method_is_registered(make):
     replaced = {key for key, value in own_callables(objects).items() if before.get(key) is not value}
     assert replaced <= set(patches._latest)
     expected = {"forward", "step", "zero_grad", "add_param_group", "state_dict", "set_epoch", "__reduce_ex__"}
-    assert {name for _, name in replaced} == expected | ({"_apply"} if acc.is_sharded else set())
+    on_shards = {"_apply", "__getstate__", "load_state_dict"}
+    assert {name for _, name in replaced} == expected | (on_shards if acc.is_sharded else set())
 
 
 def test_close_frees_an_optimizer_whose_step_the_script_has_wrapped():

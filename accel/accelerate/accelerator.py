@@ -158,8 +158,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     @contextmanager
     def accumulate(self, *models: nn.Module) -> Iterator[None]:
-        self._training.accumulate(models)
-        yield
+        with self._training.accumulating(models):
+            yield
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         self._training.backward(loss, kwargs)
@@ -211,7 +211,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if self._count_processes() == 1:
             return utils.recursively_apply(Tensor.clone, tensor, error_on_other_type=True)
         reduced = metrics.reduce(self.accel, tensor, reduction)
-        return reduced if scale == 1 else utils.recursively_apply(lambda total: total * scale, reduced)
+        is_scaled = scale != 1 and self.device.type == "xla"  # as Accelerate documents it
+        return utils.recursively_apply(lambda total: total * scale, reduced) if is_scaled else reduced
 
     def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False) -> Any:
         return metrics.pad(self.accel, tensor, dim, pad_index, is_at_start=pad_first)
@@ -290,7 +291,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         models = [*self._training.models]
         for hook in self._load_hooks.values():
             hook(models, str(folder))
-        if is_own:
+        if not self._training.optimizers:  # a script that only evaluates
+            folders.load_weights(acc, folder, models, options.get("strict", True))
+        elif is_own:
             folders.load(self._training, folder)
         else:
             folders.load_accelerates(self._training, folder, models, self._objects, options.get("strict", True))

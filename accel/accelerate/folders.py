@@ -14,6 +14,7 @@ from accelerate import utils
 
 from accel.accelerate.loader import other_size_error
 from accel.accelerate.training import Training
+from accel.accelerator import Accelerator
 from accel.errors import AccelError
 
 CHECKPOINT = "accel"
@@ -50,6 +51,8 @@ def save(training: Training, folder: Path, hooks: Sequence[Hook], *, is_safe: bo
     if is_shared_out or acc.is_main:  # hooks are how a script keeps a frozen base out
         extra = {"micro_batches": training.micro_batches, "processes": acc.data_size}
         acc.save(folder, name=CHECKPOINT, extra=extra, frozen=not hooks, alone=not is_shared_out)
+    if acc.is_sharded:  # a hook may have taken weights out on the main process alone
+        weights = acc.broadcast(weights)
     for number, state in enumerate(weights):
         if acc.is_sharded:
             acc.save_weights(training.models[number], numbered(folder, "model", number, ".safetensors"))
@@ -88,6 +91,12 @@ def load(training: Training, folder: Path) -> None:
         numpy.random.set_state(tuple(own["numpy"]))
 
 
+def load_weights(acc: Accelerator, folder: Path, models: Sequence[Any], strict: bool) -> None:
+    for number, model in enumerate(models):
+        file = numbered(folder, "model", number, ".safetensors")
+        acc.load_weights(model, file if file.exists() else numbered(folder, "pytorch_model", number, ".bin"), strict)
+
+
 def load_accelerates(
     training: Training, folder: Path, models: Sequence[Any], objects: Sequence[Any], strict: bool
 ) -> None:
@@ -103,10 +112,7 @@ def load_accelerates(
         **{folder / f"custom_checkpoint_{number}.pkl": own for number, own in enumerate(objects)},
     }
     states = [(owner, _read(file)) for file, owner in files.items()]
-    for number, model in enumerate(models):
-        file = numbered(folder, "model", number, ".safetensors")
-        file = file if file.exists() else numbered(folder, "pytorch_model", number, ".bin")
-        acc.load_weights(model, file, strict)
+    load_weights(acc, folder, models, strict)
     for owner, state in states:
         owner.load_state_dict(state)
     if (file := folder / f"random_states_{acc.rank}.pkl").is_file():

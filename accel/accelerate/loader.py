@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import accelerate
+import torch
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from accel.accelerator import Accelerator, Loader
 from accel.errors import AccelError, ConfigError
+from accel.tensors import map_tensors
 
 _ACCELERATES_SKIP = accelerate.skip_first_batches
 _OPTIONS = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
@@ -32,6 +35,7 @@ class Loop:
 class Owner(Protocol):
     acc: Accelerator
     loops: list[Loop]  # that are running, the outermost first
+    models: list[nn.Module]
     has_changed_size: bool  # a load has given updates another size than the script's
 
     def end_micro_batch(self) -> None: ...
@@ -51,6 +55,7 @@ class PreparedLoader:
         self._share: Loader[Any] | None = None
         self._acc: Accelerator | None = None
         self._loops_passed_over = 0
+        self._spare: PreparedLoader | None = None
 
     @property
     def share(self) -> Loader[Any]:
@@ -110,7 +115,25 @@ class PreparedLoader:
         setattr(self.base_dataloader, name, value) if name in _OPTIONS else super().__setattr__(name, value)
 
     def __iter__(self) -> Iterator[Any]:
-        return self.run(skip=None)
+        is_evaluating = not (torch.is_grad_enabled() and any(model.training for model in self._owner.models))
+        is_running = any(loop.loader is self for loop in self._owner.loops)
+        return self._run_aside() if is_running or (is_evaluating and self._holds_place()) else self.run(skip=None)
+
+    def _holds_place(self) -> bool:
+        """Whether a load has left it at a place that a loop would lose."""
+        return self.resumed_at is not None and (self.resumed_at > 0 or not self.has_length())
+
+    def _run_aside(self) -> Iterator[Any]:
+        """A whole epoch, which leaves the training's place as it is."""
+        if self._spare is None:
+            self._spare = PreparedLoader(self.base_dataloader, self._owner, even_batches=self._even_batches)
+        for batch in self._spare.run(skip=None):
+            yield batch
+            if self._spare.has_driven and self._holds_place():
+                raise AccelError(
+                    "After load_state(), a loop has begun in eval mode, and so at the epoch's start, and then trained. "
+                    "Call model.train() before it, or accelerator.skip_first_batches(loader, n)."
+                )
 
     def run(self, skip: int | None) -> Iterator[Any]:
         """One loop. `skip` is the script's own count of the batches to leave out, which a resumed place overrides."""
@@ -135,17 +158,22 @@ class PreparedLoader:
             state.dataloader_references = [None, *(other.loader for other in owner.loops)]
 
     def _batches(self, loop: Loop, *, may_pass_over: bool) -> Generator[Any, None, None]:
-        """A script that resumes by `continue` gets the first batch that is left again and again, until it trains."""
+        """After a load, the script may train at once, or pass over what is done, or only read the batches."""
         share = self.share
         for _ in range(1 if self.resumed_at is None else 2):  # the saved epoch may have none left
-            for batch in share:
-                loop.fetched += 1
-                yield batch
-                while may_pass_over and self.resumed_at is not None:
-                    loop.repeats += 1
-                    if loop.repeats == (len(share) if self.has_length() else self.resumed_at + 1):
-                        return self._note_loop_passed_over()
+            epoch, rewinds = share.epoch, self.resumed_at == 0 and not self._holds_place()
+            try:
+                for batch in share:
+                    loop.fetched += 1
                     yield batch
+                    while may_pass_over and not rewinds and self.resumed_at is not None:
+                        loop.repeats += 1
+                        if loop.repeats == (len(share) if self.has_length() else self.resumed_at + 2):
+                            return self._note_loop_passed_over()
+                        yield batch if loop.repeats == self.resumed_at else map_tensors(_PassedOver.of, batch)
+            finally:
+                if rewinds and self.resumed_at is not None:
+                    share.set_epoch(epoch)
             if loop.fetched or loop.is_trained_on:
                 return None
             self.resumed_at = None if self.resumed_at is None else 0
@@ -158,6 +186,23 @@ class PreparedLoader:
                 "After load_state(), the script passes over the batch at which the run was saved, whatever its "
                 "number. Call accelerator.skip_first_batches(loader, n) for the first epoch after a resume."
             )
+
+
+class _PassedOver(Tensor):
+    """Stands for a batch that the saved run has done, which a script may only move before its `continue`."""
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Tensor:
+        return tensor.as_subclass(cls)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ not in ("__get__", "__len__", "size", "dim", "numel", "to", "cuda", "float", "long"):
+            raise AccelError(
+                "After load_state() in mid-epoch, this loop uses batches without training on them. To read the data, "
+                "put the loop under torch.no_grad(). To resume, call accelerator.skip_first_batches(loader, n)."
+            )
+        return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
 
 
 def other_size_error(acc: Accelerator) -> AccelError:

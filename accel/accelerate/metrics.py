@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 from accelerate import utils
 from torch import Tensor
@@ -24,7 +25,7 @@ def gather(acc: Accelerator, data: Any) -> Any:
 
 
 def reduce(acc: Accelerator, data: Any, reduction: str) -> Any:
-    return _at_once(lambda tensors: acc.reduce(tensors, "mean" if reduction == "mean" else "sum"), data)
+    return _at_once(lambda tensors: acc.reduce(tensors, reduction if reduction in ("mean", "max") else "sum"), data)
 
 
 def has_only_tensors(data: Any) -> bool:
@@ -46,7 +47,7 @@ def without_repeats(data: Any, loop: Loop, *, is_object: bool) -> Any:
 
     if not is_object:
         return utils.recursively_apply(cut, data)
-    return cut(data) if isinstance(data, list | tuple) else data
+    return cut(data) if isinstance(data, list | tuple | Tensor | numpy.ndarray) else data
 
 
 def pad(acc: Accelerator, data: Any, dim: int, value: float, *, is_at_start: bool) -> Any:

@@ -1,8 +1,10 @@
 """Sets up what a script prepares, and turns `accumulate` and `backward` into accel's windows."""
 
 import gc
+import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from accelerate.state import GradientState
@@ -38,6 +40,7 @@ class Training:
         self.is_by_hand = self.has_changed_size = self._has_accumulated = self._is_ready = False
         self._driving: Loop | None = None  # the loop of the latest backward, if it drove that
         self._freed: weakref.WeakSet[PreparedOptimizer] | None = None  # from `free` until the next accelerator
+        self._accumulates_until: float = 0  # the count of backward passes that `accumulate` has covered
         self._waiting_models: list[nn.Module] = []
 
     # Setting up
@@ -69,7 +72,7 @@ class Training:
             models = [model for model in self.models if not held.isdisjoint(model.parameters())]
             if models or not leaves_loose:
                 self.acc.set_up(models or nn.Module(), optimizer.optimizer, pace_schedulers=False)
-                optimizer.acc = self.acc
+                optimizer.acc, optimizer.count_backward_passes = self.acc, lambda: self.micro_batches
                 self._waiting_models = [model for model in self._waiting_models if model not in models]
         while self._waiting_models:
             self.acc.set_up(self._waiting_models.pop(0))
@@ -120,15 +123,23 @@ class Training:
 
     # An update
 
-    def accumulate(self, models: Sequence[nn.Module]) -> None:
+    @contextmanager
+    def accumulating(self, models: Sequence[nn.Module]) -> Iterator[None]:
         self.end_micro_batch()
         if self.is_by_hand:
             self.set_steps(self.steps)
-        self._has_accumulated = True
+        self._has_accumulated, first = True, self.micro_batches
         self._choose_driver()
         self._set_sync(models)
+        self._accumulates_until = math.inf
+        try:
+            yield
+        finally:
+            self._accumulates_until = self.micro_batches + (self.micro_batches == first)  # a backward may follow it
 
     def backward(self, loss: Tensor, options: dict[str, Any]) -> None:
+        if self._has_accumulated and self.micro_batches >= self._accumulates_until and self._flags.sync_gradients:
+            self._has_accumulated = bool(self._awaiting_step())  # or else a loop of another kind has begun
         if not self._has_accumulated:
             if self.steps > 1 and not self.is_by_hand:
                 self.set_steps(self.steps, is_by_hand=True)
@@ -149,10 +160,20 @@ class Training:
 
     def end_micro_batch(self) -> None:
         """For a script that steps only `if accelerator.sync_gradients:`. Inside a window, a step changes no weight."""
-        if not self._flags.sync_gradients:
-            for optimizer in (optimizer.optimizer for optimizer in self.optimizers if optimizer.acc):
-                if (window := self.acc.window(optimizer)).awaits_step and not window.is_last:
-                    optimizer.step()
+        if self.acc.accumulation_steps == 1 or not (awaiting := self._awaiting_step()):
+            return
+        has_stepped = any(own.stepped_at == self.micro_batches for own in self.optimizers)
+        if has_stepped and any(own.stepped_at == self.micro_batches - 1 for own in awaiting):
+            raise AccelError(
+                "A backward has reached an optimizer's parameters after its step, as a GAN's does. Under accumulation "
+                "that gradient would join its next update. Use gradient_accumulation_steps=1, with larger batches."
+            )
+        for optimizer in () if self._flags.sync_gradients else awaiting:
+            if not self.acc.window(optimizer.optimizer).is_last:
+                optimizer.optimizer.step()
+
+    def _awaiting_step(self) -> list[PreparedOptimizer]:
+        return [own for own in self.optimizers if own.acc and self.acc.window(own.optimizer).awaits_step]
 
     def is_between_epochs(self) -> bool:
         return self._driving is not None and self._driving not in self.loops
@@ -186,4 +207,7 @@ class Training:
         if len(optimizers) > 1 and models and self.acc.accumulation_steps > 1:
             held = {param for model in models for param in model.parameters()}
             optimizers = [own for own in optimizers if own.param_groups[0]["params"][0] in held] or optimizers
-        self._flags.sync_gradients = not optimizers or self.acc.window(optimizers[0].optimizer).is_last
+        windows = [self.acc.window(own.optimizer) for own in optimizers]
+        # An idle optimizer's window stands still, and one that the script never steps stays at its end.
+        in_use = [window for window in windows if not window.awaits_step] or windows
+        self._flags.sync_gradients = not in_use or any(window.is_last for window in in_use)

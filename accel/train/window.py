@@ -47,7 +47,8 @@ class Step:
         return float("nan") if self.grad_norm is None else float(self.grad_norm)
 
 
-class WindowState(NamedTuple):
+@dataclass(frozen=True)
+class WindowState:
     """Where an update group stands, as `acc.window` gives it.
 
     Attributes:

@@ -179,3 +179,43 @@ def test_a_loader_keeps_its_place_by_hand_and_a_pickled_accelerator_knows_its_jo
         assert torch.cat([*loader]).tolist() == rest
         duplicate = pickle.loads(pickle.dumps(accelerator))
         assert (duplicate.process_index, duplicate.num_processes) == (accelerator.process_index, 2)
+
+
+@pytest.mark.parametrize("done", [2, 4])
+@on(1, 2, backends=["cpu"])
+def test_a_loop_that_only_reads_after_a_load_gets_every_batch_and_keeps_the_place(make, tmp_path, done):
+    def start(accelerator):
+        model, rows = torch.nn.Linear(1, 1), torch.arange(4.0 * accelerator.num_processes)[:, None]
+        return accelerator.prepare(model, torch.optim.SGD(model.parameters()), DataLoader(rows))
+
+    def train(save_at=None):
+        for number, x in enumerate(loader, 1):
+            accelerator.backward(model(x).sum())
+            optimizer.step()
+            if number == save_at:
+                accelerator.save_state(tmp_path)
+            yield x.item()
+
+    with process("cpu") as create:
+        model, optimizer, loader = start(accelerator := create())
+        epoch = [*train(done)]
+    with process("cpu") as create:
+        model, optimizer, loader = start(accelerator := create())
+        accelerator.load_state(tmp_path)
+        with torch.no_grad():
+            assert [x.item() for x in loader] == epoch
+        if done == len(epoch):
+            assert [x.item() for x in loader] == epoch
+        assert [*train()] == epoch[done % len(epoch) :]
+        accelerator.save_state(tmp_path / "later")
+    with process("cpu") as create:
+        model, optimizer, loader = start(accelerator := create())
+        accelerator.load_state(tmp_path / "later")
+        accelerator.load_state(tmp_path)
+        if done < len(epoch):
+            with pytest.raises(AccelError, match="uses batches without training"):
+                [x.item() for x in loader]
+    with process("cpu") as create:
+        model = (accelerator := create()).prepare(torch.nn.Linear(1, 1))
+        accelerator.load_state(tmp_path)
+        assert_close(weights_of(accelerator, model), load_file(tmp_path / "model.safetensors"), 0)

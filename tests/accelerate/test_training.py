@@ -1,6 +1,9 @@
 """Training through accel.accelerate, against real Accelerate, and where that is wrong, against plain PyTorch."""
 
+import os
+
 import accelerate
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -265,7 +268,7 @@ def test_it_follows_what_accelerate_launch_exports_and_accels_variables_win(monk
     for name, value in exported.items():
         monkeypatch.setenv(f"ACCELERATE_{name}", value)
     with process("auto") as create:
-        monkeypatch.delenv("ACCEL_BACKEND")
+        del os.environ["ACCEL_BACKEND"]  # `process` restores it
         acc = create().accel
         assert (acc.backend, acc.precision, acc.accumulation_steps) == ("fsdp", "bf16", 3)
         assert acc.config.compile["backend"] == "eager"
@@ -303,3 +306,46 @@ def test_accels_own_class_names_its_counterpart_and_the_import():
         accel.get_accelerator(log_with="wandb")
     with pytest.raises(AccelError, match=r"get_accelerator.*from accel.accelerate import"):
         accel.Accelerator(mixed_precision="bf16")
+
+
+def in_phases(create):
+    """Accumulates, then with a new optimizer and a schedule, and then steps on each batch."""
+    accelerator = create(gradient_accumulation_steps=2)
+    model, loader = accelerator.prepare(mlp(), DataLoader(samples(32), 4))
+    for _ in range(2):
+        optimizer = accelerator.prepare(torch.optim.SGD(model.parameters(), 0.1))
+        scheduler = accelerator.prepare(scripts.decaying(optimizer.optimizer, 8 * accelerator.num_processes))
+        scripts.accumulating(accelerator, model, optimizer, scheduler, loader)
+    for x, y in loader:
+        accelerator.backward(F.cross_entropy(model(x), y))
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights_of(accelerator, model)
+
+
+def reductions(create):
+    accelerator, gathered = create(), []
+    for rows in accelerator.prepare(DataLoader(range(5), 2)):
+        gathered += [int(row) for row in accelerator.gather_for_metrics(numpy.array(rows.tolist()))]
+    own = torch.tensor(accelerator.process_index + 1.0)
+    return gathered, [accelerator.reduce(own, kind, scale=2).item() for kind in ("sum", "mean", "max")]
+
+
+@on(2, backends=["cpu"])
+def test_phases_of_training_and_rarer_collectives_are_accelerates(make):
+    assert_close(*on_both(make, in_phases))
+    assert on_both(make, reductions) == (([0, 1, 2, 3, 4], [3, 1.5, 2]),) * 2
+
+
+def test_a_gan_under_accumulation_is_stopped():
+    with process("cpu") as create:
+        accelerator, maker, judge = create(gradient_accumulation_steps=2), nn.Linear(2, 2), nn.Linear(2, 1)
+        optimizers = [torch.optim.SGD(model.parameters()) for model in (judge, maker)]
+        *optimizers, loader = accelerator.prepare(maker, judge, *optimizers, DataLoader(torch.ones(4, 2)))[2:]
+        with pytest.raises(AccelError, match="as a GAN's does"):  # noqa: PT012
+            for x in loader:
+                with accelerator.accumulate(maker, judge):
+                    for optimizer, made in zip(optimizers, (x, maker(x)), strict=True):
+                        accelerator.backward(judge(made).sum())
+                        optimizer.step()
+                        optimizer.zero_grad()

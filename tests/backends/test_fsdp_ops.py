@@ -56,7 +56,7 @@ VIEWS, OPS = ([line.strip() for line in text.split(";")] for text in (VIEWS, OPS
 
 def run(lines, tensor):
     for line in lines:
-        tensor = eval(line, globals(), {"t": tensor})
+        tensor = eval(line, globals(), {"t": tensor, "nn": torch.nn})
     return tensor
 
 

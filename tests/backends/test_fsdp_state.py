@@ -102,6 +102,9 @@ WRITES = [
     lambda model: model.state_dict()["0.0.weight"][0].data.fill_(1),
     lambda model: model.state_dict()["1.running_mean"].add_(1),
     lambda model: [tensor.data.copy_(tensor.flip(0)) for tensor in model[0].state_dict().values()],
+    lambda model: model.state_dict()["0.0.bias"].copy_(model.state_dict()["0.0.bias"] + 1),
+    lambda model: model.state_dict()["0.0.bias"].data.copy_(model[0][0].bias.data * 0.5),
+    lambda model: model.state_dict()["0.0.bias"].numpy().fill(1),
 ]
 
 
@@ -114,10 +117,10 @@ def test_a_write_to_a_state_dicts_tensor_reaches_the_model_as_in_pytorch(make):
     for write in WRITES:
         write(model), write(plain)
         torch.testing.assert_close(model(X), plain(X), atol=1e-4, rtol=1e-4)
-    kept = model.state_dict(), plain.state_dict()
+    kept = [{key: value.detach() for key, value in own.state_dict().items()} for own in (model, plain)]
     for _ in range(2):
         for state in kept:
-            state["0.3.bias"].add_(1)
+            state["0.3.bias"].data.add_(1)
         torch.testing.assert_close(model[0][3].bias.sum(), plain[0][3].bias.sum())
     fit(acc, model, optimizer, 1)
     kept[0]["0.3.bias"].add_(1)
@@ -162,3 +165,51 @@ def test_a_saliency_map_leaves_no_nan(make):
         torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad)
     optimizer.step(), plain_optimizer.step()
     assert gap(model, plain) < 1e-5
+
+
+class Forwarding(nn.Module):
+    """As peft's models are."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return super().__getattr__(name) if name == "inner" else getattr(self.inner, name)
+
+
+@on_two
+def test_a_wrappers_copy_is_the_wrapper(make):
+    acc, early, late = make(), Forwarding(net()), net()
+    acc.set_up([early, late])
+    for duplicate in map(copy.deepcopy, (early, Forwarding(late))):
+        assert type(duplicate) is Forwarding
+        torch.testing.assert_close(duplicate.inner.state_dict(), net().state_dict())
+
+
+@on_two
+def test_an_average_is_swapped_in_and_out_through_data(make):
+    found = []
+    for acc in (make(), None):
+        model, optimizer = trained(acc)
+        averages = [param.data * 0.5 for param in model.parameters()]
+        for _ in range(2):
+            for place, param in enumerate(model.parameters()):
+                param.data, averages[place] = averages[place], param.data
+            found.append(model(X))
+        fit(acc, model, optimizer, 1)
+        moment = optimizer.state[model[0][0].weight]["exp_avg"]
+        moment[:4].zero_()
+        found += [model(X), moment.norm(), averages[0].sum()]
+    torch.testing.assert_close(found[:5], found[5:], atol=1e-4, rtol=1e-4)
+
+
+@on(2, backends=["fsdp", "cpu"])
+def test_a_state_that_another_process_has_already_rolled_back_is_not_mixed_in(make):
+    _, optimizer = trained(acc := make(shard_optimizer=True))
+    earlier = optimizer.state_dict()
+    with pytest.raises(AccelError, match=r"put acc\.barrier"):  # noqa: PT012
+        if acc.is_main:
+            optimizer.state_dict()
+        optimizer.load_state_dict(earlier)
+        acc.barrier()

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from accel import ConfigError
+from accel import AccelError, ConfigError
 from tests.support.pool import on, simulated_only
 from tests.support.toys import gap
 
@@ -120,3 +120,22 @@ def test_with_shard_optimizer_and_with_bitwise(make, tmp_path):
 def test_an_optimizer_that_runs_the_model_is_refused(make):
     with pytest.raises(ConfigError, match="offload cannot work with LBFGS"):
         make(offload="optimizer").set_up(model := Deep(1), torch.optim.LBFGS(model.parameters()))
+
+
+@on(1, backends=["ddp-cuda"])
+def test_a_step_hook_is_refused(make):
+    model, optimizer, _ = train(acc := make(offload="optimizer"), epochs=1)
+    optimizer.register_step_post_hook(print)
+    model(torch.ones(WIDTH, device=acc.device)).sum().backward()
+    with pytest.raises(ConfigError, match="a step hook would miss"):
+        optimizer.step()
+
+
+@on(2, backends=["ddp-cuda"])
+def test_an_edit_of_an_exported_state_never_reaches_a_sharded_model_in_silence(make):
+    model, _, _ = train(acc := make(backend="fsdp"), epochs=1)
+    before = acc.state_dict(model)
+    model.state_dict()["blocks.0.weight"].cpu().zero_()
+    with pytest.raises(AccelError, match=r"clone\(\) it"):
+        model(torch.ones(WIDTH, device=acc.device))
+    assert gap(model, before) == 0

@@ -32,6 +32,14 @@ def test_tensor_helpers():
     assert layer.weight is tensors[0]
 
 
+def test_the_users_of_a_storage_are_counted():
+    storage = (tensor := torch.ones(2)).untyped_storage()
+    alias = tensor.detach()
+    assert torch_private.count_users(storage) == 2
+    del tensor, alias
+    assert torch_private.count_users(storage) == 0
+
+
 def test_a_graph_lets_go_of_its_saved_tensors():
     weight = torch.ones(3, requires_grad=True)
     earlier, first = weight.exp(), torch_private.next_node_number()

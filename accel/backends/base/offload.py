@@ -18,7 +18,7 @@ from accel.errors import NotOfferedError
 from accel.introspection import has_two_passes, needs_closure
 from accel.patching import MethodPatch, patches
 from accel.tensors import map_tensors
-from accel.torch_private import local_part
+from accel.torch_private import has_own_step_hooks, local_part
 
 
 def keep_state_on_host(optimizer: Optimizer) -> None:
@@ -58,6 +58,10 @@ def on_host(optimizers: Sequence[Optimizer], runtime: LocalRuntime) -> Iterator[
     listed = (param for optimizer in optimizers for group in optimizer.param_groups for param in group["params"])
     gradients = {param: param.grad for param in listed if param.grad is not None}
     moved = [param for param in gradients if not param.is_cpu]
+    if moved and any(map(has_own_step_hooks, optimizers)):
+        raise NotOfferedError(
+            "With offload, a step hook would miss the copies that are stepped. Put its lines around optimizer.step()."
+        )
     copies = runtime.accel_to_host([*(param.detach() for param in moved), *(gradients[param] for param in moved)])
     stand_ins = dict(zip(moved, copies, strict=False))
     for param, gradient in zip(moved, copies[len(moved) :], strict=True):

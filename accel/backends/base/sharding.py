@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from accel import torch_private
 from accel.backends.base.subclasses import flattened, unflattened
-from accel.comm.communicator import Communicator
+from accel.comm.communicator import Communicator, digest_of
 from accel.comm.fetching import Fetching
 from accel.comm.stream import Destination
+from accel.errors import AccelError, differ
 from accel.patching import MethodPatch, Suspension, patches
-from accel.tensors import copy_to_cpu, map_tensors
+from accel.tensors import copy_to_cpu, leaves, map_tensors
 
 
 class Sharding:
@@ -61,7 +63,9 @@ class WholeOptimizerState:
     def __init__(self, optimizer: Optimizer, sharding: Sharding, fetching: Fetching) -> None:
         self._optimizer, self._sharding, self._fetching = optimizer, sharding, fetching
         self._source = fetching.add(self._gather)
-        self.patches = [patches.install(kind(optimizer, self)) for kind in (_StateDictPatch, _GetStatePatch)]
+        self.loads = 0
+        kinds = _StateDictPatch, _GetStatePatch, _CountLoads
+        self.patches = [patches.install(kind(optimizer, self)) for kind in kinds]
 
     def fetch(self, call: str) -> dict[str, Any]:
         state: dict[str, Any] = unflattened(self._fetching.fetch(call, self._source))
@@ -72,7 +76,20 @@ class WholeOptimizerState:
             full = self._sharding.full_tensor(call, tensor)
             return copy_to_cpu(full) if is_wanted else None
 
+        values = leaves([*self._optimizer.state.values()])
+        writes = [torch_private.version(value) for value in values if hasattr(value, "device_mesh")]
+        check_unchanged(self._fetching, call, "the optimizer's state", (self.loads, writes))
         return map_tensors(whole, self._sharding.optimizer_state(call, self._optimizer))
+
+
+def check_unchanged(fetching: Fetching, call: str, what: str, writes: object) -> None:
+    """Raises on all processes if those that serve a fetch have gone on to change what it is for."""
+    if differ(fetching.inner.poll(call, digest_of(writes), fetching.timeout).values):
+        raise AccelError(
+            f"{call} found that some processes have changed {what} more often than others, and each holds only a "
+            "part. Make every change on all. If a change follows a call that one process makes alone, put "
+            "acc.barrier() between them."
+        )
 
 
 class _StateDictPatch(MethodPatch):
@@ -103,3 +120,11 @@ class _GetStatePatch(_StateDictPatch):
         return attributes | {
             "state": defaultdict(dict, {owners.get(key, key): own for key, own in saved["state"].items()})
         }
+
+
+class _CountLoads(_StateDictPatch):
+    method = "load_state_dict"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._whole.loads += 1
+        return self.original(*args, **kwargs)

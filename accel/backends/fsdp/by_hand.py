@@ -13,11 +13,12 @@ from torch.optim import Optimizer
 
 from accel import torch_private
 from accel.backends.base.engine import with_wrapped
+from accel.backends.fsdp.guarded import guard_dtensor
 from accel.backends.fsdp.mesh import shard_like
 from accel.backends.fsdp.whole import ShardError
 from accel.errors import AccelError, warn
 from accel.patching import MethodPatch, patches
-from accel.tensors import map_tensors
+from accel.tensors import leaves, map_tensors
 
 
 def refuse_direct_use(_: object = None) -> NoReturn:
@@ -62,7 +63,10 @@ class _LoadShards(MethodPatch):
         owners = dict(zip(numbers, parameters, strict=False))  # torch says so if they do not match
         saved = state_dict.get("state", {})
         state = {number: self._as_shards(saved[number], owners[number]) for number in saved.keys() & owners.keys()}
-        return self.original(state_dict | {"state": saved | state} if state else state_dict, *args, **kwargs)
+        result = self.original(state_dict | {"state": saved | state} if state else state_dict, *args, **kwargs)
+        for value in leaves([*self.owner.state.values()]):
+            guard_dtensor(value)
+        return result
 
     def _as_shards(self, entry: Any, parameter: Tensor) -> Any:
         def shard(value: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
 from accel import torch_private
-from accel.backends.base.engine import BackwardPass, Engine, EngineContext, Rows, optimizer_parameters, with_wrapped
+from accel.backends.base.engine import BackwardPass, Engine, EngineContext, Rows, optimizer_parameters
 from accel.backends.base.gradients import add_to, scale
 from accel.backends.base.optimizer_step import StepCall, is_elementwise
 from accel.backends.base.stand_ins import standing_in
@@ -26,7 +26,7 @@ from accel.backends.fsdp.unit import gradients_on_parts
 from accel.comm.by_rank import ByRank
 from accel.errors import OPTIMIZER_STEP, AccelError, differ
 from accel.model.replicas import UPDATES_BETWEEN_CHECKS, named_parameters
-from accel.tensors import Scalar, leaves
+from accel.tensors import Scalar
 
 
 class FSDPEngine(Engine):
@@ -145,10 +145,11 @@ class FSDPEngine(Engine):
 
     def step(self, factor: Scalar, call: StepCall) -> Any:
         loans.collect()
-        if not (
-            dealt := {optimizer: self._owners[optimizer] for optimizer in call.optimizers if optimizer in self._owners}
-        ):
+        dealt = {optimizer: self._owners[optimizer] for optimizer in call.optimizers if optimizer in self._owners}
+        if not dealt:
             return self._step_shards(factor, call)
+        for owners in dealt.values():
+            owners.check()
         self.scale(factor)
         with self._without_gradients([param for param in optimizer_parameters([*dealt]) if isinstance(param, DTensor)]):
             result = self._step_shards(1.0, call)
@@ -170,10 +171,7 @@ class FSDPEngine(Engine):
                 param.grad = grad
 
     def _step_shards(self, factor: Scalar, call: StepCall) -> Any:
-        # Their code may be the script's.
-        if others := [own for own in self.optimizers if not (is_elementwise(own) or own in self._owners)]:
-            for value in leaves([list(optimizer.state.values()) for optimizer in with_wrapped(others)]):
-                guard_dtensor(value)  # a loaded state is not guarded yet
+        others = [own for own in self.optimizers if not (is_elementwise(own) or own in self._owners)]
         with ExitStack() as stack:
             stack.enter_context(self.comm.transport.watch(OPTIMIZER_STEP))  # an optimizer may sum over the shards
             stack.enter_context(implicit_replication())  # an optimizer's own small tensors are the same on all
@@ -265,6 +263,7 @@ class FSDPEngine(Engine):
                     if value is not local(entries[shard].get(key)):
                         is_part = isinstance(value, Tensor) and value.shape == part.shape
                         entries[shard][key] = as_shard(value, shard) if is_part else value
+                        guard_dtensor(entries[shard][key])
                 if entries[shard]:
                     state[shard] = entries[shard]
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
+from torch.utils.weak import WeakIdKeyDictionary
 
 from accel import torch_private
 from accel.backends.fsdp import loans, whole, whole_model
@@ -25,6 +26,7 @@ from accel.torch_private import foreach
 COMMUNICATORS: "weakref.WeakValueDictionary[Any, Communicator]" = weakref.WeakValueDictionary()
 
 _METADATA = {"__get__", "__set__", "__len__", "numel", "size", "dim", "is_inference", "is_complex", "is_floating_point"}
+_aliases = WeakIdKeyDictionary()  # by shard, what its `.data` and `detach` have given out
 _REDUCTION = "a sum, norm or maximum of a sharded tensor"
 _SUMS = re.compile(r"(nan)?(sum|mean)|var|std|(linalg_|linalg_vector_|_foreach_)?norm")
 _DRAWS = re.compile(r"\w*(uniform|normal|bernoulli|orthogonal|random|exponential)_")
@@ -50,8 +52,26 @@ class GuardedDTensor(DTensor):
         whole.check_fits("Assigning .data", value, self)
         if isinstance(value, DTensor) and value.device != self.device:
             raise whole.ShardError(f"A sharded tensor cannot move to {value.device}. Take the model's state_dict().")
+        # The shard must stay in its memory, so the aliases that PyTorch would leave behind move out, and `value` in.
+        aliases, part = _aliases.pop(self, {}), local(self).detach()
+        if left := [local(alias) for alias in aliases.values() if local(alias).is_set_to(part)]:
+            earlier = part.clone()
+            for alias in left:
+                alias.data = earlier
         with torch.no_grad():
             self.copy_(value if isinstance(value, DTensor) else shard_like(value, self))
+        if (
+            type(value) is GuardedDTensor
+            and not isinstance(value, nn.Parameter)
+            and value.placements == self.placements
+        ):
+            local(value).data = part
+            _aliases[self] = weakref.WeakValueDictionary({id(value): value})
+
+    def detach(self) -> Any:
+        alias = super().detach()
+        _aliases.setdefault(self, weakref.WeakValueDictionary())[id(alias)] = alias
+        return alias
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:  # torch does not pass this one to __torch_function__
         raise whole.ShardError("set_() cannot give a sharded tensor other memory. Use copy_().")
@@ -120,9 +140,14 @@ def _set_data(tensor: Tensor, value: Any) -> None:
     _DATA.__set__(tensor, _whole(value, "Assigning .data") if is_whole_wanted else value)
 
 
+def _get_data(tensor: Tensor) -> Any:
+    """A write through `.data` leaves no trace, so a copy that stands for a shard gives what does."""
+    return tensor.detach() if loans.is_lent(tensor) else _DATA.__get__(tensor)
+
+
 def guard_data_assignment() -> None:
     """For good, since shards outlive their accelerator."""
-    Tensor.data = property(_DATA.__get__, _set_data, doc=_DATA.__doc__)  # type: ignore[assignment]
+    Tensor.data = property(_get_data, _set_data, doc=_DATA.__doc__)  # type: ignore[assignment]
 
 
 class ShardProxy(nn.Parameter):

@@ -20,8 +20,9 @@ from accel.backends.fsdp.mesh import Mesh, local
 from accel.backends.zero import ShardedState
 from accel.comm import parts
 from accel.comm.communicator import Communicator
-from accel.errors import OPTIMIZER_STEP
+from accel.errors import OPTIMIZER_STEP, NotOfferedError
 from accel.tensors import in_batches, size_in_bytes
+from accel.torch_private import has_own_step_hooks
 
 # Each steps every tensor by itself, and counts by tensor. timm's Muon would take another formula for a DTensor.
 _LIBRARIES = ("bitsandbytes.optim", "torchao.optim.adam", "timm.optim.muon")
@@ -50,6 +51,17 @@ class Owners:
             for is_trained in (True, False):
                 own = (shard for shard in shards if shard.requires_grad == is_trained)
                 self.partition.deal(own, may_cut=False, pool=is_trained)
+            for shard in (shard for shard in shards if self._position not in self.partition.shares(shard)):
+                self._optimizer.state.pop(shard, None)  # which a load has given to all, as its group was new
+
+    def check(self) -> None:
+        """Raises if code of the script's runs in the step, since that is called several times, on copies."""
+        kind = type(self._optimizer)
+        if has_own_step_hooks(self._optimizer) or not kind.step.__module__.startswith(_LIBRARIES):
+            raise NotOfferedError(
+                f"On fsdp, {kind.__name__} steps a few tensors at a time, so it cannot have a step hook, or a "
+                "subclass's step. Put those lines around optimizer.step(), or use backend: ddp."
+            )
 
     def rounds(self, shards: Sequence[Tensor]) -> Iterator[Round]:
         """No process gets more bytes in one than the largest tensor has."""

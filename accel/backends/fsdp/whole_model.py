@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel.backends.base.engine import optimizer_parameters
-from accel.backends.base.sharding import Sharding
+from accel.backends.base.sharding import Sharding, check_unchanged
 from accel.backends.fsdp import loans
-from accel.comm.communicator import Communicator, digest_of
+from accel.comm.communicator import Communicator
 from accel.comm.fetching import Fetching
-from accel.errors import AccelError, differ
 from accel.patching import MethodPatch, patches
 from accel.tensors import copy_to_cpu
 
@@ -28,6 +27,7 @@ class WholeWeights:
 
     def __init__(self, fetching: Fetching, sharding: Sharding, comm: Communicator) -> None:
         self._fetching, self._sharding, self._comm = fetching, sharding, comm
+        self.is_on_device = comm.device.type != "cpu"
         self._shards: list[Tensor] = []
         self._numbers: dict[Tensor, int] = {}
         self._source = fetching.add(self._gather)
@@ -49,13 +49,7 @@ class WholeWeights:
     def _gather(self, call: str, numbers: list[int], is_wanted: bool) -> list[Tensor]:
         shards = [self._shards[number] for number in numbers]
         loans.collect(shards)
-        writes = digest_of([*map(self._comm.count_writes, shards)])
-        if differ(self._fetching.inner.poll(call, writes, self._fetching.timeout).values):
-            raise AccelError(
-                f"{call} found that some processes have changed the weights more often than others, and each holds "
-                "only a shard. Make every change on all. If one of them undoes a change after this call, as when an "
-                "average is swapped out, put acc.barrier() before that."
-            )
+        check_unchanged(self._fetching, call, "the weights", [*map(self._comm.count_writes, shards)])
         with torch.inference_mode(False):
             wholes = (self._sharding.full_tensor(call, shard) for shard in shards)
             return [copy_to_cpu(whole) for whole in wholes if is_wanted]
@@ -71,12 +65,11 @@ def as_parameter(shard: Tensor) -> Tensor | None:
 def patch_module(module: nn.Module, weights: WholeWeights, own_hooks: range) -> None:
     """`own_hooks` has the ids of the hooks that sharding has added, which a copy must not have."""
     patches.install(_StateDictPatch(module, weights))
-    patches.install(_DeepCopyPatch(module, weights))
-    patches.install(_ReducePatch(module, own_hooks))
+    patches.install(_ReducePatch(module, weights, own_hooks))
 
 
 def patch_optimizer(optimizer: Optimizer, weights: WholeWeights) -> None:
-    patches.install(_DeepCopyPatch(optimizer, weights))
+    patches.install(_ReducePatch(optimizer, weights, range(0)))
 
 
 class _StateDictPatch(MethodPatch):
@@ -98,31 +91,34 @@ class _StateDictPatch(MethodPatch):
         with torch.inference_mode(False):
             copies |= {tensor: copy_to_cpu(tensor) for tensor in own.values() if tensor not in copies}
         for tensor, whole in copies.items():
-            loans.lend(tensor, whole)
+            loans.lend(tensor, whole, is_from_device=self._weights.is_on_device)
         state.update({key: copies[tensor] for key, tensor in own.items()})
         return state
 
 
-class _DeepCopyPatch(MethodPatch):
-    """Hands `copy.deepcopy` whole parameters as copies that it has made already."""
+class _State(dict[str, Any]):
+    """An object's attributes. It hands `copy.deepcopy` whole tensors on the host, as copies that are made already.
 
-    method = "__deepcopy__"
-    bypasses_setattr = True
+    A `__deepcopy__` on the object would also answer for any wrapper that forwards attributes to it, as peft's do.
+    """
 
-    def __init__(self, owner: nn.Module | Optimizer, weights: WholeWeights) -> None:
-        self.owner, self.is_active, self.was_on_instance, self._weights = owner, True, False, weights
+    owner: nn.Module | Optimizer
+    weights: WholeWeights
 
-    def __call__(self, /, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
         owner = self.owner
-        listed = owner.parameters() if isinstance(owner, nn.Module) else optimizer_parameters([owner])
-        wholes = self._weights.fetch("deepcopy()", [param for param in listed if id(param) not in memo])
-        memo.update({id(shard): nn.Parameter(whole, shard.requires_grad) for shard, whole in wholes.items()})
-        del vars(owner)[self.method]
-        try:
-            duplicate = copy.deepcopy(owner, memo)
-        finally:
-            vars(owner)[self.method] = self
-        return duplicate.cpu() if isinstance(duplicate, nn.Module) else duplicate
+        held = (
+            [*owner.parameters(), *owner.buffers()] if isinstance(owner, nn.Module) else optimizer_parameters([owner])
+        )
+        listed = [tensor for tensor in held if id(tensor) not in memo]
+        copies = self.weights.fetch("deepcopy()", listed)
+        copies |= {own: copy_to_cpu(own) for own in listed if type(own) in (Tensor, nn.Parameter) and not own.is_cpu}
+        for own, whole in copies.items():
+            memo[id(own)] = nn.Parameter(whole, own.requires_grad) if isinstance(own, nn.Parameter) else whole
+        return copy.deepcopy(dict(self), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (dict(self),)
 
 
 class _ReducePatch(MethodPatch):
@@ -131,9 +127,9 @@ class _ReducePatch(MethodPatch):
     method = "__reduce_ex__"
     bypasses_setattr = True
 
-    def __init__(self, module: nn.Module, own_hooks: range) -> None:
-        super().__init__(module)
-        self._own_hooks = own_hooks
+    def __init__(self, owner: nn.Module | Optimizer, weights: WholeWeights, own_hooks: range) -> None:
+        super().__init__(owner)
+        self._weights, self._own_hooks = weights, own_hooks
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         reduced = self.original(*args, **kwargs)
@@ -141,10 +137,14 @@ class _ReducePatch(MethodPatch):
 
     def _plain(self, attributes: dict[str, Any]) -> dict[str, Any]:
         left_out = ("_accel_gathering", "forward") if "_accel_gathering" in attributes else ()
-        return {
-            name: type(value)((key, value[key]) for key in value if key not in self._own_hooks)
-            if "_hooks" in name and isinstance(value, dict)
-            else value
-            for name, value in attributes.items()
-            if name not in left_out
-        }
+        state = _State(
+            {
+                name: type(value)((key, value[key]) for key in value if key not in self._own_hooks)
+                if "_hooks" in name and isinstance(value, dict)
+                else value
+                for name, value in attributes.items()
+                if name not in left_out
+            }
+        )
+        state.owner, state.weights = self.owner, self._weights
+        return state

@@ -177,3 +177,20 @@ def test_timms_moving_average(make):
             fit(model, optimizer, 1)
             averages[-1].update(model)
     assert gap(*averages) < 1e-7
+
+
+@on_two
+def test_a_later_group_resumes_and_a_hook_is_refused(make):
+    state = None
+    for steps in (2, 4, 6):
+        with make() as acc:
+            acc.set_up(model := wide(), optimizer := eight_bit("bitsandbytes", model[2].parameters()))
+            optimizer.add_param_group({"params": [*model[0].parameters()]})
+            if state:
+                optimizer.load_state_dict(state)
+            fit(model, optimizer, 2)
+            state = optimizer.state_dict()
+            assert {own["step"] for own in state["state"].values()} == {steps}
+            optimizer.register_step_post_hook(print)
+            with pytest.raises(AccelError, match="cannot have a step hook"):
+                fit(model, optimizer, 1)
