@@ -211,7 +211,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if self._count_processes() == 1:
             return utils.recursively_apply(Tensor.clone, tensor, error_on_other_type=True)
         reduced = metrics.reduce(self.accel, tensor, reduction)
-        is_scaled = scale != 1 and self.device.type == "xla"  # as Accelerate documents it
+        is_scaled = scale != 1 and self.distributed_type == utils.DistributedType.XLA  # as Accelerate documents it
         return utils.recursively_apply(lambda total: total * scale, reduced) if is_scaled else reduced
 
     def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False) -> Any:

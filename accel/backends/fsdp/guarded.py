@@ -52,21 +52,24 @@ class GuardedDTensor(DTensor):
         whole.check_fits("Assigning .data", value, self)
         if isinstance(value, DTensor) and value.device != self.device:
             raise whole.ShardError(f"A sharded tensor cannot move to {value.device}. Take the model's state_dict().")
-        # The shard must stay in its memory, so the aliases that PyTorch would leave behind move out, and `value` in.
-        aliases, part = _aliases.pop(self, {}), local(self).detach()
-        if left := [local(alias) for alias in aliases.values() if local(alias).is_set_to(part)]:
+        source: Any = value if isinstance(value, DTensor) else shard_like(value, self)
+        is_alike = source.placements == self.placements
+        if not isinstance(self, nn.Parameter):
+            with torch.no_grad():
+                local(self).data = local(source if is_alike else self.clone().copy_(source)).detach()
+            torch.autograd.graph.increment_version(self)
+            return
+        # A weight must stay in its memory, so the aliases that PyTorch would leave behind move out, and `value` in.
+        part = local(self).detach()
+        if left := [local(alias) for alias in _aliases.pop(self, {}).values() if local(alias).is_set_to(part)]:
             earlier = part.clone()
             for alias in left:
                 alias.data = earlier
         with torch.no_grad():
-            self.copy_(value if isinstance(value, DTensor) else shard_like(value, self))
-        if (
-            type(value) is GuardedDTensor
-            and not isinstance(value, nn.Parameter)
-            and value.placements == self.placements
-        ):
-            local(value).data = part
-            _aliases[self] = weakref.WeakValueDictionary({id(value): value})
+            self.copy_(source)
+        if is_alike and not isinstance(source, nn.Parameter):
+            local(source).data = part
+            _aliases[self] = weakref.WeakValueDictionary({id(source): source})
 
     def detach(self) -> Any:
         alias = super().detach()
