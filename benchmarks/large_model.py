@@ -40,12 +40,12 @@ def peaks(layout: str, fill: str, width: int, folder: Path) -> dict[str, tuple[f
     stages = {f"build, {fill}": start}
     if fill == "load_weights":
         stages |= {
-            "first forward": forward,
             "save_weights": lambda: acc.save_weights(models[0], folder / "tuned"),
             "save": lambda: acc.save(folder / "whole", keep=1),
             "load": lambda: acc.load(folder / "whole"),
             "save, sharded": lambda: acc.save(folder / "sharded", keep=1, sharded=True),
             "load, sharded": lambda: acc.load(folder / "sharded"),
+            "first forward": forward,  # last, since the C library keeps much of what it frees
         }
     empty, found = memory("VmRSS"), {}
     for name, stage in stages.items():
