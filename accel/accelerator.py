@@ -837,7 +837,8 @@ class Accelerator(_Base):
 
     # Weights alone
 
-    def init_empty(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def init_empty(self) -> Iterator[None]:
         """Lets a `with` block build a model whose parameters take no memory. Its buffers are real.
 
         `set_up` then gives each process only its own part. Fill the model after that, with `load`, `load_weights` or
@@ -853,7 +854,8 @@ class Accelerator(_Base):
             >>> acc.set_up(model, torch.optim.AdamW(model.parameters()))
             >>> acc.load_weights(model, "Llama-3-8B")
         """
-        return empty.building()
+        with self._sparing_memory(), empty.building():
+            yield
 
     def init_weights(self, model: nn.Module, fn: Callable[[nn.Module], object] | None = None) -> None:
         """Gives a model's empty parameters their first values, a module at a time. Every process must call it.

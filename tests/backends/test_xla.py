@@ -45,6 +45,17 @@ def test_matches_plain_pytorch_with_batches_that_do_not_divide(make, on_nonfinit
 
 
 @on(1, backends=["xla"])
+def test_an_offloaded_optimizer_steps_on_the_host(make):
+    plain, model = mlp(), mlp()
+    train_plainly(plain, torch.optim.AdamW(plain.parameters(), lr=0.01), samples(28), 14, clip=0.3)
+    acc = make(global_batch_size=14, clip_grad_norm=0.3, offload="optimizer")
+    acc.set_up(model, optimizer := torch.optim.AdamW(model.parameters(), lr=0.01))
+    train(acc, model, acc.set_up_loader(DataLoader(samples(28), batch_size=7)))
+    assert {state["exp_avg"].device.type for state in optimizer.state.values()} == {"cpu"}
+    assert gap(model, plain) < 1e-5
+
+
+@on(1, backends=["xla"])
 def test_wide_layers_multiply_by_their_latest_weights(make):
     def run(**config):
         torch.manual_seed(0)
