@@ -10,7 +10,8 @@ import accel.accelerate
 from tests.accelerate.scripts import process
 from tests.backends.mesh.models import causal_lm, sentences
 from tests.support.pool import on
-from tests.support.toys import gap
+
+HOOKED = ("_load_rng_state", "_save_checkpoint")
 
 
 def train(backend, folder, *, is_random, resume=None):
@@ -20,7 +21,7 @@ def train(backend, folder, *, is_random, resume=None):
     with (
         process(backend),
         mock.patch.dict(vars(transformers.trainer)),
-        mock.patch.object(transformers.Trainer, "_load_rng_state", transformers.Trainer._load_rng_state),
+        mock.patch.multiple(transformers.Trainer, **{name: getattr(transformers.Trainer, name) for name in HOOKED}),
     ):
         if backend:
             accel.accelerate.use_in_trainer()
@@ -52,7 +53,8 @@ def train(backend, folder, *, is_random, resume=None):
 def test_it_ends_on_accelerates_weights_and_resumes_exactly(make, tmp_path):
     backend = make().backend
     ours, theirs = (train(own, tmp_path / str(own), is_random=False) for own in (backend, None))
-    assert gap(ours, theirs) < 1e-5 < gap(ours, causal_lm()) / 100
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
+    assert not torch.allclose(ours["lm_head.weight"], causal_lm().lm_head.weight, atol=1e-3)
     unbroken = train(backend, tmp_path / "unbroken", is_random=True)
     resumed = train(backend, tmp_path / "resumed", is_random=True, resume=str(tmp_path / "unbroken" / "checkpoint-2"))
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)

@@ -147,7 +147,7 @@ def test_only_one_rank_sends_each_value_that_differs(make):
     comm = make()._comm
     with mock.patch.object(comm.transport, "poll", wraps=comm.transport.poll) as sent:
         assert comm.all_gather_distinct("a test", "ab"[comm.rank > 0] * 999) == ["a" * 999, "b" * 999]
-    assert (pickle.loads(sent.call_args.args[1])[1] == ()) == (comm.rank == 2)
+    assert (pickle.loads(sent.call_args.args[1])[-1] == ()) == (comm.rank == 2)
 
 
 @contextlib.contextmanager

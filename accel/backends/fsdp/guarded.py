@@ -150,6 +150,7 @@ def _get_data(tensor: Tensor) -> Any:
 
 def guard_data_assignment() -> None:
     """For good, since shards outlive their accelerator."""
+    torch_private.never_compile(_get_data, _set_data)
     Tensor.data = property(_get_data, _set_data, doc=_DATA.__doc__)  # type: ignore[assignment]
 
 

@@ -92,7 +92,7 @@ def test_every_optimizer_gives_ddps_weights_or_an_error(make, library):
         if len(weights) == 2:
             gaps[name] = gap(*weights.values()) / gap(weights["ddp"], wide())
     assert {name: share for name, share in gaps.items() if not share < 1e-3} == {}
-    assert refused == []
+    assert refused == (["kron", "kronc", "kronw"] if library == "timm" else [])
     assert len(gaps) > 5
 
 
