@@ -3,11 +3,12 @@
 import itertools
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._functorch import pyfunctorch
 from torch.nn.modules import _functions, batchnorm
@@ -81,6 +82,13 @@ def free_saved_tensors(node: Any, *, since: int) -> None:
             for tensor in saved if isinstance(saved, tuple) else [saved]:
                 with suppress(RuntimeError):  # it is None, or has hooks that keep it elsewhere
                     tensor.register_hooks(lambda _: None, lambda _: None)
+
+
+def free_checkpointed_inputs(objects: Iterable[object]) -> None:
+    """Has those of `objects` that keep an activation checkpoint's inputs let go of them. No graph's node has these."""
+    for frame in objects:
+        if type(frame) is torch.utils.checkpoint._CheckpointFrame:
+            vars(frame).clear()
 
 
 def forward_hooks(module: nn.Module) -> dict[int, Any]:

@@ -178,6 +178,7 @@ class MemoryRetry:
             roots = [tensor for tensor in found if tensor.grad_fn is not None]
             for node in nodes_behind(roots):
                 torch_private.free_saved_tensors(node, since=self._first_node)
+        torch_private.free_checkpointed_inputs(gc.get_objects())
         host_memory.trim()
 
     def _describe(self, error: BaseException, frames: TracebackType | None) -> str:

@@ -1,6 +1,7 @@
 """The private names of torch's that accel relies on still mean what they did."""
 
 import ast
+import gc
 import inspect
 import re
 import weakref
@@ -38,6 +39,16 @@ def test_the_users_of_a_storage_are_counted():
     assert torch_private.count_users(storage) == 2
     del tensor, alias
     assert torch_private.count_users(storage) == 0
+
+
+def test_a_checkpoint_lets_go_of_its_inputs():
+    storage = (given := torch.ones(2, requires_grad=True) * 2).untyped_storage()
+    result = torch.utils.checkpoint.checkpoint(torch.sin, given, use_reentrant=False)
+    del given
+    assert torch_private.count_users(storage) == 1
+    torch_private.free_checkpointed_inputs(gc.get_objects())
+    assert torch_private.count_users(storage) == 0
+    assert result.requires_grad
 
 
 def test_a_graph_lets_go_of_its_saved_tensors():
