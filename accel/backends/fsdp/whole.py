@@ -66,6 +66,8 @@ def _misleads_dtensor(name: str, func: Callable[..., Any], args: Sequence[Any], 
     shard = args[0]
     if name == "t":  # the oldest torch would split a vector along a second axis
         return bool(shard.ndim < 2)
+    if name == "squeeze":  # and would drop an axis along which only this process's part has one row
+        return len(args) == 1 and not kwargs
     split = [axis for axis in map(split_axis, shard.placements) if axis is not None]
     # On a mesh, sizes that divide are no help: the parts lie in another order than the processes.
     is_irregular = shard.device_mesh.ndim > 1 or any(shard.shape[axis] % shard.device_mesh.size() for axis in split)
