@@ -328,7 +328,7 @@ class Randomness:
         values: ByRank[Any] = self._comm.poll(call, None if self._comm.rank else value, Terms(least=self._bid(own)))
         if not self._adopt(values.total.least) and repeats is not None:
             self._pending = earlier  # it waits for the next update, as in the run that was saved
-        first: T = values[0]
+        first: T = value if self._comm.is_cut_off() else values[0]
         return first
 
     def start_pass(self, value: T, *, has_changed: bool, repeats: Collection[int] | None, is_spent: bool) -> T:
