@@ -1,5 +1,6 @@
 """The hook for transformers' `Trainer`, which makes its accelerator itself."""
 
+import functools
 import importlib
 from typing import Any
 
@@ -11,13 +12,20 @@ def use_in_trainer() -> None:
     module: Any = importlib.import_module("transformers.trainer")
     if module.Accelerator is Accelerator:
         return
-    save = module.Trainer._save_checkpoint
+    save_model = module.Trainer.save_model
 
+    # The others must give the main process their shards, which they cannot from Trainer's own collectives.
+    @functools.wraps(save_model)
     def save_and_wait(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        """The others must give the main process their shards, which they cannot from Trainer's own collectives."""
-        save(trainer, *args, **kwargs)
-        trainer.accelerator.wait_for_everyone()
+        save_model(trainer, *args, **kwargs)
+        if trainer.control.should_save:  # a script's own call may be on the main process alone
+            trainer.accelerator.wait_for_everyone()
 
-    module.Accelerator, module.Trainer._save_checkpoint = Accelerator, save_and_wait
+    class WaitForOptimizerState(module.TrainerCallback):  # type: ignore[misc]
+        def on_save(self, *_: Any, optimizer: Any, **__: Any) -> None:
+            optimizer.acc.barrier()
+
+    module.Accelerator, module.Trainer.save_model = Accelerator, save_and_wait
+    module.DEFAULT_CALLBACKS = [*module.DEFAULT_CALLBACKS, WaitForOptimizerState]
     # accel seeds each batch by its place, which the generators' saved states would undo for one update.
     module.Trainer._load_rng_state = lambda *_: None

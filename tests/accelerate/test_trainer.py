@@ -11,7 +11,7 @@ from tests.accelerate.scripts import process
 from tests.backends.mesh.models import causal_lm, sentences
 from tests.support.pool import on
 
-HOOKED = ("_load_rng_state", "_save_checkpoint")
+HOOKED = ("_load_rng_state", "save_model")
 
 
 def train(backend, folder, *, is_random, resume=None):
@@ -34,11 +34,15 @@ def train(backend, folder, *, is_random, resume=None):
             learning_rate=0.01,
             adam_epsilon=1e-3,
             save_steps=2,
+            eval_strategy="steps",
+            eval_steps=2,
+            load_best_model_at_end=True,  # which has a torch.distributed barrier in each save
             report_to=[],
             disable_tqdm=True,
             train_sampling_strategy="random" if is_random else "sequential",
         )
-        trainer = transformers.Trainer(causal_lm(attention_dropout=0.3 * is_random), arguments, train_dataset=rows)
+        model = causal_lm(attention_dropout=0.3 * is_random)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:4])
         assert isinstance(trainer.accelerator, accel.accelerate.Accelerator) == bool(backend)
         trainer.train(resume)
         trainer.save_model(folder)

@@ -15,6 +15,7 @@ MAY_IMPORT = {
     "optim": {*HELPERS, "config"},
     "tracking": {*HELPERS, "config"},
 }
+OF_OTHER_LIBRARIES = {"accelerate": {"_load_rng_state"}}  # Trainer's, which tests/accelerate/test_trainer.py covers
 
 
 def nodes_of(package):
@@ -52,4 +53,4 @@ def test_it_reads_only_its_own_private_attributes(package):
     private = [node for node in attributes if node.attr.startswith("_") and not node.attr.endswith("__")]
     of_the_core = [node for node in private if ast.unparse(node.value).endswith(("acc", "loader", "step"))]
     assert [ast.unparse(node) for node in of_the_core] == []
-    assert {node.attr for node in private} - own <= {"_replace"}
+    assert {node.attr for node in private} - own <= {"_replace", *OF_OTHER_LIBRARIES.get(package, ())}
