@@ -15,7 +15,7 @@ from accel import torch_private
 from accel.backends.base.engine import Engine, EngineContext, optimizer_parameters, with_wrapped
 from accel.backends.base.optimizer_step import StepCall, is_elementwise
 from accel.backends.base.partition import Partition, all_rows, take_rows
-from accel.backends.base.sharding import Sharding, WholeOptimizerState
+from accel.backends.base.sharding import Sharding, WholeOptimizerState, refuse_lost_writes
 from accel.backends.base.stand_ins import standing_in
 from accel.backends.base.subclasses import flattened, unflattened
 from accel.backends.exact.engine import BitwiseEngine
@@ -230,6 +230,7 @@ class ShardedStepEngine(Engine):
     def step(self, factor: Scalar, call: StepCall) -> Any:
         stepped = list(self._dealt_gradients())
         self._check(stepped)
+        refuse_lost_writes(call.optimizers)
         if call.leaves_gradients:  # a fused step would scale only this process's rows
             self.scale(factor)
             factor = 1.0

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import torch
@@ -202,6 +203,22 @@ def test_an_average_is_swapped_in_and_out_through_data(make):
         moment[:4].zero_()
         found += [model(X), moment.norm(), averages[0].sum()]
     torch.testing.assert_close(found[:5], found[5:], atol=1e-4, rtol=1e-4)
+
+
+@on(2, backends=["fsdp", "cpu"])
+def test_a_write_to_the_optimizers_state_dict_is_loaded_or_stops_the_step(make):
+    acc = make(shard_optimizer=True)
+    (model, optimizer), (plain, plain_optimizer) = trained(acc), trained(None)
+    for own in (optimizer, plain_optimizer):
+        saved = own.state_dict()
+        saved["state"][0]["exp_avg"].mul_(-3)
+        own.load_state_dict(saved)
+    fit(acc, model, optimizer, 1), fit(None, plain, plain_optimizer, 1)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    memory = weakref.ref(optimizer.state_dict()["state"][0]["exp_avg"][0].zero_().untyped_storage())
+    assert memory() is None
+    with pytest.raises(AccelError, match=r"Pass the dict to optimizer\.load_state_dict"):
+        fit(acc, model, optimizer, 1)
 
 
 @on(2, backends=["fsdp", "cpu"])

@@ -1,6 +1,7 @@
 """The way to tensors of which a process holds only a part."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -64,12 +65,27 @@ class WholeOptimizerState:
         self._optimizer, self._sharding, self._fetching = optimizer, sharding, fetching
         self._source = fetching.add(self._gather)
         self.loads = 0
+        self._handed_out: list[tuple[Tensor, int]] = []  # since the last step or load, each with its count of writes
         kinds = _StateDictPatch, _GetStatePatch, _CountLoads
         self.patches = [patches.install(kind(optimizer, self)) for kind in kinds]
 
     def fetch(self, call: str) -> dict[str, Any]:
         state: dict[str, Any] = unflattened(self._fetching.fetch(call, self._source))
         return state
+
+    def watch(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Notes the tensors of a `state_dict`, without holding their memory."""
+        for tensor in leaves(state["state"]):
+            if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_inference():
+                alias = tensor.detach()
+                alias.data = tensor.new_empty(0)
+                self._handed_out.append((alias, torch_private.version(alias)))
+        return state
+
+    def stop_watching(self) -> bool:
+        """Returns whether the script has written to any of them."""
+        watched, self._handed_out = self._handed_out, []
+        return any(torch_private.version(alias) != version for alias, version in watched)
 
     def _gather(self, call: str, _: None, is_wanted: bool) -> Any:
         def whole(tensor: Tensor) -> Tensor | None:
@@ -80,6 +96,16 @@ class WholeOptimizerState:
         writes = [torch_private.version(value) for value in values if hasattr(value, "device_mesh")]
         check_unchanged(self._fetching, call, "the optimizer's state", (self.loads, writes))
         return map_tensors(whole, self._sharding.optimizer_state(call, self._optimizer))
+
+
+def refuse_lost_writes(optimizers: Iterable[Optimizer]) -> None:
+    """Before a step, raises if the script has edited an optimizer's `state_dict` in place and has not loaded it."""
+    for optimizer in optimizers:
+        if (patch := patches.find(optimizer, _StateDictPatch)) and patch.whole.stop_watching():
+            raise AccelError(
+                "The script has written to a tensor of optimizer.state_dict(). In PyTorch that is the optimizer's "
+                "own, and with sharded state a copy. Pass the dict to optimizer.load_state_dict(), on every process."
+            )
 
 
 def check_unchanged(fetching: Fetching, call: str, what: str, writes: object) -> None:
@@ -98,10 +124,12 @@ class _StateDictPatch(MethodPatch):
 
     def __init__(self, optimizer: Optimizer, whole: WholeOptimizerState) -> None:
         super().__init__(optimizer)
-        self._whole = whole
+        self.whole = whole
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._whole.fetch("optimizer.state_dict()") if self.is_active else self.original(*args, **kwargs)
+        if not self.is_active:
+            return self.original(*args, **kwargs)
+        return self.whole.watch(self.whole.fetch("optimizer.state_dict()"))
 
 
 class _GetStatePatch(_StateDictPatch):
@@ -111,7 +139,7 @@ class _GetStatePatch(_StateDictPatch):
         attributes = self.original(*args, **kwargs)
         if not self.is_active:
             return attributes
-        saved = self._whole.fetch("A copy of the optimizer")
+        saved = self.whole.fetch("A copy of the optimizer")
         numbers, listed = (
             [param for group in groups for param in group["params"]]
             for groups in (saved["param_groups"], self.owner.param_groups)
@@ -126,5 +154,6 @@ class _CountLoads(_StateDictPatch):
     method = "load_state_dict"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._whole.loads += 1
+        self.whole.loads += 1
+        self.whole.stop_watching()
         return self.original(*args, **kwargs)

@@ -15,6 +15,7 @@ from accel import torch_private
 from accel.backends.base.engine import BackwardPass, Engine, EngineContext, Rows, optimizer_parameters
 from accel.backends.base.gradients import add_to, scale
 from accel.backends.base.optimizer_step import StepCall, is_elementwise
+from accel.backends.base.sharding import refuse_lost_writes
 from accel.backends.base.stand_ins import standing_in
 from accel.backends.fsdp import by_hand, loans, tensor_parallel, whole
 from accel.backends.fsdp.collectives import BACKWARD, TrainingPass, in_lockstep
@@ -145,6 +146,7 @@ class FSDPEngine(Engine):
 
     def step(self, factor: Scalar, call: StepCall) -> Any:
         loans.collect()
+        refuse_lost_writes(call.optimizers)
         dealt = {optimizer: self._owners[optimizer] for optimizer in call.optimizers if optimizer in self._owners}
         if not dealt:
             return self._step_shards(factor, call)
