@@ -145,8 +145,7 @@ class PreparedLoader:
         elif skip is not None and owner.has_changed_size and skip != self.resumed_at:
             raise other_size_error(owner.acc)
         owner.loops.append(loop := Loop(self))
-        state = accelerate.state.GradientState()
-        state.dataloader_references = [None, *(other.loader for other in owner.loops)]
+        _publish(owner.loops)
         try:
             with closing(self._batches(loop, may_pass_over=skip is None)) as batches:
                 for batch in batches:
@@ -155,7 +154,7 @@ class PreparedLoader:
                     owner.end_micro_batch()
         finally:
             owner.loops.remove(loop)
-            state.dataloader_references = [None, *(other.loader for other in owner.loops)]
+            _publish(owner.loops)
 
     def _batches(self, loop: Loop, *, may_pass_over: bool) -> Generator[Any, None, None]:
         """After a load, the script may train at once, or pass over what is done, or only read the batches."""
@@ -186,6 +185,10 @@ class PreparedLoader:
                 "After load_state(), the script passes over the batch at which the run was saved, whatever its "
                 "number. Call accelerator.skip_first_batches(loader, n) for the first epoch after a resume."
             )
+
+
+def _publish(loops: list[Loop]) -> None:
+    accelerate.state.GradientState().dataloader_references = [None, *(loop.loader for loop in loops)]
 
 
 class _PassedOver(Tensor):

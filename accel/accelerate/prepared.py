@@ -38,8 +38,9 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     """Passes its calls on to an optimizer that is set up."""
 
     acc: Accelerator | None = None  # until it is set up, and after `free_memory`
-    count_backward_passes: Callable[[], int] = int
-    stepped_at = -1  # that count, at the script's latest step
+    around_step: Callable[["PreparedOptimizer"], AbstractContextManager[None]]
+    stepped_at = -1  # the count of backward passes at the script's latest step
+    has_new_backward = False  # whether `accelerator.backward` has run since
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer, device_placement=False)
@@ -47,8 +48,8 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if self.acc is None:
             raise AccelError("This optimizer has had no accelerator.backward(), or free_memory() has let go of it.")
-        self.stepped_at = self.count_backward_passes()
-        return self.optimizer.step() if closure is None else self.optimizer.step(closure)
+        with self.around_step(self):
+            return self.optimizer.step() if closure is None else self.optimizer.step(closure)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         if self.gradient_state.sync_gradients:
@@ -60,7 +61,7 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         return step is not None and step.skipped
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("acc", "count_backward_passes")}
+        return {name: value for name, value in vars(self).items() if name not in ("acc", "around_step")}
 
 
 class Stride(LRScheduler):

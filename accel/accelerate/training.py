@@ -72,7 +72,7 @@ class Training:
             models = [model for model in self.models if not held.isdisjoint(model.parameters())]
             if models or not leaves_loose:
                 self.acc.set_up(models or nn.Module(), optimizer.optimizer, pace_schedulers=False)
-                optimizer.acc, optimizer.count_backward_passes = self.acc, lambda: self.micro_batches
+                optimizer.acc, optimizer.around_step = self.acc, self._stepping
                 self._waiting_models = [model for model in self._waiting_models if model not in models]
         while self._waiting_models:
             self.acc.set_up(self._waiting_models.pop(0))
@@ -146,10 +146,7 @@ class Training:
             self.end_micro_batch()
             self._choose_driver()
             self._set_sync(())
-        for loop in self.loops:
-            if loop.fetched:
-                loop.fetched, loop.is_trained_on, loop.loader.resumed_at = 0, True, None
-        self.micro_batches += 1
+        self._count_backward()
         if self.is_by_hand:
             loss = loss / self.steps
         if options.keys() - {"retain_graph", "create_graph"}:
@@ -157,6 +154,29 @@ class Training:
         else:  # with no driver the script may have weighed its losses by itself, for DDP's plain mean
             weight = None if self._has_accumulated or self._driving else 1.0
             self.acc.backward_step(loss, weight=weight, reduction="batch", all_groups=True, **options)
+
+    def _count_backward(self) -> None:
+        for loop in self.loops:
+            if loop.fetched:
+                loop.fetched, loop.is_trained_on, loop.loader.resumed_at = 0, True, None
+        for optimizer in self.optimizers:
+            optimizer.has_new_backward = True
+        self.micro_batches += 1
+
+    @contextmanager
+    def _stepping(self, optimizer: PreparedOptimizer) -> Iterator[None]:
+        """A plain `loss.backward()` shows only here, as gradients that no `backward` of this class has made."""
+        is_plain = not optimizer.has_new_backward and self.acc.window(optimizer.optimizer).awaits_step
+        if is_plain and (self.steps > 1 or self.has_size_key() or self.has_changed_size):
+            raise AccelError(
+                "The script calls loss.backward(), which does not say how the loss counts in an update of several "
+                "batches. Call accelerator.backward(loss) in its place, and do not divide the loss."
+            )
+        yield
+        if is_plain:
+            self._choose_driver()
+            self._count_backward()
+        optimizer.stepped_at, optimizer.has_new_backward = self.micro_batches, False
 
     def end_micro_batch(self) -> None:
         """For a script that steps only `if accelerator.sync_gradients:`. Inside a window, a step changes no weight."""

@@ -42,6 +42,15 @@ def process(backend=None, **keys):
             GradientState._reset_state()
 
 
+@contextlib.contextmanager
+def plain_backward():
+    """Inside the block, the scripts call loss.backward() in place of the accelerator's."""
+    with contextlib.ExitStack() as stack:
+        for kind in (accelerate.Accelerator, accel.accelerate.Accelerator):
+            stack.enter_context(mock.patch.object(kind, "backward", lambda _, loss: loss.backward()))
+        yield
+
+
 def decaying(optimizer, length):
     return torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, length)
 

@@ -38,6 +38,16 @@ def test_a_resume_is_exact_and_skips_once(make, tmp_path):
                 assert_close(run(acc.backend, tmp_path, way=way, resume_at=update, on_main=on_main), unbroken, 0)
 
 
+@on(2, backends=["cpu"])
+def test_so_is_that_of_a_script_with_a_plain_backward(make, tmp_path):
+    make()
+    with scripts.plain_backward():
+        unbroken = run("cpu", tmp_path, way="method", steps=1)
+        run("cpu", tmp_path, way="method", steps=1, stop_at=1)
+        for way in ("method", "continue", "not at all"):
+            assert_close(run("cpu", tmp_path, way=way, steps=1, resume_at=1), unbroken, 0)
+
+
 def run_in_pool(make, folder, **options):
     return run(make().backend, folder, way="method", is_random=False, on_main=False, **options)
 

@@ -40,6 +40,19 @@ def test_each_way_to_write_the_loop_ends_on_accelerates_weights(make):
 
 
 @on(2, backends=["cpu"])
+def test_a_plain_backward_is_accelerates_or_is_stopped(make):
+    with scripts.plain_backward():
+        assert_close(*on_both(make, train, scripts.accumulating, steps=1))
+        for loop in (scripts.accumulating, scripts.stepping_only_in_sync, scripts.by_hand):
+            with process("cpu") as create, pytest.raises(AccelError, match=r"Call accelerator\.backward"):
+                train(create, loop, steps=2)
+        with process("cpu") as create:
+            ours = with_padding(create, 1)
+    with process("cpu") as create:  # its short batch and its filler count as they do here
+        assert_close(ours, with_padding(create, 1))
+
+
+@on(2, backends=["cpu"])
 def test_options_keep_their_meaning(make):
     for options in (
         {"prepares_schedule": False},
