@@ -41,6 +41,27 @@ def test_any_rank_at_any_place(tmp_path, unbroken, backend, rank, place):
     assert_same_bits(weights, unbroken(bitwise=True))
 
 
+def dying_between_epochs(folder, kill=None, **config):
+    with accelerator(**config) as acc:
+        run = Run(acc)
+        acc.load(folder / "run")
+        for _ in range(run.loader.epoch, 2):
+            for x, y in run.loader:
+                run.update(x, y)
+                if acc.should_stop:
+                    acc.save(folder / "run")
+                    sys.exit()
+            if kill and acc.is_main:
+                die()
+        return acc.state_dict(run.model)
+
+
+def test_rank_0_between_two_epochs(tmp_path, unbroken):
+    assert jobs.run(2, tmp_path, dying_between_epochs, True, bitwise=True).statuses == [-9, 0]
+    assert last_saved(tmp_path) == jobs.UPDATES // 2
+    assert_same_bits(jobs.run(1, tmp_path, dying_between_epochs, bitwise=True).results[0], unbroken(bitwise=True))
+
+
 @slow
 @pytest.mark.torch_version
 @pytest.mark.parametrize(
