@@ -94,6 +94,7 @@ def train(acc, place=None, ranks=(), visits=(), *, side=False, early_schedule=Fa
     return acc.state_dict(run.model) | {"rate": torch.tensor(run.scheduler.get_last_lr())}
 
 
+@pytest.mark.slow
 @pytest.mark.torch_version
 @pytest.mark.parametrize("bitwise", [False, True])
 @on(1, 2)

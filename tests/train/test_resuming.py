@@ -71,7 +71,7 @@ def run(make, directory, accumulation, stop=None, schedules_first=False):
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
-@pytest.mark.parametrize("accumulation", [1, 3])
+@pytest.mark.parametrize("accumulation", [pytest.param(1, marks=pytest.mark.slow), 3])
 @on(1, 2)
 def test_a_save_at_any_point_resumes_as_the_unbroken_run(make, tmp_path, accumulation):
     forbid_warnings()

@@ -153,7 +153,8 @@ WRITER = """
 """
 
 
-@pytest.mark.parametrize("kind", ["accel", pytest.param("own", marks=trials)])
+@trials
+@pytest.mark.parametrize("kind", ["accel", "own"])
 def test_a_finished_runs_files_are_hidden_and_stay_as_they_are(tmp_path, kind):
     run(sys.executable, script(tmp_path, WRITER), kind, cwd=tmp_path)
     before = snapshot(tmp_path)

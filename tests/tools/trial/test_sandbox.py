@@ -100,6 +100,7 @@ DRAWN = """
 """
 
 
+@pytest.mark.slow
 def test_drawn_file_operations_do_what_they_would_on_the_real_files(tmp_path):
     for tree in ("plain", "guarded"):
         for seed in range(60):
