@@ -21,7 +21,7 @@ OTHER_LIBRARIES = {
         *("_init_weights", "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"),
         *("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict", "_fix_state_dict_keys_on_load"),
     },
-    "Trainer": {"_load_rng_state", "_save_checkpoint"},
+    "Trainer": {"_load_rng_state"},
     "apex": {"_amp_state", "_amp_stash", "_deactivate", "_enable_caching", "_all_wrappers"},
     "torch_xla": {"_internal", "_XLAC", "_xla_runtime_is_initialized"},
 }

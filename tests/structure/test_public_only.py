@@ -6,6 +6,7 @@ import pytest
 
 from accel import accelerator
 from tests.structure.source import TREES
+from tests.structure.test_private_names import HOMES, OTHER_LIBRARIES
 
 # These know nothing of a backend, an update or a checkpoint.
 HELPERS = {"errors", "introspection", "tensors", "torch_private"}
@@ -15,7 +16,6 @@ MAY_IMPORT = {
     "optim": {*HELPERS, "config"},
     "tracking": {*HELPERS, "config"},
 }
-OF_OTHER_LIBRARIES = {"accelerate": {"_load_rng_state"}}  # Trainer's, which tests/accelerate/test_trainer.py covers
 
 
 def nodes_of(package):
@@ -53,4 +53,5 @@ def test_it_reads_only_its_own_private_attributes(package):
     private = [node for node in attributes if node.attr.startswith("_") and not node.attr.endswith("__")]
     of_the_core = [node for node in private if ast.unparse(node.value).endswith(("acc", "loader", "step"))]
     assert [ast.unparse(node) for node in of_the_core] == []
-    assert {node.attr for node in private} - own <= {"_replace", *OF_OTHER_LIBRARIES.get(package, ())}
+    listed = (OTHER_LIBRARIES[library] for file, library in HOMES.items() if file.startswith(f"{package}/"))
+    assert {node.attr for node in private} - own <= {"_replace"}.union(*listed)
