@@ -6,15 +6,17 @@ same size, as all of torch's are, so a loop that makes and frees tensors may gro
 
 import ctypes
 import functools
+import mmap
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names
 _LARGE, _USUAL = 2**17, 2**25  # bytes, from which a block is mapped by itself. glibc moves from the one to the other
 _CACHED_SIZES, _CACHED_OF_EACH = range(24, 1033, 16), 7
+_RESERVE = 2**24  # bytes. Enough for a list of a million and a half objects
 _depth = 0
 
 
@@ -43,6 +45,15 @@ def is_limited() -> bool:
     import resource
 
     return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+
+
+@contextmanager
+def reserving() -> Iterator[None]:
+    """Holds some address space back, so that there is room after the block even if that has used up the rest."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # less than that is left
+            stack.enter_context(mmap.mmap(-1, _RESERVE))
+        yield
 
 
 def trim() -> None:

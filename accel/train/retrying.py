@@ -25,8 +25,15 @@ from accel.train.group import Shared
 from accel.train.routing import Routing
 
 # Only a GPU's allocator raises an error of its own type. These are the host's, and those of libraries on the device.
-_NO_MEMORY = re.compile(
-    r"DefaultCPUAllocator|bad_alloc|could not create a primitive$|_ALLOC_FAILED|error: out of memory"
+_NO_KERNEL = "could not create a primitive"  # oneDNN's
+_NO_MEMORY = re.compile(rf"DefaultCPUAllocator|bad_alloc|{_NO_KERNEL}$|_ALLOC_FAILED|error: out of memory")
+_FIX = (
+    "If that grows with the batch, lower the loader's batch size, and keep the update's with global_batch_size. For "
+    "the weights and their state, use backend: fsdp or a 16-bit precision."
+)
+_FIX_FOR_ONEDNN = (
+    "Once oneDNN has lacked the memory to compile a kernel for the CPU, it compiles none again in that thread. Start "
+    "again with more memory, or with `torch.backends.mkldnn.enabled = False` at the top of the script."
 )
 _SOON = 10  # windows at full speed, within which another failure is taken to be the rule
 _GROWTH, _LONGEST = 4, 1024  # of the stretch of windows that then save memory from their start
@@ -70,8 +77,9 @@ class MemoryRetry:
                 "which can give the batches again."
             )
         self._closed_windows, self._first_node = batches.closed_windows, torch_private.next_node_number()
-        # Under a limit, the holes that a failed pass leaves in the heap would take the retry's room.
         if self._is_on_cpu and (self._saving is not None or host_memory.is_limited()):
+            self._scope.enter_context(host_memory.reserving())  # freeing a failed pass takes memory itself
+            # The holes that such a pass leaves in the heap would take the retry's room.
             self._scope.enter_context(host_memory.returning_freed_blocks())
         if self._saving in (Saving.CHECKPOINTING, Saving.BOTH):
             self._scope.enter_context(checkpointing(self._models, self._runtime, self._runtime.config.fsdp_blocks))
@@ -198,11 +206,8 @@ class MemoryRetry:
         *_, place = traceback.extract_tb(frames) or [None]
         where = f" in {place.name}() at {place.filename}:{place.lineno}" if place else ""
         cause = str(error).partition("\n")[0][:400].rstrip(".") or type(error).__name__
-        return (
-            f"On rank {self._comm.rank} {shown}. What did not fit beside those was asked for{where}: {cause}. "
-            "If that grows with the batch, lower the loader's batch size, and keep the update's with "
-            "global_batch_size. For the weights and their state, use backend: fsdp or a 16-bit precision."
-        )
+        fix = _FIX_FOR_ONEDNN if cause == _NO_KERNEL and self._retry is not None else _FIX
+        return f"On rank {self._comm.rank} {shown}. What did not fit beside those was asked for{where}: {cause}. {fix}"
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

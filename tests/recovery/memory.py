@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from tests.recovery.jobs import accelerator
+from tests.recovery.jobs import Run, accelerator
 
 WIDTH, DEPTH = 32, 12
 
@@ -101,3 +101,25 @@ def train(acc, long, rows, *, free=None, kind="blocks", greed=0):
 def train_as_a_job(folder, long, rows, *, free=None, kind="blocks", greed=0, **config):
     with accelerator(global_batch_size=None, batches_per_update=4, **config) as acc:
         return train(acc, long, rows, free=free, kind=kind, greed=greed)
+
+
+def train_with_a_full_memory(folder, then=None, onednn=True):
+    """From one try of a batch to the next not a page is left, and `then` it has to "allocate" or "compile"."""
+    torch.backends.mkldnn.enabled = onednn
+    torch.manual_seed(0)
+    with accelerator(global_batch_size=None) as acc, only_free(acc.device, 2**30), contextlib.ExitStack() as full:
+        run, new_shape = Run(acc), torch.ones(5, 7)
+        objects = [[] for _ in range(10**6)]  # as in a script that imports large libraries
+        F.gelu(torch.ones(2))  # so that oneDNN has started
+        for turn, (x, y) in enumerate(run.loader):
+            with acc.retry_on_oom():
+                full.close()
+                if then and turn == 1:
+                    full.enter_context(only_free(acc.device, 0))
+                if then == "compile" and turn >= 1:
+                    F.gelu(new_shape)
+                if then and turn == 1:
+                    torch.empty(2**26)
+                run.update(x, y)
+        del objects
+        return acc.state_dict(run.model)

@@ -1,6 +1,7 @@
 """retry_on_oom() under a limit on the address space, and at failures that a hook raises in chosen places."""
 
 import logging
+import platform
 import re
 
 import pytest
@@ -16,6 +17,7 @@ from tests.support.pool import on
 
 ROWS = 2**16  # 330 MB of activations
 NEEDED = memory.activation_bytes(ROWS)
+HELD_BACK = 2**24  # by retry_on_oom()
 slow = pytest.mark.slow
 
 
@@ -31,7 +33,7 @@ slow = pytest.mark.slow
 )
 def test_a_long_batch_under_a_limit_on_the_address_space(tmp_path, count, backend, long, kind, place):
     """In a forward it needs three times what is free. In backward, the forward has just fitted."""
-    free, greed = (NEEDED // 3 + 2**24, 0) if place == "forward" else (2 * NEEDED, int(1.2 * NEEDED))
+    free, greed = (NEEDED // 3 + HELD_BACK, 0) if place == "forward" else (2 * NEEDED, int(1.2 * NEEDED))
     options = {"kind": kind, "greed": greed, "backend": backend}
     wanted, _ = jobs.run(count, tmp_path, memory.train_as_a_job, long, ROWS, **options).results[0]
     ended = jobs.run(count, tmp_path, memory.train_as_a_job, long, ROWS, free=free, **options)
@@ -48,6 +50,23 @@ def test_if_nothing_fits_the_error_says_what_took_the_memory(tmp_path):
         assert re.search(r"the weights take 0.1 MiB.* the activations, which were moved out, 2\d.\d MiB", error)
         assert "in take_memory() at " in error
         assert "1073741824 bytes" in error
+
+
+def test_it_runs_again_when_not_a_page_was_left(tmp_path, unbroken):
+    ended = jobs.run(1, tmp_path, memory.train_with_a_full_memory, then="allocate")
+    assert not any(ended.statuses), ended.output
+    assert "update 2 ran out of memory on rank 0, and has run again" in ended.output
+    assert_same_bits(ended.results[0], unbroken(1, memory.train_with_a_full_memory))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN's kernel for GELU is compiled so on x86")
+def test_if_onednn_cannot_recover_the_error_has_a_fix_that_works(tmp_path):
+    ended = jobs.run(1, tmp_path, memory.train_with_a_full_memory, then="compile")
+    assert "Update 2 ran out of memory" in ended.errors[0]
+    assert "`torch.backends.mkldnn.enabled = False`" in ended.errors[0]
+    assert "batch size" not in ended.errors[0]
+    ended = jobs.run(1, tmp_path, memory.train_with_a_full_memory, then="compile", onednn=False)
+    assert not any(ended.statuses), ended.output
 
 
 class Failing:
