@@ -1,5 +1,6 @@
 """The checks for calls of `set_up`, and of an update, that cannot mean what the script wants. Each names the fix."""
 
+import inspect
 import math
 import sys
 import zlib
@@ -55,6 +56,13 @@ def check_set_up(
 ) -> None:
     if not models or not all(isinstance(model, nn.Module) for model in models):
         raise AccelError("set_up() takes a torch.nn.Module, or a list of them, as its first argument.")
+    for model in models:
+        arguments = inspect.signature(type(model).state_dict).parameters.values()
+        if not any(argument.name == "keep_vars" or argument.kind is argument.VAR_KEYWORD for argument in arguments):
+            raise AccelError(
+                f"{type(model).__name__}.state_dict() does not take torch's arguments, which accel needs to find the "
+                "model's own tensors. Give it *args and **kwargs, and pass them on to the state_dict() that it calls."
+            )
     for module in (module for model in models for module in model.modules()):
         if isinstance(module, DistributedDataParallel | nn.DataParallel):
             raise AccelError(f"set_up() got a model inside {type(module).__name__}. Pass the plain model.")

@@ -114,6 +114,7 @@ def test_wrong_calls(make):
         (lambda: acc.set_up(model, optimizer), "already set up"),
         (lambda: acc.set_up(optimizer, model), r"takes a torch\.nn\.Module"),
         (lambda: acc.set_up(nn.DataParallel(Toy())), "Pass the plain model"),
+        (lambda: acc.set_up(type("Own", (Toy,), {"state_dict": lambda _: {}})()), r"Own\.state_dict\(\) does not take"),
         (lambda: acc.set_up(nn.LazyLinear(2)), "Run one forward first"),
         (lambda: acc.set_up(Toy(), None, lr_scheduler.StepLR(stranger, 1)), "without its optimizer"),
         (lambda: acc.set_up(Toy(), rank=5), "rank=5 clashes"),
