@@ -354,6 +354,26 @@ class Accelerator(_Base):
         """
         return self._update_groups.find(optimizer, "window()").describe()
 
+    def loss_scale_state(self, optimizer: Optimizers | None = None) -> dict[str, Any]:
+        """The loss scale of fp16, for a script or a library that writes its own checkpoints. `save` does not need it.
+
+        Args:
+            optimizer: Says which update group is meant, if there are several.
+
+        Returns:
+            What the `state_dict` of torch's `GradScaler` has. In other precisions the scale is 1.
+        """
+        return self._update_groups.find(optimizer, "loss_scale_state()").loss_scale.as_grad_scaler()
+
+    def load_loss_scale_state(self, state: Mapping[str, Any], optimizer: Optimizers | None = None) -> None:
+        """Has a dynamic loss scale go on from a saved one, within the config's bounds. Call it on every process.
+
+        Args:
+            state: From `loss_scale_state`, or from a `GradScaler`'s `state_dict`.
+            optimizer: Says which update group is meant, if there are several.
+        """
+        self._update_groups.find(optimizer, "load_loss_scale_state()").loss_scale.load_grad_scaler(state)
+
     @property
     def accumulation_steps(self) -> int:
         """The micro-batches in a window. Setting it, between windows and on all processes, overrides the config."""

@@ -22,6 +22,7 @@ NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 flatten_together = torch._C._nn.flatten_dense_tensors  # tensors of one dtype, end to end
 GRAD_SCALER_UNSCALE = torch._amp_foreach_non_finite_check_and_unscale_.__name__
+GROWTH_TRACKER = "_growth_tracker"  # the key in a GradScaler's state of its count of updates with no overflow
 # A scheduler looks for this on `optimizer.step` when it is built, and wraps the method if it is missing.
 SCHEDULER_MARK = "_wrapped_by_lr_sched"
 AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]

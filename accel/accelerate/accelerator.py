@@ -22,6 +22,7 @@ from accel import accelerator, get_accelerator
 from accel.accelerate import folders, metrics, settings
 from accel.accelerate.loader import PreparedLoader, replace_accelerates_skip, skip_first_batches, split
 from accel.accelerate.prepared import PreparedModel, PreparedOptimizer, PreparedScheduler
+from accel.accelerate.scaler import Scaler
 from accel.accelerate.training import Training
 from accel.errors import AccelError
 
@@ -43,8 +44,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             super().__init__(**given | {"fsdp_plugin": None})
         settings.publish(acc)
         replace_accelerates_skip()
-        self.scaler, self.sync_gradients = None, True
         self._training = Training(acc, open_accel)
+        self.scaler, self.sync_gradients = Scaler(self._training) if half == "fp16" else None, True
         self._training.set_steps(self.gradient_state.num_steps)
         self._training.parts_of_batch = self._count_processes() if self.split_batches else 1
         self._wrapped: dict[nn.Module, nn.Module] = {}
@@ -59,7 +60,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return (
             object.__new__,
             (accelerate.Accelerator,),
-            {key: item for key, item in vars(self).items() if key not in own},
+            {key: item for key, item in vars(self).items() if key not in own} | {"scaler": None},
         )
 
     @property

@@ -13,6 +13,7 @@ import torch
 from accelerate import utils
 
 from accel.accelerate.loader import other_size_error
+from accel.accelerate.scaler import Scaler
 from accel.accelerate.training import Training
 from accel.accelerator import Accelerator
 from accel.errors import AccelError
@@ -111,6 +112,8 @@ def load_accelerates(
         **{numbered(folder, "scheduler", number, ".bin"): own for number, own in enumerate(training.schedulers)},
         **{folder / f"custom_checkpoint_{number}.pkl": own for number, own in enumerate(objects)},
     }
+    if (folder / "scaler.pt").is_file():
+        files[folder / "scaler.pt"] = Scaler(training)
     states = [(owner, _read(file)) for file, owner in files.items()]
     load_weights(acc, folder, models, strict)
     for owner, state in states:

@@ -1,10 +1,13 @@
 """What an inf or NaN gradient does: to fp16's loss scale, to the script's own, and to its update."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.amp import GradScaler
 
+from accel import torch_private
 from accel.config import Config
 from accel.errors import AccelError
 from accel.model.precision import Precision
@@ -43,6 +46,18 @@ class LossScale:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.is_dynamic and state["value"] is not None:
             self.value, self.good_updates = self._bounded(state["value"]), state["good_updates"]
+
+    def as_grad_scaler(self) -> dict[str, Any]:
+        """Its state in the format of torch's `GradScaler`."""
+        interval = self._config.loss_scale_growth_interval
+        rule = {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": interval}
+        return {"scale": self.value, **rule, torch_private.GROWTH_TRACKER: self.good_updates}
+
+    def load_grad_scaler(self, state: Mapping[str, Any]) -> None:
+        value, count = state.get("scale"), state.get(torch_private.GROWTH_TRACKER, 0)
+        if not (isinstance(value, int | float) and 0 < value < math.inf and isinstance(count, int)):
+            raise AccelError("This is no loss scale's state. Pass what an enabled GradScaler's state_dict() has given.")
+        self.load_state_dict({"value": float(value), "good_updates": count})
 
     def _bounded(self, value: float) -> float:
         return min(max(value, self._config.min_loss_scale), self._config.max_loss_scale)

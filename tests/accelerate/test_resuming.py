@@ -72,6 +72,31 @@ def test_a_run_moves_over_from_accelerate_half_way(make, tmp_path):
         assert_close(run(backend, tmp_path, way=way, resume_at=3, **options), unbroken)
 
 
+def test_the_loss_scale_moves_over_too_and_is_saved_as_a_grad_scalers(tmp_path):
+    run(None, tmp_path, way="method", stop_at=1)
+    saved = torch.amp.GradScaler("cpu", init_scale=8.0, growth_interval=3).state_dict() | {"_growth_tracker": 2}
+    torch.save(saved, tmp_path / "checkpoint-1" / "scaler.pt")  # as Accelerate does on a GPU
+    with process("cpu", precision="fp16", loss_scale_growth_interval=3) as create:
+        accelerator, model = create(), mlp(0.3).append(torch.nn.BatchNorm1d(3))
+        with pytest.raises(AccelError, match="Prepare the model and its optimizer first"):
+            accelerator.scaler.get_scale()
+        optimizer = torch.optim.AdamW(model.parameters())
+        model, optimizer, _ = accelerator.prepare(model, optimizer, scripts.decaying(optimizer, 10))
+        accelerator.register_for_checkpointing(scripts.Average())
+        accelerator.load_state(tmp_path / "checkpoint-1")
+        scaler = accelerator.scaler
+        assert scaler.state_dict() == saved
+        x, y = next(iter(DataLoader(samples(4), 4)))
+        scaler.scale(F.cross_entropy(model(x), y)).backward()
+        scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        assert scaler.get_scale() == 16
+        with pytest.raises(AccelError, match="no loss scale's state"):
+            scaler.load_state_dict({})
+        assert pickle.loads(pickle.dumps(accelerator)).scaler is None
+
+
 class Payload:
     def __init__(self, path):
         self.path = path

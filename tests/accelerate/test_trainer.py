@@ -1,5 +1,6 @@
 """transformers' Trainer on accel, against the same on Accelerate."""
 
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,12 +15,12 @@ from tests.support.pool import on
 HOOKED = ("_load_rng_state", "save_model")
 
 
-def train(backend, folder, *, is_random, resume=None):
+def train(backend, folder, *, is_random, resume=None, **keys):
     import transformers.trainer
 
     rows = [{"input_ids": tokens, "labels": labels} for tokens, labels in sentences(24)]
     with (
-        process(backend),
+        process(backend, **keys),
         mock.patch.dict(vars(transformers.trainer)),
         mock.patch.multiple(transformers.Trainer, **{name: getattr(transformers.Trainer, name) for name in HOOKED}),
     ):
@@ -62,3 +63,15 @@ def test_it_ends_on_accelerates_weights_and_resumes_exactly(make, tmp_path):
     unbroken = train(backend, tmp_path / "unbroken", is_random=True)
     resumed = train(backend, tmp_path / "resumed", is_random=True, resume=str(tmp_path / "unbroken" / "checkpoint-2"))
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@on(1, backends=["cpu"])
+def test_a_resume_goes_on_with_the_loss_scale(make, tmp_path):
+    fp16 = {"precision": "fp16", "loss_scale_growth_interval": 3}
+    unbroken = train(make().backend, tmp_path / "unbroken", is_random=True, **fp16)
+    resume = str(tmp_path / "unbroken" / "checkpoint-4")
+    resumed = train("cpu", tmp_path / "resumed", is_random=True, resume=resume, **fp16)
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+    first, *last = (torch.load(path / "scaler.pt") for path in [Path(resume), *tmp_path.glob("*/checkpoint-12")])
+    assert first != last[0] == last[1]

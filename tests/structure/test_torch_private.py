@@ -169,6 +169,7 @@ def test_grad_scaler_and_sequential_lr():
         parameter.grad.sum()
     scaler.unscale_(optimizer)
     assert (torch_private.GRAD_SCALER_UNSCALE in names, "sum" in names) == (True, False)
+    assert scaler.state_dict()[torch_private.GROWTH_TRACKER] == 0
     stages = [torch.optim.lr_scheduler.StepLR(optimizer, 1) for _ in range(2)]
     assert torch_private.last_stage(torch.optim.lr_scheduler.SequentialLR(optimizer, stages, [4])) == (4, stages[1])
 
