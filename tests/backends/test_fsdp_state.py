@@ -143,6 +143,29 @@ def test_weights_that_another_process_has_already_changed_back_are_not_mixed_in(
 
 
 @on_two
+def test_a_forward_on_one_process_does_not_mix_its_changed_weights_with_the_others(make):
+    """As a script that swaps its moving average in under `if acc.is_main:`, to draw samples."""
+    acc = make()
+    model, _ = trained(acc)
+    with pytest.raises(AccelError, match="some processes have changed the weights"), torch.no_grad():  # noqa: PT012
+        if acc.is_main:
+            model[0][0].weight.mul_(2)
+            model.eval()(X)
+        acc.barrier()
+
+
+@on_two
+def test_a_forward_on_one_process_has_what_all_have_written_to_a_state_dict(make):
+    acc = make()
+    (model, _), (plain, _) = trained(acc), trained(None)
+    for own in (model, plain):
+        own.eval().state_dict()["0.0.weight"].mul_(2)
+    with torch.no_grad():
+        found = acc.broadcast(model(X) if acc.is_main else None)
+        torch.testing.assert_close(found, plain(X))
+
+
+@on_two
 def test_assigning_a_shard_to_a_plain_tensors_data_gives_it_the_whole(make):
     (model, _), (plain, _) = trained(make()), trained(None)
     for average in (torch.zeros(6, 6), nn.Parameter(torch.zeros(1))):

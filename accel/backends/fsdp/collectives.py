@@ -21,14 +21,17 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from accel import torch_private
 from accel.backends.base.gradients import copies
+from accel.backends.base.sharding import check_unchanged
+from accel.backends.fsdp import loans
 from accel.backends.fsdp.mesh import REPLICA, SHARD, Mesh, local
 from accel.backends.fsdp.unit import Unit
 from accel.comm.by_rank import NO_TERMS, ByRank, Terms
 from accel.comm.communicator import Communicator, digest_of
-from accel.comm.fetching import NO_HELP
+from accel.comm.fetching import NO_HELP, Fetching
 from accel.comm.survival import Survival
-from accel.comm.transport import Exchange, Transport, TransportWrapper
+from accel.comm.transport import Exchange, TransportWrapper
 from accel.config import Config
 from accel.errors import AccelError, by_rank, differ, missed_call_advice
 from accel.tensors import add_in_order
@@ -47,6 +50,7 @@ class _Request(NamedTuple):
     gradients: tuple[int, ...] | None  # those of its parameters to reduce, or None to gather its weights
     drops: int = 0  # as in `TrainingPass`, as is the next
     is_last: bool = False
+    is_inference: bool = False  # a gather for a forward that trains nothing
 
 
 _Requests = Mapping[_Request, Sequence[range]]  # each with the ranks that have made it
@@ -80,10 +84,11 @@ class TrainingPass(NamedTuple):
 class CollectiveScheduler(TransportWrapper):
     """Runs the gathers and reductions that any process asks for, also while this one waits for a message."""
 
-    def __init__(self, inner: Transport, survival: Survival, mesh: Mesh, config: Config, device: torch.device) -> None:
+    def __init__(self, inner: Fetching, survival: Survival, mesh: Mesh, config: Config, device: torch.device) -> None:
         super().__init__(inner)
-        self._survival, self._device = survival, device
+        self._fetching, self._survival, self._device = inner, survival, device
         self.units: list[Unit] = []
+        self.count_writes: Callable[[Tensor], int] = torch_private.version  # the communicator's, once there is one
         self.training: TrainingPass | None = None
         # By shard, and then by `drops`: what it got from passes that did not reach it here, or None if all did.
         self.pending_grads: Sums = {}
@@ -98,6 +103,7 @@ class CollectiveScheduler(TransportWrapper):
         self._unannounced = 0  # a checksum of the collectives made in lockstep
         self.has_failed_pass = False  # with tensor-parallel peers, and since its latest message
         self._has_announced = False  # to its peers, in this pass
+        self._is_inferring = False
 
     def add_unit(self, unit: Any, shapes: Sequence[torch.Size]) -> None:
         """Takes over the collectives of a unit that `fully_shard` has wrapped, and gathers to these shapes."""
@@ -148,6 +154,15 @@ class CollectiveScheduler(TransportWrapper):
         if self._tensor_size > 1 and not (self.is_in_lockstep and self._has_announced):
             self._has_announced, call = True, FORWARD if self.training is None else BACKWARD
             self._serve(call, _requests(self._exchange(call, _ANNOUNCEMENT + what.encode(), detail)), None)
+
+    @contextmanager
+    def inferring(self) -> Iterator[None]:
+        """Goes around a forward that trains nothing, and which the script may so run on some processes only."""
+        outer, self._is_inferring = self._is_inferring, True
+        try:
+            yield
+        finally:
+            self._is_inferring = outer
 
     def agree_on_lockstep(self, call: str, subject: object) -> bool:
         """Returns whether all processes are starting the same pass. One that skips its batch is not."""
@@ -209,7 +224,9 @@ class CollectiveScheduler(TransportWrapper):
             )
 
     def _gather(self, unit: Unit, output: Tensor, input: Tensor) -> None:
-        self._ask(FORWARD if self.training is None else BACKWARD, _Own(_Request(unit.number, None), output, input))
+        is_inference = self._is_inferring and self.training is None and not self.is_in_lockstep
+        request = _Request(unit.number, None, is_inference=is_inference)
+        self._ask(FORWARD if self.training is None else BACKWARD, _Own(request, output, input))
         if self._survival.has_lost:  # the forward goes on to the script's save, on numbers that do no harm
             output.copy_(input.repeat(self._shard_size))
             self._survival.note_answer()
@@ -250,14 +267,23 @@ class CollectiveScheduler(TransportWrapper):
         for request, ranks in requests.items():
             if request.gradients:
                 reductions.setdefault((request.unit, request.drops), {})[request] = ranks
+            elif request.gradients is None and (own is None or own.request != request):
+                loans.collect(self.units[request.unit].shards)
+            if request.is_inference and sum(map(len, ranks)) < self._mesh.topology.world_size:
+                self._check_unchanged(self.units[request.unit])
         with self._survival.outliving(), self.watch(call):
             for number in sorted({request.unit for request in requests if request.gradients is None}):
-                is_own = own is not None and own.request == _Request(number, None)
+                is_own = own is not None and own.request[:2] == (number, None)
                 buffers = (own.output, own.input) if own and is_own else self._spare_buffers(self.units[number])
                 self._all_gather(call, *buffers)
             for number, drops in sorted(reductions):
                 is_own = own is not None and (own.request.unit, own.request.drops) == (number, drops)
                 self._sum(self.units[number], reductions[number, drops], drops, own if is_own else None)
+
+    def _check_unchanged(self, unit: Unit) -> None:
+        """For a gather that only some ask for. The others are at another line, and may have made other writes."""
+        with torch_private.without_torch_function():
+            check_unchanged(self._fetching, FORWARD, "the weights", [*map(self.count_writes, unit.shards)])
 
     def _spare_buffers(self, unit: Unit) -> tuple[Tensor, Tensor]:
         """The output and input for a gather that only other processes need."""

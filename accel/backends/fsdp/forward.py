@@ -3,7 +3,7 @@
 import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -88,7 +88,7 @@ class GatherPatch(MethodPatch):
         with (
             in_lockstep(self._config, self._comm, self._collectives, FORWARD, self._subject)
             if trains
-            else nullcontext()
+            else self._collectives.inferring()
         ):
             return run(*args, **kwargs)
 

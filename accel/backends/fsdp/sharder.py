@@ -45,6 +45,7 @@ class Sharder:
     ) -> None:
         self.collectives, self.mesh, self.whole_weights = collectives, mesh, whole_weights
         self._config, self._runtime, self._comm = config, runtime, comm
+        collectives.count_writes = comm.count_writes
         guard_data_assignment()
         COMMUNICATORS.update(dict.fromkeys(mesh.names, comm))
         self._planner = Planner(config)
