@@ -42,6 +42,7 @@ class Training:
         self._freed: weakref.WeakSet[PreparedOptimizer] | None = None  # from `free` until the next accelerator
         self._accumulates_until: float = 0  # the count of backward passes that `accumulate` has covered
         self._waiting_models: list[nn.Module] = []
+        self._open_window: tuple[Loop | None, list[Any]] = None, []  # its loop, and the rates at its latest backward
 
     # Setting up
 
@@ -147,6 +148,7 @@ class Training:
             self._choose_driver()
             self._set_sync(())
         self._count_backward()
+        self._check_rates_hold()
         if self.is_by_hand:
             loss = loss / self.steps
         if options.keys() - {"retain_graph", "create_graph"}:
@@ -154,6 +156,22 @@ class Training:
         else:  # with no driver the script may have weighed its losses by itself, for DDP's plain mean
             weight = None if self._has_accumulated or self._driving else 1.0
             self.acc.backward_step(loss, weight=weight, reduction="batch", all_groups=True, **options)
+
+    def _check_rates_hold(self) -> None:
+        """A schedule that goes by batches would depend on the process count, where accel adds micro-batches."""
+        if self.acc.accumulation_steps == (1 if self.is_by_hand else self.steps):
+            return
+        groups = (param_group for optimizer in self.optimizers for param_group in optimizer.param_groups)
+        given = (param_group.get("lr") for param_group in groups)
+        rates = [float(rate) for rate in given if rate is not None and getattr(rate, "is_cpu", True)]  # with no wait
+        loop, earlier = self._open_window
+        self._open_window = None if self._flags.sync_gradients else self._driving, rates
+        if loop is not None and loop is self._driving and len(rates) == len(earlier) and rates != earlier:
+            raise AccelError(
+                f"An update has {self.acc.accumulation_steps} micro-batches, and the learning rate has changed between "
+                "two of them, so the schedule would depend on the process count. Pass the scheduler to prepare(), or "
+                "change the rate only if accelerator.sync_gradients."
+            )
 
     def _count_backward(self) -> None:
         for loop in self.loops:

@@ -134,6 +134,16 @@ def test_a_schedule_for_another_size_of_update_is_refused(make):
             scripts.accumulating(accelerator, *accelerator.prepare(model, optimizer, scheduler), loader)
 
 
+def test_a_schedule_that_goes_by_batches_is_stopped_where_a_key_adds_micro_batches():
+    options = {"steps": 1, "prepares_schedule": False}
+    with process("cpu", global_batch_size=8) as create, pytest.raises(AccelError, match=r"scheduler to prepare\(\)"):
+        train(create, scripts.accumulating, **options)
+    with process("cpu", global_batch_size=8) as create:  # the message's other fix
+        ours = train(create, scripts.stepping_only_in_sync, **options)
+    with process() as create:
+        assert_close(ours, train(create, scripts.stepping_only_in_sync, batch_size=8, **options))
+
+
 @on(1, 2, backends=["cpu"])
 def test_a_schedule_by_epochs_and_a_plateau_do_not_depend_on_the_count(make):
     with process("cpu") as create:
