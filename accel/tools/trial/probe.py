@@ -118,10 +118,10 @@ class Probe:
     def on_update(self) -> None:
         """As an update ends, before the script's next line."""
 
-    def on_save(self, *, is_whole: bool) -> None:
+    def on_save(self, path: str | None, *, is_whole: bool) -> None:
         """Once the script has written something that it may resume from. If it `is_whole`, that has an optimizer."""
 
-    def on_load(self, *, has_found: bool) -> None:
+    def on_load(self, path: str | None, *, has_found: bool) -> None:
         """Once it has looked for that. Only what this trial has written counts as found."""
 
     def is_done(self) -> bool:
@@ -203,7 +203,7 @@ class Probe:
         path = original(acc, self._local(directory), **options)
         self._has_numbered |= options.get("name") is None
         if options.get("name") is None or not self._has_numbered:  # a load prefers a numbered checkpoint
-            self.on_save(is_whole=True)
+            self.on_save(_absolute(path), is_whole=True)
         return path
 
     def _load(self, original: Function, acc: Accelerator, directory_or_checkpoint: Any) -> Any:
@@ -214,27 +214,27 @@ class Probe:
             is_all = {name for name in os.listdir(folder) if name[0] != "."} <= {path.name for path in found}
             self._refuse([folder] if is_all and not Path.cwd().is_relative_to(folder) else paths)
         extra = original(acc, place)
-        self.on_load(has_found=any(map(self._is_new, found)))
+        self.on_load(_absolute(place), has_found=any(map(self._is_new, found)))
         return extra
 
     def _load_weights(self, original: Function, acc: Accelerator, model: Any, path: Any, *args: Any, **kw: Any) -> Any:
         local = self._local(path)
         return original(acc, model, local if isinstance(local, Path) and local.exists() else path, *args, **kw)
 
-    def _save_own(self, original: Function, obj: object, *args: Any, **kwargs: Any) -> None:
-        original(obj, *args, **kwargs)
+    def _save_own(self, original: Function, obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
+        original(obj, f, *args, **kwargs)
         if isinstance(obj, Mapping | torch.nn.Module) or has_optimizer_state(obj):
-            self.on_save(is_whole=has_optimizer_state(obj))
+            self.on_save(_absolute(f), is_whole=has_optimizer_state(obj))
 
     def _load_own(self, original: Function, f: Any, *args: Any, **kwargs: Any) -> Any:
-        loaded, path = original(f, *args, **kwargs), f if isinstance(f, str | os.PathLike) else getattr(f, "name", None)
+        loaded, path = original(f, *args, **kwargs), _absolute(f)
         is_state = isinstance(loaded, Mapping | torch.nn.Module) or has_optimizer_state(loaded)
-        if self.facts.updates or not (is_state and isinstance(path, str | os.PathLike) and os.path.exists(path)):
+        if self.facts.updates or not (is_state and path is not None and os.path.exists(path)):
             return loaded
         if self._is_new(path):
-            self.on_load(has_found=True)
+            self.on_load(path, has_found=True)
         elif self.plan.refuses_resume:
-            folder, name = os.path.split(os.path.abspath(path))
+            folder, name = os.path.split(path)
             series = re.compile(re.sub(r"\d+", r"\\d+", re.escape(name)))  # or the script would take the one before
             self._loaded = [os.path.join(folder, other) for other in os.listdir(folder) if series.fullmatch(other)]
             if has_optimizer_state(loaded):
@@ -252,6 +252,12 @@ class Probe:
     def _refuse(self, paths: list[str]) -> NoReturn:
         self.facts.resumes_from = paths
         self.end_script()
+
+
+def _absolute(file: object) -> str | None:
+    """The path of a file that is named or open, if it has one."""
+    path = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
+    return os.path.abspath(path) if isinstance(path, str | os.PathLike) else None
 
 
 def _refuse_launch(*_: object) -> NoReturn:

@@ -196,11 +196,17 @@ class Checks:
             raise ScriptFailedError(f"The script fails as it resumes after update {update}. {resumed.failure}")
         if not resumed.main.found.get("has_loaded"):
             return _no_resume("the script does not load what it has saved. If that takes an option, use --resume-with")
-        walk = comparing.walk(unbroken, [*before, *comparing.read(resumed)], exact_from=windows)
-        return self._compare_resume(stopped, resumed, walk, update, windows)
+        latest, saved_at = update, stopped.main.found["saved_at"]
+        loaded = [saved_at[path] for path in resumed.main.found["loaded"] if path in saved_at]
+        update, windows = max(loaded, default=(update, windows))
+        walk = comparing.walk(unbroken, [*before[:windows], *comparing.read(resumed)], exact_from=windows)
+        result = self._compare_resume(stopped, resumed, walk, (update, windows), update + rest.updates)
+        if update < latest:
+            result.notes.append(f"The script has loaded its save of update {update}, and its latest was of {latest}.")
+        return result
 
-    def _compare_resume(self, stopped: Run, resumed: Run, walk: Walk, update: int, windows: int) -> Comparison:
-        plan, whole, _ = self._reference
+    def _compare_resume(self, stopped: Run, resumed: Run, walk: Walk, save: tuple[int, int], limit: int) -> Comparison:
+        (update, windows), whole = save, self._reference[1]
         runs = f"The unbroken run (A) and the one resumed after update {update} (B)"
         lost = comparing.find_lost_variables(whole, stopped, resumed, update)
         if (parting := walk.parting) is not None:
@@ -210,7 +216,7 @@ class Checks:
             summary = f"{runs} part at update {update + 1}: {altering[0]}."
             result = Comparison("resume", "different", summary, update + 1, "variable", cause=CAUSES["state"])
             del lost[altering[0]]
-        elif (shorter := _find_shorter(whole.main.updates, update + resumed.main.updates, plan.updates)) is not None:
+        elif (shorter := _find_shorter(whole.main.updates, update + resumed.main.updates, limit)) is not None:
             summary = f"{runs} part at update {shorter + 1}, which only one of them makes."
             cause = CAUSES["end" if shorter == whole.main.updates else "place"]
             result = Comparison("resume", "different", summary, shorter + 1, "length", cause=cause)

@@ -38,7 +38,7 @@ class VerifyProbe(Probe):
         super().install()
         self._started, self._has_whole_save = 0.0, False
         self._found = self.facts.found
-        self._found.update(saves=[], batch_sizes=[], variables=[], handled_signals=0)
+        self._found.update(saves=[], saved_at={}, loaded=[], batch_sizes=[], variables=[], handled_signals=0)
         self._as_seeded = None
         if not self.rank:  # as if the system had drawn this seed, for a script that sets none
             torch.manual_seed(_SEED)
@@ -74,14 +74,16 @@ class VerifyProbe(Probe):
             self.facts.was_asked_to_stop = True
             signal.raise_signal(signal.SIGTERM)
 
-    def on_save(self, *, is_whole: bool) -> None:
+    def on_save(self, path: str | None, *, is_whole: bool) -> None:
         if is_whole and not self._has_whole_save:
-            self._has_whole_save, self._found["saves"] = True, []
+            self._has_whole_save, self._found["saves"], self._found["saved_at"] = True, [], {}
         if is_whole or not self._has_whole_save:
             self._found["saves"].append([self.facts.updates, self.windows])
+            self._found["saved_at"][path] = self._found["saves"][-1]
 
-    def on_load(self, *, has_found: bool) -> None:
+    def on_load(self, path: str | None, *, has_found: bool) -> None:
         if not self.facts.updates:
+            self._found["loaded"].append(path)
             self._found["has_loaded"] = has_found or self._found.get("has_loaded", False)
 
     def is_done(self) -> bool:

@@ -122,6 +122,29 @@ def test_it_says_what_it_has_not_checked(tmp_path):
         assert words in left_out
 
 
+NAMED_SAVES = """
+    import sys, torch, accel
+    acc, model = accel.get_accelerator(seed=0, batches_per_update=2), torch.nn.Linear(4, 1)
+    acc.set_up(model, optimizer := torch.optim.AdamW(model.parameters()))
+    loader = acc.set_up_loader(torch.utils.data.DataLoader(torch.arange(480.0).sin().view(-1, 4), 2, shuffle=True))
+    if len(sys.argv) > 1:
+        acc.load(sys.argv[1])
+        optimizer.state.clear() if "forgets" in sys.argv else None
+    for x in loader:
+        model(x).square().mean().backward()
+        if (step := acc.optimizer_step()) and step.index % 5 == 0:
+            acc.save("run", name=f"after-{step.index}")
+"""
+
+
+@pytest.mark.parametrize(("more", "status"), [("", 0), pytest.param("forgets", 1, marks=trials)])
+def test_a_resume_from_an_earlier_save_is_compared_from_there(tmp_path, more, status):
+    findings = verify(tmp_path, f"--resume-with=run/after-5 {more}", script(tmp_path, NAMED_SAVES), status=status)
+    assert findings["checks"][1]["verdict"] == ("different" if status else "same")
+    assert findings["update"] == (6 if status else None)
+    assert "its save of update 5, and its latest was of 25" in " ".join(findings["notes"])
+
+
 WRITER = """
     import os, shutil, sys, torch, transformers, accel
     acc = accel.get_accelerator(seed=0, batches_per_update=2, trackers={"jsonl": "log.jsonl"}, record="old.record")
