@@ -26,6 +26,12 @@ def has_modes(optimizer: object) -> bool:
     return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
 
+def learning_rates(optimizers: Iterable[Optimizer]) -> tuple[float, ...]:
+    """The learning rates that can be read without waiting for the device."""
+    rates = (param_group.get("lr") for optimizer in optimizers for param_group in optimizer.param_groups)
+    return tuple(float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True))
+
+
 def find_overlong_schedule(
     schedulers: Iterable[object], counts: Iterable[int], updates: int, epochs: float
 ) -> str | None:

@@ -14,7 +14,7 @@ from accel.accelerate.loader import Loop, PreparedLoader
 from accel.accelerate.prepared import PreparedOptimizer, PreparedScheduler
 from accel.accelerator import Accelerator
 from accel.errors import AccelError, ConfigError
-from accel.introspection import length_of
+from accel.introspection import learning_rates, length_of
 
 _SIZE_KEYS = {"accumulation_steps", "global_batch_size", "batches_per_update"}
 
@@ -42,7 +42,7 @@ class Training:
         self._freed: weakref.WeakSet[PreparedOptimizer] | None = None  # from `free` until the next accelerator
         self._accumulates_until: float = 0  # the count of backward passes that `accumulate` has covered
         self._waiting_models: list[nn.Module] = []
-        self._open_window: tuple[Loop | None, list[Any]] = None, []  # its loop, and the rates at its latest backward
+        self._open_window: tuple[Loop | None, tuple[float, ...]] = None, ()  # its loop, and its latest backward's rates
 
     # Setting up
 
@@ -161,9 +161,7 @@ class Training:
         """A schedule that goes by batches would depend on the process count, where accel adds micro-batches."""
         if self.acc.accumulation_steps == (1 if self.is_by_hand else self.steps):
             return
-        groups = (param_group for optimizer in self.optimizers for param_group in optimizer.param_groups)
-        given = (param_group.get("lr") for param_group in groups)
-        rates = [float(rate) for rate in given if rate is not None and getattr(rate, "is_cpu", True)]  # with no wait
+        rates = learning_rates(self.optimizers)
         loop, earlier = self._open_window
         self._open_window = None if self._flags.sync_gradients else self._driving, rates
         if loop is not None and loop is self._driving and len(rates) == len(earlier) and rates != earlier:

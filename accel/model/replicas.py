@@ -13,6 +13,7 @@ from accel.backends.base.device import LocalRuntime
 from accel.comm.by_rank import Terms
 from accel.comm.communicator import Communicator, digest_of
 from accel.errors import AccelError, differ
+from accel.introspection import learning_rates
 
 UPDATES_BETWEEN_CHECKS = 100
 _ROUNDING = 1e-5
@@ -69,9 +70,7 @@ class Replicas:
         return size, frozen
 
     def learning_rates(self) -> tuple[float, ...]:
-        """The learning rates that can be read without waiting for the device."""
-        rates = (param_group.get("lr") for optimizer in self._optimizers for param_group in optimizer.param_groups)
-        return tuple(float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True))
+        return learning_rates(self._optimizers)
 
     @torch.no_grad()
     def reconcile_weights(self, call: str) -> None:

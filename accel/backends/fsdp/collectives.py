@@ -88,7 +88,7 @@ class CollectiveScheduler(TransportWrapper):
         super().__init__(inner)
         self._fetching, self._survival, self._device = inner, survival, device
         self.units: list[Unit] = []
-        self.count_writes: Callable[[Tensor], int] = torch_private.version  # the communicator's, once there is one
+        self.count_writes: Callable[[Tensor], int]  # the communicator's, which is made later, and before any unit
         self.training: TrainingPass | None = None
         # By shard, and then by `drops`: what it got from passes that did not reach it here, or None if all did.
         self.pending_grads: Sums = {}
